@@ -1,93 +1,200 @@
-"""The public collectives. They return their result, and a mistake raises on every rank."""
+"""The public collectives for tensors, and nested lists, tuples and dicts of them.
 
-from typing import Any
+They return new tensors, and a mistake on one rank raises on every rank. Gradients are those of the sum of
+all ranks' losses.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from oarlock.comm import objects, scope
-from oarlock.comm.group import Group
-from oarlock.errors import BadInput
+from oarlock.comm import gradients, moves, nests, scope, wires
+from oarlock.comm.agreement import Call
+from oarlock.errors import BadInput, suggest
+
+Nest = TypeVar("Nest")
+Op = Literal["sum", "mean", "max", "min"]
+Algorithm = Literal["auto", "ring"]
+Compression = Literal["fp16", "bf16", "int8"]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
+_COMPLEX = (torch.complex64, torch.complex128)
+_DTYPES = {
+    "sum": (*_FLOATS, *_COMPLEX, *_INTEGERS),
+    "mean": (*_FLOATS, *_COMPLEX),
+    "max": (*_FLOATS, *_INTEGERS, torch.int16, torch.bool),
+    "min": (*_FLOATS, *_INTEGERS, torch.int16, torch.bool),
+}
 
 
-def rank() -> int:
-    """This process's place among the data-parallel ranks."""
-    return scope.current().group.rank
+def rank(group: ProcessGroup | None = None) -> int:
+    """This process's place in the group; by default, among the data-parallel ranks."""
+    return scope.current(group).group.rank
 
 
-def size() -> int:
-    """The number of data-parallel ranks."""
-    return scope.current().group.size
+def size(group: ProcessGroup | None = None) -> int:
+    """The number of ranks in the group; by default, of data-parallel ranks."""
+    return scope.current(group).group.size
 
 
-def _begin() -> scope.Scope:
-    current = scope.current()
-    if current.before_collective:
-        current.before_collective()
-    return current
+def barrier(*, group: ProcessGroup | None = None) -> None:
+    """Wait until all ranks have come here."""
+    with Call("barrier", group):
+        pass
 
 
-def all_gather(tensor: Tensor) -> Tensor:
+def all_reduce(
+    tensor: Nest,
+    op: Op = "sum",
+    *,
+    algorithm: Algorithm = "auto",
+    compress: Compression | None = None,
+    group: ProcessGroup | None = None,
+) -> Nest:
+    """Combine the ranks' tensors element by element. All ranks get the same bits, and gradients flow back.
+
+    `compress` rounds what travels, forward and backward, and implies the ring.
+    """
+    with Call("all_reduce", group, op=op, algorithm=algorithm, compress=compress) as call:
+        call.bring([tensor])
+        _check_op(call, op)
+        wire = _wire(call, op, algorithm, compress)
+    return _like(tensor, gradients.run(call, lambda path: moves.all_reduce(call, path, op, wire), call.real))
+
+
+def reduce(
+    tensor: Nest, destination: int = 0, op: Op = "sum", *, group: ProcessGroup | None = None
+) -> Nest | None:
+    """As `all_reduce`, on `destination`. None on the other ranks."""
+    with Call("reduce", group, destination=destination, op=op) as call:
+        call.check_place("destination", destination)
+        call.bring([tensor])
+        _check_op(call, op)
+        _refuse_gradients(call)
+    results = gradients.run(call, lambda path: moves.all_reduce(call, path, op), call.real)
+    return _like(tensor, results) if call.group.rank == destination else None
+
+
+def reduce_scatter(
+    tensor: Nest, op: Op = "sum", *, rows: int | None = None, group: ProcessGroup | None = None
+) -> Nest:
+    """This rank's rows of what `all_reduce` gives. Gradients flow back.
+
+    Each rank takes the next `rows` rows. By default they are shared out as by `tensor_split`.
+    """
+    with Call("reduce_scatter", group, op=op) as call:
+        call.bring([_with_rows(tensor)])
+        _check_op(call, op)
+        if rows is not None and not (isinstance(rows, int) and rows >= 0):
+            raise BadInput(f"rows={rows!r} is not a number of rows; use an int from 0 up, or None")
+        call.mine.detail = rows
+    return _like(tensor, gradients.run(call, lambda path: moves.reduce_scatter(call, path, op), call.real))
+
+
+def all_gather(tensor: Nest, *, group: ProcessGroup | None = None) -> Nest:
     """Concatenate along dimension 0 in rank order. Lengths may differ, and gradients flow back."""
-    current = _begin()
-    own: Tensor = torch.atleast_1d(tensor)
-    if current.group.size == 1:
-        return own
-    rows = own[:0] if current.filler else own
-    # gloo aborts the process on a size mismatch, so agree on shapes first
-    described = current.group.all_gather_json([len(rows), str(rows.dtype), list(rows.shape[1:])])
-    for other, (_, *kind) in enumerate(described):
-        if kind != described[0][1:]:
+    with Call("all_gather", group) as call:
+        call.bring([_with_rows(tensor)])
+    return _like(tensor, gradients.run(call, lambda path: moves.all_gather(call, path), call.real))
+
+
+def gather(tensor: Nest, destination: int = 0, *, group: ProcessGroup | None = None) -> Nest | None:
+    """As `all_gather`, on `destination`. None on the other ranks."""
+    with Call("gather", group, destination=destination) as call:
+        call.check_place("destination", destination)
+        call.bring([_with_rows(tensor)])
+        _refuse_gradients(call)
+    results = gradients.run(call, lambda path: moves.gather(call, path, destination), call.real)
+    return _like(tensor, results) if call.group.rank == destination else None
+
+
+def broadcast(tensor: Nest | None = None, source: int = 0, *, group: ProcessGroup | None = None) -> Nest:
+    """The source's tensors. The other ranks may pass None. Gradients flow back to the source."""
+    with Call("broadcast", group, source=source) as call:
+        call.check_place("source", source)
+        if tensor is not None or call.group.rank == source:
+            call.bring([tensor])
+            call.mine.detail = nests.outline(tensor)
+    call.require_real(source)
+    results = gradients.run(call, lambda path: moves.broadcast(call, path, source), [source])
+    nest: Any = nests.from_outline(call.offers[source].detail) if tensor is None else tensor
+    return _like(nest, results)  # type: ignore[no-any-return]
+
+
+def scatter(
+    tensors: Sequence[Nest] | None = None, source: int = 0, *, group: ProcessGroup | None = None
+) -> Nest:
+    """This rank's entry of the source's list. The other ranks may pass None. Gradients flow back."""
+    with Call("scatter", group, source=source) as call:
+        call.check_place("source", source)
+        if tensors is not None or call.group.rank == source:
+            call.check_one_for_each_rank(tensors)
+            call.bring(tensors or ())
+            call.mine.detail = [nests.outline(entry) for entry in tensors or ()]
+    call.require_real(source)
+    results = gradients.run(call, lambda path: moves.all_to_all(call, path, [source]), [source])
+    place = call.group.rank
+    nest: Nest = nests.from_outline(call.offers[source].detail[place]) if tensors is None else tensors[place]
+    return _like(nest, results, source)
+
+
+def all_to_all(tensors: Sequence[Nest], *, group: ProcessGroup | None = None) -> list[Nest]:
+    """Send entry i to rank i, and get a list of what each rank sent here. Gradients flow back."""
+    with Call("all_to_all", group) as call:
+        call.check_one_for_each_rank(tensors)
+        call.bring(tensors)
+    results = gradients.run(call, lambda path: moves.all_to_all(call, path, call.real), call.real)
+    return [_like(entry, results, sender) for sender, entry in enumerate(tensors)]
+
+
+def _like(nest: Nest, results: dict[str, list[Tensor]], index: int = 0) -> Nest:
+    filled: Nest = nests.mapped(nest, lambda path, _: results[path][index])
+    return filled
+
+
+def _with_rows(nest: Any) -> Any:
+    """A scalar is one row."""
+    return nests.mapped(
+        nest, lambda _, leaf: leaf[None] if isinstance(leaf, Tensor) and not leaf.ndim else leaf
+    )
+
+
+def _check_op(call: Call, op: str) -> None:
+    if op not in get_args(Op):
+        raise BadInput(f"there is no op {op!r}{suggest(str(op), get_args(Op))}")
+    _check_dtypes(call, f"op={op!r}", _DTYPES[op])
+
+
+def _check_dtypes(call: Call, user: str, dtypes: Sequence[torch.dtype]) -> None:
+    for path, (tensor,) in call.tensors.items():
+        if tensor.dtype not in dtypes:
+            choices = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise BadInput(
-                f"all_gather got rows of {described[0][1]} {described[0][2]} on rank 0, but of "
-                f"{kind[0]} {kind[1]} on rank {other}; only dimension 0 may differ"
+                f"{user} cannot take {tensor.dtype}; convert {nests.named(path)} to one of {choices}"
             )
-    gathered: Tensor = _AllGather.apply(rows, [length for length, *_ in described], current.group)
-    if current.filler:
-        # Its loss counts for nothing, but the code that computes it expects to find its own rows.
-        place = sum(length for length, *_ in described[: current.group.rank])
-        return torch.cat([gathered[:place], own, gathered[place:]])
-    return gathered
 
 
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, lengths: list[int], group: Group) -> Tensor:
-        context.lengths, context.group = lengths, group
-        gathered = rows.new_empty((sum(lengths), *rows.shape[1:]))
-        parts = gathered.split(lengths)
-        parts[group.rank].copy_(rows)
-        group.all_gather(parts)
-        return gathered
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        parts = gradient.clone(memory_format=torch.contiguous_format).split(context.lengths)
-        context.group.reduce_scatter(parts)
-        return parts[context.group.rank], None, None
+def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> wires.Wire | None:
+    """None, unless the ring is asked for."""
+    if algorithm not in get_args(Algorithm):
+        raise BadInput(f"there is no algorithm {algorithm!r}{suggest(str(algorithm), get_args(Algorithm))}")
+    if compress not in (None, *get_args(Compression)):
+        raise BadInput(f"there is no compression {compress!r}{suggest(str(compress), get_args(Compression))}")
+    if algorithm != "ring" and compress is None:
+        return None
+    if op not in ("sum", "mean"):
+        raise BadInput(f"the ring only adds; for op={op!r}, leave out algorithm= and compress=")
+    _check_dtypes(call, "the ring", _FLOATS)
+    return wires.BY_NAME[compress] if compress else wires.EXACT
 
 
-def all_gather_object(value: Any) -> list[Any]:
-    """Every rank's value, in rank order: plain data, tensors and NumPy arrays, nested in any way."""
-    current = _begin()
-    try:
-        message = b"" if current.filler else b"+" + objects.encode(value)
-    except objects.Unsupported as error:
-        message = b"-" + str(error).encode()
-    on_gpu = torch.cuda.is_initialized()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    values = []
-    for sender, received in enumerate(current.group.all_gather_bytes(message)):
-        try:
-            if received.startswith(b"-"):
-                raise objects.Unsupported(received[1:].decode())
-            if received:
-                values.append(objects.decode(received[1:], device))
-            elif sender == current.group.rank:
-                values.append(value)
-        except objects.Unsupported as error:
-            raise BadInput(
-                f"all_gather_object cannot take rank {sender}'s value ({error}); send plain data, tensors "
-                "and arrays, or allow the class with torch.serialization.add_safe_globals"
-            ) from None
-    return values
+def _refuse_gradients(call: Call) -> None:
+    if call.mine.requires_grad:
+        raise BadInput(
+            f"{nests.named(call.mine.requires_grad[0])} requires a gradient, which ranks that get None cannot "
+            f"take part in; detach it, or use all_{call.name}"
+        )

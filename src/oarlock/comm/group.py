@@ -1,6 +1,7 @@
 """A set of ranks and their in-place collectives, on torch.distributed."""
 
 import json
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,12 +22,21 @@ class Group:
     """Tensors must be contiguous. A group of one needs no process group."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | None = None):
-        self.process_group = process_group
+        self._process_group: Callable[[], dist.ProcessGroup | None] = lambda: process_group
         self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
         self.rank = dist.get_rank(process_group) if process_group else 0
         self.size = len(self.ranks)
         # Where small messages travel. Only a user's NCCL-only process group needs a GPU for them.
         self.message_device = device or torch.device("cpu")
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self._process_group()
+
+    def hold_weakly(self) -> None:
+        """Let the process group go when its owner destroys it."""
+        if process_group := self.process_group:
+            self._process_group = weakref.ref(process_group)
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A zeroed buffer whose slices this group reduces at its best speed. All ranks call it together."""
@@ -92,6 +102,20 @@ class Group:
             del received, work
 
         return communicating(wait, "reduce_scatter")
+
+    @communicating
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+        """Each of `sent` fills one of its rank's `received`. All are flat, and their sizes may differ."""
+        if self.size == 1:
+            received[0].copy_(sent[0])
+            return
+        sizes = [len(part) for part in received]
+        arrived = received[0].new_empty(sum(sizes))
+        dist.all_to_all_single(
+            arrived, torch.cat(list(sent)), sizes, [len(part) for part in sent], group=self.process_group
+        )
+        for part, content in zip(received, arrived.split(sizes), strict=True):
+            part.copy_(content)
 
     @communicating
     def send(self, tensor: Tensor, to: int) -> None:

@@ -8,7 +8,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from oarlock.comm.group import Group
 from oarlock.errors import LostRank, TrainingFailed
@@ -19,8 +19,9 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Links:
-    def __init__(self, group: Group) -> None:
-        self._rank, self._ranks = group.rank, group.ranks
+    def __init__(self, group: Group, timeout: float | None = None) -> None:
+        """Without a `timeout`, in seconds, the watchdog keeps the time."""
+        self._rank, self._ranks, self._timeout = group.rank, group.ranks, timeout
         self._peers: dict[int, socket.socket] = {}
         # An abstract address leaves no file behind.
         address = f"\0oarlock-{secrets.token_hex(16)}"
@@ -42,7 +43,7 @@ class Links:
                     link.close()
         self._poll = select.poll()
         for link in self._peers.values():
-            link.settimeout(None)
+            link.settimeout(timeout)
             self._poll.register(link, select.POLLIN)
 
     def post(self, operation: bytes, number: int) -> None:
@@ -66,6 +67,8 @@ class Links:
         for peer, link in self._peers.items():
             try:
                 message = link.recv(_MESSAGE.size)
+            except TimeoutError:
+                raise self._give_up(peer) from None
             except OSError:
                 raise self._lost(peer) from None
             if not message:
@@ -98,6 +101,16 @@ class Links:
         finally:
             for theirs in received.values():
                 os.close(theirs)
+
+    def _give_up(self, peer: int) -> TrainingFailed:
+        # Otherwise the late rank's message would be taken for part of the next collective.
+        for link in self._peers.values():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        return TrainingFailed(
+            f"rank {self._ranks[self._rank]} waited {self._timeout:g} s for rank {self._ranks[peer]} in a "
+            "collective; all ranks must call it, and if one is only slow, raise the process group's timeout"
+        )
 
     def _lost(self, peer: int) -> LostRank:
         return LostRank(f"rank {self._ranks[peer]} ended while rank {self._ranks[self._rank]} waited for it")

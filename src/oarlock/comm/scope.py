@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 import torch.distributed as dist
 
+from oarlock.comm import adopted
 from oarlock.comm.group import Group
+from oarlock.errors import BadInput
 
 
 @dataclass
@@ -21,14 +22,31 @@ class Scope:
 _active: list[Scope] = []
 
 
-def current() -> Scope:
-    if _active:
-        return _active[-1]
-    if not dist.is_initialized():
-        return Scope(Group())
-    nccl_only = "cpu:" not in dist.get_backend_config()
-    device = torch.device("cuda", torch.cuda.current_device()) if nccl_only else None
-    return Scope(Group(dist.group.WORLD, device))
+def current(process_group: dist.ProcessGroup | None = None) -> Scope:
+    """This waits for no other rank."""
+    return _on(process_group, adopted.plain)
+
+
+def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
+    """All ranks of the group call this together."""
+    # First, because a rank without samples comes only once it has heard of the collective.
+    if _active and (before_collective := _active[-1].before_collective):
+        before_collective()
+    return _on(process_group, adopted.fastest)
+
+
+def _on(process_group: dist.ProcessGroup | None, adopt: Callable[[dist.ProcessGroup], Group]) -> Scope:
+    if process_group is None:
+        if _active:
+            return _active[-1]
+        return Scope(adopt(dist.group.WORLD) if dist.group.WORLD else Group())
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise BadInput(
+            f"group={process_group!r} is not a process group that this rank belongs to; pass one from "
+            "torch.distributed.new_group, on its members only"
+        )
+    # A filler is one in every group.
+    return replace(_active[-1], group=adopt(process_group)) if _active else Scope(adopt(process_group))
 
 
 @contextmanager

@@ -36,10 +36,12 @@ class NoSharedMemory(Exception):
 class SharedMemoryGroup(Group):
     """Any tensor can pass through the staging slots. Buffers from `empty` are worked on where they lie."""
 
-    def __init__(self, process_group: dist.ProcessGroup, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, process_group: dist.ProcessGroup, say: Callable[[str], None], timeout: float | None = None
+    ) -> None:
         super().__init__(process_group)
         self._gloo = Group(process_group)
-        self._links = Links(self._gloo)
+        self._links = Links(self._gloo, timeout)
         self._say = say
         # Two sets of slots take turns: whoever has passed a meeting knows that the older set has been read.
         staging = self._segments(2 * SLOT_BYTES)
@@ -48,6 +50,10 @@ class SharedMemoryGroup(Group):
         self._peers_of_buffer: dict[int, list[Tensor]] = {}
         self._started: deque[Callable[[], None]] = deque()
         self._unfinished = False
+
+    def hold_weakly(self) -> None:
+        super().hold_weakly()
+        self._gloo.hold_weakly()
 
     @contextmanager
     def _files(self, size: int, ranks_with_one: int) -> Iterator[list[int]]:
@@ -215,6 +221,19 @@ class SharedMemoryGroup(Group):
             for rank, slot in enumerate(slots):
                 if rank != self.rank:
                     mine.add_(slot[self.rank * step : self.rank * step + len(mine)])
+
+    @communicating
+    def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+        step = SLOT_BYTES // sent[0].itemsize // self.size
+        for start in range(0, max(self.announce(max(map(len, sent)))()), step):
+            slots = self._next_slots(sent[0].dtype, step * self.size)
+            for rank, part in enumerate(sent):
+                chunk = part[start : start + step]
+                copy_into(slots[self.rank][rank * step : rank * step + len(chunk)], chunk)
+            self._links.meet(b"all_to_all", start)
+            for part, slot in zip(received, slots, strict=True):
+                chunk = part[start : start + step]
+                copy_into(chunk, slot[self.rank * step : self.rank * step + len(chunk)])
 
     def _next_slots(self, dtype: torch.dtype, numel: int) -> list[Tensor]:
         self._turn ^= 1

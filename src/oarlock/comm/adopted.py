@@ -1,0 +1,49 @@
+"""Groups on top of the process groups that a user started with torch alone."""
+
+import sys
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from oarlock.comm import host
+from oarlock.comm.group import Group
+from oarlock.comm.shared_memory import NoSharedMemory, SharedMemoryGroup
+
+_fastest: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+
+
+def backends(process_group: dist.ProcessGroup | None) -> dict[str, str]:
+    """The backend for each device type, such as {"cpu": "gloo", "cuda": "nccl"}."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(process_group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
+def plain(process_group: dist.ProcessGroup) -> Group:
+    """One rank can make this alone."""
+    if "cpu" in backends(process_group):
+        return Group(process_group)
+    gpu = process_group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    return Group(process_group, gpu)
+
+
+def fastest(process_group: dist.ProcessGroup) -> Group:
+    """With shared memory if it can be had. All ranks make the first call together."""
+    if process_group not in _fastest:
+        group = plain(process_group)
+        if group.size > 1 and backends(process_group).get("cpu") == "gloo":
+            hosts = set(group.all_gather_json(host.identity()))
+            if len(hosts) == 1 and sys.platform == "linux":
+                with suppress(NoSharedMemory):
+                    group = SharedMemoryGroup(process_group, lambda _: None, _timeout(process_group))
+        group.hold_weakly()
+        _fastest[process_group] = group
+    return _fastest[process_group]
+
+
+def _timeout(process_group: Any) -> float:
+    gloo = process_group._get_backend(torch.device("cpu"))
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+    return float(getattr(gloo, "wrapped_pg", gloo).options._timeout.total_seconds())

@@ -1,0 +1,111 @@
+"""The public collectives for plain data, tensors and NumPy arrays, nested in any way. They carry no gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import ProcessGroup
+
+from oarlock.comm import objects, transfers
+from oarlock.comm.agreement import Call, Offer, agree, as_mistake
+from oarlock.errors import BadInput
+
+MOST_BYTES = 1 << 30
+"""The limit on one encoded value."""
+
+
+def all_gather_object(value: Any, *, group: ProcessGroup | None = None) -> list[Any]:
+    """Every rank's value, in rank order."""
+    with Call("all_gather_object", group) as call:
+        message = _encoded(call, value)
+    is_real = not call.is_filler
+    messages = call.group.all_gather_bytes(message if is_real else b"")
+    values = _decoded(call, {rank: messages[rank] for rank in call.real})
+    if not is_real:
+        # The code of a filler pass expects to find its own value, at its own place.
+        by_rank = dict(zip(call.real, values, strict=True))
+        return [by_rank.get(rank, value) for rank in range(call.group.size)]
+    return values
+
+
+def gather_object(value: Any, destination: int = 0, *, group: ProcessGroup | None = None) -> list[Any] | None:
+    """Every rank's value, in rank order, on `destination`. None on the other ranks."""
+    with Call("gather_object", group, destination=destination) as call:
+        call.check_place("destination", destination)
+        message = _encoded(call, value)
+        sent = [message if rank == destination else b"" for rank in range(call.group.size)]
+        call.mine.detail = [len(each) for each in sent]
+    values = _decoded(call, _exchanged(call, sent, call.real))
+    return values if call.group.rank == destination else None
+
+
+def broadcast_object(value: Any = None, source: int = 0, *, group: ProcessGroup | None = None) -> Any:
+    """The source's value. The other ranks' values are ignored."""
+    with Call("broadcast_object", group, source=source) as call:
+        call.check_place("source", source)
+        message = _encoded(call, value) if call.group.rank == source else b""
+    call.require_real(source)
+    return _decoded(call, {source: call.group.all_gather_bytes(message)[source]})[0]
+
+
+def scatter_object(
+    values: Sequence[Any] | None = None, source: int = 0, *, group: ProcessGroup | None = None
+) -> Any:
+    """This rank's entry of the source's list. The other ranks' lists are ignored."""
+    with Call("scatter_object", group, source=source) as call:
+        call.check_place("source", source)
+        sent = []
+        if call.group.rank == source:
+            call.check_one_for_each_rank(values)
+            sent = [_encoded(call, value) for value in values or ()]
+            call.mine.detail = [len(each) for each in sent]
+    call.require_real(source)
+    return _decoded(call, _exchanged(call, sent, [source]))[0]
+
+
+def _refusal(sender: int, error: objects.Unsupported) -> BadInput:
+    return BadInput(
+        f"it cannot take rank {sender}'s value ({error}); send plain data, tensors and arrays, or allow the "
+        "class with torch.serialization.add_safe_globals"
+    )
+
+
+def _encoded(call: Call, value: Any) -> bytes:
+    try:
+        message = objects.encode(value)
+    except objects.Unsupported as error:
+        raise _refusal(call.group.rank, error) from None
+    if len(message) > MOST_BYTES:
+        raise BadInput(
+            f"the value takes {len(message):,} bytes, and the limit is {MOST_BYTES:,}; send large tensors with "
+            "the tensor collectives, and clone slices, which would bring their whole storage along"
+        )
+    return message
+
+
+def _exchanged(call: Call, messages: list[bytes], senders: list[int]) -> dict[int, bytes]:
+    """The messages for this rank, by sender."""
+    group = call.group
+    if group.size == 1:
+        return {0: messages[0]}
+    outgoing = messages if group.rank in senders else [b""] * group.size
+    sent = [torch.from_numpy(np.frombuffer(bytearray(message), np.uint8)) for message in outgoing]
+    shapes = [[offer.detail[group.rank] if rank in senders else 0] for rank, offer in enumerate(call.offers)]
+    received = transfers.exchanged(group, sent, shapes)
+    return {rank: part.numpy().tobytes() for rank, part in enumerate(received) if len(part)}
+
+
+def _decoded(call: Call, messages: Mapping[int, bytes]) -> list[Any]:
+    """Only a receiver can tell what it is allowed to read, so the ranks agree once more."""
+    on_gpu = torch.cuda.is_initialized()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    values, mistake = [], ""
+    for sender, message in messages.items():
+        try:
+            values.append(objects.decode(message, device))
+        except Exception as error:
+            mistake = as_mistake(_refusal(sender, error) if isinstance(error, objects.Unsupported) else error)
+            break
+    agree(call.group, Offer(call.mine.call, mistake))
+    return values
