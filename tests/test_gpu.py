@@ -36,6 +36,7 @@ def test_half_precision_and_compilation_learn(settings):
     [
         *((f"dp=2,zero={stage}", {}) for stage in range(4)),
         ("dp=2,zero=3", {"offload": "parameters"}),
+        ("dp=2", {"all_reduce": "ring"}),
         ("tp=2", {"sequence_parallel": True}),
         ("pp=2", {}),
         ("pp=2", {"pipeline_schedule": "interleaved"}),
@@ -57,3 +58,18 @@ def test_a_run_on_two_gpus_resumes_on_one():
         )
         < 1e-9
     )
+
+
+@pytest.mark.parametrize("settings", [{"nproc": 2, "sync_batch_norm": True}, {"towers": "cuda:0,cuda:1"}])
+def test_synchronised_batch_norm_and_towers_give_the_one_gpu_result(settings):
+    needs(2)
+    assert verify.verify(Noisy(), None, RECIPE | settings).off == []
+
+
+@pytest.mark.parametrize("method", ["fp16", "bf16", "int8", "powersgd"])
+def test_compressed_gradients_learn(method):
+    needs(2)
+    training = lines(
+        oarlock.train(Language(), epochs=10, nproc=2, compress=method, **RECIPE).output_dir, "train"
+    )
+    assert training[-1]["loss"] < training[0]["loss"]

@@ -95,7 +95,12 @@ _FIRST_WEIGHTS = {"init_from", "init_partial"}
 FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device"}
 FOR_JOIN = (
     _TASK
-    | definitions.names(definitions.HardwareSettings, definitions.MachineSettings, definitions.LayoutSettings)
+    | definitions.names(
+        definitions.HardwareSettings,
+        definitions.MachineSettings,
+        definitions.LayoutSettings,
+        definitions.LinkSettings,
+    )
     - {"save_in_background"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )

@@ -71,6 +71,11 @@ class Layout:
         shard = self.shard or dp
         return {"pp": self.pp, "replica": dp // shard, "shard": shard, "tp": self.tp}
 
+    @property
+    def copies(self) -> int:
+        """Of the model, or of its shards. They sum all their gradients once a step."""
+        return self.sizes["replica"] if self.zero else self.dp or 1
+
     def place(self, rank: int) -> dict[str, int]:
         place = {}
         for axis, size in reversed(self.sizes.items()):

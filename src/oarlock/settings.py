@@ -81,7 +81,11 @@ class HardwareSettings(Section):
 def as_text(value: Any) -> Any:
     """A settings file may have a number or a list where a flag has text."""
     return (
-        str(value) if type(value) is int else ",".join(map(str, value)) if isinstance(value, list) else value
+        str(value)
+        if type(value) is int
+        else ",".join(map(str, value))
+        if isinstance(value, list | tuple)
+        else value
     )
 
 
@@ -126,6 +130,14 @@ def _spelled_layout(value: Any) -> Any:
     return str(Layout.parse(value)) if isinstance(value, str | Mapping) else value
 
 
+def _without_spaces(value: Any) -> Any:
+    return "".join(value.split()) if isinstance(value, str) else value
+
+
+_TOWERS = r"cpu(,cpu)*|cuda:\d{1,2}(,cuda:\d{1,2})*"
+_OF_TOWERS = "devices of one kind, such as cuda:0,cuda:1 or cpu,cpu"
+
+
 class LayoutSettings(Section):
     layout: Annotated[str, BeforeValidator(_spelled_layout)] = ""
     """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding."""
@@ -137,6 +149,19 @@ class LayoutSettings(Section):
     """For the interleaved schedule. Default: 2."""
     offload: Literal["optimizer", "parameters"] | None = None
     """Keep the optimizer's state in the host's memory; with zero=2 or 3, the parameters can go too."""
+    towers: Annotated[Text, BeforeValidator(_without_spaces), matching(_TOWERS, _OF_TOWERS)] | None = None
+    """Data parallelism inside one process, over devices such as cuda:0,cuda:1 or cpu,cpu."""
+
+
+class LinkSettings(Section):
+    compress: Literal["fp16", "bf16", "int8", "powersgd"] | None = None
+    """Send gradients between the copies of the model in fewer bytes, at some loss of precision."""
+    powersgd_rank: Count = 4
+    """Of PowerSGD's factors. A higher one sends more, and loses less."""
+    powersgd_start: CountOrZero = 10
+    """Steps with exact gradients before PowerSGD begins."""
+    all_reduce: Literal["auto", "ring"] = "auto"
+    """How gradients are summed: by shared memory, gloo or NCCL, or round Oarlock's ring."""
 
 
 class BatchSettings(Section):
@@ -152,6 +177,8 @@ class BatchSettings(Section):
     """Use the device's best half precision, in place of --precision."""
     seed: Annotated[int, Field(ge=0, lt=2**63), _Number] = 0
     """Seeds the first weights, the sample order, augmentation and dropout."""
+    sync_batch_norm: bool = False
+    """BatchNorm spans the micro-batches that all data-parallel ranks run at the same time."""
     skip_bad_samples: bool = False
     """Leave out and count unreadable samples, where the default is to stop."""
 
@@ -240,6 +267,7 @@ class Settings(
     StartSettings,
     TrainingSettings,
     BatchSettings,
+    LinkSettings,
     LayoutSettings,
     MachineSettings,
     HardwareSettings,
@@ -251,9 +279,14 @@ class Settings(
     def patience(self) -> float:
         return self.join_timeout or min(300.0, self.timeout)
 
+    @property
+    def first_device(self) -> str:
+        return self.towers.partition(",")[0] if self.towers else self.device
+
 
 Values = dict[str, Any]
-NOT_FOR_EVALUATION = ("bucket_mb", "activation_checkpointing", "save_in_background")
+OF_EVALUATION = (TaskSettings, BatchSettings, LayoutSettings, HardwareSettings, MachineSettings)
+NOT_FOR_EVALUATION = ("bucket_mb", "activation_checkpointing", "save_in_background", "sync_batch_norm")
 
 # Each pair says one thing in two ways.
 _ALTERNATIVES = [

@@ -84,6 +84,10 @@ class Task(ABC):
         """Figures to report by name. A scalar is a mean over the samples, as for `loss`."""
         return {}
 
+    def predictions(self, output: Any, batch: Any) -> Any:
+        """What `predict` keeps: a tensor or list with a row for each sample, or a dict or tuple of those."""
+        return output
+
     def sampler(self, dataset: Dataset[Any]) -> Iterable[int] | None:
         """The indices of one training epoch, for example a `WeightedRandomSampler`. None shuffles."""
         return None

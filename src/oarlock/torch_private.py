@@ -34,6 +34,14 @@ def buffer_of(module: torch.nn.Module, name: str) -> torch.Tensor:
     return buffer
 
 
+def swap(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Put a tensor in the place of a parameter or buffer, and return that."""
+    slots: Any = module._parameters if name in module._parameters else module._buffers
+    former: torch.Tensor = slots[name]
+    slots[name] = tensor
+    return former
+
+
 def local_tensor(sharded: Any) -> torch.Tensor:
     """The same object each time, where `DTensor.to_local` makes a new view."""
     tensor: torch.Tensor = sharded._local_tensor

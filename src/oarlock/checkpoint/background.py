@@ -23,7 +23,9 @@ def frozen(snapshot: Snapshot) -> Snapshot:
         snapshot.model, parts=copies(snapshot.model.parts), extra=copy.deepcopy(snapshot.model.extra)
     )
     values, training = copy.deepcopy((snapshot.optimizer_values, snapshot.training))
-    return Snapshot(model, copies(snapshot.optimizer), values, training, snapshot.assets)
+    return Snapshot(
+        model, copies(snapshot.optimizer), values, training, snapshot.assets, copies(snapshot.compression)
+    )
 
 
 class Background:

@@ -77,7 +77,7 @@ class Checkpoint:
         return Assets(files, Path(described["weights_file"]).name, described["keys"])
 
     def tensors(self, kind: str) -> TensorFiles:
-        """`kind` is "model" or "optimizer"."""
+        """`kind` is "model", "optimizer" or "compression"."""
         return TensorFiles(self.path / name for name in self.manifest["files"] if name.startswith(f"{kind}/"))
 
 

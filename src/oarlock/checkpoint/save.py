@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Snapshot:
     training: dict[str, Any]
     """JSON, the same on every rank."""
     assets: Assets | None = None
+    compression: dict[str, Part] = field(default_factory=dict)
 
 
 def save(path: Path, snapshot: Snapshot, group: Group) -> None:
@@ -55,6 +56,7 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
         with writing(path):
             files = _write_parts(partial, "model", snapshot.model.parts, group.rank)
             files |= _write_parts(partial, "optimizer", snapshot.optimizer, group.rank)
+            files |= _write_parts(partial, "compression", snapshot.compression, group.rank)
             for name, content in snapshot.assets.files.items() if snapshot.assets and group.rank == 0 else ():
                 (partial / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
                 files[f"assets/{name}"] = write_durably(partial / "assets" / name, [content])
@@ -120,5 +122,6 @@ def _write_parts(root: Path, kind: str, parts: Mapping[str, Part], rank: int) ->
         sharding = json.dumps({key: {"saved_offsets": offsets} for key, (_, offsets) in pieces.items()})
         name = f"{kind}/rank-{rank}{f'-{number}' if number else ''}.safetensors"
         content = serialised(specs, (pieces[key][0] for key in specs), {SHARDING_KEY: sharding})
+        (root / kind).mkdir(exist_ok=True)
         receipts[name] = write_durably(root / name, content)
     return receipts

@@ -121,6 +121,11 @@ class TensorFiles:
                 known = self.specs[key][1] if key in self.specs else ends
                 self.specs[key] = (DTYPES[stored.get_dtype()], tuple(map(max, zip(known, ends, strict=True))))
 
+    def holds(self, key: str, shape: Sequence[int]) -> bool:
+        """Whether every value of such a tensor is here."""
+        values = sum(math.prod(piece.shape) for piece in self._pieces.get(key, ()))
+        return key in self.specs and tuple(self.specs[key][1]) == tuple(shape) and values == math.prod(shape)
+
     def read_into(self, key: str, region: Region, local: Tensor) -> None:
         filled = 0
         for piece in self._pieces[key]:

@@ -34,6 +34,7 @@ app.command(fed)
     settings.BatchSettings,
     settings.TrainingSettings,
     settings.LayoutSettings,
+    settings.LinkSettings,
     settings.StartSettings,
     settings.LoopSettings,
     settings.HardwareSettings,
@@ -54,14 +55,7 @@ def train(task: str = "digits", /, **flags: Any) -> None:
 
 
 @app.command(name="eval", sort_key=2)
-@with_settings(
-    settings.TaskSettings,
-    settings.BatchSettings,
-    settings.LayoutSettings,
-    settings.HardwareSettings,
-    settings.MachineSettings,
-    without=settings.NOT_FOR_EVALUATION,
-)
+@with_settings(*settings.OF_EVALUATION, without=settings.NOT_FOR_EVALUATION)
 def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None:
     """Score a checkpoint on the task's validation data, and print the figures as JSON.
 
@@ -76,10 +70,44 @@ def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None
     from oarlock.launch import jobs
 
     if checkpoint is None:
-        task, checkpoint = jobs.built_in_task_of(task)
+        task, checkpoint = jobs.built_in_task_of(task, "eval")
     line = jobs.evaluate(task, checkpoint, **values).as_dict()
     if jobs.is_first_rank():
         print(json_line(line))
+
+
+@app.command(sort_key=2.5)
+@with_settings(*settings.OF_EVALUATION, without=(*settings.NOT_FOR_EVALUATION, "skip_bad_samples"))
+def predict(
+    task: str,
+    /,
+    checkpoint: Path | None = None,
+    *,
+    split: str = "val",
+    output: Path = Path("predictions.jsonl"),
+    **flags: Any,
+) -> None:
+    """Write the model's outputs for a data set, in its order, each sample once.
+
+    Parameters
+    ----------
+    task
+        As for train. For a run of a built-in task, its folder alone will do.
+    checkpoint
+        A checkpoint, a run's folder (its newest checkpoint), or a weights file.
+    split
+        What the task's dataset() is asked for: val, train, or a name of its own such as test.
+    output
+        A .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
+    """
+    values = given(flags)
+    from oarlock.launch import jobs
+
+    if checkpoint is None:
+        task, checkpoint = jobs.built_in_task_of(task, "predict")
+    samples = jobs.predict(task, checkpoint, split, output, values)
+    if jobs.is_first_rank():
+        print(f"Wrote {samples:,} predictions to {output}")
 
 
 @app.command(sort_key=3)
@@ -104,6 +132,7 @@ def export(checkpoint: Path, /, output: Path | None = None) -> None:
     settings.BatchSettings,
     settings.TrainingSettings,
     settings.LayoutSettings,
+    settings.LinkSettings,
     settings.StartSettings,
     settings.HardwareSettings,
     without=("output_dir", "resume", "epochs", "save_in_background"),

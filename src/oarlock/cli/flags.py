@@ -22,6 +22,7 @@ SECTIONS: dict[type[BaseModel], str] = {
     settings.BatchSettings: "Batches and precision",
     settings.TrainingSettings: "Training",
     settings.LayoutSettings: "Layout",
+    settings.LinkSettings: "Slow links between ranks",
     settings.StartSettings: "Where to start",
     settings.LoopSettings: "Reports and checkpoints",
     settings.HardwareSettings: "Hardware and speed",

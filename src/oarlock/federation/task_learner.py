@@ -26,7 +26,7 @@ from oarlock.federation.silo import UPDATE
 from oarlock.settings import Values
 from oarlock.shards import ModelState, Part
 from oarlock.task import Task
-from oarlock.training import evaluation, persistence, recipe
+from oarlock.training import compression_state, evaluation, persistence, recipe
 from oarlock.training.engine import engine_over
 from oarlock.training.feeds import Narrowing
 from oarlock.training.history import Window
@@ -198,7 +198,8 @@ class TaskLearner:
         variates, changes = rule.new_controls(job.laid_out.trainable)
         optimizer = job.updater.state() if plan.keep_optimizer else ({}, {})
         state = ModelState({}, {}, variates, job.laid_out.state().extra)
-        snapshot = saving.Snapshot(state, *optimizer, {"progress": asdict(job.progress)})
+        owed = compression_state.parts_of(job)
+        snapshot = saving.Snapshot(state, *optimizer, {"progress": asdict(job.progress)}, compression=owed)
         saving.save(Path(folder, "state"), snapshot, job.world.everyone)
         write_tensors(job, plan.outline.travelling(plan.local_rule), Path(folder, UPDATE), changes)
         size, counted = job.feeds.train_samples or 0, figures.counts.get("loss", 0)
@@ -227,6 +228,7 @@ class TaskLearner:
         job.updater.forget()
         if earlier and plan.keep_optimizer and earlier.tensors("optimizer").specs:
             job.updater.load(earlier, [], frozenset())
+        compression_state.load(job, earlier)
         extra = earlier.manifest["extra_state"] if earlier else self._first_extra
         job.laid_out.load_extra_state({key: values.decode(item) for key, item in extra.items()})
         job.draw_seed = seeds.derive(job.settings.seed, "silo", self._silo, number)
@@ -246,6 +248,7 @@ class TaskLearner:
             job.progress = progress = Progress(**saved.training["progress"])
             job.start_schedule()
             job.updater.load(saved, [], frozenset())
+            compression_state.load(job, saved)
             sums |= saved.training["sums"]
             rule.momenta, rule.distances = saved.training["rule"]
         try:
@@ -255,11 +258,9 @@ class TaskLearner:
                 self._after_step()
         except Interrupted:
             training = {"progress": asdict(progress), "sums": sums, "rule": [rule.momenta, rule.distances]}
-            saving.save(
-                paused,
-                saving.Snapshot(job.laid_out.state(), *job.updater.state(), training),
-                job.world.everyone,
-            )
+            owed = compression_state.parts_of(job)
+            snapshot = saving.Snapshot(job.laid_out.state(), *job.updater.state(), training, compression=owed)
+            saving.save(paused, snapshot, job.world.everyone)
             raise
         job.timing.finish()
         job.world.on_first_rank(lambda: shutil.rmtree(paused, ignore_errors=True))

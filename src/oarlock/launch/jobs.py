@@ -22,13 +22,7 @@ from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
 Named = Task | type[Task] | str | os.PathLike[str]
-_FOR_EVALUATION = definitions.names(
-    definitions.TaskSettings,
-    definitions.HardwareSettings,
-    definitions.MachineSettings,
-    definitions.BatchSettings,
-    definitions.LayoutSettings,
-) - set(definitions.NOT_FOR_EVALUATION)
+_FOR_EVALUATION = definitions.names(*definitions.OF_EVALUATION) - set(definitions.NOT_FOR_EVALUATION)
 
 
 def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
@@ -52,36 +46,42 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
     return Result(Path(result["output_dir"]), result["steps"], validation, result["stopped"])
 
 
-def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
-    """Score a checkpoint, a run's newest one, or a weights file, on the task's validation data."""
+def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
     flags = definitions.checked(settings)
     for name in flags.keys() - _FOR_EVALUATION:
         raise BadInput(f"{definitions.flag(name)} has no meaning in an evaluation; leave it out")
     source, from_file = resolve(task)
-    given = definitions.layered(definitions.only(from_file, _FOR_EVALUATION), flags)
-    return Report(
-        **on_ranks(
-            partial(rank_work.evaluate, source, given, Path(checkpoint)),
-            source,
-            given,
-            ["eval", source.named, checkpoint],
-        )
-    )
+    return source, definitions.layered(definitions.only(from_file, _FOR_EVALUATION), flags)
 
 
-def built_in_task_of(named: str) -> tuple[str, Path]:
+def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
+    """Score a checkpoint, a run's newest one, or a weights file, on the task's validation data."""
+    source, given = _for_evaluation(task, settings)
+    work = partial(rank_work.evaluate, source, given, Path(checkpoint))
+    return Report(**on_ranks(work, source, given, ["eval", source.named, checkpoint]))
+
+
+def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: Values) -> int:
+    """Write the predictions for a split, and return the number of its samples."""
+    source, given = _for_evaluation(task, settings)
+    work = partial(rank_work.predict, source, given, checkpoint, split, output)
+    words = ["predict", source.named, checkpoint, f"--split={split}", f"--output={output}"]
+    return int(on_ranks(work, source, given, words))
+
+
+def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
     """A checkpoint may name a built-in task, and no other: opening data must never import code."""
     path = Path(named)
     if not path.exists() or path.suffix in (".py", *settings_file.SUFFIXES):
         raise BadInput(
-            f"say which weights to score: oarlock eval TASK CHECKPOINT ({named} is not a checkpoint)"
+            f"say which weights to use: oarlock {command} TASK CHECKPOINT ({named} is not a checkpoint)"
         )
     checkpoint = persistence.describing(weights.locate(path, say))
     name = checkpoint.training["task"] if checkpoint else None
     for built_in, spec in BUILT_IN.items():
         if spec.endswith(f":{name}") and checkpoint and checkpoint.training["built_in"]:
             return built_in, path
-    raise BadInput(f"name the task too: oarlock eval FILE.py:{name or 'Class'} {shlex.quote(named)}")
+    raise BadInput(f"name the task too: oarlock {command} FILE.py:{name or 'Class'} {shlex.quote(named)}")
 
 
 def export(checkpoint: Path, output: Path | None) -> Path:

@@ -1,10 +1,11 @@
-"""What each rank does for `train` and for `evaluate`."""
+"""What each rank does for `train`, `evaluate` and `predict`."""
 
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,16 @@ from oarlock.launch import ranks
 from oarlock.launch.task_loading import TaskSource
 from oarlock.settings import Values
 from oarlock.task import Task
-from oarlock.training import agreement, evaluation, persistence, rank_log, recipe, run_folder
+from oarlock.training import (
+    agreement,
+    evaluation,
+    persistence,
+    prediction,
+    prediction_files,
+    rank_log,
+    recipe,
+    run_folder,
+)
 from oarlock.training.job import Job, join
 from oarlock.training.loop import Callback, Loop
 from oarlock.training.progress import Progress
@@ -103,6 +113,8 @@ def _introduction(job: Job, name: str, resumed: Checkpoint | None) -> str:
     where = (
         f"{world.size} {world.device.type} ranks ({world.transport})" if world.size > 1 else str(world.device)
     )
+    if job.settings.towers:
+        where = f"the towers {job.settings.towers}"
     steps = f"{job.total_steps:,} steps" if job.total_steps else "steps"
     lines = [
         f"Training {name} on {where} in {resolved.precision}, into {job.settings.output_dir}",
@@ -130,7 +142,8 @@ def _stages(job: Job) -> str:
     return f"; stages begin at {starts}; micro-batches a step: {micro_batches} ({schedule})"
 
 
-def evaluate(source: TaskSource, given: Values, path: Path) -> dict[str, Any]:
+@contextmanager
+def _trained(source: TaskSource, given: Values, path: Path) -> Iterator[Job]:
     world = join(given)
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
     checkpoint = persistence.describing(located)
@@ -158,8 +171,26 @@ def evaluate(source: TaskSource, given: Values, path: Path) -> dict[str, Any]:
             if checkpoint and stored.path == checkpoint.path
             else job.progress
         )
+        yield job
+    finally:
+        job.close()
+
+
+def evaluate(source: TaskSource, given: Values, path: Path) -> dict[str, Any]:
+    with _trained(source, given, path) as job:
         if (report := evaluation.evaluate(job)) is None:
             raise BadInput('there is nothing to score: dataset("val") returned None')
         return dataclasses.asdict(report)
-    finally:
-        job.close()
+
+
+def predict(source: TaskSource, given: Values, path: Path, split: str, output: Path) -> int:
+    """Returns the number of samples."""
+    world = join(given)
+    world.on_first_rank(lambda: prediction_files.check(output))
+    with _trained(source, given, path) as job, closing(prediction.predictions(job, split)) as pieces:
+        if world.rank == 0:
+            with writing(output):
+                samples = prediction_files.write(pieces, output)
+        else:
+            deque(pieces, maxlen=0)
+        return int(world.on_first_rank(lambda: samples))

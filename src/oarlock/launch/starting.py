@@ -13,7 +13,7 @@ from oarlock.launch.agent import Agent, Rendezvous
 from oarlock.launch.muster import Rules
 from oarlock.layout import Layout
 from oarlock.settings import Settings, Values, flag
-from oarlock.training import agreement
+from oarlock.training import agreement, layout_options
 
 PORT = 29400
 _OF_NODES = ("nnodes", "node_rank", "max_restarts")
@@ -82,7 +82,8 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
             "--nnodes needs --rdzv-endpoint HOST:PORT, the same on every node: an address of the first"
         )
     nproc = settings.nproc or max(1, layout.least_ranks // place.rules.fewest)
-    host.choose_device(settings.device, 0, nproc)
+    layout_options.check_towers(settings, nproc * place.rules.most)
+    host.choose_device(settings.first_device, 0, nproc)
     if place.rules.most == 1:
         layout.over(nproc)
     if place.rules.most > 1 or place.rules.regroups:

@@ -24,7 +24,7 @@ _USED = (
     - definitions.names(definitions.MachineSettings)
     - {"output_dir", "resume"}
 )
-_OF_THE_LAYOUT = definitions.names(definitions.LayoutSettings) | {
+_OF_THE_LAYOUT = definitions.names(definitions.LayoutSettings, definitions.LinkSettings) | {
     "nproc",
     "compile",
     "activation_checkpointing",
@@ -69,6 +69,12 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
             jobs.say("this task does not run in float64, so the comparison is in float32")
             values, our_record = in_layout("fp32")
         alone = {key: value for key, value in values.items() if key not in _OF_THE_LAYOUT}
+        if "towers" in values:
+            alone["device"] = definitions.Settings(**values).first_device
+        if "compress" in values:
+            jobs.say(
+                "compression is lossy, so this shows how far it moves the result; judge that by --tolerance"
+            )
         their_record = _record(source, alone, theirs, steps, our_record)
         differences = verification.compare(ours, theirs, our_record, their_record)
     precision = our_record["resolved"]["precision"]
@@ -91,7 +97,7 @@ def _record(
     gathers = like["gathers"] if like else gathers
     with closing(Job(source.make(given), given, world, resolved=pinned)) as job:
         no_dropout = like["no_dropout"] if like else gathers or job.mesh.layout.tp > 1
-        if gathers:
+        if gathers and not job.settings.sync_batch_norm:
             verification.freeze_batch_norm(job.laid_out.model)
         persistence.begin_training(job, None)
         if job.feeds.train_streams > 1:
@@ -102,7 +108,7 @@ def _record(
     if gathered and not gathers:
         world.say(
             "the task has a collective, so one process takes the ranks' micro-batches as one; "
-            "dropout is switched off, and BatchNorm frozen"
+            "dropout is switched off, and BatchNorm frozen unless it is synchronised"
         )
         return _record(source, given, folder, steps, None, gathers=True)
     if gathered:
@@ -115,7 +121,7 @@ def _record(
         )
     return record | {
         "resolved": dataclasses.asdict(resolved),
-        "layout": str(job.mesh.layout),
+        "layout": f"towers {job.settings.towers}" if job.settings.towers else str(job.mesh.layout),
         "no_dropout": no_dropout,
         "gathers": gathers,
     }

@@ -90,6 +90,11 @@ class Buffers:
         for bundle in self._bundles.values() if samples else ():
             bundle.count(samples)
 
+    def absorb(self, other: "Buffers") -> None:
+        """Count the passes of another tower too."""
+        for kind, bundle in self._bundles.items():
+            bundle.change.add_(other._bundles[kind].change.to(bundle.change.device, non_blocking=True))
+
     def changes(self) -> dict[str, Tensor]:
         """To be summed over the ranks and given to `commit`. A sum is not finite if a change is not."""
         return {kind: bundle.change.abs().sum() for kind, bundle in self._bundles.items()}

@@ -1,12 +1,13 @@
 """From the gradients that autograd leaves on a rank to the sums that its optimizer needs, in any layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 
 from torch import Tensor, nn
 
-from oarlock import torch_private
+from oarlock.comm.compression import Compressor
 from oarlock.comm.group import Group
+from oarlock.comm.joint import sum_jointly
 from oarlock.parallel.replicate import Replicas
 from oarlock.parallel.shard import Sharding
 
@@ -29,6 +30,7 @@ class Gradients:
             teams,
             bucket_bytes,
         )
+        self._between_replicas: tuple[Compressor, list[list[str]]] | None = None
         self.used: set[str] = set()
         self.sums: dict[str, Tensor] = {}
         self._open, self._real = False, True
@@ -38,6 +40,19 @@ class Gradients:
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, name))
             for name, parameter in parameters.items()
         ]
+
+    def compress_within_buckets(self, compressor: Compressor, exact: Set[str]) -> None:
+        self.replicas.compressor = compressor
+        for bucket in self.replicas.buckets:
+            compressor.add_set(bucket.views, exact)
+
+    def compress_between_replicas(
+        self, compressor: Compressor, shards: Mapping[str, Tensor], exact: Set[str]
+    ) -> None:
+        """Under hybrid sharding, where the first team is the replicas."""
+        self._between_replicas = compressor, list(_bundles(shards, self._bucket_bytes))
+        for names in self._between_replicas[1]:
+            compressor.add_set({name: shards[name] for name in names}, exact)
 
     def _arrived(self, name: str, parameter: Tensor) -> None:
         if not self._open:
@@ -70,7 +85,12 @@ class Gradients:
         self.sums = self._sharding.finish() if self._sharding else {}
         late = self.replicas.finish(self.used)
         self.sums |= self.replicas.sums
-        self._sum_within_teams(self.sums)
+        if self._between_replicas:
+            compressor, bundles = self._between_replicas
+            for wait in [compressor.start({name: self.sums[name] for name in names}) for names in bundles]:
+                wait()
+            self.replicas.squares.clear()
+        self._sum_within_teams(self.sums, self._teams[bool(self._between_replicas) :])
         return {f"late/{name}": 1 for name in late} | {f"used/{name}": 1 for name in self.used}
 
     def settle(self, flags: Mapping[str, float]) -> None:
@@ -78,7 +98,7 @@ class Gradients:
         additions = self.replicas.stragglers(
             {flag.removeprefix("late/") for flag in flags if flag.startswith("late/")}
         )
-        self._sum_within_teams(additions)
+        self._sum_within_teams(additions, self._teams)
         for name, addition in additions.items():
             self.sums[name].add_(addition)
             self.replicas.squares.pop(name, None)
@@ -89,29 +109,25 @@ class Gradients:
         rest = nn.utils.get_total_norm(others, foreach=True).double().square() if others else 0.0
         return rest + sum(known[name] for name in names if name in known)
 
-    def _sum_within_teams(self, gradients: Mapping[str, Tensor]) -> None:
-        for group, names in self._teams:
+    def _sum_within_teams(self, gradients: Mapping[str, Tensor], teams: Sequence[Team]) -> None:
+        for group, names in teams:
             for name in names:
                 self.replicas.squares.pop(name, None)
-            for bundle in _bundles(
-                [gradients[name] for name in names if name in gradients], self._bucket_bytes
-            ):
-                group.all_reduce(flat := torch_private.flatten_all(bundle))
-                pieces = flat.split([tensor.numel() for tensor in bundle])
-                for tensor, piece in zip(bundle, pieces, strict=True):
-                    tensor.copy_(piece.view_as(tensor))
+            present = {name: gradients[name] for name in names if name in gradients}
+            for bundle in _bundles(present, self._bucket_bytes):
+                sum_jointly([present[name] for name in bundle], group.all_reduce)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
 
-def _bundles(tensors: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
-    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+def _bundles(tensors: Mapping[str, Tensor], limit: float) -> Iterator[list[str]]:
+    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors.values()):
         bundle, size = [], 0
-        for tensor in (each for each in tensors if (each.dtype, each.device) == kind):
-            bundle.append(tensor)
-            if (size := size + tensor.nbytes) >= limit:
+        for name in (name for name, each in tensors.items() if (each.dtype, each.device) == kind):
+            bundle.append(name)
+            if (size := size + tensors[name].nbytes) >= limit:
                 yield bundle
                 bundle, size = [], 0
         if bundle:

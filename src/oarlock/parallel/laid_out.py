@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oarlock import torch_private
+from oarlock.comm.compression import Compressor, Method, bytes_of_all_reduce
 from oarlock.comm.shared_memory import SharedMemoryGroup
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.buffers import Buffers
@@ -24,6 +26,7 @@ from oarlock.parallel.randomness import BlockSeeds
 from oarlock.parallel.replicate import Replicas
 from oarlock.parallel.shard import local
 from oarlock.parallel.split_update import SplitUpdate
+from oarlock.parallel.towers import Towers
 from oarlock.shards import ModelState, Part, Region, Span
 
 # CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.
@@ -56,6 +59,11 @@ class LaidOut:
         at_risk = (placement.tensor or self.sharding) and not options.compile
         self.first_pass = FirstPass(model, placement.tensor, self.sharding) if at_risk else None
         """None from the first update on."""
+        self.towers = Towers(model, options.towers, set(self._keys), self.buffers) if options.towers else None
+        self.compressor: Compressor | None = None
+        self.compressed: dict[str, Region] = {}
+        """The part of each gradient that the compressor sums."""
+        self._plain_bytes = 0.0
 
     def _deal_replicated_tensors(self) -> dict[str, int]:
         tensors, loads, owners = tensors_of(self.model), [0] * self._mesh.data.size, {}
@@ -132,12 +140,20 @@ class LaidOut:
         """Point the optimizer at plain local tensors. It then works alike in every layout, fused or not."""
         mesh, layout = self._mesh, self._mesh.layout
         large = sum(part.tensor.nbytes for part in self.trainable.values()) >= _WORTH_SPLITTING_BYTES
-        for_speed = built_in and large and isinstance(mesh.gradients, SharedMemoryGroup)
+        in_buckets = self._options.compression and not layout.zero
+        for_speed = built_in and large and isinstance(mesh.gradients, SharedMemoryGroup) and not in_buckets
         splits = mesh.gradients.size > 1 and not self.sharding and (layout.zero == 1 or for_speed)
         allowed = Reach.TENSOR if splits or layout.pp > 1 else Reach.MODEL
         allowed = Reach.ELEMENT if self.sharding or layout.tp > 1 else allowed
         reach = checked_reach(optimizer, allowed, layout)
+        whole = self.trainable
         rows = self._split_update(by_rows=reach is Reach.ELEMENT) if splits else {}
+        summed = self.trainable if layout.zero else whole
+        self._plain_bytes = bytes_of_all_reduce(
+            sum(part.tensor.nbytes for part in summed.values()), layout.copies
+        )
+        if self._options.compression:
+            self._compress(self._options.compression)
         self.optimized = self.trainable
         if self._options.offload == "optimizer":
             self._around_update.append(copies := HostCopies(self.trainable))
@@ -146,6 +162,54 @@ class LaidOut:
             optimizer,
             {self._parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()},
         )
+
+    def _compress(self, method: Method) -> None:
+        mesh, split, hybrid = self._mesh, self._placement.tensor, self._mesh.layout.zero > 0
+        group = mesh.world.plain_group("compression", mesh.layout.teams("replica" if hybrid else "shard"))
+        self.compressor = Compressor(group, method, mesh.world.device)
+        self.compressed = {name: part.region for name, part in self.trainable.items()}
+        # Ranks outside the group hold these too, and rounding would let their copies drift apart.
+        exact = {
+            name
+            for name in self.trainable
+            if (split and name not in split.regions) or (self.sharding and name not in self._sharded)
+        }
+        if hybrid:
+            shards = {name: part.tensor.detach() for name, part in self.trainable.items()}
+            self.gradients.compress_between_replicas(self.compressor, shards, exact)
+        else:
+            self.gradients.compress_within_buckets(self.compressor, exact)
+
+    def place_among_holders(self, name: str) -> tuple[int, int]:
+        """This rank's place among the ranks of its pipeline that hold a tensor, and their number."""
+        holders = self._placement.holders[name]
+        return holders.index(self._mesh.place["pp"]), len(holders)
+
+    @property
+    def bytes_sent(self) -> float:
+        """Of gradients, in the last step, to the other copies of this rank's part of the model."""
+        return self.compressor.sent if self.compressor else self._plain_bytes
+
+    def device_of(self, micro_batch: int) -> torch.device:
+        return self.towers.device_of(micro_batch) if self.towers else self._mesh.world.device
+
+    def begin_passes(self) -> None:
+        self.buffers.begin_step()
+        if self.towers:
+            self.towers.begin()
+
+    @contextmanager
+    def running(self, micro_batch: int) -> Iterator[None]:
+        """Under towers, the model is the one that this micro-batch is dealt to."""
+        if self.towers is None:
+            yield
+            return
+        own = self.seeds.device, self.buffers
+        try:
+            with self.towers.running(micro_batch) as (self.seeds.device, self.buffers):
+                yield
+        finally:
+            self.seeds.device, self.buffers = own
 
     def _split_update(self, by_rows: bool) -> dict[str, Span | None]:
         """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
@@ -197,5 +261,7 @@ class LaidOut:
             self._placement.tensor.randomness.end_step()
 
     def close(self) -> None:
+        if self.compressor:
+            self.compressor.close()
         self.gradients.remove()
         self.seeds.remove()

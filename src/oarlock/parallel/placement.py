@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from oarlock.comm.compression import Method
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks as block_tools
@@ -35,6 +36,8 @@ class Options:
     gpipe: bool
     stages_per_rank: int
     offload: Literal["optimizer", "parameters"] | None
+    compression: Method | None
+    towers: Sequence[torch.device]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from oarlock import seeds, torch_private
 
 class BlockSeeds:
     def __init__(self, model: nn.Module, pieces: Iterable[str], device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._key: tuple[int | str, ...] = ()
         self._calls: Counter[str] = Counter()
         self._used: dict[tuple[str, int], int] = {}
@@ -41,7 +41,7 @@ class BlockSeeds:
             self._used[visit] = seeds.derive(*self._key, place, self._calls[place])
             self._calls[place] += 1
         if visit in self._used:
-            seeds.seed_generators(self._used[visit], self._device)
+            seeds.seed_generators(self._used[visit], self.device)
 
     def end_step(self) -> None:
         self._used.clear()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from oarlock.comm.compression import Compressor
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
 from oarlock.comm.shared_memory import SharedMemoryGroup
@@ -59,6 +60,7 @@ class Replicas:
             bucket for each in sets if group.size > 1 for bucket in _buckets(each, group, bucket_bytes)
         ]
         self._bucket_of = {name: bucket for bucket in self.buckets for name in bucket.views}
+        self.compressor: Compressor | None = None
         self._launched = 0
         self._overlap = False
         self._expected = set(parameters)
@@ -110,7 +112,9 @@ class Replicas:
                 self.sums[name] = bucket.needed(name, gradient)
             # A gradient that still comes must not be added to memory that is being reduced.
             parameter.grad = None
-        if bucket.shares is None:
+        if self.compressor:
+            bucket.wait = self.compressor.start(bucket.views)
+        elif bucket.shares is None:
             bucket.wait = self._group.start_all_reduce(bucket.flat)
         elif isinstance(self._group, SharedMemoryGroup) and self._group.is_shared(bucket.flat):
             pairs = {name: (self.sums[name], bucket.needed(name, bucket.views[name])) for name in bucket.rows}

@@ -27,7 +27,9 @@ class Digits(oarlock.Task):
             nn.Linear(128, 10),
         )
 
-    def dataset(self, split: str) -> TensorDataset:
+    def dataset(self, split: str) -> TensorDataset | None:
+        if split not in ("train", "val"):
+            return None
         packed = resources.files("oarlock.tasks").joinpath("digits.csv.gz").read_bytes()
         lines = gzip.decompress(packed).decode().splitlines()
         rows = torch.from_numpy(np.loadtxt(lines, delimiter=",", dtype=np.int64))

@@ -144,6 +144,10 @@ class Text(oarlock.Task):
         guesses, labels = _logits(output).argmax(-1), batch[1]
         return {"accuracy": oarlock.Mean((guesses == labels).sum(), (labels != IGNORED).sum())}
 
+    def predictions(self, output: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
+        """The likeliest next token at each position. All the logits would be thousands of times as large."""
+        return _logits(output).argmax(-1)
+
     def defaults(self) -> dict[str, Any]:
         recipe: dict[str, Any] = {"epochs": 3, "optimizer": "adamw", "clip_norm": 1.0}
         if self._huggingface is None:

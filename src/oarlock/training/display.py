@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from oarlock.training.reports import RESERVED_NAMES, Report
 
+_NOT_FIGURES = RESERVED_NAMES - {"loss"} | {"bytes_sent"}
+
 
 def duration(seconds: float) -> str:
     if seconds < 60:
@@ -19,9 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def figures(line: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{name} {value:.4g}" for name, value in line.items() if name == "loss" or name not in RESERVED_NAMES
-    )
+    return "  ".join(f"{name} {value:.4g}" for name, value in line.items() if name not in _NOT_FIGURES)
 
 
 class Pace:

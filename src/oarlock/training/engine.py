@@ -17,7 +17,7 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.shard import local
 from oarlock.task import Mean, Task
-from oarlock.training import agreement, evaluation, persistence
+from oarlock.training import agreement, evaluation, persistence, prediction
 from oarlock.training.job import Job, join
 from oarlock.training.measures import as_mean
 from oarlock.training.reports import Report
@@ -121,6 +121,8 @@ class Engine:
     def _hand_out(self, batch: Batch, turn: int) -> Any:
         """Give a loop of the user's own one micro-batch, set up as `step` would have it."""
         job = self._job
+        if job.laid_out.towers:
+            self._only_with_own_passes("batches to unpack")
         if self._batch is not batch or self._handed_out is None or self._handed_out[0] != turn:
             micro = job.passes.on_device(batch.rounds[turn], batch)
             self._batch, self._handed_out, job.scope.filler = batch, (turn, micro), not micro.samples
@@ -133,7 +135,7 @@ class Engine:
 
     def backward(self, loss: Tensor | Mean) -> None:
         """Add one micro-batch's gradients. With a loader of your own, all scalar losses weigh the same."""
-        self._without_pipeline("backward()")
+        self._only_with_own_passes("backward()")
         if not self._step and self._job.laid_out.gradients.stray:
             raise BadInput("loss.backward() made gradients that no rank shares; call engine.backward(loss)")
         self._check_gradients_untouched()
@@ -149,7 +151,7 @@ class Engine:
 
     def update(self, clip_norm: float | None = None) -> Report:
         """Share the gradients of the `backward` calls so far, and update the weights."""
-        self._without_pipeline("update()")
+        self._only_with_own_passes("update()")
         self._check_gradients_untouched()
         limit = definitions.checked({"clip_norm": clip_norm}).get("clip_norm")
         step, self._step = self._step or Step(self._job, self._batch), None
@@ -188,6 +190,13 @@ class Engine:
         self._seed_own_pass(0)
         return report
 
+    def predict(self, data: Any = "val") -> Any:
+        """The task's `predictions` for a split or for any data set: in its order, on the CPU, on every rank."""
+        self._outside_step("predict()")
+        pieces = list(prediction.predictions(self._job, data))
+        self._seed_own_pass(0)
+        return prediction.joined(pieces)
+
     def save(self, path: StrPath | None = None) -> Path:
         """Write a checkpoint, by default to OUTPUT_DIR/checkpoints/step-N."""
         self._outside_step("save()")
@@ -213,9 +222,13 @@ class Engine:
         """From a callback, on any rank: make `oarlock.train` save and end on all ranks."""
         self.stop_wanted = True
 
-    def _without_pipeline(self, call: str) -> None:
+    def _only_with_own_passes(self, call: str) -> None:
         if self._job.laid_out.pipeline:
             raise BadInput(f"a pipeline orders its own passes, so it has no {call}; use engine.step(batch)")
+        if self._job.laid_out.towers:
+            raise BadInput(
+                f"towers deal out the passes themselves, so they have no {call}; use engine.step(batch)"
+            )
 
     def _outside_step(self, call: str) -> None:
         if self._step:

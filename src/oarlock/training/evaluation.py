@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from oarlock.comm.group import Group
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.laid_out import LaidOut
-from oarlock.task import Mean, WholeSet
+from oarlock.task import WholeSet
 from oarlock.training import pipelined, roll_call
 from oarlock.training.job import Job
 from oarlock.training.measures import Measures, means
+from oarlock.training.passes import LastPass, whole
 from oarlock.training.reports import Report
 
 
@@ -35,7 +37,7 @@ class WholeSets:
             ):
                 raise BadInput(f"the WholeSet metric {name} needs tensors with a row for each sample")
             self._functions[name] = metric.function
-            self._rows[name].append((place, [_kept(rows) for rows in metric.tensors]))
+            self._rows[name].append((place, [kept(rows) for rows in metric.tensors]))
 
     def results(self, group: Group) -> dict[str, float]:
         """Each function runs once, on the first rank that has seen it."""
@@ -52,18 +54,18 @@ class WholeSets:
         return dict(sorted(item for each in group.all_gather_json(mine) for item in each.items()))
 
 
-def _kept(rows: Tensor) -> Tensor:
+def kept(rows: Tensor) -> Tensor:
     # A copy, so that a view does not keep its whole output alive; and NumPy has no bfloat16.
     dtype = torch.float32 if rows.dtype in (torch.bfloat16, torch.float16) else rows.dtype
     return rows.detach().to("cpu", dtype, copy=True)
 
 
 @contextmanager
-def _evaluating(laid_out: LaidOut) -> Iterator[None]:
+def evaluating(laid_out: LaidOut) -> Iterator[None]:
     """Afterwards each module is back in its own mode, so a frozen BatchNorm stays frozen."""
     modes = [(module, module.training) for module in laid_out.model.modules()]
     laid_out.model.eval()
-    laid_out.buffers.begin_step()
+    laid_out.begin_passes()
     laid_out.seeds.in_evaluation = True
     try:
         with torch.no_grad():
@@ -77,16 +79,17 @@ def _evaluating(laid_out: LaidOut) -> Iterator[None]:
             module.training = training
 
 
-def _scored(
-    job: Job, batch: Batch, measures: Measures
-) -> Iterator[tuple[MicroBatch, Mean, dict[str, WholeSet]]]:
+def each_pass(job: Job, batch: Batch, last_pass: LastPass) -> Iterator[tuple[MicroBatch, Any]]:
+    """This rank's micro-batches, each with its result. In a pipeline, only the last stage has any."""
     key = (job.settings.seed, "val", batch.number)
     if pipeline := job.laid_out.pipeline:
-        yield from pipelined.evaluate(job, pipeline, batch, key, measures)
+        yield from pipelined.evaluate(job, pipeline, batch, key, last_pass)
         return
     for micro, _ in job.passes.each(batch):
         job.laid_out.seeds.begin_pass(*key, micro.index)
-        yield micro, *job.passes.forward(micro, measures)
+        with job.laid_out.running(micro.index):
+            result = last_pass(micro, whole)
+        yield micro, result
 
 
 def evaluate(job: Job) -> Report | None:
@@ -94,10 +97,10 @@ def evaluate(job: Job) -> Report | None:
     if (feed := job.feeds.of("val")) is None:
         return None
     measures, whole_sets = Measures(job.mesh.reports), WholeSets()
-    with _evaluating(job.laid_out), seeds.generators_preserved(job.world.device):
+    with evaluating(job.laid_out), seeds.generators_preserved(job.world.device):
         for batch in feed.epoch(0):
             measures.add_bad_samples(batch)
-            for micro, loss, unsummed in _scored(job, batch, measures):
+            for micro, (loss, unsummed) in each_pass(job, batch, partial(job.passes.forward, measures)):
                 measures.add_loss(loss, micro.samples)
                 whole_sets.add((batch.number, micro.index), unsummed)
             job.laid_out.end_step()

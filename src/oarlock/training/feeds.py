@@ -51,6 +51,26 @@ class Feeds:
             self._feeds[split] = None if dataset is None else self._open_feed(dataset, self._loading(split))
         return self._feeds[split]
 
+    def for_prediction(self, data: Any) -> Feed:
+        """All of a split, given by its name, or of any data set, in order. The caller closes it."""
+        split = data if isinstance(data, str) else "val"
+
+        def fresh() -> Any:
+            return self._fresh(split) if isinstance(data, str) else _checked(data, "predict() needs")
+
+        if (dataset := fresh()) is None:
+            raise BadInput(
+                f'there is nothing to predict: dataset("{split}") returned None; choose another split'
+            )
+        loading = self._loading(split)
+        loading = replace(
+            loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=False
+        )
+        if isinstance(dataset, IterableDataset):
+            return StreamFeed(dataset, loading, fresh)
+        self._compare_across_ranks(dataset, split)
+        return IndexedFeed(dataset, loading, shuffle=False, sampler=None)
+
     def example(self, split: str) -> Any:
         """A micro-batch of two samples, or None if this rank has none."""
         if isinstance(feed := self.of(split), IndexedFeed):
@@ -174,10 +194,14 @@ def _open_dataset(task: Task, split: str, seed: int) -> Any:
         dataset: Any = task.dataset(split)
     if isinstance(dataset, DataLoader):
         raise BadInput(f'dataset("{split}") returned a DataLoader; return its .dataset, and Oarlock loads it')
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if dataset is not None and not indexed and not isinstance(dataset, IterableDataset):
+    return dataset if dataset is None else _checked(dataset, f'dataset("{split}") should return')
+
+
+def _checked(dataset: Any, demand: str) -> Any:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) and not isinstance(
+        dataset, IterableDataset
+    ):
         raise BadInput(
-            f'dataset("{split}") should return a data set with __len__ and __getitem__, or an IterableDataset, '
-            f"not {type(dataset).__name__}"
+            f"{demand} a data set with __len__ and __getitem__, or an IterableDataset, not {type(dataset).__name__}"
         )
     return dataset

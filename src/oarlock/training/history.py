@@ -26,6 +26,9 @@ class Window:
 
     def add(self, report: Report) -> None:
         self._add("samples", report.samples)
+        if report.bytes_sent:
+            self._add("bytes_sent", report.bytes_sent)
+            self._add("steps_that_sent", 1)
         if report.bad_samples:
             self._add("bad_samples", report.bad_samples)
         if report.skipped:
@@ -44,6 +47,8 @@ class Window:
         line |= {
             name: int(self._sums[name]) for name in ("skipped_steps", "bad_samples") if name in self._sums
         }
+        if "bytes_sent" in self._sums:
+            line.setdefault("bytes_sent", round(self._sums["bytes_sent"] / self._sums["steps_that_sent"]))
         self._sums.clear()
         return line
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Set
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -24,13 +23,13 @@ from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput
 from oarlock.layout import Layout
-from oarlock.parallel import build
+from oarlock.parallel import build, synchronised
 from oarlock.parallel.laid_out import LaidOut
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.placement import Example, Options, Placement
 from oarlock.settings import Settings, Values
 from oarlock.task import Mean, Splits, Task
-from oarlock.training import agreement, optimizers, recipe
+from oarlock.training import agreement, layout_options, optimizers, recipe
 from oarlock.training.feeds import Feeds
 from oarlock.training.passes import Passes, autocast_calls
 from oarlock.training.progress import Progress
@@ -47,7 +46,8 @@ def join(given: Values, remark_on_device: bool = True) -> World:
     if running > 1 and Layout.parse(settings.layout).zero >= 2:
         host.ask_for_huge_pages()
     meeting = Meeting(settings.patience, settings.rdzv_endpoint, settings.interface)
-    world = worlds.join(settings.device, settings.shared_memory, settings.timeout, meeting)
+    layout_options.check_towers(settings, running)
+    world = worlds.join(settings.first_device, settings.shared_memory, settings.timeout, meeting)
     agreement.check_settings(world, given)
     if settings.nproc not in (None, running, world.local_size, int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
         raise BadInput(
@@ -60,34 +60,6 @@ def join(given: Values, remark_on_device: bool = True) -> World:
     if world.device_remark and remark_on_device:
         world.say_once(world.device_remark)
     return world
-
-
-def _layout_options(settings: Settings, given: Set[str], layout: Layout, weights_follow: bool) -> Options:
-    interleaved = settings.pipeline_schedule == "interleaved"
-    for wanted, name, met, need in [
-        (settings.sequence_parallel, "--sequence-parallel", layout.tp > 1, "tp=2 or more in --layout"),
-        ("pipeline_schedule" in given, "--pipeline-schedule", layout.pp > 1, "pp=2 or more in --layout"),
-        (settings.stages_per_rank, "--stages-per-rank", interleaved, "--pipeline-schedule interleaved"),
-        (
-            settings.offload == "parameters",
-            "--offload parameters",
-            layout.zero >= 2 and layout.sizes["shard"] > 1,
-            "zero=2 or zero=3 over several ranks in --layout",
-        ),
-    ]:
-        if wanted and not met:
-            raise BadInput(f"{name} needs {need}; add that, or leave it out")
-    return Options(
-        settings.seed,
-        weights_follow,
-        settings.bucket_mb,
-        settings.compile,
-        settings.activation_checkpointing,
-        settings.sequence_parallel,
-        gpipe=settings.pipeline_schedule == "gpipe",
-        stages_per_rank=settings.stages_per_rank or (2 if interleaved else 1),
-        offload=settings.offload,
-    )
 
 
 class Job:
@@ -125,7 +97,7 @@ class Job:
         self.mesh = Mesh(world, Layout.parse(settings.layout))
         self.tally = Tally(world.everyone, world.device)
         weights_follow |= bool(resumed or scores_only or (settings.init_from and not settings.init_partial))
-        options = _layout_options(settings, self.given, self.mesh.layout, weights_follow)
+        options = layout_options.of(settings, self.given, self.mesh, weights_follow)
         if "bucket_mb" in self.given and self.mesh.layout.zero >= 2:
             world.say_once(
                 "zero=2 and zero=3 reduce block by block; --bucket-mb applies only to what they replicate"
@@ -157,6 +129,9 @@ class Job:
         settings, device = self.settings, self.world.device
         model = build.build_model(self.task, settings.seed, device)
         batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in model.modules())
+        self.synchronised = synchronised.synchronise(model, all_layers=settings.sync_batch_norm)
+        if settings.sync_batch_norm and not batch_norm:
+            self.world.say_once("the model has no BatchNorm for --sync-batch-norm to act on")
         own = resolved or recipe.resolve(
             settings, self.mesh.layout, device, build.own_precision(model), 1 + batch_norm
         )
@@ -180,7 +155,8 @@ class Job:
         precision, everyone, collectives = self.resolved.precision, self.world.everyone, []
 
         def example() -> Example | None:
-            if (data := self.feeds.example("val" if self._scores_only else "train")) is None:
+            split = "val" if self._scores_only and self.feeds.of("val") else "train"
+            if (data := self.feeds.example(split)) is None:
                 return None
             data = to_device(data, torch.device("cpu"), build.master_dtype(precision))
 
@@ -204,7 +180,7 @@ class Job:
         placement = Placement(model, splits, self.mesh, options, example)
         self.laid_out = LaidOut(model, placement, self.mesh, options)
         self._cleanup.callback(self.laid_out.close)
-        keeps_step = any(everyone.announce(bool(collectives))())
+        keeps_step = any(everyone.announce(bool(collectives))()) or self.synchronised
         self.passes = Passes(self.task, self.laid_out, self.scope, self.world.device, precision, keeps_step)
         for handle in autocast_calls(model, self.passes.autocast) if precision in build.HALF else ():
             self._cleanup.callback(handle.remove)

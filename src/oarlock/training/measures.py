@@ -51,14 +51,27 @@ class Measures:
     def __init__(self, reports: bool) -> None:
         """Ranks that see the same samples leave the counting to the one that `reports`."""
         self._reports = reports
-        self.sums: dict[str, Tensor | float] = {}
+        self._on_host: dict[str, float] = {}
+        # Kept where they are, since a copy would make towers wait for each other.
+        self._on_gpus: dict[tuple[str, torch.device], Tensor] = {}
+
+    @property
+    def sums(self) -> dict[str, Tensor | float]:
+        sums: dict[str, Tensor | float] = dict(self._on_host)
+        for (name, _), number in self._on_gpus.items():
+            sums[name] = sums.get(name, 0) + number.to(torch.cuda.current_device(), non_blocking=True)
+        return sums
 
     def add(self, name: str, number: Tensor | float) -> None:
         if not self._reports:
             return
-        if isinstance(number, Tensor):
-            number = number.detach().double().reshape(()) if number.is_cuda else number.item()
-        self.sums[name] = self.sums.get(name, 0) + number
+        if isinstance(number, Tensor) and number.is_cuda:
+            key = name, number.device
+            self._on_gpus[key] = self._on_gpus.get(key, 0) + number.detach().double().reshape(())
+        else:
+            self._on_host[name] = self._on_host.get(name, 0) + (
+                number.item() if isinstance(number, Tensor) else number
+            )
 
     def add_mean(self, name: str, mean: Mean) -> None:
         self.add(f"seen/{name}", 1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from oarlock.comm import clock
 from oarlock.comm.scope import Scope
 from oarlock.data.batch import Batch, MicroBatch, to_device
+from oarlock.errors import BadInput
 from oarlock.parallel import build, half_copies
 from oarlock.parallel.laid_out import LaidOut
 from oarlock.settings import Precision
@@ -19,6 +20,13 @@ from oarlock.torch_private import tree_flatten
 from oarlock.training.measures import Measures, as_mean
 
 Through = Callable[[Callable[[], Any]], Any]
+"""Runs the task's forward pass: all of it, or one stage."""
+LastPass = Callable[[MicroBatch, Through], Any]
+"""Runs a micro-batch where the model's output appears."""
+
+
+def whole(forward: Callable[[], Any]) -> Any:
+    return forward()
 
 
 class Passes:
@@ -33,8 +41,7 @@ class Passes:
     ) -> None:
         self._task, self._laid_out, self._scope = task, laid_out, scope
         self._device, self._precision = device, precision
-        synchronised = any(isinstance(module, nn.SyncBatchNorm) for module in laid_out.model.modules())
-        self.keeps_step = keeps_step or synchronised or laid_out.sharding is not None
+        self.keeps_step = keeps_step or laid_out.sharding is not None
         """A rank without samples runs a filler. Unless it is known beforehand, the first collective tells."""
         self._undecided = False
         self.saw_collective = False
@@ -52,7 +59,8 @@ class Passes:
 
     def on_device(self, micro: MicroBatch, batch: Batch) -> MicroBatch:
         data = micro.data if micro.samples else batch.filler()
-        return replace(micro, data=to_device(data, self._device, build.master_dtype(self._precision)))
+        device = self._laid_out.device_of(micro.index)
+        return replace(micro, data=to_device(data, device, build.master_dtype(self._precision)))
 
     def each(self, batch: Batch) -> Iterator[tuple[MicroBatch, bool]]:
         """This rank's micro-batches, with fillers if ranks must keep step, and whether its round is the last."""
@@ -70,11 +78,16 @@ class Passes:
             self.keeps_step = any(self._scope.group.announce(entering_collective)())
 
     def _before_collective(self) -> None:
+        if self._laid_out.towers and len(self._laid_out.towers.devices) > 1:
+            raise BadInput(
+                "towers run one after another, so a collective or a synchronised BatchNorm cannot span them; "
+                "use --nproc in place of --towers"
+            )
         self.saw_collective = True
         self._decide(True)
 
     def forward(
-        self, micro: MicroBatch, measures: Measures, through: Through = lambda forward: forward()
+        self, measures: Measures, micro: MicroBatch, through: Through = whole
     ) -> tuple[Mean, dict[str, WholeSet]]:
         """The loss, and the metrics that cannot be summed. The others go into `measures`."""
         task, unsummed, counts = self._task, {}, []
@@ -89,7 +102,7 @@ class Passes:
             counts.append(loss.count)
             learns = isinstance(loss.total, Tensor) and loss.total.requires_grad
             self.loss_was_constant = torch.is_grad_enabled() and not learns
-            if self.loss_was_constant and self._laid_out.sharding:
+            if self.loss_was_constant and self.keeps_step:
                 # The other ranks need this one in their backward pass.
                 tensors = (leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor))
                 return sum((each.reshape(-1)[:0].sum() for each in tensors if each.requires_grad), loss.total)
@@ -97,8 +110,21 @@ class Passes:
 
         return Mean(self._run(micro, score), counts[0]), unsummed
 
-    def forward_only(self, micro: MicroBatch, through: Through) -> Any:
-        return self._run(micro, lambda: through(lambda: self._task.forward(self._laid_out.model, micro.data)))
+    def forward_only(
+        self, micro: MicroBatch, through: Through, then: Callable[[Any], Any] = lambda output: output
+    ) -> Any:
+        return self._run(
+            micro, lambda: then(through(lambda: self._task.forward(self._laid_out.model, micro.data)))
+        )
+
+    @contextmanager
+    def backward_of(self, samples: int) -> Iterator[None]:
+        """A block that is recomputed must be the filler that it was."""
+        before, self._scope.filler = self._scope.filler, not samples
+        try:
+            yield
+        finally:
+            self._scope.filler = before
 
     def _run(self, micro: MicroBatch, work: Callable[[], Any]) -> Any:
         sharding = self._laid_out.sharding

@@ -13,7 +13,7 @@ from oarlock.checkpoint import save as saving
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
 from oarlock.errors import BadInput, listing
-from oarlock.training import recipe, roll_call
+from oarlock.training import compression_state, recipe, roll_call
 from oarlock.training.job import Job
 from oarlock.training.progress import Progress
 
@@ -78,8 +78,10 @@ def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
         "train_samples": job.feeds.train_samples,
         "train_streams": job.feeds.train_streams,
         "loop": job.loop_state,
+        "compress": job.settings.compress,
     }
-    snapshot = saving.Snapshot(job.laid_out.state(), *job.updater.state(), training, job.assets)
+    owed = compression_state.parts_of(job)
+    snapshot = saving.Snapshot(job.laid_out.state(), *job.updater.state(), training, job.assets, owed)
     in_background = job.settings.save_in_background
     group = job.world.group("background") if in_background else job.world.everyone
 
@@ -132,6 +134,7 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
     before = recipe.saved_layers(training)[0]
     overruled = {name for name, value in job.values.items() if before.get(name) != value}
     job.updater.load(checkpoint, training["optimizer_groups"], overruled)
+    compression_state.load(job, checkpoint)
 
 
 def _init_from(job: Job, path: Path) -> None:

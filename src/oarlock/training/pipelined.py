@@ -1,6 +1,7 @@
 """Run a batch's micro-batches through a pipeline's schedule."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,24 +11,19 @@ from oarlock.comm.group import Wait
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel import pipeline_order
 from oarlock.parallel.pipeline import Pipeline
-from oarlock.task import Mean, WholeSet
 from oarlock.training.job import Job
 from oarlock.training.measures import Measures
+from oarlock.training.passes import LastPass
 
 
 class _Flight:
     """One batch on its way through this rank's stages."""
 
     def __init__(
-        self, job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], measures: Measures
+        self, job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], last_pass: LastPass
     ):
-        self._job, self._pipeline, self._batch, self._key, self._measures = (
-            job,
-            pipeline,
-            batch,
-            key,
-            measures,
-        )
+        self._job, self._pipeline, self._batch = job, pipeline, batch
+        self._key, self._last_pass = key, last_pass
         self.micro_batches = [micro for micro in batch.rounds if micro.samples or job.passes.keeps_step]
         self.sends: dict[tuple[int, int], Wait] = {}
 
@@ -39,7 +35,7 @@ class _Flight:
         )
 
     def forward(self, stage: int, number: int) -> tuple[list[Tensor], Any]:
-        """What the stage received; and what it sent, or from the last stage the loss and the unsummed metrics."""
+        """What the stage received; and what it sent, or the last pass's result."""
         job, pipeline = self._job, self._pipeline
         micro = job.passes.on_device(self.micro_batches[number], self._batch)
         received = pipeline.downstream.receive() if stage else []
@@ -49,17 +45,15 @@ class _Flight:
             return pipeline.run_stage(stage, forward, received, job.laid_out.seeds)
 
         if stage == len(pipeline.stages) - 1:
-            return received, job.passes.forward(micro, self._measures, run)
+            return received, self._last_pass(micro, run)
         sent = job.passes.forward_only(micro, run)
         self.sends[stage, number] = pipeline.downstream.send(sent)
         return received, sent
 
 
 def train(job: Job, pipeline: Pipeline, batch: Batch, measures: Measures, scale: float) -> None:
-    flight, laid_out = (
-        _Flight(job, pipeline, batch, (job.draw_seed, job.progress.steps), measures),
-        job.laid_out,
-    )
+    key, laid_out = (job.draw_seed, job.progress.steps), job.laid_out
+    flight = _Flight(job, pipeline, batch, key, partial(job.passes.forward, measures))
     actions, kept, waits = flight.order(pipeline.gpipe), {}, []
     for action in actions:
         place, samples = (action.stage, action.micro), flight.micro_batches[action.micro].samples
@@ -82,7 +76,7 @@ def train(job: Job, pipeline: Pipeline, batch: Batch, measures: Measures, scale:
             gradients = pipeline.upstream.receive()
             flight.sends.pop(place)()
         laid_out.gradients.before_backward(last=action is actions[-1], real=samples > 0)
-        with job.timing.phase("backward"):
+        with job.timing.phase("backward"), job.passes.backward_of(samples):
             pipeline.backward_stage(outputs, gradients)
         if action.stage:
             wanted = (each for each in received if each.requires_grad)
@@ -97,13 +91,13 @@ def train(job: Job, pipeline: Pipeline, batch: Batch, measures: Measures, scale:
 
 
 def evaluate(
-    job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], measures: Measures
-) -> Iterator[tuple[MicroBatch, Mean, dict[str, WholeSet]]]:
+    job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], last_pass: LastPass
+) -> Iterator[tuple[MicroBatch, Any]]:
     """Yields on the last stage only."""
-    flight = _Flight(job, pipeline, batch, key, measures)
+    flight = _Flight(job, pipeline, batch, key, last_pass)
     for _, stage, number in (action for action in flight.order(gpipe=True) if not action.backward):
         _, result = flight.forward(stage, number)
         if stage == len(pipeline.stages) - 1:
-            yield flight.micro_batches[number], result[0], result[1]
+            yield flight.micro_batches[number], result
     for wait in flight.sends.values():
         wait()

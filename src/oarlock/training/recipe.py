@@ -47,7 +47,8 @@ def resolve(
     model_precision: Precision,
     least_micro_batch: int,
 ) -> Resolved:
-    ranks, per_rank = layout.dp or 1, settings.batch_size_per_rank
+    ranks = len(settings.towers.split(",")) if settings.towers else layout.dp or 1
+    per_rank = settings.batch_size_per_rank
     batch_size = per_rank * ranks if per_rank else settings.batch_size
     # A pipeline is full only with several micro-batches for each of its ranks.
     passes = ranks * (2 * layout.pp if layout.pp > 1 else 1)

@@ -27,6 +27,8 @@ class Report:
     bad_samples: int = 0
     counts: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
     """What the loss and each metric were divided by, for averaging over several steps."""
+    bytes_sent: int | None = field(default=None, compare=False)
+    """Of gradients, from a rank to the other copies of the model, on average. None if there is one copy."""
 
     def as_dict(self) -> dict[str, Any]:
         """As a line of metrics.jsonl."""

@@ -6,7 +6,16 @@ from oarlock.comm import clock
 from oarlock.comm.group import Group
 from oarlock.errors import LostRank, TrainingFailed
 
-_CALLS = ("step()", "batches()", "evaluate()", "save()", "load()", "export()", "the training loop")
+_CALLS = (
+    "step()",
+    "batches()",
+    "evaluate()",
+    "save()",
+    "load()",
+    "export()",
+    "the training loop",
+    "predict()",
+)
 _VOTES = 4
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from oarlock.data.batch import Batch
+from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput, Diverged, listing
 from oarlock.task import Mean
 from oarlock.training import pipelined, roll_call
@@ -30,7 +30,10 @@ class Step:
         self._scales_loss = job.resolved.precision == "fp16"
         # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
         estimate = job.progress.expected_count(batch.samples if batch else job.mesh.data.size)
-        self._scale = (job.progress.loss_scale if self._scales_loss else 1) / estimate
+        units = job.progress.loss_scale if self._scales_loss else 1
+        self._scale = units / estimate
+        if compressor := job.laid_out.compressor:
+            compressor.begin_step(job.progress.updates, units)
         self._measures = Measures(job.mesh.reports)
         self.passes = 0
         self.take(batch)
@@ -44,22 +47,31 @@ class Step:
     def run(self, batch: Batch) -> None:
         """All of this rank's micro-batches."""
         job = self._job
-        job.laid_out.buffers.begin_step()
+        job.laid_out.begin_passes()
         if pipeline := job.laid_out.pipeline:
             pipelined.train(job, pipeline, batch, self._measures, self._scale)
         for micro, last in () if pipeline else job.passes.each(batch):
-            if self.passes:
-                job.laid_out.buffers.restore()
-            job.laid_out.seeds.begin_pass(job.draw_seed, job.progress.steps, micro.index)
-            with job.timing.phase("forward"):
-                loss, _ = job.passes.forward(micro, self._measures)
-            with job.timing.phase("backward"):
-                self.backward(loss, micro.samples, last)
+            with job.laid_out.running(micro.index):
+                self._pass(micro, last)
+        if towers := job.laid_out.towers:
+            job.laid_out.gradients.before_backward(last=True, real=True)
+            towers.merge()
         if job.passes.saw_collective and len(batch.rounds) > 1:
             job.world.say_once(
-                "a collective in the task spans only the micro-batches that run at the same time, not the "
-                "whole batch; to span it, give each rank one micro-batch"
+                f"{'a synchronised BatchNorm' if job.synchronised else 'a collective in the task'} spans only the "
+                "micro-batches that run at the same time, not the whole batch; to span it, give each rank one "
+                "micro-batch"
             )
+
+    def _pass(self, micro: MicroBatch, last: bool) -> None:
+        job = self._job
+        if self.passes:
+            job.laid_out.buffers.restore()
+        job.laid_out.seeds.begin_pass(job.draw_seed, job.progress.steps, micro.index)
+        with job.timing.phase("forward"):
+            loss, _ = job.passes.forward(self._measures, micro)
+        with job.timing.phase("backward"):
+            self.backward(loss, micro.samples, last)
 
     def backward(self, loss: Mean, samples: int, last: bool) -> None:
         """A filler has no samples, and its backward pass adds zeros."""
@@ -71,7 +83,8 @@ class Step:
         if isinstance(loss.total, Tensor) and loss.total.requires_grad:
             real = samples > 0 and not self._job.passes.loss_was_constant
             laid_out.gradients.before_backward(last, real)
-            loss.total.backward(torch.full_like(loss.total, self._scale if samples else 0))
+            with self._job.passes.backward_of(samples):
+                loss.total.backward(torch.full_like(loss.total, self._scale if samples else 0))
         elif laid_out.sharding:
             raise BadInput(
                 "under zero=2 and zero=3 every rank must run a backward pass, and this loss depends on no "
@@ -93,6 +106,8 @@ class Step:
             limit = job.settings.clip_norm if clip_norm is None else clip_norm
             self._update(sums, correction * (min(1.0, limit / (norm + 1e-6)) if limit else 1.0))
             job.laid_out.buffers.commit(sums, samples)
+        if job.laid_out.compressor:
+            job.laid_out.compressor.end_step(None if skipped else correction)
         job.laid_out.end_step()
         epoch = progress.epochs_done + 1
         self._advance(samples, count)
@@ -101,8 +116,9 @@ class Step:
         loss, metrics = means(sums)
         counts = {name: sums.get(f"count/{name}", 0.0) for name in ("loss", *metrics)}
         bad = int(sums.get("bad_samples", 0))
+        sent = round(sums["bytes_sent"] / job.world.size) if "bytes_sent" in sums else None
         return Report(
-            "train", progress.steps, epoch, loss, int(samples), metrics, lr, norm, skipped, bad, counts
+            "train", progress.steps, epoch, loss, int(samples), metrics, lr, norm, skipped, bad, counts, sent
         )
 
     def _share(self) -> dict[str, float]:
@@ -111,6 +127,7 @@ class Step:
         self._check_roll_call()
         numbers = self._measures.sums | laid_out.gradients.finish() | laid_out.buffers.changes()
         numbers["squared_norm"] = laid_out.squared_gradient_norm()
+        numbers["bytes_sent"] = laid_out.bytes_sent
         sums = tally.sum(numbers)
         if any(name.startswith("late/") for name in sums):
             laid_out.gradients.settle(sums)

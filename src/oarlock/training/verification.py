@@ -43,7 +43,7 @@ def without_dropout() -> Iterator[None]:
 
 def freeze_batch_norm(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, torch_private.BatchNorm):
+        if isinstance(module, torch_private.BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
             module.eval()
 
 

@@ -52,6 +52,8 @@ class Images(oarlock.Task):
         return models.build(self._model, self._shape, self._source.classes)
 
     def dataset(self, split: str) -> Dataset[Any] | None:
+        if split not in ("train", "val"):
+            return None
         return self._source.dataset(
             split, self._shape, augment=split == "train" and self._augment is not False
         )

@@ -1,0 +1,126 @@
+"""Sum gradients over a slow link, in fewer bytes. What a step leaves out is added to the next."""
+
+from collections.abc import Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from oarlock import torch_private
+from oarlock.comm import powersgd, ring, wires
+from oarlock.comm.clock import communicating
+from oarlock.comm.group import Group, Wait, done
+from oarlock.comm.joint import sum_jointly
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str | None
+    """None sends every bit."""
+    on_ring: bool
+    powersgd_rank: int
+    powersgd_start: int
+    seed: int
+
+
+def bytes_of_all_reduce(size: int, ranks: int) -> float:
+    """What a rank sends, on average, in any all-reduce that makes the best use of its links."""
+    return 2 * size * (ranks - 1) / ranks
+
+
+class Compressor:
+    """Sums sets of gradients that each keep their members from step to step."""
+
+    def __init__(self, group: Group, method: Method, device: torch.device) -> None:
+        self.group, self.method = group, method
+        self.residuals: dict[str, Tensor] = {}
+        """What this rank still owes of each gradient, in units of the loss's true gradient."""
+        self.bases: dict[str, Tensor] = {}
+        self.sent = 0.0
+        self._exact: set[str] = set()
+        self._flat_residuals: dict[tuple[str, ...], Tensor] = {}
+        self._step, self._units = 0, 1.0
+        # NCCL may deadlock if two threads use it, and a GPU needs no thread to run ahead.
+        self._thread = (
+            ThreadPoolExecutor(1, "oarlock-compress", torch.set_grad_enabled, (False,))
+            if device.type == "cpu"
+            else None
+        )
+        group.all_reduce(torch.zeros(1, device=device))
+
+    def add_set(self, gradients: Mapping[str, Tensor], exact: Set[str]) -> None:
+        """Make the state for a set, from any tensors of its gradients' kinds. The `exact` ones lose nothing."""
+        method = self.method
+        self._exact |= {name for name, each in gradients.items() if name in exact or each.is_complex()}
+        kept = {name: each for name, each in gradients.items() if name not in self._exact}
+        if method.name == "powersgd":
+            rank = method.powersgd_rank
+            kept = {name: each for name, each in kept.items() if powersgd.is_worth_factoring(each, rank)}
+            self.bases |= {
+                name: powersgd.first_basis(name, each, rank, method.seed) for name, each in kept.items()
+            }
+        if kept and method.name in ("int8", "powersgd"):
+            sizes = [each.numel() for each in kept.values()]
+            flat = self._flat_residuals[tuple(gradients)] = next(iter(kept.values())).new_zeros(sum(sizes))
+            for (name, gradient), piece in zip(kept.items(), flat.split(sizes), strict=True):
+                self.residuals[name] = piece.view(gradient.shape)
+
+    def begin_step(self, step: int, units: float) -> None:
+        """The step's gradients will be about `units` times the true ones."""
+        self._step, self._units, self.sent = step, units, 0.0
+
+    def start(self, gradients: Mapping[str, Tensor]) -> Wait:
+        """Leave their sums in `gradients`."""
+        if self._thread is None:
+            self._sum(gradients)
+            return done
+        return communicating(self._thread.submit(self._sum, gradients).result, "the gradients' sum")
+
+    @torch.no_grad()
+    def _sum(self, gradients: Mapping[str, Tensor]) -> None:
+        name, residual = self.method.name, self._flat_residuals.get(tuple(gradients))
+        if residual is not None and self._units != 1:
+            residual.mul_(self._units)
+        if name == "powersgd" and self._step >= self.method.powersgd_start:
+            bases = {key: self.bases[key] for key in gradients if key in self.bases}
+            powersgd.sum_low_rank(gradients, self.residuals, bases, self._sum_exactly)
+            return
+        narrow = {key for key in gradients if name in wires.BY_NAME and key not in self._exact}
+        sum_jointly([each for key, each in gradients.items() if key not in narrow], self._sum_exactly)
+        sum_jointly(
+            [each for key, each in gradients.items() if key in narrow],
+            lambda flat: self._sum_on_ring(flat, wires.BY_NAME[str(name)], residual),
+        )
+
+    def _sum_on_ring(self, flat: Tensor, wire: wires.Wire, residual: Tensor | None = None) -> None:
+        self.sent += ring.all_reduce(self.group, flat, wire, residual)
+
+    def _sum_exactly(self, flat: Tensor) -> None:
+        if self.method.on_ring:
+            self._sum_on_ring(flat, wires.EXACT)
+        else:
+            self.group.all_reduce(flat)
+            self.sent += bytes_of_all_reduce(flat.nbytes, self.group.size)
+
+    def end_step(self, correction: float | None) -> None:
+        """`correction` turns the step's sums into true gradients. None for a skipped step, which may have left NaN."""
+        if correction is None:
+            self._forget_residuals()
+        elif self._flat_residuals:
+            torch_private.multiply_all(list(self._flat_residuals.values()), correction)
+
+    def start_afresh(self) -> None:
+        self._forget_residuals()
+        for name, basis in self.bases.items():
+            basis.copy_(
+                powersgd.first_basis(name, self.residuals[name], self.method.powersgd_rank, self.method.seed)
+            )
+
+    def _forget_residuals(self) -> None:
+        for residual in self._flat_residuals.values():
+            residual.zero_()
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(wait=False)

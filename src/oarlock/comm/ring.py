@@ -1,0 +1,112 @@
+"""All-reduce round a ring of point-to-point sends, with a narrow format on the wire and wide sums.
+
+Each piece goes once round the ring collecting terms, and once more as its finished bytes. Every rank decodes those
+same bytes, so all end with the same bits.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock.comm.clock import communicating
+from oarlock.comm.group import Group
+from oarlock.comm.wires import EXACT, Wire
+
+PIECE = 1 << 18
+"""Values in one message."""
+# Some chunks travel while another is summed. More would only take memory.
+_CHUNKS_IN_FLIGHT = 4
+
+
+@dataclass
+class _Chunk:
+    """A piece for each rank."""
+
+    pieces: tuple[Tensor, ...]
+    residuals: tuple[Tensor, ...] | None
+    hops: int = 0
+
+
+@communicating
+def all_reduce(group: Group, flat: Tensor, wire: Wire = EXACT, residual: Tensor | None = None) -> int:
+    """Sum in place, and return the bytes sent.
+
+    A rank rounds each position once. `residual` is added first, and then holds what the rounding left out.
+    """
+    if group.size == 1 or not len(flat):
+        return 0
+    wide = flat.float() if flat.dtype in (torch.float16, torch.bfloat16) else flat
+    step = PIECE * group.size
+    waiting = deque(
+        _Chunk(
+            wide[start : start + step].tensor_split(group.size),
+            None if residual is None else residual[start : start + step].tensor_split(group.size),
+        )
+        for start in range(0, len(wide), step)
+    )
+    ring = _Ring(group, wire)
+    while waiting or ring.in_flight:
+        if waiting and len(ring.in_flight) < _CHUNKS_IN_FLIGHT:
+            ring.enter(waiting.popleft())
+        else:
+            ring.advance()
+    if wide is not flat:
+        flat.copy_(wide)
+    return ring.sent
+
+
+class _Ring:
+    """All ranks start their messages in one order, which is how gloo and NCCL pair them."""
+
+    def __init__(self, group: Group, wire: Wire) -> None:
+        self._group, self._wire = group, wire
+        self.in_flight: deque[tuple[_Chunk, Tensor, Tensor, list[Any]]] = deque()
+        self.sent = 0
+
+    def _place(self, hops: int) -> int:
+        """The piece that this rank holds after so many hops."""
+        return (self._group.rank - hops) % self._group.size
+
+    def enter(self, chunk: _Chunk) -> None:
+        self._pass_on(chunk, self._encoded(chunk))
+
+    def advance(self) -> None:
+        chunk, _, payload, transfers = self.in_flight.popleft()
+        for transfer in transfers:
+            transfer.wait()
+        chunk.hops += 1
+        piece, last_term = chunk.pieces[self._place(chunk.hops)], self._group.size - 1
+        if chunk.hops <= last_term and len(piece):
+            piece.add_(self._wire.decode(payload, piece))
+            payload = self._encoded(chunk)
+        if chunk.hops >= last_term and len(piece):
+            piece.copy_(self._wire.decode(payload, piece))
+        if chunk.hops < 2 * last_term:
+            self._pass_on(chunk, payload)
+
+    def _encoded(self, chunk: _Chunk) -> Tensor:
+        piece = chunk.pieces[place := self._place(chunk.hops)]
+        if not len(piece):
+            return piece.new_empty(0, dtype=torch.uint8)
+        if chunk.residuals is None:
+            return self._wire.encode(piece)
+        payload = self._wire.encode(piece.add_(chunk.residuals[place]))
+        torch.sub(piece, self._wire.decode(payload, piece), out=chunk.residuals[place])
+        return payload
+
+    def _pass_on(self, chunk: _Chunk, payload: Tensor) -> None:
+        group, coming = self._group, chunk.pieces[self._place(chunk.hops + 1)]
+        received = payload.new_empty(self._wire.size(coming))
+        # As one batch, or NCCL would block each rank in its send.
+        transfers = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.irecv, received, group=group.process_group, group_peer=self._place(1)),
+                dist.P2POp(dist.isend, payload, group=group.process_group, group_peer=self._place(-1)),
+            ]
+        )
+        self.in_flight.append((chunk, payload, received, transfers))
+        self.sent += len(payload)

@@ -1,0 +1,126 @@
+"""BatchNorm over the micro-batches that the data-parallel ranks run at the same time, on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from oarlock.comm import scope
+from oarlock.comm.group import Group
+from oarlock.errors import BadInput
+from oarlock.parallel.blocks import wrap_forward
+from oarlock.torch_private import BatchNorm
+
+
+def synchronise(model: nn.Module, all_layers: bool) -> bool:
+    """torch's own SyncBatchNorm layers always are. The layers keep their names. Returns whether there is any."""
+    layers = [
+        each for each in model.modules() if isinstance(each, BatchNorm if all_layers else nn.SyncBatchNorm)
+    ]
+    for layer in layers:
+        wrap_forward(layer, _across_ranks)
+    return bool(layers)
+
+
+def _across_ranks(forward: Callable[..., Any]) -> Callable[..., Any]:
+    plain: Callable[..., Any] = BatchNorm.forward if forward is nn.SyncBatchNorm.forward else forward
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def synchronised(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not layer.training:
+            return plain(layer, *args, **kwargs)
+        with _Intercepted():
+            return plain(layer, *args, **kwargs)
+
+    return synchronised  # type: ignore[no-any-return]
+
+
+class _Intercepted(TorchFunctionMode):
+    """Only the statistics change, so a subclass keeps whatever else its forward does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_batch_norm if function is functional.batch_norm else function)(*args, **kwargs or {})
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    current = scope.current()
+    if training and current.before_collective:
+        current.before_collective()
+    if not training or current.group.size == 1:
+        return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    with torch.no_grad():
+        count, mean, variance = _statistics(input, current.group, current.filler)
+        if running_mean is not None and running_var is not None:
+            # Through `.data`, as torch's own kernel changes them without telling autograd.
+            running_mean.data.lerp_(mean.to(running_mean), momentum)
+            running_var.data.lerp_((variance * count / (count - 1)).to(running_var), momentum)
+    output: Tensor = _Normalise.apply(
+        input, weight, bias, mean, variance, eps, count, current.group, current.filler
+    )
+    return output
+
+
+def _other_dimensions(values: Tensor) -> list[int]:
+    return [0, *range(2, values.ndim)]
+
+
+def _statistics(values: Tensor, group: Group, filler: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each rank's variance is about its own mean: sums of squares would cancel where the mean is large."""
+    wide, channels = torch.promote_types(values.dtype, torch.float32), values.shape[1]
+    table = values.new_zeros((group.size, 3, channels), dtype=torch.float64)
+    if values.numel() and not filler:
+        mine = table[group.rank]
+        mine[0] = values.numel() // channels
+        mine[2], mine[1] = torch.var_mean(values.to(wide), _other_dimensions(values), correction=0)
+    group.all_gather(table.unbind())
+    counts, means, variances = table.unbind(1)
+    count = counts.sum(0)
+    # On a GPU, this would wait for the device in every layer. There the step is skipped as not finite.
+    if count.is_cpu and count[0] == 1:
+        raise BadInput(
+            "BatchNorm got one value a channel over all ranks; use --micro-batch-size 2 or more, or --drop-last"
+        )
+    mean = (counts * means).sum(0) / count
+    variance = (counts * (variances + (means - mean).square())).sum(0) / count
+    return count.to(wide), mean.to(wide), variance.to(wide)
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+    ) -> Tensor:
+        mean, variance, eps, context.count, context.group, context.filler = rest
+        context.save_for_backward(values, weight, mean, torch.rsqrt(variance + eps))
+        weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
+        return functional.batch_norm(values, mean, variance, weight, bias, False, 0.0, eps)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight, mean, inverse = context.saved_tensors
+        dimensions, by_channel = _other_dimensions(values), (-1, *[1] * (values.ndim - 2))
+        gradient = gradient.to(mean.dtype)
+        normal = (values - mean.view(by_channel)).mul_(inverse.view(by_channel))
+        own = torch.stack([(gradient * normal).sum(dimensions), gradient.sum(dimensions)])
+        of_values = None
+        if context.needs_input_grad[0]:
+            context.group.all_reduce(sums := own.clone())
+            along, level = (each.view(by_channel) for each in sums / context.count)
+            # A filler's rows had no part in the statistics.
+            gain = (inverse if weight is None else inverse * weight) * (not context.filler)
+            of_values = normal.mul_(-along).add_(gradient).sub_(level).mul_(gain.view(by_channel))
+        of_weight, of_bias = (own[place] if context.needs_input_grad[place + 1] else None for place in (0, 1))
+        return of_values, of_weight, of_bias, *[None] * 6

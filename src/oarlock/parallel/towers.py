@@ -1,0 +1,123 @@
+"""Data parallelism inside one process: each device has its own copy of the model's tensors.
+
+There is one set of modules, whose tensors are swapped for each pass, so modes, hooks and attributes cannot drift
+apart. Passes start one after another in the caller's thread, where debuggers work, and GPUs run them side by side.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import seeds, torch_private
+from oarlock.comm.group import Group
+from oarlock.errors import BadInput
+from oarlock.parallel.buffers import Buffers
+from oarlock.parallel.plain import first_names, tensors_of
+
+
+def devices_of(listed: str) -> list[torch.device]:
+    devices = [torch.device(name) for name in listed.split(",")]
+    for device in devices:
+        if device.type == "cuda" and device.index >= (gpus := torch.cuda.device_count()):
+            raise BadInput(
+                f"--towers names {device}, and PyTorch finds {gpus} GPUs here; use those, or cpu,cpu"
+            )
+    return devices
+
+
+@dataclass
+class Tower:
+    device: torch.device
+    tensors: dict[str, Tensor]
+    """Under their first names."""
+    buffers: Buffers
+
+
+class Towers:
+    """The model's own tensors are the first tower."""
+
+    def __init__(
+        self, model: nn.Module, devices: Sequence[torch.device], keys: Collection[str], buffers: Buffers
+    ) -> None:
+        self._model, self._first_buffers = model, buffers
+        self.devices, self._first_name = devices, first_names(model)
+        self._slots = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in self._first_name
+        }
+        self._others: list[Tower] = []
+        for device in devices[1:]:
+            tensors = {name: _copy(each, device) for name, each in self._own().items()}
+            with self._holding(tensors):
+                self._others.append(Tower(device, tensors, Buffers(model, keys, Group())))
+
+    def _own(self) -> dict[str, Tensor]:
+        return {
+            name: each for name, each in tensors_of(self._model).items() if self._first_name.get(name) == name
+        }
+
+    @contextmanager
+    def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        own = {
+            name: torch_private.swap(*self._slots[name], tensors[first])
+            for name, first in self._first_name.items()
+            if first in tensors
+        }
+        try:
+            yield
+        finally:
+            for name, tensor in own.items():
+                # A module may have assigned a new tensor to a buffer.
+                tensors[self._first_name[name]] = torch_private.swap(*self._slots[name], tensor)
+
+    @torch.no_grad()
+    def begin(self) -> None:
+        """All copies come before the first pass, as a copy between GPUs waits for the work on both."""
+        own = self._own()
+        for tower in self._others:
+            for name, tensor in own.items():
+                if (copy := tower.tensors.get(name)) is None or copy.shape != tensor.shape:
+                    copy = tower.tensors[name] = _copy(tensor, tower.device)
+                copy.copy_(tensor, non_blocking=True)
+                if isinstance(copy, nn.Parameter):
+                    copy.requires_grad_(tensor.requires_grad).grad = None
+            with self._holding(tower.tensors):
+                tower.buffers.begin_step()
+
+    def device_of(self, micro_batch: int) -> torch.device:
+        return self.devices[micro_batch % len(self.devices)]
+
+    @contextmanager
+    def running(self, micro_batch: int) -> Iterator[tuple[torch.device, Buffers]]:
+        """Micro-batches are dealt to towers as they are to ranks."""
+        if (place := micro_batch % len(self.devices)) == 0:
+            yield self.devices[0], self._first_buffers
+            return
+        tower = self._others[place - 1]
+        with ExitStack() as contexts:
+            if tower.device.type == "cuda":
+                contexts.enter_context(torch.cuda.device(tower.device))
+                contexts.enter_context(seeds.generators_preserved(tower.device))
+            contexts.enter_context(self._holding(tower.tensors))
+            yield tower.device, tower.buffers
+
+    def merge(self) -> None:
+        """Add the other towers' gradients, and their changes to buffers, to the first's."""
+        own = self._own()
+        for tower in self._others:
+            self._first_buffers.absorb(tower.buffers)
+            found = {name: each.grad for name, each in tower.tensors.items() if each.grad is not None}
+            if found:
+                # Through autograd, whose hooks tell the step which parameters were used.
+                gradients = [each.to(self.devices[0], non_blocking=True) for each in found.values()]
+                torch.autograd.backward([own[name] for name in found], gradients)
+            for name in found:
+                tower.tensors[name].grad = None
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    values = tensor.detach().to(device, copy=True)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values

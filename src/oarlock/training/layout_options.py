@@ -1,0 +1,82 @@
+"""From the settings to the options of a layout, refusing those that it cannot honour."""
+
+from collections.abc import Set
+
+from oarlock.comm.compression import Method
+from oarlock.errors import BadInput
+from oarlock.layout import Layout
+from oarlock.parallel import towers
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.placement import Options
+from oarlock.settings import Settings
+
+
+def of(settings: Settings, given: Set[str], mesh: Mesh, weights_follow: bool) -> Options:
+    layout, interleaved = mesh.layout, settings.pipeline_schedule == "interleaved"
+    for wanted, name, met, need in [
+        (settings.sequence_parallel, "--sequence-parallel", layout.tp > 1, "tp=2 or more in --layout"),
+        ("pipeline_schedule" in given, "--pipeline-schedule", layout.pp > 1, "pp=2 or more in --layout"),
+        (settings.stages_per_rank, "--stages-per-rank", interleaved, "--pipeline-schedule interleaved"),
+        (
+            settings.offload == "parameters",
+            "--offload parameters",
+            layout.zero >= 2 and layout.sizes["shard"] > 1,
+            "zero=2 or zero=3 over several ranks in --layout",
+        ),
+        ("powersgd_rank" in given, "--powersgd-rank", settings.compress == "powersgd", "--compress powersgd"),
+        (
+            "powersgd_start" in given,
+            "--powersgd-start",
+            settings.compress == "powersgd",
+            "--compress powersgd",
+        ),
+    ]:
+        if wanted and not met:
+            raise BadInput(f"{name} needs {need}; add that, or leave it out")
+    return Options(
+        settings.seed,
+        weights_follow,
+        settings.bucket_mb,
+        settings.compile,
+        settings.activation_checkpointing,
+        settings.sequence_parallel,
+        gpipe=settings.pipeline_schedule == "gpipe",
+        stages_per_rank=settings.stages_per_rank or (2 if interleaved else 1),
+        offload=settings.offload,
+        compression=_compression(settings, mesh),
+        towers=towers.devices_of(settings.towers) if settings.towers else (),
+    )
+
+
+def _compression(settings: Settings, mesh: Mesh) -> Method | None:
+    layout, on_ring = mesh.layout, settings.all_reduce == "ring"
+    if not (settings.compress or on_ring):
+        return None
+    name = f"--compress {settings.compress}" if settings.compress else "--all-reduce ring"
+    if layout.copies == 1 and ":" in (settings.nnodes or ""):
+        mesh.world.say_once(f"{name} rests while the job is down to one copy of the model")
+        return None
+    if layout.copies == 1 and layout.zero and layout.dp != 1:
+        raise BadInput(
+            f"{name} acts between copies of the model, and zero={layout.zero} shards a single one over all ranks; "
+            "add shard=N to --layout, with the ranks of one host as N, or leave out zero"
+        )
+    if layout.copies == 1:
+        raise BadInput(
+            f"{name} acts between data-parallel ranks, and there is one; add ranks, or leave it out"
+        )
+    if len(set(mesh.world.hosts)) == 1:
+        mesh.world.say_once(f"{name} is for slow links; all these ranks share a host, where it saves no time")
+    return Method(settings.compress, on_ring, settings.powersgd_rank, settings.powersgd_start, settings.seed)
+
+
+def check_towers(settings: Settings, ranks: int) -> None:
+    if not settings.towers:
+        return
+    if ranks > 1 or Layout.parse(settings.layout).least_ranks > 1 or Layout.parse(settings.layout).zero:
+        raise BadInput(
+            "--towers is data parallelism inside one process; leave out --nproc and --layout, or --towers"
+        )
+    if settings.device not in ("auto", settings.first_device, settings.first_device.partition(":")[0]):
+        raise BadInput(f"--towers {settings.towers} names the devices; leave out --device {settings.device}")
+    towers.devices_of(settings.towers)
