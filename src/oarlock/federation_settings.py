@@ -49,6 +49,47 @@ class AlgorithmSettings(Section):
     """For fedprox: the strength of the pull towards the global model. Default: 0.01."""
 
 
+class ProtectionSettings(Section):
+    secure_aggregation: bool = False
+    """Silos mask their updates, so that the coordinator learns only their weighted sum."""
+    secure_range: Positive = 16.0
+    """Under secure aggregation: the most that a parameter may change in a round. The error grows with it."""
+    update_clip: Positive | None = None
+    """Limit on the norm of each silo's change in a round."""
+    update_noise: Positive | None = None
+    """Differential privacy for whole silos: noise of this many times --update-clip."""
+    noise_at: Literal["coordinator", "silos"] = "coordinator"
+    """Who adds --update-noise: the coordinator once, or each silo to its own update."""
+    robust: Literal["median", "trimmed-mean", "krum"] | None = None
+    """In place of the weighted mean, a rule that withstands silos that send wrong updates."""
+    faulty_silos: Count = 1
+    """How many such silos a round must withstand."""
+
+
+class TrafficSettings(Section):
+    compress_updates: Literal["none", "bf16", "int8", "topk"] = "none"
+    """Send changes in fewer bytes, with error feedback."""
+    compress_models: Literal["none", "bf16", "int8", "topk"] | None = None
+    """The same from the coordinator to the silos. Default: as --compress-updates."""
+    topk_share: Annotated[Positive, Field(le=1)] = 0.01
+    """The share of the values that topk sends."""
+
+
+class FloorSettings(Section):
+    require_secure_aggregation: bool = False
+    """Refuse a coordinator that does not use it."""
+    least_sample_noise: Positive | None = None
+    """Refuse a coordinator whose --sample-noise is lower."""
+    least_update_noise: Positive | None = None
+    """Refuse a coordinator whose --update-noise is lower, or is not added by this silo itself."""
+    own_privacy_budget: Positive | None = None
+    """Send no more updates once this silo's epsilon would pass this, whatever the coordinator's budget."""
+    own_privacy_delta: Annotated[Positive, Field(lt=1)] = 1e-5
+    """The delta of --own-privacy-budget."""
+    share_metrics: bool = True
+    """Report this silo's loss and metrics, which no noise or mask covers."""
+
+
 Address = Annotated[
     str, matching(r"(\[[0-9a-fA-F:.]+\]:|[\w.-]+:)?\d{1,5}", "PORT or HOST:PORT"), BeforeValidator(as_text)
 ]
@@ -75,23 +116,34 @@ class SimulationSettings(Section):
     """Divide the data into this many parts, of which each round samples --silos. Default: one for each silo."""
 
 
-class FederationSettings(SimulationSettings, ServerSettings, AlgorithmSettings, RoundSettings, Settings):
+class FederationSettings(
+    SimulationSettings,
+    ServerSettings,
+    FloorSettings,
+    TrafficSettings,
+    ProtectionSettings,
+    AlgorithmSettings,
+    RoundSettings,
+    Settings,
+):
     """All of them."""
 
 
 BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
 """These would make the model depend on each silo's layout."""
 SHARED = (
-    definitions.names(definitions.BatchSettings, definitions.TrainingSettings)
+    definitions.names(definitions.BatchSettings, definitions.TrainingSettings, definitions.PrivacySettings)
     - {"epochs", "steps"}
     - BY_RANKS
 )
 """Training settings that the coordinator sends to the silos. None of them is a path."""
-OF_THE_RUN = SHARED | definitions.names(RoundSettings, AlgorithmSettings)
+OF_THE_RUN = SHARED | definitions.names(RoundSettings, AlgorithmSettings, ProtectionSettings, TrafficSettings)
 """What a coordinator remembers, beside its task's arguments."""
 _TASK = definitions.names(definitions.TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
 
+FLOOR = definitions.names(FloorSettings)
+"""What a silo insists on, whatever the coordinator says."""
 FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device"}
 FOR_JOIN = (
     _TASK
@@ -102,6 +154,7 @@ FOR_JOIN = (
         definitions.LinkSettings,
     )
     - {"save_in_background"}
+    | FLOOR
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )
 FOR_SIMULATE = (

@@ -222,6 +222,17 @@ class TrainingSettings(Section):
     """Stop after this many non-finite steps in a row."""
 
 
+class PrivacySettings(Section):
+    sample_noise: Positive | None = None
+    """Train by DP-SGD, with noise of this many times --sample-clip on each step's sum of gradients."""
+    sample_clip: Positive = 1.0
+    """DP-SGD's limit on the norm of each sample's gradient."""
+    privacy_budget: Positive | None = None
+    """Stop before epsilon would pass this."""
+    privacy_delta: Annotated[Positive, Field(lt=1)] = 1e-5
+    """The delta at which epsilon is counted."""
+
+
 class StartSettings(Section):
     output_dir: Path | None = None
     """Folder for metrics, checkpoints and the model. Default: a new one under runs/."""
@@ -265,6 +276,7 @@ class LoopSettings(Section):
 class Settings(
     LoopSettings,
     StartSettings,
+    PrivacySettings,
     TrainingSettings,
     BatchSettings,
     LinkSettings,

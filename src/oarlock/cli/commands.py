@@ -33,6 +33,7 @@ app.command(fed)
     settings.TaskSettings,
     settings.BatchSettings,
     settings.TrainingSettings,
+    settings.PrivacySettings,
     settings.LayoutSettings,
     settings.LinkSettings,
     settings.StartSettings,

@@ -67,6 +67,8 @@ class Desk:
         self._offering: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self.on_join: Callable[[str], None] = lambda silo: None
         self.key_of: Callable[[str], str | None] = lambda silo: None
+        self.authority = ""
+        """The certificate that vouches for the silos' signatures."""
 
     def open(self, closed: Closed) -> None:
         number, rules = closed.number + 1, self._rules

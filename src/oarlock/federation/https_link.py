@@ -28,6 +28,7 @@ from oarlock.federation.https_wire import (
 )
 from oarlock.federation.membership import Invite, hash_of
 from oarlock.federation.messages import Parcel, Refused, Unreachable
+from oarlock.federation.signatures import Credentials
 
 _CONNECT_SECONDS = 15.0
 
@@ -78,6 +79,10 @@ class HttpsLink:
             raise Refused("denied", f"this silo's certificate has expired; {self._how_to_renew}")
         elif left < certificates.LIFE / 2:
             self._keep(self.ask("prolong", {}))
+
+    def credentials(self) -> Credentials:
+        assert self._own
+        return Credentials(certificates.read_key(self._key), self._own, self._invite.authority)
 
     @property
     def _how_to_renew(self) -> str:

@@ -24,7 +24,8 @@ from oarlock.federation.membership import Invite, StrPath
 from oarlock.federation.messages import Refused, Unreachable
 from oarlock.federation.silo import Silo
 from oarlock.federation.task_learner import TaskLearner
-from oarlock.launch import jobs
+from oarlock.federation_settings import FederationSettings, FloorSettings
+from oarlock.launch import jobs, remote
 from oarlock.launch.task_loading import TaskSource
 from oarlock.settings import Settings, Values
 from oarlock.training import agreement, interruption, job, rank_log, roll_call, run_folder
@@ -43,14 +44,15 @@ def join(invite: StrPath, task: naming.Named, /, **settings: Any) -> Path:
     """Be a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
     source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
+    own = definitions.only(given, federation_settings.FLOOR)
+    given = definitions.only(given, federation_settings.FOR_JOIN - federation_settings.FLOOR)
     if issubclass(source.task_class(), ArraySilo):
         for name in sorted(given.keys() - _FOR_ARRAYS):
             raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo trains by itself")
         given = given | {"device": "cpu"}
     given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
-    jobs.on_ranks(
-        partial(_take_part, found, source, given), source, given, ["fed", "join", invite, source.named]
-    )
+    words = ["fed", "join", invite, source.named, *remote.flags_for(own, FederationSettings)]
+    jobs.on_ranks(partial(_take_part, found, source, given, FloorSettings(**own)), source, given, words)
     return Path(given["output_dir"], MODEL)
 
 
@@ -70,7 +72,7 @@ def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
     stored.write(path, mine)
 
 
-def _take_part(invite: Invite, source: TaskSource, given: Values) -> None:
+def _take_part(invite: Invite, source: TaskSource, given: Values, floor: FloorSettings) -> None:
     world, folder, request = job.join(given), given["output_dir"], interruption.Request()
 
     def stop_if_asked() -> None:
@@ -95,7 +97,9 @@ def _take_part(invite: Invite, source: TaskSource, given: Values) -> None:
         # Nothing can be saved of the middle of an ArraySilo's train().
         cleanup.enter_context(interruption.handled(stop if isinstance(made, ArraySilo) else request))
         speaker: list[_Speaker] = []
-        world.on_first_rank(lambda: speaker.append(cleanup.enter_context(_Speaker(invite, given, world))))
+        world.on_first_rank(
+            lambda: speaker.append(cleanup.enter_context(_Speaker(invite, given, floor, world)))
+        )
         while (call := world.on_first_rank(lambda: speaker[0].next_call())) != "done":
             stop_if_asked()
             if call:
@@ -108,7 +112,7 @@ def _take_part(invite: Invite, source: TaskSource, given: Values) -> None:
 class _Speaker:
     """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
 
-    def __init__(self, invite: Invite, given: Values, world: World) -> None:
+    def __init__(self, invite: Invite, given: Values, floor: FloorSettings, world: World) -> None:
         self._folder, self._on_gpu = given["output_dir"], world.device.type == "cuda"
         self._link = HttpsLink(invite, self._folder)
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -121,6 +125,7 @@ class _Speaker:
             Settings(**given).timeout,
             partial(print, flush=True),
             self._ended,
+            floor,
         )
 
     def __enter__(self) -> "_Speaker":

@@ -38,6 +38,7 @@ def serve(folder: StrPath, task: naming.Named, /, **settings: Any) -> Result:
             for address in _addresses(federation, choice.settings.listen)
         ]
         run.coordinator.page = cleanup.enter_context(page.served(roster.folder, choice.settings.page))
+        run.coordinator.desk.authority = federation.authority
         run.coordinator.desk.on_join = roster.expect
         run.coordinator.desk.key_of = lambda silo: roster.current().silos[silo].key
         routes = Routes(run.coordinator.desk, roster, jobs.say)

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
 from oarlock.federation import records, stored
 from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.link import Link
 from oarlock.federation.messages import (
     PROTOCOL,
     Figures,
@@ -28,22 +29,13 @@ from oarlock.federation.messages import (
     parsed,
 )
 from oarlock.federation.parcels import parcel_of
+from oarlock.federation_settings import FloorSettings
 
 UPDATE, _FINISHED = "update.safetensors", "finished"
 _LONGEST_PAUSE, _QUIET_SECONDS = 2.0, 3.0
 
 Learner = Callable[..., Any]
 """`learner(method, **arguments)` calls a `TaskLearner` or an `ArrayLearner`, wherever it runs, through JSON."""
-
-
-class Link(Protocol):
-    address: str
-    chunks_moved: int
-
-    def authenticate(self) -> None: ...
-    def ask(self, request: str, content: Any) -> dict[str, Any]: ...
-    def fetch(self, parcel: Parcel, path: Path) -> None: ...
-    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None: ...
 
 
 class Silo:
@@ -57,6 +49,7 @@ class Silo:
         patience: float,
         say: Callable[[str], None],
         ended: threading.Event,
+        floor: FloorSettings,
     ) -> None:
         """It gives up after `patience` seconds without the coordinator, or once `ended` is set."""
         self._ended = ended

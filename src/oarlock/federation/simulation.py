@@ -23,6 +23,7 @@ from oarlock.federation.partitions import Partition
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
 from oarlock.federation.task_learner import TaskLearner
+from oarlock.federation_settings import FloorSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
@@ -157,7 +158,9 @@ def simulate(task: naming.Named, /, **settings: Any) -> Result:
         def take_part(place: int) -> None:
             link, home = DirectLink(run.coordinator.desk, names[place]), folder / "silos" / names[place]
             try:
-                Silo(link, partial(learn, place), home, 60, lambda _: None, ended).run(keeps_model=False)
+                Silo(link, partial(learn, place), home, 60, lambda _: None, ended, FloorSettings()).run(
+                    keeps_model=False
+                )
             except Exception as error:
                 run.coordinator.failures.append(error)
 

@@ -99,9 +99,9 @@ def endpoint_on(first: Host, settings: Settings) -> tuple[str, int]:
     return found[1], 20000 + secrets.randbelow(10000)
 
 
-def flags_for(values: Values) -> list[str]:
+def flags_for(values: Values, kind: type[Settings] = Settings) -> list[str]:
     flags = []
-    for name, value in definitions.as_json(values).items():
+    for name, value in definitions.as_json(values, kind).items():
         if name == "set":
             flags += [
                 f"--set={key}={item if isinstance(item, str) else json.dumps(item)}"

@@ -1,0 +1,71 @@
+"""What noisy steps have cost in privacy, by Opacus's Rényi accountant."""
+
+import functools
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from oarlock.errors import BadInput
+
+
+def check_installed() -> None:
+    if find_spec("opacus") is None:
+        raise BadInput(
+            "differential privacy needs opacus, which is not installed; run pip install '.[privacy]' in Oarlock's folder"
+        )
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    noise: float
+    """Its standard deviation, over the most that one member can change the sum."""
+    rate: float = 1.0
+    """The chance, for each member by itself, of being in a step."""
+
+
+Entries = list[tuple[float, float, int]]
+"""Noise, rate, and the number of such steps."""
+
+
+def _orders() -> list[float]:
+    from opacus.accountants import RDPAccountant
+
+    return [*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 256, 512]
+
+
+@functools.cache
+def _cost_of_a_step(mechanism: Mechanism) -> Any:
+    from opacus.accountants.analysis import rdp
+
+    return rdp.compute_rdp(q=mechanism.rate, noise_multiplier=mechanism.noise, steps=1, orders=_orders())
+
+
+class Ledger:
+    def __init__(self, entries: Iterable[tuple[float, float, int]] = ()) -> None:
+        self._steps = {Mechanism(noise, rate): steps for noise, rate, steps in entries}
+
+    @property
+    def entries(self) -> Entries:
+        return [(each.noise, each.rate, steps) for each, steps in self._steps.items()]
+
+    def plus(self, mechanism: Mechanism, steps: int = 1) -> "Ledger":
+        return Ledger(
+            [*self.entries, (mechanism.noise, mechanism.rate, self._steps.get(mechanism, 0) + steps)]
+        )
+
+    def at_least(self, other: "Ledger") -> "Ledger":
+        """Of two records of one run, each kind of step as often as either has it."""
+        return Ledger(sorted([*self.entries, *other.entries], key=lambda entry: entry[2]))
+
+    def epsilon(self, delta: float) -> float:
+        from opacus.accountants.analysis import rdp
+
+        if not any(self._steps.values()):
+            return 0.0
+        cost = sum(steps * _cost_of_a_step(each) for each, steps in self._steps.items())
+        with warnings.catch_warnings():
+            # That the best order lies at an end of the range makes the bound looser, never wrong.
+            warnings.simplefilter("ignore")
+            return max(0.0, float(rdp.get_privacy_spent(orders=_orders(), rdp=cost, delta=delta)[0]))
