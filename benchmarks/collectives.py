@@ -55,10 +55,11 @@ def seconds_a_call(group, call, repeats):
     return max(group.announce(round((time.perf_counter() - started) * 1e9))()) / 1e9 / repeats
 
 
-def measure(sizes, rounds):
+def measure(sizes, rounds, default_allocator):
     torch.set_num_threads(1)
-    # As in training, and for all contenders: otherwise page faults on fresh memory outweigh the collective.
-    host.keep_freed_memory()
+    if not default_allocator:
+        # As in training, and for all contenders: otherwise each new result pays for its page faults.
+        host.keep_freed_memory()
     dist.init_process_group("gloo")
     group, rows = adopted.fastest(dist.group.WORLD), []
     for mebibytes in sizes:
@@ -77,8 +78,11 @@ if __name__ == "__main__":
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--mebibytes", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--default-allocator", action="store_true", help="as in a program of your own")
     options = parser.parse_args()
-    results = ranks.run(lambda: measure(options.mebibytes, options.rounds), options.nproc)[0]
+    results = ranks.run(
+        lambda: measure(options.mebibytes, options.rounds, options.default_allocator), options.nproc
+    )[0]
     print(
         "| MiB | Collective | Contender | Median, ms | Times gloo's speed (quartiles) |\n|---|---|---|---|---|"
     )

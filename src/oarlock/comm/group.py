@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.comm.clock import communicating
+from oarlock.comm.host import copy_into
 
 Wait = Callable[[], object]
 
@@ -47,6 +48,10 @@ class Group:
         """Sum. Every rank gets the same bits."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.process_group)
+
+    def all_reduce_into(self, total: Tensor, term: Tensor) -> None:
+        """As `all_reduce`, but leaves the flat `term` as it is."""
+        self.all_reduce(copy_into(total, term))
 
     @communicating
     def start_all_reduce(self, tensor: Tensor) -> Wait:

@@ -176,18 +176,26 @@ class SharedMemoryGroup(Group):
         flat = tensor.view(-1)
         if self.is_shared(flat):
             self.start_all_reduce(flat)()
-        elif self.size == 2 or flat.nbytes <= BLOCK_BYTES:
-            for chunk in flat.split(SLOT_BYTES // flat.itemsize):
-                slots = self._next_slots(flat.dtype, len(chunk))
-                copy_into(slots[self.rank], chunk)
-                self._links.meet(b"all_reduce", flat.nbytes)
-                torch.add(slots[0], slots[1], out=chunk)
-                for slot in slots[2:]:
-                    chunk.add_(slot)
         else:
-            parts = flat.tensor_split(self.size)
-            self.reduce_scatter(parts)
+            self.all_reduce_into(flat, flat)
+
+    @communicating
+    def all_reduce_into(self, total: Tensor, term: Tensor) -> None:
+        if self.size > 2 and term.nbytes > BLOCK_BYTES:
+            parts, terms = total.tensor_split(self.size), list(term.tensor_split(self.size))
+            if total is not term:
+                terms[self.rank] = copy_into(parts[self.rank], terms[self.rank])
+            self.reduce_scatter(terms)
             self.all_gather(parts)
+            return
+        step = SLOT_BYTES // term.itemsize
+        for out, chunk in zip(total.split(step), term.split(step), strict=True):
+            slots = self._next_slots(term.dtype, len(chunk))
+            copy_into(slots[self.rank], chunk)
+            self._links.meet(b"all_reduce", term.nbytes)
+            torch.add(slots[0], slots[1], out=out)
+            for slot in slots[2:]:
+                out.add_(slot)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         flat = tensor.view(-1)

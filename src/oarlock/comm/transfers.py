@@ -1,6 +1,9 @@
 """A Group's in-place collectives, made to take any dense tensor on any device, and to return a new one."""
 
+import ctypes
 import math
+import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +13,9 @@ from oarlock.comm import adopted, ring
 from oarlock.comm.group import Group
 from oarlock.comm.host import copy_into
 from oarlock.comm.wires import Wire
+
+# From this size up, glibc takes each block afresh from the kernel.
+_HUGE_BYTES = 32 << 20
 
 
 def _route(group: Group, device: torch.device) -> tuple[Group, torch.device]:
@@ -26,8 +32,18 @@ def _dense(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device).resolve_conj().resolve_neg().contiguous()
 
 
+def _empty(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """In small pages, a large result's page faults would take longer than the collective."""
+    tensor = like.new_empty(shape, device=device)
+    if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu and sys.platform == "linux":
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
-    return copy_into(torch.empty(tensor.shape, dtype=tensor.dtype, device=device), tensor)
+    return copy_into(_empty(tensor, tensor.shape, device), tensor)
 
 
 def _numbers(dense: Tensor) -> Tensor:
@@ -44,11 +60,11 @@ def _bytes(dense: Tensor) -> Tensor:
 def summed(group: Group, term: Tensor, wire: Wire | None = None) -> Tensor:
     """With a wire, around the ring."""
     carrier, device = _route(group, term.device)
-    total = _copy(term, device)
+    total = _empty(term, term.shape, device)
     if total.numel() and wire is not None:
-        ring.all_reduce(carrier, _numbers(total), wire)
+        ring.all_reduce(carrier, _numbers(copy_into(total, term)), wire)
     elif total.numel():
-        carrier.all_reduce(_numbers(total))
+        carrier.all_reduce_into(_numbers(total), _numbers(_dense(term, device)))
     return total.to(term.device)
 
 
@@ -65,7 +81,7 @@ def share_of_sum(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
 
 def joined(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
     carrier, device = _route(group, rows.device)
-    whole = rows.new_empty((sum(lengths), *rows.shape[1:]), device=device)
+    whole = _empty(rows, (sum(lengths), *rows.shape[1:]), device)
     parts = whole.split(lengths)
     copy_into(parts[group.rank], rows)
     if whole.numel():
@@ -76,7 +92,7 @@ def joined(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
 def copied(group: Group, tensor: Tensor, source: int) -> Tensor:
     """The source's tensor. On the other ranks, `tensor` gives only the shape, dtype and device."""
     carrier, device = _route(group, tensor.device)
-    copy = _copy(tensor, device) if group.rank == source else tensor.new_empty(tensor.shape, device=device)
+    copy = _copy(tensor, device) if group.rank == source else _empty(tensor, tensor.shape, device)
     if copy.numel():
         carrier.broadcast(_bytes(copy), source)
     return copy.to(tensor.device)
@@ -85,7 +101,7 @@ def copied(group: Group, tensor: Tensor, source: int) -> Tensor:
 def exchanged(group: Group, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Send one tensor to each rank, and get one of the given shape from each."""
     carrier, device = _route(group, sent[0].device)
-    received = [sent[0].new_empty(shape, device=device) for shape in shapes]
+    received = [_empty(sent[0], shape, device) for shape in shapes]
     carrier.all_to_all([_bytes(_dense(part, device)) for part in sent], [_bytes(part) for part in received])
     return [part.to(sent[0].device) for part in received]
 
