@@ -81,6 +81,12 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def gloo_timeout(process_group: Any) -> float:
+    gloo = process_group._get_backend(torch.device("cpu"))
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+    return float(getattr(gloo, "wrapped_pg", gloo).options._timeout.total_seconds())
+
+
 def frame_of(thread: int) -> FrameType | None:
     return sys._current_frames().get(thread)
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from harness import on_ranks
 
 import oarlock
-from oarlock import comm
+from oarlock import comm, torch_private
 from oarlock.comm import adopted, host, object_collectives, scope, shared_memory
 
 Pair = namedtuple("Pair", "first second")
@@ -287,7 +287,7 @@ def test_shared_memory_keeps_to_the_users_timeout_and_lets_a_destroyed_group_go(
         dist.init_process_group("gloo")
         group = dist.new_group()
         dist.barrier()
-        timeout, adopted._timeout = adopted._timeout(group), lambda _: 0.3
+        timeout, torch_private.gloo_timeout = torch_private.gloo_timeout(group), lambda _: 0.3
         comm.barrier(group=group)
         if comm.rank() == 0:
             started = time.monotonic()

@@ -96,6 +96,30 @@ def test_each_method_follows_plain_pytorch_over_many_buckets_and_sends_less():
         )
 
 
+class OnceUsed(Unmasked):
+    def forward(self, model, batch):
+        self.passes = getattr(self, "passes", 0) + 1
+        return model(batch[0]) if self.passes == 1 else model[-1](model[0](batch[0]))
+
+
+def test_what_is_owed_to_an_unused_parameter_stays_owed(tmp_path):
+    def work():
+        with oarlock.Engine(
+            OnceUsed(), **RECIPE | POWERSGD | {"powersgd_start": 0, "batch_size": 4}
+        ) as engine:
+            for _, batch in zip(range(3), engine.batches(), strict=False):
+                engine.save(str(engine.step(batch).step))
+
+    on_ranks(2, work)
+    first, last = (owed_in(tmp_path / step)["1.up.weight"] for step in "13")
+    assert first.abs().max() > 1e-3 and (last - first).abs().max() < 1e-12
+
+
+def test_verify_shows_what_powersgd_loses(capfd):
+    assert cli.run(["verify", "digits", "--nproc=2", "--compress=powersgd", "--steps=1"]) == 1
+    assert "Compression is lossy" in capfd.readouterr().err
+
+
 def owed_in(checkpoint):
     sums = {}
     for file in (checkpoint / "compression").iterdir():

@@ -1,9 +1,11 @@
+import pytest
 import torch
 from harness import difference, on_ranks, run_engine
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import Masked, plain_loop, sgd, tensors
 
+import oarlock
 from oarlock import cli
 
 RECIPE = {"precision": "fp64", "batch_size": 10, "lr": 0.1, "shuffle": False, "epochs": 2}
@@ -64,3 +66,18 @@ def test_verify_shows_it_under_a_pipeline_too(capfd):
         cli.run(["verify", "toys:Noisy", "--layout=dp=2,pp=2", "--sync-batch-norm", "--batch-size=10"]) == 0
     )
     assert "gives the one-process result" in capfd.readouterr().out
+
+
+class Forked(Normed):
+    def forward(self, model, batch):
+        return model[int(oarlock.comm.rank() > 0) :](batch[0])
+
+
+def test_ranks_in_different_layers_get_an_error_and_compiled_code_can_gather():
+    def work():
+        with pytest.raises(oarlock.BadInput, match="different synchronised BatchNorm layers"):
+            run_engine(Forked(), sync_batch_norm=True, shared_memory=False, **RECIPE)
+        gather = torch.compile(lambda x: oarlock.comm.all_gather(2 * x) + 1, backend="eager")
+        return gather(torch.ones(1)).tolist()
+
+    assert on_ranks(2, work) == [[3, 3], [3, 3]]

@@ -14,8 +14,14 @@ from oarlock import cli
 RECIPE = {"precision": "fp64", "batch_size": 9, "lr": 0.1, "momentum": 0.9, "epochs": 2}
 
 
+class Reusing(Masked):
+    def model(self):
+        twice = nn.Linear(8, 8)
+        return nn.Sequential(nn.Linear(6, 8), twice, nn.Tanh(), twice, nn.Linear(8, 12))
+
+
 @pytest.mark.parametrize(
-    ("task", "plain"), [(Masked, Masked), (Branches, DenseBranches), (Language, Language)]
+    ("task", "plain"), [(Reusing, Reusing), (Masked, Masked), (Branches, DenseBranches), (Language, Language)]
 )
 def test_towers_match_plain_pytorch(task, plain):
     weights, _ = run_engine(task(), towers="cpu,cpu,cpu", shuffle=False, **RECIPE)

@@ -36,7 +36,7 @@ def test_every_rank_gets_each_samples_output_once_in_order_in_any_layout():
     def work():
         found = [predicted(Noisy(), layout=each, drop_last=True) for each in ("", "zero=3", "pp=2")]
         found += [
-            predicted(Noisy(), data) for data in (unlabelled[:1], unlabelled, Stream(lambda: unlabelled))
+            predicted(Noisy(), data) for data in (unlabelled[:1], unlabelled, Stream([iter(unlabelled)].pop))
         ]
         return (
             found,
@@ -83,3 +83,12 @@ def test_the_command_writes_what_the_exported_model_gives(capfd):
         assert cli.run(["predict", "run", *words]) == 2
         assert message in capfd.readouterr().err
     assert not list(Path().glob("p.*"))
+
+
+def test_a_models_list_of_heads_is_not_taken_for_a_list_of_samples():
+    class TwoHeads(Regression):
+        def forward(self, model, batch):
+            return [model(batch[0]), -model(batch[0])]
+
+    first, second = predicted(TwoHeads(4), "train", batch_size=2)
+    assert first.flatten().tolist() == [0, 1, 2, 3] == (-second).flatten().tolist()

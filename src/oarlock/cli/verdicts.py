@@ -34,8 +34,12 @@ def show(verdict: "Verdict") -> None:
         if first.tensor
         else f"the {first.what}"
     )
+    advice = (
+        "Compression is lossy; give the --tolerance that you accept"
+        if verdict.is_lossy
+        else "Check the rules in splits(), and any use of the rank or of weights outside the model's own forward"
+    )
     raise TrainingFailed(
         f"{verdict.layout} does not give the one-process result; {what} differs by {first.relative:.1e} at step "
-        f"{first.step}, over the tolerance of {verdict.tolerance:g}. Check the rules in splits(), and any use of "
-        "the rank or of weights outside the model's own forward"
+        f"{first.step}, over the tolerance of {verdict.tolerance:g}. {advice}"
     )

@@ -3,11 +3,11 @@
 import sys
 import weakref
 from contextlib import suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.comm.group import Group
 from oarlock.comm.shared_memory import NoSharedMemory, SharedMemoryGroup
@@ -37,13 +37,9 @@ def fastest(process_group: dist.ProcessGroup) -> Group:
             hosts = set(group.all_gather_json(host.identity()))
             if len(hosts) == 1 and sys.platform == "linux":
                 with suppress(NoSharedMemory):
-                    group = SharedMemoryGroup(process_group, lambda _: None, _timeout(process_group))
+                    group = SharedMemoryGroup(
+                        process_group, lambda _: None, torch_private.gloo_timeout(process_group)
+                    )
         group.hold_weakly()
         _fastest[process_group] = group
     return _fastest[process_group]
-
-
-def _timeout(process_group: Any) -> float:
-    gloo = process_group._get_backend(torch.device("cpu"))
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
-    return float(getattr(gloo, "wrapped_pg", gloo).options._timeout.total_seconds())

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from oarlock.comm import nests, scope
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput, listing
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _calls_so_far: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
 
@@ -51,6 +52,11 @@ def agree(group: Group, mine: Offer) -> list[Offer]:
                 "the same collectives, and their backward passes, with the same arguments in the same order"
             )
     return offers
+
+
+def outside_graphs(collective: Function) -> Function:
+    """torch.compile cannot trace the ranks' talk."""
+    return cast(Function, torch.compiler.disable(collective))
 
 
 def as_mistake(error: BaseException) -> str:

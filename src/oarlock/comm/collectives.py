@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from oarlock.comm import gradients, moves, nests, scope, wires
-from oarlock.comm.agreement import Call
+from oarlock.comm.agreement import Call, outside_graphs
 from oarlock.errors import BadInput, suggest
 
 Nest = TypeVar("Nest")
@@ -41,12 +41,14 @@ def size(group: ProcessGroup | None = None) -> int:
     return scope.current(group).group.size
 
 
+@outside_graphs
 def barrier(*, group: ProcessGroup | None = None) -> None:
     """Wait until all ranks have come here."""
     with Call("barrier", group):
         pass
 
 
+@outside_graphs
 def all_reduce(
     tensor: Nest,
     op: Op = "sum",
@@ -66,6 +68,7 @@ def all_reduce(
     return _like(tensor, gradients.run(call, lambda path: moves.all_reduce(call, path, op, wire), call.real))
 
 
+@outside_graphs
 def reduce(
     tensor: Nest, destination: int = 0, op: Op = "sum", *, group: ProcessGroup | None = None
 ) -> Nest | None:
@@ -79,6 +82,7 @@ def reduce(
     return _like(tensor, results) if call.group.rank == destination else None
 
 
+@outside_graphs
 def reduce_scatter(
     tensor: Nest, op: Op = "sum", *, rows: int | None = None, group: ProcessGroup | None = None
 ) -> Nest:
@@ -95,6 +99,7 @@ def reduce_scatter(
     return _like(tensor, gradients.run(call, lambda path: moves.reduce_scatter(call, path, op), call.real))
 
 
+@outside_graphs
 def all_gather(tensor: Nest, *, group: ProcessGroup | None = None) -> Nest:
     """Concatenate along dimension 0 in rank order. Lengths may differ, and gradients flow back."""
     with Call("all_gather", group) as call:
@@ -102,6 +107,7 @@ def all_gather(tensor: Nest, *, group: ProcessGroup | None = None) -> Nest:
     return _like(tensor, gradients.run(call, lambda path: moves.all_gather(call, path), call.real))
 
 
+@outside_graphs
 def gather(tensor: Nest, destination: int = 0, *, group: ProcessGroup | None = None) -> Nest | None:
     """As `all_gather`, on `destination`. None on the other ranks."""
     with Call("gather", group, destination=destination) as call:
@@ -112,6 +118,7 @@ def gather(tensor: Nest, destination: int = 0, *, group: ProcessGroup | None = N
     return _like(tensor, results) if call.group.rank == destination else None
 
 
+@outside_graphs
 def broadcast(tensor: Nest | None = None, source: int = 0, *, group: ProcessGroup | None = None) -> Nest:
     """The source's tensors. The other ranks may pass None. Gradients flow back to the source."""
     with Call("broadcast", group, source=source) as call:
@@ -125,6 +132,7 @@ def broadcast(tensor: Nest | None = None, source: int = 0, *, group: ProcessGrou
     return _like(nest, results)  # type: ignore[no-any-return]
 
 
+@outside_graphs
 def scatter(
     tensors: Sequence[Nest] | None = None, source: int = 0, *, group: ProcessGroup | None = None
 ) -> Nest:
@@ -142,6 +150,7 @@ def scatter(
     return _like(nest, results, source)
 
 
+@outside_graphs
 def all_to_all(tensors: Sequence[Nest], *, group: ProcessGroup | None = None) -> list[Nest]:
     """Send entry i to rank i, and get a list of what each rank sent here. Gradients flow back."""
     with Call("all_to_all", group) as call:

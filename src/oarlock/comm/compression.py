@@ -103,6 +103,10 @@ class Compressor:
             self.group.all_reduce(flat)
             self.sent += bytes_of_all_reduce(flat.nbytes, self.group.size)
 
+    def take_back(self, name: str, unused_sum: Tensor) -> None:
+        """A parameter that the step did not use is not updated, so what was sent of its debt is owed again."""
+        self.residuals[name].add_(unused_sum, alpha=1 / self.group.size)
+
     def end_step(self, correction: float | None) -> None:
         """`correction` turns the step's sums into true gradients. None for a skipped step, which may have left NaN."""
         if correction is None:

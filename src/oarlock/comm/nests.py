@@ -11,7 +11,7 @@ from oarlock.errors import BadInput
 def mapped(nest: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:
     """The same nesting, with `function(path, leaf)` for each leaf."""
     if isinstance(nest, Mapping):
-        if odd := [key for key in nest if not isinstance(key, str | int)]:
+        if odd := [key for key in nest if type(key) not in (str, int)]:
             raise BadInput(f"the key {odd[0]!r} cannot be paired across ranks; use strings or integers")
         return {key: mapped(item, function, f"{path}[{key!r}]") for key, item in nest.items()}
     if not isinstance(nest, list | tuple):

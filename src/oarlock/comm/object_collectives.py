@@ -8,13 +8,14 @@ import torch
 from torch.distributed import ProcessGroup
 
 from oarlock.comm import objects, transfers
-from oarlock.comm.agreement import Call, Offer, agree, as_mistake
+from oarlock.comm.agreement import Call, Offer, agree, as_mistake, outside_graphs
 from oarlock.errors import BadInput
 
 MOST_BYTES = 1 << 30
 """The limit on one encoded value."""
 
 
+@outside_graphs
 def all_gather_object(value: Any, *, group: ProcessGroup | None = None) -> list[Any]:
     """Every rank's value, in rank order."""
     with Call("all_gather_object", group) as call:
@@ -29,6 +30,7 @@ def all_gather_object(value: Any, *, group: ProcessGroup | None = None) -> list[
     return values
 
 
+@outside_graphs
 def gather_object(value: Any, destination: int = 0, *, group: ProcessGroup | None = None) -> list[Any] | None:
     """Every rank's value, in rank order, on `destination`. None on the other ranks."""
     with Call("gather_object", group, destination=destination) as call:
@@ -40,6 +42,7 @@ def gather_object(value: Any, destination: int = 0, *, group: ProcessGroup | Non
     return values if call.group.rank == destination else None
 
 
+@outside_graphs
 def broadcast_object(value: Any = None, source: int = 0, *, group: ProcessGroup | None = None) -> Any:
     """The source's value. The other ranks' values are ignored."""
     with Call("broadcast_object", group, source=source) as call:
@@ -49,6 +52,7 @@ def broadcast_object(value: Any = None, source: int = 0, *, group: ProcessGroup 
     return _decoded(call, {source: call.group.all_gather_bytes(message)[source]})[0]
 
 
+@outside_graphs
 def scatter_object(
     values: Sequence[Any] | None = None, source: int = 0, *, group: ProcessGroup | None = None
 ) -> Any:

@@ -41,4 +41,5 @@ def decode(message: bytes, device: torch.device) -> Any:
             return torch.load(io.BytesIO(message), map_location=place, weights_only=True)
     except pickle.UnpicklingError:
         classes = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(message))
-        raise Unsupported(", ".join(name for name in classes if not name.startswith("numpy"))) from None
+        foreign = [name for name in classes if not name.startswith("numpy")]
+        raise Unsupported(", ".join(foreign) or "an array that is not of numbers or text") from None

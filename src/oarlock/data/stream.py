@@ -133,6 +133,14 @@ class StreamFeed:
         self._filler: Any = None
         self._fillers_shared = False
 
+    @classmethod
+    def of_one_pass(cls, dataset: Any, loading: Loading) -> "StreamFeed":
+        """For a stream that cannot be opened again: what the comparison reads is kept."""
+        if loading.group.size == 1 or getattr(dataset, "per_rank", None) is not None:
+            return cls(dataset, loading, lambda: dataset)
+        readers = list(itertools.tee(dataset))
+        return cls(readers.pop(), replace(loading, workers=0), readers.pop)
+
     def _differs_by_rank(self, dataset: Any, loading: Loading, fresh: Callable[[], Any]) -> bool:
         if (stated := getattr(dataset, "per_rank", None)) is not None:
             return bool(stated)

@@ -38,6 +38,7 @@ class Verdict:
     precision: str
     tolerance: float
     differences: list[Difference]
+    is_lossy: bool = False
 
     @property
     def off(self) -> list[Difference]:
@@ -51,6 +52,8 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
         )
     source, from_file = jobs.resolve(task)
     given = definitions.layered(definitions.only(from_file, _USED), flags)
+    if given.get("compress") == "powersgd":
+        given = {"powersgd_start": 0} | given
     steps = flags.get("steps", STEPS)
     # Half precision hides small mistakes, so it is checked only if the flags ask for it.
     in_float64 = not flags.keys() & {"precision", "amp"}
@@ -71,15 +74,15 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
         alone = {key: value for key, value in values.items() if key not in _OF_THE_LAYOUT}
         if "towers" in values:
             alone["device"] = definitions.Settings(**values).first_device
-        if "compress" in values:
-            jobs.say(
-                "compression is lossy, so this shows how far it moves the result; judge that by --tolerance"
-            )
         their_record = _record(source, alone, theirs, steps, our_record)
         differences = verification.compare(ours, theirs, our_record, their_record)
     precision = our_record["resolved"]["precision"]
     return Verdict(
-        our_record["layout"], precision, tolerance or verification.TOLERANCES[precision], differences
+        our_record["layout"],
+        precision,
+        tolerance or verification.TOLERANCES[precision],
+        differences,
+        "compress" in values,
     )
 
 

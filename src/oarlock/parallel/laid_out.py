@@ -243,6 +243,9 @@ class LaidOut:
         """Hand the optimizer its gradients, times `factor`; afterwards, give all ranks the new weights."""
         # As in one process, an unused parameter has no gradient, so momentum and decay leave it alone.
         gradients = {name: self.gradients.sums[name] for name in self.trainable.keys() - unused}
+        for name in self.compressor.residuals.keys() & unused if self.compressor else ():
+            assert self.compressor
+            self.compressor.take_back(name, self.gradients.sums[name] / self.place_among_holders(name)[1])
         if gradients and not math.isclose(factor, 1, rel_tol=1e-15):
             torch_private.multiply_all(list(gradients.values()), factor)
         for name, part in self.trainable.items():

@@ -1,6 +1,7 @@
 """BatchNorm over the micro-batches that the data-parallel ranks run at the same time, on any device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,19 +21,19 @@ def synchronise(model: nn.Module, all_layers: bool) -> bool:
     layers = [
         each for each in model.modules() if isinstance(each, BatchNorm if all_layers else nn.SyncBatchNorm)
     ]
-    for layer in layers:
-        wrap_forward(layer, _across_ranks)
+    for number, layer in enumerate(layers):
+        wrap_forward(layer, partial(_across_ranks, number))
     return bool(layers)
 
 
-def _across_ranks(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _across_ranks(number: int, forward: Callable[..., Any]) -> Callable[..., Any]:
     plain: Callable[..., Any] = BatchNorm.forward if forward is nn.SyncBatchNorm.forward else forward
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def synchronised(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not layer.training:
             return plain(layer, *args, **kwargs)
-        with _Intercepted():
+        with _Intercepted(number):
             return plain(layer, *args, **kwargs)
 
     return synchronised  # type: ignore[no-any-return]
@@ -41,11 +42,16 @@ def _across_ranks(forward: Callable[..., Any]) -> Callable[..., Any]:
 class _Intercepted(TorchFunctionMode):
     """Only the statistics change, so a subclass keeps whatever else its forward does."""
 
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._batch_norm = partial(_batch_norm, number)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_batch_norm if function is functional.batch_norm else function)(*args, **kwargs or {})
+        return (self._batch_norm if function is functional.batch_norm else function)(*args, **kwargs or {})
 
 
 def _batch_norm(
+    layer: int,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -60,6 +66,12 @@ def _batch_norm(
         current.before_collective()
     if not training or current.group.size == 1:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    # gloo aborts on unequal sizes. On a GPU the check would cost a trip between the hosts in every layer.
+    if input.is_cpu and len(set(current.group.announce(layer << 32 | input.shape[1])())) > 1:
+        raise BadInput(
+            "the ranks reached different synchronised BatchNorm layers, or another collective; all must run the "
+            "same ones in the same order, so keep them out of branches that depend on the data"
+        )
     with torch.no_grad():
         count, mean, variance = _statistics(input, current.group, current.filler)
         if running_mean is not None and running_var is not None:

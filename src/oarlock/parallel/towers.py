@@ -44,9 +44,10 @@ class Towers:
     ) -> None:
         self._model, self._first_buffers = model, buffers
         self.devices, self._first_name = devices, first_names(model)
+        # A module that is used twice has two names, and must be swapped once.
         self._slots = {
-            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            for name in self._first_name
+            (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]): first
+            for name, first in self._first_name.items()
         }
         self._others: list[Tower] = []
         for device in devices[1:]:
@@ -62,16 +63,16 @@ class Towers:
     @contextmanager
     def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
         own = {
-            name: torch_private.swap(*self._slots[name], tensors[first])
-            for name, first in self._first_name.items()
+            slot: torch_private.swap(*slot, tensors[first])
+            for slot, first in self._slots.items()
             if first in tensors
         }
         try:
             yield
         finally:
-            for name, tensor in own.items():
+            for slot, tensor in own.items():
                 # A module may have assigned a new tensor to a buffer.
-                tensors[self._first_name[name]] = torch_private.swap(*self._slots[name], tensor)
+                tensors[self._slots[slot]] = torch_private.swap(*slot, tensor)
 
     @torch.no_grad()
     def begin(self) -> None:

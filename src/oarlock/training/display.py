@@ -50,11 +50,11 @@ class Pace:
 class Display:
     """Used on the first rank only."""
 
-    def __init__(self, first_step: int, total_steps: int | None) -> None:
+    def __init__(self, first_step: int, total_steps: int | None, live: bool = True) -> None:
         self._first, self._total = first_step, total_steps
         self._started = self._drawn = time.monotonic()
         self._bar: Progress | None = None
-        if sys.stdout.isatty() and (console := Console(highlight=False)).is_interactive:
+        if live and sys.stdout.isatty() and (console := Console(highlight=False)).is_interactive:
             columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
             # Redrawn by `step`: a drawing thread would be forked into the loader's workers.
             self._bar = Progress(*columns, console=console, transient=True, auto_refresh=False)

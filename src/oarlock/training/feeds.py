@@ -1,10 +1,11 @@
 """A task's data sets, opened when first needed, and the batches of a whole run."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock import seeds
@@ -55,10 +56,15 @@ class Feeds:
         """All of a split, given by its name, or of any data set, in order. The caller closes it."""
         split = data if isinstance(data, str) else "val"
 
-        def fresh() -> Any:
-            return self._fresh(split) if isinstance(data, str) else _checked(data, "predict() needs")
-
-        if (dataset := fresh()) is None:
+        if isinstance(data, Mapping | Tensor):
+            raise BadInput(
+                f"predict() needs a data set of samples, not a {type(data).__name__}; use a TensorDataset"
+            )
+        if split == "train":
+            self._mesh.world.say_once('the "train" samples come as in training, with any random augmentation')
+        if (
+            dataset := self._fresh(split) if isinstance(data, str) else _checked(data, "predict() needs")
+        ) is None:
             raise BadInput(
                 f'there is nothing to predict: dataset("{split}") returned None; choose another split'
             )
@@ -66,8 +72,10 @@ class Feeds:
         loading = replace(
             loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=False
         )
+        if isinstance(dataset, IterableDataset) and not isinstance(data, str):
+            return StreamFeed.of_one_pass(dataset, loading)
         if isinstance(dataset, IterableDataset):
-            return StreamFeed(dataset, loading, fresh)
+            return StreamFeed(dataset, loading, lambda: self._fresh(split))
         self._compare_across_ranks(dataset, split)
         return IndexedFeed(dataset, loading, shuffle=False, sampler=None)
 

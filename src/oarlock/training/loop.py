@@ -29,7 +29,8 @@ class Loop:
         self._display: Display | None = None
         if self._world.rank == 0:
             self._history = History(run, job.progress.steps)
-            self._display = Display(job.progress.steps, job.total_steps)
+            # Towers are for debuggers, whose prompt a live bar would draw over.
+            self._display = Display(job.progress.steps, job.total_steps, live=not job.settings.towers)
         line = self._world.on_first_rank(lambda: self._history and self._history.last_validation)
         self._validation = report_of(line) if line else None
         self._best = Best(self._settings.best_metric)

@@ -26,7 +26,12 @@ def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
 
     def keep(micro: MicroBatch, through: Any) -> Rows | None:
         def pick(output: Any) -> Any:
-            return job.task.predictions(output, micro.data)
+            heads = isinstance(output, list) and all(
+                isinstance(each, Tensor) and each.shape[:1] == (micro.samples,) for each in output
+            )
+            # A model's list of heads must not pass for a list of samples.
+            kept = job.task.predictions(output, micro.data)
+            return tuple(kept) if heads and kept is output else kept
 
         picked = job.passes.forward_only(micro, through, pick)
         return _rows(picked, micro.samples, "the output") if micro.samples and job.mesh.reports else None

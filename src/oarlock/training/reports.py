@@ -31,7 +31,7 @@ class Report:
     """Of gradients, from a rank to the other copies of the model, on average. None if there is one copy."""
 
     def as_dict(self) -> dict[str, Any]:
-        """As a line of metrics.jsonl."""
+        """As a line of metrics.jsonl, without what depends on the hardware."""
         line = {"split": self.split, "step": self.step, "epoch": self.epoch, "loss": self.loss}
         line |= {"samples": self.samples, **self.metrics, "lr": self.lr, "grad_norm": self.grad_norm}
         line |= {"skipped": self.skipped, "bad_samples": self.bad_samples or None}
