@@ -45,13 +45,13 @@ def quietly(work, *arguments, **settings):
     return process
 
 
-def ours(silos, tensors, rounds):
+def ours(silos, tensors, rounds, **settings):
     """Each round's seconds; and the coordinator's highest RSS in MB in each round, with its helper process."""
     with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as free:
         folder, port = Path(scratch, "f"), free.getsockname()[1]
         free.close()
         invites = fed.init(folder, [f"silo-{place}" for place in range(silos)], port=port)
-        processes = [quietly(fed.serve, folder, Echo(tensors), rounds=rounds)]
+        processes = [quietly(fed.serve, folder, Echo(tensors), rounds=rounds, **settings)]
         processes += [
             quietly(fed.join, each, Echo(tensors), output_dir=Path(scratch, each.stem)) for each in invites
         ]
@@ -121,6 +121,7 @@ def nvflare(python, silos, tensors, rounds):
 
 def speed(options):
     contenders = {"Oarlock": lambda *sizes: ours(*sizes)[0], "raw TLS": floor}
+    contenders["Oarlock, secure"] = lambda *sizes: ours(*sizes, secure_aggregation=True)[0]
     if options.nvflare:
         contenders["NVFlare"] = lambda *sizes: nvflare(options.nvflare, *sizes)
     seconds = {name: [] for name in contenders}

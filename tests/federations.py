@@ -256,3 +256,18 @@ def plain_federation(
                 delta = 0.01 * first[name] / (second[name].sqrt() + 1e-3)
             weights[name] = weights[name] + delta
     return weights
+
+
+class Drawn(fed.ArraySilo):
+    """Adds seeded noise to one long array, and counts."""
+
+    def __init__(self, site: int = 0, gain: float = 1, size: int = 140_000):
+        self.site, self.gain, self.size = site, gain, size
+
+    def arrays(self):
+        return {"w": np.zeros(self.size, np.float32), "count": np.zeros(1, np.int64)}
+
+    def train(self, arrays, round):
+        change = np.random.default_rng(self.site).normal(0, 0.5, self.size).astype(np.float32)
+        trained = {"w": arrays["w"] + np.float32(self.gain) * change, "count": arrays["count"] + 3}
+        return trained, 60_000 + self.site, {"loss": self.site}

@@ -142,6 +142,8 @@ OF_THE_RUN = SHARED | definitions.names(RoundSettings, AlgorithmSettings, Protec
 _TASK = definitions.names(definitions.TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
 
+OF_BUDGETS = {"privacy_budget", "privacy_delta"}
+"""A federation keeps its budgets round by round, outside the silos' jobs."""
 FLOOR = definitions.names(FloorSettings)
 """What a silo insists on, whatever the coordinator says."""
 FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device"}

@@ -13,7 +13,8 @@ from oarlock.errors import BadInput
 def check_installed() -> None:
     if find_spec("opacus") is None:
         raise BadInput(
-            "differential privacy needs opacus, which is not installed; run pip install '.[privacy]' in Oarlock's folder"
+            "differential privacy needs opacus, which is not installed; "
+            "run pip install '.[privacy]' in Oarlock's folder"
         )
 
 

@@ -46,6 +46,8 @@ class Batch:
     """In this many of the first rounds, every rank is sure to have samples."""
     filler: Callable[[], Any]
     hand_out: Callable[["Batch", int], Any] | None = None
+    is_fresh_draw: bool = False
+    """Drawn for DP-SGD, and not yet used."""
 
     def micro_batches(self) -> Iterator[Any]:
         """For a loop of your own: each of this rank's micro-batches, on its device."""

@@ -29,6 +29,17 @@ class _Request:
     indices: list[int]
 
 
+@dataclass(frozen=True)
+class Planned:
+    """One step's samples, over all ranks."""
+
+    number: int
+    position: int
+    indices: list[int]
+    is_last: bool
+    is_fresh_draw: bool = False
+
+
 class _Reader:
     """Runs in the workers, so it holds no group."""
 
@@ -87,28 +98,39 @@ class IndexedFeed:
             return order.shuffled(self._size, self._loading.seed, epoch)
         return np.arange(self._size)
 
+    def _planned(self, epoch: int, first: int) -> Iterator[Planned]:
+        indices, batching = self._order(epoch), self._loading.batching
+        steps = batching.steps(len(indices))
+        for number in range(first, steps):
+            start = number * batching.batch_size
+            taken = indices[start : start + batching.take(len(indices) - start)]
+            yield Planned(number, start, taken.tolist(), number == steps - 1)
+
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """The batches of an epoch, from number `first` on."""
-        indices = self._order(epoch)
         batching, rank, ranks = self._loading.batching, self._loading.group.rank, self._loading.group.size
-        numbers = range(first, batching.steps(len(indices)))
-
-        def pieces(number: int) -> list[range]:
-            return batching.cut(batching.take(len(indices) - number * batching.batch_size))
+        ahead, steps = itertools.tee(self._planned(epoch, first))
 
         def requests() -> Iterator[_Request]:
-            for number in numbers:
-                for index, piece in itertools.islice(enumerate(pieces(number)), rank, None, ranks):
-                    position = number * batching.batch_size + piece.start
-                    yield _Request(epoch, index, position, indices[position : position + len(piece)].tolist())
+            for step in ahead:
+                for index, piece in itertools.islice(
+                    enumerate(batching.cut(len(step.indices))), rank, None, ranks
+                ):
+                    yield _Request(
+                        epoch, index, step.position + piece.start, step.indices[piece.start : piece.stop]
+                    )
 
         loaded = self._prefetcher.answers(requests())
-        for number in numbers:
-            cut = pieces(number)
+        for step in steps:
+            cut = batching.cut(len(step.indices))
             mine = range(rank, -(-len(cut) // ranks) * ranks, ranks)
             rounds = [next(loaded) if index < len(cut) else MicroBatch(index, 0, None) for index in mine]
             full_rounds = 0 if self._loading.skip_bad_samples else len(cut) // ranks
-            yield Batch(epoch, number, cut[-1].stop, number == numbers[-1], rounds, full_rounds, self.filler)
+            batch = Batch(
+                epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.filler
+            )
+            batch.is_fresh_draw = step.is_fresh_draw
+            yield batch
 
     def filler(self) -> Any:
         """Any real micro-batch."""

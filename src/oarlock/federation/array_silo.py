@@ -125,7 +125,7 @@ class ArrayLearner:
     def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
         self._plan = Plan(**plan)
         due = self._plan.outline
-        check_rule(self._plan.local_rule)
+        check_rule(self._plan.local_rule, self._plan.privacy.sample_noise)
         tensors = tensors_of(self._silo.arrays(), "arrays()")
         forms = outline_of(
             self._as_due({name: each for name, each in tensors.items() if name not in due.aliases})
@@ -170,7 +170,11 @@ class ArrayLearner:
         pass
 
 
-def check_rule(rule: str) -> None:
+def check_rule(rule: str, sample_noise: float | None) -> None:
+    if sample_noise:
+        raise BadInput(
+            "--sample-noise needs each sample's gradient, which only a Task gives; use --update-noise"
+        )
     if rule != "plain":
         raise BadInput(
             f"{rule} changes each local step, which an ArraySilo takes by itself; use a Task, or another --algorithm"

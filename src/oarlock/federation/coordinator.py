@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import Interrupted, TrainingFailed, listing
-from oarlock.federation import aggregation, records, rounds, status
-from oarlock.federation.aggregation import MODEL, STATE, Aggregation, Update
+from oarlock.federation import status
+from oarlock.federation.aggregation import MODEL
 from oarlock.federation.algorithms import Algorithm
-from oarlock.federation.audit import Line
+from oarlock.federation.closing import Closer, selection_seed
 from oarlock.federation.desk import Desk, Sitting
-from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.messages import Figures, Plan
-from oarlock.federation.parcels import parcel_of
 from oarlock.federation.records import Records
+from oarlock.federation.secure.host import Host
 from oarlock.federation.store import Closed, Store
-from oarlock.federation.update_checks import weight_of
 from oarlock.federation_settings import FederationSettings
 
 Scorer = Callable[[Path], Figures | None]
@@ -40,17 +38,29 @@ class Coordinator:
     ) -> None:
         """Simulated silos never die, and nobody is there to mend one."""
         self._simulated = simulated
-        self._store, self._plan, self._settings, self._algorithm = store, plan, settings, algorithm
+        self._store, self._settings = store, settings
         self._members, self._records = members, written
         self.desk = Desk(plan, settings, store, written, math.inf if simulated else DEAD_AFTER)
-        self.desk.open(closed)
+        self._closer = Closer(store, self.desk, settings, algorithm, members, written.remark)
+        self.ending: str | None = None
+        """Why the run ends before its last round, if it does."""
+        self._open(closed)
         self.stop_wanted: Callable[[], bool] = lambda: False
         self.failures: list[Exception] = []
         self.page: str | None = None
         self._dead: set[str] = set()
         self._hindrance: str | None = None
         self._status_at = 0.0
-        self._was_finished = closed.number >= plan.rounds and status.had_finished(store.folder, closed.number)
+        self._was_finished = closed.number >= self.desk.last_round and status.had_finished(
+            store.folder, closed.number
+        )
+
+    def _open(self, closed: Closed) -> None:
+        if self._closer.budget and closed.number < self.desk.last_round:
+            self.ending = self.ending or self._closer.budget.shortfall(self._members())
+        if self.ending:
+            self.desk.last_round = closed.number
+        self.desk.open(closed)
 
     def run(self, score: Scorer | None, publish: Callable[[Path], None]) -> None:
         """`score` tries a model on the coordinator's own data, and `publish` writes the last one out."""
@@ -65,7 +75,7 @@ class Coordinator:
                 self._store.tidy(closed.number)
                 due = score and closed.number and not self._records.has("coordinator", closed.number)
                 own = scoring.submit(score, model) if score and due else None
-                if closed.number >= self._plan.rounds:
+                if closed.number >= self.desk.last_round:
                     if own:
                         wait([own])
                     publish(model)
@@ -74,7 +84,7 @@ class Coordinator:
                     state = "finished"
                     return
                 self._wait(own, self._round_can_close)
-                self.desk.open(self._close(self.desk.sitting))
+                self._open(closed if self.ending else self._closer.close())
         finally:
             scoring.shutdown(wait=False)
             self._write_status(state)
@@ -114,22 +124,57 @@ class Coordinator:
         return alive
 
     def _round_can_close(self, sitting: Sitting, alive: list[str]) -> bool:
-        state, now = sitting.round, time.monotonic()
+        state, now, settings = sitting.round, time.monotonic(), self._settings
         disowned = {silo for silo in state.accepted if sitting.accepted[silo].key != self.desk.key_of(silo)}
+        if sitting.host and sitting.host.step:
+            return self._is_unmasked(sitting, sitting.host, alive, set(self._members()) - disowned)
         state.accepted -= disowned
-        if state.reselect(self._members(), self._settings.silos_per_round, self._settings.seed) or disowned:
+        if state.reselect(self._members(), settings.silos_per_round, selection_seed(settings)) or disowned:
             self.desk.announce_orders()
+        spent = {silo: why for silo, why in sitting.out_of_budget.items() if silo in state.selected}
+        if spent and (not settings.quorum or len(state.selected) - len(spent) < state.needed):
+            self.ending = f"at {min(spent)}, {spent[min(spent)]}"
+            return True
         if self._simulated and not state.missing and not state.can_close(now, alive):
             raise TrainingFailed(
                 f"round {state.number} has {len(state.accepted)} of the {state.needed} updates that it needs, "
                 "and the others were refused; lower --lr, or --quorum"
             )
-        hindrance = state.hindrance(now, alive)
+        self._tell_of(state.hindrance(now, alive))
+        unscored = self._simulated and sitting.wants_scores and len(sitting.scores) < len(alive)
+        if not state.can_close(now, alive) or (unscored and not state.is_overdue(now)):
+            return False
+        if sitting.host:
+            offers = {silo: sitting.accepted[silo].offer for silo in state.accepted}
+            sitting.host.begin({silo: each.advert for silo, each in offers.items() if each.advert}, now)
+            self.desk.announce_orders()
+        return sitting.host is None
+
+    def _is_unmasked(self, sitting: Sitting, host: Host, alive: list[str], counting: set[str]) -> bool:
+        state, now, phase = sitting.round, time.monotonic(), host.phase
+        if shortfall := host.shortfall(alive, counting):
+            outcome = (
+                "is void, and leaves the model as it was" if host.survivors else "begins again with new keys"
+            )
+            self._records.abandoned(state.number, f"in its {phase} phase, {shortfall}", outcome)
+            state.accepted = set()
+            if host.survivors:
+                return True
+            host.start_over(now)
+        elif not host.advance(now, alive):
+            hindrance = host.step.hindrance(now, alive) if host.step else None
+            self._tell_of(hindrance and f"in its {phase} phase, {hindrance}")
+            return False
+        elif phase == "unmask":
+            state.accepted = set(host.survivors)
+            return True
+        self.desk.announce_orders()
+        return False
+
+    def _tell_of(self, hindrance: str | None) -> None:
         if hindrance and hindrance != self._hindrance:
             self._records.remark(hindrance)
         self._hindrance = hindrance
-        unscored = self._simulated and sitting.wants_scores and len(sitting.scores) < len(alive)
-        return state.can_close(now, alive) and (not unscored or state.is_overdue(now))
 
     def _all_have_finished(self, sitting: Sitting, alive: list[str]) -> bool:
         if self._was_finished:
@@ -151,79 +196,6 @@ class Coordinator:
             self._records.scored(sitting.closed.number, "silos", scores)
             sitting.wants_scores = False
 
-    def _select(self, number: int) -> list[str]:
-        return rounds.select(self._members(), self._settings.silos_per_round, self._settings.seed, number)
-
-    def _close(self, sitting: Sitting) -> Closed:
-        before, number, store = sitting.closed, sitting.round.number, self._store
-        offers = {silo: sitting.accepted[silo].offer for silo in sorted(sitting.round.accepted)}
-        weights = {silo: weight_of(offer.work, self._plan.weighting) for silo, offer in offers.items()}
-        updates = [
-            Update(silo, weights[silo], offer.work.distance, FlatFile(store.update_file(number, silo)))
-            for silo, offer in offers.items()
-        ]
-        if self._plan.local_rule == "fednova" and not any(update.distance for update in updates):
-            self._records.remark(
-                f"no silo took a step at a rate above 0 in round {number}, so it changes nothing"
-            )
-        first_weights, members = weights | before.first_weights, len(self._members())
-        control = aggregation.control_shares(before.first_weights, first_weights, (before.members, members))
-
-        def make(folder: Path) -> Closed:
-            Aggregation(
-                store.round_folder(before.number), folder, updates, self._plan.outline, self._algorithm
-            ).run(control)
-            model = parcel_of(folder / MODEL)
-            sources = {
-                silo: {"weight": weights[silo], "update": offer.parcel.digest}
-                for silo, offer in offers.items()
-            }
-            return Closed(
-                number=number,
-                model=model,
-                state=parcel_of(folder / STATE),
-                selected=self._select(number + 1),
-                members=members,
-                last_counted=before.last_counted | dict.fromkeys(offers, number),
-                first_weights=first_weights,
-                line=self._line(sitting, weights),
-                entry={"round": number, "model": model.digest, "from": before.model.digest, "silos": sources},
-            )
-
-        return store.commit(number, make)
-
-    def _line(self, sitting: Sitting, weights: dict[str, float]) -> Line:
-        state, silos = sitting.round, {}
-        seconds = time.monotonic() - state.opened_at
-        with self.desk.changed:
-            traffic = {
-                silo: {"bytes_down": each.bytes_down, "bytes_up": each.bytes_up}
-                for silo, each in self.desk.silos.items()
-            }
-            for presence in self.desk.silos.values():
-                presence.bytes_down = presence.bytes_up = 0
-        for silo, weight in weights.items():
-            work, at = sitting.accepted[silo].offer.work, sitting.accepted[silo].seconds
-            training = min(work.seconds, at["offered"])
-            timeline = {
-                "receive": at["offered"] - training,
-                "train": training,
-                "send": at["sent"] - at["offered"],
-                "wait": max(0.0, seconds - at["sent"]),
-            }
-            silos[silo] = {"weight": weight, **records.figures_line(work.figures), **traffic.get(silo, {})}
-            silos[silo]["seconds"] = {phase: round(each, 3) for phase, each in timeline.items()}
-        return {
-            "split": "train",
-            "round": state.number,
-            "step": state.number,
-            **records.pooled({silo: sitting.accepted[silo].offer.work.figures for silo in weights}),
-            "seconds": seconds,
-            **{way: sum(each[way] for each in traffic.values()) for way in ("bytes_down", "bytes_up")},
-            "absent": [silo for silo in state.selected if silo not in weights],
-            "silos": silos,
-        }
-
     def _write_status(self, state: str) -> None:
         if self._was_finished:
             return
@@ -234,7 +206,7 @@ class Coordinator:
             time=time.time(),
             algorithm=self._settings.algorithm,
             rounds_done=self.desk.sitting.closed.number,
-            rounds=self._plan.rounds,
+            rounds=self.desk.plan.rounds,
             hindrance=self._hindrance,
             page=self.page,
             silos=silos,

@@ -12,15 +12,19 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from oarlock.errors import listing
-from oarlock.federation import messages, update_checks
+from oarlock.federation import messages, protection, update_checks
 from oarlock.federation.aggregation import MODEL
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.messages import Offer, Order, Plan, Receipt, Refused, Score
+from oarlock.federation.messages import Offer, Order, Parcel, Plan, Receipt, Refused, Score, Upload
 from oarlock.federation.parcels import ChunkWriter, Incoming
 from oarlock.federation.records import Records
 from oarlock.federation.rounds import Round
-from oarlock.federation.store import FROZEN, Accepted, Closed, Store
-from oarlock.federation_settings import RoundSettings
+from oarlock.federation.secure import keys
+from oarlock.federation.secure.host import Host, Phase
+from oarlock.federation.secure.masks import FixedPoint
+from oarlock.federation.secure.messages import Answer, Reveal, Shares
+from oarlock.federation.store import FROZEN, PACKED, Accepted, Closed, Store
+from oarlock.federation_settings import FederationSettings
 
 
 @dataclass
@@ -45,18 +49,25 @@ class Sitting:
     scores: dict[str, Score]
     accepted: dict[str, Accepted]
     wants_scores: bool
+    host: Host | None
+    """Under secure aggregation, where `round` is only the phase in which silos train and announce their keys."""
     is_open: bool = True
+    out_of_budget: dict[str, str] = field(default_factory=dict)
     incoming: dict[str, Incoming] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+
+
+def _attempt_of(offer: Offer) -> str | None:
+    return offer.advert.claim.attempt if offer.advert else None
 
 
 class Desk:
     sitting: Sitting
 
     def __init__(
-        self, plan: Plan, rules: RoundSettings, store: Store, records: Records, dead_after: float
+        self, plan: Plan, rules: FederationSettings, store: Store, records: Records, dead_after: float
     ) -> None:
-        self._dead_after, self._recipe = dead_after, plan.recipe
+        self._dead_after, self._recipe, self.last_round = dead_after, plan.recipe, plan.rounds
         self.plan, self._rules, self._store, self._records = plan, rules, store, records
         self.changed = threading.Condition()
         """Guards all state. No file is read or summed under it."""
@@ -72,17 +83,31 @@ class Desk:
 
     def open(self, closed: Closed) -> None:
         number, rules = closed.number + 1, self._rules
-        selected = closed.selected if number <= self.plan.rounds else []
+        selected = closed.selected if number <= self.last_round else []
         sent = self._store.accepted(number)
         accepted = {silo: each for silo, each in sent.items() if each.offer.recipe == self._recipe}
         if outdated := sorted(sent.keys() - accepted.keys()):
             self._records.remark(
                 f"the settings have changed, so {listing(outdated)} will do round {number} again"
             )
-        state = Round(number, selected, time.monotonic(), rules.quorum, rules.round_timeout, set(accepted))
+        now, least = time.monotonic(), protection.least_updates(rules)[0]
+        host = (
+            Host(self._store, number, self.plan, rules, now)
+            if self.plan.secure_range and number <= self.last_round
+            else None
+        )
+        if host:
+            if not accepted.keys() >= set(host.cohort):
+                host.start_over(now)
+            accepted = {
+                silo: each for silo, each in accepted.items() if _attempt_of(each.offer) == host.attempt
+            }
+        state = Round(number, selected, now, rules.quorum, rules.round_timeout, set(accepted), least=least)
         wants_scores = closed.number > 0 and not self._records.has("silos", closed.number)
         with self.changed:
-            self.sitting = Sitting(closed, state, self._store.noted(number, Score), accepted, wants_scores)
+            self.sitting = Sitting(
+                closed, state, self._store.noted(number, Score), accepted, wants_scores, host
+            )
         self.announce_orders()
 
     def announce_orders(self) -> None:
@@ -103,6 +128,10 @@ class Desk:
             "order": (messages.Heartbeat, self._order),
             "score": (Score, self._score),
             "offer": (Offer, self._offer),
+            "shares": (Shares, self._shares),
+            "masked": (Upload, self._masked),
+            "reveal": (Reveal, self._reveal),
+            "decline": (messages.Decline, self._decline),
             "leave": (messages.Leave, self._leave),
         }
         if request not in handlers:
@@ -153,11 +182,17 @@ class Desk:
         self._heartbeat(silo, heartbeat)
         with self.changed:
             sitting, closed = self.sitting, self.sitting.closed
-            known: dict[str, Any] = {"model": closed.number, "parcel": closed.model}
+            known: dict[str, Any] = {"model": closed.number, "parcel": closed.model, "packed": closed.packed}
             if sitting.is_open and sitting.wants_scores and silo not in sitting.scores:
                 return Order(do="score", **known)
-            if closed.number >= self.plan.rounds:
+            if closed.number >= self.last_round:
                 return Order(do="finish", **known)
+            if host := sitting.host:
+                if not (sitting.is_open and silo in (host.step or sitting.round).missing):
+                    return Order(do="wait")
+                known["briefing"] = host.briefing(silo)
+                if host.step:
+                    return Order(do=host.phase, **known)
             if sitting.is_open and silo in sitting.round.missing:
                 return Order(do="train", last_counted=closed.last_counted.get(silo, 0), **known)
         return Order(do="wait")
@@ -184,19 +219,20 @@ class Desk:
             if (sitting := self._sitting_for(silo, offer)) is None:
                 return Receipt(next_chunk=None)
             self._stamp(sitting, silo, "offered")
+            if offer.work.out_of_budget and offer.work.failure:
+                with self._changing():
+                    sitting.out_of_budget[silo] = sitting.round.refused[silo] = offer.work.failure
+                return Receipt(next_chunk=None)
             if complaint := update_checks.of_offer(offer, self.plan, self._rules.max_weight):
                 self._refuse(sitting, silo, complaint)
-            path = self._store.update_file(offer.round, silo)
-            if (incoming := sitting.incoming.get(silo)) is None or incoming.parcel != offer.parcel:
-                if incoming:
-                    incoming.abandon()
-                incoming = sitting.incoming[silo] = Incoming(path, offer.parcel)
-            if not incoming.is_whole:
+            if sitting.host:
+                complaint = self._fault_of_advert(silo, key, offer)
+            elif not (incoming := self._incoming(sitting, silo, offer.parcel)).is_whole:
                 return Receipt(next_chunk=incoming.next_chunk)
-            model = FlatFile(self._store.round_folder(sitting.closed.number) / MODEL)
-            if complaint := update_checks.of_file(
-                path, model, self.plan.outline.of("buffer"), self._rules.max_value
-            ):
+            else:
+                model = FlatFile(self._store.round_folder(sitting.closed.number) / MODEL)
+                complaint = update_checks.of_file(incoming.path, model, self.plan, self._rules.max_value)
+            if complaint:
                 self._refuse(sitting, silo, complaint)
             self._stamp(sitting, silo, "sent")
             with self._changing():
@@ -205,6 +241,73 @@ class Desk:
                 self._store.note(offer.round, silo, accepted)
                 sitting.accepted[silo] = accepted
                 sitting.round.accepted.add(silo)
+            return Receipt(next_chunk=None)
+
+    def _incoming(self, sitting: Sitting, silo: str, parcel: Parcel) -> Incoming:
+        if (incoming := sitting.incoming.get(silo)) is None or incoming.parcel != parcel:
+            if incoming:
+                incoming.abandon()
+            incoming = sitting.incoming[silo] = Incoming(
+                self._store.update_file(sitting.round.number, silo), parcel
+            )
+        return incoming
+
+    def _fault_of_advert(self, silo: str, key: str | None, offer: Offer) -> str | None:
+        """Found here, it cannot make the other silos stop."""
+        author = offer.advert and keys.author_of(offer.advert, self.authority)
+        if not (offer.advert and author and author.name == silo and key in (None, author.fingerprint)):
+            return "it has no keys for secure aggregation that are signed by this silo"
+        claim, weight = offer.advert.claim, update_checks.weight_of(offer.work, self.plan.weighting)
+        if (claim.run, claim.round, claim.weight, claim.distance) != (
+            self.plan.run,
+            offer.round,
+            weight,
+            offer.work.distance,
+        ):
+            return "its keys are signed for another round or weight"
+        return None
+
+    def _host_for(self, silo: str, answer: Answer, phase: Phase | None) -> Host | None:
+        """None for an answer that has come already, or too late. The silo's next order tells it what is due."""
+        host = self.sitting.host
+        return host if host and self.sitting.is_open and host.awaits(silo, answer, phase) else None
+
+    def _shares(self, silo: str, shares: Shares) -> None:
+        with self._changing():
+            if host := self._host_for(silo, shares, "share"):
+                host.take_shares(silo, shares.sealed)
+
+    def _reveal(self, silo: str, reveal: Reveal) -> None:
+        with self._changing():
+            if host := self._host_for(silo, reveal, "unmask"):
+                host.take_reveal(silo, reveal.shares)
+
+    def _decline(self, silo: str, decline: messages.Decline) -> None:
+        with self._changing():
+            if (host := self._host_for(silo, decline, None)) and host.step:
+                host.step.refused[silo] = decline.reason
+                self._records.remark(f"{silo} drops out of round {decline.round}: {decline.reason}")
+
+    def _masked(self, silo: str, upload: Upload) -> Receipt:
+        with self._offering[silo]:
+            with self.changed:
+                sitting, due = self.sitting, FixedPoint(self.plan).forms if self.plan.secure_range else {}
+                if not self._host_for(silo, upload, "mask"):
+                    return Receipt(next_chunk=None)
+            if not (complaint := update_checks.of_size(upload.parcel, due)):
+                if not (incoming := self._incoming(sitting, silo, upload.parcel)).is_whole:
+                    return Receipt(next_chunk=incoming.next_chunk)
+                complaint = update_checks.of_forms(incoming.path, due)
+            with self._changing():
+                if complaint:
+                    self._decline(
+                        silo, messages.Decline(round=upload.round, attempt=upload.attempt, reason=complaint)
+                    )
+                elif host := self._host_for(silo, upload, "mask"):
+                    host.take_upload(silo, upload.parcel)
+                    sitting.accepted[silo].seconds["sent"] = max(
+                        sitting.accepted[silo].seconds["sent"], time.monotonic() - sitting.round.opened_at
+                    )
             return Receipt(next_chunk=None)
 
     def _sitting_for(self, silo: str, offer: Offer) -> Sitting | None:
@@ -222,6 +325,10 @@ class Desk:
                 complaint = "it is stale, since that is not the open round"
             elif offer.recipe != self._recipe:
                 complaint = "it was trained under earlier settings"
+            elif (host := sitting.host) and (
+                host.step or (offer.advert and _attempt_of(offer) != host.attempt)
+            ):
+                complaint = "it comes after the round's keys were exchanged"
             elif silo in state.refused:
                 raise Refused("update", state.refused[silo])
             elif silo not in state.selected:
@@ -247,6 +354,8 @@ class Desk:
             self._store.round_folder(closed.number) / MODEL: closed.model,
             self._store.folder / FROZEN: self.plan.frozen,
         }
+        if closed.packed:
+            files[self._store.round_folder(closed.number) / PACKED] = closed.packed.parcel
         for path, parcel in files.items():
             if parcel.digest == digest and 0 <= chunk < len(parcel.chunks):
                 self.silos[silo].bytes_down += parcel.span(chunk)[1]

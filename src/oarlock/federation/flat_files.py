@@ -6,7 +6,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -39,6 +39,31 @@ def blocks(form: Form, size: int | None = BLOCK) -> Iterator[slice]:
     return (
         slice(start, min(count, start + (size or count))) for start in range(0, count, size or count or 1)
     )
+
+
+def wide(values: Tensor) -> Tensor:
+    """In float64. A complex number counts as two real ones."""
+    return (torch.view_as_real(values) if values.is_complex() else values).double()
+
+
+def narrow(values: Tensor, form: Form) -> Tensor:
+    values = torch.view_as_complex(values.reshape(-1, 2)) if form.dtype == "C64" else values.reshape(-1)
+    return values.to(DTYPES[form.dtype])
+
+
+def moved_whole(before: Tensor, mean_change: Tensor) -> Tensor:
+    """Integers round away from zero, and booleans follow the majority."""
+    # The shares are rounded, so a whole number may be off in its last digits.
+    size = mean_change.abs() * (1 - 1e-12)
+    return (
+        before.long()
+        + (mean_change.sign() * (size > 0.5 if before.dtype == torch.bool else size.ceil())).long()
+    )
+
+
+class Readable(Protocol):
+    def read(self, name: str, block: slice, /) -> Tensor:
+        """A stretch of a tensor's values, which the caller may change."""
 
 
 class FlatFile:
@@ -83,3 +108,12 @@ class FlatFile:
     def sync(self) -> None:
         with self.path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def opened(path: Path, forms: Mapping[str, Form]) -> FlatFile | None:
+    """None unless it is there, with these tensors."""
+    try:
+        file = FlatFile(path)
+    except (OSError, ValueError):
+        return None
+    return file if file.forms == forms else None

@@ -8,9 +8,13 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from oarlock.errors import TrainingFailed, listing
+from oarlock.federation.secure.messages import Advert, Answer, Briefing
 from oarlock.federation_settings import Weighting
+from oarlock.settings import Positive, PrivacySettings
 
 PROTOCOL = 1
+PROTECTED_PROTOCOL = 2
+"""Of a plan with masks, clipping or packing. The routes are the same, and a silo that knows only 1 refuses it."""
 CHUNK_BYTES = 4 << 20
 CONTROL = "__control__."
 """Before a parameter's name: its control variate, under scaffold."""
@@ -132,6 +136,23 @@ def differences(due: Mapping[str, Form], found: Mapping[str, Form]) -> str | Non
     return "; ".join(faults) or None
 
 
+class Clipping(BaseModel):
+    """What each silo does to its own update."""
+
+    norm: Positive
+    private: bool
+    """Noise is added, here or at the coordinator."""
+    noise: Positive | None
+
+
+class Packing(BaseModel):
+    kind: Literal["bf16", "int8", "topk"]
+    share: Annotated[Positive, Field(le=1)]
+
+
+_OF_PROTOCOL_2 = ("secure_range", "clipping", "packed_updates", "packed_models")
+
+
 class Plan(BaseModel):
     """All that a silo needs to set itself up: settings and shapes, never code."""
 
@@ -149,10 +170,26 @@ class Plan(BaseModel):
     prox_mu: float
     keep_optimizer: bool
     weighting: Weighting
+    secure_range: Positive | None = None
+    clipping: Clipping | None = None
+    packed_updates: Packing | None = None
+    packed_models: Packing | None = None
+
+    @model_validator(mode="after")
+    def _has_sound_privacy_settings(self) -> Self:
+        _ = self.privacy
+        return self
+
+    @property
+    def privacy(self) -> PrivacySettings:
+        sent = self.defaults | self.given
+        return PrivacySettings(**{name: sent[name] for name in PrivacySettings.model_fields if name in sent})
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
+        # Without what is not in use, it is the digest that protocol 1 gives.
+        content = self.model_dump(exclude={name for name in _OF_PROTOCOL_2 if getattr(self, name) is None})
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @property
     def recipe(self) -> str:
@@ -181,13 +218,23 @@ class Heartbeat(BaseModel):
     usage: Usage | None = None
 
 
+class PackedModel(BaseModel):
+    """A model, packed as its change from the one before."""
+
+    parcel: Parcel
+    before: str
+    """That one's digest."""
+
+
 class Order(BaseModel):
-    do: Literal["wait", "score", "train", "finish"]
+    do: Literal["wait", "score", "train", "share", "mask", "unmask", "finish"]
     model: Whole = 0
     """The rounds that have made the global model. Training on it is round `model + 1`."""
     parcel: Parcel | None = None
     last_counted: Whole = 0
     """The last round in which this silo's update counted. It goes on from its state after that one."""
+    packed: PackedModel | None = None
+    briefing: Briefing | None = None
 
 
 class Figures(BaseModel):
@@ -213,6 +260,9 @@ class Work(BaseModel):
     """How far the round's SGD steps would move a weight whose gradient is always 1."""
     figures: Figures = Figures(samples=0, means={})
     seconds: Amount = 0
+    epsilons: dict[Literal["sample_epsilon", "update_epsilon"], Amount] = {}
+    out_of_budget: bool = False
+    """Then `failure` says how."""
 
 
 class Offer(BaseModel):
@@ -223,6 +273,18 @@ class Offer(BaseModel):
     work: Work
     forms: dict[str, Form] = {}
     parcel: Parcel = Parcel(bytes=0, chunks=[])
+    advert: Advert | None = None
+    """In a secure round, in place of the parcel."""
+
+
+class Upload(Answer):
+    """A masked update."""
+
+    parcel: Parcel
+
+
+class Decline(Answer):
+    reason: Text
 
 
 class Receipt(BaseModel):

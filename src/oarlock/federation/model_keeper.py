@@ -84,7 +84,7 @@ class ArrayKeeper:
         self._silo, self._given = silo, given
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
-        array_silo.check_rule(rule)
+        array_silo.check_rule(rule, self._given.get("sample_noise"))
         for name in self._given.keys() & {"init_from", "init_partial", "device"}:
             raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
         with seeded(self._given.get("seed", 0)):

@@ -13,7 +13,19 @@ from oarlock.federation.messages import Figures, printable
 
 METRICS = "metrics.jsonl"
 NOT_FIGURES = frozenset(
-    {"split", "on", "round", "step", "samples", "seconds", "bytes_down", "bytes_up", "silos", "absent"}
+    {
+        "split",
+        "on",
+        "round",
+        "step",
+        "samples",
+        "seconds",
+        "bytes_down",
+        "bytes_up",
+        "silos",
+        "absent",
+        "chosen",
+    }
 )
 
 
@@ -76,6 +88,10 @@ class Records:
         self.audit.write("refused", silo=silo, round=number, reason=printable(complaint))
         self.remark(message := f"the update of {silo} for round {number} is refused: {complaint}")
         return message
+
+    def abandoned(self, number: int, reason: str, outcome: str) -> None:
+        self.audit.write("abandoned", round=number, reason=reason)
+        self.remark(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
 
     def closed(self, line: Line, entry: Line) -> None:
         if (key := (entry["round"], entry["model"])) not in self._audited:

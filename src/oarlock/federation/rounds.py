@@ -24,6 +24,8 @@ class Round:
     timeout: float | None = None
     accepted: set[str] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)
+    least: int = 1
+    """The fewest updates that its way of combining them can work with."""
 
     @property
     def missing(self) -> list[str]:
@@ -32,12 +34,12 @@ class Round:
     @property
     def needed(self) -> int:
         """Without a stated quorum, a refused update does not hold up the others."""
-        return self.quorum or max(1, len(self.selected) - len(self.refused))
+        return max(self.least, self.quorum or len(self.selected) - len(self.refused))
 
     def reselect(self, members: Collection[str], count: int | None, seed: int) -> bool:
         """Members come and go. A newcomer waits for the next round, unless this one is short of silos."""
         staying = [silo for silo in self.selected if silo in members]
-        wanted = count or max(len(staying), self.quorum or 1)
+        wanted = count or max(len(staying), self.quorum or 1, self.least)
         changed = len(staying) != len(self.selected) or len(staying) != min(wanted, len(members))
         if changed:
             self.selected = select(members, wanted, seed, self.number, staying)
@@ -63,5 +65,9 @@ class Round:
             if silo not in coming
         ]
         awaited += [f"{silo} (refused; mend it and join again)" for silo in self.refused]
-        whom = f"waits for {listing(awaited, 12)}" if awaited else "has too few silos; lower --quorum"
+        whom = (
+            f"waits for {listing(awaited, 12)}"
+            if awaited
+            else f"has too few silos; {'invite more' if self.needed == self.least else 'lower --quorum'}"
+        )
         return f"round {self.number} has {len(self.accepted)} of the {self.needed} updates that it needs, and {whom}"

@@ -7,7 +7,7 @@ from typing import Any
 from oarlock import federation_settings
 from oarlock import settings as definitions
 from oarlock.errors import BadInput
-from oarlock.federation import algorithms, naming
+from oarlock.federation import algorithms, naming, protection
 from oarlock.federation.algorithms import Aggregator, Algorithm
 from oarlock.federation.store import RUN, Run, Store
 from oarlock.federation_settings import FederationSettings, SimulationSettings
@@ -99,6 +99,12 @@ def check_numbers(settings: FederationSettings, members: int) -> None:
         )
     if (settings.quorum or 0) > (selected := settings.silos_per_round or members):
         raise BadInput(f"--quorum {settings.quorum} is more than the {selected} silos of a round; lower it")
+    least, because = protection.least_updates(settings)
+    if (fewest := settings.quorum or selected) < least:
+        what = "raise --quorum" if settings.quorum else "add silos, or raise --silos-per-round"
+        raise BadInput(
+            f"{because} needs {least} updates in each round, and a round may have {fewest}; {what}"
+        )
     if settings.round_timeout and not settings.quorum:
         jobs.say(
             "without --quorum a round needs all its silos, so --round-timeout only reports the late ones"

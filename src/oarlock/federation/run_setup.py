@@ -14,8 +14,9 @@ from rich.filesize import decimal
 from oarlock import federation_settings
 from oarlock import settings as definitions
 from oarlock.errors import BadInput, OarlockError
-from oarlock.federation import aggregation, flat_files, rounds, run_settings, stored
+from oarlock.federation import aggregation, flat_files, protection, rounds, run_settings, stored
 from oarlock.federation.aggregation import MODEL, STATE
+from oarlock.federation.closing import selection_seed
 from oarlock.federation.coordinator import Coordinator
 from oarlock.federation.final_model import publish
 from oarlock.federation.flat_files import FlatFile
@@ -25,6 +26,7 @@ from oarlock.federation.parcels import parcel_of
 from oarlock.federation.records import NOT_FIGURES, Records, spelled
 from oarlock.federation.run_settings import Choice
 from oarlock.federation.store import FROZEN, RUN, Closed, Run, Store
+from oarlock.federation.update_checks import packer_of
 from oarlock.federation_settings import FederationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
@@ -48,7 +50,7 @@ def _plan(run: Run, choice: Choice) -> Plan:
         local_rule=algorithm.local_rule,
         prox_mu=algorithm.prox_mu,
         keep_optimizer=choice.values.get("keep_optimizer", algorithm.keeps_optimizer),
-        weighting=settings.weighting,
+        **protection.of_the_plan(settings),
     )
 
 
@@ -73,13 +75,16 @@ class Running:
             may_score=choice.settings.own_scores and not simulated,
         )
         self._outline, self._scores = Outline(**found["outline"]), found["scores"]
+        defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
+        self._effective = FederationSettings(**definitions.layered(defaults, choice.values))
+        protection.check(self._effective, choice.values.keys(), choice.algorithm)
         run, closed = (
             self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
         )
         run.settings = definitions.as_json(
             definitions.only(choice.values, run_settings.REMEMBERED), FederationSettings
         )
-        run.defaults = run.defaults if resumes else found["defaults"]
+        run.defaults = defaults
         stored.write(store.folder / RUN, run)
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets):
@@ -137,7 +142,7 @@ class Running:
             number=0,
             model=parcel_of(folder / MODEL),
             state=parcel_of(folder / STATE),
-            selected=rounds.select(members, settings.silos_per_round, settings.seed, 1),
+            selected=rounds.select(members, settings.silos_per_round, selection_seed(settings), 1),
             members=len(members),
         )
 
@@ -151,10 +156,16 @@ class Running:
             if settings.local_steps
             else f"{settings.local_epochs or 1} local epoch"
         )
+        plan = self.coordinator.desk.plan
+        up, down = (
+            decimal(flat_files.size_of(packer.forms if (packer := packer_of(plan, upward)) else travelling))
+            for upward in (True, False)
+        )
         return (
             f"{self._choice.name}, {settings.rounds} rounds of "
             f"{local}{'' if local.startswith('1 ') else 's'}; "
-            f"{decimal(flat_files.size_of(travelling))} a silo each way"
+            + (f"{up} a silo each way" if up == down else f"{up} from each silo, and {down} to it")
+            + "".join(f"; {each}" for each in protection.summary(self._effective))
             + (f"\nGoing on after round {self.resumed_after}" if self.resumed_after else "")
         )
 
@@ -163,8 +174,15 @@ class Running:
         self.coordinator.stop_wanted = lambda: bool(request.received)
         with interruption.handled(request):
             self.coordinator.run(self._score if self._scores else None, self._publish)
-        rounds_done, line = self._choice.settings.rounds, self.records.last_validation
-        lines = [f"Finished after {rounds_done} rounds.", *([f"Validation: {spelled(line)}"] if line else [])]
+        rounds_done, line, ending = (
+            self.coordinator.desk.last_round,
+            self.records.last_validation,
+            self.coordinator.ending,
+        )
+        lines = [
+            f"Finished after {rounds_done} rounds{f': {ending}' if ending else ''}.",
+            *([f"Validation: {spelled(line)}"] if line else []),
+        ]
         lines += [
             f"Model:      {folder / MODEL}",
             *([f"            {folder / 'model'}, for from_pretrained"] * self._assets),
@@ -175,7 +193,7 @@ class Running:
             ),
             flush=True,
         )
-        return Result(folder, rounds_done, _report_of(line) if line else None, stopped=False)
+        return Result(folder, rounds_done, _report_of(line) if line else None, stopped=bool(ending))
 
     def _score(self, model: Path) -> Figures | None:
         try:
@@ -214,7 +232,8 @@ def running(
 ) -> Iterator[Running]:
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = definitions.only(
-        choice.values, (federation_settings.FOR_SERVE & definitions.names(Settings))
+        choice.values,
+        (federation_settings.FOR_SERVE & definitions.names(Settings)) - federation_settings.OF_BUDGETS,
     )
     with ExitStack() as cleanup:
         cleanup.enter_context(run_folder.lock(folder, jobs.say, "stop that one first"))

@@ -10,10 +10,11 @@ from typing import Any
 
 from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
-from oarlock.federation import records, stored
+from oarlock.federation import budgets, outgoing, records, stored, update_checks
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.link import Link
 from oarlock.federation.messages import (
+    PROTECTED_PROTOCOL,
     PROTOCOL,
     Figures,
     Introduction,
@@ -28,7 +29,10 @@ from oarlock.federation.messages import (
     Work,
     parsed,
 )
+from oarlock.federation.packing import Unpacked
 from oarlock.federation.parcels import parcel_of
+from oarlock.federation.secure.member import MASKED, SECRETS, Declined, Member
+from oarlock.federation.store import PACKED
 from oarlock.federation_settings import FloorSettings
 
 UPDATE, _FINISHED = "update.safetensors", "finished"
@@ -52,7 +56,7 @@ class Silo:
         floor: FloorSettings,
     ) -> None:
         """It gives up after `patience` seconds without the coordinator, or once `ended` is set."""
-        self._ended = ended
+        self._ended, self._floor = ended, floor
         self._link, self._learner, self._home, self._patience, self._say = (
             link,
             learner,
@@ -118,6 +122,8 @@ class Silo:
             self._score(order)
         elif order.do == "train":
             self._train(order)
+        elif order.do in ("share", "mask", "unmask"):
+            self._take_phase(order)
         elif order.do == "finish":
             if keeps_model:
                 self._learner("publish", files=self._files(order), folder=str(self._home))
@@ -134,16 +140,15 @@ class Silo:
 
     def _join(self) -> None:
         content = self._link.ask("plan", {})
-        if content.get("protocol") != PROTOCOL:
-            raise Refused(
-                "invalid", f"it speaks another protocol than {PROTOCOL}; use its version of Oarlock"
-            )
-        self._plan = plan = parsed(Plan, content)
+        if content.get("protocol") not in (PROTOCOL, PROTECTED_PROTOCOL):
+            raise Refused("invalid", "it speaks another protocol than this silo; use its version of Oarlock")
+        budgets.check_floor(plan := parsed(Plan, content), self._floor)
+        self._plan = plan
         (self._home / _FINISHED).unlink(missing_ok=True)
         if self._prepared is None or self._prepared[0] != plan.digest:
             self._offered = None
             self._prepared = plan.digest, self._learner("prepare", plan=plan.model_dump())
-        self._link.ask("join", self._prepared[1])
+        self._link.ask("join", Introduction(**self._prepared[1]).model_dump())
         if complaint := plan.outline.differences(Introduction(**self._prepared[1]).outline):
             raise BadInput(f"this silo's model is not the federation's: {complaint}")
         self.has_joined = True
@@ -158,10 +163,23 @@ class Silo:
             raise Refused("invalid", "its order names no model")
         self.phase, files = "receiving", {}
         for name, parcel in (("frozen", self._plan.frozen), ("model", order.parcel)):
-            if self._held.pop(path := self._folder / f"{name}.safetensors", None) != parcel:
+            held = self._held.pop(path := self._folder / f"{name}.safetensors", None)
+            if held != parcel and not (name == "model" and self._unpack(order, path, held)):
                 self._link.fetch(parcel, path)
             self._held[path], files[name] = parcel, str(path)
         return files
+
+    def _unpack(self, order: Order, path: Path, held: Parcel | None) -> bool:
+        """Make the model from the one before, if this silo has that."""
+        packer, packed = update_checks.packer_of(self._plan, upward=False), order.packed
+        if not (packer and packed and path.exists() and (held or parcel_of(path)).digest == packed.before):
+            return False
+        self._link.fetch(packed.parcel, source := path.with_name(PACKED))
+        with writing(path), contextlib.suppress(ValueError):
+            if not update_checks.of_forms(source, packer.forms):
+                Unpacked(packer, FlatFile(path), FlatFile(source)).write_to(made := path.with_suffix(".next"))
+                return parcel_of(made.replace(path)) == order.parcel
+        return False
 
     def _score(self, order: Order) -> None:
         figures = None
@@ -169,31 +187,75 @@ class Silo:
             files, self.phase = self._files(order), "scoring"
             if figures := self._learner("score", files=files, model=order.model):
                 self._report(order.model, "validation", Figures(**figures))
-        self._link.ask("score", {"model": order.model, "figures": figures})
+        self._link.ask(
+            "score", {"model": order.model, "figures": figures if self._floor.share_metrics else None}
+        )
 
     def _report(self, number: int, what: str, figures: Figures) -> None:
         self._say(f"round {number}/{self._plan.rounds}  {what}  {records.spelled(figures.means)}")
 
+    def _round_folder(self, order: Order) -> Path:
+        return self._folder / "rounds" / str(order.model + 1)
+
+    def _done(self, order: Order) -> Offer | None:
+        folder = self._round_folder(order)
+        if self._offered and self._offered[:2] == (folder, order.parcel):
+            return self._offered[2]
+        return self._finished_work(folder, order)
+
     def _train(self, order: Order) -> None:
-        folder = self._folder / "rounds" / str(order.model + 1)
-        if self._offered is None or self._offered[:2] != (folder, order.parcel):
-            self._offered = (
-                folder,
-                order.parcel,
-                self._finished_work(folder, order) or self._work(folder, order),
+        folder = self._round_folder(order)
+        offer = self._done(order) or self._work(folder, order)
+        self._offered, self.phase = (folder, order.parcel, offer), "sending"
+        if self._plan.secure_range:
+            advert = None if offer.work.failure else self._member(order, offer).advertise()
+            # Not even the plain update's checksums leave.
+            offer = Offer(
+                round=offer.round, model=offer.model, recipe=offer.recipe, work=offer.work, advert=advert
             )
-        offer = self._offered[2]
-        self.phase = "sending"
         try:
-            while (
-                chunk := parsed(Receipt, self._link.ask("offer", offer.model_dump())).next_chunk
-            ) is not None:
-                self._link.send(offer.parcel, folder / UPDATE, chunk)
+            self._send("offer", offer.model_dump(), offer.parcel, folder / UPDATE)
         except Refused as refusal:
             if refusal.reason == "update":
                 self._offered = None
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
             raise
+
+    def _send(self, request: str, content: Any, parcel: Parcel, path: Path) -> None:
+        while (chunk := parsed(Receipt, self._link.ask(request, content)).next_chunk) is not None:
+            if not parcel.chunks:
+                raise Refused("invalid", "it asks for an update that is not on offer")
+            self._link.send(parcel, path, chunk)
+
+    def _member(self, order: Order, offer: Offer) -> Member:
+        if order.briefing is None or not self._plan.secure_range:
+            raise Refused("invalid", "its order does not fit its plan")
+        return Member(
+            self._plan, self._link.credentials(), self._round_folder(order), offer, order.briefing.attempt
+        )
+
+    def _take_phase(self, order: Order) -> None:
+        """Of a secure round."""
+        if (briefing := order.briefing) is None:
+            raise Refused("invalid", "its order lacks the round's keys")
+        about, folder = {"round": order.model + 1, "attempt": briefing.attempt}, self._round_folder(order)
+        try:
+            if (offer := self._done(order)) is None:
+                raise Declined("it has lost its update for this round")
+            self._offered, member = (folder, order.parcel, offer), self._member(order, offer)
+            if order.do == "share":
+                self._link.ask("shares", about | {"sealed": member.share(briefing)})
+            elif order.do == "unmask":
+                record = self._folder / "survivors" / f"{offer.round}.json"
+                self._link.ask("reveal", about | {"shares": member.reveal(briefing, record)})
+            else:
+                model, self.phase = FlatFile(Path(self._files(order)["model"])), "sending"
+                with writing(folder):
+                    parcel = parcel_of(path := member.mask(briefing, FlatFile(folder / UPDATE), model))
+                self._send("masked", about | {"parcel": parcel.model_dump()}, parcel, path)
+        except Declined as declined:
+            self._say(f"this silo drops out of round {order.model + 1}: {declined}")
+            self._link.ask("decline", about | {"reason": str(declined)})
 
     def _finished_work(self, folder: Path, order: Order) -> Offer | None:
         with contextlib.suppress(BadInput, OSError):
@@ -207,8 +269,13 @@ class Silo:
         return None
 
     def _work(self, folder: Path, order: Order) -> Offer:
-        files, before = self._files(order), folder.with_name(str(order.last_counted))
-        assert order.parcel
+        files, before, plan = self._files(order), folder.with_name(str(order.last_counted)), self._plan
+        assert order.parcel and self._prepared
+        offer = Offer(round=order.model + 1, model=order.parcel.digest, recipe=plan.recipe, work=Work())
+        budget = budgets.SiloBudget(self._home, plan, self._floor, self._prepared[1].get("sampling"))
+        if shortfall := budget.shortfall():
+            self._say(f"this silo trains no more: {shortfall}")
+            return offer.model_copy(update={"work": Work(failure=shortfall, out_of_budget=True)})
         with writing(folder):
             numbers = [int(each.name) for each in folder.parent.glob("*") if each.name.isdecimal()]
             # Two earlier states, since the coordinator can go back by a round.
@@ -217,16 +284,26 @@ class Silo:
             kept += [order.model + 1] * begun.exists()
             for number in set(numbers).difference(kept):
                 shutil.rmtree(folder.with_name(str(number)))
-            (before / UPDATE).unlink(missing_ok=True)
+            for name in (UPDATE, MASKED, SECRETS):
+                (before / name).unlink(missing_ok=True)
             folder.mkdir(parents=True, exist_ok=True)
             begun.touch()
         self.phase, started = "training", time.monotonic()
         earlier = str(before) if order.last_counted else None
         done = self._learner("train", files=files, number=order.model + 1, before=earlier, folder=str(folder))
-        work = Work(**done | {"seconds": time.monotonic() - started})
-        offer = Offer(round=order.model + 1, model=order.parcel.digest, recipe=self._plan.recipe, work=work)
+        # Charged even if it failed, since that too says something of the data.
+        work = Work(**done | {"epsilons": budget.charge()})
+        if not work.failure:
+            with writing(folder):
+                model, update = FlatFile(Path(files["model"])), FlatFile(folder / UPDATE)
+                work.failure = outgoing.prepare(plan, model, update, before if earlier else None)
         if not work.failure:
             offer.forms, offer.parcel = FlatFile(folder / UPDATE).forms, parcel_of(folder / UPDATE)
-            self._report(offer.round, f"trained on {work.figures.samples:,} samples", work.figures)
+            shown = work.figures.model_copy(update={"means": {**work.figures.means, **work.epsilons}})
+            self._report(offer.round, f"trained on {work.figures.samples:,} samples", shown)
+        work.seconds = time.monotonic() - started
+        offer.work = (
+            work if self._floor.share_metrics else work.model_copy(update={"figures": Work().figures})
+        )
         stored.write(folder / "offer.json", offer)
         return offer

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from oarlock import federation_settings
 from oarlock import settings as definitions
 from oarlock.comm import host
 from oarlock.errors import BadInput
-from oarlock.federation import naming, page, parcels, run_settings, run_setup
+from oarlock.federation import certificates, naming, page, parcels, run_settings, run_setup
 from oarlock.federation.desk import Desk
 from oarlock.federation.messages import Parcel, Refused
 from oarlock.federation.partitions import Partition
+from oarlock.federation.signatures import Credentials
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
 from oarlock.federation.task_learner import TaskLearner
@@ -38,12 +40,16 @@ _SESSION = "simulated"
 class DirectLink:
     address, chunks_moved = "the coordinator", 0
 
-    def __init__(self, desk: Desk, silo: str) -> None:
-        self._desk, self._silo, self._news = desk, silo, threading.Event()
+    def __init__(self, desk: Desk, credentials: Credentials) -> None:
+        self._desk, self._credentials = desk, credentials
+        self._silo, self._news = credentials.name, threading.Event()
         desk.listeners.append(self._news.set)
 
     def authenticate(self) -> None:
         """There is no wire to guard."""
+
+    def credentials(self) -> Credentials:
+        return self._credentials
 
     def ask(self, request: str, content: Any) -> dict[str, Any]:
         self._news.clear()
@@ -98,6 +104,19 @@ def _hardware(values: Values, silos: int) -> list[Values]:
     return [{"device": each, "threads": threads, "nproc": 1} for each in devices]
 
 
+def _credentials(folder: Path, names: list[str]) -> list[Credentials]:
+    """The authority lasts, since a secure round that goes on has signatures from before."""
+    path = folder / "authority.key"
+    authority = certificates.Authority(
+        certificates.read_key(path) if path.exists() else certificates.new_key(path), "simulated"
+    )
+    keys, own = [ec.generate_private_key(ec.SECP256R1()) for _ in names], authority.own_certificate()
+    return [
+        Credentials(key, authority.for_silo(name, key.public_key()), own)
+        for name, key in zip(names, keys, strict=True)
+    ]
+
+
 def _folder(source: TaskSource, given: Values) -> Path:
     folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
     ours = (folder / RUN).exists() or (folder / "rounds").is_dir()
@@ -148,6 +167,9 @@ def simulate(task: naming.Named, /, **settings: Any) -> Result:
         )
         cleanup.callback((ended := threading.Event()).set)
 
+        credentials = _credentials(folder, names)
+        run.coordinator.desk.authority = credentials[0].authority
+
         def learn(place: int, call: str, **arguments: Any) -> Any:
             worker = idle.get()
             try:
@@ -156,7 +178,7 @@ def simulate(task: naming.Named, /, **settings: Any) -> Result:
                 idle.put(worker)
 
         def take_part(place: int) -> None:
-            link, home = DirectLink(run.coordinator.desk, names[place]), folder / "silos" / names[place]
+            link, home = DirectLink(run.coordinator.desk, credentials[place]), folder / "silos" / names[place]
             try:
                 Silo(link, partial(learn, place), home, 60, lambda _: None, ended, FloorSettings()).run(
                     keeps_model=False

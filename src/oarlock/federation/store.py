@@ -12,10 +12,10 @@ from oarlock.checkpoint.files import sync_folder, writing
 from oarlock.errors import BadInput
 from oarlock.federation import stored
 from oarlock.federation.aggregation import MODEL, STATE
-from oarlock.federation.messages import Offer, Outline, Parcel, Score
+from oarlock.federation.messages import Offer, Outline, PackedModel, Parcel, Score
 from oarlock.federation.parcels import parcel_of
 
-RUN, FROZEN = "run.json", "frozen.safetensors"
+RUN, FROZEN, PACKED = "run.json", "frozen.safetensors", "packed.safetensors"
 
 
 class Run(BaseModel):
@@ -43,6 +43,7 @@ class Closed(BaseModel):
     line: dict[str, Any] | None = None
     """Its line in metrics.jsonl, and `entry` that in the audit log, for a crash before they are written."""
     entry: dict[str, Any] | None = None
+    packed: PackedModel | None = None
 
 
 class Accepted(BaseModel):
@@ -88,6 +89,10 @@ class Store:
                     else ""
                 )
                 raise BadInput(f"{path} is missing or does not match its checksums; restore it{back}")
+        if closed.packed and not (
+            (path := folder / PACKED).is_file() and parcel_of(path) == closed.packed.parcel
+        ):
+            closed.packed = None
         return closed
 
     def commit(self, number: int, make: Callable[[Path], Closed]) -> Closed:
@@ -132,5 +137,6 @@ class Store:
         return {
             silo: each
             for silo, each in self.noted(number, Accepted).items()
-            if (path := self.update_file(number, silo)).is_file() and parcel_of(path) == each.offer.parcel
+            if each.offer.advert
+            or ((path := self.update_file(number, silo)).is_file() and parcel_of(path) == each.offer.parcel)
         }

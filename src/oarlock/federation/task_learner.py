@@ -84,7 +84,8 @@ def _shared(sent: Mapping[str, Any]) -> Values:
         raise BadInput(
             f"the coordinator sets {name!r}, which is not a setting that it decides; use its version of Oarlock"
         )
-    return definitions.checked(sent, "the coordinator")
+    values = definitions.checked(sent, "the coordinator")
+    return {name: value for name, value in values.items() if name not in federation_settings.OF_BUDGETS}
 
 
 def _whole(path: Path) -> Checkpoint | None:
@@ -130,13 +131,20 @@ class TaskLearner:
         introduction = Introduction(
             outline=self._outline, system=machine.description(job.world.device), layout=ranks
         )
-        return introduction.model_dump() | {"scores": job.feeds.of("val") is not None}
+        steps = self._plan.local_steps or (job.feeds.steps_per_epoch or 0) * (self._plan.local_epochs or 1)
+        sampling = (job.feeds.sampling_rate, steps) if job.account else None
+        return introduction.model_dump() | {"scores": job.feeds.of("val") is not None, "sampling": sampling}
 
     def _set_up(self, plan: Plan) -> None:
         self.close()
         self._plan, self._frozen_is_loaded = plan, False
         not_local = federation_settings.SHARED - {"micro_batch_size", "skip_bad_samples"}
         local = recipe.defaults_of(self._task)
+        if local.get("sample_noise", 0) > (plan.privacy.sample_noise or 0):
+            raise BadInput(
+                f"this silo's task asks for sample_noise {local['sample_noise']:g}, and the coordinator has "
+                f"{plan.privacy.sample_noise or 0:g}; ask its owner to raise that, or change defaults()"
+            )
         local = {
             key: value
             for key, value in local.items()

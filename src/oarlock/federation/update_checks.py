@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from oarlock.federation import flat_files
-from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.messages import Form, Offer, Plan, Work, differences
+from oarlock.federation.flat_files import FlatFile, Readable
+from oarlock.federation.messages import Form, Offer, Parcel, Plan, Work, differences
+from oarlock.federation.packing import Packer, Unpacked
 from oarlock.federation_settings import Weighting
 
 _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 1 << 16, 256
@@ -27,22 +28,50 @@ def of_offer(offer: Offer, plan: Plan, max_weight: float) -> str | None:
         return f"it claims a weight of {weight:g}, which should be above 0 and at most --max-weight, {max_weight:g}"
     if plan.local_rule == "fednova" and not 0 <= offer.work.distance <= max_weight:
         return f"it claims that its steps add up to {offer.work.distance:g}"
-    due = plan.outline.travelling(plan.local_rule)
-    if complaint := differences(due, offer.forms):
-        return complaint
+    if plan.secure_range:
+        return None
+    due = packer.forms if (packer := packer_of(plan)) else plan.outline.travelling(plan.local_rule)
+    return differences(due, offer.forms) or of_size(offer.parcel, due)
+
+
+def of_size(parcel: Parcel, due: Mapping[str, Form]) -> str | None:
     header = _HEADER_BYTES + sum(6 * len(name) + _HEADER_BYTES_A_TENSOR for name in due)
-    if offer.parcel.bytes > (most := flat_files.size_of(due) + header):
-        return f"it has {offer.parcel.bytes:,} bytes, and its tensors need {most:,} at most"
+    if parcel.bytes > (most := flat_files.size_of(due) + header):
+        return f"it has {parcel.bytes:,} bytes, and its tensors need {most:,} at most"
     return None
 
 
-def of_file(path: Path, model: FlatFile, buffers: Mapping[str, Form], max_value: float) -> str | None:
+def packer_of(plan: Plan, upward: bool = True) -> Packer | None:
+    packing, outline = plan.packed_updates if upward else plan.packed_models, plan.outline
+    return (
+        Packer(packing, outline.travelling(plan.local_rule), outline.of("buffer"), upward)
+        if packing
+        else None
+    )
+
+
+def readable(path: Path, model: FlatFile, plan: Plan) -> Readable:
+    packer = packer_of(plan)
+    return Unpacked(packer, model, FlatFile(path)) if packer else FlatFile(path)
+
+
+def of_forms(path: Path, due: Mapping[str, Form]) -> str | None:
     try:
-        update = FlatFile(path)
+        return differences(due, FlatFile(path).forms)
     except ValueError as error:
         return f"it is not a safetensors file ({error})"
-    if complaint := differences(model.forms, update.forms):
+
+
+def of_file(path: Path, model: FlatFile, plan: Plan, max_value: float) -> str | None:
+    if complaint := of_forms(path, packer.forms if (packer := packer_of(plan)) else model.forms):
         return complaint
+    try:
+        return of_values(readable(path, model, plan), model, plan.outline.of("buffer"), max_value)
+    except ValueError as error:
+        return str(error)
+
+
+def of_values(update: Readable, model: FlatFile, buffers: Mapping[str, Form], max_value: float) -> str | None:
     for name, form in model.forms.items():
         limit = math.inf if name in buffers else max_value
         for block in flat_files.blocks(form):

@@ -70,6 +70,8 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
         cleanup.callback(job.close)
         persistence.begin_training(job, resumed)
         _check_data(job)
+        if job.account and not job.progress.steps and not job.account.affords():
+            raise BadInput("--privacy-budget does not pay for one step; raise it, or --sample-noise")
 
         def begin() -> None:
             with writing(path):
@@ -80,6 +82,7 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
                     run.set_aside_later_best(job.progress.steps, job.settings.best_metric)
 
         world.on_first_rank(begin)
+        persistence.keep_account_in(job, path)
         cleanup.enter_context(rank_log.kept(path, world.rank, world.size))
         if world.rank == 0:
             print(_introduction(job, name, resumed), flush=True)
@@ -123,6 +126,8 @@ def _introduction(job: Job, name: str, resumed: Checkpoint | None) -> str:
     ]
     if job.settings.layout:
         lines.append(f"Layout {job.mesh.layout}{_stages(job)}")
+    if job.account and job.total_steps:
+        lines.append(job.account.forecast(max(0, job.total_steps - job.progress.steps)))
     if resumed:
         lines.append(f"Resuming from {resumed.path}")
     return "\n".join(lines)

@@ -99,6 +99,10 @@ def _record(
     pinned = recipe.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers
     with closing(Job(source.make(given), given, world, resolved=pinned)) as job:
+        if job.settings.sample_noise:
+            raise BadInput(
+                "DP-SGD's batches and noise are secret, so no two runs agree; verify without sample_noise"
+            )
         no_dropout = like["no_dropout"] if like else gathers or job.mesh.layout.tp > 1
         if gathers and not job.settings.sync_batch_norm:
             verification.freeze_batch_norm(job.laid_out.model)

@@ -91,7 +91,10 @@ class GPT(nn.Module):
             nn.init.zeros_(module.bias)
 
     def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
+        # A row for each sample, as DP-SGD needs.
+        hidden = self.tokens(ids) + self.positions(
+            torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
+        )
         for block in self.blocks:
             hidden = block(hidden)
         logits: Tensor = self.head(self.norm(hidden))

@@ -20,6 +20,7 @@ from oarlock.task import Mean, Task
 from oarlock.training import agreement, evaluation, persistence, prediction
 from oarlock.training.job import Job, join
 from oarlock.training.measures import as_mean
+from oarlock.training.private_step import PrivateStep
 from oarlock.training.reports import Report
 from oarlock.training.step import Step
 
@@ -63,6 +64,8 @@ class Engine:
             folder.steps_saved(output_dir) or (output_dir / "model.safetensors").exists()
         )
         self._folder_is_anothers = bool(occupied and not resume)
+        if output_dir and not self._folder_is_anothers:
+            persistence.keep_account_in(job, output_dir)
 
     def _attach(self, job: Job) -> None:
         self._job = job
@@ -112,7 +115,7 @@ class Engine:
             )
         self._outside_step("step()")
         with seeds.generators_preserved(self.device), torch.enable_grad():
-            step = Step(self._job, batch)
+            step = (PrivateStep if self._job.account else Step)(self._job, batch)
             step.run(batch)
             report = step.finish()
         self._between_steps()
@@ -209,6 +212,8 @@ class Engine:
         self._outside_step("load()")
         self._folder_is_anothers = False
         persistence.load(self._job, Path(path) if path else self._output_dir("load()"))
+        if self._job.settings.output_dir:
+            persistence.keep_account_in(self._job, self._job.settings.output_dir)
         self._between_steps()
 
     def export(self, path: StrPath | None = None) -> Path:
@@ -225,6 +230,10 @@ class Engine:
     def _only_with_own_passes(self, call: str) -> None:
         if self._job.laid_out.pipeline:
             raise BadInput(f"a pipeline orders its own passes, so it has no {call}; use engine.step(batch)")
+        if self._job.account:
+            raise BadInput(
+                f"DP-SGD must see each sample's gradient, so it has no {call}; use engine.step(batch)"
+            )
         if self._job.laid_out.towers:
             raise BadInput(
                 f"towers deal out the passes themselves, so they have no {call}; use engine.step(batch)"

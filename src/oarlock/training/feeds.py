@@ -14,6 +14,7 @@ from oarlock.data.batch import Batch
 from oarlock.data.indexed import IndexedFeed, outline
 from oarlock.data.loading import Loading
 from oarlock.data.order import Batching
+from oarlock.data.poisson import PoissonFeed
 from oarlock.data.stream import StreamFeed
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
@@ -99,6 +100,17 @@ class Feeds:
         return feed.samples if feed else None
 
     @property
+    def sampling_rate(self) -> float:
+        """Under DP-SGD."""
+        if not isinstance(feed := self.of("train"), PoissonFeed):
+            raise BadInput('dataset("train") returned None; return the training data')
+        return feed.rate
+
+    @property
+    def expected_batch_size(self) -> float:
+        return self.sampling_rate * (self.train_samples or 0)
+
+    @property
     def train_streams(self) -> int:
         feed = self.of("train")
         return self._mesh.data.size if isinstance(feed, StreamFeed) and feed.per_rank else 1
@@ -147,6 +159,13 @@ class Feeds:
         training, shuffle, say = loading.split == "train", self._settings.shuffle, self._mesh.world.say_once
         with seeds.seeded(loading.seed):
             sampler = self._task.sampler(dataset) if training else None
+        if training and self._settings.sample_noise:
+            if sampler is not None or isinstance(dataset, IterableDataset):
+                raise BadInput(
+                    "DP-SGD draws each batch by itself; give it a data set with a length, and no sampler()"
+                )
+            self._compare_across_ranks(dataset, loading.split)
+            return PoissonFeed(dataset, loading)
         if not isinstance(dataset, IterableDataset):
             if sampler is not None and not shuffle:
                 raise BadInput("the task's sampler() decides the order; leave out --no-shuffle")

@@ -49,6 +49,8 @@ class Window:
         }
         if "bytes_sent" in self._sums:
             line.setdefault("bytes_sent", round(self._sums["bytes_sent"] / self._sums["steps_that_sent"]))
+        if last.epsilon is not None:
+            line["epsilon"] = last.epsilon
         self._sums.clear()
         return line
 

@@ -27,11 +27,13 @@ from oarlock.parallel import build, synchronised
 from oarlock.parallel.laid_out import LaidOut
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.placement import Example, Options, Placement
+from oarlock.privacy_ledger import Mechanism
 from oarlock.settings import Settings, Values
 from oarlock.task import Mean, Splits, Task
-from oarlock.training import agreement, layout_options, optimizers, recipe
+from oarlock.training import agreement, layout_options, optimizers, privacy, private_gradients, recipe
 from oarlock.training.feeds import Feeds
 from oarlock.training.passes import Passes, autocast_calls
+from oarlock.training.private_gradients import PrivateGradients
 from oarlock.training.progress import Progress
 from oarlock.training.timing import Timing
 from oarlock.training.updater import Updater
@@ -94,10 +96,15 @@ class Job:
         """Of the draws in training passes, such as dropout's."""
         self.loop_state: dict[str, Any] = {}
         self.saving = Background()
+        self.private_gradients: PrivateGradients | None = None
+        self.account: privacy.Account | None = None
+        """Both are there under DP-SGD."""
         self.mesh = Mesh(world, Layout.parse(settings.layout))
         self.tally = Tally(world.everyone, world.device)
         weights_follow |= bool(resumed or scores_only or (settings.init_from and not settings.init_partial))
         options = layout_options.of(settings, self.given, self.mesh, weights_follow)
+        if not scores_only:
+            privacy.check_settings(settings, self.given, self.mesh.layout)
         if "bucket_mb" in self.given and self.mesh.layout.zero >= 2:
             world.say_once(
                 "zero=2 and zero=3 reduce block by block; --bucket-mb applies only to what they replicate"
@@ -149,7 +156,12 @@ class Job:
             model, self.task.save_assets if self.world.rank == 0 else lambda _: None
         )
         # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
-        return model if model.training else model.train()
+        model = model if model.training else model.train()
+        if settings.sample_noise and not self._scores_only:
+            private_gradients.check_model(model)
+            if own.precision == "fp16":
+                raise BadInput("--amp is fp16 on this GPU, which DP-SGD cannot go with; leave it out")
+        return model
 
     def _lay_out(self, model: nn.Module, options: Options) -> None:
         precision, everyone, collectives = self.resolved.precision, self.world.everyone, []
@@ -193,6 +205,10 @@ class Job:
         self.laid_out.adopt(optimizer, built_in=type(self.task).optimizer is Task.optimizer)
         self.updater = Updater(optimizer, self.laid_out.optimized)
         self.start_schedule()
+        if noise := self.settings.sample_noise:
+            self.private_gradients = PrivateGradients(self.laid_out.model, self.settings.sample_clip, noise)
+            self._cleanup.callback(self.private_gradients.remove)
+            self.account = privacy.Account(self.settings, Mechanism(noise, self.feeds.sampling_rate))
         lean = self.laid_out.sharding and self.laid_out.plain.parameter_count >= _LARGE_MODEL
         if self.world.device.type == "cpu" and not lean:
             host.keep_freed_memory()
@@ -215,6 +231,8 @@ class Job:
         return self.settings.steps or (per_epoch and per_epoch * (self.settings.epochs or 1))
 
     def finished(self, epochs_by_default: int = 1) -> bool:
+        if self.account and not self.account.affords():
+            return True
         if self.settings.steps:
             return self.progress.steps >= self.settings.steps
         return self.progress.epochs_done >= (self.settings.epochs or epochs_by_default)

@@ -123,6 +123,7 @@ class Loop:
             line = self._window.close(report) | self._pace.lap()
             if self._job.resolved.precision == "fp16":
                 line["loss_scale"] = self._job.progress.loss_scale
+            persistence.record_privacy(self._job)
             if self._history and self._display:
                 self._history.write(line)
                 self._display.training_line(line)
@@ -150,6 +151,7 @@ class Loop:
     def _score(self) -> None:
         if (report := self._engine.evaluate()) is None:
             return
+        persistence.record_privacy(self._job)
         self._validation = report
         if record := self._best.improved_by(report):
             persistence.export_weights(self._job, self._run / "best.safetensors", record)
@@ -168,6 +170,11 @@ class Loop:
             else ""
         )
         lines = [f"{ending} after {progress.steps:,} steps{skipped}, in {duration(seconds)}."]
+        if account := self._job.account:
+            spent = "" if account.affords() else ", which is all that --privacy-budget allows"
+            lines.append(
+                f"Privacy:    epsilon {account.epsilon:.3g} at delta {self._settings.privacy_delta:g}{spent}"
+            )
         if result.validation:
             lines.append(f"Validation: {figures(result.validation.as_dict())}")
         lines.append(f"Model:      {result.model_path}")

@@ -13,7 +13,7 @@ from oarlock.checkpoint import save as saving
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
 from oarlock.errors import BadInput, listing
-from oarlock.training import compression_state, recipe, roll_call
+from oarlock.training import compression_state, privacy, recipe, roll_call
 from oarlock.training.job import Job
 from oarlock.training.progress import Progress
 
@@ -67,10 +67,24 @@ def recipe_of(job: Job, names: frozenset[str]) -> dict[str, Any]:
     }
 
 
+def keep_account_in(job: Job, run: Path) -> None:
+    """A run's record has the steps that were lost in a crash too."""
+    if job.account:
+        job.account.take_in(job.world.on_first_rank(lambda: privacy.recorded_in(run)))
+        job.account.keep_in(run)
+
+
+def record_privacy(job: Job) -> None:
+    """Before anything that the steps have made is written."""
+    if job.account:
+        job.world.on_first_rank(job.account.record)
+
+
 def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
     """`then` runs once the checkpoint is whole."""
     roll_call.take(job.world.everyone, "save()")
     job.saving.wait()
+    record_privacy(job)
     training = recipe_of(job, recipe.SAVED) | {
         "progress": dataclasses.asdict(job.progress),
         "optimizer": type(job.updater.optimizer).__name__,
@@ -79,6 +93,7 @@ def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
         "train_streams": job.feeds.train_streams,
         "loop": job.loop_state,
         "compress": job.settings.compress,
+        "privacy": job.account.ledger.entries if job.account else None,
     }
     owed = compression_state.parts_of(job)
     snapshot = saving.Snapshot(job.laid_out.state(), *job.updater.state(), training, job.assets, owed)
@@ -122,6 +137,11 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
             f"{checkpoint.path} was trained with {training['optimizer']}, and cannot go on with {kind}; "
             "start a new run from its weights with --init-from"
         )
+    if bool(job.account) != (training.get("privacy") is not None):
+        raise BadInput(
+            f"{checkpoint.path} was trained {'without' if job.account else 'by'} DP-SGD, so epsilon would not cover "
+            "the whole run; keep that, or start a new run from its weights with --init-from"
+        )
     fill_model(job, weights.Weights.of(checkpoint))
     if job.feeds.train_samples != training["train_samples"] and streams == streams_before:
         job.world.say(
@@ -131,6 +151,12 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
     job.resolved, job.progress, job.loop_state = resolved, Progress(**training["progress"]), training["loop"]
     job.feeds.rebatch(resolved.batch_size, resolved.micro_batch_size)
     job.start_schedule()
+    if account := job.account:
+        account.go_on(job.feeds.sampling_rate, training["privacy"])
+        if checkpoint.path.parent.name == "checkpoints":
+            account.take_in(
+                job.world.on_first_rank(lambda: privacy.recorded_in(checkpoint.path.parent.parent))
+            )
     before = recipe.saved_layers(training)[0]
     overruled = {name for name, value in job.values.items() if before.get(name) != value}
     job.updater.load(checkpoint, training["optimizer_groups"], overruled)
@@ -155,4 +181,5 @@ def fill_model(job: Job, stored: weights.Weights, in_part: bool = False, advice:
 
 def export_weights(job: Job, path: Path, metadata: Mapping[str, str] | None = None) -> None:
     roll_call.take(job.world.everyone, "export()")
+    record_privacy(job)
     export.export_live(job.laid_out.state(), job.world.everyone, path, metadata or {}, job.assets)

@@ -13,7 +13,10 @@ from oarlock.settings import Precision, Settings, Values, flag
 from oarlock.task import Task
 
 _PORTABLE = definitions.names(
-    definitions.BatchSettings, definitions.TrainingSettings, definitions.LoopSettings
+    definitions.BatchSettings,
+    definitions.TrainingSettings,
+    definitions.PrivacySettings,
+    definitions.LoopSettings,
 ) - {"overwrite", "profile"}
 SAVED = _PORTABLE | definitions.names(definitions.TaskSettings)
 """What a resume takes from its checkpoint, unless it is given again."""

@@ -29,12 +29,15 @@ class Report:
     """What the loss and each metric were divided by, for averaging over several steps."""
     bytes_sent: int | None = field(default=None, compare=False)
     """Of gradients, from a rank to the other copies of the model, on average. None if there is one copy."""
+    epsilon: float | None = None
+    """Under DP-SGD, the privacy spent so far."""
 
     def as_dict(self) -> dict[str, Any]:
         """As a line of metrics.jsonl, without what depends on the hardware."""
         line = {"split": self.split, "step": self.step, "epoch": self.epoch, "loss": self.loss}
         line |= {"samples": self.samples, **self.metrics, "lr": self.lr, "grad_norm": self.grad_norm}
         line |= {"skipped": self.skipped, "bad_samples": self.bad_samples or None}
+        line |= {} if self.epsilon is None else {"epsilon": self.epsilon}
         return {key: value for key, value in line.items() if value is not None}
 
 

@@ -19,7 +19,16 @@ from oarlock.training.history import Best
 
 FORMAT = 1
 CONFIG = "config.json"
-_CONTENTS = (CONFIG, "metrics.jsonl", "logs", "checkpoints", "best.safetensors", "model.safetensors", "model")
+_CONTENTS = (
+    CONFIG,
+    "privacy.json",
+    "metrics.jsonl",
+    "logs",
+    "checkpoints",
+    "best.safetensors",
+    "model.safetensors",
+    "model",
+)
 _RUNS = Path("runs")
 _LOCK_PATIENCE = 3
 

@@ -22,7 +22,7 @@ class Step:
     """One update in the making. `batch` is None if the user loads the data."""
 
     def __init__(self, job: Job, batch: Batch | None) -> None:
-        self._job, self.first_batch = job, batch
+        self._job, self.first_batch, self._seed = job, batch, job.draw_seed
         self._batch: Batch | None = None
         job.saving.check()
         job.laid_out.begin_gradients()
@@ -31,7 +31,7 @@ class Step:
         # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
         estimate = job.progress.expected_count(batch.samples if batch else job.mesh.data.size)
         units = job.progress.loss_scale if self._scales_loss else 1
-        self._scale = units / estimate
+        self._scale = units / (estimate or 1)
         if compressor := job.laid_out.compressor:
             compressor.begin_step(job.progress.updates, units)
         self._measures = Measures(job.mesh.reports)
@@ -67,7 +67,7 @@ class Step:
         job = self._job
         if self.passes:
             job.laid_out.buffers.restore()
-        job.laid_out.seeds.begin_pass(job.draw_seed, job.progress.steps, micro.index)
+        job.laid_out.seeds.begin_pass(self._seed, job.progress.steps, micro.index)
         with job.timing.phase("forward"):
             loss, _ = job.passes.forward(self._measures, micro)
         with job.timing.phase("backward"):
@@ -96,9 +96,7 @@ class Step:
         job, progress = self._job, self._job.progress
         sums = self._share()
         count, samples = sums.get("count/loss", 0.0), sums.get("samples", 0.0)
-        if not samples and "bad_samples" not in sums:
-            raise BadInput("update() came with no gradients; call engine.backward(loss), not loss.backward()")
-        correction = 1 / (self._scale * count) if count > 0 else 0.0
+        correction = self._correction(sums)
         norm, lr = math.sqrt(sums.get("squared_norm", 0.0)) * correction, job.updater.lr
         if skipped := self._reason_to_skip(sums, count, norm):
             job.laid_out.buffers.restore()
@@ -120,6 +118,13 @@ class Step:
         return Report(
             "train", progress.steps, epoch, loss, int(samples), metrics, lr, norm, skipped, bad, counts, sent
         )
+
+    def _correction(self, sums: Mapping[str, float]) -> float:
+        """What turns the sums of the gradients into the loss's gradient."""
+        if "samples" not in sums and "bad_samples" not in sums:
+            raise BadInput("update() came with no gradients; call engine.backward(loss), not loss.backward()")
+        count = sums.get("count/loss", 0.0)
+        return 1 / (self._scale * count) if count > 0 else 0.0
 
     def _share(self) -> dict[str, float]:
         """Finish the gradients' reduction, and sum all else that the decision needs in one collective."""

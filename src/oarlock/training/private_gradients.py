@@ -1,0 +1,141 @@
+"""DP-SGD's gradient: each sample's, from Opacus, clipped; their sum; and noise on that sum."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import secret_random
+from oarlock.errors import BadInput
+from oarlock.torch_private import BatchNorm
+
+_NOISE_AT_A_TIME = 1 << 20
+
+
+def check_model(model: nn.Module) -> None:
+    from opacus.validators import ModuleValidator
+
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm):
+            if module.training or not module.track_running_stats:
+                raise BadInput(
+                    f"{name} is a BatchNorm, which mixes the samples of a batch, so DP-SGD cannot bound what one "
+                    "of them does; use GroupNorm (opacus.validators.ModuleValidator.fix does), or freeze it with eval()"
+                )
+        elif type(module) in ModuleValidator.VALIDATORS and any(
+            each.requires_grad for each in module.parameters()
+        ):
+            for fault in ModuleValidator.VALIDATORS[type(module)](module):
+                raise BadInput(f"DP-SGD cannot train {name}: {fault}")
+
+
+class PrivateGradients:
+    def __init__(self, model: nn.Module, clip: float, noise: float) -> None:
+        from opacus import GradSampleModule
+
+        self._model, self._clip, self._noise = model, clip, noise
+        for module in model.modules():
+            # Opacus's hooks forbid a change in place to a layer's output.
+            if getattr(module, "inplace", False) is True:
+                setattr(module, "inplace", False)  # noqa: B010
+        self._hooks = GradSampleModule(model, loss_reduction="sum", strict=False)
+        self._hooks.disable_hooks()
+        self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self._checked: set[str] = set()
+
+    def _trainable(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parameters.items() if each.requires_grad}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around one micro-batch's forward pass and `add_clipped`."""
+        self._hooks.enable_hooks()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Full backward hook is firing")
+                yield
+        except RuntimeError as error:
+            if "BackwardHookFunction" not in str(error):
+                raise
+            raise BadInput(
+                "the model changes a layer's output in place, which DP-SGD's hooks forbid; write x = x + y, not x += y"
+            ) from None
+        finally:
+            self._hooks.disable_hooks()
+            self._forget()
+
+    def _forget(self) -> None:
+        for parameter in self._parameters.values():
+            vars(parameter).update(grad_sample=None, _forward_counter=0)
+            vars(parameter).pop("_current_grad_sample", None)
+        for module in self._model.modules():
+            if hasattr(module, "ft_compute_sample_grad") or type(module) in self._hooks.GRAD_SAMPLERS:
+                vars(module).pop("activations", None)
+                vars(module).pop("max_batch_len", None)
+
+    def add_clipped(self, total: Tensor, samples: int) -> None:
+        """`total` is the sum of the samples' losses."""
+        parameters = self._trainable()
+        plain = dict(
+            zip(
+                parameters,
+                torch.autograd.grad(total, list(parameters.values()), allow_unused=True),
+                strict=True,
+            )
+        )
+        rows = {
+            name: self._rows(name, parameters[name].grad_sample, gradient, samples)
+            for name, gradient in plain.items()
+            if gradient is not None
+        }
+        if not rows:
+            return
+        norms = torch.stack(
+            [torch.linalg.vector_norm(each.reshape(samples, -1), dim=1) for each in rows.values()]
+        ).norm(dim=0)
+        factors = (self._clip / (norms + 1e-6)).clamp_(max=1)
+        # Such a sample adds nothing. To skip the step would tell that it was in the batch.
+        if not norms.isfinite().all():
+            factors = factors.nan_to_num_(0)
+            rows = {name: each.nan_to_num(0, 0, 0) for name, each in rows.items()}
+        self._accumulate(
+            {name: torch.tensordot(factors.to(each.dtype), each, 1) for name, each in rows.items()}
+        )
+
+    def _rows(self, name: str, found: Any, plain: Tensor, samples: int) -> Tensor:
+        if not isinstance(found, Tensor) or found.shape != (samples, *plain.shape):
+            raise BadInput(
+                f"DP-SGD finds no gradient of {name} for each sample; its layer must be in training mode, and get one "
+                "row for each sample along dimension 0 (expand shared inputs, such as positions); or freeze it"
+            )
+        rows = found.to(plain.dtype)
+        if name not in self._checked:
+            self._checked.add(name)
+            if (rows.sum(0) - plain.to_dense()).norm() > 0.05 * rows.reshape(samples, -1).norm(
+                dim=1
+            ).sum() + 1e-5:
+                raise BadInput(
+                    f"{name} is also used outside its own layer, where DP-SGD cannot see each sample's gradient; "
+                    "call its layer, or freeze it"
+                )
+        return rows
+
+    def add_noise(self, ranks: int) -> None:
+        """Each rank adds its part of the variance, to every parameter: which were used depends on the data."""
+        deviation = self._noise * self._clip / math.sqrt(ranks)
+        for name, parameter in self._trainable().items():
+            noise = parameter.new_empty(parameter.numel())
+            for piece in noise.split(_NOISE_AT_A_TIME):
+                piece.copy_(secret_random.normal(len(piece), piece.device).mul_(deviation))
+            self._accumulate({name: noise.view(parameter.shape)})
+
+    def _accumulate(self, gradients: Mapping[str, Tensor]) -> None:
+        """Through autograd, whose hooks put them on their way to the other ranks."""
+        torch.autograd.backward([self._parameters[name] for name in gradients], list(gradients.values()))
+
+    def remove(self) -> None:
+        self._hooks.remove_hooks()

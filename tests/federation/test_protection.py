@@ -1,0 +1,206 @@
+"""Noise, robust rules and packed changes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from federations import EXACT, Site
+from harness import difference, final_weights, lines
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from opacus.accountants import RDPAccountant
+from safetensors.torch import load_file, save_file
+
+from oarlock import cli, fed
+from oarlock.federation import flat_files, packing
+from oarlock.federation.aggregation import MODEL, STATE, Aggregation, ControlShares, Guards, Update
+from oarlock.federation.algorithms import Algorithm, Averaging
+from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.messages import Outline, Packing
+
+
+def accounted(noise, rate, steps):
+    accountant = RDPAccountant()
+    accountant.history = [(noise, rate, steps)]
+    return accountant.get_epsilon(1e-5)
+
+
+def saved(path, **tensors):
+    Path(path).parent.mkdir(exist_ok=True)
+    save_file(tensors, path)
+    return FlatFile(Path(path))
+
+
+def aggregated(changes, **guards):
+    """From a model of zeros. The parameter spans two blocks."""
+    model = saved(f"before/{MODEL}", w=torch.zeros_like(changes[0]), mean=torch.zeros(1))
+    saved(f"before/{STATE}"), Path("after").mkdir(exist_ok=True)
+    updates = [
+        Update(f"s{n}", 1, 0, saved(f"{n}.st", w=each, mean=each[:1].float()))
+        for n, each in enumerate(changes)
+    ]
+    outline = Outline(forms=model.forms, roles={"w": "parameter", "mean": "buffer"})
+    Aggregation(
+        Path("before"), Path("after"), updates, outline, Algorithm(Averaging(1.0)), Guards(**guards)
+    ).run(ControlShares(0, {}))
+    return load_file(f"after/{MODEL}")
+
+
+@pytest.mark.parametrize("silos", [7, 8])
+def test_robust_rules_and_clipping_follow_their_definitions(silos):
+    rows = np.random.default_rng(silos).normal(size=(silos, flat_files.BLOCK + 9))
+    rows[:2] = 50 - rows[:2]
+    changes = list(torch.from_numpy(rows))
+    distances = np.sort(((rows[:, None] - rows) ** 2).sum(-1))
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    for guards, expected in [
+        ({"robust": "median"}, np.median(rows, 0)),
+        ({"robust": "trimmed-mean"}, np.sort(rows, 0)[2:-2].mean(0)),
+        ({"robust": "krum"}, rows[distances[:, 1 : silos - 3].sum(1).argmin()]),
+        ({"clip": 500}, (rows * np.minimum(1, 500 / norms)).mean(0)),
+    ]:
+        found = aggregated(changes, faulty=2, **guards)
+        np.testing.assert_allclose(found["w"], expected, atol=1e-12)
+        assert "clip" in guards or found["mean"].item() == pytest.approx(expected[0])
+
+
+@settings(max_examples=12)
+@given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
+def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, length):
+    model = before = saved("0/m", w=torch.zeros(length), steps=torch.zeros(1, dtype=torch.int64))
+    packer = packing.Packer(Packing(kind=kind, share=0.1), model.forms, ["steps"], upward=True)
+    changes = torch.randn(3, length, generator=torch.Generator().manual_seed(length))
+    for number, change in enumerate(changes, 1):
+        after = saved(f"{number}/after", w=before.whole("w") + change, steps=torch.tensor([number]))
+        packed = packer.pack(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
+        packing.Unpacked(packer, before, packed).write_to(Path(f"{number}/m"))
+        before = FlatFile(Path(f"{number}/m"))
+    owed = load_file(f"3/{packing.RESIDUAL}")["w"]
+    torch.testing.assert_close(before.whole("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
+    assert before.whole("steps").item() == 3
+    assert packed.forms["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
+
+
+def test_packed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
+    def run(folder, *lengths):
+        real = federation("a,b", folder=folder)
+        for rounds in lengths:
+            real.serve(
+                "Drawn", rounds=rounds, compress_updates="int8", compress_models="topk", topk_share=0.25
+            )
+            real.join("a", "Drawn"), real.join("b", "Drawn", set={"site": 1})
+            weights = real.finish()
+        assert difference(weights, final_weights(f"{folder}-b")) == 0
+        return weights, real.rounds()[-1]
+
+    (unbroken, line), (restarted, _) = run("f", 3), run("g", 1, 3)
+    assert difference(unbroken, restarted) == 0
+    plain = 2 * 4 * 140_000
+    assert line["bytes_up"] < plain / 3.8 and line["bytes_down"] < plain / 2.6
+    owed = [
+        load_file(next(Path().glob(f"{each}/{packing.RESIDUAL}")))["w"]
+        for each in ("f/rounds/3", "f-a/*/rounds/3", "f-b/*/rounds/3")
+    ]
+    due = sum(1.5 * np.random.default_rng(site).normal(0, 0.5, 140_000) for site in (0, 1))
+    np.testing.assert_allclose(unbroken["w"] + owed[0] + (owed[1] + owed[2]) / 2, due, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("more", "deviation"),
+    [({}, 1 / 4), ({"secure_aggregation": True}, 1 / 4), ({"noise_at": "silos"}, 3**0.5 / 3)],
+)
+def test_noise_on_clipped_updates_has_its_size_is_accounted_and_ends_the_run_at_the_budget(
+    federation, more, deviation
+):
+    real, budget = federation("a,b,c,d"), accounted(2, 1, 2) + 1e-6
+    real.serve("Drawn", rounds=5, update_clip=0.01, update_noise=2, privacy_budget=budget, quorum=3, **more)
+    for silo in "abcd":
+        real.join(silo, "Drawn", set={"gain": "nan" if silo == "d" else 1}, share_metrics=silo != "b")
+    found, (first, second) = real.finish(), real.rounds()
+    noise = found["w"].numpy()
+    assert (
+        noise.std() == pytest.approx(2 * 0.01 * deviation * 2**0.5, rel=0.02) and found["count"].item() == 0
+    )
+    assert [first["update_epsilon"], second["update_epsilon"]] == pytest.approx(
+        [accounted(2, 1, n) for n in (1, 2)]
+    )
+    assert "Finished after 2 rounds" in real.log() and "loss" not in second["silos"]["b"]
+    record = json.loads(Path("f-a" if "noise_at" in more else "f", "privacy.json").read_text())
+    assert [2, 1, 2] in next(iter(record["ledgers"].values()))
+
+
+class Flagged(Site):
+    def model(self):
+        model = super().model()
+        model.register_buffer("seen", torch.tensor([False]))
+        return model
+
+    def forward(self, model, batch):
+        model.seen.fill_(True)
+        return model(batch[0])
+
+
+@pytest.mark.parametrize("place", ["coordinator", "silos"])
+def test_under_noise_only_what_is_clipped_changes(place):
+    task, options = Flagged(noisy=True), {"silos": 2, "rounds": 1, "nproc": 1, "noise_at": place} | EXACT
+    found = final_weights(fed.simulate(task, update_clip=0.1, update_noise=1e-3, **options).output_dir)
+    torch.manual_seed(0)
+    first = task.model().double().state_dict()
+    assert {name: each.dtype for name, each in found.items()} == {
+        name: each.dtype for name, each in first.items()
+    }
+    assert not found["seen"] and found["1.norm.num_batches_tracked"] == 0
+    assert (found["1.norm.running_mean"] != 0).all()
+    assert (
+        0.03
+        < torch.cat([(found[name].double() - first[name].double()).flatten() for name in first]).norm()
+        < 0.101
+    )
+
+
+def test_dp_sgd_in_silos_is_accounted_by_each_at_its_own_rate_up_to_its_own_budget(federation):
+    real = federation("a,b")
+    real.serve("Site", rounds=9, local_steps=3, sample_noise=2, batch_size=4)
+    own = {"least_sample_noise": 2, "own_privacy_budget": accounted(2, 4 / 8, 6) + 1e-6}
+    real.join("a", "Site", **own), real.join("b", "Site", set={"samples": 40}, nproc=2)
+    real.finish()
+    last = real.rounds()[-1]
+    assert [last["silos"][silo]["sample_epsilon"] for silo in "ab"] == pytest.approx(
+        [accounted(2, 4 / 8, 6), accounted(2, 4 / 40, 6)]
+    )
+    assert last["round"] == 2 and "at a, another round would take sample_epsilon" in real.log()
+    assert len(lines(real.folder, "val")) == 4
+
+
+def test_a_silo_sends_nothing_below_its_floor(federation):
+    real = federation("a,b,c,d")
+    real.serve("Site", update_clip=1, update_noise=5, sample_noise=1)
+    floors = {
+        "a": ({"require_secure_aggregation": True}, "does not use --secure-aggregation"),
+        "b": ({"least_sample_noise": 1.5}, "has --sample-noise 1, below"),
+        "c": ({"least_update_noise": 1}, "has --update-noise 0 with --noise-at silos"),
+    }
+    for silo, process in [(silo, real.join(silo, "Site", **floor)) for silo, (floor, _) in floors.items()]:
+        assert real.exit_code(process) == 2 and floors[silo][1] in real.log(silo)
+    assert not real.audit("joined")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--secure-aggregation --robust median", "needs each silo's update"),
+        ("--secure-aggregation --compress-updates topk", "its own scales or positions"),
+        ("--secure-aggregation --quorum 2", "needs 3 updates in each round"),
+        ("--robust krum", "needs 5 updates in each round"),
+        ("--robust median --update-clip 1 --update-noise 1", "--noise-at silos works"),
+        ("--robust median --weighting size", "all silos weigh the same"),
+        ("--update-noise 1", "needs --update-clip"),
+        ("--sample-noise 1", "is a BatchNorm"),
+        ("--privacy-budget 1", "needs --sample-noise or --update-noise"),
+    ],
+)
+def test_what_cannot_work_together_is_refused_before_the_first_round(words, message, capfd):
+    assert cli.run(["fed", "simulate", "--nproc=1", "--output-dir=run", *words.split()]) == 2
+    assert message in capfd.readouterr().err and not Path("run/rounds").exists()
