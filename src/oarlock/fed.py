@@ -4,6 +4,7 @@ from oarlock.federation.algorithms import Aggregator, Change
 from oarlock.federation.array_silo import ArraySilo, Round
 from oarlock.federation.joining import join
 from oarlock.federation.membership import init, invite, renew, revoke
+from oarlock.federation.mpi.job import mpi
 from oarlock.federation.serving import serve
 from oarlock.federation.simulation import simulate
 from oarlock.federation.status import status
@@ -16,6 +17,7 @@ __all__ = [
     "init",
     "invite",
     "join",
+    "mpi",
     "renew",
     "revoke",
     "serve",

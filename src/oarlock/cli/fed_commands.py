@@ -12,6 +12,7 @@ from cyclopts import App, Parameter
 from oarlock import federation_settings as own
 from oarlock import settings
 from oarlock.cli.flags import SECTIONS, Command, given, with_settings
+from oarlock.federation.mpi.flags import FOR_MPI
 
 fed = App(name="fed", help="Train one model across silos that cannot share data.", sort_key=5)
 
@@ -23,7 +24,17 @@ def _with(allowed: Set[str]) -> Callable[[Command], Command]:
 
 @fed.command(sort_key=1)
 def init(
-    folder: Path, /, *, silos: str, host: str = "localhost", port: int = 8443, invite_hours: float = 168
+    folder: Path,
+    /,
+    *,
+    silos: str,
+    host: str | None = None,
+    port: int | None = None,
+    invite_hours: float = 168,
+    broker: str | None = None,
+    bucket: str | None = None,
+    region: str | None = None,
+    ca_file: Path | None = None,
 ) -> None:
     """Make a federation: its certificate authority, and an invite for each silo.
 
@@ -35,17 +46,33 @@ def init(
         Their names, separated by commas.
     host
         The coordinator's name or IP address, as the silos dial it. After commas, others for its certificate.
+        Default: localhost.
     port
-        The port that the silos dial.
+        The port that the silos dial. Default: 8443.
     invite_hours
         How long an unused invite lasts.
+    broker
+        Where nobody can open a port: mqtts://HOST:PORT of an MQTT broker that all parties dial, in place of --host.
+    bucket
+        With --broker: https://HOST:PORT/BUCKET/PREFIX of an S3 bucket, for the models. The prefix is optional.
+    region
+        The bucket's. Default: us-east-1.
+    ca_file
+        The certificate of the authority behind the broker's or the bucket's, if that is a private one.
     """
     from oarlock.federation import membership
 
-    invites = membership.init(folder, silos, host, port, invite_hours)
+    invites = membership.init(
+        folder, silos, host, port, invite_hours, broker=broker, bucket=bucket, region=region, ca_file=ca_file
+    )
     print("Give each silo its invite, privately. It works once:", *invites, sep="\n  ")
     print(f"Then, here:       oarlock fed serve {shlex.quote(str(folder))} TASK")
     print("And at each silo: oarlock fed join INVITE TASK")
+    if broker:
+        print(
+            "Each party sets its own OARLOCK_MQTT_USER, OARLOCK_MQTT_PASSWORD, "
+            "OARLOCK_S3_ACCESS_KEY and OARLOCK_S3_SECRET_KEY"
+        )
 
 
 @fed.command(sort_key=2)
@@ -107,6 +134,25 @@ def simulate(task: str = "digits", /, **flags: Any) -> None:
 
 
 @fed.command(sort_key=5)
+@_with(FOR_MPI)
+def mpi(task: str, /, **flags: Any) -> None:
+    """Run a federation under mpirun: rank 0 coordinates, and each other rank is a silo.
+
+    Give each silo its data with --partition, or with {silo} or {rank} in --data-dir and --set. With the same
+    --output-dir, it goes on.
+
+    Parameters
+    ----------
+    task
+        As for train, or an ArraySilo.
+    """
+    values = given(flags, own.FederationSettings)
+    from oarlock.federation.mpi import job
+
+    job.mpi(task, **values)
+
+
+@fed.command(sort_key=6)
 def status(
     folder: Path,
     /,
@@ -139,7 +185,7 @@ def status(
             threading.Event().wait()
 
 
-@fed.command(sort_key=6)
+@fed.command(sort_key=7)
 def invite(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
     """Invite one more silo, at any time. It takes part from the round after it joins."""
     from oarlock.federation import membership
@@ -147,7 +193,7 @@ def invite(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
     print(f"Wrote {membership.invite(folder, silo, invite_hours)}")
 
 
-@fed.command(sort_key=7)
+@fed.command(sort_key=8)
 def renew(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
     """Write a new invite for a silo whose invite or certificate has expired, whose key is lost, or that was revoked."""
     from oarlock.federation import membership
@@ -155,7 +201,7 @@ def renew(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
     print(f"Wrote {membership.renew(folder, silo, invite_hours)}")
 
 
-@fed.command(sort_key=8)
+@fed.command(sort_key=9)
 def revoke(folder: Path, silo: str, /) -> None:
     """Shut a silo out, at once."""
     from oarlock.federation import membership

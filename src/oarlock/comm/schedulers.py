@@ -3,12 +3,14 @@
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from oarlock.errors import BadInput
 
 _PORTS = range(20000, 30000)
+_ALONE = "OARLOCK_STANDS_ALONE"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,20 @@ def first_of(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
+@contextmanager
+def standing_alone() -> Iterator[None]:
+    """This process and its children are a job of their own, whatever started them."""
+    os.environ[_ALONE] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_ALONE, None)
+
+
 def slot(variables: Mapping[str, str] = os.environ) -> Slot | None:
     """None unless this process is one of several that were started together."""
+    if _ALONE in variables:
+        return None
     read: dict[str, str] = {}
 
     def first(*names: str) -> str:

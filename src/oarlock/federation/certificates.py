@@ -76,11 +76,15 @@ def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
 
 
 def holder_of(der: bytes) -> tuple[str, ec.EllipticCurvePublicKey]:
-    """The name and key in a certificate that TLS has verified."""
+    """The name and key in a certificate that has been verified."""
     certificate = x509.load_der_x509_certificate(der)
     key = certificate.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
     return str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value), key
+
+
+def as_der(certificate: str) -> bytes:
+    return x509.load_pem_x509_certificate(certificate.encode()).public_bytes(serialization.Encoding.DER)
 
 
 def time_left(certificate: str) -> timedelta:

@@ -5,30 +5,20 @@ import contextlib
 import http.client
 import json
 import re
-import secrets
 import ssl
 import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput
-from oarlock.federation import certificates, parcels
-from oarlock.federation.https_wire import (
-    CHUNK_SECONDS,
-    MESSAGE_BYTES,
-    MESSAGE_SECONDS,
-    PREFIX,
-    SESSION,
-    STATUS,
-)
-from oarlock.federation.membership import Invite, hash_of
-from oarlock.federation.messages import Parcel, Refused, Unreachable
-from oarlock.federation.signatures import Credentials
+from oarlock.federation import parcels
+from oarlock.federation.https_wire import PREFIX, SESSION, STATUS
+from oarlock.federation.messages import Refused, Unreachable
+from oarlock.federation.roster import Invite
+from oarlock.federation.wire import CHUNK_SECONDS, MESSAGE_BYTES, MESSAGE_SECONDS, patience_for
+from oarlock.federation.wire_link import WireLink, Write
 
 _CONNECT_SECONDS = 15.0
 
@@ -45,94 +35,21 @@ def _proxy_for(host: str) -> urllib.parse.SplitResult | None:
     )
 
 
-class HttpsLink:
+class HttpsLink(WireLink):
     """Each thread has a connection of its own."""
 
     def __init__(self, invite: Invite, folder: Path) -> None:
-        self._invite, self._proxy = invite, _proxy_for(invite.host)
-        self.address = f"{invite.host}:{invite.port}"
-        # A new invite gets a new key.
-        identity = folder / "identity" / hash_of(invite.token)[:16]
-        self._certificate, self._key = identity / "certificate.pem", identity / "key.pem"
-        self._tls = certificates.tls(invite.authority, None)
-        self._own: str | None = None
-        self._session = secrets.token_hex(16)
-        self._local = threading.local()
-        self._incoming: parcels.Incoming | None = None
-        self.chunks_moved = 0
-
-    def authenticate(self) -> None:
-        """Enrol the first time. Later, get a new certificate once half of the old one's life has passed."""
-        if self._own is None and self._certificate.exists():
-            self._use(self._certificate.read_text(errors="replace"))
-        if self._own is None:
-            with writing(self._key):
-                self._key.parent.mkdir(parents=True, exist_ok=True)
-            key = certificates.read_key(self._key) if self._key.exists() else certificates.new_key(self._key)
-            asked = {
-                "silo": self._invite.silo,
-                "token": self._invite.token,
-                "request": certificates.request_for(key),
-            }
-            self._keep(self.ask("enrol", asked))
-        elif (left := certificates.time_left(self._own)) < timedelta(0):
-            raise Refused("denied", f"this silo's certificate has expired; {self._how_to_renew}")
-        elif left < certificates.LIFE / 2:
-            self._keep(self.ask("prolong", {}))
-
-    def credentials(self) -> Credentials:
-        assert self._own
-        return Credentials(certificates.read_key(self._key), self._own, self._invite.authority)
-
-    @property
-    def _how_to_renew(self) -> str:
-        return f"ask for a new invite, from oarlock fed renew DIR {self._invite.silo}"
-
-    def _keep(self, answer: dict[str, Any]) -> None:
-        with writing(self._certificate):
-            replace_file(self._certificate, [str(answer.get("certificate")).encode()])
-        self._use(str(answer.get("certificate")))
-
-    def _use(self, certificate: str) -> None:
-        try:
-            self._tls = certificates.tls(self._invite.authority, (self._certificate, self._key))
-        except OSError:
-            raise BadInput(
-                f"the key or certificate in {self._key.parent} is damaged; {self._how_to_renew}"
-            ) from None
-        self._own = certificate
-        self.hang_up()
+        super().__init__(invite, folder, f"{invite.host}:{invite.port}")
+        self._proxy, self._local = _proxy_for(invite.host), threading.local()
 
     def ask(self, request: str, content: Any) -> dict[str, Any]:
-        # An offer's answer waits until the whole update has been checked.
-        patience = CHUNK_SECONDS if request == "offer" else MESSAGE_SECONDS
-        return self._exchange("POST", request, json.dumps(content).encode(), patience)
+        return self._exchange("POST", request, json.dumps(content).encode(), patience_for(request))
 
-    def fetch(self, parcel: Parcel, path: Path) -> None:
-        if (incoming := self._incoming) is None or (incoming.path, incoming.parcel) != (path, parcel):
-            with writing(path):
-                self._incoming = incoming = parcels.Incoming(path, parcel)
-        digest = parcel.digest
-        for chunk in range(incoming.next_chunk, len(parcel.chunks)):
-            writer = incoming.begin(chunk)
+    def _get(self, route: str, write: Write) -> None:
+        self._exchange("GET", route, None, MESSAGE_SECONDS, write)
 
-            def write(piece: bytes, writer: parcels.ChunkWriter = writer) -> None:
-                with writing(path):
-                    writer.write(piece)
-
-            self._exchange("GET", f"models/{digest}/{chunk}", None, MESSAGE_SECONDS, write)
-            writer.finish()
-            self.chunks_moved += 1
-        self._incoming = None
-
-    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None:
-        digest = parcel.digest
-        with path.open("rb") as file:
-            for chunk in range(first_chunk, len(parcel.chunks)):
-                offset, length = parcel.span(chunk)
-                file.seek(offset)
-                self._exchange("PUT", f"updates/{digest}/{chunk}", file.read(length), CHUNK_SECONDS)
-                self.chunks_moved += 1
+    def _put(self, route: str, chunk: bytes) -> None:
+        self._exchange("PUT", route, chunk, CHUNK_SECONDS)
 
     def _exchange(
         self,
@@ -140,7 +57,7 @@ class HttpsLink:
         route: str,
         body: bytes | None,
         patience: float,
-        write: Callable[[bytes], None] | None = None,
+        write: Write | None = None,
     ) -> dict[str, Any]:
         try:
             connection = self._connection()
@@ -178,16 +95,19 @@ class HttpsLink:
 
     def _connection(self) -> http.client.HTTPSConnection:
         connection: http.client.HTTPSConnection | None = getattr(self._local, "connection", None)
-        if connection and connection.sock:
+        tls = self._identity.tls
+        if connection and connection.sock and self._local.tls is tls:
             return connection
+        # A new certificate needs a new handshake.
+        self.hang_up()
         proxy, target = self._proxy, (self._invite.host, self._invite.port)
         dialled = (proxy.hostname or "", proxy.port or 80) if proxy else target
-        connection = http.client.HTTPSConnection(*dialled, timeout=_CONNECT_SECONDS, context=self._tls)
+        connection = http.client.HTTPSConnection(*dialled, timeout=_CONNECT_SECONDS, context=tls)
         if proxy:
             secret = urllib.parse.unquote(f"{proxy.username}:{proxy.password or ''}").encode()
             headers = {"Proxy-Authorization": f"Basic {base64.b64encode(secret).decode()}"}
             connection.set_tunnel(*target, headers=headers if proxy.username else {})
-        self._local.connection = connection
+        self._local.connection, self._local.tls = connection, tls
         connection.connect()
         return connection
 

@@ -8,33 +8,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel
 
 from oarlock.errors import OarlockError
 from oarlock.federation import parcels
-from oarlock.federation.desk import Desk
-from oarlock.federation.https_wire import (
+from oarlock.federation.https_wire import IDLE_SECONDS, PREFIX, SESSION, STATUS
+from oarlock.federation.messages import PROTOCOL, Refused
+from oarlock.federation.reception import Reception
+from oarlock.federation.wire import (
     CHUNK_SECONDS,
     ENROL_BYTES,
-    IDLE_SECONDS,
     MESSAGE_BYTES,
     MESSAGE_SECONDS,
     POLL_SECONDS,
-    PREFIX,
-    SESSION,
-    STATUS,
+    PROMPT,
+    decoded,
 )
-from oarlock.federation.membership import Roster
-from oarlock.federation.messages import PROTOCOL, Refused, parsed
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _CHUNK = PREFIX + r"{kind}/{digest:[0-9a-f]{64}}/{chunk:\d{1,9}}"
-
-
-class _Enrolment(BaseModel):
-    silo: str
-    token: str
-    request: str
 
 
 def _reply(content: Any, status: int = 200) -> web.Response:
@@ -45,11 +36,7 @@ async def _message(request: web.Request, most: int) -> Any:
     if request.content_length is None or request.content_length > most:
         raise Refused("invalid", f"a message must state its length, and have {most:,} bytes at most")
     async with asyncio.timeout(MESSAGE_SECONDS):
-        body = await request.content.readexactly(request.content_length)
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        raise Refused("invalid", "the message is not JSON") from None
+        return decoded(await request.content.readexactly(request.content_length))
 
 
 def _certificate(request: web.Request) -> Any:
@@ -60,11 +47,10 @@ def _certificate(request: web.Request) -> Any:
 
 
 class Routes:
-    def __init__(self, desk: Desk, roster: Roster, say: Callable[[str], None]) -> None:
-        self._desk, self._roster, self._say = desk, roster, say
+    def __init__(self, reception: Reception) -> None:
+        self._reception, self._desk, self._roster = reception, reception.desk, reception.roster
         self._news = asyncio.Event()
         self._deadlines: dict[Any, float] = {}
-        self._troubles: set[str] = set()
         self.app = web.Application(middlewares=[self._guarded], handler_args={"auto_decompress": False})
         self.app.add_routes(
             [
@@ -109,20 +95,13 @@ class Routes:
         self._deadlines[request.protocol] = time.monotonic() + CHUNK_SECONDS
         try:
             return await handler(request)
-        except Refused as refusal:
-            reason, message = refusal.reason, str(refusal)
         except (TimeoutError, ConnectionError, asyncio.IncompleteReadError):
-            reason, message = "again", "the request did not arrive whole in time"
-        except FileNotFoundError:
-            reason, message = "stale", "that round has closed"
+            refusal = {"reason": "again", "error": "the request did not arrive whole in time"}
         except (OSError, OarlockError) as error:
-            reason, message = "again", "the coordinator cannot use its folder at the moment"
-            if (trouble := str(error)) not in self._troubles:
-                self._troubles.add(trouble)
-                self._say(f"{trouble}; the silos will try again")
+            refusal = self._reception.refusal_for(error)
         finally:
             self._deadlines[request.protocol] = time.monotonic() + IDLE_SECONDS
-        return _reply({"reason": reason, "error": message}, STATUS[reason])
+        return _reply(refusal, STATUS[refusal["reason"]])
 
     def _sender(self, request: web.Request) -> tuple[str, str]:
         return self._roster.identify(_certificate(request)), request.headers.get(SESSION, "")
@@ -134,22 +113,15 @@ class Routes:
         )
 
     async def _enrol(self, request: web.Request) -> web.Response:
-        asked = parsed(_Enrolment, await _message(request, ENROL_BYTES))
-        return _reply(
-            {
-                "certificate": await asyncio.to_thread(
-                    self._roster.enrol, asked.silo, asked.token, asked.request
-                )
-            }
-        )
+        return _reply(await asyncio.to_thread(self._reception.enrol, await _message(request, ENROL_BYTES)))
 
     async def _prolong(self, request: web.Request) -> web.Response:
-        return _reply({"certificate": self._roster.prolong(_certificate(request))})
+        return _reply(self._reception.prolong(_certificate(request)))
 
     async def _ask(self, request: web.Request) -> web.Response:
         sender, name = self._sender(request), request.match_info["request"]
         content = await _message(request, MESSAGE_BYTES)
-        if name not in ("order", "heartbeat"):
+        if name not in PROMPT:
             return _reply(await asyncio.to_thread(self._desk.answer, *sender, name, content))
         news = self._news
         if (answer := self._desk.answer(*sender, name, content)).get("do") == "wait":

@@ -16,19 +16,21 @@ from oarlock import federation_settings
 from oarlock import settings as definitions
 from oarlock.comm.world import World
 from oarlock.errors import BadInput, Interrupted, OarlockError
-from oarlock.federation import machine, membership, naming, stored
+from oarlock.federation import extras, machine, membership, naming, stored
 from oarlock.federation.array_silo import ArrayLearner, ArraySilo
 from oarlock.federation.final_model import MODEL
 from oarlock.federation.https_link import HttpsLink
-from oarlock.federation.membership import Invite, StrPath
 from oarlock.federation.messages import Refused, Unreachable
+from oarlock.federation.roster import Invite, StrPath
 from oarlock.federation.silo import Silo
 from oarlock.federation.task_learner import TaskLearner
+from oarlock.federation.wire_link import WireLink
 from oarlock.federation_settings import FederationSettings, FloorSettings
 from oarlock.launch import jobs, remote
 from oarlock.launch.task_loading import TaskSource
 from oarlock.settings import Settings, Values
 from oarlock.training import agreement, interruption, job, rank_log, roll_call, run_folder
+from oarlock.training.feeds import Narrowing
 
 HEARTBEAT_SECONDS = 4.0
 _TICK_SECONDS = 0.25
@@ -44,16 +46,33 @@ def join(invite: StrPath, task: naming.Named, /, **settings: Any) -> Path:
     """Be a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
     source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
-    own = definitions.only(given, federation_settings.FLOOR)
+    insisted = remote.flags_for(definitions.only(given, federation_settings.FLOOR), FederationSettings)
+    given, floor = own_settings(source, given)
+    given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
+    if found.mqtt:
+        extras.require("mqtt")
+    words = ["fed", "join", invite, source.named, *insisted]
+    jobs.on_ranks(partial(take_part, found, source, given, floor), source, given, words)
+    return Path(given["output_dir"], MODEL)
+
+
+def own_settings(source: TaskSource, given: Values) -> tuple[Values, FloorSettings]:
+    """Those of the silo's job, and what it insists on."""
+    floor = FloorSettings(**definitions.only(given, federation_settings.FLOOR))
     given = definitions.only(given, federation_settings.FOR_JOIN - federation_settings.FLOOR)
     if issubclass(source.task_class(), ArraySilo):
         for name in sorted(given.keys() - _FOR_ARRAYS):
             raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo trains by itself")
         given = given | {"device": "cpu"}
-    given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
-    words = ["fed", "join", invite, source.named, *remote.flags_for(own, FederationSettings)]
-    jobs.on_ranks(partial(_take_part, found, source, given, FloorSettings(**own)), source, given, words)
-    return Path(given["output_dir"], MODEL)
+    return given, floor
+
+
+def link_for(invite: Invite, folder: Path) -> WireLink:
+    if not invite.mqtt:
+        return HttpsLink(invite, folder)
+    from oarlock.federation.mqtt.link import MqttLink
+
+    return MqttLink(invite, folder)
 
 
 def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
@@ -72,7 +91,19 @@ def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
     stored.write(path, mine)
 
 
-def _take_part(invite: Invite, source: TaskSource, given: Values, floor: FloorSettings) -> None:
+def _print(line: str) -> None:
+    print(line, flush=True)
+
+
+def take_part(
+    invite: Invite,
+    source: TaskSource,
+    given: Values,
+    floor: FloorSettings,
+    link_for: Callable[[Invite, Path], WireLink] = link_for,
+    narrow: Narrowing | None = None,
+    say: Callable[[str], None] = _print,
+) -> None:
     world, folder, request = job.join(given), given["output_dir"], interruption.Request()
 
     def stop_if_asked() -> None:
@@ -92,13 +123,15 @@ def _take_part(invite: Invite, source: TaskSource, given: Values, floor: FloorSe
             learner = ArrayLearner(made, invite.silo)
         else:
             learner = TaskLearner(made, given, world, stop_if_asked)
-            learner.become(invite.silo)
+            learner.become(invite.silo, narrow)
         cleanup.callback(learner.close)
         # Nothing can be saved of the middle of an ArraySilo's train().
         cleanup.enter_context(interruption.handled(stop if isinstance(made, ArraySilo) else request))
         speaker: list[_Speaker] = []
         world.on_first_rank(
-            lambda: speaker.append(cleanup.enter_context(_Speaker(invite, given, floor, world)))
+            lambda: speaker.append(
+                cleanup.enter_context(_Speaker(link_for(invite, folder), given, floor, world, say))
+            )
         )
         while (call := world.on_first_rank(lambda: speaker[0].next_call())) != "done":
             stop_if_asked()
@@ -106,15 +139,17 @@ def _take_part(invite: Invite, source: TaskSource, given: Values, floor: FloorSe
                 result = getattr(learner, call[0])(**call[1])
                 world.on_first_rank(lambda: speaker[0].answer(result))  # noqa: B023 (called at once)
     if world.rank == 0:
-        print(f"Finished. Model: {folder / MODEL}", flush=True)
+        say(f"Finished. Model: {folder / MODEL}")
 
 
 class _Speaker:
     """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
 
-    def __init__(self, invite: Invite, given: Values, floor: FloorSettings, world: World) -> None:
+    def __init__(
+        self, link: WireLink, given: Values, floor: FloorSettings, world: World, say: Callable[[str], None]
+    ) -> None:
         self._folder, self._on_gpu = given["output_dir"], world.device.type == "cuda"
-        self._link = HttpsLink(invite, self._folder)
+        self._link = link
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Future[Any] = Future()
         self._ended = threading.Event()
@@ -123,7 +158,7 @@ class _Speaker:
             self._learn,
             self._folder,
             Settings(**given).timeout,
-            partial(print, flush=True),
+            say,
             self._ended,
             floor,
         )
@@ -186,4 +221,4 @@ class _Speaker:
             )
             with contextlib.suppress(Unreachable, Refused, BadInput):
                 self._link.ask("leave", {"reason": reason})
-            self._link.hang_up()
+        self._link.close()

@@ -1,144 +1,18 @@
-"""Who belongs to a federation: its folder's roster, and the invites."""
+"""Make a federation, and invite, renew and revoke its silos."""
 
-import fcntl
-import hashlib
-import hmac
 import ipaddress
-import os
 import re
 import secrets
-import ssl
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import BaseModel, Field
-
-from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput, suggest
-from oarlock.federation import certificates, stored
+from oarlock.federation import certificates, endpoints, stored
 from oarlock.federation.audit import Audit
-from oarlock.federation.messages import Refused
+from oarlock.federation.roster import HOST, NAME, ROSTER, Federation, Invite, Member, Roster, StrPath, hash_of
 
-ROSTER = "federation.json"
 PORT, INVITE_HOURS = 8443, 168.0
-_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
-_HOST = r"[A-Za-z0-9_:][A-Za-z0-9_.:-]{0,252}"
-Name = Annotated[str, Field(pattern=f"^{_NAME}$")]
-Host = Annotated[str, Field(pattern=f"^{_HOST}$")]
-Port = Annotated[int, Field(gt=0, lt=65536)]
-StrPath = str | os.PathLike[str]
-
-
-class Invite(BaseModel):
-    federation: Name
-    silo: Name
-    host: Host
-    port: Port
-    authority: str
-    token: str
-    expires: float
-
-
-class Member(BaseModel):
-    expected: bool
-    """Rounds wait for it. A silo that is invited later is expected once it has joined."""
-    token_hash: str | None = None
-    expires: float = 0
-    token_used: bool = False
-    key: str | None = None
-    revoked: bool = False
-
-
-class Federation(BaseModel):
-    id: Name
-    hosts: Annotated[list[Host], Field(min_length=1)]
-    port: Port
-    authority: str
-    silos: dict[Name, Member]
-
-
-def hash_of(token: str) -> str:
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
-
-
-class Roster:
-    """Commands may change it while the coordinator runs, so it is read again whenever the file changes."""
-
-    def __init__(self, folder: StrPath) -> None:
-        self.folder = Path(folder).expanduser()
-        self._path = self.folder / ROSTER
-        if not self._path.is_file():
-            raise BadInput(f"{self.folder} holds no federation; make one with oarlock fed init")
-        self._known: tuple[object, Federation] | None = None
-
-    def current(self) -> Federation:
-        found = self._path.stat()
-        stamp = (found.st_ino, found.st_mtime_ns, found.st_size)
-        if self._known is None or self._known[0] != stamp:
-            self._known = stamp, stored.read(self._path, Federation, "a federation's roster")
-        return self._known[1]
-
-    @contextmanager
-    def changing(self) -> Iterator[Federation]:
-        with writing(self._path), (self.folder / ".roster-lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield (federation := stored.read(self._path, Federation, "a federation's roster"))
-            stored.write(self._path, federation)
-
-    def expected(self) -> list[str]:
-        return sorted(
-            name for name, each in self.current().silos.items() if each.expected and not each.revoked
-        )
-
-    def expect(self, silo: str) -> None:
-        if not self.current().silos[silo].expected:
-            with self.changing() as federation:
-                federation.silos[silo].expected = True
-
-    def _authority(self) -> certificates.Authority:
-        return certificates.Authority(certificates.read_key(self.folder / "authority.key"), self.current().id)
-
-    def coordinator_tls(self) -> ssl.SSLContext:
-        """With a new certificate at each start, for the hosts that the roster names now."""
-        federation, own = self.current(), (self.folder / "coordinator.pem", self.folder / "coordinator.key")
-        certificate = self._authority().for_coordinator(
-            federation.hosts, certificates.new_key(own[1]).public_key()
-        )
-        replace_file(own[0], [certificate.encode()])
-        return certificates.tls(federation.authority, own, serving=True)
-
-    def enrol(self, silo: str, token: str, request: str) -> str:
-        """A certificate for a silo's own key. The same key may ask again, since an answer can get lost."""
-        again = f"ask for a new one, from oarlock fed renew DIR {silo}"
-        with self.changing() as federation:
-            member, key = federation.silos.get(silo), certificates.requested_key(request)
-            if not (member and key and hmac.compare_digest(member.token_hash or "", hash_of(token))):
-                raise Refused("denied", f"the invite of {silo} is unknown, revoked or replaced; {again}")
-            if member.token_used and member.key != certificates.fingerprint(key):
-                raise Refused(
-                    "denied",
-                    f"the invite of {silo} has been used; join with the --output-dir that holds its key, or {again}",
-                )
-            if time.time() > member.expires:
-                raise Refused("denied", f"the invite of {silo} has expired; {again}")
-            member.token_used, member.key = True, certificates.fingerprint(key)
-        Audit(self.folder).write("enrolled", silo=silo, key=member.key)
-        return self._authority().for_silo(silo, key)
-
-    def identify(self, certificate: bytes | None) -> str:
-        if certificate:
-            silo, key = certificates.holder_of(certificate)
-            member = self.current().silos.get(silo)
-            if member and member.key == certificates.fingerprint(key):
-                return silo
-        raise Refused("denied", "this certificate is unknown, revoked or replaced; ask for a new invite")
-
-    def prolong(self, certificate: bytes) -> str:
-        """A new certificate for the same key."""
-        return self._authority().for_silo(self.identify(certificate), certificates.holder_of(certificate)[1])
 
 
 def _words(given: str | Sequence[str]) -> list[str]:
@@ -146,7 +20,7 @@ def _words(given: str | Sequence[str]) -> list[str]:
 
 
 def _check_name(name: str, taken: Sequence[str]) -> None:
-    if not re.fullmatch(_NAME, name):
+    if not re.fullmatch(NAME, name):
         raise BadInput(f"{name!r} cannot name a silo; use up to 63 ASCII letters, digits, dots, - and _")
     # Names become file names, and some file systems ignore case.
     if name.lower() in map(str.lower, taken):
@@ -157,14 +31,18 @@ def _checked_host(host: str) -> str:
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
-        if re.fullmatch(_HOST, host) and ":" not in host:
+        if re.fullmatch(HOST, host) and ":" not in host:
             return host.lower()
     else:
-        if not address.is_unspecified and re.fullmatch(_HOST, str(address)):
+        if not address.is_unspecified and re.fullmatch(HOST, str(address)):
             return str(address)
     raise BadInput(
         f"--host is the name or IP address that silos dial, without a scheme or port, not {host!r}"
     )
+
+
+def invite_path(folder: Path, silo: str) -> Path:
+    return folder / "invites" / f"{silo}.json"
 
 
 def _write_invite(folder: Path, federation: Federation, silo: str, hours: float) -> Path:
@@ -181,8 +59,9 @@ def _write_invite(folder: Path, federation: Federation, silo: str, hours: float)
         authority=federation.authority,
         token=token,
         expires=member.expires,
+        mqtt=federation.mqtt,
     )
-    stored.write(path := folder / "invites" / f"{silo}.json", content, private=True)
+    stored.write(path := invite_path(folder, silo), content, private=True)
     Audit(folder).write("invited", silo=silo)
     return path
 
@@ -191,11 +70,21 @@ def init(
     folder: StrPath,
     /,
     silos: str | Sequence[str],
-    host: str | Sequence[str] = "localhost",
-    port: int = PORT,
+    host: str | Sequence[str] | None = None,
+    port: int | None = None,
     invite_hours: float = INVITE_HOURS,
+    *,
+    broker: str | None = None,
+    bucket: str | None = None,
+    region: str | None = None,
+    ca_file: StrPath | None = None,
 ) -> list[Path]:
     """Make a federation, and return its invites. They name the first host; the certificate covers all."""
+    if mqtt := endpoints.chosen(broker, bucket, region, ca_file):
+        if host is not None or port is not None:
+            raise BadInput("with --broker nobody dials the coordinator; leave out --host and --port")
+        host, port = mqtt.broker_address()
+    host, port = "localhost" if host is None else host, PORT if port is None else port
     path, names, hosts = Path(folder).expanduser(), _words(silos), list(map(_checked_host, _words(host)))
     for place, name in enumerate(names or [""]):
         _check_name(name, names[:place])
@@ -220,6 +109,7 @@ def init(
         port=port,
         authority=authority.own_certificate(),
         silos={name: Member(expected=True) for name in names},
+        mqtt=mqtt,
     )
     invites = [_write_invite(path, federation, name, invite_hours) for name in names]
     stored.write(path / ROSTER, federation)
@@ -252,7 +142,7 @@ def revoke(folder: StrPath, silo: str, /) -> None:
     with (roster := Roster(folder)).changing() as federation:
         _member(federation, silo)
         federation.silos[silo] = Member(expected=False, revoked=True)
-    (roster.folder / "invites" / f"{silo}.json").unlink(missing_ok=True)
+    invite_path(roster.folder, silo).unlink(missing_ok=True)
     Audit(roster.folder).write("revoked", silo=silo)
 
 

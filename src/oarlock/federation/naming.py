@@ -27,6 +27,11 @@ def _refuse(name: str, command: str) -> BadInput:
         advice = "silos differ in their ranks, so give the coordinator --batch-size and --lr"
     elif name == "resume":
         advice = "the same command, with the same folder, goes on by itself"
+    elif command == "mpi":
+        several = name in federation_settings.FOR_JOIN
+        advice = (
+            "each rank is a silo of one process; use fed join for larger ones" if several else "leave it out"
+        )
     elif name in federation_settings.FOR_SERVE:
         advice = "the coordinator decides it"
     else:

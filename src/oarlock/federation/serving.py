@@ -1,15 +1,17 @@
-"""`oarlock fed serve`: a coordinator on HTTPS, with its status page."""
+"""`oarlock fed serve`: a coordinator on HTTPS or MQTT, with its status page."""
 
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from oarlock import federation_settings
 from oarlock.comm.network import is_loopback
 from oarlock.errors import BadInput
-from oarlock.federation import naming, page, run_settings, run_setup, web_thread
+from oarlock.federation import extras, naming, page, run_settings, run_setup, web_thread
 from oarlock.federation.https_server import Routes
-from oarlock.federation.membership import Federation, Roster, StrPath
+from oarlock.federation.reception import Reception
+from oarlock.federation.roster import Federation, Roster, StrPath
 from oarlock.launch import jobs
 from oarlock.training.reports import Result
 
@@ -23,30 +25,47 @@ def _addresses(federation: Federation, listen: str | None) -> list[tuple[str, in
     return [(each, port) for each in local]
 
 
+@contextmanager
+def attending(reception: Reception, listen: str | None = None) -> Iterator[str]:
+    """Answer the silos on the federation's wire. Gives the address at which they reach it."""
+    federation = reception.roster.current()
+    if federation.mqtt:
+        from oarlock.federation.mqtt.server import MqttServer
+
+        with MqttServer(reception):
+            yield federation.mqtt.broker
+        return
+    with ExitStack() as cleanup:
+        listeners: list[socket.socket] = [
+            cleanup.enter_context(web_thread.listen(*address, "stop what is using it, or give --listen"))
+            for address in _addresses(federation, listen)
+        ]
+        routes = Routes(reception)
+        with web_thread.serving(routes.app, listeners, reception.roster.coordinator_tls(), routes.attending):
+            yield f"{federation.hosts[0]}:{federation.port}"
+
+
 def serve(folder: StrPath, task: naming.Named, /, **settings: Any) -> Result:
     """Coordinate until the last round is over. Called again, it goes on where it was."""
     roster = Roster(folder)
     flags, own = run_settings.split_off_aggregator(settings)
     source, given = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")
     choice, federation = run_settings.choose(roster.folder, source, given, own), roster.current()
+    if federation.mqtt:
+        extras.require("mqtt")
+        if choice.settings.listen:
+            raise BadInput(
+                f"the federation in {roster.folder} meets at a broker, so nobody listens; leave out --listen"
+            )
     if not roster.expected():
         raise BadInput(f"all silos of {roster.folder} are revoked or have not joined; make a new federation")
     with ExitStack() as cleanup:
         run = cleanup.enter_context(run_setup.running(roster.folder, source, choice, roster.expected))
-        listeners: list[socket.socket] = [
-            cleanup.enter_context(web_thread.listen(*address, "stop what is using it, or give --listen"))
-            for address in _addresses(federation, choice.settings.listen)
-        ]
+        reception = Reception(run.coordinator.desk, roster, jobs.say)
+        address = cleanup.enter_context(attending(reception, choice.settings.listen))
         run.coordinator.page = cleanup.enter_context(page.served(roster.folder, choice.settings.page))
-        run.coordinator.desk.authority = federation.authority
-        run.coordinator.desk.on_join = roster.expect
-        run.coordinator.desk.key_of = lambda silo: roster.current().silos[silo].key
-        routes = Routes(run.coordinator.desk, roster, jobs.say)
-        cleanup.enter_context(
-            web_thread.serving(routes.app, listeners, roster.coordinator_tls(), routes.attending)
-        )
         print(
-            f"Coordinating {', '.join(roster.expected())} at {federation.hosts[0]}:{federation.port}\n"
+            f"Coordinating {', '.join(roster.expected())} at {address}\n"
             f"{run.introduction()}\n"
             f"Status page: {run.coordinator.page}",
             flush=True,

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from oarlock.errors import BadInput
 from oarlock.federation import stored
 from oarlock.federation.audit import read_lines
-from oarlock.federation.membership import ROSTER, Roster
 from oarlock.federation.records import METRICS
+from oarlock.federation.roster import ROSTER, Roster
 
 _FILE = "status.json"
 _STALE_SECONDS = 30

@@ -1,8 +1,9 @@
 """The JSON files of a federation. Each carries the format's version."""
 
 import json
+from abc import abstractmethod
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,8 +14,18 @@ FORMAT = 1
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class Grown(BaseModel):
+    """A file with later formats. It is written in the oldest that no version of Oarlock would misread."""
+
+    newest_format: ClassVar[int]
+
+    @abstractmethod
+    def format_needed(self) -> int: ...
+
+
 def write(path: Path, content: BaseModel, private: bool = False) -> None:
-    text = json.dumps({"format": FORMAT, **content.model_dump()}, indent=1)
+    version = content.format_needed() if isinstance(content, Grown) else FORMAT
+    text = json.dumps({"format": version, **content.model_dump()}, indent=1)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, [text.encode(), b"\n"], private)
@@ -28,10 +39,11 @@ def read(path: Path, kind: type[Model], what: str) -> Model:
     except (ValueError, RecursionError):
         raise BadInput(f"{path} should be {what}, and is not whole JSON") from None
     version = content.pop("format", None) if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT:
+    newest = kind.newest_format if issubclass(kind, Grown) else FORMAT
+    if isinstance(version, int) and version > newest:
         raise BadInput(f"{path} has format {version}, from a newer Oarlock than this; upgrade Oarlock")
     try:
-        if version == FORMAT:
+        if version in range(FORMAT, newest + 1):
             return kind.model_validate(content)
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))

@@ -1,0 +1,275 @@
+"""MQTT with S3: restarts, cut links, old objects, and a broker and a bucket that do not behave."""
+
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import brokers
+import pytest
+import torch
+import transport_contract as contract
+from federations import EXACT, Federation, Site, passes, plain_federation
+from harness import difference, wait_until
+from relay import Relay
+
+from oarlock import BadInput, fed
+from oarlock.federation import certificates, joining, membership, serving
+from oarlock.federation.messages import Refused, Unreachable
+from oarlock.federation.signatures import Credentials
+
+envelopes = pytest.importorskip("oarlock.federation.mqtt.envelopes")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def services(monkeypatch):
+    brokers.services().log_in(monkeypatch)
+    return brokers.services()
+
+
+class OnMqtt(Federation):
+    def __init__(self, silos, options):
+        self.folder, self.processes = Path("f"), []
+        fed.init("f", silos, **options)
+        self.id = membership.Roster("f").current().id
+
+    def reroute(self, silo, **changes):
+        self.change_invite(silo, mqtt=json.loads(self.invite(silo).read_text())["mqtt"] | changes)
+
+
+@pytest.fixture
+def on_mqtt(services):
+    with contextlib.ExitStack() as cleanup:
+        yield lambda silos: cleanup.enter_context(contextlib.closing(OnMqtt(silos, services.options())))
+
+
+@pytest.fixture
+def wired(on_mqtt):
+    """In this process: a federation, a known desk that answers for it, and a silo's link."""
+    made, reception = on_mqtt(f"{contract.SILO},other"), contract.reception_in("f")
+    link = joining.link_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
+    with serving.attending(reception), contextlib.closing(link):
+        yield made, reception.desk, link
+
+
+def heard_until(heard, topic, kind):
+    """All messages up to the first of that kind on such a topic."""
+    messages = [heard.get(timeout=20)]
+    while not (topic in messages[-1][0] and messages[-1][1][1:2] == kind):
+        messages.append(heard.get(timeout=20))
+    return messages
+
+
+@pytest.mark.slow
+def test_mqtt_gives_the_model_of_plain_pytorch(on_mqtt):
+    made = on_mqtt("a,b")
+    made.serve("Site", rounds=2, **EXACT)
+    made.join("a", "Site", set={"site": 1}), made.join("b", "Site", set={"site": 2}, nproc=2)
+    assert difference(made.finish(), plain_federation([Site(1), Site(2)], 2)) < 1e-12
+
+
+def test_restarts_of_the_broker_and_the_coordinator_lose_nothing_and_leave_no_object(on_mqtt, services):
+    made, size = on_mqtt("a,b"), {"size": 100_000}
+    Path("a.hold-1").touch(), Path("a.hold-2").touch()
+    coordinator = made.serve("Adder", rounds=3, set=size)
+    (
+        made.join("a", "Adder", set=size | {"watched": "a"}),
+        made.join("b", "Adder", set=size | {"step": 3, "watched": "b"}),
+    )
+    wait_until(lambda: passes("a") == 1 and Path("f/inbox/1/b.accepted").exists())
+    services.kill_broker()
+    try:
+        Path("a.hold-1").unlink()
+        made.wait_for("lost the broker")
+        wait_until(lambda: list(Path("f-a").glob("run-*/rounds/1/offer.json")))
+    finally:
+        services.start_broker()
+    wait_until(lambda: passes("a") == 2)
+    made.kill(coordinator)
+    for key in (f"trials/oarlock-{made.id}/a/left-by-a-crash", f"trials/oarlock-{made.id}-not-ours/kept"):
+        services.s3.put_object(Bucket="models", Key=key, Body=b"old")
+    Path("a.hold-2").unlink()
+    made.serve("Adder")
+    assert made.finish()["w"][0, 0] == 6 and (passes("a"), passes("b")) == (3, 3)
+    assert [list(line["silos"]) for line in made.rounds()] == [["a", "b"]] * 3
+    assert not services.objects(made.id) and services.objects(f"{made.id}-not-ours")
+    written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    assert not any(
+        brokers.LOGIN[name].encode() in written for name in ("OARLOCK_MQTT_PASSWORD", "OARLOCK_S3_SECRET_KEY")
+    )
+
+
+def test_links_that_are_cut_in_the_middle_of_an_upload_lose_nothing(on_mqtt, services, monkeypatch):
+    for module in ("messages", "parcels"):
+        monkeypatch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 1 << 18)
+    made, size = on_mqtt("a"), 500_000
+    # Every third chunk is cut short, whichever way it goes.
+    bucket, broker = (
+        Relay(services.bucket_port, cut_after=650_000),
+        Relay(services.broker_port, cut_after=40_000),
+    )
+    made.reroute(
+        "a",
+        broker=f"mqtts://127.0.0.1:{broker.port}",
+        bucket=f"https://127.0.0.1:{bucket.port}/models/trials",
+    )
+    (
+        made.serve("Adder", rounds=1, set={"size": size}),
+        made.join("a", "Adder", set={"size": size, "watched": "a"}),
+    )
+    with bucket, broker:
+        weights = made.finish()
+    assert torch.equal(weights["long"], torch.arange(float(size))) and weights["w"][0, 0] == 1
+    assert passes("a") == 1 and bucket.cuts >= 8 and broker.cuts and bucket.bytes < 2 * 3 * 4 * size
+    assert not services.objects(made.id)
+
+
+def test_objects_go_once_they_are_read_and_orphans_while_the_run_goes_on(request, services, monkeypatch):
+    monkeypatch.setattr("oarlock.federation.mqtt.server.SWEEP_SECONDS", 0.05)
+    made, _, link = request.getfixturevalue("wired")
+    link.authenticate()
+    services.s3.put_object(Bucket="models", Key=(orphan := f"trials/oarlock-{made.id}/a/orphan"), Body=b"old")
+    assert link.ask("echo", "x" * 200_000) and services.objects(made.id) == [orphan]
+    monkeypatch.setattr("oarlock.federation.mqtt.server.OBJECT_SECONDS", 0.1)
+    wait_until(lambda: not services.objects(made.id))
+
+
+@pytest.mark.parametrize("way", ["request", "answer"])
+def test_the_bucket_can_neither_read_nor_change_an_object(wired, way, monkeypatch):
+    _, desk, link = wired
+    link.authenticate()
+    put, stored, content = envelopes.Bucket.put, [], "confidential " * 10_000
+
+    def changed(bucket, name, body):
+        stored.append(body)
+        put(bucket, name, body[:99] + bytes([body[99] ^ name.endswith(way)]) + body[100:])
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(Refused, match="not the one that its sender signed") as caught,
+    ):
+        patch.setattr(envelopes.Bucket, "put", changed)
+        link.ask("echo", content)
+    assert caught.value.reason == "again" and desk.asked == ["echo"] * (way == "answer")
+    assert stored and not any(b"confidential" in body for body in stored)
+    assert link.ask("echo", content)["content"] == content
+
+
+def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, services):
+    made, desk, link = wired
+    with services.tapped(made.id) as (tap, heard), ThreadPoolExecutor(1) as pool:
+        link.authenticate(), link.ask("echo", "confidential")
+        recorded = heard_until(heard, "down", envelopes.ANSWER) + heard_until(heard, "down", envelopes.ANSWER)
+        token = membership.read_invite(made.invite(contract.SILO)).token.encode()
+        assert not any(token in packet or b"confidential" in packet for _, packet in recorded)
+
+        order = pool.submit(link.ask, "order", {})
+        waiting = envelopes.parts_of(heard_until(heard, "up", envelopes.REQUEST)[-1][1])[2]
+        for topic, packet in recorded:
+            tap.publish(topic, packet)
+            tap.publish(topic, packet[:2] + waiting + packet[34:])
+            tap.publish(topic, packet[:40])
+            tap.publish(topic.replace(contract.SILO, "other"), packet)
+        tap.publish(f"oarlock/{made.id}/end", envelopes.packet(envelopes.NOTICE))
+        heard_until(heard, "end", envelopes.NOTICE)
+        link.ask("announce", {})
+        assert order.result()["do"] == "anything"
+    assert sorted(desk.asked) == ["announce", "echo", "order", "order"] and len(made.audit("enrolled")) == 1
+
+
+def test_only_a_members_own_signature_reaches_the_desk(wired):
+    made, desk, link = wired
+    link.authenticate()
+    own, stranger = link.credentials(), certificates.new_key(Path("stranger.key"))
+    look_alike = certificates.Authority(stranger, made.id).for_silo(contract.SILO, stranger.public_key())
+    with contextlib.closing(
+        joining.link_for(membership.read_invite(made.invite("other")), Path("other"))
+    ) as other:
+        other.authenticate()
+    for forged in (
+        None,
+        Credentials(stranger, own.certificate, own.authority),
+        Credentials(stranger, look_alike, own.authority),
+        other.credentials(),
+    ):
+        link._identity.credentials = forged
+        with pytest.raises(Refused, match="certificate is unknown"):
+            link.ask("echo", {})
+    link._identity.credentials = own
+    fed.revoke("f", contract.SILO)
+    with pytest.raises(Refused, match="revoked"):
+        link.ask("echo", {})
+    assert not desk.asked
+
+
+def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt, services, monkeypatch):
+    monkeypatch.setattr("oarlock.federation.mqtt.link._HELLO_SECONDS", 1.0)
+    made, key = on_mqtt("a"), certificates.new_key(Path("member.key"))
+    authority = certificates.Authority(certificates.read_key(Path("f/authority.key")), made.id)
+    member = Credentials(key, authority.for_silo("coordinator", key.public_key()), "")
+    link = joining.link_for(membership.read_invite(made.invite("a")), Path("silo"))
+    with services.tapped(made.id) as (tap, heard), contextlib.closing(link):
+
+        def pose():
+            name = envelopes.parts_of(heard.get(timeout=20)[1])[2]
+            welcome = envelopes.signed(member, envelopes.welcome_context(made.id, name), "09" * 32)
+            tap.publish(f"oarlock/{made.id}/down/a", envelopes.packet(envelopes.WELCOME, name, welcome))
+
+        threading.Thread(target=pose).start()
+        with pytest.raises(Unreachable, match="lacked the valid signature"):
+            link.authenticate()
+        assert heard.get()[1][1:2] == envelopes.WELCOME and heard.empty()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "complaint"),
+    [
+        ("OARLOCK_MQTT_PASSWORD", "wrong", "refuses this login; check OARLOCK_MQTT_USER"),
+        ("OARLOCK_S3_SECRET_KEY", "wrong", "SignatureDoesNotMatch.*check OARLOCK_S3_ACCESS_KEY"),
+        ("OARLOCK_S3_SECRET_KEY", "", "set OARLOCK_S3_ACCESS_KEY and OARLOCK_S3_SECRET_KEY"),
+        ("ca_file", None, "is not trusted.*--ca-file"),
+        ("bucket", "absent", "there is no bucket absent"),
+    ],
+)
+def test_a_wrong_login_authority_or_bucket_fails_at_once_on_both_sides(
+    services, variable, value, complaint, monkeypatch
+):
+    options = services.options()
+    if variable == "bucket":
+        options["bucket"] = options["bucket"].replace("models", value)
+    elif variable == "ca_file":
+        options["ca_file"] = brokers.authority_in(Path())
+    else:
+        monkeypatch.setenv(variable, value)
+    (invite,) = fed.init("f", "a", **options)
+    with pytest.raises(BadInput, match=complaint), serving.attending(contract.reception_in("f")):
+        pytest.fail("it serves")
+    with (
+        pytest.raises(BadInput, match=complaint),
+        contextlib.closing(joining.link_for(membership.read_invite(invite), Path("silo"))) as link,
+    ):
+        link.authenticate()
+
+
+def test_the_settings_of_other_aws_programs_and_proxies_have_no_effect(request, services, monkeypatch):
+    Path("aws-config").write_text("not a file that boto3 could read")
+    with Relay(services.bucket_port) as elsewhere:
+        for name in (
+            "AWS_ENDPOINT_URL",
+            "AWS_ENDPOINT_URL_S3",
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+            "HTTPS_PROXY",
+        ):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{elsewhere.port}")
+        for name in (
+            "AWS_CONFIG_FILE",
+            "AWS_SHARED_CREDENTIALS_FILE",
+            "AWS_PROFILE",
+            "AWS_DEFAULTS_MODE",
+            "AWS_CA_BUNDLE",
+        ):
+            monkeypatch.setenv(name, "aws-config")
+        (link := request.getfixturevalue("wired")[2]).authenticate()
+        assert len(link.ask("echo", "x" * 200_000)["content"]) == 200_000 and not elsewhere.bytes

@@ -1,0 +1,117 @@
+"""One contract on every transport, whole runs on MPI, and choosing a transport."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import brokers
+import pytest
+import transport_contract as contract
+from federations import Site, free_port, plain_federation
+from harness import difference, final_weights, lines
+from transport_contract import mpirun
+
+from oarlock import BadInput, cli, fed
+from oarlock.federation import joining, membership, serving
+
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("mqtt", "mpi")]
+MPI = [sys.executable, "-m", "oarlock", "fed", "mpi"]
+
+
+def options_of(transport, monkeypatch):
+    if transport == "https":
+        return {"port": free_port()}
+    brokers.services().log_in(monkeypatch)
+    return brokers.services().options()
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "mpi":
+        code, output = mpirun("-n", 2, sys.executable, contract.__file__, folder=folder)
+        assert code == 0, output
+        return json.loads((folder / "outcomes.json").read_text())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        (invite,) = fed.init(folder / "f", contract.SILO, **options_of(request.param, patch))
+        link = joining.link_for(membership.read_invite(invite), folder)
+        with serving.attending(contract.reception_in(folder / "f")), contextlib.closing(link):
+            return contract.outcomes_on(link, folder)
+
+
+@pytest.mark.parametrize("promise", [check.__name__ for check in contract.CHECKS])
+@pytest.mark.parametrize("outcomes", ["https", *SLOW], indirect=True)
+def test_every_transport_keeps_the_contract(outcomes, promise):
+    assert not outcomes[promise], outcomes[promise]
+
+
+class Fragile(Site):
+    """Site 2 fails in the second round for as long as a file says so."""
+
+    def loss(self, output, batch):
+        if self.site == 2 and Path("out/rounds/1").exists() and Path("fail").exists():
+            raise BadInput("the disk is on fire")
+        return super().loss(output, batch)
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_rank_ends_all_and_running_again_gives_the_model_of_plain_pytorch():
+    words = [*MPI, f"{__file__}:Fragile", "--output-dir", "out", "--set", "site={rank}"]
+    training = ["--rounds", 3, "--precision", "fp64", "--batch-size", 4, "--no-shuffle", "--lr", 0.1]
+    Path("fail").touch()
+    code, output = mpirun("-n", 3, *words, *training)
+    assert code == 2 and "rank 2, silo-2: the disk is on fire" in output and "Traceback" not in output, output
+    Path("fail").unlink()
+    code, output = mpirun("-n", 1, *words, ":", "-n", 2, *words, "--threads", 1)
+    assert code == 0 and "Going on after round 1" in output, output
+    expected = plain_federation([Site(1), Site(2)], 3)
+    assert difference(final_weights("out"), expected) < 1e-12
+    assert difference(final_weights("out/silos/silo-2"), expected) < 1e-12
+    assert [line["round"] for line in lines("out", "train")] == [1, 2, 3]
+    assert len(list(Path("out/silos").glob("*/identity/*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--broker mqtt://127.0.0.1 --bucket https://127.0.0.1/models", "should be mqtts://"),
+        ("--broker mqtts://me:hush@127.0.0.1 --bucket https://127.0.0.1/models", "no user or password"),
+        ("--broker mqtts://127.0.0.1 --bucket http://127.0.0.1/models", "should be https://"),
+        ("--broker mqtts://127.0.0.1 --bucket https://127.0.0.1", "/BUCKET"),
+        ("--broker mqtts://127.0.0.1", "both --broker and --bucket"),
+        ("--broker mqtts://127.0.0.1 --bucket https://127.0.0.1/models --port 1", "leave out --host"),
+        ("--broker mqtts://127.0.0.1 --bucket https://127.0.0.1/models --ca-file none.pem", "cannot read"),
+    ],
+)
+def test_init_refuses_endpoints_that_are_unsafe_or_incomplete(flags, complaint, capsys):
+    assert cli.run(["fed", "init", "f", "--silos", "a", *flags.split()]) == 2
+    assert complaint in (error := capsys.readouterr().err) and "hush" not in error
+    assert not Path("f").exists()
+
+
+def test_only_files_that_an_older_version_would_misread_have_a_newer_format():
+    both = brokers.authority_in(Path()).read_text() + Path("ca.key").read_text()
+    Path("both.pem").write_text(both)
+    fed.init("plain", "a")
+    fed.init("f", "a", broker="mqtts://127.0.0.1", bucket="https://127.0.0.1/models", ca_file="both.pem")
+    for folder, number in (("plain", 1), ("f", 2)):
+        for path in (Path(folder, "federation.json"), fed.invite(folder, "b")):
+            assert json.loads(path.read_text())["format"] == number and "PRIVATE" not in path.read_text()
+    assert membership.read_invite("f/invites/b.json").mqtt.broker_address() == ("127.0.0.1", 8883)
+
+
+@pytest.mark.parametrize(
+    ("module", "words", "extra"),
+    [
+        ("paho", "serve f digits", "mqtt"),
+        ("boto3", "join f/invites/a.json digits", "mqtt"),
+        ("mpi4py", "mpi digits", "mpi"),
+    ],
+)
+def test_a_missing_package_names_its_extra(module, words, extra, monkeypatch, capsys):
+    fed.init("f", "a", broker="mqtts://127.0.0.1", bucket="https://127.0.0.1/models")
+    monkeypatch.setitem(sys.modules, module, None)
+    assert cli.run(["fed", *words.split()]) == 2
+    assert f"run pip install '.[{extra}]' in Oarlock's folder" in capsys.readouterr().err

@@ -1,0 +1,232 @@
+"""What every transport promises, as checks that a silo runs against a desk whose answers are known.
+
+Run as a program under mpirun, rank 1 writes the outcomes to outcomes.json.
+"""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from oarlock.federation import membership, parcels
+from oarlock.federation.messages import CHUNK_BYTES, Parcel, Refused
+from oarlock.federation.reception import Reception
+from oarlock.federation.signatures import signer_of
+
+SILO = "silo-1"
+CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
+
+
+class KnownDesk:
+    """None of its requests but "order" is one of the real desk's, so a transport cannot depend on those."""
+
+    def __init__(self, folder):
+        self.listeners, self.asked, self._folder = [], [], Path(folder)
+        self._has_work, self._released, self._stalled = False, threading.Event(), threading.Event()
+        self._file, self._sent = self._folder / "outgoing", []
+        self._file.write_bytes(CONTENT)
+        self._parcel = parcels.parcel_of(self._file)
+
+    def answer(self, silo, session, request, content):
+        self.asked.append(request)
+        return getattr(self, f"_{request}")(content) | {"silo": silo, "session": session}
+
+    def _echo(self, content):
+        return {"content": content}
+
+    def _refuse(self, reason):
+        raise Refused(reason, f"because of {reason}")
+
+    def _order(self, _content):
+        return {"do": "anything" if self._has_work else "wait"}
+
+    def _heartbeat(self, _content):
+        return {"stalled": self._stalled.is_set()}
+
+    def _announce(self, _content):
+        self._has_work = True
+        for listener in self.listeners:
+            listener()
+        return {}
+
+    def _stall(self, _content):
+        self._stalled.set()
+        return {"released": self._released.wait(20)}
+
+    def _release(self, _content):
+        self._released.set()
+        return {}
+
+    def _facts(self, _content):
+        known = {"parcel": self._parcel.model_dump(), "sent": self._sent, "asked": self.asked}
+        return known | {"authority": self.authority, "key": self.key_of(SILO)}
+
+    def _expect(self, parcel):
+        self._incoming = parcels.Incoming(self._folder / "incoming", Parcel(**parcel))
+        return {"next": self._incoming.next_chunk}
+
+    def chunk_to_send(self, silo, session, digest, chunk):
+        if digest != self._parcel.digest:
+            raise Refused("stale", "no such file")
+        self._sent.append(chunk)
+        return self._file, *self._parcel.span(chunk)
+
+    def chunk_to_receive(self, silo, session, digest, chunk):
+        assert digest == self._incoming.parcel.digest
+        return self._incoming.begin(chunk)
+
+
+def reception_in(folder):
+    return Reception(KnownDesk(folder), membership.Roster(folder), print)
+
+
+def any_request_passes_unchanged_and_the_desk_learns_who_asks(link, _folder):
+    contents = [None, {"π": [1.5, 2**62, "\n"]}, "x" * 90_000, "y" * 1_000_000]
+    answers = [link.ask("echo", content) for content in contents]
+    assert [answer["content"] for answer in answers] == contents
+    ((silo, session),) = {(answer["silo"], answer["session"]) for answer in answers}
+    assert silo == SILO and session
+
+
+def each_refusal_keeps_its_reason_and_its_words(link, _folder):
+    for reason in ("denied", "invalid", "rejoin", "stale", "update", "again"):
+        with pytest.raises(Refused, match=f"^because of {reason}$") as caught:
+            link.ask("refuse", reason)
+        assert caught.value.reason == reason
+
+
+def _asking(link, *request):
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(link.hang_up)
+        return link.ask(*request)
+
+
+def threads_get_their_own_answers(link, _folder):
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda n: _asking(link, "echo", n)["content"], range(24))) == list(range(24))
+
+
+def a_slow_request_holds_up_no_other(link, _folder):
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(_asking, link, "stall", {})
+        while not link.ask("heartbeat", {})["stalled"]:
+            assert not slow.done()
+        link.ask("release", {})
+        assert slow.result()["released"]
+
+
+def an_order_to_wait_is_held_until_there_is_news(link, _folder):
+    with ThreadPoolExecutor(1) as pool:
+        order = pool.submit(_asking, link, "order", {})
+        while "order" not in link.ask("facts", {})["asked"]:
+            assert not order.done()
+        link.ask("announce", {})
+        assert order.result(5)["do"] == "anything"
+
+
+def waiting_takes_no_processor(link, _folder):
+    link.ask("echo", {})
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.1
+
+
+def the_silo_signs_with_a_key_that_the_desk_knows(link, _folder):
+    own, facts = link.credentials(), link.ask("facts", {})
+    signer = signer_of("test", b"words", own.sign("test", b"words"), own.certificate, facts["authority"])
+    assert (signer.name, signer.fingerprint, own.authority) == (SILO, facts["key"], facts["authority"])
+    assert link.ask("prolong", {})["certificate"] not in ("", own.certificate)
+
+
+def a_download_goes_on_after_its_last_whole_chunk(link, folder):
+    (path := folder / "model").write_bytes(CONTENT[: CHUNK_BYTES + 100])
+    link.fetch(Parcel(**link.ask("facts", {})["parcel"]), path)
+    assert path.read_bytes() == CONTENT and link.ask("facts", {})["sent"] == [1, 2]
+    with pytest.raises(Refused, match="no such file"):
+        link.fetch(Parcel(bytes=1, chunks=["0" * 64]), folder / "unknown")
+
+
+def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(link, folder):
+    (path := folder / "update").write_bytes(CONTENT)
+    parcel = parcels.parcel_of(path)
+    link.ask("expect", parcel.model_dump())
+    path.write_bytes(CONTENT[:-1] + bytes([CONTENT[-1] ^ 1]))
+    with pytest.raises(Refused, match="chunk 2 does not match"):
+        link.send(parcel, path, 0)
+    path.write_bytes(CONTENT)
+    assert link.ask("expect", parcel.model_dump())["next"] == 2
+    link.send(parcel, path, 2)
+    assert link.ask("expect", parcel.model_dump())["next"] == 3
+
+
+CHECKS = [
+    any_request_passes_unchanged_and_the_desk_learns_who_asks,
+    each_refusal_keeps_its_reason_and_its_words,
+    threads_get_their_own_answers,
+    a_slow_request_holds_up_no_other,
+    an_order_to_wait_is_held_until_there_is_news,
+    waiting_takes_no_processor,
+    the_silo_signs_with_a_key_that_the_desk_knows,
+    a_download_goes_on_after_its_last_whole_chunk,
+    an_upload_refuses_a_wrong_chunk_and_goes_on_from_there,
+]
+
+
+def outcomes_on(link, folder):
+    """For each check, its failure or an empty text."""
+    link.authenticate()
+    outcomes = dict.fromkeys((check.__name__ for check in CHECKS), "")
+    for check in CHECKS:
+        try:
+            check(link, folder)
+        except (Exception, pytest.fail.Exception):
+            outcomes[check.__name__] = traceback.format_exc()
+    return outcomes
+
+
+def mpirun(*words, folder="."):
+    """Python with these words, on this machine's loopback and shared memory only. Gives the exit code and output."""
+    pytest.importorskip("mpi4py")
+    if not shutil.which("ompi_info"):
+        pytest.skip("needs Open MPI, which .ci/run installs")
+    options = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1"
+    options += " --mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0 --timeout 120"
+    done = subprocess.run(
+        ["mpirun", *options.split(), *map(str, words)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return done.returncode, done.stdout
+
+
+def _as_rank():
+    from oarlock.federation.mpi.link import Line, MpiLink
+    from oarlock.federation.mpi.ranks import Ranks
+    from oarlock.federation.mpi.server import MpiServer
+
+    ranks, home = Ranks(), Path("silo")
+    with ranks.together():
+        if ranks.rank == 0:
+            membership.init("f", SILO)
+            with MpiServer(ranks, reception_in("f"), {}):
+                return
+        with Line(ranks) as line:
+            outcomes = outcomes_on(MpiLink(line, line.invite_for(home), home), home)
+            Path("outcomes.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    _as_rank()
