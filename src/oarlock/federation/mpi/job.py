@@ -120,7 +120,8 @@ def _share_of_host(given: Values, ranks: Ranks) -> Values:
 
 def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
     def say(text: str) -> None:
-        print(f"{ranks.name}: {text}", flush=True)
+        # One write, or the ranks' lines run into each other.
+        print(f"{ranks.name}: {text}\n", end="", flush=True)
 
     with Line(ranks) as line:
         briefing = line.ask(BRIEFING)
