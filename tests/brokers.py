@@ -7,6 +7,7 @@ import getpass
 import json
 import os
 import queue
+import random
 import shutil
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from oarlock.federation.messages import Unreachable
 _PROGRAMS = os.pathsep.join(
     [str(Path(__file__).parents[1] / ".programs/bin"), os.environ["PATH"], "/usr/sbin"]
 )
+_TO_GRPC = 10_000
 LOGIN = {
     "OARLOCK_MQTT_USER": "party",
     "OARLOCK_MQTT_PASSWORD": "password-of-the-broker",
@@ -36,10 +38,16 @@ def _program(name):
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """Each with the one 10,000 above it, where seaweedfs looks for gRPC. All lie below those that the kernel picks."""
+    found = []
+    for port in random.SystemRandom().sample(range(12_000, 20_000), 200):
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + _TO_GRPC)),
+        ):
+            found.append(port)
+    return found[:count]
 
 
 def _listens(port):
@@ -64,14 +72,14 @@ class Services:
         self.ca = authority_in(self._folder)
         (self._folder / "unrelated").mkdir()
         self._unrelated = authority_in(self._folder / "unrelated")
-        self.broker_port, self.bucket_port, *self._other_ports = _free_ports(9)
+        self.broker_port, self.bucket_port, *self._other_ports = _free_ports(5)
         self._mosquitto = [mosquitto, "-c", "mosquitto.conf"]
         self._configure_broker()
         self.start_broker()
         self._start_bucket(weed)
 
     def _start(self, name, words):
-        # Neither may find a proxy or anybody's keys. A new seaweedfs stalls for 13 s if it makes several volumes.
+        # Neither may find a proxy or anybody's keys. A new seaweedfs pauses between volumes, so it makes one.
         variables = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self._folder / f"{name}.log").open("ab") as log:
             self._running[name] = subprocess.Popen(
@@ -100,8 +108,7 @@ class Services:
         keys = {"accessKey": LOGIN["OARLOCK_S3_ACCESS_KEY"], "secretKey": LOGIN["OARLOCK_S3_SECRET_KEY"]}
         party = {"name": "party", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
         (self._folder / "s3.json").write_text(json.dumps({"identities": [party]}))
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-        flags = dict(zip([*names, "s3.port.grpc"], self._other_ports, strict=True)) | {
+        flags = dict(zip(["master.port", "volume.port", "filer.port"], self._other_ports, strict=True)) | {
             "dir": self._folder,
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
@@ -169,8 +176,8 @@ class Services:
             process.wait()
         shutil.rmtree(self._folder)
         # seaweedfs has no flag for where these go.
-        for port in self._other_ports:
-            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+        for port in (self.bucket_port, *self._other_ports):
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port + _TO_GRPC}.sock"):
                 path.unlink()
 
 
@@ -179,3 +186,9 @@ def services():
     """Started on first use, and stopped when the tests end."""
     pytest.importorskip("paho"), pytest.importorskip("boto3")
     return Services()
+
+
+def warm_up():
+    """For its first 15 s, seaweedfs stalls all uploads but the first. A long test before its use hides that."""
+    with contextlib.suppress(pytest.skip.Exception):
+        services()

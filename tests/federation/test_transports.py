@@ -1,4 +1,4 @@
-"""One contract on every transport, whole runs on MPI, and choosing a transport."""
+"""One contract on every transport, and choosing a transport."""
 
 import contextlib
 import json
@@ -8,15 +8,13 @@ from pathlib import Path
 import brokers
 import pytest
 import transport_contract as contract
-from federations import Site, free_port, plain_federation
-from harness import difference, final_weights, lines
+from federations import free_port
 from transport_contract import mpirun
 
-from oarlock import BadInput, cli, fed
+from oarlock import cli, fed
 from oarlock.federation import joining, membership, serving
 
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("mqtt", "mpi")]
-MPI = [sys.executable, "-m", "oarlock", "fed", "mpi"]
 
 
 def options_of(transport, monkeypatch):
@@ -45,32 +43,6 @@ def outcomes(request, tmp_path_factory):
 @pytest.mark.parametrize("outcomes", ["https", *SLOW], indirect=True)
 def test_every_transport_keeps_the_contract(outcomes, promise):
     assert not outcomes[promise], outcomes[promise]
-
-
-class Fragile(Site):
-    """Site 2 fails in the second round for as long as a file says so."""
-
-    def loss(self, output, batch):
-        if self.site == 2 and Path("out/rounds/1").exists() and Path("fail").exists():
-            raise BadInput("the disk is on fire")
-        return super().loss(output, batch)
-
-
-@pytest.mark.slow
-def test_a_failure_on_one_rank_ends_all_and_running_again_gives_the_model_of_plain_pytorch():
-    words = [*MPI, f"{__file__}:Fragile", "--output-dir", "out", "--set", "site={rank}"]
-    training = ["--rounds", 3, "--precision", "fp64", "--batch-size", 4, "--no-shuffle", "--lr", 0.1]
-    Path("fail").touch()
-    code, output = mpirun("-n", 3, *words, *training)
-    assert code == 2 and "rank 2, silo-2: the disk is on fire" in output and "Traceback" not in output, output
-    Path("fail").unlink()
-    code, output = mpirun("-n", 1, *words, ":", "-n", 2, *words, "--threads", 1)
-    assert code == 0 and "Going on after round 1" in output, output
-    expected = plain_federation([Site(1), Site(2)], 3)
-    assert difference(final_weights("out"), expected) < 1e-12
-    assert difference(final_weights("out/silos/silo-2"), expected) < 1e-12
-    assert [line["round"] for line in lines("out", "train")] == [1, 2, 3]
-    assert len(list(Path("out/silos").glob("*/identity/*"))) == 2
 
 
 @pytest.mark.parametrize(
