@@ -2,14 +2,14 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
 
 import oarlock
-from oarlock.tasks.images import models, sources
+from oarlock.tasks.images import dali, models, sources
 
 
 class Images(oarlock.Task):
@@ -21,6 +21,7 @@ class Images(oarlock.Task):
         model: cnn, logistic, or the name of a torchvision classifier.
         size: The side, in pixels, of the square that the model sees. Unset, it suits the data and model.
         augment: Crop and flip training images at random. Unset, it is on for class folders and CIFAR-10.
+        loader: What decodes and augments class folders: pillow, or dali for NVIDIA DALI.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Images(oarlock.Task):
         model: str = "cnn",
         size: int | None = None,
         augment: bool | None = None,
+        loader: Literal["pillow", "dali"] = "pillow",
     ) -> None:
         names = ", ".join(sources.NAMES)
         if dataset is None and not data_dir:
@@ -38,6 +40,13 @@ class Images(oarlock.Task):
             raise oarlock.BadInput(
                 f"dataset={dataset} is unknown; choose from {names}, or give your own with --data-dir alone"
             )
+        if loader not in ("pillow", "dali"):
+            raise oarlock.BadInput(f"loader={loader} is unknown; choose pillow or dali")
+        if loader == "dali":
+            if dataset is not None:
+                raise _no_files_to_decode(f"dataset={dataset}")
+            dali.check_installed()
+        self._loader = loader
         self._root = Path(data_dir).expanduser() if data_dir else None
         self._dataset = dataset
         self._model = model.lower()
@@ -54,9 +63,11 @@ class Images(oarlock.Task):
     def dataset(self, split: str) -> Dataset[Any] | None:
         if split not in ("train", "val"):
             return None
-        return self._source.dataset(
-            split, self._shape, augment=split == "train" and self._augment is not False
-        )
+        source, augment = self._source, split == "train" and self._augment is not False
+        if self._loader == "dali" and isinstance(source, sources.ClassFolders):
+            index = source.index(split)
+            return None if index is None else dali.DaliImages(index, self._shape[1], augment)
+        return source.dataset(split, self._shape, augment)
 
     def loss(self, output: Tensor, batch: tuple[Tensor, Tensor]) -> Tensor:
         return functional.cross_entropy(output, batch[1])
@@ -90,6 +101,8 @@ class Images(oarlock.Task):
             raise oarlock.BadInput(
                 "augment=true is for class folders and CIFAR-10, not IDX files; leave it out"
             )
+        if self._loader == "dali" and not isinstance(source, sources.ClassFolders):
+            raise _no_files_to_decode("IDX files")
         return source
 
     @property
@@ -102,3 +115,7 @@ class Images(oarlock.Task):
             return channels, height, width
         # Grey is repeated three times for torchvision, so that the weights load into its stock models.
         return channels if own else 3, side, side
+
+
+def _no_files_to_decode(data: str) -> oarlock.BadInput:
+    return oarlock.BadInput(f"loader=dali decodes the images in class folders, not {data}; leave it out")

@@ -1,5 +1,6 @@
 """Tell image files from others, and turn any of them into upright 8-bit RGB."""
 
+import io
 import warnings
 from pathlib import Path
 from typing import Literal
@@ -76,6 +77,22 @@ def load(path: Path, enough: int | None = None) -> Image.Image:
         raise oarlock.BadSample(
             f"cannot read the image {path}: {_cause(path, error)}; replace or remove the file"
         ) from error
+
+
+def plain_jpeg(path: Path) -> tuple[bytes, int, int] | None:
+    """The content, height and width of a JPEG that any decoder shows as `load` does; None for other files."""
+    try:
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore", UserWarning)
+            content = file.read() if file.peek(2).startswith(b"\xff\xd8") else b""
+            # A decoder that reads only a crop would not notice a missing end.
+            if not content.endswith(b"\xff\xd9"):
+                return None
+            image = Image.open(io.BytesIO(content), formats=["JPEG"])
+            is_plain = image.mode in ("RGB", "L") and _turn(image) is None
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    return (content, image.height, image.width) if is_plain else None
 
 
 def _formats() -> list[str]:

@@ -11,9 +11,18 @@ from oarlock.tasks.images import decoding
 from oarlock.tasks.images.folders import Index
 
 # ImageNet's statistics. Constants, so that a sample does not depend on which others are present.
-_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-_DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 _SHIFT = 4
+
+
+def enough_detail(size: int) -> int:
+    """The smallest random crop is over a quarter of a side, so finer detail would never be seen."""
+    return 4 * size
+
+
+def side_before_crop(size: int) -> int:
+    return round(size * 256 / 224)
 
 
 class FolderImages(Dataset[tuple[Tensor, int]]):
@@ -23,12 +32,11 @@ class FolderImages(Dataset[tuple[Tensor, int]]):
         from torchvision import transforms
 
         self.index = index
-        # The smallest random crop is over a quarter of a side, so finer detail would never be seen.
-        self._enough = 4 * size
+        self._enough = enough_detail(size)
         if augment:
             steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
         else:
-            steps = [transforms.Resize(round(size * 256 / 224)), transforms.CenterCrop(size)]
+            steps = [transforms.Resize(side_before_crop(size)), transforms.CenterCrop(size)]
         self._prepare = transforms.Compose([*steps, transforms.PILToTensor()])
 
     def __len__(self) -> int:
@@ -72,7 +80,7 @@ def from_arrays(
 
 def _scaled(pixels: Tensor) -> Tensor:
     image = pixels.to(torch.float32).div_(255)
-    return image.sub_(_MEAN).div_(_DEVIATION) if image.shape[-3] == 3 else image
+    return image.sub_(MEAN).div_(DEVIATION) if image.shape[-3] == 3 else image
 
 
 def _shift_and_flip(pixels: Tensor) -> Tensor:

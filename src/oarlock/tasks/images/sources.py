@@ -36,11 +36,15 @@ class ClassFolders:
         self.classes = len(self._names)
 
     def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None:
+        index = self.index(split)
+        return None if index is None else samples.FolderImages(index, shape[1], augment)
+
+    def index(self, split: str) -> folders.Index | None:
         if (folder := self._folders[split]) is None:
             return None
         if split not in self._indexes:
             self._indexes[split] = folders.scan(folder, self._names, every_class=split == "train")
-        return samples.FolderImages(self._indexes[split], shape[1], augment)
+        return self._indexes[split]
 
 
 class IdxFiles:
