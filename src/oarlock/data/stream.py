@@ -5,6 +5,7 @@ result. One that differs is each rank's own: ranks go on until the longest has e
 """
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import pickle
@@ -30,7 +31,23 @@ PROBE_SAMPLES, PROBE_BYTES = 1024, 64 << 20
 _END = object()
 
 
+def _is_hugging_face(dataset: Any) -> bool:
+    return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(dataset).__mro__)
+
+
+def _same_in_any_process(hugging_face_stream: Any) -> Any:
+    if torch.utils.data.get_worker_info():
+        # It would reseed its shuffle on finding itself in a worker. This worker reads nothing else.
+        torch.utils.data.get_worker_info = lambda: None
+    # It keeps its epoch in shared memory, where forked ranks would change each other's.
+    own = copy.copy(hugging_face_stream)
+    vars(own)["_epoch"] = 0
+    return own
+
+
 def _samples(dataset: Any, epoch: int, *key: int | str) -> Iterator[Any]:
+    if _is_hugging_face(dataset):
+        dataset = _same_in_any_process(dataset)
     tell_epoch(dataset, epoch)
     seeds.seed_generators(seeds.derive(*key, epoch, "start"))
     iterator = iter(dataset)
@@ -144,9 +161,19 @@ class StreamFeed:
     def _differs_by_rank(self, dataset: Any, loading: Loading, fresh: Callable[[], Any]) -> bool:
         if (stated := getattr(dataset, "per_rank", None)) is not None:
             return bool(stated)
-        with seeds.generators_preserved():
-            fingerprint = _fingerprint(_samples(fresh(), 0, loading.seed, loading.split))
-        return len(set(self._group.all_gather_json(fingerprint))) > 1
+
+        def fingerprint() -> str:
+            with seeds.generators_preserved():
+                return _fingerprint(_samples(fresh(), 0, loading.seed, loading.split))
+
+        differs = len(set(self._group.all_gather_json(mine := fingerprint()))) > 1
+        # Unseeded, its shuffle draws from the system, and each rank would take all samples for its own.
+        if differs and _is_hugging_face(dataset) and any(self._group.all_gather_json(fingerprint() != mine)):
+            raise BadInput(
+                f'the "{loading.split}" stream changes each time it is made, so the ranks cannot divide it; '
+                "give its shuffle() a seed, or set per_rank = True on it if each rank has its own data"
+            )
+        return differs
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """The batches of an epoch, from number `first` on. All ranks take each batch together."""
