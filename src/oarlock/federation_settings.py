@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from oarlock import settings as definitions
-from oarlock.settings import Count, Positive, PositiveOrZero, Section, Settings, as_text, matching
+from oarlock.settings import Count, Noise, Positive, PositiveOrZero, Section, Settings, as_text, matching
 
 Share = Annotated[PositiveOrZero, Field(lt=1)]
 Weighting = Literal["size", "counted", "uniform"]
@@ -56,7 +56,7 @@ class ProtectionSettings(Section):
     """Under secure aggregation: the most that a parameter may change in a round. The error grows with it."""
     update_clip: Positive | None = None
     """Limit on the norm of each silo's change in a round."""
-    update_noise: Positive | None = None
+    update_noise: Noise | None = None
     """Differential privacy for whole silos: noise of this many times --update-clip."""
     noise_at: Literal["coordinator", "silos"] = "coordinator"
     """Who adds --update-noise: the coordinator once, or each silo to its own update."""
@@ -146,7 +146,7 @@ OF_BUDGETS = {"privacy_budget", "privacy_delta"}
 """A federation keeps its budgets round by round, outside the silos' jobs."""
 FLOOR = definitions.names(FloorSettings)
 """What a silo insists on, whatever the coordinator says."""
-FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device"}
+FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device", "wandb"}
 FOR_JOIN = (
     _TASK
     | definitions.names(

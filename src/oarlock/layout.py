@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields, replace
 from oarlock.errors import BadInput, suggest
 
 Teams = list[list[int]]
+AUTO = "auto"
+"""Until the planner has chosen, it reads as plain data parallelism."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Layout:
 
     @classmethod
     def parse(cls, given: str | Mapping[str, object]) -> "Layout":
+        if given == AUTO:
+            return cls()
         if isinstance(given, str):
             words = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", given))
             pairs: list[tuple[str, object]] = [(word.partition("=")[::2]) for word in words if word]

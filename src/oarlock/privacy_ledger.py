@@ -4,18 +4,13 @@ import functools
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
-from oarlock.errors import BadInput
+from oarlock import extras
 
 
 def check_installed() -> None:
-    if find_spec("opacus") is None:
-        raise BadInput(
-            "differential privacy needs opacus, which is not installed; "
-            "run pip install '.[privacy]' in Oarlock's folder"
-        )
+    extras.require("privacy", "differential privacy")
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,15 @@ from pydantic import (
 )
 
 from oarlock.errors import BadInput, suggest
-from oarlock.layout import Layout
+from oarlock.layout import AUTO, Layout
 
 
-def _not_boolean(value: Any) -> Any:
+def as_number(value: Any) -> Any:
+    """1e3 is a whole number too, and YAML reads it as text."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    return value
+    is_short = isinstance(value, str) and re.fullmatch(r"\s*\d+\.?\d*[eE]\+?\d\s*", value)
+    return float(value) if is_short else value
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
@@ -34,11 +36,14 @@ def matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-_Number = BeforeValidator(_not_boolean)
+_SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
+_Number = BeforeValidator(as_number)
 Count = Annotated[int, Field(gt=0), _Number]
 CountOrZero = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 PositiveOrZero = Annotated[float, Field(ge=0), _Number]
+Share = Annotated[PositiveOrZero, Field(le=1)]
+Noise = Annotated[float, Field(ge=0.01, le=1e6), _Number]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
 
@@ -53,6 +58,11 @@ class TaskSettings(Section):
     """Fills the task's argument named data_dir."""
     set: dict[str, Any] = {}
     """Arguments of the task, as key=value."""
+
+
+class FileSettings(Section):
+    deepspeed: Path | None = None
+    """Take batch sizes, optimizer, schedule, precision, clipping and ZeRO from this DeepSpeed file."""
 
 
 class HardwareSettings(Section):
@@ -127,7 +137,7 @@ class MachineSettings(Section):
 
 
 def _spelled_layout(value: Any) -> Any:
-    return str(Layout.parse(value)) if isinstance(value, str | Mapping) else value
+    return str(Layout.parse(value)) if value != AUTO and isinstance(value, str | Mapping) else value
 
 
 def _without_spaces(value: Any) -> Any:
@@ -140,7 +150,8 @@ _OF_TOWERS = "devices of one kind, such as cuda:0,cuda:1 or cpu,cpu"
 
 class LayoutSettings(Section):
     layout: Annotated[str, BeforeValidator(_spelled_layout)] = ""
-    """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding."""
+    """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding.
+    For train, auto takes the choice of oarlock plan."""
     sequence_parallel: bool = False
     """With tp: also split the sequence, in the parts of each block that tp leaves whole."""
     pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
@@ -200,6 +211,14 @@ class TrainingSettings(Section):
     """Multiply the rate by the number of data-parallel ranks, or by its root."""
     momentum: Annotated[float, Field(ge=0, lt=1), _Number] | None = None
     """SGD's momentum (default 0), or Adam's first beta (default 0.9)."""
+    beta2: Annotated[float, Field(ge=0, lt=1), _Number] | None = None
+    """Adam's second beta. Default: 0.999."""
+    adam_epsilon: Positive | None = None
+    """Default: 1e-8."""
+    amsgrad: bool = False
+    """Adam divides by the highest second moment so far."""
+    bias_correction: bool = True
+    """Adam corrects its moments for their start at zero."""
     nesterov: bool = False
     """Use Nesterov's momentum in SGD."""
     weight_decay: PositiveOrZero | None = None
@@ -212,18 +231,34 @@ class TrainingSettings(Section):
     """Updates over which the rate rises to its peak."""
     warmup_epochs: PositiveOrZero | None = None
     """The same in epochs."""
+    warmup_shape: Literal["linear", "deepspeed-log", "deepspeed-linear"] = "linear"
+    """DeepSpeed's also count the schedule's steps as it does."""
+    warmup_from: Share = 0
+    """The share of the rate that the warm-up starts from."""
+    decay_to: Share = 0
+    """The share of the rate that the linear and cosine schedules end at."""
+    schedule_steps: Count | None = None
+    """Updates until the schedule ends. Default: those of the run."""
     decay_steps: Count | None = None
     """Updates between the drops of the step schedule."""
     decay_epochs: Count | None = None
     """The same in epochs."""
     decay_factor: Positive = 0.1
     """What each drop of the step schedule multiplies the rate by."""
+    loss_scale: Positive = 65536
+    """fp16's first loss scale."""
+    loss_scale_window: CountOrZero = 2000
+    """Good steps after which it doubles; 0 keeps it fixed."""
+    loss_scale_hysteresis: Count = 1
+    """Overflows, since it last grew, at which it begins to halve."""
+    least_loss_scale: Positive = 1
+    """It never halves below this."""
     max_skipped_steps: Count = 10
     """Stop after this many non-finite steps in a row."""
 
 
 class PrivacySettings(Section):
-    sample_noise: Positive | None = None
+    sample_noise: Noise | None = None
     """Train by DP-SGD, with noise of this many times --sample-clip on each step's sum of gradients."""
     sample_clip: Positive = 1.0
     """DP-SGD's limit on the norm of each sample's gradient."""
@@ -246,9 +281,8 @@ class StartSettings(Section):
     @field_validator("resume", mode="before")
     @classmethod
     def _spelled_switch(cls, value: Any) -> Any:
-        words = {"true": True, "yes": True, "false": False, "no": False}
         if isinstance(value, str):
-            return words.get(value.lower(), Path(value))
+            return _SWITCHES.get(value.lower(), Path(value))
         if isinstance(value, bool | Path):
             return value
         raise ValueError("should be true, false or the path of a checkpoint")
@@ -259,6 +293,8 @@ class LoopSettings(Section):
     """Delete the run that the output folder holds, and start afresh."""
     profile: bool = False
     """Trace 5 steps into logs/, and print how their time divides."""
+    wandb: Annotated[str, matching(r"([^/]+/)?[^/]+", "PROJECT or TEAM/PROJECT")] | None = None
+    """Also send the metrics to this project of Weights & Biases."""
     print_freq: Count = 10
     """Steps per training line in metrics.jsonl."""
     save_freq: CountOrZero = 1
@@ -283,6 +319,7 @@ class Settings(
     LayoutSettings,
     MachineSettings,
     HardwareSettings,
+    FileSettings,
     TaskSettings,
 ):
     """All of them. `model_fields_set` tells which were given."""
@@ -325,8 +362,12 @@ def _without_negation(item: tuple[str, Any], kind: type[Settings]) -> tuple[str,
     """`no_shuffle: true` is the flag --no-shuffle."""
     key, value = item
     field = kind.model_fields.get(name := str(key).removeprefix("no_"))
-    negated = name != key and field and field.annotation is bool and isinstance(value, bool)
-    return (name, not value) if negated else item
+    switch = _SWITCHES.get(str(value).lower())
+    return (
+        (name, not switch)
+        if name != key and field and field.annotation is bool and switch is not None
+        else item
+    )
 
 
 def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settings] = Settings) -> Values:

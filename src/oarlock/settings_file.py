@@ -1,5 +1,6 @@
 """Read a YAML settings file: its keys are the flags' names, and `task` names what to train."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from oarlock.errors import BadInput
 from oarlock.settings import Settings, Values, checked
 
 SUFFIXES = (".yaml", ".yml")
-MOST_BYTES = 1 << 20
+MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -22,10 +23,20 @@ class _Loader(yaml.SafeLoader):
             seen.add(name)
         return super().construct_mapping(node, deep)
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """As on the command line: 2:4 is not 124, 010 is not 8, and a date is text."""
+        tag = super().resolve(kind, value, implicit)
+        is_number = tag.endswith((":int", ":float")) and not re.fullmatch(r"[-+]?0\d+|.*:.*", value)
+        return (
+            tag
+            if is_number or not tag.endswith((":int", ":float", ":timestamp"))
+            else self.DEFAULT_SCALAR_TAG
+        )
+
 
 def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
     """The task that the file names, and its settings."""
-    content = _parse(path)
+    content = parse(path)
     if not isinstance(content, dict):
         raise BadInput(f"{path} should hold `key: value` lines, starting with `task: NAME`")
     raw = {str(key).replace("-", "_"): value for key, value in content.items()}
@@ -38,17 +49,58 @@ def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
     return task, checked(raw, str(path), kind)
 
 
-def _parse(path: Path) -> Any:
+def text_of(path: Path, what: str) -> str:
+    """However an editor has saved it: with a byte-order mark, as UTF-16, or with any kind of line end."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise BadInput(f"{path} is over 1 MiB, too large for a settings file")
-        return yaml.load(content, _Loader)
     except OSError as error:
-        raise BadInput(f"cannot read the settings file {path}: {error.strerror}") from None
+        raise BadInput(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise BadInput(f"{path} is over 1 MiB, too large for a {what}")
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadInput(f"cannot read the {what} {path}: it is not text; save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+
+
+def parse(path: Path) -> Any:
+    try:
+        content = yaml.load(text_of(path, "settings file"), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError):
-        raise BadInput(f"{path} is not YAML text; save it as UTF-8") from None
+        advice = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise BadInput(f"{path}{line}: {error.problem}{advice}") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise (
+            error if isinstance(error, BadInput) else BadInput(f"{path} is not YAML text; save it as UTF-8")
+        ) from None
+    check_nesting(content, path)
+    return content
+
+
+def _too_deep(path: Path) -> BadInput:
+    return BadInput(
+        f"{path} nests more than {MOST_DEPTH} deep, or holds over {MOST_VALUES:,} values; simplify it"
+    )
+
+
+def check_nesting(content: Any, path: Path) -> None:
+    """Aliases can make a short file endless."""
+    level, count = [content], 0
+    for _ in range(MOST_DEPTH + 1):
+        containers = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        ]
+        if (count := count + sum(map(len, containers))) > MOST_VALUES:
+            break
+        if not (level := [item for each in containers for item in each]):
+            return
+    raise _too_deep(path)

@@ -110,3 +110,11 @@ class Task(ABC):
     def defaults(self) -> Mapping[str, Any]:
         """Training settings that suit this task. A settings file and flags override them."""
         return {}
+
+
+def own_parts(kind: type[Any]) -> tuple[bool, bool]:
+    """Whether a task has an optimizer of its own, and a schedule."""
+    optimizer, schedule = (
+        getattr(kind, name, None) not in (None, getattr(Task, name)) for name in ("optimizer", "schedule")
+    )
+    return optimizer, schedule

@@ -77,6 +77,18 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def current_node() -> Any:
+    """Of autograd's graph, during a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have shapes, and no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

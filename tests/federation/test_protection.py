@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from opacus.accountants import RDPAccountant
 from safetensors.torch import load_file, save_file
 
-from oarlock import cli, fed
-from oarlock.federation import flat_files, packing
+from oarlock import BadInput, cli, fed
+from oarlock.federation import clipping, flat_files, packing
 from oarlock.federation.aggregation import MODEL, STATE, Aggregation, ControlShares, Guards, Update
 from oarlock.federation.algorithms import Algorithm, Averaging
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.messages import Outline, Packing
+from oarlock.federation.messages import Clipping, Outline, Packing
 
 
 def accounted(noise, rate, steps):
@@ -63,7 +63,26 @@ def test_robust_rules_and_clipping_follow_their_definitions(silos):
     ]:
         found = aggregated(changes, faulty=2, **guards)
         np.testing.assert_allclose(found["w"], expected, atol=1e-12)
-        assert "clip" in guards or found["mean"].item() == pytest.approx(expected[0])
+        of_buffer = np.median(rows[:, 0]) if guards.get("robust") == "krum" else expected[0]
+        assert "clip" in guards or found["mean"].item() == pytest.approx(of_buffer)
+
+
+def test_rounding_to_half_precision_does_not_undo_the_clipping():
+    model, update = (
+        saved("m/m", w=torch.ones(10_000).half()),
+        saved("m/u", w=torch.full([10_000], 2.0).half()),
+    )
+    outline = Outline(forms=model.forms, roles={"w": "parameter"})
+    clipping.clip_in_place(update, model, outline, Clipping(norm=0.16, private=True, noise=None))
+    assert 0.09 < (update.whole("w").double() - 1).norm() <= 0.16
+
+
+def test_noise_cannot_begin_after_rounds_that_its_account_would_leave_out():
+    options = {"silos": 2, "nproc": 1, "output_dir": "run"}
+    fed.simulate(Site, rounds=1, compress_updates="topk", topk_share=0.5, **options)
+    with pytest.raises(BadInput, match="began without --update-noise"):
+        fed.simulate(Site, rounds=2, update_clip=1, update_noise=1, **options)
+    assert fed.simulate(Site, rounds=2, compress_updates="int8", **options).steps == 2
 
 
 @settings(max_examples=12)
@@ -145,7 +164,7 @@ class Flagged(Site):
 @pytest.mark.parametrize("place", ["coordinator", "silos"])
 def test_under_noise_only_what_is_clipped_changes(place):
     task, options = Flagged(noisy=True), {"silos": 2, "rounds": 1, "nproc": 1, "noise_at": place} | EXACT
-    found = final_weights(fed.simulate(task, update_clip=0.1, update_noise=1e-3, **options).output_dir)
+    found = final_weights(fed.simulate(task, update_clip=0.1, update_noise=0.01, **options).output_dir)
     torch.manual_seed(0)
     first = task.model().double().state_dict()
     assert {name: each.dtype for name, each in found.items()} == {
@@ -156,7 +175,7 @@ def test_under_noise_only_what_is_clipped_changes(place):
     assert (
         0.03
         < torch.cat([(found[name].double() - first[name].double()).flatten() for name in first]).norm()
-        < 0.101
+        < 0.11
     )
 
 
@@ -172,6 +191,16 @@ def test_dp_sgd_in_silos_is_accounted_by_each_at_its_own_rate_up_to_its_own_budg
     )
     assert last["round"] == 2 and "at a, another round would take sample_epsilon" in real.log()
     assert len(lines(real.folder, "val")) == 4
+
+
+def test_with_a_quorum_the_rounds_go_on_without_a_silo_that_has_spent_its_budget(federation):
+    real = federation("a,b")
+    real.serve(
+        "Adder", rounds=4, quorum=1, silos_per_round=1, update_clip=1, update_noise=1, noise_at="silos"
+    )
+    real.join("a", "Adder", own_privacy_budget=0.1), real.join("b", "Adder")
+    real.finish()
+    assert [list(line["silos"]) for line in real.rounds()] == [["b"]] * 4
 
 
 def test_a_silo_sends_nothing_below_its_floor(federation):
@@ -196,6 +225,8 @@ def test_a_silo_sends_nothing_below_its_floor(federation):
         ("--robust krum", "needs 5 updates in each round"),
         ("--robust median --update-clip 1 --update-noise 1", "--noise-at silos works"),
         ("--robust median --weighting size", "all silos weigh the same"),
+        ("--robust median --compress-updates topk", "most topk updates are 0"),
+        ("--secure-aggregation --update-clip 2 --update-noise 2 --noise-at silos", "raise that to 36"),
         ("--update-noise 1", "needs --update-clip"),
         ("--sample-noise 1", "is a BatchNorm"),
         ("--privacy-budget 1", "needs --sample-noise or --update-noise"),

@@ -16,8 +16,7 @@ import oarlock
 from oarlock import cli, secret_random
 from oarlock.data import poisson
 
-# Noise too faint to see leaves the clipping to be checked.
-FAINT = {"sample_noise": 1e-12, "sample_clip": 0.7, "precision": "fp64", "lr": 0.5}
+CLIPPED = {"sample_noise": 1, "sample_clip": 0.7, "precision": "fp64", "lr": 0.5}
 
 
 def accounted(noise, rate, steps, delta=1e-5):
@@ -26,10 +25,9 @@ def accounted(noise, rate, steps, delta=1e-5):
     return accountant.get_epsilon(delta)
 
 
-@pytest.fixture(autouse=True)
-def faint_noise_has_a_finite_epsilon(monkeypatch, request):
-    if "faint" in request.node.name:
-        monkeypatch.setattr("oarlock.privacy_ledger.Ledger.epsilon", lambda *_: 0.0)
+@pytest.fixture
+def without_noise(monkeypatch):
+    monkeypatch.setattr(secret_random, "normal", lambda count, _: torch.zeros(count))
 
 
 class Numbered(Masked):
@@ -70,10 +68,10 @@ def plain_private_steps(task, draws, expected_size):
     return model.state_dict()
 
 
-def test_with_faint_noise_ranks_share_one_poisson_draw_clip_each_sample_and_divide_by_the_expected_size():
+def test_ranks_share_one_poisson_draw_clip_each_sample_and_divide_by_the_expected_size(without_noise):
     def run(**settings):
         draws = []
-        with oarlock.Engine(task := Numbered(), steps=10, **FAINT | settings) as engine:
+        with oarlock.Engine(task := Numbered(), steps=10, **CLIPPED | settings) as engine:
             for batch in engine.batches():
                 engine.step(batch)
                 draws.append([index for each in oarlock.comm.all_gather_object(task.seen) for index in each])
@@ -90,8 +88,8 @@ def test_with_faint_noise_ranks_share_one_poisson_draw_clip_each_sample_and_divi
     assert found[0][1] != found[1][1]
 
 
-def test_with_faint_noise_the_built_in_gpt_gets_each_samples_gradient():
-    weights, _ = run_engine(Language(samples=4), steps=2, batch_size=4, **FAINT)
+def test_the_built_in_gpt_gets_each_samples_gradient(without_noise):
+    weights, _ = run_engine(Language(samples=4), steps=2, batch_size=4, **CLIPPED)
     assert difference(weights, plain_private_steps(Language(samples=4), [range(4)] * 2, 4)) < 1e-9
 
 
@@ -160,10 +158,17 @@ class Unbatched(Masked):
         return model[1:](batch[0][:, :1] + model[0](torch.ones(1, 6)))
 
 
+class Marking(Masked):
+    def forward(self, model, batch):
+        model[0].bias.detach().add_(batch[0].sum())
+        return model(batch[0])
+
+
 @pytest.mark.parametrize(
     ("task", "settings", "message"),
     [
         (Masked(batch_norm=True), {}, "1.norm is a BatchNorm"),
+        (Marking(), {}, "changes 0.bias in place"),
         (Shared(), {}, "0.weight is also used outside its own layer"),
         (Unbatched(), {}, "no gradient of 0.weight for each sample"),
         (Masked(), {"towers": "cpu,cpu"}, "cannot go with --towers"),

@@ -1,14 +1,15 @@
 """The commands."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
-from oarlock import settings
-from oarlock.cli import findings, verdicts
+from oarlock import plan_settings, settings
+from oarlock.cli import findings, plans, verdicts
 from oarlock.cli.fed_commands import fed
 from oarlock.cli.flags import given, with_settings
 from oarlock.errors import TrainingFailed
@@ -26,11 +27,13 @@ app = App(
     result_action="return_none",
 )
 app.command(fed)
+Json = Annotated[bool, Parameter(name="--json", negative=())]
 
 
 @app.command(sort_key=1)
 @with_settings(
     settings.TaskSettings,
+    settings.FileSettings,
     settings.BatchSettings,
     settings.TrainingSettings,
     settings.PrivacySettings,
@@ -130,6 +133,7 @@ def export(checkpoint: Path, /, output: Path | None = None) -> None:
 @app.command(sort_key=4)
 @with_settings(
     settings.TaskSettings,
+    settings.FileSettings,
     settings.BatchSettings,
     settings.TrainingSettings,
     settings.LayoutSettings,
@@ -161,6 +165,61 @@ def verify(
     verdicts.show(verify.verify(task, tolerance, values))
 
 
+@app.command(sort_key=4.5)
+@with_settings(
+    plan_settings.QuestionSettings,
+    settings.TaskSettings,
+    settings.FileSettings,
+    settings.BatchSettings,
+    settings.TrainingSettings,
+    settings.LayoutSettings,
+    settings.HardwareSettings,
+    without=plan_settings.WITHOUT_ESTIMATE,
+)
+def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> None:
+    """Estimate each layout's memory, traffic and time, for a task or a bare size, and choose one.
+
+    Parameters
+    ----------
+    task
+        As for train. Its model is built from fake tensors, so it need not fit here.
+    as_json
+        Print a JSON list, with an object for each layout, in bytes and seconds.
+    """
+    values = given(flags, plan_settings.PlanSettings)
+    from oarlock.launch import planning
+
+    found, command = planning.plan(task, values)
+    print(json.dumps(plans.as_json(found), indent=1) if as_json else plans.as_text(found, command))
+
+
+@app.command(sort_key=7)
+def convert(
+    file: Path,
+    /,
+    *,
+    nproc: Annotated[int | None, Parameter(validator=Number(gt=0))] = None,
+    task: str | None = None,
+) -> None:
+    """Print a DeepSpeed or FedML file as Oarlock's settings. Remarks on its keys go to standard error.
+
+    Parameters
+    ----------
+    file
+        A DeepSpeed .json file, or a FedML .yaml file.
+    nproc
+        For DeepSpeed: the ranks, on which its batch sizes depend. Default: what those sizes imply, or 1.
+    task
+        What to train, for the task line of the settings.
+    """
+    from oarlock.formats import converting
+
+    conversion = converting.of_deepspeed(file, nproc)
+    for remark in conversion.remarks:
+        print(f"oarlock: {remark}", file=sys.stderr)
+    print(converting.as_yaml(conversion, task), end="")
+
+
 @app.command(sort_key=6)
 @with_settings(
     settings.HardwareSettings,
@@ -176,7 +235,7 @@ def verify(
         "init_partial",
     ),
 )
-def doctor(*, as_json: Annotated[bool, Parameter(name="--json", negative=())] = False, **flags: Any) -> None:
+def doctor(*, as_json: Json = False, **flags: Any) -> None:
     """Check versions, devices, shared memory and links, here or on --hosts. Exit 1 if there is a problem.
 
     With --output-dir, also check that all hosts share that folder.

@@ -9,12 +9,13 @@ from cyclopts import Group, Parameter
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from oarlock import federation_settings, settings
+from oarlock import federation_settings, plan_settings, settings
 from oarlock.errors import BadInput
 
 Command = Callable[..., None]
 SECTIONS: dict[type[BaseModel], str] = {
     settings.TaskSettings: "The task",
+    settings.FileSettings: "Other tools' files",
     federation_settings.SimulationSettings: "The simulation",
     federation_settings.RoundSettings: "Rounds",
     federation_settings.AlgorithmSettings: "The algorithm",
@@ -32,7 +33,8 @@ SECTIONS: dict[type[BaseModel], str] = {
     settings.HardwareSettings: "Hardware and speed",
     settings.MachineSettings: "Several machines, and restarts",
 }
-_GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(SECTIONS.items())}
+_TITLES = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
+_GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(_TITLES.items())}
 
 
 def with_settings(

@@ -24,7 +24,7 @@ class Method:
     seed: int
 
 
-def bytes_of_all_reduce(size: int, ranks: int) -> float:
+def bytes_of_all_reduce(size: float, ranks: int) -> float:
     """What a rank sends, on average, in any all-reduce that makes the best use of its links."""
     return 2 * size * (ranks - 1) / ranks
 

@@ -92,8 +92,12 @@ class Aggregation:
                 replace(each, scale=clipping.factor(each.file, self._model, self._covered, limit))
                 for each in self._updates
             ]
+        self.chosen: str | None = None
+        """By krum."""
         if guards.robust == "krum":
-            self._updates = [self._updates[robust.krum(self._rows_of_changes(), len(updates), guards.faulty)]]
+            self.chosen = self._updates[
+                robust.krum(self._rows_of_changes(), len(updates), guards.faulty)
+            ].silo
         self._total = total = guards.divisor or sum(update.weight for update in self._updates)
         self._shares = self._parameter_shares = [update.weight / total for update in self._updates]
         if algorithm.local_rule == "fednova":
@@ -130,8 +134,10 @@ class Aggregation:
 
     def _combined(self, changes: Iterable[Change], mean: Callable[[Iterable[Change]], Tensor]) -> Tensor:
         guards = self._guards
-        if guards.robust and guards.robust != "krum":
-            return robust.middle(guards.robust, [change.tensor for change in changes], guards.faulty)
+        if guards.robust:
+            # Krum does not measure buffers, so they take the median.
+            rule = "median" if guards.robust == "krum" else guards.robust
+            return robust.middle(rule, [change.tensor for change in changes], guards.faulty)
         combined = mean(changes)
         return (
             combined + clipping.noise_like(combined, guards.noise / self._total) if guards.noise else combined
@@ -162,10 +168,14 @@ class Aggregation:
         aggregator, form = self._aggregator, self._model.forms[name]
         current = wide(self._model.read(name, block).view(shape))
         changes = self._changes(name, block, current, shape, self._parameter_shares)
+        if self.chosen:
+            combined = next(change.tensor for change in changes if change.silo == self.chosen)
+        else:
+            combined = self._combined(changes, partial(aggregator.combine, name))
         state = {
             key: wide(self._state.read(f"{name}/{key}", block).view(shape)) for key in aggregator.state_names
         }
-        step = aggregator.step(name, self._combined(changes, partial(aggregator.combine, name)), state)
+        step = aggregator.step(name, combined, state)
         if state.keys() != set(aggregator.state_names) or not all(
             isinstance(each, Tensor) and each.shape == current.shape for each in (step, *state.values())
         ):

@@ -93,6 +93,10 @@ def check_floor(plan: Plan, floor: FloorSettings) -> None:
             floor.own_privacy_budget and not (sample_noise or own_noise),
             "asks for no noise at this silo, so no --own-privacy-budget can be kept",
         ),
+        (
+            not floor.share_metrics and plan.weighting == "counted",
+            "weighs silos by what their loss counted, which --no-share-metrics keeps back",
+        ),
     ]:
         if unmet:
             raise BadInput(

@@ -43,10 +43,20 @@ def clip_in_place(update: FlatFile, model: FlatFile, outline: Outline, clipping:
     for name, form in outline.of("parameter", "buffer").items():
         for block in flat_files.blocks(form):
             if name in names:
-                before = wide(model.read(name, block))
+                before = wide(original := model.read(name, block))
                 change = (wide(update.read(name, block)) - before).mul_(scale)
                 if clipping.noise:
                     change += noise_like(change, clipping.noise * clipping.norm)
-                update.write(name, block, narrow(kept_valid(name, before + change, before), form))
+                after = narrow(kept_valid(name, before + change, before), form)
+                update.write(name, block, after if clipping.noise else _no_farther(after, original, change))
             elif clipping.private:
                 update.write(name, block, model.read(name, block))
+
+
+def _no_farther(after: Tensor, before: Tensor, change: Tensor) -> Tensor:
+    """Rounding to a narrow dtype must not undo the clipping."""
+    if after.is_complex():
+        return torch.view_as_complex(
+            _no_farther(torch.view_as_real(after), torch.view_as_real(before), change)
+        )
+    return torch.where((wide(after) - wide(before)).abs() > change.abs(), after.nextafter(before), after)

@@ -56,6 +56,7 @@ class Closer:
         if self._plan.local_rule == "fednova" and works and not any(work.distance for work in works.values()):
             self._say(f"no silo took a step at a rate above 0 in round {number}, so it changes nothing")
         first_weights, members = weights | before.first_weights, len(self._members())
+        guards = self._guards()
         spent = {UPDATES: self.budget.charge(works)} if self.budget else {}
 
         def make(folder: Path) -> Closed:
@@ -70,16 +71,13 @@ class Closer:
                 )
                 updates = self._updates(model, works, weights, unmasked)
                 made = Aggregation(
-                    model.path.parent, folder, updates, self._plan.outline, self._algorithm, self._guards()
+                    model.path.parent, folder, updates, self._plan.outline, self._algorithm, guards
                 )
                 made.run(control)
-                for update in (
-                    made.used
-                    if self._settings.update_clip and not protection.silos_clip(self._settings)
-                    else ()
-                ):
+                # Under noise the factors would give each update's norm away.
+                for update in made.used if guards.clip and not guards.private else ():
                     line["silos"][update.silo]["clipped_to"] = update.scale
-                line["chosen"] = made.used[0].silo if self._settings.robust == "krum" else None
+                line["chosen"] = made.chosen
             else:
                 for name in (
                     name for name in (MODEL, STATE, RESIDUAL) if model.path.with_name(name).exists()

@@ -129,12 +129,13 @@ class Coordinator:
         if sitting.host and sitting.host.step:
             return self._is_unmasked(sitting, sitting.host, alive, set(self._members()) - disowned)
         state.accepted -= disowned
-        if state.reselect(self._members(), settings.silos_per_round, selection_seed(settings)) or disowned:
-            self.desk.announce_orders()
-        spent = {silo: why for silo, why in sitting.out_of_budget.items() if silo in state.selected}
-        if spent and (not settings.quorum or len(state.selected) - len(spent) < state.needed):
+        spent = {silo: why for silo in self._members() if (why := self.desk.silos[silo].out_of_budget)}
+        able = [silo for silo in self._members() if silo not in spent]
+        if spent and (not settings.quorum or len(able) < settings.quorum):
             self.ending = f"at {min(spent)}, {spent[min(spent)]}"
             return True
+        if state.reselect(able, settings.silos_per_round, selection_seed(settings)) or disowned:
+            self.desk.announce_orders()
         if self._simulated and not state.missing and not state.can_close(now, alive):
             raise TrainingFailed(
                 f"round {state.number} has {len(state.accepted)} of the {state.needed} updates that it needs, "
@@ -161,6 +162,7 @@ class Coordinator:
             if host.survivors:
                 return True
             host.start_over(now)
+            state.begun_again_at = now
         elif not host.advance(now, alive):
             hindrance = host.step.hindrance(now, alive) if host.step else None
             self._tell_of(hindrance and f"in its {phase} phase, {hindrance}")

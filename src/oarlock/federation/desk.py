@@ -35,6 +35,7 @@ class Presence:
     layout: str = ""
     heartbeat: messages.Heartbeat = field(default_factory=lambda: messages.Heartbeat(phase="waiting"))
     left: str | None = None
+    out_of_budget: str | None = None
     bytes_down: int = 0
     """Since the last round closed, as is `bytes_up`."""
     bytes_up: int = 0
@@ -52,7 +53,6 @@ class Sitting:
     host: Host | None
     """Under secure aggregation, where `round` is only the phase in which silos train and announce their keys."""
     is_open: bool = True
-    out_of_budget: dict[str, str] = field(default_factory=dict)
     incoming: dict[str, Incoming] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -169,6 +169,7 @@ class Desk:
             presence = self.silos[silo]
             presence.session, presence.last_seen, presence.left = session, time.monotonic(), None
             presence.system, presence.layout = introduction.system, introduction.layout
+            presence.out_of_budget = None
             sitting.round.refused.pop(silo, None)
         self._records.joined(silo, introduction.system, introduction.layout)
 
@@ -221,7 +222,7 @@ class Desk:
             self._stamp(sitting, silo, "offered")
             if offer.work.out_of_budget and offer.work.failure:
                 with self._changing():
-                    sitting.out_of_budget[silo] = sitting.round.refused[silo] = offer.work.failure
+                    self.silos[silo].out_of_budget = sitting.round.refused[silo] = offer.work.failure
                 return Receipt(next_chunk=None)
             if complaint := update_checks.of_offer(offer, self.plan, self._rules.max_weight):
                 self._refuse(sitting, silo, complaint)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_va
 from oarlock.errors import TrainingFailed, listing
 from oarlock.federation.secure.messages import Advert, Answer, Briefing
 from oarlock.federation_settings import Weighting
-from oarlock.settings import Positive, PrivacySettings
+from oarlock.settings import Noise, Positive, PrivacySettings
 
 PROTOCOL = 1
 PROTECTED_PROTOCOL = 2
@@ -142,7 +142,7 @@ class Clipping(BaseModel):
     norm: Positive
     private: bool
     """Noise is added, here or at the coordinator."""
-    noise: Positive | None
+    noise: Noise | None
 
 
 class Packing(BaseModel):

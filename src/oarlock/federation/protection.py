@@ -1,5 +1,6 @@
 """Which of masks, noise, robust rules and compression go together, and what each asks of the silos."""
 
+import math
 from collections.abc import Set
 from typing import Any
 
@@ -49,6 +50,10 @@ def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -
             noise and settings.noise_at == "coordinator" and own_rule,
             f"noise at the coordinator is measured for a sum, and not for {own_rule}; --noise-at silos works",
         ),
+        (
+            settings.robust in ("median", "trimmed-mean") and settings.compress_updates == "topk",
+            f"at most positions most topk updates are 0, and so would their {settings.robust} be",
+        ),
         (settings.robust and combines, "--robust would replace your aggregator's combine()"),
         (
             (settings.robust or settings.update_clip) and rule in ("scaffold", "fednova"),
@@ -65,6 +70,12 @@ def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -
     ]:
         if clashes:
             raise BadInput(f"{reason}; leave one of them out")
+    reach = (settings.update_clip or 0) * (1 + 8.3 * noise) if noise and settings.noise_at == "silos" else 0
+    if secure and reach > settings.secure_range:
+        raise BadInput(
+            f"the silos' noise can change a value by {reach:.3g}, beyond --secure-range; "
+            f"raise that to {math.ceil(reach)}"
+        )
     if noise or settings.sample_noise:
         privacy_ledger.check_installed()
 

@@ -1,15 +1,18 @@
-"""What the coordinator writes down and prints: metrics.jsonl, TensorBoard and the audit log."""
+"""What the coordinator writes down and prints: metrics.jsonl, the boards and the audit log."""
 
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.federation.audit import Audit, Line, append_line, read_lines
 from oarlock.federation.messages import Figures, printable
+
+if TYPE_CHECKING:
+    from oarlock.training.boards import Board
 
 METRICS = "metrics.jsonl"
 NOT_FIGURES = frozenset(
@@ -57,9 +60,9 @@ def spelled(line: Mapping[str, Any]) -> str:
 class Records:
     """Writing the same line twice, as may happen after a crash, writes it once."""
 
-    def __init__(self, folder: Path, closed: int, rounds: int, quiet_joins: bool) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
+    def __init__(
+        self, folder: Path, closed: int, rounds: int, quiet_joins: bool, boards: Sequence["Board"]
+    ) -> None:
         self._path, self._rounds, self._quiet_joins = folder / METRICS, rounds, quiet_joins
         self.audit = Audit(folder)
         # Later lines are from rounds that have been removed, and that will be run again.
@@ -71,7 +74,7 @@ class Records:
         self._written = {(line.get("on"), line["round"]) for line in lines}
         self._audited = {(line.get("round"), line.get("model")) for line in read_lines(self.audit.path)}
         self.last_validation = next((line for line in reversed(lines) if line.get("split") == "val"), None)
-        self._board = SummaryWriter(folder / "logs", flush_secs=10)
+        self._boards = boards
 
     def has(self, on: str | None, number: int) -> bool:
         return (on, number) in self._written
@@ -116,9 +119,10 @@ class Records:
         append_line(self._path, line)
         print(f"round {line['round']}/{self._rounds}  {shown}", flush=True)
         group = "coordinator" if line.get("on") == "coordinator" else line["split"]
-        for name, value in line.items():
-            if isinstance(value, int | float) and name not in ("round", "step"):
-                self._board.add_scalar(f"{group}/{name}", value, line["round"])
+        figures = {k: v for k, v in line.items() if isinstance(v, int | float) and k not in ("round", "step")}
+        for board in self._boards:
+            board.write(group, line["round"], figures)
 
     def close(self) -> None:
-        self._board.close()
+        for board in self._boards:
+            board.close()

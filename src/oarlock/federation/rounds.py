@@ -26,6 +26,7 @@ class Round:
     refused: dict[str, str] = field(default_factory=dict)
     least: int = 1
     """The fewest updates that its way of combining them can work with."""
+    begun_again_at: float | None = None
 
     @property
     def missing(self) -> list[str]:
@@ -48,7 +49,7 @@ class Round:
         return changed
 
     def is_overdue(self, now: float) -> bool:
-        return self.timeout is not None and now - self.opened_at >= self.timeout
+        return self.timeout is not None and now - (self.begun_again_at or self.opened_at) >= self.timeout
 
     def can_close(self, now: float, alive: Collection[str]) -> bool:
         awaited = [silo for silo in self.missing if silo in alive]

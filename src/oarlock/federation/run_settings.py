@@ -35,6 +35,7 @@ class Choice:
     settings: FederationSettings
     algorithm: Algorithm
     continued: Run | None
+    given_now: frozenset[str]
 
     @property
     def name(self) -> str:
@@ -52,7 +53,9 @@ def _conflict(run: Run, saved: Values, source: TaskSource, given: Values) -> str
     if run.task != (task := source.task_class().__name__):
         return f"is of {run.task}, and cannot go on with {task}"
     before = FederationSettings(**run.defaults | saved)
-    for name in _FIXED:
+    # Epsilon would leave out the rounds so far.
+    accounts = [name for name in ("sample_noise", "update_noise") if not getattr(before, name)]
+    for name in (*_FIXED, *accounts, *["noise_at"] * bool(before.update_noise)):
         if name in given and given[name] != (old := getattr(before, name)):
             began = (
                 f"with {flag(name)} {old}"
@@ -88,7 +91,7 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
     if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
     source.arguments(values)
-    return Choice(values, settings, algorithm, run)
+    return Choice(values, settings, algorithm, run, frozenset(given))
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:

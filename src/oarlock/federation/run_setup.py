@@ -32,7 +32,7 @@ from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
 from oarlock.settings import Settings
-from oarlock.training import interruption, run_folder
+from oarlock.training import boards, interruption, run_folder
 from oarlock.training.reports import Report, Result
 
 
@@ -77,7 +77,7 @@ class Running:
         self._outline, self._scores = Outline(**found["outline"]), found["scores"]
         defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
         self._effective = FederationSettings(**definitions.layered(defaults, choice.values))
-        protection.check(self._effective, choice.values.keys(), choice.algorithm)
+        protection.check(self._effective, choice.given_now, choice.algorithm)
         run, closed = (
             self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
         )
@@ -89,7 +89,8 @@ class Running:
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets):
             keeper.close()
-        self.records = Records(store.folder, closed.number, choice.settings.rounds, quiet_joins=simulated)
+        drawn = boards.opened(store.folder, choice.settings.wandb, run.settings)
+        self.records = Records(store.folder, closed.number, choice.settings.rounds, simulated, drawn)
         plan = _plan(run, choice)
         self.coordinator = Coordinator(
             store, closed, plan, choice.settings, choice.algorithm, members, self.records, simulated
@@ -230,6 +231,7 @@ def running(
     members: Callable[[], list[str]],
     simulated: bool = False,
 ) -> Iterator[Running]:
+    boards.check(choice.settings.wandb)
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = definitions.only(
         choice.values,

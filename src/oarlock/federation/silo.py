@@ -207,6 +207,9 @@ class Silo:
         folder = self._round_folder(order)
         offer = self._done(order) or self._work(folder, order)
         self._offered, self.phase = (folder, order.parcel, offer), "sending"
+        if not self._floor.share_metrics:
+            bare = offer.work.model_copy(update={"figures": Work().figures, "counted": 0})
+            offer = offer.model_copy(update={"work": bare})
         if self._plan.secure_range:
             advert = None if offer.work.failure else self._member(order, offer).advertise()
             # Not even the plain update's checksums leave.
@@ -302,8 +305,6 @@ class Silo:
             shown = work.figures.model_copy(update={"means": {**work.figures.means, **work.epsilons}})
             self._report(offer.round, f"trained on {work.figures.samples:,} samples", shown)
         work.seconds = time.monotonic() - started
-        offer.work = (
-            work if self._floor.share_metrics else work.model_copy(update={"figures": Work().figures})
-        )
+        offer.work = work
         stored.write(folder / "offer.json", offer)
         return offer

@@ -228,7 +228,11 @@ class TaskLearner:
                 # One of another shape is a cache that has grown.
                 if (first := self._first_unsaved.get(name)) is not None and first.shape == buffer.shape:
                     buffer.copy_(first)
-        job.progress = Progress(**earlier.training["progress"]) if earlier else Progress()
+        job.progress = (
+            Progress(**earlier.training["progress"])
+            if earlier
+            else Progress(loss_scale=job.settings.loss_scale)
+        )
         # The schedule follows the rounds, also for a silo that has missed some.
         if steps := plan.local_steps or (job.feeds.steps_per_epoch or 0) * (plan.local_epochs or 1):
             job.progress.updates = (number - 1) * steps

@@ -5,9 +5,7 @@ import os
 import platform
 import shutil
 import socket
-import statistics
-import time
-from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,6 +16,7 @@ from oarlock.comm import host, shared_memory
 from oarlock.comm.world import World, launched_size
 from oarlock.errors import BadInput
 from oarlock.launch import starting
+from oarlock.planner import measuring
 from oarlock.settings import Values
 from oarlock.training import agreement
 from oarlock.training.job import join
@@ -52,6 +51,7 @@ def _examine(given: Values) -> dict[str, Any]:
         "machines": machines,
         "links": links,
         "all_reduce": _all_reduce(world),
+        "hardware": asdict(measuring.measure(world)),
         "transport": world.transport,
         "problems": problems,
     }
@@ -91,17 +91,6 @@ def _problems(machines: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _seconds(work: Callable[[], None], device: torch.device, repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
-
-
 def _link(world: World, peer: int) -> dict[str, Any]:
     """There and back between rank 0 and one other, while the rest are silent."""
     group = world.everyone
@@ -115,7 +104,7 @@ def _link(world: World, peer: int) -> dict[str, Any]:
             group.send(tensor, 0)
 
     small, large = (
-        _seconds(
+        measuring.seconds(
             partial(echo, torch.zeros(size, dtype=torch.uint8, device=world.device)), world.device, repeats
         )
         / 2
@@ -129,7 +118,7 @@ def _all_reduce(world: World) -> dict[str, float] | None:
     if world.size == 1:
         return None
     small, large = (
-        _seconds(
+        measuring.seconds(
             partial(world.everyone.all_reduce, torch.zeros(size // 4, device=world.device)),
             world.device,
             repeats,

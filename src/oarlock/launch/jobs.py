@@ -13,11 +13,12 @@ from oarlock import settings_file
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.export import export_checkpoint
 from oarlock.errors import BadInput
+from oarlock.formats import deepspeed
 from oarlock.launch import agent, rank_work, starting
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.settings import Settings, Values
-from oarlock.task import Task
-from oarlock.training import persistence
+from oarlock.task import Task, own_parts
+from oarlock.training import boards, persistence
 from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
@@ -35,7 +36,8 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
         if not callable(callback):
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
     source, from_file = resolve(task)
-    given = definitions.layered(from_file, definitions.checked(settings))
+    given = with_files(definitions.layered(from_file, definitions.checked(settings)), source)
+    boards.check(given.get("wandb"))
     result = on_ranks(
         partial(rank_work.train, source, given, callbacks),
         source,
@@ -109,6 +111,14 @@ def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, V
         name, values = settings_file.read(Path(named).expanduser(), kind)
         return TaskSource(name), values
     return TaskSource(named), {}
+
+
+def with_files(given: Values, source: TaskSource, ranks: int | None = None) -> Values:
+    """Other tools' files are read once, here. Ranks and other hosts get plain settings."""
+    count = partial(starting.planned_ranks, given) if ranks is None else lambda: ranks
+    return deepspeed.expanded(
+        given, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
+    )
 
 
 def on_ranks(

@@ -14,8 +14,9 @@ from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.files import writing
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.errors import BadInput
-from oarlock.launch import ranks
+from oarlock.launch import auto_layout, ranks
 from oarlock.launch.task_loading import TaskSource
+from oarlock.layout import AUTO
 from oarlock.settings import Values
 from oarlock.task import Task
 from oarlock.training import (
@@ -66,6 +67,10 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
         resumed = persistence.agreed(world, lambda: run.claim(resume, overwrite))
         begun = world.on_first_rank(run.recipe) if resume and not resumed else None
         task = _make_task(source, given, resumed.training if resumed else begun)
+        if given.get("layout") == AUTO:
+            # A task of its own, since one that has met fake tensors may keep them.
+            trial = _make_task(source, given, resumed.training if resumed else begun)
+            given = given | auto_layout.chosen(trial, given, world, resumed)
         job = Job(task, given, world, resumed, begun=begun)
         cleanup.callback(job.close)
         persistence.begin_training(job, resumed)

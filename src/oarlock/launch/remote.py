@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock import settings as definitions
+from oarlock import settings_file
 from oarlock.comm import host as this_host
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import outcomes
@@ -52,27 +53,23 @@ def hosts_of(settings: Settings) -> list[Host]:
         for name in (name for name in names if not re.fullmatch(_HOST, name)):
             raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
         return list(map(Host, names))
-    try:
-        content = settings.hostfile.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise BadInput(
-            f"cannot read the host file {settings.hostfile}: {getattr(error, 'strerror', 'it is not text')}"
-        ) from None
-    return parse_host_file(text, str(settings.hostfile))
+    return parse_host_file(settings_file.text_of(settings.hostfile, "host file"), str(settings.hostfile))
 
 
 def parse_host_file(text: str, source: str) -> list[Host]:
-    hosts = []
+    hosts: list[Host] = []
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
-        if not (
-            found := re.fullmatch(
-                rf"({_HOST})(?:\s+slots\s*=\s*([1-9]\d*))?(?:\s+max[-_]slots\s*=\s*\d+)?", line
-            )
-        ):
+        pattern = rf"({_HOST})(?:\s+slots\s*=\s*0*([1-9]\d*))?(?:\s+max[-_]slots\s*=\s*\d+)?"
+        if len(re.findall(r"\sslots\s*=", line)) > 1:
+            raise BadInput(f"{source}, line {number}, gives slots twice; remove one")
+        if not (found := re.fullmatch(pattern, re.sub("[\"']", "", line), re.IGNORECASE)):
             raise BadInput(f"{source}, line {number}, should be HOST or HOST slots=N, not {line!r}")
+        if any(each.name == found[1] for each in hosts):
+            raise BadInput(
+                f"{source}, line {number}, gives {found[1]} twice; name it once, with all its slots"
+            )
         hosts.append(Host(found[1], int(found[2]) if found[2] else None))
     if not hosts:
         raise BadInput(f"{source} names no host; write one to a line, as HOST slots=N")

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from oarlock import settings as definitions
 from oarlock.comm import host, schedulers
 from oarlock.comm.world import launched_size
@@ -11,7 +13,7 @@ from oarlock.errors import BadInput
 from oarlock.launch import ranks, remote
 from oarlock.launch.agent import Agent, Rendezvous
 from oarlock.launch.muster import Rules
-from oarlock.layout import Layout
+from oarlock.layout import AUTO, Layout
 from oarlock.settings import Settings, Values, flag
 from oarlock.training import agreement, layout_options
 
@@ -48,16 +50,37 @@ def _given_endpoint(settings: Settings) -> tuple[str, int] | None:
     return (name, port or PORT) if name else None
 
 
+def _nproc(settings: Settings, nodes: int) -> int:
+    gpus = torch.cuda.device_count() if settings.layout == AUTO and settings.device in ("auto", "cuda") else 0
+    return settings.nproc or gpus or max(1, Layout.parse(settings.layout).least_ranks // nodes)
+
+
+def planned_ranks(given: Values) -> int:
+    """How many `start` will have, at the most."""
+    settings = Settings(**given)
+    if settings.hosts or settings.hostfile:
+        return sum(each.slots or settings.nproc or 1 for each in remote.hosts_of(settings))
+    slot = None if "RANK" in os.environ else schedulers.slot()
+    if (launched := launched_size() or 1) > 1 and not _launches(settings, slot):
+        return launched
+    nodes = int((settings.nnodes or str(launched)).rpartition(":")[2])
+    return nodes * _nproc(settings, nodes)
+
+
+def _launches(settings: Settings, slot: schedulers.Slot | None) -> bool:
+    """A scheduler's task can be a rank, or a launcher of ranks."""
+    return bool(
+        slot
+        and (settings.nnodes or settings.max_restarts or (slot.alone_on_host and (settings.nproc or 1) > 1))
+    )
+
+
 def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -> Any:
     """The first rank's result, or this rank's if another launcher started it. `words` are the command that does
     the same work on another host, if there is one."""
     settings, layout = Settings(**given), Layout.parse(given.get("layout", ""))
     slot = None if "RANK" in os.environ else schedulers.slot()
-    # A scheduler's task can be a rank, or a launcher of ranks.
-    launches = slot and (
-        settings.nnodes or settings.max_restarts or (slot.alone_on_host and (settings.nproc or 1) > 1)
-    )
-    if (launched_size() or 1) > 1 and not launches:
+    if (launched_size() or 1) > 1 and not _launches(settings, slot):
         unused = (*_OF_NODES, *remote.OWN_SETTINGS, *(() if slot else ("rdzv_endpoint",)))
         _refuse(
             given,
@@ -81,7 +104,7 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
         raise BadInput(
             "--nnodes needs --rdzv-endpoint HOST:PORT, the same on every node: an address of the first"
         )
-    nproc = settings.nproc or max(1, layout.least_ranks // place.rules.fewest)
+    nproc = _nproc(settings, place.rules.fewest)
     layout_options.check_towers(settings, nproc * place.rules.most)
     host.choose_device(settings.first_device, 0, nproc)
     if place.rules.most == 1:

@@ -51,7 +51,9 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
         )
     source, from_file = jobs.resolve(task)
-    given = definitions.layered(definitions.only(from_file, _USED), flags)
+    given = definitions.only(
+        jobs.with_files(definitions.layered(definitions.only(from_file, _USED), flags), source), _USED
+    )
     if given.get("compress") == "powersgd":
         given = {"powersgd_start": 0} | given
     steps = flags.get("steps", STEPS)

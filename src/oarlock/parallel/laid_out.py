@@ -30,7 +30,7 @@ from oarlock.parallel.towers import Towers
 from oarlock.shards import ModelState, Part, Region, Span
 
 # CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.
-_WORTH_SPLITTING_BYTES = 4 << 20
+WORTH_SPLITTING_BYTES = 4 << 20
 
 
 class LaidOut:
@@ -139,7 +139,7 @@ class LaidOut:
     def adopt(self, optimizer: Optimizer, built_in: bool) -> None:
         """Point the optimizer at plain local tensors. It then works alike in every layout, fused or not."""
         mesh, layout = self._mesh, self._mesh.layout
-        large = sum(part.tensor.nbytes for part in self.trainable.values()) >= _WORTH_SPLITTING_BYTES
+        large = sum(part.tensor.nbytes for part in self.trainable.values()) >= WORTH_SPLITTING_BYTES
         in_buckets = self._options.compression and not layout.zero
         for_speed = built_in and large and isinstance(mesh.gradients, SharedMemoryGroup) and not in_buckets
         splits = mesh.gradients.size > 1 and not self.sharding and (layout.zero == 1 or for_speed)

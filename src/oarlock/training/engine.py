@@ -2,7 +2,9 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +15,12 @@ from torch.optim import Optimizer
 from oarlock import seeds, torch_private
 from oarlock import settings as definitions
 from oarlock.checkpoint import folder
+from oarlock.comm.world import launched_size
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
+from oarlock.formats import deepspeed
 from oarlock.parallel.shard import local
-from oarlock.task import Mean, Task
+from oarlock.task import Mean, Task, own_parts
 from oarlock.training import agreement, evaluation, persistence, prediction
 from oarlock.training.job import Job, join
 from oarlock.training.measures import as_mean
@@ -49,6 +53,12 @@ class Engine:
             raise BadInput(f"Engine starts no processes, so it has no {name}; give that to torchrun")
         if not isinstance(task, Task):
             raise BadInput(f"Engine needs an instance of an oarlock.Task subclass, not {task!r}")
+        say = (
+            partial(print, "oarlock:", file=sys.stderr)
+            if os.environ.get("RANK", "0") == "0"
+            else lambda _: None
+        )
+        given = deepspeed.expanded(given, lambda: launched_size() or 1, own_parts(type(task)), say)
         world, resume, output_dir = join(given), given.get("resume", False), given.get("output_dir")
         if output_dir:
             agreement.check_shared_folder(world, output_dir)

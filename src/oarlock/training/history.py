@@ -1,4 +1,4 @@
-"""metrics.jsonl, TensorBoard, and which validation was the best."""
+"""metrics.jsonl, the boards, and which validation was the best."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput, suggest
+from oarlock.training import boards
 from oarlock.training.measures import means
 from oarlock.training.reports import Report, json_line
 
@@ -58,26 +59,26 @@ class Window:
 class History:
     """Used on the first rank only."""
 
-    def __init__(self, run: Path, step: int) -> None:
+    def __init__(self, run: Path, step: int, wandb: str | None) -> None:
         """Lines after `step` belong to work that was lost, and will be written again."""
-        from torch.utils.tensorboard import SummaryWriter
-
         self._path = run / "metrics.jsonl"
         kept = [(text, line) for text, line in _lines(self._path) if line["step"] <= step]
         replace_file(self._path, (text for text, _ in kept))
         self.last_validation = next((line for _, line in reversed(kept) if line["split"] == "val"), None)
         self._file = self._path.open("a")
-        self._board = SummaryWriter(run / "logs", purge_step=step + 1 if step else None, flush_secs=10)
+        config = json.loads((run / "config.json").read_bytes()) if wandb else {}
+        self._boards = boards.opened(run, wandb, config, purge_step=step + 1 if step else None)
 
     def write(self, line: Line) -> None:
         with writing(self._path):
             print(json_line(line), file=self._file, flush=True)
-        for name, value in line.items():
-            if name not in ("split", "step"):
-                self._board.add_scalar(f"{line['split']}/{name}", value, line["step"])
+        figures = {name: value for name, value in line.items() if name not in ("split", "step")}
+        for board in self._boards:
+            board.write(line["split"], line["step"], figures)
 
     def close(self) -> None:
-        self._board.close()
+        for board in self._boards:
+            board.close()
         self._file.close()
 
 

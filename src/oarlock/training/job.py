@@ -22,7 +22,7 @@ from oarlock.comm.world import World
 from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput
-from oarlock.layout import Layout
+from oarlock.layout import AUTO, Layout
 from oarlock.parallel import build, synchronised
 from oarlock.parallel.laid_out import LaidOut
 from oarlock.parallel.mesh import Mesh
@@ -40,7 +40,8 @@ from oarlock.training.updater import Updater
 
 # Freed blocks that the allocator keeps make a step faster, and cost a few times the size of a sharding unit.
 # From this many parameters on, that would undo what sharding is asked for.
-_LARGE_MODEL = 2**25
+LARGE_MODEL = 2**25
+_OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_loss_scale"}
 
 
 def join(given: Values, remark_on_device: bool = True) -> World:
@@ -91,7 +92,7 @@ class Job:
         self.given = frozenset(definitions.layered(given_before, given))
         """The settings that came from the user, not from the task."""
         self.settings = settings = Settings(**self.values)
-        self.progress = Progress()
+        self.progress = Progress(loss_scale=settings.loss_scale)
         self.draw_seed = settings.seed
         """Of the draws in training passes, such as dropout's."""
         self.loop_state: dict[str, Any] = {}
@@ -99,6 +100,10 @@ class Job:
         self.private_gradients: PrivateGradients | None = None
         self.account: privacy.Account | None = None
         """Both are there under DP-SGD."""
+        if settings.layout == AUTO:
+            raise BadInput(
+                "--layout auto is for oarlock train; here, give the layout that oarlock plan prints"
+            )
         self.mesh = Mesh(world, Layout.parse(settings.layout))
         self.tally = Tally(world.everyone, world.device)
         weights_follow |= bool(resumed or scores_only or (settings.init_from and not settings.init_partial))
@@ -146,6 +151,10 @@ class Job:
         with suppress(BadInput):
             own = recipe.continued(own, settings, begun) if begun else own
         self.resolved = own = recipe.continued(own, settings, resumed.training) if resumed else own
+        for name in sorted(self.given & _OF_FP16) if own.precision != "fp16" and not settings.amp else ():
+            self.world.say_once(
+                f"{definitions.flag(name)} applies to fp16, and this run is in {own.precision}"
+            )
         batching = Batching(own.batch_size, own.micro_batch_size, settings.drop_last, batch_norm)
         self.feeds = Feeds(self.task, settings, self.mesh, batching)
         self._cleanup.callback(self.feeds.close)
@@ -209,7 +218,7 @@ class Job:
             self.private_gradients = PrivateGradients(self.laid_out.model, self.settings.sample_clip, noise)
             self._cleanup.callback(self.private_gradients.remove)
             self.account = privacy.Account(self.settings, Mechanism(noise, self.feeds.sampling_rate))
-        lean = self.laid_out.sharding and self.laid_out.plain.parameter_count >= _LARGE_MODEL
+        lean = self.laid_out.sharding and self.laid_out.plain.parameter_count >= LARGE_MODEL
         if self.world.device.type == "cpu" and not lean:
             host.keep_freed_memory()
         sharding, count = self.laid_out.sharding, self.laid_out.plain.parameter_count

@@ -27,8 +27,12 @@ class Loop:
         self._saved_step = job.progress.steps if saved else None
         self._history: History | None = None
         self._display: Display | None = None
+
+        def open_history() -> None:
+            self._history = History(run, job.progress.steps, job.settings.wandb)
+
+        self._world.on_first_rank(open_history)
         if self._world.rank == 0:
-            self._history = History(run, job.progress.steps)
             # Towers are for debuggers, whose prompt a live bar would draw over.
             self._display = Display(job.progress.steps, job.total_steps, live=not job.settings.towers)
         line = self._world.on_first_rank(lambda: self._history and self._history.last_validation)

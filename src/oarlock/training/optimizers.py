@@ -10,6 +10,8 @@ from oarlock.errors import BadInput
 from oarlock.settings import Settings, flag
 from oarlock.task import Task
 
+_OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
+
 
 def make_optimizer(task: Task, model: nn.Module, settings: Settings, given: Set[str]) -> Optimizer:
     """`given` names the settings that came from the user, which must be honoured or refused."""
@@ -37,6 +39,10 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, given: Se
     fused = all(parameter.is_floating_point() for parameter in parameters)
     groups = [{"params": parameters}]
     if settings.optimizer == "sgd":
+        for name in sorted(given & _OF_ADAM):
+            raise BadInput(
+                f"{flag(name)} applies to Adam, not to SGD; add --optimizer adamw, or leave it out"
+            )
         if settings.nesterov and not settings.momentum and "nesterov" in given:
             raise BadInput("--nesterov needs a momentum; add --momentum 0.9")
         return torch.optim.SGD(
@@ -50,8 +56,22 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, given: Se
     if settings.nesterov and "nesterov" in given:
         raise BadInput(f"--nesterov applies to SGD, not to {settings.optimizer}; add --optimizer sgd")
     kind, decay = (torch.optim.AdamW, 0.01) if settings.optimizer == "adamw" else (torch.optim.Adam, 0)
-    betas = (value("momentum", 0.9), 0.999)
-    return kind(groups, value("lr", 1e-3), betas, weight_decay=value("weight_decay", decay), fused=fused)
+    betas, epsilon = (value("momentum", 0.9), value("beta2", 0.999)), value("adam_epsilon", 1e-8)
+    adam = kind(
+        groups, value("lr", 1e-3), betas, epsilon, value("weight_decay", decay), settings.amsgrad, fused=fused
+    )
+    if not settings.bias_correction:
+        adam.register_step_pre_hook(_start_late)
+    return adam
+
+
+def _start_late(adam: Optimizer, *_: object) -> None:
+    """Adam's corrections are 1 once its count of steps is high enough, and torch has no switch for them."""
+    for group in adam.param_groups:
+        moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]
+        for each in (each for each in group["params"] if each.grad is not None and not adam.state[each]):
+            step = torch.tensor(2.0**40, device=each.device if group["fused"] else None)
+            adam.state[each].update({name: torch.zeros_like(each) for name in moments}, step=step)
 
 
 def _override(optimizer: Optimizer, settings: Settings, given: Set[str]) -> None:
@@ -59,6 +79,10 @@ def _override(optimizer: Optimizer, settings: Settings, given: Set[str]) -> None
     groups, kind = optimizer.param_groups, type(optimizer).__name__
     if "optimizer" in given and settings.optimizer != kind.lower():
         raise BadInput(f"the task makes its own optimizer, {kind}; leave out --optimizer")
+    for name in sorted(given & _OF_ADAM):
+        raise BadInput(
+            f"the task makes its own optimizer, {kind}; set {name} there, and leave out {flag(name)}"
+        )
     for name in {"lr", "weight_decay", "momentum", "nesterov"} & given:
         wanted = getattr(settings, name)
         if name == "momentum" and "betas" in groups[0]:

@@ -158,6 +158,8 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
                 job.world.on_first_rank(lambda: privacy.recorded_in(checkpoint.path.parent.parent))
             )
     before = recipe.saved_layers(training)[0]
+    if "loss_scale" in job.values and before.get("loss_scale") != job.settings.loss_scale:
+        job.progress.loss_scale = job.settings.loss_scale
     overruled = {name for name, value in job.values.items() if before.get(name) != value}
     job.updater.load(checkpoint, training["optimizer_groups"], overruled)
     compression_state.load(job, checkpoint)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oarlock import secret_random
 from oarlock.errors import BadInput
-from oarlock.torch_private import BatchNorm
+from oarlock.torch_private import BatchNorm, version
 
 _NOISE_AT_A_TIME = 1 << 20
 
@@ -26,6 +26,10 @@ def check_model(model: nn.Module) -> None:
                     f"{name} is a BatchNorm, which mixes the samples of a batch, so DP-SGD cannot bound what one "
                     "of them does; use GroupNorm (opacus.validators.ModuleValidator.fix does), or freeze it with eval()"
                 )
+        elif getattr(module, "max_norm", None) is not None:
+            raise BadInput(
+                f"{name} has a max_norm, which marks the rows that samples use, past DP-SGD's noise; drop it"
+            )
         elif type(module) in ModuleValidator.VALIDATORS and any(
             each.requires_grad for each in module.parameters()
         ):
@@ -53,6 +57,7 @@ class PrivateGradients:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Around one micro-batch's forward pass and `add_clipped`."""
+        versions = {name: version(each) for name, each in self._model.named_parameters()}
         self._hooks.enable_hooks()
         try:
             with warnings.catch_warnings():
@@ -67,6 +72,11 @@ class PrivateGradients:
         finally:
             self._hooks.disable_hooks()
             self._forget()
+        for name, each in self._model.named_parameters():
+            if version(each) != versions[name]:
+                raise BadInput(
+                    f"the forward pass changes {name} in place, past DP-SGD's noise; leave it to the update"
+                )
 
     def _forget(self) -> None:
         for parameter in self._parameters.values():

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-FIRST_LOSS_SCALE = 2.0**16
-_STEPS_BEFORE_GROWTH = 2000
+from oarlock.settings import TrainingSettings
 
 
 @dataclass
@@ -17,9 +16,11 @@ class Progress:
     counted: float = 0
     """The sum of the losses' counts, from which the next count is estimated."""
     bad_steps_in_a_row: int = 0
-    loss_scale: float = FIRST_LOSS_SCALE
+    loss_scale: float = 2.0**16
     """Used under fp16 only."""
     updates_at_this_scale: int = 0
+    overflows: int = 0
+    """Since the scale last grew."""
 
     @property
     def epoch(self) -> int:
@@ -32,14 +33,16 @@ class Progress:
     def expected_count(self, samples: int) -> float:
         return samples * self.counted / self.samples if self.counted > 0 else samples
 
-    def back_off(self) -> bool:
+    def back_off(self, settings: TrainingSettings) -> bool:
         """Halve the loss scale after an overflow. False once the scale cannot be what caused it."""
-        if self.loss_scale <= 1:
+        if self.loss_scale <= settings.least_loss_scale or not settings.loss_scale_window:
             return False
-        self.loss_scale, self.updates_at_this_scale = self.loss_scale / 2, 0
+        self.overflows, self.updates_at_this_scale = self.overflows + 1, 0
+        if self.overflows >= settings.loss_scale_hysteresis:
+            self.loss_scale = max(settings.least_loss_scale, self.loss_scale / 2)
         return True
 
-    def grow_scale_in_time(self) -> None:
+    def grow_scale_in_time(self, window: int) -> None:
         self.updates_at_this_scale += 1
-        if self.updates_at_this_scale >= _STEPS_BEFORE_GROWTH:
-            self.loss_scale, self.updates_at_this_scale = self.loss_scale * 2, 0
+        if window and self.updates_at_this_scale >= window:
+            self.loss_scale, self.updates_at_this_scale, self.overflows = self.loss_scale * 2, 0, 0

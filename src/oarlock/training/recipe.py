@@ -17,7 +17,7 @@ _PORTABLE = definitions.names(
     definitions.TrainingSettings,
     definitions.PrivacySettings,
     definitions.LoopSettings,
-) - {"overwrite", "profile"}
+) - {"overwrite", "profile", "wandb"}
 SAVED = _PORTABLE | definitions.names(definitions.TaskSettings)
 """What a resume takes from its checkpoint, unless it is given again."""
 _TASK_DEFAULTS = _PORTABLE | {"workers", "bucket_mb", "compile", "activation_checkpointing", "init_from"}

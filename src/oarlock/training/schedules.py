@@ -7,7 +7,18 @@ from oarlock.errors import BadInput
 from oarlock.settings import Settings
 
 Factor = Callable[[int], float]
-SETTINGS = ("schedule", "warmup_steps", "warmup_epochs", "decay_steps", "decay_epochs", "decay_factor")
+SETTINGS = (
+    "schedule",
+    "warmup_steps",
+    "warmup_epochs",
+    "decay_steps",
+    "decay_epochs",
+    "decay_factor",
+    "warmup_shape",
+    "warmup_from",
+    "decay_to",
+    "schedule_steps",
+)
 
 
 def factor(settings: Settings, total_steps: int | None, steps_per_epoch: int | None) -> Factor:
@@ -20,31 +31,44 @@ def factor(settings: Settings, total_steps: int | None, steps_per_epoch: int | N
             raise BadInput(f"--{name}-epochs needs a data set with a length; use --{name}-steps")
         return max(1, round(float(epochs) * steps_per_epoch))
 
-    warmup = in_steps("warmup")
+    warmup, total_steps = in_steps("warmup"), settings.schedule_steps or total_steps
+    low, last, as_deepspeed = settings.warmup_from, settings.decay_to, settings.warmup_shape != "linear"
+    warmup = max(2, warmup) if as_deepspeed else warmup
+
+    def warmed_up(after: Factor) -> Factor:
+        def at(update: int) -> float:
+            if not as_deepspeed:
+                return low + (1 - low) * ((update + 1) / warmup) if update < warmup else after(update)
+            # Its scheduler first steps after the first update, and its cosine one starts from nothing.
+            if (count := update - 1) < 0:
+                return 0.0 if kind == "cosine" else low
+            if count >= warmup:
+                return after(count + (kind == "cosine"))
+            is_log = settings.warmup_shape == "deepspeed-log"
+            return low + (1 - low) * (math.log(count + 1, warmup) if is_log else count / warmup)
+
+        return at
+
     if kind == "noam":
         if not warmup:
             raise BadInput("the noam schedule needs a warm-up; add --warmup-steps")
         return lambda update: min((update + 1) / warmup, math.sqrt(warmup / (update + 1)))
     if kind == "constant":
-        return _warmed_up(warmup, lambda update: 1.0)
+        return warmed_up(lambda update: 1.0)
     if kind == "step":
         if not (period := in_steps("decay")):
             raise BadInput(
                 "the step schedule needs to know when to drop; add --decay-epochs or --decay-steps"
             )
-        return _warmed_up(warmup, lambda update: settings.decay_factor ** (update // period))
+        return warmed_up(lambda update: settings.decay_factor ** (update // period))
     if total_steps is None:
         raise BadInput(f"the {kind} schedule needs the run's length, and the data set has none; add --steps")
     if kind == "one-cycle":
         return _one_cycle(peak=(warmup or 0.3 * total_steps) - 1, last=total_steps - 1)
     length = max(1, total_steps - warmup)
     if kind == "linear":
-        return _warmed_up(warmup, lambda update: max(0.0, 1 - (update - warmup) / length))
-    return _warmed_up(warmup, lambda update: _cosine(1, 0, (update - warmup) / length))
-
-
-def _warmed_up(warmup: int, after: Factor) -> Factor:
-    return lambda update: (update + 1) / warmup if update < warmup else after(update)
+        return warmed_up(lambda update: last + (1 - last) * max(0.0, 1 - (update - warmup) / length))
+    return warmed_up(lambda update: _cosine(1, last, (update - warmup) / length))
 
 
 def _cosine(start: float, end: float, share: float) -> float:

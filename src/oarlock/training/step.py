@@ -153,7 +153,7 @@ class Step:
         elif math.isfinite(norm):
             progress.bad_steps_in_a_row = 0
             return None
-        elif self._scales_loss and progress.back_off():
+        elif self._scales_loss and progress.back_off(self._job.settings):
             return OVERFLOW
         else:
             reason = "the gradient was not finite"
@@ -174,7 +174,7 @@ class Step:
             job.updater.step()
         job.progress.updates += 1
         if self._scales_loss:
-            job.progress.grow_scale_in_time()
+            job.progress.grow_scale_in_time(job.settings.loss_scale_window)
 
     def _advance(self, samples: float, count: float) -> None:
         progress, batch = self._job.progress, self._batch

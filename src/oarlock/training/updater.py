@@ -171,6 +171,19 @@ def built_in_factor(
         given & {"decay_steps", "decay_epochs", "decay_factor"} if settings.schedule != "step" else ()
     ):
         raise BadInput(f"{flag(name)} applies to the step schedule; add --schedule step")
-    if settings.schedule == "constant" and not (settings.warmup_steps or settings.warmup_epochs):
+    warms_up = settings.warmup_steps or settings.warmup_epochs or settings.warmup_shape != "linear"
+    for name, applies, advice in [
+        (
+            "warmup_shape",
+            settings.schedule in ("constant", "linear", "cosine"),
+            "the constant, linear and cosine schedules",
+        ),
+        ("warmup_from", warms_up and settings.schedule not in ("noam", "one-cycle"), "a plain warm-up"),
+        ("decay_to", settings.schedule in ("linear", "cosine"), "the linear and cosine schedules"),
+        ("schedule_steps", settings.schedule in ("linear", "cosine", "one-cycle"), "a schedule that ends"),
+    ]:
+        if name in given and not applies:
+            raise BadInput(f"{flag(name)} applies to {advice}; leave it out")
+    if settings.schedule == "constant" and not warms_up:
         return None
     return schedules.factor(settings, *lengths)

@@ -1,0 +1,1 @@
+"""Other tools' settings files, read as Oarlock's settings."""

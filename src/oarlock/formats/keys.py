@@ -1,0 +1,75 @@
+"""A foreign file's keys, each of which must end up applied, named as having no effect, or refused."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
+
+from oarlock import settings as definitions
+from oarlock.errors import BadInput
+from oarlock.settings import Values
+
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    values: Values
+    remarks: list[str] = field(default_factory=list)
+    task: str | None = None
+
+
+def flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class Keys:
+    def __init__(self, source: str, values: Mapping[str, Any]) -> None:
+        self._source, self.left = source, dict(values)
+        self._idle: list[str] = []
+        self._refusals: list[str] = []
+        self.remarks: list[str] = []
+
+    def take(self, key: str, kind: type[Kind]) -> Kind | None:
+        """None if it is absent or empty."""
+        if (value := self.left.pop(key, None)) is None:
+            return None
+        number = Annotated[kind, BeforeValidator(definitions.as_number)]  # type: ignore[valid-type]
+        try:
+            return TypeAdapter[Kind](number if kind in (int, float) else kind).validate_python(value)
+        except ValidationError as error:
+            raise BadInput(f"{self._source}: {key} {definitions.complaint(error)}, not {value!r}") from None
+
+    def within(self, section: str) -> list[str]:
+        return [key for key in self.left if key == section or key.startswith(f"{section}.")]
+
+    def no_effect(self, *sections: str) -> None:
+        """Keys, or whole sections, that do not change the result."""
+        for key in (key for section in sections for key in self.within(section)):
+            self._idle.append(key)
+            del self.left[key]
+
+    def refuse(self, key: str, reason: str) -> None:
+        self.left.pop(key, None)
+        self._refusals.append(f"{key} {reason}")
+
+    def only_if(self, key: str, harmless: Any, reason: str) -> None:
+        """A key that is fine at one value, and refused at any other."""
+        value = self.left.get(key, harmless)
+        if value is None or str(value).lower() == str(harmless).lower() or value == harmless:
+            self.no_effect(key)
+        else:
+            self.refuse(key, f"is {value!r}, {reason}")
+
+    def finish(self, unknown: str) -> list[str]:
+        """The remarks. All refusals come in one error, with `unknown` said of each key that is left."""
+        if faults := [*self._refusals, *(f"{key} {unknown}" for key in self.left)]:
+            listed = faults[0] if len(faults) == 1 else "".join(f"\n  {fault}" for fault in faults)
+            raise BadInput(f"{self._source} cannot be followed as it is: {listed}")
+        idle = [f"no effect on the result: {', '.join(self._idle)}"] if self._idle else []
+        return [f"{self._source}: {remark}" for remark in (*self.remarks, *idle)]

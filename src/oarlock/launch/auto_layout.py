@@ -1,0 +1,45 @@
+"""`--layout auto`: the ranks measure themselves, and the first one plans."""
+
+import torch
+
+from oarlock import settings as definitions
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.comm import host
+from oarlock.comm.world import World
+from oarlock.errors import BadInput
+from oarlock.planner import choice, measuring, of_task
+from oarlock.planner.choice import Plan
+from oarlock.planner.hardware import Hardware
+from oarlock.settings import Settings, Values
+from oarlock.task import Task
+from oarlock.training import recipe
+
+
+def planned_for(task: Task, given: Values, hardware: Hardware) -> Plan:
+    settings = Settings(**definitions.layered(recipe.defaults_of(task), given))
+    return choice.plan(of_task.workload_of(task, settings, hardware.devices), hardware, settings)
+
+
+def chosen(task: Task, given: Values, world: World, resumed: Checkpoint | None) -> Values:
+    """The settings to add. A resumed run keeps its batch sizes, which are part of its recipe."""
+    threads = torch.get_num_threads()
+    host.share_cores(world.local_size, given.get("threads"))
+    hardware = measuring.measure(world)
+    torch.set_num_threads(threads)
+    if resumed:
+        kept = definitions.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
+        given = definitions.layered(recipe.saved_layers(resumed.training)[0], kept, given)
+
+    def choose() -> Values:
+        if (plan := planned_for(task, given, hardware)).chosen is None:
+            raise BadInput(
+                f"no layout is estimated to fit: the smallest needs {plan.estimates[0].memory.peak / 1e9:,.1f} GB "
+                f"of each device's {hardware.memory / 1e9:,.1f}; add devices, or see oarlock plan and give --layout"
+            )
+        world.say(
+            f"--layout auto takes {plan.chosen.variant.layout}, at an estimated {plan.chosen.seconds:.3g} s a step"
+        )
+        return choice.settings_of(plan.chosen)
+
+    values: Values = world.on_first_rank(choose)
+    return values

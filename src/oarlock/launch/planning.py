@@ -1,0 +1,125 @@
+"""`oarlock plan`, and the same choice for `--layout auto`."""
+
+import dataclasses
+import json
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from oarlock import settings as definitions
+from oarlock import settings_file
+from oarlock.comm import host
+from oarlock.errors import BadInput
+from oarlock.launch import jobs, remote, starting
+from oarlock.launch.auto_layout import planned_for
+from oarlock.plan_settings import QuestionSettings
+from oarlock.planner import choice, hardware, measuring, of_task, workload
+from oarlock.planner.choice import Plan
+from oarlock.planner.costs import Estimate
+from oarlock.planner.hardware import Hardware
+from oarlock.settings import Settings, Values, flag
+from oarlock.training.job import join
+
+_OF_TRAINING = definitions.names(Settings)
+_MOST_CPU_RANKS = 16
+
+
+def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
+    """The plan, and the command that trains by its choice."""
+    asked = QuestionSettings(**definitions.only(flags, definitions.names(QuestionSettings)))
+    own = definitions.only(flags, _OF_TRAINING)
+    if (task is None) == (asked.params is None):
+        raise BadInput("name a task, or give a bare size such as --params 7e9; one of the two")
+    for name in ("context", "tokens") if task else ("set", "data_dir", "deepspeed", "epochs"):
+        if name in flags:
+            raise BadInput(f"{flag(name)} applies to {'--params' if task else 'a task'}; leave it out")
+    if task is None:
+        machines = _hardware(asked, own, may_measure=False)
+        found = _of_size(asked, own, machines)
+    else:
+        source, from_file = jobs.resolve(task)
+        source.arguments(given := definitions.layered(from_file, own))
+        machines = _hardware(asked, given, may_measure=True)
+        given = jobs.with_files(given, source, machines.devices)
+        if "layout" not in own:
+            given.pop("layout", None)
+        found = planned_for(source.make(given), given, machines)
+    return found, found.chosen and _command(task, own, found.hardware, found.chosen)
+
+
+def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
+    assert asked.params
+    settings = Settings(**definitions.layered({"optimizer": "adamw", "batch_size": machines.devices}, own))
+    batch_size = (
+        settings.batch_size_per_rank * machines.devices
+        if settings.batch_size_per_rank
+        else settings.batch_size
+    )
+    made = workload.transformer(
+        asked.params, asked.context, settings.precision or "bf16", of_task.states_of(settings), batch_size
+    )
+    steps = settings.steps or (asked.tokens and max(1, round(asked.tokens / batch_size / asked.context)))
+    return choice.plan(
+        dataclasses.replace(made, total_steps=int(steps) if steps else None), machines, settings
+    )
+
+
+def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hardware:
+    gpus = 0 if given.get("device") == "cpu" else torch.cuda.device_count()
+    devices = asked.devices or given.get("nproc")
+    if asked.gpu and asked.speeds:
+        raise BadInput("--gpu and --speeds exclude each other; give one of them")
+    is_here = (devices or 1) <= (gpus or _MOST_CPU_RANKS) and not asked.devices_per_host
+    if asked.speeds:
+        found = _read_speeds(asked.speeds)
+        found = dataclasses.replace(found, devices=devices or found.devices)
+        if (
+            found.devices > found.per_host
+            and not asked.network
+            and found.speeds.between_hosts == found.speeds.within_host
+        ):
+            raise BadInput(
+                f"{asked.speeds} was measured on one host; for {found.devices} devices, add --network"
+            )
+    elif may_measure and is_here and not asked.gpu:
+        ranks = {"nproc": devices or gpus or 1} | definitions.only(given, frozenset({"device", "threads"}))
+        found = _HARDWARE.validate_python(starting.start(partial(_measure, ranks), ranks, None))
+    else:
+        found = hardware.from_table(asked.gpu or "h100", devices or 8, min(devices or 8, 8))
+    found = dataclasses.replace(
+        found,
+        memory=float(asked.device_memory or found.memory),
+        per_host=asked.devices_per_host or found.per_host,
+    )
+    return hardware.on_network(found, asked.network) if asked.network else found
+
+
+_HARDWARE = TypeAdapter(Hardware)
+
+
+def _measure(given: Values) -> dict[str, Any]:
+    world = join(given, remark_on_device=False)
+    host.share_cores(world.local_size, given.get("threads"))
+    return dataclasses.asdict(measuring.measure(world))
+
+
+def _read_speeds(path: Path) -> Hardware:
+    try:
+        return _HARDWARE.validate_python(
+            json.loads(settings_file.text_of(path, "file of speeds"))["hardware"]
+        )
+    except (ValidationError, json.JSONDecodeError, KeyError, TypeError):
+        raise BadInput(f"{path} should hold what oarlock doctor --json printed") from None
+
+
+def _command(task: str | None, own: Values, machines: Hardware, chosen: Estimate) -> str:
+    hosts = -(-machines.devices // machines.per_host)
+    where: Values = {"nproc": min(machines.devices, machines.per_host)}
+    where |= {"nnodes": str(hosts), "rdzv_endpoint": "FIRST_HOST"} if hosts > 1 else {}
+    recipe = {} if task else {"batch_size": chosen.batch_size, "optimizer": "adamw", "precision": "bf16"}
+    values = definitions.layered(recipe, own, where, choice.settings_of(chosen))
+    return shlex.join(["oarlock", "train", task or "TASK", *remote.flags_for(values)])

@@ -1,0 +1,52 @@
+"""What `oarlock plan` is asked."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from oarlock.settings import Count, Section, Settings, Text
+
+_MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def _spelled_out(value: Any) -> Any:
+    found = re.fullmatch(r"(\d+\.?\d*)([kmbt])", value.lower()) if isinstance(value, str) else None
+    return float(found[1]) * _MULTIPLES[found[2]] if found else value
+
+
+Large = Annotated[float, Field(ge=1000, le=1e15), BeforeValidator(_spelled_out)]
+
+
+class QuestionSettings(Section):
+    params: Large | None = None
+    """In place of a task: a transformer of this many parameters, such as 7.5e9 or 70B."""
+    context: Count = 2048
+    """With --params: the tokens in a sample."""
+    tokens: Large | None = None
+    """With --params: the tokens to train on in all."""
+    devices: Annotated[Count, Field(le=2**17)] | None = None
+    """Default: this machine's for a task, and otherwise 8."""
+    devices_per_host: Count | None = None
+    """Default: as measured, or 8."""
+    device_memory: Annotated[ByteSize, Field(ge=1e6)] | None = None
+    """Such as 80GB. Default: as measured, or from the table."""
+    gpu: str | None = None
+    """Take speeds from the table: b200, h200, h100, a100, a100-40gb, v100, l40s, a10, l4, t4, rtx4090, rtx3090.
+    Default: measure this machine if the task's devices are here, and otherwise h100."""
+    network: Text | None = None
+    """Between hosts: a host's Gbit/s, or ndr, hdr, 400gbe, 100gbe, 25gbe, 10gbe, 1gbe."""
+    speeds: Path | None = None
+    """Take speeds from what oarlock doctor --json printed."""
+
+
+class PlanSettings(QuestionSettings, Settings):
+    """With the settings of the run that is planned."""
+
+
+WITHOUT_ESTIMATE = (
+    *("sequence_parallel", "pipeline_schedule", "stages_per_rank", "offload", "towers"),
+    *("shared_memory", "workers", "bucket_mb", "compile", "save_in_background", "timeout"),
+)
+"""Flags that the estimates do not take in."""

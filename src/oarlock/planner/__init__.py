@@ -1,0 +1,1 @@
+"""Estimates of memory, traffic and time for each layout, before any machine is rented."""

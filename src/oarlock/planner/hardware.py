@@ -1,0 +1,97 @@
+"""The devices and links that a plan is for: from a table, or as measured."""
+
+from dataclasses import dataclass, replace
+
+from oarlock.errors import BadInput, suggest
+
+# What large matrix products, streaming kernels and NCCL commonly reach of the data sheets' figures.
+_OF_PEAK_FLOPS, _OF_PEAK_BANDWIDTH, _OF_PEAK_LINK = 0.65, 0.8, 0.8
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of one device, while all work. In operations, bytes and seconds."""
+
+    flops: float
+    half_flops: float
+    bandwidth: float
+    """Of its memory."""
+    call: float
+    """The cost of starting one operation."""
+    within_host: float
+    """What a rank sends in a second of an all-reduce."""
+    between_hosts: float
+    """The same for all ranks of a host together."""
+    latency: float
+
+
+@dataclass(frozen=True)
+class Hardware:
+    source: str
+    is_gpu: bool
+    devices: int
+    per_host: int
+    memory: float
+    speeds: Speeds
+
+    def link(self, members: int, stride: int) -> float:
+        """For a group of ranks that lie `stride` apart. Groups that share a host share its network."""
+        if members * stride <= self.per_host:
+            return self.speeds.within_host
+        on_a_host = max(1, self.per_host // stride)
+        return min(self.speeds.within_host, self.speeds.between_hosts * on_a_host / self.per_host)
+
+
+# GB, dense TFLOPS in float32 and in half precision, GB/s of memory, GB/s each way to the other GPUs of a host
+GPUS = {
+    "b200": (180, 75, 2250, 7700, 900),
+    "h200": (141, 67, 989, 4800, 450),
+    "h100": (80, 67, 989, 3350, 450),
+    "a100": (80, 19.5, 312, 2039, 300),
+    "a100-40gb": (40, 19.5, 312, 1555, 300),
+    "v100": (32, 15.7, 125, 900, 150),
+    "l40s": (48, 91.6, 362, 864, 16),
+    "a10": (24, 31.2, 125, 600, 16),
+    "l4": (24, 30.3, 121, 300, 16),
+    "t4": (16, 8.1, 65, 320, 8),
+    "rtx4090": (24, 82.6, 165, 1008, 16),
+    "rtx3090": (24, 35.6, 71, 936, 16),
+}
+# Gbit/s of a whole host
+NETWORKS = {"ndr": 3200, "hdr": 1600, "400gbe": 400, "100gbe": 100, "25gbe": 25, "10gbe": 10, "1gbe": 1}
+
+
+def from_table(gpu: str, devices: int, per_host: int) -> Hardware:
+    if gpu.lower() not in GPUS:
+        raise BadInput(f"--gpu {gpu} is not in the table{suggest(gpu.lower(), GPUS)}")
+    memory, single, half, bandwidth, link = GPUS[gpu.lower()]
+    speeds = Speeds(
+        single * 1e12 * _OF_PEAK_FLOPS,
+        half * 1e12 * _OF_PEAK_FLOPS,
+        bandwidth * 1e9 * _OF_PEAK_BANDWIDTH,
+        8e-6,
+        link * 1e9 * _OF_PEAK_LINK,
+        0,
+        20e-6,
+    )
+    network = "ndr" if link >= 450 else "hdr" if link >= 300 else "100gbe"
+    return on_network(
+        Hardware(f"the table's {gpu.lower()}", True, devices, per_host, memory * 1e9, speeds), network
+    )
+
+
+def on_network(hardware: Hardware, network: str) -> Hardware:
+    try:
+        gigabits = NETWORKS.get(network.lower()) or float(network)
+    except ValueError:
+        gigabits = 0
+    if not 0 < gigabits < 1e9:
+        raise BadInput(
+            f"--network should be a host's Gbit/s, or one of {', '.join(NETWORKS)}, not {network!r}"
+        )
+    speeds = replace(hardware.speeds, between_hosts=gigabits * 1e9 / 8 * _OF_PEAK_LINK)
+    source = hardware.source.partition(", on ")[0]
+    several = hardware.devices > hardware.per_host
+    return replace(
+        hardware, speeds=speeds, source=f"{source}, on {gigabits:g} Gbit/s a host" if several else source
+    )

@@ -1,0 +1,91 @@
+"""Measure the ranks that are running, all at once, as they would be in training."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+
+import psutil
+import torch
+
+from oarlock.comm.compression import bytes_of_all_reduce
+from oarlock.comm.group import Group
+from oarlock.comm.world import World
+from oarlock.planner.hardware import Hardware, Speeds
+
+_SUM_BYTES = 16 << 20
+
+
+def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def _flops(world: World, dtype: torch.dtype, side: int) -> float:
+    left, right, product = (torch.ones(side, side, dtype=dtype, device=world.device) for _ in range(3))
+    world.everyone.barrier()
+    return 2 * side**3 / seconds(partial(torch.mm, left, right, out=product), world.device, 7)
+
+
+def _bandwidth(world: World, values: int) -> float:
+    first, second = (torch.ones(values, device=world.device) for _ in range(2))
+    world.everyone.barrier()
+    return 3 * first.nbytes / seconds(partial(first.add_, second), world.device, 7)
+
+
+def _call(world: World) -> float:
+    weight = torch.ones(1, device=world.device, requires_grad=True)
+
+    def chain() -> None:
+        value = weight
+        for _ in range(100):
+            value = value.sin()
+        value.backward()
+
+    # Each link is one operation forward, and two backward.
+    return seconds(chain, world.device, 5) / 300
+
+
+def _link(group: Group, device: torch.device) -> float:
+    taken = seconds(partial(group.all_reduce, torch.zeros(_SUM_BYTES // 4, device=device)), device, 3)
+    return bytes_of_all_reduce(_SUM_BYTES, max(2, group.size)) / taken
+
+
+def measure(world: World) -> Hardware:
+    """The slowest rank's figures, on every rank."""
+    device, on_gpu = world.device, world.device.type == "cuda"
+    hosts = [
+        [rank for rank, each in enumerate(world.hosts) if each == host] for host in dict.fromkeys(world.hosts)
+    ]
+    # A CPU without half-precision units takes seconds over a large product.
+    half, sides = (torch.float16, (4096, 8192)) if on_gpu else (torch.bfloat16, (768, 256))
+    mine = Speeds(
+        _flops(world, torch.float32, sides[0]),
+        _flops(world, half, sides[1]),
+        _bandwidth(world, 1 << (26 if on_gpu else 23)),
+        _call(world),
+        within := _link(world.group("host", hosts), device),
+        _link(world.everyone, device) if len(hosts) > 1 else within,
+        seconds(partial(world.everyone.all_reduce, torch.zeros(1, device=device)), device, 20),
+    )
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory
+        if on_gpu
+        else psutil.virtual_memory().total / world.local_size
+    )
+    found = world.everyone.all_gather_json(asdict(mine) | {"memory": memory})
+    slowest = {
+        name: (max if name in ("call", "latency") else min)(each[name] for each in found) for name in found[0]
+    }
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    memory = slowest.pop("memory")
+    return Hardware(
+        f"measured on {name}", on_gpu, world.size, max(map(len, hosts)), memory, Speeds(**slowest)
+    )

@@ -1,0 +1,181 @@
+"""A task's workload. Its model is built from fake tensors, so its size does not matter."""
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from oarlock import seeds
+from oarlock.data.batch import to_device
+from oarlock.data.order import Batching
+from oarlock.errors import BadInput, OarlockError
+from oarlock.parallel import blocks, build, stage_probe, stages, tensor_rules
+from oarlock.parallel.stand_ins import StandIns
+from oarlock.planner.tracing import Tracer
+from oarlock.planner.workload import Workload
+from oarlock.settings import Precision, Settings
+from oarlock.task import Splits, Task
+from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
+from oarlock.training.measures import as_mean
+
+_CPU = torch.device("cpu")
+# A model that looks at its values cannot run on fake ones. Up to this size it is run for real.
+_MOST_REAL_PARAMETERS = 250e6
+
+
+def states_of(settings: Settings) -> float:
+    return float(bool(settings.momentum)) if settings.optimizer == "sgd" else 2.0 + settings.amsgrad
+
+
+def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
+    with seeds.seeded(settings.seed):
+        dataset: Any = task.dataset("train")
+        if dataset is None:
+            raise BadInput('dataset("train") returned None; return the training data')
+        is_stream = isinstance(dataset, IterableDataset)
+        samples = list(
+            itertools.islice(dataset if is_stream else (dataset[n] for n in range(len(dataset))), 2)
+        )
+        if not samples:
+            raise BadInput('the "train" data set is empty')
+        example = task.collate(samples)
+    length = None if is_stream else len(dataset)
+    trace = _Trace(task, settings, example, len(samples))
+    try:
+        with _quiet_fakes():
+            return trace.workload(length, devices)
+    except OarlockError:
+        raise
+    except Exception as error:
+        if trace.parameters > _MOST_REAL_PARAMETERS:
+            raise BadInput(
+                f"the task cannot run on fake tensors ({type(error).__name__}: {str(error).partition(chr(10))[0]}), "
+                "and is too large to try for real; plan a smaller version, or its size with --params"
+            ) from None
+    return trace.workload(length, devices)
+
+
+@contextlib.contextmanager
+def _quiet_fakes() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        with fake_tensors():
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class _Trace:
+    def __init__(self, task: Task, settings: Settings, example: Any, samples: int) -> None:
+        self._task, self._settings, self._example, self._samples = task, settings, example, samples
+        self.parameters = 0
+
+    def _model(self) -> tuple[nn.Module, Precision]:
+        model = build.build_model(self._task, self._settings.seed, _CPU)
+        self.parameters = sum(each.numel() for each in model.parameters())
+        precision = "bf16" if self._settings.amp else self._settings.precision or build.own_precision(model)
+        half, fresh = build.HALF.get(precision), dict[int, Tensor]()
+        for module in model.modules():
+            for name, tensor in [
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            ]:
+                widens = tensor.is_floating_point() and (tensor.requires_grad or tensor.dtype != half)
+                dtype = build.master_dtype(precision) if widens else tensor.dtype
+                values = (
+                    torch.zeros(tensor.shape, dtype=dtype) if tensor.is_meta else tensor.detach().to(dtype)
+                )
+                made = (
+                    nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+                )
+                setattr(module, name, fresh.setdefault(id(tensor), made))
+        build.switch_off_caches(model)
+        return model if model.training else model.train(), precision
+
+    def workload(self, length: int | None, devices: int) -> Workload:
+        task, settings, (model, precision) = self._task, self._settings, self._model()
+        splits, data = (
+            task.splits(model) or Splits(),
+            to_device(self._example, _CPU, build.master_dtype(precision)),
+        )
+        found = blocks.find_blocks(model, splits.blocks)
+        names = list(blocks.find_pieces(model, found))
+
+        def rules(ranks: int) -> dict[str, tensor_rules.Rule]:
+            with contextlib.suppress(BadInput):
+                return tensor_rules.find_rules(model, splits.tensor, ranks)
+            return {}
+
+        def score(output: Any) -> Any:
+            return as_mean(task.loss(output, data), self._samples, "the loss").total
+
+        def loss() -> Any:
+            with torch.autocast("cpu", build.HALF.get(precision), enabled=precision in build.HALF):
+                total = score(task.forward(model, data))
+            if not (isinstance(total, Tensor) and total.requires_grad):
+                raise BadInput(
+                    "the loss does not depend on any trainable parameter; compute it from the model's output"
+                )
+            return total
+
+        with seeds.generators_preserved():
+            pieces = Tracer(model, {name: name in found for name in names}, rules(1), self._samples).run(loss)
+        states, probed = self._states(model), None
+        if devices > 1 and type(task).forward is Task.forward:
+            # As in training, any failure of the trial means that the model takes no pipeline.
+            with contextlib.suppress(Exception):
+                probed = stage_probe.probe(
+                    model, StandIns(model, names), lambda: task.forward(model, data), score
+                )
+
+        @functools.cache
+        def starts(count: int) -> list[int] | None:
+            with contextlib.suppress(BadInput):
+                planned = stages.plan(probed, names, count, splits.stages) if probed else []
+                return [[piece.name for piece in pieces].index(stage.first) for stage in planned] or None
+            return None
+
+        least = 1 + any(isinstance(module, BatchNorm) for module in model.modules())
+        batch_size = (
+            settings.batch_size_per_rank * devices if settings.batch_size_per_rank else settings.batch_size
+        )
+        per_epoch = length and Batching(batch_size, batch_size, settings.drop_last, least > 1).steps(length)
+        ids = next(
+            (each for each in tree_flatten(task.inputs(self._example))[0] if isinstance(each, Tensor)), None
+        )
+        return Workload(
+            f"{type(task).__name__}, with {self.parameters:,} parameters",
+            pieces,
+            precision,
+            states,
+            batch_size,
+            functools.cache(lambda ranks: bool(rules(ranks))),
+            starts,
+            least,
+            per_epoch,
+            settings.steps or (per_epoch and per_epoch * (settings.epochs or 1)),
+            ids.shape[1] if ids is not None and ids.ndim == 2 and ids.dtype == torch.int64 else None,
+        )
+
+    def _states(self, model: nn.Module) -> float:
+        if (optimizer := self._task.optimizer(model)) is None:
+            return states_of(self._settings)
+        # Optimizers read their count of steps as a number, which a fake tensor may not give.
+        with contextlib.suppress(Exception):
+            optimizer.step()
+            kept = (
+                each
+                for state in optimizer.state.values()
+                for each in state.values()
+                if isinstance(each, Tensor)
+            )
+            return sum(each.numel() for each in kept) / sum(
+                each.numel() for each in model.parameters() if each.requires_grad
+            )
+        return 2.0

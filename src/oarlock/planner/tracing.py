@@ -1,0 +1,161 @@
+"""Run a task's forward and backward pass on tensors that hold no values, and note what each piece costs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
+
+from oarlock.parallel.plain import is_within, tensors_of
+from oarlock.parallel.tensor_rules import Rule
+from oarlock.planner.workload import Piece
+from oarlock.torch_private import TorchDispatchMode, cast_leaf, current_node, storage_id, tree_flatten
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def _flops(operation: Any, args: Any, kwargs: Any, output: Any) -> float:
+    name = operation.overloadpacket.__name__
+    if "scaled_dot_product" in name:
+        # torch's counter lacks the CPU's kernel, and counts the half that a causal mask skips.
+        backward = "backward" in name
+        query, key = args[backward], args[backward + 1]
+        causal = kwargs.get("is_causal") or any(each is True for each in args)
+        return float((10 if backward else 4) * query.numel() * key.shape[-2] / (2 if causal else 1))
+    formula = flop_registry.get(operation.overloadpacket)
+    return float(formula(*args, **kwargs, out_val=output)) if formula else 0.0
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(
+        self, model: nn.Module, pieces: Mapping[str, bool], rules: Mapping[str, Rule], samples: int
+    ) -> None:
+        """`pieces` tells of each whether it is a block. Work between pieces counts with the one before."""
+        super().__init__()
+        self._model, self._rules, self._samples = model, rules, samples
+        self._pieces = {name: Piece(name, is_block) for name, is_block in pieces.items()} or {"": Piece("")}
+        self._order: dict[str, None] = {}
+        self._piece, self._is_split = next(iter(self._pieces.values())), False
+        self._weights = {storage_id(each) for each in tensors_of(model).values()}
+        self._shapes = {tuple(sorted(each.shape)) for each in model.parameters() if each.ndim > 1}
+        self._kept: dict[int, Tensor] = {}
+        self._made: list[Tensor] = []
+
+    def run(self, loss: Callable[[], Tensor]) -> list[Piece]:
+        """The pieces, in the order that they ran."""
+        with self._hooked(), self:
+            with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda saved: saved):
+                total = loss()
+            self._label_nodes()
+            total.backward()
+        pieces = [self._pieces[name] for name in self._order | dict.fromkeys(self._pieces)]
+        self._weigh(pieces)
+        return pieces
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name in filter(None, self._pieces):
+                module = self._model.get_submodule(name)
+                hooks.enter_context(
+                    module.register_forward_pre_hook(partial(self._enter_piece, name), with_kwargs=True)
+                )
+            for name, rule in self._rules.items():
+                module = self._model.get_submodule(name)
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter_layer, rule.kind)))
+                hooks.enter_context(module.register_forward_hook(partial(self._leave_layer, rule.kind)))
+            yield
+
+    def _enter_piece(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self._label_nodes()
+        self._order[name], self._piece = None, self._pieces[name]
+        self._piece.taken = (
+            sum(each.nbytes for each in _tensors((args, kwargs)) if each.requires_grad) / self._samples
+        )
+
+    def _enter_layer(self, kind: str, _: nn.Module, args: Any) -> None:
+        if kind in ("column", "head") and not self._is_split and args:
+            self._exchange(args[0])
+            # The layer keeps its input, which is whole, unless autocast gives it a copy.
+            if not torch.is_autocast_enabled("cpu"):
+                self._keep(args[0])
+        self._label_nodes()
+        self._is_split = self._is_split or kind != "partial"
+
+    def _leave_layer(self, kind: str, _: nn.Module, _args: Any, output: Tensor) -> None:
+        if kind not in ("column", "partial"):
+            self._label_nodes()
+            self._is_split = False
+            self._exchange(output)
+
+    def _exchange(self, values: Tensor) -> None:
+        self._piece.exchanged += values.nbytes / self._samples
+        self._piece.exchanges += 1
+
+    def _label_nodes(self) -> None:
+        """So that the backward pass knows whose work it is doing."""
+        for made in self._made:
+            if made.grad_fn is not None:
+                made.grad_fn.metadata.setdefault("place", (self._piece, self._is_split))
+        self._made.clear()
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in self._weights or cast_leaf(tensor) is not None
+
+    def _keep(self, saved: Tensor) -> Tensor:
+        if not self._is_weight(saved) and storage_id(saved) not in self._kept:
+            self._kept[storage_id(saved)] = saved
+            self._piece.saved.add(saved.untyped_storage().nbytes() / self._samples, self._is_split)
+        return saved
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = operation(*args, **(kwargs := kwargs or {}))
+        if (node := current_node()) is None:
+            self._made += _tensors(output)
+        else:
+            self._piece, self._is_split = node.metadata.get("place", (self._piece, self._is_split))
+        if operation.namespace != "aten":
+            return output
+        piece, inputs = self._piece, _tensors((args, kwargs))
+        piece.calls += 1
+        if operation.overloadpacket.__name__ == "_to_copy" and storage_id(args[0]) in self._weights:
+            self._weights.add(storage_id(output))
+            self._kept[storage_id(output)] = output
+        sizes = [self._bytes_that_grow(tensors) for tensors in (inputs, _tensors(output))]
+        if flops := _flops(operation, args, kwargs, output):
+            piece.flops.add(flops / self._samples, self._is_split)
+        elif not operation.is_view and operation.overloadpacket.__name__ != "_unsafe_view":
+            piece.moved.add(sum(map(sum, sizes)) / self._samples, self._is_split)
+        piece.largest = max(piece.largest, max(sizes[1], default=0) / self._samples)
+        return output
+
+    def _bytes_that_grow(self, tensors: list[Tensor]) -> list[int]:
+        """With the batch. What has a weight's shape is counted with the weights."""
+        return [
+            min(each.nbytes, each.untyped_storage().nbytes())
+            for each in tensors
+            if each.layout == torch.strided and tuple(sorted(each.shape)) not in self._shapes
+        ]
+
+    def _weigh(self, pieces: list[Piece]) -> None:
+        seen: dict[int, Piece] = {}
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            piece = next((piece for piece in pieces if is_within(name, piece.name)), pieces[0])
+            rule = self._rules.get(name.rpartition(".")[0].removesuffix(".base_layer"))
+            is_split = (
+                rule is not None and rule.kind != "partial" and (parameter.ndim > 1 or rule.kind == "column")
+            )
+            if id(parameter) in seen:
+                piece.tied.add(
+                    parameter.numel() * parameter.requires_grad * (seen[id(parameter)] is not piece), is_split
+                )
+            elif parameter.requires_grad:
+                piece.trainable.add(parameter.numel(), is_split)
+            else:
+                piece.frozen_bytes.add(parameter.nbytes, is_split)
+            seen.setdefault(id(parameter), piece)
