@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv-tools
 PACKAGES := -c "import site; print(site.getsitepackages()[0])"
+# The tools are installed uncompiled, so their first import must be allowed to keep its bytecode.
+TEST_TOOLS := PYTHONDONTWRITEBYTECODE= $(TOOLS)/bin/python -m pytest -q -m tools
 
 .PHONY: demo fed-demo test slow tools lint
 
@@ -17,9 +19,10 @@ test: .venv/installed
 slow: .venv/installed
 	$(BIN)/pytest -q -m slow
 
-# The packages are installed uncompiled, so the first import must be allowed to keep its bytecode.
+# The silo's test mostly waits for TensorFlow to be imported, so it runs beside the others.
 tools: $(TOOLS)/installed
-	PYTHONDONTWRITEBYTECODE= $(TOOLS)/bin/python -m pytest -q -m tools tests/tools
+	$(TEST_TOOLS) tests/tools/test_keras_silo.py & \
+	$(TEST_TOOLS) tests/tools --ignore tests/tools/test_keras_silo.py; others=$$?; wait $$! && exit $$others
 
 lint: .venv/installed
 	$(BIN)/ruff check .
