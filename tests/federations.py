@@ -271,3 +271,23 @@ class Drawn(fed.ArraySilo):
         change = np.random.default_rng(self.site).normal(0, 0.5, self.size).astype(np.float32)
         trained = {"w": arrays["w"] + np.float32(self.gain) * change, "count": arrays["count"] + 3}
         return trained, 60_000 + self.site, {"loss": self.site}
+
+
+class Classes(Masked):
+    """One label a sample, in float64."""
+
+    def __init__(self, samples: int = 24):
+        super().__init__(samples)
+
+    def model(self):
+        return super().model().double()
+
+    def dataset(self, split):
+        inputs, labels = super().dataset(split).tensors
+        return TensorDataset(inputs, labels[:, 0])
+
+    def loss(self, output, batch):
+        return torch.nn.functional.cross_entropy(output, batch[1])
+
+    def metrics(self, output, batch):
+        return {}

@@ -1,11 +1,22 @@
 """The settings of a federation, and which side decides each training setting."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from oarlock import settings as definitions
-from oarlock.settings import Count, Noise, Positive, PositiveOrZero, Section, Settings, as_text, matching
+from oarlock.settings import (
+    Count,
+    CountOrZero,
+    Noise,
+    Positive,
+    PositiveOrZero,
+    Section,
+    Settings,
+    as_text,
+    matching,
+)
 
 Share = Annotated[PositiveOrZero, Field(lt=1)]
 Weighting = Literal["size", "counted", "uniform"]
@@ -116,7 +127,19 @@ class SimulationSettings(Section):
     """Divide the data into this many parts, of which each round samples --silos. Default: one for each silo."""
 
 
+class FedMLSettings(Section):
+    cf: Path | None = None
+    """A FedML configuration. With it, the task may be left out."""
+    rank: CountOrZero | None = None
+    """This party's place in that file: 0 for the coordinator, and from 1 for silos."""
+    trainer: str | None = None
+    """file.py:Class with the methods of FedML's ClientTrainer, which then trains the task's model on its data."""
+    aggregator: str | None = None
+    """file.py:Class with the methods of FedML's ServerAggregator, which then combines the updates."""
+
+
 class FederationSettings(
+    FedMLSettings,
     SimulationSettings,
     ServerSettings,
     FloorSettings,
@@ -144,9 +167,17 @@ _FIRST_WEIGHTS = {"init_from", "init_partial"}
 
 OF_BUDGETS = {"privacy_budget", "privacy_delta"}
 """A federation keeps its budgets round by round, outside the silos' jobs."""
+OF_FEDML = definitions.names(FedMLSettings)
+OF_PARTITIONS = definitions.names(SimulationSettings)
 FLOOR = definitions.names(FloorSettings)
 """What a silo insists on, whatever the coordinator says."""
-FOR_SERVE = OF_THE_RUN | _TASK | _FIRST_WEIGHTS | definitions.names(ServerSettings) | {"device", "wandb"}
+FOR_SERVE = (
+    OF_THE_RUN
+    | _TASK
+    | _FIRST_WEIGHTS
+    | definitions.names(ServerSettings)
+    | {"device", "wandb", "deepspeed", "cf", "rank", "aggregator"}
+)
 FOR_JOIN = (
     _TASK
     | definitions.names(
@@ -157,10 +188,11 @@ FOR_JOIN = (
     )
     - {"save_in_background"}
     | FLOOR
+    | {"deepspeed", "cf", "rank", "trainer"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )
 FOR_SIMULATE = (
-    FOR_SERVE - {"listen", "own_scores"}
+    FOR_SERVE - {"listen", "own_scores", "rank"}
     | definitions.names(SimulationSettings)
-    | {"output_dir", "nproc", "threads", "workers", "compile", "activation_checkpointing"}
+    | {"output_dir", "nproc", "threads", "workers", "compile", "activation_checkpointing", "trainer"}
 )

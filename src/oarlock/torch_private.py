@@ -86,6 +86,8 @@ def fake_tensors() -> Any:
     """A context in which new tensors have shapes, and no memory."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    # Fake mode pretends to have a GPU. Were autograd first used there, it would start a thread, and refuse forks.
+    torch.zeros((), requires_grad=True).backward()
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 

@@ -63,7 +63,7 @@ ROOT = Path(__file__).parents[2]
 def test_bad_input_gets_one_line_and_leaves_nothing_in_the_way(command, complaint, capfd):
     fed.init("f", "a,b", port=free_port())
     Path("epochs.yaml").write_text("task: digits\nepochs: 3\n")
-    Path("newer.json").write_text('{"format": 2}')
+    Path("newer.json").write_text('{"format": 3}')
     assert cli.run(["fed", *command.split()]) == 2
     (error,) = [line for line in capfd.readouterr().err.splitlines() if "no GPU" not in line]
     assert complaint in error

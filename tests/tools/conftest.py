@@ -7,9 +7,6 @@ from pathlib import Path
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "tools: needs TensorFlow, Keras, DALI or datasets; `make tools` runs it"
-    )
     if config.option.markexpr == "tools":
         # The libraries read these when they are imported.
         home = tempfile.TemporaryDirectory()

@@ -199,6 +199,7 @@ def convert(
     /,
     *,
     nproc: Annotated[int | None, Parameter(validator=Number(gt=0))] = None,
+    rank: Annotated[int | None, Parameter(validator=Number(gte=0))] = None,
     task: str | None = None,
 ) -> None:
     """Print a DeepSpeed or FedML file as Oarlock's settings. Remarks on its keys go to standard error.
@@ -209,12 +210,14 @@ def convert(
         A DeepSpeed .json file, or a FedML .yaml file.
     nproc
         For DeepSpeed: the ranks, on which its batch sizes depend. Default: what those sizes imply, or 1.
+    rank
+        For FedML: whose own files to lay over it. 0 is the coordinator, and silos count from 1.
     task
         What to train, for the task line of the settings.
     """
     from oarlock.formats import converting
 
-    conversion = converting.of_deepspeed(file, nproc)
+    conversion = converting.convert(file, nproc, rank, task)
     for remark in conversion.remarks:
         print(f"oarlock: {remark}", file=sys.stderr)
     print(converting.as_yaml(conversion, task), end="")

@@ -77,7 +77,7 @@ def init(
 
 @fed.command(sort_key=2)
 @_with(own.FOR_SERVE)
-def serve(folder: Path, task: str, /, **flags: Any) -> None:
+def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
     """Coordinate the rounds. Run again, it goes on where it was.
 
     Parameters
@@ -85,7 +85,7 @@ def serve(folder: Path, task: str, /, **flags: Any) -> None:
     folder
         From fed init. The model and the metrics are written into it.
     task
-        As for train, or an ArraySilo. The coordinator needs its model, and no training data.
+        As for train, or an ArraySilo, or a FedML file. The coordinator needs its model, and no training data.
     """
     values = given(flags, own.FederationSettings)
     from oarlock.federation import serving
@@ -95,7 +95,7 @@ def serve(folder: Path, task: str, /, **flags: Any) -> None:
 
 @fed.command(sort_key=3)
 @_with(own.FOR_JOIN)
-def join(invite: Path, task: str, /, **flags: Any) -> None:
+def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
     """Be a silo. The training settings come from the coordinator. Run again, it joins again.
 
     Its key, its work and the final model are kept in --output-dir, by default runs/SILO-FEDERATION. It also waits
@@ -106,7 +106,7 @@ def join(invite: Path, task: str, /, **flags: Any) -> None:
     invite
         The file that the coordinator's owner gave you.
     task
-        As for train, or an ArraySilo.
+        As for train, or an ArraySilo, or a FedML file.
     """
     values = given(flags, own.FederationSettings)
     from oarlock.federation import joining
@@ -116,7 +116,7 @@ def join(invite: Path, task: str, /, **flags: Any) -> None:
 
 @fed.command(sort_key=4)
 @_with(own.FOR_SIMULATE)
-def simulate(task: str = "digits", /, **flags: Any) -> None:
+def simulate(task: str | None = None, /, **flags: Any) -> None:
     """Run a federation on this machine, with the task's data divided among the silos.
 
     --nproc processes train all silos in turn; the default is one for each core or GPU. With the same
@@ -125,7 +125,7 @@ def simulate(task: str = "digits", /, **flags: Any) -> None:
     Parameters
     ----------
     task
-        As for train.
+        As for train, or a FedML file. Default: digits.
     """
     values = given(flags, own.FederationSettings)
     from oarlock.federation import simulation
@@ -135,7 +135,7 @@ def simulate(task: str = "digits", /, **flags: Any) -> None:
 
 @fed.command(sort_key=5)
 @_with(FOR_MPI)
-def mpi(task: str, /, **flags: Any) -> None:
+def mpi(task: str | None = None, /, **flags: Any) -> None:
     """Run a federation under mpirun: rank 0 coordinates, and each other rank is a silo.
 
     Give each silo its data with --partition, or with {silo} or {rank} in --data-dir and --set. With the same
@@ -144,7 +144,7 @@ def mpi(task: str, /, **flags: Any) -> None:
     Parameters
     ----------
     task
-        As for train, or an ArraySilo.
+        As for train, or an ArraySilo, or a FedML file.
     """
     values = given(flags, own.FederationSettings)
     from oarlock.federation.mpi import job

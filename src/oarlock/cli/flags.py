@@ -15,7 +15,8 @@ from oarlock.errors import BadInput
 Command = Callable[..., None]
 SECTIONS: dict[type[BaseModel], str] = {
     settings.TaskSettings: "The task",
-    settings.FileSettings: "Other tools' files",
+    settings.FileSettings: "DeepSpeed's files",
+    federation_settings.FedMLSettings: "FedML's files and classes",
     federation_settings.SimulationSettings: "The simulation",
     federation_settings.RoundSettings: "Rounds",
     federation_settings.AlgorithmSettings: "The algorithm",
@@ -33,7 +34,7 @@ SECTIONS: dict[type[BaseModel], str] = {
     settings.HardwareSettings: "Hardware and speed",
     settings.MachineSettings: "Several machines, and restarts",
 }
-_TITLES = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
+_TITLES: dict[type[BaseModel], str] = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
 _GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(_TITLES.items())}
 
 

@@ -20,7 +20,7 @@ from oarlock.federation.parcels import parcel_of
 from oarlock.federation.store import PACKED, Closed, Store
 from oarlock.federation_settings import FederationSettings
 
-_SUM = "the secure sum"
+_SUM = "all silos"
 
 
 def selection_seed(settings: FederationSettings) -> int:
@@ -39,6 +39,8 @@ class Closer:
     ) -> None:
         self._store, self._desk, self._settings, self._algorithm = store, desk, settings, algorithm
         self._plan, self._members, self._say = desk.plan, members, say
+        self.combine: Callable[[Path, list[tuple[float, str]], int, Path], None] | None = None
+        """The user's own way from the model and all weighted updates to one update."""
         noise = settings.update_noise if settings.noise_at == "coordinator" else None
         self.budget = CentralBudget(Ledgers(store.folder), noise, self._plan.privacy) if noise else None
 
@@ -121,8 +123,14 @@ class Closer:
         unmasked: Readable | None,
     ) -> list[Update]:
         number, total = self._desk.sitting.round.number, sum(weights.values())
+        files = {silo: self._store.update_file(number, silo) for silo in works}
+        if self.combine:
+            path = self._store.inbox(number) / "combined"
+            self.combine(
+                model.path, [(float(weights[silo]), str(files[silo])) for silo in works], number, path
+            )
+            return [Update(_SUM, total, 1.0, FlatFile(path))]
         if unmasked is None:
-            files = {silo: self._store.update_file(number, silo) for silo in works}
             return [
                 Update(
                     silo, weights[silo], work.distance, update_checks.readable(files[silo], model, self._plan)

@@ -41,7 +41,7 @@ class Coordinator:
         self._store, self._settings = store, settings
         self._members, self._records = members, written
         self.desk = Desk(plan, settings, store, written, math.inf if simulated else DEAD_AFTER)
-        self._closer = Closer(store, self.desk, settings, algorithm, members, written.remark)
+        self.closer = Closer(store, self.desk, settings, algorithm, members, written.remark)
         self.ending: str | None = None
         """Why the run ends before its last round, if it does."""
         self._open(closed)
@@ -56,8 +56,8 @@ class Coordinator:
         )
 
     def _open(self, closed: Closed) -> None:
-        if self._closer.budget and closed.number < self.desk.last_round:
-            self.ending = self.ending or self._closer.budget.shortfall(self._members())
+        if self.closer.budget and closed.number < self.desk.last_round:
+            self.ending = self.ending or self.closer.budget.shortfall(self._members())
         if self.ending:
             self.desk.last_round = closed.number
         self.desk.open(closed)
@@ -84,7 +84,7 @@ class Coordinator:
                     state = "finished"
                     return
                 self._wait(own, self._round_can_close)
-                self._open(closed if self.ending else self._closer.close())
+                self._open(closed if self.ending else self.closer.close())
         finally:
             scoring.shutdown(wait=False)
             self._write_status(state)

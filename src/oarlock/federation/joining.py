@@ -12,12 +12,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from oarlock import federation_settings
+from oarlock import extras, federation_settings
 from oarlock import settings as definitions
 from oarlock.comm.world import World
 from oarlock.errors import BadInput, Interrupted, OarlockError
-from oarlock.federation import extras, machine, membership, naming, stored
+from oarlock.federation import machine, membership, naming, stored
 from oarlock.federation.array_silo import ArrayLearner, ArraySilo
+from oarlock.federation.fedml.learners import learner_for
 from oarlock.federation.final_model import MODEL
 from oarlock.federation.https_link import HttpsLink
 from oarlock.federation.messages import Refused, Unreachable
@@ -42,24 +43,29 @@ class _Owner(BaseModel):
     silo: str
 
 
-def join(invite: StrPath, task: naming.Named, /, **settings: Any) -> Path:
+def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
     """Be a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
     source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
-    insisted = remote.flags_for(definitions.only(given, federation_settings.FLOOR), FederationSettings)
+    extra = definitions.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
+    insisted = remote.flags_for(
+        definitions.only(given, federation_settings.FLOOR) | extra, FederationSettings
+    )
     given, floor = own_settings(source, given)
     given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
     if found.mqtt:
-        extras.require("mqtt")
+        extras.require("mqtt", "a federation on MQTT")
     words = ["fed", "join", invite, source.named, *insisted]
-    jobs.on_ranks(partial(take_part, found, source, given, floor), source, given, words)
+    jobs.on_ranks(partial(take_part, found, source, given, floor, extra), source, given, words)
     return Path(given["output_dir"], MODEL)
 
 
 def own_settings(source: TaskSource, given: Values) -> tuple[Values, FloorSettings]:
     """Those of the silo's job, and what it insists on."""
     floor = FloorSettings(**definitions.only(given, federation_settings.FLOOR))
-    given = definitions.only(given, federation_settings.FOR_JOIN - federation_settings.FLOOR)
+    given = definitions.only(
+        given, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
+    )
     if issubclass(source.task_class(), ArraySilo):
         for name in sorted(given.keys() - _FOR_ARRAYS):
             raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo trains by itself")
@@ -100,6 +106,7 @@ def take_part(
     source: TaskSource,
     given: Values,
     floor: FloorSettings,
+    extra: Values,
     link_for: Callable[[Invite, Path], WireLink] = link_for,
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
@@ -122,7 +129,7 @@ def take_part(
         if isinstance(made, ArraySilo):
             learner = ArrayLearner(made, invite.silo)
         else:
-            learner = TaskLearner(made, given, world, stop_if_asked)
+            learner = learner_for(made, given, extra, world, stop_if_asked)
             learner.become(invite.silo, narrow)
         cleanup.callback(learner.close)
         # Nothing can be saved of the middle of an ArraySilo's train().

@@ -9,6 +9,7 @@ from oarlock import settings as definitions
 from oarlock.errors import BadInput
 from oarlock.federation import array_silo, local_rules, task_learner
 from oarlock.federation.array_silo import ArraySilo
+from oarlock.federation.fedml.aggregating import Aggregating
 from oarlock.federation.final_model import publish
 from oarlock.federation.messages import LocalRule
 from oarlock.launch.task_loading import TaskSource
@@ -20,13 +21,16 @@ from oarlock.training.job import Job, join
 
 
 def keeper_of(source: TaskSource, given: Values) -> "TaskKeeper | ArrayKeeper":
+    extra = definitions.only(given, federation_settings.OF_FEDML)
+    given = definitions.only(given, definitions.names(definitions.Settings))
     made: Any = source.make(given)
-    return ArrayKeeper(made, given) if isinstance(made, ArraySilo) else TaskKeeper(made, given)
+    return ArrayKeeper(made, given) if isinstance(made, ArraySilo) else TaskKeeper(made, given, extra)
 
 
 class TaskKeeper:
-    def __init__(self, task: Task, given: Values) -> None:
-        self._task, self._given = task, given
+    def __init__(self, task: Task, given: Values, extra: Values) -> None:
+        self._task, self._given, self._extra = task, given, extra
+        self._aggregating: Aggregating | None = None
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
         world = join(self._given, remark_on_device=False)
@@ -46,6 +50,8 @@ class TaskKeeper:
             world.say(
                 "model() is in half precision, so each round is rounded to that; --precision fp32 avoids it"
             )
+        if "aggregator" in self._extra:
+            self._aggregating = Aggregating(job, self._outline, self._extra)
         own = recipe.defaults_of(self._task)
         defaults = definitions.only(own, federation_settings.SHARED)
         if "batch_size_per_rank" in own:
@@ -73,7 +79,15 @@ class TaskKeeper:
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
         for path in files.values():
             task_learner.load_tensors(self._job, path)
+        if self._aggregating:
+            self._aggregating.test(files)
         return task_learner.scored(self._job)
+
+    def combine(
+        self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
+    ) -> None:
+        assert self._aggregating
+        self._aggregating.combine(files, updates, number, Path(path))
 
     def publish(self, files: dict[str, str], folder: str) -> None:
         publish(files, self._outline, Path(folder), self._job.assets)

@@ -3,14 +3,17 @@
 import os
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from oarlock import federation_settings
+from oarlock import federation_settings, settings_file
 from oarlock import settings as definitions
 from oarlock.errors import BadInput
 from oarlock.federation.algorithms import Aggregator
 from oarlock.federation.array_silo import ArraySilo
+from oarlock.federation.fedml import classes
 from oarlock.federation_settings import FederationSettings
+from oarlock.formats import fedml, fedml_files
 from oarlock.launch import jobs, task_loading
 from oarlock.launch.task_loading import TaskSource
 from oarlock.settings import Values
@@ -42,20 +45,75 @@ def _refuse(name: str, command: str) -> BadInput:
 
 
 def resolve(
-    task: Named, flags: Mapping[str, Any], allowed: Set[str], command: str
+    task: Named | None, flags: Mapping[str, Any], allowed: Set[str], command: str
 ) -> tuple[TaskSource, Values]:
     """One settings file can serve both sides: each takes its own keys, and names the others."""
     given = definitions.checked(flags, kind=FederationSettings)
-    source, from_file = jobs.resolve(task, FederationSettings)  # type: ignore[arg-type]
-    for name in sorted((given.keys() - allowed) | (from_file.keys() - _ANY_SIDE)):
+    if "cf" not in given and _is_fedml_file(task):
+        task, given = None, given | {"cf": Path(str(task)).expanduser()}
+    if command == "join" and "rank" in given:
+        allowed = {*allowed, *federation_settings.OF_PARTITIONS}
+    for name in sorted(given.keys() - allowed):
         raise _refuse(name, command)
-    if (others := sorted(from_file.keys() - allowed)) and jobs.is_first_rank():
-        jobs.say(
-            f"{', '.join(others)} in {task} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
+    if given.get("rank", 0) > 0 and command == "serve":
+        raise BadInput("the coordinator is --rank 0; silos take the other ranks, in fed join")
+    task, foreign = _of_fedml(task, given, command)
+    if task is None:
+        raise BadInput(
+            "name the task: a built-in one, file.py:Class, a settings file, or a FedML file with --cf"
         )
+    source, from_file = jobs.resolve(task, FederationSettings)  # type: ignore[arg-type]
+    for name in sorted(from_file.keys() - _ANY_SIDE):
+        raise _refuse(name, command)
     source = replace(source, kinds=(Task, ArraySilo))
     source.task_class()
-    return source, definitions.layered(definitions.only(from_file, frozenset(allowed)), given)
+    from_file = definitions.layered(foreign, from_file)
+    if "deepspeed" in (both := definitions.layered(from_file, given)):
+        # The file's batch is that of a silo of one rank, unless it states the whole.
+        from_file = definitions.layered(from_file, jobs.with_files(both, source, ranks=1))
+        given = {name: value for name, value in given.items() if name not in ("deepspeed", "layout")}
+        from_file.pop("deepspeed", None)
+    if (others := sorted(from_file.keys() - allowed)) and jobs.is_first_rank():
+        named = given.get("cf") or both.get("deepspeed") or task
+        jobs.say(
+            f"{', '.join(others)} in {named} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
+        )
+    values = definitions.layered(definitions.only(from_file, frozenset(allowed)), given)
+    for role in ("trainer", "aggregator"):
+        if role in values and not issubclass(source.task_class(), Task):
+            raise BadInput(f"--{role} needs a Task, for its model and data; an ArraySilo trains by itself")
+        if role in values:
+            classes.find(role, values[role])
+    return source, values
+
+
+def _is_fedml_file(task: Named | None) -> bool:
+    named = os.fspath(task) if isinstance(task, str | os.PathLike) else ""
+    return named.lower().endswith(settings_file.SUFFIXES) and fedml_files.is_one(Path(named).expanduser())
+
+
+def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | None, Values]:
+    if "cf" not in given:
+        if "rank" in given and command == "serve":
+            raise BadInput("--rank applies to a FedML file; add --cf, or leave it out")
+        return task or ("digits" if command == "simulate" else None), {}
+    if command == "join" and not given.get("rank") and (task is None or "rank" in given):
+        raise BadInput("a FedML file needs this silo's place in it; add --rank 1, 2 and so on")
+    rank = given.get("rank", 0 if command == "serve" else None)
+    conversion = fedml.read(
+        given["cf"], rank, task is not None, bool(given.keys() & {"trainer", "aggregator"})
+    )
+    values = dict(conversion.values)
+    if task is not None and command == "join":
+        conversion.remarks.append(
+            "this silo trains on all of its task's data; --partitions and --silos would divide it"
+        )
+        values = {
+            name: value for name, value in values.items() if name not in federation_settings.OF_PARTITIONS
+        }
+    for remark in conversion.remarks if jobs.is_first_rank() else ():
+        jobs.say(remark)
+    return task or conversion.task, values
 
 
 def own_aggregator(named: Any) -> Aggregator | None:

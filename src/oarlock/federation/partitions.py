@@ -15,6 +15,11 @@ Indices = NDArray[np.int64]
 _TRIES, _FEWEST = 1000, 10
 
 
+def names_of(parts: int) -> list[str]:
+    """A silo's name seeds its samples, and decides the rounds that it is in."""
+    return [f"silo-{number:0{len(str(parts))}}" for number in range(1, parts + 1)]
+
+
 def labels_of(dataset: Any, rule: str, seed: int) -> Indices:
     if isinstance(dataset, IterableDataset):
         raise BadInput(

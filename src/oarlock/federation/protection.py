@@ -54,6 +54,17 @@ def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -
             settings.robust in ("median", "trimmed-mean") and settings.compress_updates == "topk",
             f"at most positions most topk updates are 0, and so would their {settings.robust} be",
         ),
+        (
+            settings.aggregator
+            and (
+                secure or own_rule or settings.compress_updates != "none" or rule in ("scaffold", "fednova")
+            ),
+            "--aggregator takes each silo's whole model, with no mask, packing, scaffold, fednova or other rule",
+        ),
+        (
+            settings.aggregator and settings.update_clip and settings.noise_at != "silos",
+            "--aggregator takes the place of the coordinator's clipping and noise; --noise-at silos works",
+        ),
         (settings.robust and combines, "--robust would replace your aggregator's combine()"),
         (
             (settings.robust or settings.update_clip) and rule in ("scaffold", "fednova"),

@@ -18,7 +18,7 @@ from oarlock.settings import Values, flag
 REMEMBERED = (
     federation_settings.OF_THE_RUN
     | definitions.names(definitions.TaskSettings, SimulationSettings)
-    | {"init_from", "init_partial"}
+    | {"init_from", "init_partial", "aggregator"}
 )
 # The state on both sides means nothing under other values of these.
 _FIXED = sorted(
@@ -87,6 +87,10 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
     name = settings.algorithm.removeprefix(_OWN)
     if settings.algorithm.startswith(_OWN) and own is None:
         raise BadInput(f"the run in {folder} uses your {name}; name it again with --algorithm")
+    if "aggregator" in saved and "aggregator" not in given:
+        raise BadInput(
+            f"the run in {folder} uses your {saved['aggregator']}; name it again with --aggregator"
+        )
     algorithm = algorithms.choose(name, values, own)
     if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")

@@ -31,7 +31,6 @@ from oarlock.federation_settings import FederationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
-from oarlock.settings import Settings
 from oarlock.training import boards, interruption, run_folder
 from oarlock.training.reports import Report, Result
 
@@ -87,7 +86,7 @@ class Running:
         run.defaults = defaults
         stored.write(store.folder / RUN, run)
         self._assets, self.resumed_after = found["assets"], closed.number
-        if not (self._scores or self._assets):
+        if not (self._scores or self._assets or choice.settings.aggregator):
             keeper.close()
         drawn = boards.opened(store.folder, choice.settings.wandb, run.settings)
         self.records = Records(store.folder, closed.number, choice.settings.rounds, simulated, drawn)
@@ -95,6 +94,12 @@ class Running:
         self.coordinator = Coordinator(
             store, closed, plan, choice.settings, choice.algorithm, members, self.records, simulated
         )
+
+        if choice.settings.aggregator:
+            self.coordinator.closer.combine = self._combine
+
+    def _combine(self, model: Path, updates: list[tuple[float, str]], number: int, path: Path) -> None:
+        self._keeper("combine", files=self._files(model), updates=updates, number=number, path=str(path))
 
     def _resume(self, run: Run) -> tuple[Run, Closed]:
         store, where = self._store, f"the run in {self._store.folder}"
@@ -235,7 +240,7 @@ def running(
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = definitions.only(
         choice.values,
-        (federation_settings.FOR_SERVE & definitions.names(Settings)) - federation_settings.OF_BUDGETS,
+        federation_settings.FOR_SERVE - federation_settings.OF_BUDGETS,
     )
     with ExitStack() as cleanup:
         cleanup.enter_context(run_folder.lock(folder, jobs.say, "stop that one first"))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from oarlock import federation_settings
+from oarlock import extras, federation_settings
 from oarlock.comm.network import is_loopback
 from oarlock.errors import BadInput
-from oarlock.federation import extras, naming, page, run_settings, run_setup, web_thread
+from oarlock.federation import naming, page, run_settings, run_setup, web_thread
 from oarlock.federation.https_server import Routes
 from oarlock.federation.reception import Reception
 from oarlock.federation.roster import Federation, Roster, StrPath
@@ -45,14 +45,14 @@ def attending(reception: Reception, listen: str | None = None) -> Iterator[str]:
             yield f"{federation.hosts[0]}:{federation.port}"
 
 
-def serve(folder: StrPath, task: naming.Named, /, **settings: Any) -> Result:
+def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Result:
     """Coordinate until the last round is over. Called again, it goes on where it was."""
     roster = Roster(folder)
     flags, own = run_settings.split_off_aggregator(settings)
     source, given = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")
     choice, federation = run_settings.choose(roster.folder, source, given, own), roster.current()
     if federation.mqtt:
-        extras.require("mqtt")
+        extras.require("mqtt", "a federation on MQTT")
         if choice.settings.listen:
             raise BadInput(
                 f"the federation in {roster.folder} meets at a broker, so nobody listens; leave out --listen"

@@ -19,12 +19,12 @@ from oarlock.comm import host
 from oarlock.errors import BadInput
 from oarlock.federation import certificates, naming, page, parcels, run_settings, run_setup
 from oarlock.federation.desk import Desk
+from oarlock.federation.fedml.learners import learner_for
 from oarlock.federation.messages import Parcel, Refused
-from oarlock.federation.partitions import Partition
+from oarlock.federation.partitions import Partition, names_of
 from oarlock.federation.signatures import Credentials
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
-from oarlock.federation.task_learner import TaskLearner
 from oarlock.federation_settings import FloorSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
@@ -82,10 +82,13 @@ class _Impersonator:
 
     def __init__(self, source: TaskSource, given: Values, partition: Partition) -> None:
         self._partition = partition
-        world = job.join(given, remark_on_device=False)
-        self._learner = TaskLearner(
-            source.make(given), definitions.only(given, federation_settings.FOR_JOIN), world
+        extra = definitions.only(given, federation_settings.OF_FEDML)
+        given = definitions.only(given, definitions.names(definitions.Settings))
+        world, own = (
+            job.join(given, remark_on_device=False),
+            definitions.only(given, federation_settings.FOR_JOIN),
         )
+        self._learner = learner_for(source.make(given), own, extra, world)
 
     def act(self, silo: str, place: int, call: str, arguments: dict[str, Any]) -> Any:
         self._learner.become(silo, partial(self._partition.part, place))
@@ -127,7 +130,7 @@ def _folder(source: TaskSource, given: Values) -> Path:
     return folder
 
 
-def simulate(task: naming.Named, /, **settings: Any) -> Result:
+def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
     """Divide the task's data among silos, and train them here. With the same `output_dir`, it goes on."""
     flags, own = run_settings.split_off_aggregator(settings)
     source, given = naming.resolve(task, flags, federation_settings.FOR_SIMULATE, "simulate")
@@ -142,7 +145,7 @@ def simulate(task: naming.Named, /, **settings: Any) -> Result:
         )
     sampled = {"silos_per_round": chosen.silos_per_round or chosen.silos}
     choice = replace(choice, settings=chosen.model_copy(update=sampled))
-    names = [f"silo-{number:0{len(str(parts))}}" for number in range(1, parts + 1)]
+    names = names_of(parts)
     partition, local = (
         Partition(chosen.partition, parts, chosen.seed),
         definitions.only(choice.values, federation_settings.FOR_JOIN | {"seed"}),

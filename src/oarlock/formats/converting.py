@@ -5,13 +5,31 @@ from pathlib import Path
 import yaml
 
 from oarlock import settings as definitions
+from oarlock import settings_file
+from oarlock.errors import BadInput
 from oarlock.federation_settings import FederationSettings
-from oarlock.formats import deepspeed
+from oarlock.formats import deepspeed, fedml, fedml_files
 from oarlock.formats.keys import Conversion
 
 
-def of_deepspeed(path: Path, nproc: int | None) -> Conversion:
-    return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
+def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -> Conversion:
+    if path.suffix.lower() not in settings_file.SUFFIXES:
+        if rank is not None:
+            raise BadInput("--rank applies to FedML's files; for DeepSpeed's, give --nproc")
+        return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
+    if not fedml_files.is_one(path):
+        raise BadInput(
+            f"{path} is not a FedML configuration, which has sections such as train_args; name that file"
+        )
+    if nproc:
+        raise BadInput("--nproc applies to DeepSpeed's files; for a FedML silo's own settings, give --rank")
+    conversion = fedml.read(path, rank, own_task=task is not None)
+    if rank and (own := fedml.own_recipe(path, rank)):
+        said = ", ".join(f"{name} {value}" for name, value in own.items())
+        conversion.remarks.append(
+            f"{path}: only fed join --cf follows this silo's own {said}; settings cannot hold that"
+        )
+    return conversion
 
 
 def as_yaml(conversion: Conversion, task: str | None) -> str:

@@ -118,9 +118,9 @@ def _batches(keys: Keys, flags: Values, copies: int | None, stated: int | None) 
         if size is not None and size < 1:
             keys.refuse(name, f"is {size}, and should be 1 or more")
     copies = copies or stated or (max(1, batch // (micro * steps)) if batch and micro and steps else 1)
-    if not (batch or micro):
+    if not (batch or micro) and steps:
         batch = flags.get("batch_size") or flags.get("batch_size_per_rank", 0) * copies
-    micro = micro or (None if batch else flags.get("micro_batch_size"))
+        micro = None if batch else flags.get("micro_batch_size")
     if batch and (micro or steps):
         micro = micro or max(1, batch // (copies * (steps or 1)))
         if batch != micro * (steps or max(1, batch // (copies * micro))) * copies:
@@ -130,15 +130,11 @@ def _batches(keys: Keys, flags: Values, copies: int | None, stated: int | None) 
             keys.refuse(
                 names[0], f"is {batch}, which is not {product}; change --nproc, or one of the three sizes"
             )
-    elif micro and (steps or names[1] in _stated(names, sizes)):
+    elif micro:
         batch = micro * (steps or 1) * copies
     elif steps and steps > 1:
         keys.refuse(names[2], "needs a batch size to go with it; give --batch-size or --micro-batch-size")
     return {"batch_size": batch or None, "micro_batch_size": micro, "copies": copies}
-
-
-def _stated(names: tuple[str, ...], sizes: list[int | None]) -> set[str]:
-    return {name for name, size in zip(names, sizes, strict=True) if size}
 
 
 def _sharding(keys: Keys, flags: Values, layout: Layout, ranks: int) -> Values:

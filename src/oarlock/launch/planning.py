@@ -48,7 +48,7 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
         if "layout" not in own:
             given.pop("layout", None)
         found = planned_for(source.make(given), given, machines)
-    return found, found.chosen and _command(task, own, found.hardware, found.chosen)
+    return found, _command(task, own, found.hardware, found.chosen) if found.chosen else None
 
 
 def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -100,8 +100,8 @@ class Tracer(TorchDispatchMode):
     def _label_nodes(self) -> None:
         """So that the backward pass knows whose work it is doing."""
         for made in self._made:
-            if made.grad_fn is not None:
-                made.grad_fn.metadata.setdefault("place", (self._piece, self._is_split))
+            if node := cast(Any, made.grad_fn):
+                node.metadata.setdefault("place", (self._piece, self._is_split))
         self._made.clear()
 
     def _is_weight(self, tensor: Tensor) -> bool:

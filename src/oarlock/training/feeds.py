@@ -43,13 +43,15 @@ class Feeds:
             self.close()
         self._seed, self._narrow = seed, narrow
 
-    def of(self, split: str) -> Feed | None:
+    def dataset(self, split: str) -> Any:
         if split not in self._datasets:
             self._datasets[split] = self._fresh(split)
+        whole = self._datasets[split]
+        return self._narrow(split, whole) if self._narrow and whole is not None else whole
+
+    def of(self, split: str) -> Feed | None:
         if split not in self._feeds:
-            dataset = self._datasets[split]
-            if self._narrow and dataset is not None:
-                dataset = self._narrow(split, dataset)
+            dataset = self.dataset(split)
             self._feeds[split] = None if dataset is None else self._open_feed(dataset, self._loading(split))
         return self._feeds[split]
 
@@ -219,6 +221,11 @@ class Feeds:
 def _open_dataset(task: Task, split: str, seed: int) -> Any:
     with seeds.seeded(seed):
         dataset: Any = task.dataset(split)
+    if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
+        raise BadInput(
+            f'dataset("{split}") returned a {type(dataset).__name__} of {listing(dataset)}; '
+            f'return one data set, such as its ["{next(iter(dataset))}"]'
+        )
     if isinstance(dataset, DataLoader):
         raise BadInput(f'dataset("{split}") returned a DataLoader; return its .dataset, and Oarlock loads it')
     return dataset if dataset is None else _checked(dataset, f'dataset("{split}") should return')

@@ -140,6 +140,13 @@ class Job:
         """The plain model, and all that depends on it."""
         settings, device = self.settings, self.world.device
         model = build.build_model(self.task, settings.seed, device)
+        if any(
+            kind.__module__.startswith("keras.") for each in model.modules() for kind in type(each).__mro__
+        ):
+            self.world.say_once(
+                "warning: Keras layers ignore train(), and ranks do not share their statistics; "
+                "wrap them in oarlock.compat.keras.KerasModule"
+            )
         batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in model.modules())
         self.synchronised = synchronised.synchronise(model, all_layers=settings.sync_batch_norm)
         if settings.sync_batch_norm and not batch_norm:

@@ -10,7 +10,7 @@ _OF_SEVERAL_RANKS = settings.names(
     "shared_memory",
     "bucket_mb",
 }
-OF_SILOS = frozenset(FOR_JOIN - _OF_SEVERAL_RANKS)
+OF_SILOS = frozenset(FOR_JOIN - _OF_SEVERAL_RANKS - {"rank"})
 """A silo is one process here, since the ranks that it forked could not use its MPI."""
-FOR_MPI = frozenset(FOR_SERVE - {"listen"} | OF_SILOS | {"partition"})
+FOR_MPI = frozenset(FOR_SERVE - {"listen", "rank"} | OF_SILOS | {"partition", "partitions", "silos"})
 OF_RANK_0 = FOR_MPI - OF_SILOS

@@ -33,7 +33,7 @@ _PLACEHOLDERS = ("{silo}", "{rank}")
 _OF_DATA = frozenset({"set", "data_dir"})
 
 
-def mpi(task: naming.Named, /, **settings: Any) -> Result | None:
+def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
     """Call it on every rank. Rank 0 coordinates and gets the result. An error on any rank ends all processes."""
     ranks = Ranks()
     with ranks.together(), schedulers.standing_alone():
@@ -41,6 +41,8 @@ def mpi(task: naming.Named, /, **settings: Any) -> Result | None:
         source, given = naming.resolve(task, flags, FOR_MPI, "mpi")
         if "partition" in given and issubclass(source.task_class(), ArraySilo):
             raise BadInput("--partition divides a Task's data set; give an ArraySilo --set KEY={silo}")
+        if given.get("silos", ranks.size - 1) != ranks.size - 1:
+            raise BadInput(f"{given['silos']} silos and the coordinator need mpirun -n {given['silos'] + 1}")
         if ranks.rank == 0:
             return _coordinate(ranks, source, given, own)
         _be_silo(ranks, source, given)
@@ -136,14 +138,18 @@ def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
             own = {name: value for name, value in own.items() if name not in sides.SHARED}
         else:
             own = _share_of_host(own, ranks)
+        extra = definitions.only(own, sides.OF_FEDML)
         own, floor = joining.own_settings(source, own)
         source.arguments(own)
         narrow = None
-        if rule := briefing["partition"]:
+        if parts := theirs.get("partitions"):
+            extra |= {"rank": ranks.rank, "silos": ranks.size - 1, "partitions": parts}
+            extra["partition"] = briefing["partition"] or "iid"
+        elif rule := briefing["partition"]:
             narrow = partial(Partition(rule, ranks.size - 1, briefing["seed"]).part, ranks.rank - 1)
         elif ranks.rank == 2 and _as_json(definitions.only(own, _OF_DATA)) == briefing["data"]:
             jobs.say(
                 "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
             )
         invite = line.invite_for(folder)
-        joining.take_part(invite, source, own, floor, partial(MpiLink, line), narrow, say)
+        joining.take_part(invite, source, own, floor, extra, partial(MpiLink, line), narrow, say)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from oarlock import extras
 from oarlock.errors import BadInput, Interrupted
-from oarlock.federation import extras
 
 
 class Ranks:
     def __init__(self) -> None:
-        extras.require("mpi")
+        extras.require("mpi", "a federation on MPI")
         try:
             # Importing it starts MPI.
             from mpi4py import MPI

@@ -1,0 +1,94 @@
+"""What a user's ClientTrainer and ServerAggregator are both given, and what is taken back from them."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.checkpoint.tensor_files import DTYPES
+from oarlock.errors import BadInput, listing
+from oarlock.federation.array_silo import write_tensors
+from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.messages import Outline
+from oarlock.formats import fedml_files
+from oarlock.launch import task_loading
+from oarlock.parallel import build
+from oarlock.settings import Values
+from oarlock.training.job import Job
+
+_METHODS = {"trainer": "train", "aggregator": "aggregate"}
+
+
+def find(role: str, named: str) -> type[Any]:
+    found = task_loading.find(named, (object,))
+    needed = ("get_model_params", "set_model_params", _METHODS[role])
+    absent = [name for name in needed if not (isinstance(found, type) and hasattr(found, name))]
+    if lacking := absent or sorted(getattr(found, "__abstractmethods__", ())):
+        raise BadInput(f"--{role} {named} lacks {listing(f'{name}()' for name in lacking)}")
+    assert isinstance(found, type)
+    return found
+
+
+def arguments(job: Job, extra: Values, rank: int) -> SimpleNamespace:
+    """The file's keys, under the settings that are in force."""
+    settings = job.settings
+    flat = fedml_files.keys_of(extra["cf"], extra.get("rank") if rank else 0, []) if "cf" in extra else {}
+    defaults = {"client_optimizer": settings.optimizer, "weight_decay": settings.weight_decay or 0.0}
+    in_force = {
+        "batch_size": settings.batch_size_per_rank or settings.batch_size,
+        "learning_rate": job.updater.lr if hasattr(job, "updater") else settings.lr,
+        "random_seed": settings.seed,
+        "rank": rank,
+        "local_rank": job.world.rank,
+        "round_idx": 0,
+        "device": job.world.device,
+    }
+    own = {key: _as_number(value) for key, value in flat.items()}
+    return SimpleNamespace(**defaults | own | in_force)
+
+
+def _as_number(value: Any) -> Any:
+    """YAML reads 1e-3 as text."""
+    try:
+        return float(value) if isinstance(value, str) and "e-" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def plain_model(job: Job) -> nn.Module:
+    model = build.build_model(job.task, job.settings.seed, job.world.device)
+    if any(each.is_meta for each in model.parameters()):
+        raise BadInput("a FedML class needs a model with weights; do not build it on the meta device")
+    return model.to(job.world.device)
+
+
+def state_in(files: Mapping[str, Any], outline: Outline, prefix: str = "") -> "OrderedDict[str, Tensor]":
+    tensors = {
+        name: file.whole(name) for file in map(FlatFile, map(Path, files.values())) for name in file.forms
+    }
+    tensors |= {alias: tensors[name] for alias, name in outline.aliases.items()}
+    return OrderedDict((prefix + name, tensors[name]) for name in (*outline.forms, *outline.aliases))
+
+
+def write_state(state: Any, outline: Outline, path: Path, prefix: str = "") -> None:
+    forms = outline.of("parameter", "buffer")
+    found = (
+        {key.removeprefix(prefix): each for key, each in state.items()} if isinstance(state, Mapping) else {}
+    )
+    if lacking := [name for name in forms if not isinstance(found.get(name), Tensor)]:
+        raise BadInput(
+            f"get_model_params() should give the model's state dict, and it lacks {listing(lacking)}"
+        )
+    with torch.no_grad():
+        write_tensors(
+            {name: found[name].detach().to("cpu", DTYPES[form.dtype]) for name, form in forms.items()}, path
+        )
+
+
+def call(target: Any, method: str, *arguments: Any) -> Any:
+    """A class that has no base of ours may lack the optional methods."""
+    return getattr(target, method)(*arguments) if hasattr(target, method) else None

@@ -1,0 +1,172 @@
+"""A silo as FedML runs one: on another partition each round, and through the user's ClientTrainer if there is one."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from oarlock import seeds
+from oarlock import settings as definitions
+from oarlock.comm.world import World
+from oarlock.errors import BadInput
+from oarlock.federation import rounds
+from oarlock.federation.fedml import classes
+from oarlock.federation.messages import Figures, Work
+from oarlock.federation.partitions import Partition, names_of
+from oarlock.federation.silo import UPDATE
+from oarlock.federation.task_learner import Files, TaskLearner
+from oarlock.federation_settings import SimulationSettings
+from oarlock.formats import fedml
+from oarlock.settings import Values
+from oarlock.task import Task
+
+
+def learner_for(
+    task: Task, own: Values, extra: Values, world: World, after_step: Callable[[], None] = lambda: None
+) -> TaskLearner:
+    """`extra` has the settings of FedML's kind, and a rank's partitions."""
+    if "cf" in extra and "rank" in extra:
+        own = definitions.layered(own, fedml.own_recipe(extra["cf"], extra["rank"]))
+    kind = _TrainerLearner if "trainer" in extra else _Rotating if extra else None
+    return kind(task, own, world, after_step, extra) if kind else TaskLearner(task, own, world, after_step)
+
+
+class _Rotating(TaskLearner):
+    def __init__(
+        self, task: Task, own: Values, world: World, after_step: Callable[[], None], extra: Values
+    ) -> None:
+        super().__init__(task, own, world, after_step)
+        self._extra = extra
+        self._partition: Partition | None = None
+        self._parts = SimulationSettings(**definitions.only(extra, definitions.names(SimulationSettings)))
+        self._rotates = "rank" in extra and bool(self._parts.model_fields_set)
+        if "rank" in extra and not (self._rotates or extra.keys() & {"cf", "trainer"}):
+            raise BadInput("--rank applies to --cf, --trainer or --partitions; add one, or leave it out")
+        if self._rotates and not 1 <= extra["rank"] <= self._parts.silos:
+            raise BadInput(
+                f"--rank should be from 1 to {self._parts.silos}, the silos of a round; 0 is the coordinator"
+            )
+
+    def _rotate(self, number: int) -> None:
+        """To the part that a simulation's silo of this place would have."""
+        job, parts = self._prepared, self._parts
+        names = names_of(parts.partitions or parts.silos)
+        self._partition = self._partition or Partition(parts.partition, len(names), job.settings.seed)
+        chosen = rounds.select(names, parts.silos, job.settings.seed, number)[self._extra["rank"] - 1]
+        part = partial(self._partition.part, names.index(chosen))
+        job.feeds.close()
+        self.become(self._silo, lambda split, dataset: part(split, dataset) if split == "train" else None)
+
+    def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
+        introduction = super().prepare(plan)
+        if self._rotates and introduction["sampling"]:
+            raise BadInput(
+                "DP-SGD counts on a silo's data staying the same; leave out --rank, or the partitions"
+            )
+        if self._rotates:
+            self._rotate(1)
+        return introduction | ({"scores": False} if self._rotates else {})
+
+    def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
+        if self._rotates:
+            self._rotate(number)
+        return self._train(files, number, before, folder)
+
+    def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
+        return super().train(files, number, before, folder)
+
+
+class _TrainerLearner(_Rotating):
+    """The task gives the model and the data, and scores. The class trains a plain model of its own."""
+
+    def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
+        introduction, job, sent = super().prepare(plan), self._prepared, self._plan
+        for unmet, what in [
+            (sent.local_rule != "plain", sent.local_rule),
+            (sent.privacy.sample_noise, "--sample-noise"),
+            (sent.local_steps, "--local-steps"),
+            (
+                job.settings.layout or job.settings.compress or job.settings.towers,
+                "--layout, --compress or --towers",
+            ),
+            (job.resolved.precision in ("bf16", "fp16"), "half precision"),
+        ]:
+            if unmet:
+                raise BadInput(
+                    f"a --trainer takes its own steps, under plain DDP, so it cannot follow {what}"
+                )
+        model = classes.plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
+        # DDP crashes on the default group, which is wrapped in checks.
+        group = job.world.plain_group("trainer", [range(job.world.size)]).process_group
+        self._model = nn.parallel.DistributedDataParallel(model, process_group=group) if group else model
+        self._trainers: dict[str, tuple[Any, SimpleNamespace]] = {}
+        return introduction
+
+    def _loader(self, split: str, number: int) -> "DataLoader[Any] | None":
+        job = self._prepared
+        if (dataset := job.feeds.dataset(split)) is None:
+            return None
+        if isinstance(dataset, IterableDataset):
+            raise BadInput("a --trainer needs a data set with a length, to divide and to weigh")
+        shuffles, ranks = split == "train" and job.settings.shuffle, job.world.size
+        seed = seeds.derive(job.settings.seed, "silo", self._silo, number) % 2**32
+        sampler: Any = _Reshuffled(dataset, ranks, job.world.rank, shuffles, seed)
+        size = job.settings.batch_size_per_rank or -(-job.settings.batch_size // ranks)
+        return DataLoader(
+            dataset, size, sampler=sampler, collate_fn=job.task.collate, num_workers=job.settings.workers or 0
+        )
+
+    def _trainer(self) -> tuple[Any, SimpleNamespace]:
+        """A simulation's worker keeps one for each silo that it has been."""
+        if self._silo not in self._trainers:
+            number = self._silo.rpartition("-")[2]
+            rank = self._extra.get("rank") or (int(number) if number.isdecimal() else 1)
+            args = classes.arguments(self._prepared, self._extra, rank)
+            args.comm_round = self._plan.rounds
+            # A silo's own file may say otherwise, as in FedML.
+            if not ("rank" in self._extra and hasattr(args, "epochs")):
+                args.epochs = self._plan.local_epochs or 1
+            trainer = classes.find("trainer", self._extra["trainer"])(self._model, args)
+            classes.call(trainer, "set_id", rank - 1)
+            self._trainers[self._silo] = trainer, args
+        return self._trainers[self._silo]
+
+    def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
+        job, (trainer, args), outline = self._prepared, self._trainer(), self._plan.outline
+        device, prefix = job.world.device, "module." * (job.world.size > 1)
+        data, test_data, size = (
+            self._loader("train", number),
+            self._loader("val", number),
+            job.feeds.train_samples or 0,
+        )
+        args.round_idx, tests = number - 1, str(getattr(args, "test_on_clients", "no"))
+        with seeds.seeded(
+            seeds.derive(job.settings.seed, "silo", self._silo, number, job.world.rank), device
+        ):
+            classes.call(trainer, "update_dataset", data, test_data, size)
+            trainer.set_model_params(classes.state_in(files, outline, prefix))
+            if test_data and tests in ("after_aggregation", "both"):
+                classes.call(trainer, "test", test_data, device, args)
+            classes.call(trainer, "on_before_local_training", data, device, args)
+            trainer.train(data, device, args)
+            classes.call(trainer, "on_after_local_training", data, device, args)
+            if test_data and tests in ("before_aggregation", "both"):
+                classes.call(trainer, "test", test_data, device, args)
+            state = trainer.get_model_params()
+        job.world.on_first_rank(lambda: classes.write_state(state, outline, Path(folder, UPDATE), prefix))
+        # FedML's examples move the model to the CPU to read it.
+        self._model.to(device)
+        samples = size * getattr(args, "epochs", 1)
+        return Work(size=size, counted=samples, figures=Figures(samples=samples, means={})).model_dump()
+
+
+class _Reshuffled(DistributedSampler[int]):
+    """FedML's trainers do not call set_epoch."""
+
+    def __iter__(self) -> Any:
+        self.epoch += 1
+        return super().__iter__()

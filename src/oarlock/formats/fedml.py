@@ -1,0 +1,282 @@
+"""A FedML configuration as a task and a federation's settings."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from oarlock import settings as definitions
+from oarlock.federation_settings import FederationSettings
+from oarlock.formats import fedml_files
+from oarlock.formats.keys import Conversion, Keys
+from oarlock.settings import Values
+
+_WITHOUT_EFFECT = """
+    using_mlops config_version name project exist_ok bootstrap launcher model_file_cache_folder global_model_file_path
+    frequency_of_the_test test_on_clients device_type gpu_id gpu_mapping_file gpu_mapping_key grpc_ipconfig_path
+    trpc_master_config_path customized_training_mqtt_config customized_training_s3_config enable_cuda_rpc
+    cuda_rpc_gpu_mapping mqtt_config_path s3_config_path is_mobile wandb_key wandb_name wandb_only_server run_name
+    log_file_dir local_log_output_path enable_rdp_accountant rdp_alpha enable_sa sa_method enable_contribution
+    contribution_alg server_config_path client_silo_config_paths data_silo_config manual_launch node_addresses
+    momentum lr wd ci
+"""
+_OF_DEFENCES = (
+    "defense_type byzantine_client_num krum_param_m norm_bound beta trim_param_b cosine_similarity_bound"
+)
+_OF_ATTACKS = "attack_type attack_mode original_class_list target_class_list ratio_of_poisoned_client"
+_DATA_SETS = {
+    "mnist": "mnist",
+    "cifar10": "cifar10",
+    "fashion_mnist": "fashion-mnist",
+    "fashionmnist": "fashion-mnist",
+}
+_ALGORITHMS = {"fedavg": "fedavg", "fedprox": "fedprox", "scaffold": "scaffold", "fednova": "fednova"}
+_BACKENDS = {
+    "GRPC": "becomes HTTPS",
+    "TRPC": "becomes HTTPS",
+    "MQTT_S3": "is chosen by oarlock fed init --broker --bucket; without those, the federation uses HTTPS",
+    "MPI": "is oarlock fed mpi under mpirun; fed serve and fed join use HTTPS",
+}
+# What a silo's own file may change of the recipe, and under which name.
+_OWN_RECIPE = {"learning_rate": "lr", "batch_size": "batch_size"}
+_SHARED_RECIPE = (
+    "epochs",
+    "client_optimizer",
+    "weight_decay",
+    "random_seed",
+    "comm_round",
+    "federated_optimizer",
+)
+
+
+def read(path: Path, rank: int | None, own_task: bool = False, own_classes: bool = False) -> Conversion:
+    """Keys that Oarlock does not know are refused, unless the user's own classes may read them."""
+    remarks: list[str] = []
+    keys = Keys(str(path), flat := fedml_files.keys_of(path, rank, remarks))
+    keys.remarks += remarks
+    keys.only_if("training_type", "cross_silo", "and Oarlock reads cross_silo files only")
+    keys.only_if("ml_engine", "torch", "and other frameworks join through oarlock.fed.ArraySilo")
+    keys.only_if("use_customized_hierarchical", False, "and Oarlock starts a silo's ranks by itself")
+    task, values = (None, {}) if own_task else _task(keys)
+    if own_task:
+        keys.no_effect("dataset", "model", "data_cache_dir")
+    values |= _silos(keys) | _training(keys, own_classes) | _silo_ranks(keys, path, flat, rank)
+    values |= (
+        _algorithm(keys, values["silos"])
+        | _noise(keys)
+        | _defence(keys, values["silos"])
+        | _surroundings(keys)
+    )
+    base = fedml_files.keys_of(path, None, []) if rank and not own_classes else flat
+    for key in (key for key in _SHARED_RECIPE if flat.get(key) != base.get(key)):
+        keys.refuse(key, "differs in this silo's own file, and in Oarlock the coordinator decides it")
+    keys.no_effect(*_WITHOUT_EFFECT.split())
+    if own_classes and keys.left:
+        keys.remarks.append(f"left to your classes, in args: {', '.join(keys.left)}")
+        keys.left.clear()
+    said = keys.finish(
+        "is not a key of FedML's cross-silo trainer; remove it, or read it in a class given by --trainer"
+    )
+    return Conversion(definitions.checked(values, str(path), FederationSettings), said, task)
+
+
+def own_recipe(path: Path, rank: int | None) -> Values:
+    """What FedML lets a silo decide, and Oarlock otherwise does not. Its batch size is that of one process."""
+    flat, base = (fedml_files.keys_of(path, each, []) for each in (rank, None))
+    own = {name: flat.get(key) for key, name in _OWN_RECIPE.items() if flat.get(key) != base.get(key)}
+    if flat.get("scenario") == "hierarchical":
+        own = {"lr": own.get("lr"), "batch_size_per_rank": flat.get("batch_size")}
+    return definitions.checked(own, str(path))
+
+
+def _task(keys: Keys) -> tuple[str | None, Values]:
+    if "model_name_or_path" in keys.left:
+        keys.refuse(
+            "model_name_or_path", "is FedLLM's; use the task text, with --set model=NAME --set lora=8"
+        )
+        return None, {}
+    dataset, model = ((keys.take(key, str) or "").lower() for key in ("dataset", "model"))
+    advice = "name a task of your own after the file or the folder"
+    if dataset not in _DATA_SETS:
+        keys.refuse("dataset", f"is {dataset!r}, and Oarlock has mnist, fashion_mnist and cifar10; {advice}")
+    if model not in ("lr", "cnn", "resnet18", "vgg11", "mobilenet_v2"):
+        keys.refuse(
+            "model", f"is {model!r}, and Oarlock has lr, cnn, resnet18, vgg11 and mobilenet_v2; {advice}"
+        )
+    elif model != "lr":
+        keys.remarks.append(
+            f"the model {model} is that of Oarlock's images task, whose layers differ from FedML's"
+        )
+    values: Values = {
+        "data_dir": keys.take("data_cache_dir", str),
+        "set": {"dataset": _DATA_SETS.get(dataset)},
+    }
+    values["set"] |= {} if model == "lr" else {"model": model}
+    return "oarlock.tasks.fedml:Logistic" if model == "lr" else "images", values
+
+
+def _silos(keys: Keys) -> Values:
+    silos, parts = keys.take("client_num_per_round", int), keys.take("client_num_in_total", int)
+    silos = silos or parts or 1
+    keys.only_if(
+        "worker_num", silos, f"and a round has one silo for each of the {silos} of client_num_per_round"
+    )
+    listed = str(keys.left.get("client_id_list") or "").strip("[] ")
+    if listed and len(listed.split(",")) != silos:
+        keys.refuse("client_id_list", "names only some of the silos; invite just those, and leave it empty")
+    keys.no_effect("client_id_list")
+    method, alpha = keys.take("partition_method", str) or "homo", keys.take("partition_alpha", float)
+    if method not in ("homo", "hetero"):
+        keys.refuse("partition_method", f"is {method!r}, and Oarlock has homo and hetero")
+    keys.remarks.append("the partitions, and each round's sample of them, are Oarlock's own draws")
+    rule = f"dirichlet:{alpha or 0.5:g}" if method == "hetero" else "iid"
+    return {"silos": silos, "partitions": parts if parts != silos else None, "partition": rule}
+
+
+def _training(keys: Keys, own_classes: bool) -> Values:
+    values: Values = {
+        "seed": keys.take("random_seed", int),
+        "rounds": keys.take("comm_round", int),
+        "local_epochs": keys.take("epochs", int),
+        "batch_size": keys.take("batch_size", int),
+        "lr": keys.take("learning_rate", float),
+        "schedule": "constant",
+        "clip_norm": 0,
+    }
+    if (values["batch_size"] or 1) < 1 or values["batch_size"] == 0:
+        keys.refuse(
+            "batch_size", "asks for a silo's whole data as one batch; give a size at least that large"
+        )
+        values["batch_size"] = None
+    if (optimizer := keys.take("client_optimizer", str) or "sgd") == "sgd" and not own_classes:
+        keys.no_effect("weight_decay")
+        return values | {"optimizer": "sgd", "momentum": 0, "weight_decay": 0}
+    decay = keys.take("weight_decay", float) or 0
+    if optimizer == "sgd":
+        return values | {"optimizer": "sgd", "weight_decay": decay}
+    keys.remarks.append(f"client_optimizer {optimizer} is Adam with amsgrad, as is anything but sgd in FedML")
+    return values | {"optimizer": "adam", "amsgrad": True, "weight_decay": decay}
+
+
+def _silo_ranks(keys: Keys, path: Path, flat: dict[str, Any], rank: int | None) -> Values:
+    names = ("n_node_in_silo", "n_proc_per_node", "master_address", "launcher_rdzv_port", "network_interface")
+    if (scenario := keys.take("scenario", str) or "horizontal") not in ("horizontal", "hierarchical"):
+        keys.refuse(
+            "scenario",
+            f"is {scenario!r}; Oarlock has horizontal and hierarchical, and no vertical federation",
+        )
+    if scenario == "hierarchical":
+        keys.remarks.append(
+            "batch_size is for each process of a silo, which fed join --rank follows; elsewhere a silo is one"
+        )
+    if scenario != "hierarchical" or not rank:
+        keys.no_effect(*names)
+        return {}
+    values: Values = {"nproc": keys.take("n_proc_per_node", int) or fedml_files.mapped_processes(path, flat)}
+    if (nodes := keys.take("n_node_in_silo", int) or 1) == 1:
+        keys.no_effect(*names)
+        return values
+    keys.remarks.append(f"start this silo on each of its {nodes} nodes, or add --hosts")
+    endpoint = f"{keys.take('master_address', str)}:{keys.take('launcher_rdzv_port', int) or 29400}"
+    return values | {
+        "nnodes": nodes,
+        "rdzv_endpoint": endpoint,
+        "interface": keys.take("network_interface", str),
+    }
+
+
+def _algorithm(keys: Keys, silos: int) -> Values:
+    name, values = (keys.take("federated_optimizer", str) or "FedAvg").lower(), Values()
+    if name in ("sa", "lsa"):
+        if silos < 3:
+            keys.refuse(
+                "client_num_per_round", f"is {silos}, and a sum of fewer than 3 silos hides nothing; raise it"
+            )
+        keys.remarks.append(
+            "secure aggregation is Oarlock's, whose finer fixed point replaces prime_number and its bits"
+        )
+        keys.no_effect("prime_number", "precision_parameter")
+        values = {"secure_aggregation": True}
+    elif name == "fedopt":
+        is_sgd = (keys.take("server_optimizer", str) or "sgd").lower() == "sgd"
+        values = {"algorithm": "fedavgm" if is_sgd else "fedadam", "server_lr": keys.take("server_lr", float)}
+        values |= {"server_momentum": keys.take("server_momentum", float) or 0} if is_sgd else {}
+    elif name in _ALGORITHMS:
+        values = {"algorithm": name, "prox_mu": keys.take("fedprox_mu", float) if name == "fedprox" else None}
+    else:
+        keys.refuse(
+            "federated_optimizer", f"is {name!r}; use FedAvg, FedProx, FedOpt, SCAFFOLD, FedNova or SA"
+        )
+    if values.get("algorithm", "fedavg") != "fedavg":
+        keys.remarks.append(
+            f"{name} is really applied; FedML's default cross-silo trainer runs FedAvg whatever it says"
+        )
+    keys.no_effect(
+        "server_optimizer",
+        "server_lr",
+        "server_momentum",
+        "fedprox_mu",
+        "prime_number",
+        "precision_parameter",
+    )
+    return values
+
+
+def _noise(keys: Keys) -> Values:
+    names = ("dp_solution_type", "mechanism_type", "epsilon", "delta", "sensitivity", "max_grad_norm")
+    if not keys.take("enable_dp", bool):
+        keys.no_effect(*names)
+        return {}
+    keys.only_if("mechanism_type", "gaussian", "and Oarlock's noise is Gaussian")
+    if (kind := (keys.take("dp_solution_type", str) or "").lower()) not in ("cdp", "ldp"):
+        keys.refuse("dp_solution_type", f"is {kind!r}; use cdp or ldp")
+    epsilon, delta = keys.take("epsilon", float) or 0, keys.take("delta", float) or 0
+    sensitivity, limit = keys.take("sensitivity", float) or 1, keys.take("max_grad_norm", float)
+    if not (epsilon > 0 and 0 < delta < 1):
+        keys.refuse("epsilon", "should be above 0, with a delta between 0 and 1")
+        return {}
+    keys.remarks.append(
+        "each silo's change is clipped and weighs the same, as a guarantee needs; epsilon sets one round's noise, "
+        f"which is added to {'the sum, not the mean' if kind == 'cdp' else 'each update'}, and all rounds are accounted"
+    )
+    deviation, clip = math.sqrt(2 * math.log(1.25 / delta)) * sensitivity / epsilon, limit or sensitivity
+    place = "coordinator" if kind == "cdp" else "silos"
+    return {"update_clip": clip, "update_noise": deviation / clip, "noise_at": place, "privacy_delta": delta}
+
+
+def _defence(keys: Keys, silos: int) -> Values:
+    if keys.take("enable_attack", bool):
+        keys.refuse("enable_attack", "is on, and Oarlock simulates no attacks; switch it off")
+    if keys.take("enable_fhe", bool):
+        keys.refuse(
+            "enable_fhe", "is on, and Oarlock has no homomorphic encryption; use federated_optimizer: SA"
+        )
+    values: Values = {}
+    kind = keys.take("defense_type", str) if keys.take("enable_defense", bool) else "none"
+    if kind in ("wise_median", "coordinate_wise_median"):
+        values = {"robust": "median"}
+    elif kind in ("trimmed_mean", "wise_trimmed_mean", "coordinate_wise_trimmed_mean"):
+        values = {
+            "robust": "trimmed-mean",
+            "faulty_silos": max(1, int((keys.take("beta", float) or 0) * silos)),
+        }
+    elif kind == "krum":
+        keys.only_if("krum_param_m", 1, "and Oarlock's Krum takes one update")
+        values = {"robust": "krum", "faulty_silos": keys.take("byzantine_client_num", int)}
+    elif kind == "norm_diff_clipping" and (bound := keys.take("norm_bound", float)):
+        values = {"update_clip": bound}
+    elif kind != "none":
+        choices = "wise_median, trimmed_mean, krum, and norm_diff_clipping with a norm_bound"
+        keys.refuse("defense_type", f"is {kind!r}, and Oarlock has {choices}")
+    keys.no_effect(*_OF_DEFENCES.split(), *_OF_ATTACKS.split(), "scheme", "scaling_factor", "file_loc")
+    return values
+
+
+def _surroundings(keys: Keys) -> Values:
+    if backend := keys.take("backend", str):
+        keys.remarks.append(f"the backend {backend} {_BACKENDS.get(backend.upper(), 'becomes HTTPS')}")
+    values: Values = {"device": "cpu" if keys.take("using_gpu", bool) is False else None}
+    if keys.take("enable_wandb", bool):
+        named = (keys.take("wandb_entity", str), keys.take("wandb_project", str) or "fedml")
+        values["wandb"] = "/".join(filter(None, named))
+    keys.no_effect("wandb_entity", "wandb_project")
+    return values

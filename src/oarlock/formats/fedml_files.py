@@ -1,0 +1,63 @@
+"""FedML's files, read as it reads them: sections mean nothing, and the last key of a name wins."""
+
+from pathlib import Path
+from typing import Any
+
+from oarlock import settings_file
+from oarlock.errors import BadInput
+
+_SECTIONS = {"common_args", "train_args", "data_args", "model_args"}
+
+
+def is_one(path: Path) -> bool:
+    content = settings_file.parse(path)
+    return isinstance(content, dict) and "task" not in content and bool(_SECTIONS & content.keys())
+
+
+def _flat(path: Path, remarks: list[str]) -> dict[str, Any]:
+    content, flat = settings_file.parse(path), dict[str, Any]()
+    if not isinstance(content, dict) or not all(isinstance(each, dict | None) for each in content.values()):
+        raise BadInput(
+            f"{path} should hold sections such as train_args:, each with its keys indented below it"
+        )
+    for section, keys in content.items():
+        for key, value in (keys or {}).items():
+            if flat.get(str(key), value) != value:
+                remarks.append(f"{section}.{key} replaces an earlier {key}, as it does in FedML")
+            flat[str(key)] = value
+    return flat
+
+
+def beside(config: Path, named: Any) -> Path | None:
+    """FedML's paths start from the current folder, which is usually the one above the file's."""
+    folder = config.resolve().parent
+    places = (start / Path(str(named)).expanduser() for start in (Path(), folder.parent, folder))
+    return next((place for place in places if place.is_file()), None)
+
+
+def keys_of(config: Path, rank: int | None, remarks: list[str]) -> dict[str, Any]:
+    """With the files of this rank laid over it: 0 is the coordinator, and silos count from 1."""
+    flat = _flat(config, remarks)
+    wanted = [("server_config_path", flat.get("server_config_path"))] if rank == 0 else []
+    for key in ("client_silo_config_paths", "data_silo_config"):
+        if rank and (listed := flat.get(key)):
+            if not isinstance(listed, list) or rank > len(listed):
+                raise BadInput(f"{config}: {key} has no entry for --rank {rank}; silos count from 1")
+            wanted.append((key, listed[rank - 1]))
+    for key, named in (each for each in wanted if each[1]):
+        if (path := beside(config, named)) is None:
+            raise BadInput(
+                f"{config}: {key} names {named}, which is not there; run from the folder that it starts from"
+            )
+        flat |= _flat(path, remarks)
+    return flat
+
+
+def mapped_processes(config: Path, flat: dict[str, Any]) -> int | None:
+    """On a silo's first host, by its GPU mapping."""
+    if (path := beside(config, flat.get("gpu_mapping_file"))) is None:
+        return None
+    try:
+        return int(sum(next(iter(settings_file.parse(path)[flat["gpu_mapping_key"]].values())))) or None
+    except (KeyError, TypeError, AttributeError, StopIteration):
+        return None
