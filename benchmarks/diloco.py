@@ -26,8 +26,22 @@ def split_text(source, folder):
         path.write_bytes(b"".join(file.read_bytes() for file in chosen))
 
 
+def sizes(options):
+    return {name: getattr(options, name) for name in ("layers", "width", "context")}
+
+
+def text(options):
+    return ["text", *(f"--set={name}={size}" for name, size in sizes(options).items())]
+
+
 def data_parallel(link, folder, options):
-    words = [*OARLOCK, "train", "text", f"--data-dir={folder / 'all'}", f"--output-dir={folder / 'dp'}"]
+    words = [
+        *OARLOCK,
+        "train",
+        *text(options),
+        f"--data-dir={folder / 'all'}",
+        f"--output-dir={folder / 'dp'}",
+    ]
     words += [
         f"--steps={options.rounds * options.local_steps}",
         f"--batch-size={2 * BATCH_PER_WORKER}",
@@ -44,7 +58,7 @@ def diloco(link, folder, options):
         "fed",
         "serve",
         folder / "fed",
-        "text",
+        *text(options),
         f"--data-dir={folder / 'all'}",
         "--no-own-scores",
     ]
@@ -62,7 +76,7 @@ def diloco(link, folder, options):
             "fed",
             "join",
             invite,
-            "text",
+            *text(options),
             f"--data-dir={folder / invite.stem}",
             "--set=val_fraction=0",
         ]
@@ -81,7 +95,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=list(contenders))
     parser.add_argument("--megabits", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--context", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=64)
     parser.add_argument("--local-steps", type=int, default=64)
     parser.add_argument("--server-lr", type=float, default=0.7)
     parser.add_argument("--server-momentum", type=float, default=0.9)
@@ -96,7 +113,7 @@ if __name__ == "__main__":
                     sys.exit(f"{name} failed")
                 seconds, sent = time.perf_counter() - started, link.bytes_sent()
             report = oarlock.evaluate(
-                "text", run / "model.safetensors", data_dir=folder / "all", device="cpu"
+                "text", run / "model.safetensors", data_dir=folder / "all", device="cpu", set=sizes(options)
             )
             print(
                 f"{name:<8}{sent / 1e6:>10,.1f} MB{seconds:>8,.0f} s   validation loss {report.loss:.4f}",
