@@ -76,6 +76,8 @@ def parse(path: Path) -> Any:
         raise BadInput(f"{path}{line}: {error.problem}{advice}") from None
     except RecursionError:
         raise _too_deep(path) from None
+    except (KeyError, AttributeError):
+        raise BadInput(f"{path} has a value that does not suit its !!tag; leave the tag out") from None
     except (yaml.YAMLError, ValueError) as error:
         raise (
             error if isinstance(error, BadInput) else BadInput(f"{path} is not YAML text; save it as UTF-8")

@@ -76,6 +76,13 @@ NOISE = {"enable_dp": True, "dp_solution_type": "ldp", "epsilon": 0.5, "delta": 
         ),
         ({"defense_args": {"enable_defense": True, "defense_type": "wise_median"}}, {"robust": "median"}),
         ({"later_args": {"batch_size": 7, "learning_rate": "1e-3"}}, {"batch_size": 7, "lr": 0.001}),
+        (
+            {
+                "dp_args": NOISE
+                | {"enable_defense": True, "defense_type": "norm_diff_clipping", "norm_bound": 1}
+            },
+            {"update_clip": 1, "update_noise": pytest.approx(2 * 4.495, abs=1e-2)},
+        ),
         ({"common_args": {"scenario": "vertical"}}, "no vertical federation"),
         ({"train_args": {"my_key": 1}}, "my_key is not a key"),
         ({"dp_args": NOISE | {"mechanism_type": "laplace"}}, "mechanism_type is 'laplace'"),
@@ -87,6 +94,16 @@ def test_keys_mean_what_they_do_in_fedml(sections, expected, capfd):
         assert found == 2 and expected in said
     else:
         assert {key: found[key] for key in expected} == expected and "GRPC becomes HTTPS" in said
+
+
+def test_a_silos_own_file_is_followed_or_refused_and_local_noise_is_its_floor(capfd):
+    assert converted(capfd, config(dp_args=NOISE), "--rank=1")[0]["least_update_noise"] > 4
+    Path("own.yaml").write_text(yaml.safe_dump({"dp_args": NOISE}))
+    path = config(client_specific_args={"data_silo_config": ["own.yaml", "elsewhere.yaml"]})
+    code, said = converted(capfd, path, "--rank=1")
+    assert code == 2 and "enable_dp differs in this silo's own file" in said
+    assert cli.run(["fed", "simulate", "digits", "--cf", path]) == 2
+    assert "enable_dp differs in own.yaml" in capfd.readouterr().err
 
 
 def test_serve_and_join_with_ranks_train_on_the_partitions_that_a_simulation_samples(federation, capfd):
@@ -109,7 +126,7 @@ def test_fedmls_classes_train_under_ddp_in_a_hierarchical_silo_and_aggregate(fed
     path = config(
         "config/fedml.yaml",
         common_args={"scenario": "hierarchical"},
-        train_args={"batch_size": 12, "epochs": 2, "comm_round": 2, "my_key": 1},
+        train_args={"batch_size": 12, "epochs": "2", "comm_round": 2, "my_key": 1},
         private_config_paths={"client_silo_config_paths": ["config/silo_1.yaml", "config/silo_2.yaml"]},
     )
     real = federation("a,b")

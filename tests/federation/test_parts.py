@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from oarlock.federation import aggregation, algorithms, machine, partitions, rounds
 from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.messages import Outline, Refused
+from oarlock.federation.mqtt.replays import Replays
 from oarlock.federation.parcels import Incoming, parcel_of
 
 SILOS = st.sets(st.sampled_from("abcde"))
@@ -71,7 +72,12 @@ def aggregated(model, sent, roles, order=1):
         updates.append(aggregation.Update(f"silo-{place}", weight, 1, FlatFile(path)))
     outline = Outline(forms=updates[0].file.forms, roles=dict.fromkeys(model, "buffer") | roles)
     aggregation.Aggregation(
-        Path("before"), Path("after"), updates[::order], outline, algorithms.choose("fedavg", {}, None)
+        Path("before"),
+        Path("after"),
+        updates[::order],
+        outline,
+        algorithms.choose("fedavg", {}, None),
+        aggregation.Guards(),
     ).run(None)
     return {key: value.clone() for key, value in load_file("after/model.safetensors").items()}
 
@@ -173,3 +179,9 @@ def test_a_round_that_is_short_of_silos_takes_in_others_and_keeps_those_that_it_
 def test_a_buffer_that_starts_at_infinity_takes_the_silos_mean():
     sent = [(1, {"least": torch.tensor([2.0, torch.inf])}), (1, {"least": torch.tensor([4.0, torch.inf])})]
     assert aggregated({"least": torch.full([2], torch.inf)}, sent, {})["least"].tolist() == [3, torch.inf]
+
+
+def test_a_join_that_a_broker_held_back_does_not_bring_a_replaced_session_back():
+    replays = Replays()
+    asked = [("old", "plan"), ("new", "plan"), ("new", "join"), ("old", "join"), ("new", "join")]
+    assert [replays.is_superseded("a", *each) for each in asked] == [False, False, False, True, False]

@@ -67,6 +67,7 @@ def test_each_public_sample_converts_to_a_settings_file_that_trains(capfd):
         ({"zero_optimization": {"stagee": 3}}, 2, "zero_optimization.stagee is not a key"),
         ({"fp16": {"enabled": True, "loss_scale": 128}}, 1, {"loss_scale": 128, "loss_scale_window": 0}),
         ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, 1, "exclude each other"),
+        ({"fp16": {"enabeld": True}}, 1, "fp16.enabeld is not a key"),
         ({"curriculum_learning": {"enabled": True, "min": 1}}, 1, "curriculum_learning is enabled"),
         ('\ufeff{\r\n  // a comment\r\n  "train_batch_size": 8e0,\r\n}', 1, {"batch_size": 8}),
         ('{"fp16": {"enabled": true, "enabled": false}}', 1, "gives enabled twice"),
@@ -157,8 +158,9 @@ def test_our_own_files_read_the_same_however_they_are_saved(text):
             "values",
         ),
         ("task: digits\nset:\n\ta: 1", "line 3.*use spaces"),
+        ("task: digits\nlr: !!bool x", "leave the tag out"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_file_beyond_the_limits_is_refused(text, message):
     Path("own.yaml").write_text(text)

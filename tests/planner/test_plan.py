@@ -119,6 +119,8 @@ def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(
         ("plan --params lots", "--params should be a valid number"),
         ("plan --params 1e9 --gpu h1000", "did you mean h100"),
         ("plan --params 1e9 --devices 6 --layout tp=3", "no such layout"),
+        ("plan --params 1e9 --devices 12 --devices-per-host 8", "do not fill hosts of 8"),
+        ("plan --params 1e9 --gpu v100 --precision bf16", "has no bf16"),
         ("plan digits --context 8", "applies to --params"),
         ("verify digits --layout auto", "is for oarlock train"),
     ],
@@ -126,3 +128,30 @@ def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(
 def test_a_question_that_cannot_be_answered_is_refused(words, message, capfd):
     assert cli.run(words.split()) == 2
     assert message in capfd.readouterr().err
+
+
+def test_the_command_has_as_many_ranks_as_the_plan_and_spells_out_a_deepspeed_file():
+    assert "--nproc=6 --nnodes=2" in planning.plan(None, {"params": 1e9, "devices": 12})[1]
+    Path("hosts.yaml").write_text("task: digits\nnproc: 2\nnnodes: 3")
+    assert planning.plan("hosts.yaml", {})[0].hardware.devices == 6
+    Path("ds.json").write_text('{"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 3}}')
+    command = planning.plan("digits", {"devices": 2, "gpu": "a100", "deepspeed": Path("ds.json")})[1]
+    assert "--batch-size=8" in command and "deepspeed" not in command and "zero" not in command
+
+
+class Recurrent(oarlock.Task):
+    def model(self):
+        return torch.nn.LSTM(16, 32, batch_first=True)
+
+    def dataset(self, split):
+        return torch.utils.data.TensorDataset(torch.ones(4, 10, 16), torch.ones(4))
+
+    def loss(self, output, batch):
+        return output[0].mean()
+
+
+def test_a_recurrent_layers_products_are_counted():
+    work = planning.plan(f"{__file__}:Recurrent", {"devices": 1, "gpu": "a100"})[0].workload
+    assert sum(piece.flops.over(1) for piece in work.pieces) == pytest.approx(
+        6 * 10 * 4 * 32 * (16 + 32), rel=0.2
+    )

@@ -100,9 +100,9 @@ def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | 
     if command == "join" and not given.get("rank") and (task is None or "rank" in given):
         raise BadInput("a FedML file needs this silo's place in it; add --rank 1, 2 and so on")
     rank = given.get("rank", 0 if command == "serve" else None)
-    conversion = fedml.read(
-        given["cf"], rank, task is not None, bool(given.keys() & {"trainer", "aggregator"})
-    )
+    # The coordinator cannot know whether the silos have a trainer. Those without one refuse what is left.
+    own_keys = command == "serve" or bool(given.keys() & {"trainer", "aggregator"})
+    conversion = fedml.read(given["cf"], rank, task is not None, "trainer" in given, own_keys)
     values = dict(conversion.values)
     if task is not None and command == "join":
         conversion.remarks.append(

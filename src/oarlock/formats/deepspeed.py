@@ -117,13 +117,16 @@ def _batches(keys: Keys, flags: Values, copies: int | None, stated: int | None) 
     for name, size in zip(names, sizes, strict=True):
         if size is not None and size < 1:
             keys.refuse(name, f"is {size}, and should be 1 or more")
+    if not (copies or stated or (batch and micro and steps)):
+        keys.remarks.append("the batch sizes are those for one rank; for more, give --nproc")
     copies = copies or stated or (max(1, batch // (micro * steps)) if batch and micro and steps else 1)
+    is_replaced = bool(flags.keys() & {"batch_size", "batch_size_per_rank", "micro_batch_size"})
     if not (batch or micro) and steps:
         batch = flags.get("batch_size") or flags.get("batch_size_per_rank", 0) * copies
         micro = None if batch else flags.get("micro_batch_size")
     if batch and (micro or steps):
         micro = micro or max(1, batch // (copies * (steps or 1)))
-        if batch != micro * (steps or max(1, batch // (copies * micro))) * copies:
+        if not is_replaced and batch != micro * (steps or max(1, batch // (copies * micro))) * copies:
             product = (
                 f"{micro} a micro-batch, times {steps or 'a whole number of'} steps, times {copies} ranks"
             )
@@ -165,6 +168,10 @@ def _sharding(keys: Keys, flags: Values, layout: Layout, ranks: int) -> Values:
     if flags.get("layout") == AUTO:
         keys.remarks.append("--layout auto takes the place of zero_optimization")
         return {}
+    if stage and "layout" in flags and not layout.zero:
+        keys.remarks.append(
+            f"its ZeRO stage {stage} is added to --layout; for none, set the stage to 0 in the file"
+        )
     layout = replace(
         layout, zero=layout.zero or stage, shard=layout.shard or (group if stage and group > 0 else None)
     )

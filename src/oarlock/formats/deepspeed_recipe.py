@@ -9,6 +9,10 @@ from oarlock.settings import Values
 Value = TypeVar("Value")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _OPTIMIZER, _SCHEDULER = "optimizer.params.", "scheduler.params."
+_OF_FP16 = """
+    loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
+    fp16_master_weights_and_grads
+"""
 
 
 def _or(value: Value | None, default: Value) -> Value:
@@ -27,7 +31,7 @@ def precision(keys: Keys, flags: Values) -> Values:
         )
     keys.no_effect("fp16.auto_cast", "bf16.immediate_grad_update", "bf16.check_grad_overflow")
     if flags.get("precision", None if flags.get("amp") else values["precision"]) != "fp16":
-        keys.no_effect("fp16")
+        keys.no_effect(*(f"fp16.{name}" for name in _OF_FP16.split()))
         return values
     keys.only_if("fp16.fp16_master_weights_and_grads", False, "and Oarlock keeps float32 master weights")
     if fixed := keys.take("fp16.loss_scale", float):
@@ -127,6 +131,12 @@ def _schedule(keys: Keys, lr: float | None, automatic: Collection[str]) -> Value
         "warmup_steps": _or(keys.take(_SCHEDULER + "warmup_num_steps", int), warmup),
         "schedule_steps": keys.take(_SCHEDULER + "total_num_steps", int) if kind != "WarmupLR" else None,
     }
+    if (
+        kind != "WarmupLR"
+        and not values["schedule_steps"]
+        and _SCHEDULER + "total_num_steps" not in automatic
+    ):
+        keys.remarks.append("total_num_steps is absent, so the schedule ends with the run")
     if kind == "WarmupCosineLR":
         low, last = (keys.take(_SCHEDULER + name, float) for name in ("warmup_min_ratio", "cos_min_ratio"))
         return values | {"warmup_from": low or None, "decay_to": _or(last, 1e-4)}

@@ -16,8 +16,7 @@ _WITHOUT_EFFECT = """
     trpc_master_config_path customized_training_mqtt_config customized_training_s3_config enable_cuda_rpc
     cuda_rpc_gpu_mapping mqtt_config_path s3_config_path is_mobile wandb_key wandb_name wandb_only_server run_name
     log_file_dir local_log_output_path enable_rdp_accountant rdp_alpha enable_sa sa_method enable_contribution
-    contribution_alg server_config_path client_silo_config_paths data_silo_config manual_launch node_addresses
-    momentum lr wd ci
+    contribution_alg manual_launch node_addresses momentum lr wd ci
 """
 _OF_DEFENCES = (
     "defense_type byzantine_client_num krum_param_m norm_bound beta trim_param_b cosine_similarity_bound"
@@ -38,18 +37,19 @@ _BACKENDS = {
 }
 # What a silo's own file may change of the recipe, and under which name.
 _OWN_RECIPE = {"learning_rate": "lr", "batch_size": "batch_size"}
-_SHARED_RECIPE = (
-    "epochs",
-    "client_optimizer",
-    "weight_decay",
-    "random_seed",
-    "comm_round",
-    "federated_optimizer",
-)
+OF_A_TRAINER = ("epochs", "client_optimizer", "weight_decay")
+_OF_NOISE = "dp_solution_type mechanism_type epsilon delta sensitivity max_grad_norm"
+_OF_THE_COORDINATOR = f"""
+    random_seed comm_round federated_optimizer fedprox_mu server_optimizer server_lr server_momentum enable_dp
+    {_OF_NOISE} enable_defense {_OF_DEFENCES}
+"""
+_OF_RANKS = ("n_node_in_silo", "n_proc_per_node", "master_address", "launcher_rdzv_port", "network_interface")
 
 
-def read(path: Path, rank: int | None, own_task: bool = False, own_classes: bool = False) -> Conversion:
-    """Keys that Oarlock does not know are refused, unless the user's own classes may read them."""
+def read(
+    path: Path, rank: int | None, own_task: bool = False, own_trainer: bool = False, own_keys: bool = False
+) -> Conversion:
+    """Keys that Oarlock does not know are refused, unless `own_keys` says that a user's class may read them."""
     remarks: list[str] = []
     keys = Keys(str(path), flat := fedml_files.keys_of(path, rank, remarks))
     keys.remarks += remarks
@@ -59,18 +59,13 @@ def read(path: Path, rank: int | None, own_task: bool = False, own_classes: bool
     task, values = (None, {}) if own_task else _task(keys)
     if own_task:
         keys.no_effect("dataset", "model", "data_cache_dir")
-    values |= _silos(keys) | _training(keys, own_classes) | _silo_ranks(keys, path, flat, rank)
-    values |= (
-        _algorithm(keys, values["silos"])
-        | _noise(keys)
-        | _defence(keys, values["silos"])
-        | _surroundings(keys)
-    )
-    base = fedml_files.keys_of(path, None, []) if rank and not own_classes else flat
-    for key in (key for key in _SHARED_RECIPE if flat.get(key) != base.get(key)):
-        keys.refuse(key, "differs in this silo's own file, and in Oarlock the coordinator decides it")
+    values |= _silos(keys) | _training(keys, own_trainer) | _silo_ranks(keys, path, flat, rank)
+    values |= _algorithm(keys, values["silos"]) | _protection(keys, values["silos"]) | _surroundings(keys)
+    if rank:
+        values |= _floor(values)
+    _check_own_files(keys, path, rank, own_trainer)
     keys.no_effect(*_WITHOUT_EFFECT.split())
-    if own_classes and keys.left:
+    if own_keys and keys.left:
         keys.remarks.append(f"left to your classes, in args: {', '.join(keys.left)}")
         keys.left.clear()
     said = keys.finish(
@@ -79,10 +74,37 @@ def read(path: Path, rank: int | None, own_task: bool = False, own_classes: bool
     return Conversion(definitions.checked(values, str(path), FederationSettings), said, task)
 
 
+def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool) -> None:
+    if rank is None:
+        idle = {*_WITHOUT_EFFECT.split(), *_OF_RANKS, "using_gpu"}
+        for file, changed in fedml_files.changes_by_file(path).items():
+            for key in sorted(changed - idle):
+                keys.refuse(
+                    key, f"differs in {file}, which only fed serve, fed join and convert --rank follow"
+                )
+        keys.no_effect(*fedml_files.OF_OWN_FILES)
+        return
+    for key in fedml_files.OF_OWN_FILES:
+        keys.left.pop(key, None)
+    decided = {*_OF_THE_COORDINATOR.split(), *(() if own_trainer else OF_A_TRAINER)}
+    for key in sorted(decided & fedml_files.own_keys(path, rank).keys()) if rank else ():
+        keys.refuse(
+            key, "differs in this silo's own file, and the coordinator decides it; put it in the main file"
+        )
+
+
+def _floor(values: Values) -> Values:
+    """In FedML a silo protects itself by its copy of the file, whatever the coordinator's copy says."""
+    return {
+        "least_update_noise": values["update_noise"] if values.get("noise_at") == "silos" else None,
+        "require_secure_aggregation": values.get("secure_aggregation"),
+    }
+
+
 def own_recipe(path: Path, rank: int | None) -> Values:
     """What FedML lets a silo decide, and Oarlock otherwise does not. Its batch size is that of one process."""
-    flat, base = (fedml_files.keys_of(path, each, []) for each in (rank, None))
-    own = {name: flat.get(key) for key, name in _OWN_RECIPE.items() if flat.get(key) != base.get(key)}
+    flat, changed = fedml_files.keys_of(path, rank, []), fedml_files.own_keys(path, rank)
+    own = {name: changed[key] for key, name in _OWN_RECIPE.items() if key in changed}
     if flat.get("scenario") == "hierarchical":
         own = {"lr": own.get("lr"), "batch_size_per_rank": flat.get("batch_size")}
     return definitions.checked(own, str(path))
@@ -116,6 +138,10 @@ def _task(keys: Keys) -> tuple[str | None, Values]:
 
 def _silos(keys: Keys) -> Values:
     silos, parts = keys.take("client_num_per_round", int), keys.take("client_num_in_total", int)
+    for key in (
+        key for key, count in [("client_num_per_round", silos), ("client_num_in_total", parts)] if count == 0
+    ):
+        keys.refuse(key, "is 0, and should be 1 or more")
     silos = silos or parts or 1
     keys.only_if(
         "worker_num", silos, f"and a round has one silo for each of the {silos} of client_num_per_round"
@@ -127,12 +153,14 @@ def _silos(keys: Keys) -> Values:
     method, alpha = keys.take("partition_method", str) or "homo", keys.take("partition_alpha", float)
     if method not in ("homo", "hetero"):
         keys.refuse("partition_method", f"is {method!r}, and Oarlock has homo and hetero")
+    if method == "hetero" and alpha == 0:
+        keys.refuse("partition_alpha", "is 0, and should be above that")
     keys.remarks.append("the partitions, and each round's sample of them, are Oarlock's own draws")
     rule = f"dirichlet:{alpha or 0.5:g}" if method == "hetero" else "iid"
     return {"silos": silos, "partitions": parts if parts != silos else None, "partition": rule}
 
 
-def _training(keys: Keys, own_classes: bool) -> Values:
+def _training(keys: Keys, own_trainer: bool) -> Values:
     values: Values = {
         "seed": keys.take("random_seed", int),
         "rounds": keys.take("comm_round", int),
@@ -147,7 +175,7 @@ def _training(keys: Keys, own_classes: bool) -> Values:
             "batch_size", "asks for a silo's whole data as one batch; give a size at least that large"
         )
         values["batch_size"] = None
-    if (optimizer := keys.take("client_optimizer", str) or "sgd") == "sgd" and not own_classes:
+    if (optimizer := keys.take("client_optimizer", str) or "sgd") == "sgd" and not own_trainer:
         keys.no_effect("weight_decay")
         return values | {"optimizer": "sgd", "momentum": 0, "weight_decay": 0}
     decay = keys.take("weight_decay", float) or 0
@@ -158,7 +186,6 @@ def _training(keys: Keys, own_classes: bool) -> Values:
 
 
 def _silo_ranks(keys: Keys, path: Path, flat: dict[str, Any], rank: int | None) -> Values:
-    names = ("n_node_in_silo", "n_proc_per_node", "master_address", "launcher_rdzv_port", "network_interface")
     if (scenario := keys.take("scenario", str) or "horizontal") not in ("horizontal", "hierarchical"):
         keys.refuse(
             "scenario",
@@ -169,14 +196,16 @@ def _silo_ranks(keys: Keys, path: Path, flat: dict[str, Any], rank: int | None) 
             "batch_size is for each process of a silo, which fed join --rank follows; elsewhere a silo is one"
         )
     if scenario != "hierarchical" or not rank:
-        keys.no_effect(*names)
+        keys.no_effect(*_OF_RANKS)
         return {}
     values: Values = {"nproc": keys.take("n_proc_per_node", int) or fedml_files.mapped_processes(path, flat)}
     if (nodes := keys.take("n_node_in_silo", int) or 1) == 1:
-        keys.no_effect(*names)
+        keys.no_effect(*_OF_RANKS)
         return values
     keys.remarks.append(f"start this silo on each of its {nodes} nodes, or add --hosts")
-    endpoint = f"{keys.take('master_address', str)}:{keys.take('launcher_rdzv_port', int) or 29400}"
+    if not (address := keys.take("master_address", str)):
+        keys.refuse("master_address", f"is missing, and the silo's {nodes} nodes meet there; add it")
+    endpoint = f"{address}:{keys.take('launcher_rdzv_port', int) or 29400}"
     return values | {
         "nnodes": nodes,
         "rdzv_endpoint": endpoint,
@@ -221,10 +250,18 @@ def _algorithm(keys: Keys, silos: int) -> Values:
     return values
 
 
+def _protection(keys: Keys, silos: int) -> Values:
+    noise, defence = _noise(keys), _defence(keys, silos)
+    if not (noise and "update_clip" in defence):
+        return noise | defence
+    # The noise is a multiple of the clip, and must keep its size under the tighter of the two.
+    clip = min(noise["update_clip"], defence["update_clip"])
+    return noise | {"update_clip": clip, "update_noise": noise["update_noise"] * noise["update_clip"] / clip}
+
+
 def _noise(keys: Keys) -> Values:
-    names = ("dp_solution_type", "mechanism_type", "epsilon", "delta", "sensitivity", "max_grad_norm")
     if not keys.take("enable_dp", bool):
-        keys.no_effect(*names)
+        keys.no_effect(*_OF_NOISE.split())
         return {}
     keys.only_if("mechanism_type", "gaussian", "and Oarlock's noise is Gaussian")
     if (kind := (keys.take("dp_solution_type", str) or "").lower()) not in ("cdp", "ldp"):

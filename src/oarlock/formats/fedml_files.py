@@ -7,6 +7,7 @@ from oarlock import settings_file
 from oarlock.errors import BadInput
 
 _SECTIONS = {"common_args", "train_args", "data_args", "model_args"}
+OF_OWN_FILES = ("server_config_path", "client_silo_config_paths", "data_silo_config")
 
 
 def is_one(path: Path) -> bool:
@@ -39,7 +40,7 @@ def keys_of(config: Path, rank: int | None, remarks: list[str]) -> dict[str, Any
     """With the files of this rank laid over it: 0 is the coordinator, and silos count from 1."""
     flat = _flat(config, remarks)
     wanted = [("server_config_path", flat.get("server_config_path"))] if rank == 0 else []
-    for key in ("client_silo_config_paths", "data_silo_config"):
+    for key in OF_OWN_FILES[1:]:
         if rank and (listed := flat.get(key)):
             if not isinstance(listed, list) or rank > len(listed):
                 raise BadInput(f"{config}: {key} has no entry for --rank {rank}; silos count from 1")
@@ -51,6 +52,24 @@ def keys_of(config: Path, rank: int | None, remarks: list[str]) -> dict[str, Any
             )
         flat |= _flat(path, remarks)
     return flat
+
+
+def own_keys(config: Path, rank: int | None) -> dict[str, Any]:
+    """Those that this rank's own files change."""
+    base = _flat(config, [])
+    return {key: value for key, value in keys_of(config, rank, []).items() if value != base.get(key)}
+
+
+def changes_by_file(config: Path) -> dict[str, set[str]]:
+    """The keys that each rank's own file changes. Files that are on other machines are passed over."""
+    base, changes = _flat(config, []), {}
+    for listed in filter(None, map(base.get, OF_OWN_FILES)):
+        for named in listed if isinstance(listed, list) else [listed]:
+            if path := beside(config, named):
+                changes[str(named)] = {
+                    key for key, value in _flat(path, []).items() if value != base.get(key)
+                }
+    return changes
 
 
 def mapped_processes(config: Path, flat: dict[str, Any]) -> int | None:

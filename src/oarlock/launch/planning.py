@@ -1,5 +1,6 @@
 """`oarlock plan`, and the same choice for `--layout auto`."""
 
+import contextlib
 import dataclasses
 import json
 import shlex
@@ -37,7 +38,9 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
     for name in ("context", "tokens") if task else ("set", "data_dir", "deepspeed", "epochs"):
         if name in flags:
             raise BadInput(f"{flag(name)} applies to {'--params' if task else 'a task'}; leave it out")
+    lacks_bf16 = (asked.gpu or "").lower() in hardware.WITHOUT_BF16
     if task is None:
+        own = definitions.layered({"precision": "fp16"} if lacks_bf16 else {}, own)
         machines = _hardware(asked, own, may_measure=False)
         found = _of_size(asked, own, machines)
     else:
@@ -47,7 +50,12 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
         given = jobs.with_files(given, source, machines.devices)
         if "layout" not in own:
             given.pop("layout", None)
+        if "deepspeed" in own:
+            # Spelled out, since the file's batch and stage would follow the ranks of another layout.
+            own = {name: value for name, value in given.items() if name in own or name not in from_file}
         found = planned_for(source.make(given), given, machines)
+    if lacks_bf16 and found.workload.precision == "bf16" and not own.get("amp"):
+        raise BadInput(f"--gpu {asked.gpu} has no bf16; give --precision fp16")
     return found, _command(task, own, found.hardware, found.chosen) if found.chosen else None
 
 
@@ -70,10 +78,13 @@ def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
 
 def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hardware:
     gpus = 0 if given.get("device") == "cpu" else torch.cuda.device_count()
-    devices = asked.devices or given.get("nproc")
+    devices, per_host = asked.devices or given.get("nproc"), asked.devices_per_host
+    if (hosts := int(given.get("nnodes", "1").rpartition(":")[2])) > 1:
+        devices = asked.devices or hosts * (given.get("nproc") or per_host or 8)
+        per_host = per_host or max(1, devices // hosts)
     if asked.gpu and asked.speeds:
         raise BadInput("--gpu and --speeds exclude each other; give one of them")
-    is_here = (devices or 1) <= (gpus or _MOST_CPU_RANKS) and not asked.devices_per_host
+    is_here = (devices or 1) <= (gpus or _MOST_CPU_RANKS) and not per_host
     if asked.speeds:
         found = _read_speeds(asked.speeds)
         found = dataclasses.replace(found, devices=devices or found.devices)
@@ -89,12 +100,17 @@ def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hard
         ranks = {"nproc": devices or gpus or 1} | definitions.only(given, frozenset({"device", "threads"}))
         found = _HARDWARE.validate_python(starting.start(partial(_measure, ranks), ranks, None))
     else:
-        found = hardware.from_table(asked.gpu or "h100", devices or 8, min(devices or 8, 8))
+        per_host = per_host or max(size for size in range(1, 9) if (devices or 8) % size == 0)
+        found = hardware.from_table(asked.gpu or "h100", devices or 8, per_host)
     found = dataclasses.replace(
         found,
         memory=float(asked.device_memory or found.memory),
-        per_host=asked.devices_per_host or found.per_host,
+        per_host=per_host or found.per_host,
     )
+    if found.devices > found.per_host and found.devices % found.per_host:
+        raise BadInput(
+            f"{found.devices} devices do not fill hosts of {found.per_host}; change --devices or --devices-per-host"
+        )
     return hardware.on_network(found, asked.network) if asked.network else found
 
 
@@ -108,18 +124,23 @@ def _measure(given: Values) -> dict[str, Any]:
 
 
 def _read_speeds(path: Path) -> Hardware:
-    try:
-        return _HARDWARE.validate_python(
+    with contextlib.suppress(ValidationError, json.JSONDecodeError, KeyError, TypeError):
+        found = _HARDWARE.validate_python(
             json.loads(settings_file.text_of(path, "file of speeds"))["hardware"]
         )
-    except (ValidationError, json.JSONDecodeError, KeyError, TypeError):
-        raise BadInput(f"{path} should hold what oarlock doctor --json printed") from None
+        speeds = found.speeds
+        rates = (speeds.flops, speeds.half_flops, speeds.bandwidth, speeds.within_host, speeds.between_hosts)
+        if all(each > 0 for each in (found.devices, found.per_host, found.memory, *rates)):
+            return found
+    raise BadInput(f"{path} should hold what oarlock doctor --json printed")
 
 
 def _command(task: str | None, own: Values, machines: Hardware, chosen: Estimate) -> str:
     hosts = -(-machines.devices // machines.per_host)
     where: Values = {"nproc": min(machines.devices, machines.per_host)}
-    where |= {"nnodes": str(hosts), "rdzv_endpoint": "FIRST_HOST"} if hosts > 1 else {}
+    where |= (
+        {"nnodes": str(hosts), "rdzv_endpoint": own.get("rdzv_endpoint", "FIRST_HOST")} if hosts > 1 else {}
+    )
     recipe = {} if task else {"batch_size": chosen.batch_size, "optimizer": "adamw", "precision": "bf16"}
     values = definitions.layered(recipe, own, where, choice.settings_of(chosen))
     return shlex.join(["oarlock", "train", task or "TASK", *remote.flags_for(values)])

@@ -57,6 +57,7 @@ GPUS = {
     "rtx4090": (24, 82.6, 165, 1008, 16),
     "rtx3090": (24, 35.6, 71, 936, 16),
 }
+WITHOUT_BF16 = ("v100", "t4")
 # Gbit/s of a whole host
 NETWORKS = {"ndr": 3200, "hdr": 1600, "400gbe": 400, "100gbe": 100, "25gbe": 25, "10gbe": 10, "1gbe": 1}
 

@@ -27,6 +27,10 @@ def _flops(operation: Any, args: Any, kwargs: Any, output: Any) -> float:
         query, key = args[backward], args[backward + 1]
         causal = kwargs.get("is_causal") or any(each is True for each in args)
         return float((10 if backward else 4) * query.numel() * key.shape[-2] / (2 if causal else 1))
+    if name.startswith("mkldnn_rnn_layer"):
+        values, from_input, from_state = args[:3]
+        steps = values.numel() // values.shape[-1]
+        return float((4 if "backward" in name else 2) * steps * (from_input.numel() + from_state.numel()))
     formula = flop_registry.get(operation.overloadpacket)
     return float(formula(*args, **kwargs, out_val=output)) if formula else 0.0
 

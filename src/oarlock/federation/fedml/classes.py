@@ -14,7 +14,7 @@ from oarlock.errors import BadInput, listing
 from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.messages import Outline
-from oarlock.formats import fedml_files
+from oarlock.formats import fedml, fedml_files
 from oarlock.launch import task_loading
 from oarlock.parallel import build
 from oarlock.settings import Values
@@ -33,12 +33,19 @@ def find(role: str, named: str) -> type[Any]:
     return found
 
 
-def arguments(job: Job, extra: Values, rank: int) -> SimpleNamespace:
-    """The file's keys, under the settings that are in force."""
-    settings = job.settings
-    flat = fedml_files.keys_of(extra["cf"], extra.get("rank") if rank else 0, []) if "cf" in extra else {}
-    defaults = {"client_optimizer": settings.optimizer, "weight_decay": settings.weight_decay or 0.0}
-    in_force = {
+def arguments(job: Job, extra: Values, rank: int, **of_rounds: int) -> SimpleNamespace:
+    """The file's keys, under the settings that are in force, under what a silo's own file says of its training."""
+    settings, place = job.settings, extra.get("rank") if rank else 0
+    flat = fedml_files.keys_of(extra["cf"], place, []) if "cf" in extra else {}
+    own = fedml_files.own_keys(extra["cf"], place) if "cf" in extra and place else {}
+    named = flat.get("client_optimizer") or "sgd"
+    # A coordinator sends plain SGD no weight decay, and a trainer still wants the file's.
+    decay = settings.weight_decay or (flat.get("weight_decay") if place is not None else 0)
+    in_force = of_rounds | {
+        "client_optimizer": named
+        if settings.optimizer == ("sgd" if named == "sgd" else "adam")
+        else settings.optimizer,
+        "weight_decay": decay or 0.0,
         "batch_size": settings.batch_size_per_rank or settings.batch_size,
         "learning_rate": job.updater.lr if hasattr(job, "updater") else settings.lr,
         "random_seed": settings.seed,
@@ -47,14 +54,16 @@ def arguments(job: Job, extra: Values, rank: int) -> SimpleNamespace:
         "round_idx": 0,
         "device": job.world.device,
     }
-    own = {key: _as_number(value) for key, value in flat.items()}
-    return SimpleNamespace(**defaults | own | in_force)
+    keys = flat | in_force | {key: own[key] for key in fedml.OF_A_TRAINER if key in own}
+    return SimpleNamespace(**{key: _as_number(key, value) for key, value in keys.items()})
 
 
-def _as_number(value: Any) -> Any:
-    """YAML reads 1e-3 as text."""
+def _as_number(key: str, value: Any) -> Any:
+    """YAML reads 1e-3 as text, and people quote numbers."""
+    if not isinstance(value, str) or not (key in fedml.OF_A_TRAINER or "e-" in value.lower()):
+        return value
     try:
-        return float(value) if isinstance(value, str) and "e-" in value.lower() else value
+        return int(value) if key == "epochs" else float(value)
     except ValueError:
         return value
 

@@ -125,11 +125,8 @@ class _TrainerLearner(_Rotating):
         if self._silo not in self._trainers:
             number = self._silo.rpartition("-")[2]
             rank = self._extra.get("rank") or (int(number) if number.isdecimal() else 1)
-            args = classes.arguments(self._prepared, self._extra, rank)
-            args.comm_round = self._plan.rounds
-            # A silo's own file may say otherwise, as in FedML.
-            if not ("rank" in self._extra and hasattr(args, "epochs")):
-                args.epochs = self._plan.local_epochs or 1
+            of_rounds = {"comm_round": self._plan.rounds, "epochs": self._plan.local_epochs or 1}
+            args = classes.arguments(self._prepared, self._extra, rank, **of_rounds)
             trainer = classes.find("trainer", self._extra["trainer"])(self._model, args)
             classes.call(trainer, "set_id", rank - 1)
             self._trainers[self._silo] = trainer, args

@@ -1,4 +1,4 @@
-"""Tell a request from a copy of it, in bounded memory."""
+"""Tell a request from a copy of it, and from a join that was held back until its sender had been replaced."""
 
 from collections import defaultdict
 
@@ -11,6 +11,16 @@ class Replays:
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._floor: dict[tuple[str, str], int] = defaultdict(int)
+        self._arrival: dict[tuple[str, str], int] = {}
+        self._last_joined: dict[str, int] = defaultdict(int)
+
+    def is_superseded(self, silo: str, session: str, request: str) -> bool:
+        """A silo asks for the plan before it joins, so its sessions are first seen in their true order."""
+        arrival = self._arrival.setdefault((silo, session), len(self._arrival))
+        if request != "join":
+            return False
+        self._last_joined[silo] = max(arrival, self._last_joined[silo])
+        return arrival < self._last_joined[silo]
 
     def is_new(self, silo: str, session: str, number: int) -> bool:
         seen = self._seen[sender := (silo, session)]

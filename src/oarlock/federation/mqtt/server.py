@@ -35,7 +35,7 @@ class MqttServer:
         self._key = X25519PrivateKey.generate()
         self._public = self._key.public_key().public_bytes_raw()
         self._replays = Replays()
-        self._enrolments: collections.deque[bytes] = collections.deque(maxlen=4096)
+        self._unsigned: collections.deque[bytes] = collections.deque(maxlen=4096)
         self._lost, self._ended = threading.Event(), threading.Event()
         self._notice = envelopes.topic(federation.id, "notice"), envelopes.packet(envelopes.NOTICE)
         self._bucket = Bucket(federation.mqtt, federation.id, roster.folder)
@@ -123,11 +123,15 @@ class MqttServer:
         if signer and not signer.is_coordinator and signer.name == exchange.silo:
             if not self._replays.is_new(signer.name, heading.session, heading.number):
                 return
-            certificate = certificates.as_der(envelope.certificate)
-        elif heading.request == "enrol":
-            if exchange.name in self._enrolments or not 0 < len(envelope.inline) <= wire.ENROL_BYTES:
+            if self._replays.is_superseded(signer.name, heading.session, heading.request):
                 return
-            self._enrolments.append(exchange.name)
+            certificate = certificates.as_der(envelope.certificate)
+        elif exchange.name in self._unsigned or (
+            heading.request == "enrol" and not 0 < len(envelope.inline) <= wire.ENROL_BYTES
+        ):
+            return
+        else:
+            self._unsigned.append(exchange.name)
         # Without a certificate, the switchboard refuses all but an enrolment.
         read, reply = partial(self._read, exchange, envelope), partial(self._reply, exchange, envelope)
         self._switchboard.take(Call(certificate, heading.session, heading.request, read, reply))
