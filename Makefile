@@ -1,11 +1,12 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 TOOLS := .venv-tools
 PACKAGES := -c "import site; print(site.getsitepackages()[0])"
 # The tools are installed uncompiled, so their first import must be allowed to keep its bytecode.
 TEST_TOOLS := PYTHONDONTWRITEBYTECODE= $(TOOLS)/bin/python -m pytest -q -m tools
 
-.PHONY: demo fed-demo test slow tools lint
+.PHONY: demo fed-demo test slow tools lint bench
 
 demo: .venv/installed
 	$(BIN)/oarlock train digits --nproc 2 --device cpu
@@ -29,6 +30,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/run_all.py --device $(DEVICE)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

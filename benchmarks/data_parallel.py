@@ -1,32 +1,30 @@
-"""Oarlock beside stock DDP, tuned DDP and the no-communication ceiling, on CPU ranks of one thread."""
-
-import statistics
+"""Oarlock beside DDP, its wrappers, DeepSpeed and the no-communication ceiling."""
 
 import contenders
-from measuring import interleaved, options_for, peak_memory, ratio
+from measuring import Peer, options_for, peak_memory, print_table, ratio, speeds_of, spread
 from workloads import WORKLOADS
 
 CONTENDERS = {
-    "stock DDP": contenders.stock_ddp,
-    "tuned DDP": contenders.tuned_ddp,
-    "ceiling": contenders.ceiling,
+    "Stock DDP": contenders.stock_ddp,
+    "Accelerate": Peer("accelerate"),
+    "Fabric": Peer("fabric"),
+    "DeepSpeed, stage 0": Peer("deepspeed", (0,)),
+    "Tuned DDP": contenders.tuned_ddp,
+    "Ceiling": contenders.ceiling,
     "Oarlock": contenders.ours,
 }
 
 
-def main():
-    options = options_for(__doc__, WORKLOADS)
-    for workload in options.workloads:
-        task = WORKLOADS[workload]()
-        speeds = interleaved(CONTENDERS, task, options.nproc, options.steps, options.rounds)
-        print(f"\n| {workload} | samples/s | Oarlock's ratio to it | peak PSS, MiB |\n|---|---|---|---|")
-        for name, contender in CONTENDERS.items():
-            memory = peak_memory(contender, task, options.nproc, steps=6)
-            against = ratio(speeds["Oarlock"], speeds[name]) if name != "Oarlock" else ""
-            print(
-                f"| {name} | {statistics.median(speeds[name]):.3g} | {against} | {memory:,.0f} |", flush=True
-            )
+def rows(task, options):
+    speeds = speeds_of(CONTENDERS, task, options)
+    for name, each in speeds.items():
+        weighed = not isinstance(CONTENDERS[name], Peer)
+        memory = f"{peak_memory(CONTENDERS[name], task, options.nproc, steps=6):,.0f}" if weighed else ""
+        yield name, spread(each, 1), ratio(speeds["Oarlock"], each) if name != "Oarlock" else "", memory
 
 
 if __name__ == "__main__":
-    main()
+    options = options_for(__doc__, WORKLOADS)
+    for workload in options.workloads:
+        head = [workload, "Samples/s", "Oarlock's ratio to it", "Peak MiB"]
+        print_table(head, list(rows(WORKLOADS[workload](options.device), options)))

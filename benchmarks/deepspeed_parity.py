@@ -1,7 +1,4 @@
-"""Train one model from the same files in Oarlock and in DeepSpeed, on 2 CPU ranks, and compare the weights.
-
-Give it the Python of an environment that has deepspeed. It needs no Oarlock there.
-"""
+"""Train one model from the same files in Oarlock and in DeepSpeed, on 2 CPU ranks, and compare the weights."""
 
 import argparse
 import json
@@ -11,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import environments
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -100,10 +98,8 @@ def compare(python):
             "--master-addr=127.0.0.1",
             __file__,
         ]
-        tools = {"PATH": f"{Path(python).parent}:{os.environ['PATH']}", "DS_ACCELERATOR": "cpu"}
-        subprocess.run(
-            [*launch, "--files", *paths.values()], env=os.environ | tools, stdout=sys.stderr, check=True
-        )
+        variables = environments.variables_of(python) | {"DS_ACCELERATOR": "cpu"}
+        subprocess.run([*launch, "--files", *paths.values()], env=variables, stdout=sys.stderr, check=True)
         results = {name: (in_oarlock(path), load_file(f"{path}.weights")) for name, path in paths.items()}
     first = model().state_dict()
     for name, (ours, theirs) in results.items():
@@ -115,7 +111,6 @@ def compare(python):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", nargs="?", default=sys.executable)
     parser.add_argument("--files", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    in_deepspeed(options.files) if options.files else compare(options.python)
+    in_deepspeed(options.files) if options.files else compare(environments.python_of("deepspeed"))

@@ -1,4 +1,4 @@
-"""A federation's overhead with silos that do nothing: time beside the raw TLS floor and NVFlare, and memory."""
+"""A federation's overhead with silos that do nothing: time beside the raw TLS floor, NVFlare and Flower, and memory."""
 
 import argparse
 import contextlib
@@ -12,10 +12,13 @@ import subprocess
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
+import environments
 import numpy as np
 import psutil
+from measuring import print_table, spread
 
 from oarlock import fed
 from oarlock.federation import certificates, membership
@@ -111,29 +114,31 @@ def floor(silos, tensors, rounds):
     return seconds[1:]
 
 
-def nvflare(python, silos, tensors, rounds):
-    script = Path(__file__).with_name("nvflare_rounds.py")
-    printed = subprocess.check_output(
-        [python, script, f"--sites={silos}", f"--tensors={tensors}", f"--rounds={rounds}"], text=True
+def peer(name, silos, tensors, rounds):
+    script, python = Path(__file__).with_name(f"{name}_rounds.py"), environments.python_of(name)
+    done = subprocess.run(
+        [python, script, f"--sites={silos}", f"--tensors={tensors}", f"--rounds={rounds}"],
+        text=True,
+        capture_output=True,
     )
-    return json.loads(printed.splitlines()[-1])["seconds"][1:]
+    if done.returncode:
+        raise SystemExit(f"{done.stderr}\n{name} failed")
+    return json.loads(done.stdout.splitlines()[-1])["seconds"][1:]
 
 
 def speed(options):
-    contenders = {"Oarlock": lambda *sizes: ours(*sizes)[0], "raw TLS": floor}
-    contenders["Oarlock, secure"] = lambda *sizes: ours(*sizes, secure_aggregation=True)[0]
-    if options.nvflare:
-        contenders["NVFlare"] = lambda *sizes: nvflare(options.nvflare, *sizes)
+    contenders = {"Oarlock": lambda *sizes: ours(*sizes)[0], "Raw TLS": floor}
+    contenders["Oarlock, with secure aggregation"] = lambda *sizes: ours(*sizes, secure_aggregation=True)[0]
+    if not options.no_peers:
+        contenders |= {"NVFlare": partial(peer, "nvflare"), "Flower": partial(peer, "flower")}
     seconds = {name: [] for name in contenders}
     for _, (name, contender) in itertools.product(range(options.repeats), contenders.items()):
         seconds[name] += contender(4, options.megabytes, 6)
-    print(f"| {options.megabytes} MB, 4 silos | seconds a round | ratio to Oarlock's |\n|---|---|---|")
-    for name, each in seconds.items():
-        low, median, high = statistics.quantiles(each)
-        print(
-            f"| {name} | {median:.2f} ({low:.2f} to {high:.2f}) "
-            f"| {median / statistics.median(seconds['Oarlock']):.2f} |"
-        )
+    usual = statistics.median(seconds["Oarlock"])
+    print_table(
+        [f"{options.megabytes} MB, 4 silos", "Seconds a round", "Ratio to Oarlock's"],
+        [[name, spread(each), f"{statistics.median(each) / usual:.2f}"] for name, each in seconds.items()],
+    )
 
 
 def memory(options):
@@ -158,7 +163,7 @@ def main():
     parser.add_argument("what", choices=["speed", "memory", "large"])
     parser.add_argument("--megabytes", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--nvflare", metavar="PYTHON", help="the Python of an environment that has NVFlare")
+    parser.add_argument("--no-peers", action="store_true", help="leave out NVFlare and Flower")
     options = parser.parse_args()
     {"speed": speed, "memory": memory, "large": large}[options.what](options)
 

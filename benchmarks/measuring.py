@@ -1,67 +1,123 @@
-"""Time and weigh contenders. All start the same way: forked from this process, with one thread a rank."""
+"""Time and weigh contenders. All ranks start the same way: forked by Oarlock's launcher, with one thread each."""
 
 import argparse
+import json
 import multiprocessing
 import os
+import select
 import statistics
+import struct
 import threading
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import environments
 import psutil
 import torch
 
 from oarlock.launch import ranks
 
 WARM_UP = 3
-PATIENCE = 120
+PATIENCE = 600
 _fork = multiprocessing.get_context("fork")
 
 
 def options_for(description, workloads):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in each turn")
-    return parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--steps", type=int, help="timed steps in each turn: 2, or on GPUs 20")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="leave out what needs an environment of its own"
+    )
+    options = parser.parse_args()
+    options.steps = options.steps or (20 if options.device == "cuda" else 2)
+    if options.device == "cuda" and torch.cuda.device_count() < options.nproc:
+        parser.error(f"{options.nproc} ranks need as many GPUs, and there are {torch.cuda.device_count()}")
+    return options
 
 
-class _Runner:
-    """A contender whose ranks train only during its turns, and sleep in between."""
+@dataclass(frozen=True)
+class Peer:
+    """A function of peers.py, run in its own environment."""
 
-    def __init__(self, contender, task, nproc, steps, rounds):
-        self._nproc, self._samples = nproc, nproc * task.per_rank * steps
-        self._go, self._times = [_fork.Semaphore(0) for _ in range(nproc)], _fork.Queue()
+    name: str
+    arguments: tuple = ()
 
+
+@dataclass(frozen=True)
+class Turns:
+    """The ranks' ends of the pipes on which they hear to go on, and tell their times."""
+
+    go: list[int]
+    times: int
+    steps: int
+    rounds: int
+
+    def take(self, contender, task):
         def work():
             torch.set_num_threads(1)
             times = []
 
             def tick():
-                times.append(time.perf_counter())
                 # Each turn starts with one step that is not timed, to fill the caches again.
-                if len(times) >= WARM_UP and (len(times) - WARM_UP) % (steps + 1) == 0:
-                    self._times.put(times[-1] - times[max(-steps - 1, -len(times))])
-                    self._go[int(os.environ["RANK"])].acquire()
+                place = (len(times) + 1 - WARM_UP) % (self.steps + 1)
+                if task.device == "cuda" and place < 2:
+                    torch.cuda.synchronize()
+                times.append(time.perf_counter())
+                if len(times) >= WARM_UP and place == 0:
+                    os.write(
+                        self.times, struct.pack("d", times[-1] - times[max(-self.steps - 1, -len(times))])
+                    )
+                    os.read(self.go[int(os.environ["RANK"])], 1)
 
-            contender(task, WARM_UP + rounds * (steps + 1), tick)
+            contender(task, WARM_UP + self.rounds * (self.steps + 1), tick)
 
-        self._process = _fork.Process(target=ranks.run, args=(work, nproc))
+        ranks.run(work, len(self.go))
+
+    def hand_to(self, peer, task):
+        python = environments.python_of(peer.name)
+        for end in (*self.go, self.times):
+            os.set_inheritable(end, True)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        order = json.dumps([peer.name, peer.arguments, type(task).__name__, task.device, asdict(self)])
+        os.execve(
+            python, [python, Path(__file__).with_name("peers.py"), order], environments.variables_of(python)
+        )
+
+
+class _Runner:
+    """A contender whose ranks train only during its turns, and sleep in between."""
+
+    def __init__(self, name, contender, task, nproc, steps, rounds):
+        self._name, self._samples = name, nproc * task.per_rank * steps
+        (self._times, times), (go, self._go) = os.pipe(), zip(*(os.pipe() for _ in range(nproc)), strict=True)
+        turns = Turns(list(go), times, steps, rounds)
+        start = turns.hand_to if isinstance(contender, Peer) else turns.take
+        self._process = _fork.Process(target=start, args=(contender, task))
         self._process.start()
-        self._wait()
+        for end in (*go, times):
+            os.close(end)
 
-    def _wait(self):
-        return max(self._times.get(timeout=PATIENCE) for _ in range(self._nproc))
+    def wait(self):
+        def one_time():
+            if not (select.select([self._times], [], [], PATIENCE)[0] and (told := os.read(self._times, 8))):
+                raise SystemExit(f"{self._name} failed")
+            return struct.unpack("d", told)[0]
+
+        return max(one_time() for _ in self._go)
 
     def _wake(self):
         for go in self._go:
-            go.release()
+            os.write(go, b".")
 
     def turn(self):
         """Samples a second, until the last rank is done."""
         self._wake()
-        return self._samples / self._wait()
+        return self._samples / self.wait()
 
     def finish(self):
         self._wake()
@@ -70,20 +126,45 @@ class _Runner:
 
 def interleaved(contenders, task, nproc, steps, rounds):
     """Each contender's speed in each round. Short turns let drift in the machine hit all alike."""
-    runners = {name: _Runner(contender, task, nproc, steps, rounds) for name, contender in contenders.items()}
-    speeds = [{name: runner.turn() for name, runner in runners.items()} for _ in range(rounds)]
-    for runner in runners.values():
-        runner.finish()
+    runners = {}
+    try:
+        for name, contender in contenders.items():
+            runners[name] = _Runner(name, contender, task, nproc, steps, rounds)
+            runners[name].wait()
+        speeds = [{name: runner.turn() for name, runner in runners.items()} for _ in range(rounds)]
+        for runner in runners.values():
+            runner.finish()
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()
     return {name: [each[name] for each in speeds] for name in contenders}
 
 
+def speeds_of(contenders, task, options):
+    chosen = {
+        name: each for name, each in contenders.items() if not (options.no_peers and isinstance(each, Peer))
+    }
+    return interleaved(chosen, task, options.nproc, options.steps, options.rounds)
+
+
+def spread(values, digits=2):
+    """The median and the quartiles."""
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return f"{median:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
 def ratio(ours, theirs):
-    """The median and the quartiles of the ratios within each round."""
-    low, median, high = statistics.quantiles(mine / other for mine, other in zip(ours, theirs, strict=True))
-    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+    """Of the ratios within each round."""
+    return spread([mine / other for mine, other in zip(ours, theirs, strict=True)])
 
 
-def _pss(pid):
+def print_table(head, rows):
+    print(f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def pss(pid):
     try:
         rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
         return int(rollup.split("Pss:")[1].split()[0]) / 1024
@@ -92,22 +173,23 @@ def _pss(pid):
 
 
 def peak_memory(contender, task, nproc, steps, combine=sum):
-    """The highest PSS in MiB from start to exit, combined over the ranks. PSS counts shared pages once."""
+    """In MiB, combined over the ranks. On the CPU it is the highest PSS, which counts shared pages once."""
     done, totals = threading.Event(), []
 
     def watch():
         while not done.wait(0.01):
-            totals.append(combine([0, *(_pss(child.pid) for child in psutil.Process().children())]))
+            totals.append(combine([0, *(pss(child.pid) for child in psutil.Process().children())]))
 
     def work():
         torch.set_num_threads(1)
         contender(task, steps, lambda: None)
+        return torch.cuda.max_memory_allocated() / 2**20 if task.device == "cuda" else 0
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        ranks.run(work, nproc)
+        on_devices = ranks.run(work, nproc)
     finally:
         done.set()
         watcher.join()
-    return max(totals)
+    return combine(on_devices) or max(totals)

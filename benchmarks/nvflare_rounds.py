@@ -1,10 +1,7 @@
 """NVIDIA FLARE's seconds a round with a trainer that does nothing. Linux only.
 
 Provisions a project (mutual TLS on loopback), starts a server and the sites as separate processes, and
-submits the PyTorch FedAvg recipe with its defaults. Run it from an environment of its own:
-
-    python3 -m venv nvflare-env && nvflare-env/bin/pip install 'nvflare==2.9.0' torch
-    nvflare-env/bin/python benchmarks/nvflare_rounds.py --sites 4 --tensors 100 --rounds 5
+submits the PyTorch FedAvg recipe with its defaults. federation_rounds.py runs it in NVFlare's environment.
 
 The last line printed is JSON. A round lasts from its start on the server to the next one's start, so it
 includes the checkpoint that the recipe saves. The first round also waits for the sites' job processes.

@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--nproc", type=int, default=4)
     parser.add_argument("--stages", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     with torch.device("meta"):
         parameters = sum(each.numel() for each in LargeGpt().model().parameters())
@@ -30,7 +31,8 @@ def main():
     )
     for name, stage, contender in [*rows, ("stock FSDP2", 3, contenders.stock_fsdp2)]:
         peak, idle = (
-            peak_memory(contender, task(), options.nproc, options.steps, max) for task in (LargeGpt, IdleGpt)
+            peak_memory(contender, task(options.device), options.nproc, options.steps, max)
+            for task in (LargeGpt, IdleGpt)
         )
         expected = parameters * formula(stage, options.nproc) / 2**20
         print(

@@ -1,32 +1,25 @@
-"""Each ZeRO stage beside stock FSDP2 and beside plain data parallelism, on CPU ranks of one thread."""
+"""Each ZeRO stage beside stock FSDP2 and the same stage of DeepSpeed."""
 
-import statistics
 from functools import partial
 
 import contenders
-from measuring import interleaved, options_for, ratio
+from measuring import Peer, options_for, print_table, ratio, speeds_of, spread
 from workloads import WORKLOADS
 
+STAGES = (1, 2, 3)
 CONTENDERS = {
-    "stock FSDP2": contenders.stock_fsdp2,
-    "Oarlock": contenders.ours,
-    **{f"zero={stage}": partial(contenders.ours, layout=f"zero={stage}") for stage in (1, 2, 3)},
+    "FSDP2": contenders.stock_fsdp2,
+    **{f"zero={stage}": partial(contenders.ours, layout=f"zero={stage}") for stage in STAGES},
+    **{f"DeepSpeed {stage}": Peer("deepspeed", (stage,)) for stage in STAGES},
 }
 
-
-def main():
+if __name__ == "__main__":
     options = options_for(__doc__, WORKLOADS)
     for workload in options.workloads:
-        speeds = interleaved(CONTENDERS, WORKLOADS[workload](), options.nproc, options.steps, options.rounds)
-        print(
-            f"\n| {workload} | samples/s | ratio to stock FSDP2 | ratio to Oarlock's dp |\n|---|---|---|---|"
-        )
-        for name, ours in speeds.items():
-            ratios = (
-                ratio(ours, speeds[other]) if other != name else "" for other in ("stock FSDP2", "Oarlock")
+        speeds, rows = speeds_of(CONTENDERS, WORKLOADS[workload](options.device), options), []
+        for stage in STAGES:
+            ours, others = speeds[f"zero={stage}"], (speeds["FSDP2"], speeds.get(f"DeepSpeed {stage}"))
+            rows.append(
+                [f"`zero={stage}`", spread(ours, 1), *(ratio(ours, each) if each else "" for each in others)]
             )
-            print(f"| {name} | {statistics.median(ours):.3g} | {' | '.join(ratios)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        print_table([workload, "Samples/s", "Ratio to stock FSDP2", "To DeepSpeed's stage"], rows)

@@ -9,7 +9,12 @@ import oarlock
 from oarlock.tasks.gpt import GPT
 
 
-class ResNet(oarlock.Task):
+class Workload(oarlock.Task):
+    def __init__(self, device="cpu"):
+        self.device = device
+
+
+class ResNet(Workload):
     """ResNet-18 with 10 classes on 3x32x32 images, 32 a rank, SGD with momentum."""
 
     per_rank = 32
@@ -35,7 +40,7 @@ class ResNet(oarlock.Task):
         return torch.optim.SGD(parameters, lr=0.01, momentum=0.9, **options)
 
 
-class Gpt(oarlock.Task):
+class Gpt(Workload):
     """A GPT of 6 layers and width 512 (20M parameters), 4 sequences of 128 tokens a rank, AdamW."""
 
     per_rank, vocabulary, context, layers, width = 4, 2048, 128, 6, 512

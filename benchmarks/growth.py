@@ -1,0 +1,104 @@
+"""Time and memory at 10 times the samples, parameters or silos; and how long `--help` takes.
+
+Each job runs from start to end, saving included, in a fork of this process. Its memory is the highest PSS that the job
+adds, over all its processes.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import federation_rounds
+import torch
+from measuring import print_table, pss, spread
+from psutil import Error, Process
+from torch import nn
+
+import oarlock
+from oarlock import torch_private
+
+
+class Layers(oarlock.Task):
+    def __init__(self, samples, layers, width):
+        self.samples, self.layers, self.width = samples, layers, width
+
+    def model(self):
+        return nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(self.layers)))
+
+    def dataset(self, split):
+        samples = self.samples // (1 if split == "train" else 10)
+        return torch.utils.data.TensorDataset(*torch.randn(2, samples, self.width))
+
+    def loss(self, output, batch):
+        return nn.functional.mse_loss(output, batch[1])
+
+
+def train(device, samples, layers, width, **settings):
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
+        shared = {"batch_size": 128, "epochs": 1, "optimizer": "adamw", "lr": 1e-4, "nproc": 2}
+        oarlock.train(Layers(samples, layers, width), output_dir=run, device=device, **shared, **settings)
+
+
+def cases(device):
+    job = partial(train, device)
+    return {
+        "Samples: 0.1M and 1M": lambda times: job(100_000 * times, 2, 32),
+        "Parameters, by width: 5M and 50M": lambda times: job(1280, 8, round(790 * times**0.5)),
+        "Parameters, by depth, under `zero=3`: 5M and 50M": lambda times: job(
+            1280, 20 * times, 500, layout="zero=3"
+        ),
+        "Silos, each a process: 10 and 100": lambda times: federation_rounds.ours(10 * times, 4, 6),
+    }
+
+
+def cost(work):
+    def held():
+        with contextlib.suppress(Error):
+            return sum(pss(each.pid) for each in [Process(), *Process().children(recursive=True)])
+        return 0
+
+    before, peak, started = held(), 0, time.perf_counter()
+    (job := multiprocessing.get_context("fork").Process(target=work)).start()
+    while job.is_alive():
+        # Reading PSS is slow, so it gets a tenth of one core at most.
+        looked = time.perf_counter()
+        peak = max(peak, held())
+        job.join(max(0.05, 9 * (time.perf_counter() - looked)))
+    assert job.exitcode == 0
+    return time.perf_counter() - started, peak - before
+
+
+def seconds_of(*words):
+    started = time.perf_counter()
+    subprocess.run(words, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--repeats", type=int, default=1)
+    options, rows = parser.parse_args(), []
+    torch_private.preload()
+    for name, case in cases(options.device).items():
+        costs = [[*cost(partial(case, 1)), *cost(partial(case, 10))] for _ in range(options.repeats)]
+        seconds, memory, more_seconds, more_memory = map(statistics.median, zip(*costs, strict=True))
+        rows.append([name, f"{seconds:.1f} and {more_seconds:.1f}", f"{more_seconds / seconds:.1f}"])
+        rows[-1] += [f"{memory:,.0f} and {more_memory:,.0f}", f"{more_memory / memory:.1f}"]
+    print_table(["10 times the work", "Seconds", "Times", "MiB", "Times"], rows)
+    command = Path(sys.executable).with_name("oarlock")
+    print_table(
+        ["Command", "Seconds"],
+        [
+            [f"`oarlock {words}`", spread([seconds_of(command, *words.split()) for _ in range(9)])]
+            for words in ("--help", "train --help", "fed serve --help")
+        ],
+    )

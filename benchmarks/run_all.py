@@ -1,0 +1,19 @@
+"""Oarlock beside each peer. It prints the tables of docs/benchmarks.md, and installs the peers at first use."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = f"--device={parser.parse_args().device}"
+    training = ("data_parallel", "sharded_speed", "model_parallel", "one_process", "growth")
+    # A round's overhead involves no training, and so no device.
+    failed = [
+        name
+        for name, word in (dict.fromkeys(training, device) | {"federation_rounds": "speed"}).items()
+        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), word]).returncode
+    ]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
