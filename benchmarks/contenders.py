@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -133,6 +132,9 @@ class _Embeddings(nn.Module):
 
 def stock_pipeline(task, steps, tick):
     """Of the GPT, cut by hand, on the 1F1B schedule. The two ends sum the tied embedding's gradient."""
+    # Importing this makes a tensor, after which no forked rank could ask for huge pages.
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
     device = joined(task)
     gpt, rank, last = task.model().to(device), dist.get_rank(), dist.get_world_size() - 1
     first_block, end = (len(gpt.blocks) * place // (last + 1) for place in (rank, rank + 1))

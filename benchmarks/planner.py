@@ -1,14 +1,15 @@
 """The planner's estimates beside measurements here, beside a published figure, and its own cost on a 175B model."""
 
 import argparse
+import multiprocessing
 import resource
-import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 from contenders import ours
-from measuring import interleaved, peak_memory
+from measuring import interleaved, peak_memory, print_table
 from torch.nn import functional as F
 from workloads import Gpt, IdleGpt, LargeGpt
 
@@ -69,31 +70,48 @@ class Llama8B(Gpt):
         return {"batch_size": 16, "optimizer": "adamw", "precision": "bf16"}
 
 
-def here(options):
-    """Memory is the highest peak PSS of any rank, above that of the same job with a tiny model."""
-    plan, _ = planning.plan("__main__:Planned", {"devices": options.nproc, "device": "cpu", "threads": 1})
-    print(
-        "| Layout | Estimated MB | Measured | Ratio | Estimated s | Measured | Ratio |\n" + "|---" * 7 + "|"
-    )
-    contenders = {each.variant.layout: partial(ours, **settings_of(each)) for each in plan.estimates}
-    speeds = interleaved(contenders, Planned(), options.nproc, 1, options.rounds)
-    for each in sorted(
-        plan.estimates,
-        key=lambda each: (each.variant.layout.pp, each.variant.layout.tp, each.variant.layout.zero),
-    ):
-        layout = each.variant.layout
+def estimate_of(layout, nproc):
+    (found,) = planning.plan(
+        "__main__:Planned", {"devices": nproc, "device": "cpu", "threads": 1, "layout": layout}
+    )[0].estimates
+    return found.memory.peak, found.seconds, settings_of(found)
+
+
+def estimates(nproc):
+    """Each layout, and what estimates it. A fork does it, since a tensor here would deny ranks huge pages."""
+
+    def afresh(layout):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as elsewhere:
+            return elsewhere.submit(estimate_of, layout, nproc).result()
+
+    layouts = (f"dp={nproc}", "zero=1", "zero=2", "zero=3", f"tp={nproc}", f"pp={nproc}")
+    return [(f"`{layout}`", partial(afresh, layout)) for layout in layouts]
+
+
+def memory(options):
+    """The highest peak PSS of any rank, above that of the same job with a tiny model."""
+    rows = []
+    for layout, estimate in estimates(options.nproc):
+        peak, _, settings = estimate()
         idle, busy = (
-            peak_memory(contenders[layout], task(), options.nproc, 3, max) for task in (Idle, Planned)
+            peak_memory(partial(ours, **settings), task(), options.nproc, 2, max) * 2**20
+            for task in (Idle, Planned)
         )
-        held, seconds = (
-            (busy - idle) * 2**20,
-            options.nproc * Planned.per_rank / statistics.median(speeds[layout]),
+        rows.append(
+            [layout, f"{peak / 1e6:,.0f}", f"{(busy - idle) / 1e6:,.0f}", f"{peak / (busy - idle):.2f}"]
         )
-        print(
-            f"| `{layout}` | {each.memory.peak / 1e6:,.0f} | {held / 1e6:,.0f} | {each.memory.peak / held:.2f} "
-            f"| {each.seconds:.2f} | {seconds:.2f} | {each.seconds / seconds:.2f} |",
-            flush=True,
-        )
+    print_table(["Layout", "Estimated MB", "Measured", "Ratio"], rows)
+
+
+def speed(options):
+    """The machine drifts, so each layout is estimated just before and just after its run."""
+    rows = []
+    for layout, estimate in estimates(options.nproc):
+        _, before, settings = estimate()
+        speeds = interleaved({layout: partial(ours, **settings)}, Planned(), options.nproc, options.steps, 1)
+        taken, seconds = options.nproc * Planned.per_rank / speeds[layout][0], (before + estimate()[1]) / 2
+        rows.append([layout, *(f"{each:.2f}" for each in (seconds, taken, seconds / taken))])
+    print_table(["Layout", "Estimated seconds", "Measured", "Ratio"], rows)
 
 
 def llama(_):
@@ -114,11 +132,11 @@ def large(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (here, llama, large)}
+    parts = {part.__name__: part for part in (memory, speed, llama, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts[options.part](options)

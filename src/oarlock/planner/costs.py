@@ -83,7 +83,7 @@ class _Stage:
     def _bytes_of(self, piece: Piece) -> float:
         return piece.trainable.over(self._tp) * self._size + piece.frozen_bytes.over(self._tp)
 
-    def memory(self, in_flight: int) -> Memory:
+    def memory(self, in_flight: int, micro_batches: int) -> Memory:
         dp, zero, blocks = self._dp, self._zero, [piece for piece in self._pieces if piece.is_block]
         weights, gradients = self._weights, self._trained
         if zero >= 2:
@@ -95,16 +95,21 @@ class _Stage:
         if self._variant.recomputes:
             saved += sum(piece.taken for piece in blocks) - self._total("saved", blocks)
             again = max((piece.saved.over(self._tp) for piece in blocks), default=0)
+        activations = self._micro * (in_flight * saved + again)
         unit = max(map(self._bytes_of, blocks or self._pieces))
         working = 2 * self._micro * max(piece.largest for piece in self._pieces)
         if zero >= 2:
-            # What is in no block stays gathered. A unit passes through a buffer each way, and a GPU fetches one ahead.
+            # What is in no block stays gathered. A unit's gradient passes through a buffer; a GPU also holds those
+            # of its gather, and of the next unit's.
             root = self._weights - sum(map(self._bytes_of, blocks)) if blocks else 0
-            units = (2 + 2 * (zero == 3) + self._hardware.is_gpu) * unit
+            units = (2 + (zero == 3) + self._hardware.is_gpu * (1 + (zero == 3))) * unit
             working += units + root * (1 + (zero == 3))
+            if micro_batches == 1:
+                # The gradients' shards are made only as the activations go.
+                working = max(0, working - min(activations, gradients))
         elif self._is_half and not self._variant.recomputes:
             working += in_flight * self._trained / 2
-        return Memory(weights, gradients, optimizer, self._micro * (in_flight * saved + again), working)
+        return Memory(weights, gradients, optimizer, activations, working)
 
     def compute(self) -> float:
         """Seconds for one micro-batch, forward and backward."""
@@ -161,14 +166,15 @@ class _Stage:
         """Seconds a step for the update, and for copying and adding up gradients and weights."""
         passes_of_update = 3 + 2 * self._work.optimizer_states + 1
         moved = self._trained * passes_of_update / (self._dp if self._splits_update else 1)
-        if self._zero >= 2:
-            gathers = 2 * micro_batches if self._zero == 3 else 1
-            lean = not self._hardware.is_gpu and self._work.parameters >= LARGE_MODEL
-            # Memory that is given back must be zeroed again before its next use.
-            moved += (2 * gathers * self._weights + 2 * micro_batches * self._trained) * (2 if lean else 1)
-        else:
-            moved += self._trained * (3 * (micro_batches - 1) + 2 * (self._dp > 1))
-        return moved / self._hardware.speeds.bandwidth
+        speeds = self._hardware.speeds
+        if self._zero < 2:
+            return (moved + self._trained * (3 * (micro_batches - 1) + 2 * (self._dp > 1))) / speeds.bandwidth
+        # Each gather fills a buffer and is copied out of it. Gradients are made whole, and copied into one.
+        gathers = 2 * micro_batches if self._zero == 3 else 1
+        filled = (2 + 1 / self._dp) * (gathers * self._weights + micro_batches * self._trained)
+        fresh = filled + micro_batches * self._micro * self._total("saved")
+        is_given_back = self._work.parameters >= LARGE_MODEL
+        return (moved + filled) / speeds.bandwidth + is_given_back * fresh * speeds.first_touch
 
 
 def estimate(work: Workload, hardware: Hardware, variant: Variant, batch_size: int) -> Estimate:
@@ -181,7 +187,7 @@ def estimate(work: Workload, hardware: Hardware, variant: Variant, batch_size: i
     # With fewer micro-batches than stages, all are in flight at once.
     in_flight = [min(rounds, pp - place) if rounds >= pp else rounds for place in range(pp)]
     memory = max(
-        (stage.memory(held) for stage, held in zip(stages, in_flight, strict=True)),
+        (stage.memory(held, rounds) for stage, held in zip(stages, in_flight, strict=True)),
         key=lambda each: each.peak,
     )
     hop = max(work.pieces[start].taken for start in starts) * variant.micro_batch_size * 2 * (pp > 1)

@@ -23,6 +23,8 @@ class Speeds:
     between_hosts: float
     """The same for all ranks of a host together."""
     latency: float
+    first_touch: float = 0.0
+    """Seconds for a byte of memory that is fresh from the system. GPUs keep what they free."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Measure the ranks that are running, all at once, as they would be in training."""
 
+import contextlib
+import mmap
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from oarlock.comm.group import Group
 from oarlock.comm.world import World
 from oarlock.planner.hardware import Hardware, Speeds
 
-_SUM_BYTES = 16 << 20
+_SUM_BYTES, _FRESH_BYTES = 16 << 20, 32 << 20
 
 
 def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -28,16 +30,28 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> f
     return statistics.median(times[1:])
 
 
-def _flops(world: World, dtype: torch.dtype, side: int) -> float:
+def _flops(world: World, dtype: torch.dtype, side: int, repeats: int) -> float:
     left, right, product = (torch.ones(side, side, dtype=dtype, device=world.device) for _ in range(3))
     world.everyone.barrier()
-    return 2 * side**3 / seconds(partial(torch.mm, left, right, out=product), world.device, 7)
+    return 2 * side**3 / seconds(partial(torch.mm, left, right, out=product), world.device, repeats)
 
 
 def _bandwidth(world: World, values: int) -> float:
     first, second = (torch.ones(values, device=world.device) for _ in range(2))
     world.everyone.barrier()
     return 3 * first.nbytes / seconds(partial(first.add_, second), world.device, 7)
+
+
+def _first_touch(world: World) -> float:
+    def touch() -> None:
+        with mmap.mmap(-1, _FRESH_BYTES, mmap.MAP_PRIVATE) as fresh:
+            # As sharded ranks do.
+            with contextlib.suppress(OSError):
+                fresh.madvise(mmap.MADV_HUGEPAGE)
+            fresh[:: mmap.PAGESIZE] = bytes(_FRESH_BYTES // mmap.PAGESIZE)
+
+    world.everyone.barrier()
+    return seconds(touch, world.device, 5) / _FRESH_BYTES
 
 
 def _call(world: World) -> float:
@@ -67,13 +81,15 @@ def measure(world: World) -> Hardware:
     # A CPU without half-precision units takes seconds over a large product.
     half, sides = (torch.float16, (4096, 8192)) if on_gpu else (torch.bfloat16, (768, 256))
     mine = Speeds(
-        _flops(world, torch.float32, sides[0]),
-        _flops(world, half, sides[1]),
-        _bandwidth(world, 1 << (26 if on_gpu else 23)),
+        _flops(world, torch.float32, sides[0], 40),
+        _flops(world, half, sides[1], 7),
+        # Together, the ranks of a host must overflow its caches.
+        _bandwidth(world, 1 << 26 if on_gpu else max(1 << 22, (1 << 26) // world.local_size)),
         _call(world),
         within := _link(world.group("host", hosts), device),
         _link(world.everyone, device) if len(hosts) > 1 else within,
         seconds(partial(world.everyone.all_reduce, torch.zeros(1, device=device)), device, 20),
+        0.0 if on_gpu else _first_touch(world),
     )
     memory = (
         torch.cuda.get_device_properties(device).total_memory
@@ -81,9 +97,8 @@ def measure(world: World) -> Hardware:
         else psutil.virtual_memory().total / world.local_size
     )
     found = world.everyone.all_gather_json(asdict(mine) | {"memory": memory})
-    slowest = {
-        name: (max if name in ("call", "latency") else min)(each[name] for each in found) for name in found[0]
-    }
+    times = ("call", "latency", "first_touch")
+    slowest = {name: (max if name in times else min)(each[name] for each in found) for name in found[0]}
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     memory = slowest.pop("memory")
     return Hardware(
