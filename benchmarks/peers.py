@@ -19,7 +19,11 @@ def accelerate(library, task, steps, tick):
 
 
 def fabric(library, task, steps, tick):
-    (fabric := library.Fabric(task.device, "ddp", int(os.environ["WORLD_SIZE"]))).launch()
+    (
+        fabric := library.Fabric(
+            accelerator=task.device, strategy="ddp", devices=int(os.environ["WORLD_SIZE"])
+        )
+    ).launch()
     device, model = joined(task), task.model()
     model, optimizer = fabric.setup(model, task.plain_optimizer(model.parameters()))
     run_steps(task, steps, tick, device, plain_step(task, model, optimizer, fabric.backward))

@@ -75,5 +75,5 @@ def test_the_readmes_task_trains(monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark_runs():
     script = ROOT / "benchmarks/data_parallel.py"
-    printed = run(sys.executable, script, "--workloads=resnet", "--rounds=2", "--steps=1")
-    assert all(f"| {name} |" in printed for name in ("stock DDP", "tuned DDP", "ceiling", "Oarlock"))
+    printed = run(sys.executable, script, "--workloads=resnet", "--rounds=2", "--steps=1", "--no-peers")
+    assert all(f"| {name} |" in printed for name in ("Stock DDP", "Tuned DDP", "Ceiling", "Oarlock"))

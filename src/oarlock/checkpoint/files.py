@@ -15,17 +15,24 @@ class Receipt(TypedDict):
     crc32: int
 
 
-def write_durably(path: Path, chunks: Iterable[bytes | memoryview], private: bool = False) -> Receipt:
-    size = checksum = 0
-    with open(
-        path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)
-    ) as file:
-        for chunk in chunks:
-            size += file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
+def _write_synced(path: Path, chunks: Iterable[bytes | memoryview], mode: int) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.writelines(chunks)
         file.flush()
         os.fsync(file.fileno())
-    return {"bytes": size, "crc32": checksum}
+
+
+def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> Receipt:
+    checksum = 0
+
+    def summed() -> Iterator[bytes | memoryview]:
+        nonlocal checksum
+        for chunk in chunks:
+            checksum = zlib.crc32(chunk, checksum)
+            yield chunk
+
+    _write_synced(path, summed(), 0o666)
+    return {"bytes": path.stat().st_size, "crc32": checksum}
 
 
 def receipt_of(path: Path) -> Receipt:
@@ -39,7 +46,7 @@ def receipt_of(path: Path) -> Receipt:
 def replace_file(path: Path, chunks: Iterable[bytes | memoryview], private: bool = False) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
-        write_durably(partial, chunks, private)
+        _write_synced(partial, chunks, 0o600 if private else 0o666)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

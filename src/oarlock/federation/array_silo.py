@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oarlock import seeds
 from oarlock.checkpoint.files import replace_file, writing
-from oarlock.checkpoint.tensor_files import serialised, widest_first
+from oarlock.checkpoint.tensor_files import Spec, serialised, widest_first
 from oarlock.errors import BadInput
 from oarlock.federation import flat_files, machine
 from oarlock.federation.final_model import publish
@@ -67,8 +67,12 @@ def tensors_of(arrays: Any, source: str) -> dict[str, Tensor]:
     return tensors
 
 
+def _specs_of(tensors: Mapping[str, Tensor]) -> dict[str, Spec]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
 def outline_of(tensors: Mapping[str, Tensor]) -> Outline:
-    forms = flat_files.forms_of({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()})
+    forms = flat_files.forms_of(_specs_of(tensors))
     roles: dict[str, Any] = {
         name: "parameter" if each.is_floating_point() and each.isfinite().all() else "buffer"
         for name, each in tensors.items()
@@ -77,7 +81,7 @@ def outline_of(tensors: Mapping[str, Tensor]) -> Outline:
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    specs = widest_first({name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()})
+    specs = widest_first(_specs_of(tensors))
     with writing(path):
         replace_file(path, serialised(specs, (tensors[name] for name in specs), {}))
 
@@ -127,9 +131,8 @@ class ArrayLearner:
         due = self._plan.outline
         check_rule(self._plan.local_rule, self._plan.privacy.sample_noise)
         tensors = tensors_of(self._silo.arrays(), "arrays()")
-        forms = outline_of(
-            self._as_due({name: each for name, each in tensors.items() if name not in due.aliases})
-        ).forms
+        own = self._as_due({name: each for name, each in tensors.items() if name not in due.aliases})
+        forms = flat_files.forms_of(_specs_of(own))
         introduction = Introduction(
             outline=Outline(forms=forms, roles={}), system=machine.description(seeds.CPU), layout="arrays"
         )

@@ -46,7 +46,8 @@ class Incoming:
                 break
             self.next_chunk += 1
         with path.open("ab") as file:
-            file.truncate(min(parcel.bytes, self.next_chunk * CHUNK_BYTES))
+            # Overwriting the last round's pages is cheaper than getting new ones.
+            file.truncate(min(parcel.bytes, file.tell()))
 
     @property
     def is_whole(self) -> bool:

@@ -174,7 +174,7 @@ class _Stage:
         filled = (2 + 1 / self._dp) * (gathers * self._weights + micro_batches * self._trained)
         fresh = filled + micro_batches * self._micro * self._total("saved")
         is_given_back = self._work.parameters >= LARGE_MODEL
-        return (moved + filled) / speeds.bandwidth + is_given_back * fresh * speeds.first_touch
+        return (moved + 2 * filled) / speeds.bandwidth + is_given_back * fresh * speeds.first_touch
 
 
 def estimate(work: Workload, hardware: Hardware, variant: Variant, batch_size: int) -> Estimate:
