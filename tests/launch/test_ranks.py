@@ -5,17 +5,18 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
 from harness import difference, final_weights, on_ranks
-from toys import Masked, Noisy
+from toys import Masked, Noisy, Regression, plain_loop, sgd
 
 import oarlock
 from oarlock import cli
 from oarlock.comm import host
-from oarlock.launch import ranks
+from oarlock.launch import forking
 
 TESTS = Path(__file__).parent.parent
 
@@ -94,9 +95,38 @@ def test_the_device_of_the_second_of_two_ranks(asked, gpus, expected, monkeypatc
             host.choose_device(asked, 1, 2)
 
 
+@pytest.mark.parametrize(
+    ("child_starts_cuda", "expected"), [(lambda: None, "fork"), (lambda: 1 / 0, "spawn")]
+)
+def test_ranks_are_forked_only_if_a_child_can_start_cuda(child_starts_cuda, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", child_starts_cuda)
+    with forking.start_method(None) as method:
+        assert method == expected
+
+
+def test_what_cannot_reach_spawned_ranks_is_named(monkeypatch):
+    monkeypatch.setattr(forking, "_cuda_has_started", lambda: True)
+    with pytest.raises(oarlock.BadInput, match=r"has used CUDA.*lambda.*top level of a file"):
+        oarlock.train(Masked(), nproc=2, callbacks=[lambda *_: None])
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+    notebook.Mine = type("Mine", (Masked,), {"__module__": "__main__"})
+    with pytest.raises(oarlock.BadInput, match="Mine is defined in no file"):
+        oarlock.train(notebook.Mine(), nproc=2)
+
+
+def test_ranks_that_are_handed_one_model_in_shared_memory_each_train_their_own():
+    # That is how the tensors of a task reach spawned ranks.
+    model = Regression().model().share_memory()
+    task = type("Ready", (Regression,), {"model": lambda _: model})()
+    trained = final_weights(oarlock.train(task, nproc=2, batch_size=10, lr=0.1, shuffle=False).output_dir)
+    assert difference(trained, plain_loop(Regression(), 10, 1, sgd())[0]) < 1e-6
+
+
 @pytest.mark.slow
 def test_ranks_are_spawned_where_a_fork_is_not_safe(monkeypatch):
-    monkeypatch.setattr(ranks, "_cuda_has_started", lambda: True)
+    monkeypatch.setattr(forking, "_cuda_has_started", lambda: True)
     monkeypatch.setenv("PYTHONPATH", str(TESTS))
     settings = {"precision": "fp64", "micro_batch_size": 4, "device": "cpu"}
     spawned, here = (oarlock.train("toys:Noisy", nproc=nproc, **settings).output_dir for nproc in (2, 1))

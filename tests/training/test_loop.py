@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from harness import difference, final_weights, in_background, lines, wait_until
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import Subset, TensorDataset
 from toys import Masked, Noisy, Regression
 
 import oarlock
@@ -18,6 +20,18 @@ import oarlock
 
 def saved_steps(run):
     return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
+
+
+def test_workers_are_refused_for_data_that_is_on_a_gpu():
+    class AsIfOnGpu(torch.Tensor):
+        is_cuda = True
+
+    class Task(Regression):
+        def dataset(self, split):
+            return Subset(TensorDataset(torch.ones(4, 1), torch.ones(4, 1).as_subclass(AsIfOnGpu)), [0, 1])
+
+    with pytest.raises(oarlock.BadInput, match="leave out --workers"):
+        oarlock.train(Task(), workers=1)
 
 
 def test_the_output_folder_holds_what_the_design_says(capfd):

@@ -168,6 +168,9 @@ def test_clipping_by_hand_is_an_error_and_update_can_clip(layout):
             nn.utils.clip_grad_norm_(engine.model.parameters(), 0.1)
             with pytest.raises(oarlock.BadInput, match="clip_norm"):
                 engine.update()
+            with pytest.raises(oarlock.BadInput, match="clip_norm"):
+                engine.backward(engine.model(torch.ones(1, 6, dtype=torch.float64)).sum())
+                engine.update()
         return weights
 
     assert difference(on_ranks(2, work)[0], plain_loop(Masked(), 10, 2, sgd(), 0.1)[0]) < 1e-9

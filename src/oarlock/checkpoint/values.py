@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load
 
+from oarlock.checkpoint.tensor_files import code_of, serialised
 from oarlock.errors import BadInput
 
 
@@ -22,7 +23,9 @@ def encode(value: Any, owner: str) -> Any:
     if isinstance(value, dict):
         return {"dict": [encode([key, item], owner) for key, item in value.items()]}
     if isinstance(value, torch.Tensor):
-        return {"tensor": base64.b64encode(save({"": value.detach().cpu().contiguous()})).decode()}
+        code_of(owner, value.dtype)
+        file = b"".join(serialised({"": (value.dtype, value.shape)}, [value], {}))
+        return {"tensor": base64.b64encode(file).decode()}
     raise BadInput(
         f"{owner} holds a {type(value).__name__}, which cannot be saved without pickle; "
         "use tensors, numbers, strings, lists and dicts"

@@ -1,4 +1,4 @@
-"""`oarlock plan`, and the same choice for `--layout auto`."""
+"""`oarlock plan`: find out the hardware, plan for it, and spell out the command."""
 
 import contextlib
 import dataclasses

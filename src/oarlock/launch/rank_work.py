@@ -13,6 +13,7 @@ from oarlock import settings as definitions
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.files import writing
 from oarlock.checkpoint.folder import Checkpoint
+from oarlock.comm.world import World
 from oarlock.errors import BadInput
 from oarlock.launch import auto_layout, ranks
 from oarlock.launch.task_loading import TaskSource
@@ -98,8 +99,7 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
 
 def _check_data(job: Job) -> None:
     """Now, and not after the first epoch."""
-    if job.feeds.of("train") is None:
-        raise BadInput('dataset("train") returned None; return the training data')
+    job.feeds.train()
     for name in job.given & {"eval_steps", "best_metric"} if job.feeds.of("val") is None else ():
         raise BadInput(f'{definitions.flag(name)} needs validation data, and dataset("val") returned None')
 
@@ -153,8 +153,7 @@ def _stages(job: Job) -> str:
 
 
 @contextmanager
-def _trained(source: TaskSource, given: Values, path: Path) -> Iterator[Job]:
-    world = join(given)
+def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Iterator[Job]:
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
     checkpoint = persistence.describing(located)
     saved = recipe.saved_layers(checkpoint.training)[0] if checkpoint else {}
@@ -168,26 +167,16 @@ def _trained(source: TaskSource, given: Values, path: Path) -> Iterator[Job]:
         saved = definitions.layered(
             definitions.only(saved, definitions.names(definitions.BatchSettings)), as_trained
         )
-    job = Job(
-        _make_task(source, given, checkpoint.training if checkpoint else None),
-        definitions.layered(saved, given),
-        world,
-        scores_only=True,
-    )
-    try:
+    task = _make_task(source, given, checkpoint.training if checkpoint else None)
+    with closing(Job(task, definitions.layered(saved, given), world, scores_only=True)) as job:
         persistence.fill_model(job, stored := weights.open_weights(located))
-        job.progress = (
-            Progress(**checkpoint.training["progress"])
-            if checkpoint and stored.path == checkpoint.path
-            else job.progress
-        )
+        if checkpoint and stored.path == checkpoint.path:
+            job.progress = Progress(**checkpoint.training["progress"])
         yield job
-    finally:
-        job.close()
 
 
 def evaluate(source: TaskSource, given: Values, path: Path) -> dict[str, Any]:
-    with _trained(source, given, path) as job:
+    with _trained(source, given, path, join(given)) as job:
         if (report := evaluation.evaluate(job)) is None:
             raise BadInput('there is nothing to score: dataset("val") returned None')
         return dataclasses.asdict(report)
@@ -197,7 +186,7 @@ def predict(source: TaskSource, given: Values, path: Path, split: str, output: P
     """Returns the number of samples."""
     world = join(given)
     world.on_first_rank(lambda: prediction_files.check(output))
-    with _trained(source, given, path) as job, closing(prediction.predictions(job, split)) as pieces:
+    with _trained(source, given, path, world) as job, closing(prediction.predictions(job, split)) as pieces:
         if world.rank == 0:
             with writing(output):
                 samples = prediction_files.write(pieces, output)

@@ -1,23 +1,18 @@
 """Start ranks on this machine through torchelastic, and watch over them."""
 
 import contextlib
-import ctypes
-import gc
 import logging
 import os
 import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 from torch.distributed.elastic.multiprocessing.api import PContext
@@ -25,14 +20,12 @@ from torch.distributed.elastic.multiprocessing.api import PContext
 from oarlock import torch_private
 from oarlock.comm import host, watchdog
 from oarlock.errors import Interrupted
-from oarlock.launch import outcomes
+from oarlock.launch import forking, outcomes
 from oarlock.training import interruption
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
-
-
 LAUNCH = "OARLOCK_LAUNCH"
 """The same in every attempt of one launch, so that a restart knows its own run from another's."""
 
@@ -72,7 +65,8 @@ def run_seated(
 ) -> list[Any]:
     """`wants_save` is asked all the time. If it raises, the ranks are killed."""
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _quiet_torchelastic():
-        with _signals_kept():
+        # torchelastic installs handlers of its own, and never takes them out.
+        with interruption.handlers_kept(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             ranks = _start(work, nproc, seat, Path(scratch))
         try:
             store = None
@@ -95,45 +89,15 @@ def _start(work: Callable[[], Any], nproc: int, seat: Seat, folder: Path) -> PCo
         rank: {name: str(value) for name, value in (shared | place).items()}
         for rank, place in enumerate(places)
     }
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with ready_to_fork() as can_fork:
+    with forking.start_method(work) as method:
         return start_processes(
             name="oarlock",
             entrypoint=_rank_main,
             args={rank: (work, seat.first_rank + rank, folder, os.getpid()) for rank in range(nproc)},
             envs=environments,
             logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchelastic")),
-            start_method="fork" if can_fork else "spawn",
+            start_method=method,
         )
-
-
-@contextlib.contextmanager
-def ready_to_fork() -> Iterator[bool]:
-    """Forked ranks start at once, share torch's memory, and can run a task defined in a notebook."""
-    if sys.platform != "linux" or _cuda_has_started():
-        yield False
-        return
-    # A child would wait for ever for OpenMP threads that only its parent has.
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(1)
-    # Otherwise each child's collector writes to every inherited object, and so copies its page.
-    gc.freeze()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
-            yield True
-    finally:
-        gc.unfreeze()
-
-
-def _cuda_has_started() -> bool:
-    if torch.cuda.is_initialized() or not torch.cuda.device_count():
-        return bool(torch.cuda.is_initialized())
-    # torch.cuda.is_available() is enough to spoil a fork, and only a child can tell.
-    if (child := os.fork()) == 0:
-        os._exit(torch_private.cuda_broken_by_fork())
-    return os.waitpid(child, 0)[1] != 0
 
 
 def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) -> None:
@@ -189,19 +153,6 @@ def _send(ranks: PContext, number: int) -> None:
     for process in torch_private.processes_of(ranks):
         if process.exitcode is None:
             os.kill(process.pid, number)
-
-
-@contextlib.contextmanager
-def _signals_kept() -> Iterator[None]:
-    """torchelastic installs handlers of its own, and never takes them out."""
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in numbers if on_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 @contextlib.contextmanager

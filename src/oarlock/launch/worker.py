@@ -12,8 +12,8 @@ from typing import Any
 
 from oarlock import torch_private
 from oarlock.comm import host
-from oarlock.errors import BadInput, TrainingFailed
-from oarlock.launch import outcomes, ranks
+from oarlock.errors import TrainingFailed
+from oarlock.launch import forking, outcomes
 from oarlock.training import interruption
 
 
@@ -23,10 +23,8 @@ class Worker:
     def __init__(self, make: Callable[[], Any], name: str) -> None:
         self._name = name
         torch_private.preload()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        with ranks.ready_to_fork() as can_fork:
-            context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+        with forking.start_method(make) as method:
+            context: Any = multiprocessing.get_context(method)
             self._pipe, theirs = context.Pipe()
             self._process = context.Process(target=_attend, args=(make, name, theirs, os.getpid()))
             self._process.start()
@@ -40,8 +38,8 @@ class Worker:
             raise TrainingFailed(
                 f"{self._name} has died; if nobody killed it, the machine ran out of memory"
             ) from None
-        if "error" in outcome:
-            raise (BadInput if outcome["bad_input"] else TrainingFailed)(outcome["error"])
+        if "result" not in outcome:
+            raise outcomes.error_of(outcome)
         return outcome["result"]
 
     def close(self) -> None:
@@ -61,7 +59,6 @@ def _attend(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -
                 target = target or make()
                 outcome = {"result": getattr(target, method)(**arguments)}
             except Exception as raised:
-                error = outcomes.described(raised, name)
-                outcome = {"error": str(error), "bad_input": isinstance(error, BadInput)}
+                outcome = outcomes.of_error(outcomes.described(raised, name))
             sys.stdout.flush()
             pipe.send_bytes(json.dumps(outcome).encode())

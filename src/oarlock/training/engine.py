@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oarlock import seeds, torch_private
+from oarlock import seeds
 from oarlock import settings as definitions
 from oarlock.checkpoint import folder
 from oarlock.comm.world import launched_size
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.formats import deepspeed
-from oarlock.parallel.shard import local
 from oarlock.task import Mean, Task, own_parts
 from oarlock.training import agreement, evaluation, persistence, prediction
+from oarlock.training.gradient_watch import GradientWatch
 from oarlock.training.job import Job, join
 from oarlock.training.measures import as_mean
 from oarlock.training.private_step import PrivateStep
@@ -85,7 +85,7 @@ class Engine:
         self._step: Step | None = None
         self._batch: Batch | None = None
         self._handed_out: tuple[int, MicroBatch] | None = None
-        self._gradient_marks: list[object] = []
+        self._gradients = GradientWatch(self.model)
         self._folder_is_anothers = False
         self._between_steps()
 
@@ -151,13 +151,13 @@ class Engine:
         self._only_with_own_passes("backward()")
         if not self._step and self._job.laid_out.gradients.stray:
             raise BadInput("loss.backward() made gradients that no rank shares; call engine.backward(loss)")
-        self._check_gradients_untouched()
+        self._gradients.check(wait_for_device=False)
         step = self._step = self._step or Step(self._job, self._batch)
         step.take(self._batch)
         samples = self._handed_out[1].samples if self._handed_out else 1
         # Nothing leaves before update(), so that a change to the gradients meanwhile can be noticed.
         step.backward(as_mean(loss, samples, "the loss"), samples, last=False)
-        self._gradient_marks = self._mark_gradients()
+        self._gradients.remember()
         self._job.laid_out.buffers.restore()
         if not self._handed_out:
             self._seed_own_pass(step.passes)
@@ -165,26 +165,13 @@ class Engine:
     def update(self, clip_norm: float | None = None) -> Report:
         """Share the gradients of the `backward` calls so far, and update the weights."""
         self._only_with_own_passes("update()")
-        self._check_gradients_untouched()
+        self._gradients.check(wait_for_device=True)
         limit = definitions.checked({"clip_norm": clip_norm}).get("clip_norm")
         step, self._step = self._step or Step(self._job, self._batch), None
+        self._gradients = GradientWatch(self.model)
         report = step.finish(limit)
         self._between_steps()
         return report
-
-    def _mark_gradients(self) -> list[object]:
-        gradients = [each.grad for each in self.model.parameters()]
-        # A sharded gradient's version does not rise when it is clipped, so its values have to tell.
-        shards = [local(each) for each in gradients if each is not None and local(each) is not each]
-        norm = repr(nn.utils.get_total_norm(shards).item())
-        return [norm, *(None if each is None else torch_private.version(each) for each in gradients)]
-
-    def _check_gradients_untouched(self) -> None:
-        if self._step and self._mark_gradients() != self._gradient_marks:
-            raise BadInput(
-                "the gradients were changed between backward() and update(), when each rank has only a part of "
-                "them; clip with engine.update(clip_norm=...), and leave out zero_grad()"
-            )
 
     def _between_steps(self) -> None:
         self._batch = self._handed_out = None

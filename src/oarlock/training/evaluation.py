@@ -96,7 +96,7 @@ def evaluate(job: Job) -> Report | None:
     roll_call.take(job.world.everyone, "evaluate()")
     if (feed := job.feeds.of("val")) is None:
         return None
-    measures, whole_sets = Measures(job.mesh.reports), WholeSets()
+    measures, whole_sets = Measures(job.mesh.reports, job.world.device), WholeSets()
     with evaluating(job.laid_out), seeds.generators_preserved(job.world.device):
         for batch in feed.epoch(0):
             measures.add_bad_samples(batch)

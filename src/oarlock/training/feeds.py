@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oarlock import seeds
 from oarlock.comm import host
@@ -52,8 +53,15 @@ class Feeds:
     def of(self, split: str) -> Feed | None:
         if split not in self._feeds:
             dataset = self.dataset(split)
-            self._feeds[split] = None if dataset is None else self._open_feed(dataset, self._loading(split))
+            self._feeds[split] = (
+                None if dataset is None else self._open_feed(dataset, self._loading(split, dataset))
+            )
         return self._feeds[split]
+
+    def train(self) -> Feed:
+        if (feed := self.of("train")) is None:
+            raise BadInput('dataset("train") returned None; return the training data')
+        return feed
 
     def for_prediction(self, data: Any) -> Feed:
         """All of a split, given by its name, or of any data set, in order. The caller closes it."""
@@ -71,7 +79,7 @@ class Feeds:
             raise BadInput(
                 f'there is nothing to predict: dataset("{split}") returned None; choose another split'
             )
-        loading = self._loading(split)
+        loading = self._loading(split, dataset)
         loading = replace(
             loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=False
         )
@@ -104,8 +112,8 @@ class Feeds:
     @property
     def sampling_rate(self) -> float:
         """Under DP-SGD."""
-        if not isinstance(feed := self.of("train"), PoissonFeed):
-            raise BadInput('dataset("train") returned None; return the training data')
+        feed = self.train()
+        assert isinstance(feed, PoissonFeed)
         return feed.rate
 
     @property
@@ -126,9 +134,7 @@ class Feeds:
     ) -> Iterator[Batch]:
         """From the run's position on. Loading a checkpoint replaces the progress, and so moves the position."""
         while not finished():
-            if (feed := self.of("train")) is None:
-                raise BadInput('dataset("train") returned None; return the training data')
-            position = progress()
+            feed, position = self.train(), progress()
             epoch, first = position.epochs_done, position.steps_in_epoch
             batches, empty = feed.epoch(epoch, first), first == 0
             while not finished() and position is progress() and position.epochs_done == epoch:
@@ -142,17 +148,25 @@ class Feeds:
                 else:
                     position.end_epoch()
 
-    def _loading(self, split: str) -> Loading:
+    def _loading(self, split: str, dataset: Any) -> Loading:
         settings, world = self._settings, self._mesh.world
         on_gpu = world.device.type == "cuda"
         spare_cores = max(0, min(8, host.cores() // world.local_size - 1)) if on_gpu else 0
+        workers = spare_cores if settings.workers is None else settings.workers
+        if workers and _lies_on_gpu(dataset):
+            if settings.workers:
+                raise BadInput(
+                    f'the "{split}" data set is on a GPU, which loader workers cannot use; '
+                    "keep it on the CPU, or leave out --workers"
+                )
+            workers = 0
         return Loading(
             split,
             self._batching if split == "train" else replace(self._batching, drop_last=False),
             None if type(self._task).collate is Task.collate else self._task.collate,
             self._seed,
             self._mesh.data,
-            workers=spare_cores if settings.workers is None else settings.workers,
+            workers=workers,
             pin=on_gpu,
             skip_bad_samples=settings.skip_bad_samples,
         )
@@ -185,7 +199,7 @@ class Feeds:
             raise BadInput(
                 "a stream cannot go on after an error; skip samples in it, not by --skip-bad-samples"
             )
-        if loading.workers > 1:
+        if (self._settings.workers or 0) > 1:
             say("a stream is read by one worker a rank, which keeps its order")
         stream = StreamFeed(dataset, loading, lambda: self._fresh(loading.split))
         if loading.group.size > 1:
@@ -197,7 +211,7 @@ class Feeds:
 
     def _fresh(self, split: str) -> Any:
         """Reading from a stream may use it up, so any look ahead gets one of its own."""
-        return _open_dataset(self._task, split, self._settings.seed)
+        return _open_dataset(self._task, split, self._settings.seed, self._mesh.world.device)
 
     def _compare_across_ranks(self, dataset: Any, split: str) -> None:
         world = self._mesh.world
@@ -218,8 +232,17 @@ class Feeds:
         self._feeds.clear()
 
 
-def _open_dataset(task: Task, split: str, seed: int) -> Any:
-    with seeds.seeded(seed):
+def _lies_on_gpu(data: Any, depth: int = 6) -> bool:
+    """As far as can be seen without reading a sample, through wrappers such as Subset too."""
+    if isinstance(data, Tensor):
+        return data.is_cuda
+    held = data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ()
+    held = vars(data).values() if isinstance(data, Dataset) else held
+    return depth > 0 and any(_lies_on_gpu(each, depth - 1) for each in itertools.islice(held, 16))
+
+
+def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> Any:
+    with seeds.seeded(seed, device):
         dataset: Any = task.dataset(split)
     if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
         raise BadInput(

@@ -3,25 +3,32 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextmanager
-def handled(handle: Callable[[int], None]) -> Iterator[None]:
-    """Afterwards the earlier handlers are back. A signal that is being ignored stays ignored."""
+def handlers_kept(*numbers: int) -> Iterator[Collection[int]]:
+    """Put the handlers back afterwards. Yields the signals that this thread may handle."""
     on_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.getsignal(number) for number in SIGNALS if on_main_thread}
-    for number, handler in earlier.items():
-        if handler is not signal.SIG_IGN:
-            signal.signal(number, lambda number, _frame: handle(number))
+    earlier = {number: signal.getsignal(number) for number in numbers if on_main_thread}
     try:
-        yield
+        yield earlier.keys()
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def handled(handle: Callable[[int], None]) -> Iterator[None]:
+    """A signal that is being ignored stays ignored."""
+    with handlers_kept(*SIGNALS) as numbers:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda number, _frame: handle(number))
+        yield
 
 
 def acknowledge() -> None:

@@ -65,6 +65,13 @@ def join(given: Values, remark_on_device: bool = True) -> World:
     return world
 
 
+def _unshare(model: nn.Module) -> None:
+    """A model that the task made beforehand reaches spawned ranks in shared memory, where each would update it."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared():
+            tensor.data = tensor.data.clone()
+
+
 class Job:
     updater: Updater
     """Absent until `prepare_updates`."""
@@ -128,7 +135,10 @@ class Job:
     def _tune_process(self) -> None:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         host.share_cores(self.world.local_size, self.settings.threads)
-        if self.world.device.type == "cpu":
+        if self.world.device.type == "cuda":
+            # The current device is each thread's own, and the world may be from an earlier job.
+            torch.cuda.set_device(self.world.device)
+        else:
             host.return_freed_memory(smallest=1 << 20)
             self._cleanup.callback(host.return_freed_memory)
             if self.settings.offload:
@@ -140,6 +150,8 @@ class Job:
         """The plain model, and all that depends on it."""
         settings, device = self.settings, self.world.device
         model = build.build_model(self.task, settings.seed, device)
+        if self.world.size > 1:
+            _unshare(model)
         if any(
             kind.__module__.startswith("keras.") for each in model.modules() for kind in type(each).__mro__
         ):

@@ -48,9 +48,9 @@ def _widened(number: Any) -> Any:
 class Measures:
     """One rank's sums over the micro-batches of a step or an evaluation."""
 
-    def __init__(self, reports: bool) -> None:
+    def __init__(self, reports: bool, device: torch.device) -> None:
         """Ranks that see the same samples leave the counting to the one that `reports`."""
-        self._reports = reports
+        self._reports, self._device = reports, device
         self._on_host: dict[str, float] = {}
         # Kept where they are, since a copy would make towers wait for each other.
         self._on_gpus: dict[tuple[str, torch.device], Tensor] = {}
@@ -59,7 +59,7 @@ class Measures:
     def sums(self) -> dict[str, Tensor | float]:
         sums: dict[str, Tensor | float] = dict(self._on_host)
         for (name, _), number in self._on_gpus.items():
-            sums[name] = sums.get(name, 0) + number.to(torch.cuda.current_device(), non_blocking=True)
+            sums[name] = sums.get(name, 0) + number.to(self._device, non_blocking=self._device.type == "cuda")
         return sums
 
     def add(self, name: str, number: Tensor | float) -> None:

@@ -34,7 +34,7 @@ class Step:
         self._scale = units / (estimate or 1)
         if compressor := job.laid_out.compressor:
             compressor.begin_step(job.progress.updates, units)
-        self._measures = Measures(job.mesh.reports)
+        self._measures = Measures(job.mesh.reports, job.world.device)
         self.passes = 0
         self.take(batch)
 

@@ -146,7 +146,8 @@ class Updater:
         self.optimizer.state.clear()
         for stored, (dtype, shape) in files.specs.items():
             name, _, key = stored.rpartition("/")
-            if (part := self._trainable.get(name)) and tuple(shape) == part.region.shape:
+            # A scalar parameter's `step` must not follow it to the GPU, where each update would wait to read it.
+            if (part := self._trainable.get(name)) and shape and tuple(shape) == part.region.shape:
                 states[name][key] = local = torch.empty_like(part.tensor, dtype=dtype, requires_grad=False)
                 files.read_into(stored, part.region, local)
             elif part:

@@ -1,0 +1,91 @@
+"""Fork where that is safe, and spawn where it is not."""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, Literal
+
+import torch
+
+from oarlock.errors import BadInput
+
+
+@contextlib.contextmanager
+def start_method(work: object) -> Iterator[Literal["fork", "spawn"]]:
+    """Start processes for `work` inside. Forked ones start at once, share torch's memory, and can run a task
+    defined in a notebook."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
+        can_fork = sys.platform == "linux" and not _cuda_has_started()
+        with _ready_to_fork() if can_fork else _ready_to_spawn(work):
+            yield "fork" if can_fork else "spawn"
+
+
+def _cuda_has_started() -> bool:
+    if torch.cuda.is_initialized() or not torch.cuda.device_count():
+        return bool(torch.cuda.is_initialized())
+    # is_available(), a backward pass on the CPU or another library wakes the driver too. Only a child can tell.
+    if (child := os.fork()) == 0:
+        try:
+            torch.cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] != 0
+
+
+@contextlib.contextmanager
+def _ready_to_fork() -> Iterator[None]:
+    # A child would wait for ever for OpenMP threads that only its parent has.
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(1)
+    # Otherwise each child's collector writes to every inherited object, and so copies its page.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _ready_to_spawn(work: object) -> Iterator[None]:
+    if not hasattr(sys.modules["__main__"], "__file__"):
+        # Such objects as queues can be pickled only by the start itself.
+        with contextlib.suppress(RuntimeError, *_UNPICKLABLE):
+            _NotebookCheck(io.BytesIO()).dump(work)
+    try:
+        yield
+    except _UNPICKLABLE as error:
+        raise _cannot_send(str(error)) from None
+
+
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
+
+
+class _NotebookCheck(pickle.Pickler):
+    """What a notebook defines is pickled by name without complaint, and the new process then cannot find it."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, type | FunctionType) and item.__module__ == "__main__":
+            raise _cannot_send(f"{item.__qualname__} is defined in no file")
+        return (int, ()) if isinstance(item, torch.Tensor) else NotImplemented
+
+
+def _cannot_send(reason: str) -> BadInput:
+    cause, other_fix = "this system cannot fork safely", ""
+    if sys.platform == "linux":
+        cause = "this process has used CUDA, so it cannot fork"
+        other_fix = ", or start before anything uses CUDA, even torch.cuda.is_available()"
+    return BadInput(
+        f"{cause}, and the task or a callback cannot be sent to a new process ({reason}); "
+        f"define them at the top level of a file{other_fix}"
+    )
