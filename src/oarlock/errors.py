@@ -1,7 +1,10 @@
 """The errors that users see. Each is shown as its message alone, and carries the command's exit code."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class OarlockError(Exception):
@@ -36,6 +39,16 @@ class Interrupted(OarlockError):
     """A signal stopped the job, and its work is saved."""
 
     exit_code = 75
+
+
+def trace_of(error: BaseException) -> str:
+    """Its traceback, from where we called the user's code. All of it if that code has no part in it."""
+    ours = f"{Path(__file__).parent}/"
+    libraries = (ours, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
+    place, is_inside = error.__traceback__, False
+    while place and not (is_inside and not place.tb_frame.f_code.co_filename.startswith(libraries)):
+        place, is_inside = place.tb_next, is_inside or place.tb_frame.f_code.co_filename.startswith(ours)
+    return "".join(traceback.format_exception(type(error), error, place or error.__traceback__))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -33,6 +33,8 @@ class Layout:
             pairs = list(given.items())
         axes, known = {}, [field.name for field in fields(cls)]
         for name, value in pairs:
+            if joined := re.fullmatch(rf"({'|'.join(known)}):?(\d+)", str(name)):
+                raise BadInput(f"write the layout's {name} as {joined[1]}={joined[2]}")
             if name not in known:
                 raise BadInput(f"the layout has no axis {name}{suggest(str(name), known)}")
             if name in axes:

@@ -1,5 +1,7 @@
 """What a user writes: a model, its data and its loss, with no word about ranks."""
 
+import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset, default_collate
+
+from oarlock.errors import BadInput, listing
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,17 @@ class Task(ABC):
         """Call the model. Override it for any call that `inputs` cannot describe."""
         inputs = self.inputs(batch)
         if isinstance(inputs, Mapping):
-            return model(**inputs)
+            try:
+                return model(**inputs)
+            except TypeError as error:
+                if not re.search("unexpected keyword argument|missing .* required", str(error)) or _takes(
+                    model, inputs
+                ):
+                    raise
+                raise BadInput(
+                    f"{error}: the model got the batch's {listing(inputs, 8)} by name; "
+                    "choose its arguments in the task's inputs(batch)"
+                ) from error
         if isinstance(inputs, tuple):
             return model(*inputs)
         return model(inputs)
@@ -110,6 +124,14 @@ class Task(ABC):
     def defaults(self) -> Mapping[str, Any]:
         """Training settings that suit this task. A settings file and flags override them."""
         return {}
+
+
+def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(**inputs)
+    except TypeError:
+        return False
+    return True
 
 
 def own_parts(kind: type[Any]) -> tuple[bool, bool]:

@@ -120,7 +120,10 @@ def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
     if (run / "checkpoints").is_dir() or (run / "metrics.jsonl").exists():
         if checkpoint := newest_whole(run, say):
             return checkpoint
-        raise BadInput(f"{path} holds no whole checkpoint")
+        weights = run / "model.safetensors"
+        raise BadInput(
+            f"{path} holds no whole checkpoint" + f"; its final weights are {weights}" * weights.is_file()
+        )
     try:
         return Checkpoint.open(path).verify()
     except NewerFormat:

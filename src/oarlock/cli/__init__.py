@@ -1,6 +1,7 @@
 """The `oarlock` command: parse, call, print. It imports torch only when a command runs."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -8,10 +9,11 @@ from cyclopts import CycloptsError
 
 from oarlock.cli.commands import app
 from oarlock.cli.flags import prepared
-from oarlock.errors import BadInput, Interrupted, OarlockError
+from oarlock.errors import BadInput, Interrupted, OarlockError, trace_of
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    sys.excepthook = lambda _kind, error, _trace: sys.stderr.write(trace_of(error))
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -20,7 +22,8 @@ def run(arguments: Sequence[str]) -> int:
         try:
             app(prepared(arguments))
         except CycloptsError as error:
-            raise BadInput(f"{error} (see --help)") from None
+            hint = "; it is called --lr" if re.search("--learning[-_]rate", str(error)) else ""
+            raise BadInput(f"{str(error).rstrip('.') if hint else error}{hint} (see --help)") from None
     except OarlockError as error:
         if not error.was_told and _first_to_tell(error):
             label = "" if isinstance(error, Interrupted) else "error: "

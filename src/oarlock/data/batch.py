@@ -79,7 +79,10 @@ def to_device(data: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Move a batch, and give its floating-point tensors the dtype of the weights."""
 
     def move(tensor: Tensor) -> Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=True)
+        # Towards the CPU, nothing would wait for the copy.
+        return tensor.to(
+            device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda"
+        )
 
     return map_tensors(move, data, "to", device)
 

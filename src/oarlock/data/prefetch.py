@@ -33,6 +33,12 @@ class _Answers(Dataset[Any]):
             return self._answer(request)
         except BadInput as error:
             return _Refusal(error)
+        except RuntimeError as error:
+            if "CUDA in forked subprocess" not in str(error):
+                raise
+            return _Refusal(
+                BadInput("the data set uses the GPU, which loader workers cannot; add --workers 0")
+            )
 
 
 class _Requests:

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, TrainingFailed
+from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, TrainingFailed, trace_of
 
 _KINDS = {kind.__name__: kind for kind in (BadInput, Interrupted, LostRank, TrainingFailed)}
 Outcome = dict[str, Any]
@@ -25,7 +24,7 @@ def described(error: BaseException, who: str) -> OarlockError:
     """An error in the user's code keeps its traceback, at the top."""
     if isinstance(error, OarlockError):
         return error
-    trace = "".join(traceback.format_exception(error))
+    trace = trace_of(error)
     no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
         error
     )

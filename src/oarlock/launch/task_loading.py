@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from torch import nn
 
 from oarlock import seeds, settings
 from oarlock.errors import BadInput, listing, suggest
@@ -59,14 +60,26 @@ class TaskSource:
     def make(self, values: Values) -> Task:
         arguments = self.arguments(values)
         if not isinstance(self.named, str | type):
-            return self.named
+            return _checked(self.named)
         kind = self.task_class()
         try:
             inspect.signature(kind).bind(**arguments)
         except TypeError as error:
             raise BadInput(f"{kind.__name__} is {error}; give it with --set NAME=VALUE") from None
         with seeds.seeded(values.get("seed", 0)):
-            return kind(**arguments)
+            return _checked(kind(**arguments))
+
+
+def _checked(task: Task) -> Task:
+    kind = type(task).__name__
+    for name in ("model", "dataset") if isinstance(task, Task) else ():
+        if not callable(held := getattr(task, name)) or (
+            isinstance(held, nn.Module) and list(held.parameters())
+        ):
+            raise BadInput(
+                f"{kind} sets self.{name}, which hides its {name}(); give the attribute another name"
+            )
+    return task
 
 
 def find(spec: str, kinds: tuple[type[Any], ...]) -> object:
@@ -89,10 +102,14 @@ def find(spec: str, kinds: tuple[type[Any], ...]) -> object:
     }
     if not name and len(tasks) == 1:
         return next(iter(tasks.values()))
-    if not hasattr(module, name):
+    if not name:
         raise BadInput(
-            f"{place} has no {kinds[0].__name__.lower()} {name or 'that is the only one'}{suggest(name, tasks)}"
+            f"{place} has the tasks {listing(tasks, 8)}; name one, as in {place}:{next(iter(tasks))}"
+            if tasks
+            else f"{place} has no subclass of oarlock.Task; put the model, its data and its loss in one"
         )
+    if not hasattr(module, name):
+        raise BadInput(f"{place} has no {kinds[0].__name__.lower()} {name}{suggest(name, tasks)}")
     return getattr(module, name)
 
 

@@ -249,9 +249,20 @@ def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> An
             f'dataset("{split}") returned a {type(dataset).__name__} of {listing(dataset)}; '
             f'return one data set, such as its ["{next(iter(dataset))}"]'
         )
+    if isinstance(dataset, tuple) and _are_columns(dataset):
+        raise BadInput(
+            f'dataset("{split}") returned a tuple of {len(dataset)} arrays with {len(dataset[0])} rows each; '
+            "return a torch.utils.data.TensorDataset of them"
+        )
     if isinstance(dataset, DataLoader):
         raise BadInput(f'dataset("{split}") returned a DataLoader; return its .dataset, and Oarlock loads it')
     return dataset if dataset is None else _checked(dataset, f'dataset("{split}") should return')
+
+
+def _are_columns(items: tuple[Any, ...]) -> bool:
+    """Samples would have one shape."""
+    shapes = {tuple(getattr(each, "shape", ())) for each in items}
+    return len(items) <= 4 and len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1
 
 
 def _checked(dataset: Any, demand: str) -> Any:

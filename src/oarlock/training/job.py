@@ -252,11 +252,18 @@ class Job:
         self.updater.start_schedule(
             self.task, self.settings, self.given, self.resolved.lr_factor, lengths, self.progress.updates
         )
+        for name in self.updater.overridden(self.settings, self.given):
+            self.world.say_once(
+                f"the task's schedule() sets its own {name}, so --{name} counts only if schedule() reads it from "
+                "the optimizer's groups"
+            )
 
     @property
     def total_steps(self) -> int | None:
         per_epoch = self.feeds.steps_per_epoch
-        return self.settings.steps or (per_epoch and per_epoch * (self.settings.epochs or 1))
+        return self.settings.steps or (
+            per_epoch and per_epoch * (self.settings.epochs or 1) + self.progress.steps_over
+        )
 
     def finished(self, epochs_by_default: int = 1) -> bool:
         if self.account and not self.account.affords():

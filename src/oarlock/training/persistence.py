@@ -143,13 +143,16 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
             "the whole run; keep that, or start a new run from its weights with --init-from"
         )
     fill_model(job, weights.Weights.of(checkpoint))
-    if job.feeds.train_samples != training["train_samples"] and streams == streams_before:
+    if resized := job.feeds.train_samples != training["train_samples"] and streams == streams_before:
         job.world.say(
             f"the training data had {training['train_samples']} samples at the checkpoint and has "
             f"{job.feeds.train_samples} now, so this epoch goes on in another order"
         )
     job.resolved, job.progress, job.loop_state = resolved, Progress(**training["progress"]), training["loop"]
     job.feeds.rebatch(resolved.batch_size, resolved.micro_batch_size)
+    if resized and (per_epoch := job.feeds.steps_per_epoch):
+        done = job.progress
+        done.steps_over = done.steps - done.epochs_done * per_epoch - min(done.steps_in_epoch, per_epoch)
     job.start_schedule()
     if account := job.account:
         account.go_on(job.feeds.sampling_rate, training["privacy"])

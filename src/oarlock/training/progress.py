@@ -12,6 +12,8 @@ class Progress:
     """Steps that were not skipped. The schedule follows these."""
     epochs_done: int = 0
     steps_in_epoch: int = 0
+    steps_over: int = 0
+    """Those made beyond what the epochs done would take now, if the data's length has changed."""
     samples: float = 0
     counted: float = 0
     """The sum of the losses' counts, from which the next count is estimated."""

@@ -89,6 +89,19 @@ class Updater:
             raise BadInput(f"the task has its own schedule(); leave out {flag(name)}")
         return scheduler
 
+    def overridden(self, settings: Settings, given: Set[str]) -> list[str]:
+        """The given settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
+        group = self.optimizer.param_groups[0]
+        held = {
+            "lr": (self._first_values[0]["lr"], "initial_lr", "max_lr"),
+            "momentum": (settings.momentum, "base_momentum", "max_momentum"),
+        }
+        return [
+            name
+            for name, (value, *keys) in held.items()
+            if name in given and keys[1] in group and value not in map(group.get, keys)
+        ]
+
     @property
     def lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
