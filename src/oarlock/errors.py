@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 
 class OarlockError(Exception):
+    """The base of Oarlock's errors."""
+
     exit_code = 1
     was_told = False
     """Another process has shown it to the user."""

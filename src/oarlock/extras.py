@@ -4,7 +4,13 @@ from importlib.util import find_spec
 
 from oarlock.errors import BadInput
 
-_MODULES = {"mqtt": ("paho", "boto3"), "mpi": ("mpi4py",), "privacy": ("opacus",), "wandb": ("wandb",)}
+_MODULES = {
+    "keras": ("keras",),
+    "mqtt": ("paho", "boto3"),
+    "mpi": ("mpi4py",),
+    "privacy": ("opacus",),
+    "wandb": ("wandb",),
+}
 
 
 def require(extra: str, user: str) -> None:

@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, Field
 
 from oarlock import settings as definitions
 from oarlock.settings import (
+    BelowOne,
     Count,
     CountOrZero,
+    Delta,
     Noise,
     Positive,
     PositiveOrZero,
@@ -18,7 +20,7 @@ from oarlock.settings import (
     matching,
 )
 
-Share = Annotated[PositiveOrZero, Field(lt=1)]
+INVITE_HOURS = 168.0
 Weighting = Literal["size", "counted", "uniform"]
 
 
@@ -50,9 +52,9 @@ class AlgorithmSettings(Section):
     """fedavg, fedprox, fedavgm, fedadam, fedyogi, scaffold, fednova, diloco, or file.py:Class of an Aggregator."""
     server_lr: Positive | None = None
     """The outer optimizer's rate. Default: 1; 0.01 for fedadam and fedyogi; 0.7 for diloco."""
-    server_momentum: Share | None = None
+    server_momentum: BelowOne | None = None
     """For fedavgm, fedadam, fedyogi and diloco. Default: 0.9."""
-    server_beta2: Share | None = None
+    server_beta2: BelowOne | None = None
     """For fedadam and fedyogi. Default: 0.99."""
     server_epsilon: Positive | None = None
     """For fedadam and fedyogi. Default: 0.001."""
@@ -95,7 +97,7 @@ class FloorSettings(Section):
     """Refuse a coordinator whose --update-noise is lower, or is not added by this silo itself."""
     own_privacy_budget: Positive | None = None
     """Send no more updates once this silo's epsilon would pass this, whatever the coordinator's budget."""
-    own_privacy_delta: Annotated[Positive, Field(lt=1)] = 1e-5
+    own_privacy_delta: Delta = 1e-5
     """The delta of --own-privacy-budget."""
     share_metrics: bool = True
     """Report this silo's loss and metrics, which no noise or mask covers."""
@@ -178,21 +180,22 @@ FOR_SERVE = (
     | definitions.names(ServerSettings)
     | {"device", "wandb", "deepspeed", "cf", "rank", "aggregator"}
 )
+_OF_RANKS = definitions.names(
+    definitions.MachineSettings, definitions.LayoutSettings, definitions.LinkSettings
+)
 FOR_JOIN = (
     _TASK
-    | definitions.names(
-        definitions.HardwareSettings,
-        definitions.MachineSettings,
-        definitions.LayoutSettings,
-        definitions.LinkSettings,
-    )
-    - {"save_in_background"}
+    | _OF_RANKS
+    | definitions.names(definitions.HardwareSettings) - {"save_in_background"}
     | FLOOR
     | {"deepspeed", "cf", "rank", "trainer"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )
 FOR_SIMULATE = (
     FOR_SERVE - {"listen", "own_scores", "rank"}
-    | definitions.names(SimulationSettings)
+    | OF_PARTITIONS
     | {"output_dir", "nproc", "threads", "workers", "compile", "activation_checkpointing", "trainer"}
 )
+OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank"}
+"""A silo is one process there, since the ranks that it forked could not use its MPI."""
+FOR_MPI = FOR_SERVE - {"listen", "rank"} | OF_MPI_SILOS | OF_PARTITIONS

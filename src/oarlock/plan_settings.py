@@ -27,9 +27,9 @@ class QuestionSettings(Section):
     tokens: Large | None = None
     """With --params: the tokens to train on in all."""
     devices: Annotated[Count, Field(le=2**17)] | None = None
-    """Default: this machine's for a task, and otherwise 8."""
+    """On all hosts together. Default: this machine's for a task, and otherwise 8."""
     devices_per_host: Count | None = None
-    """Default: as measured, or 8."""
+    """Those that share a host's fast links. Default: as measured, or 8."""
     device_memory: Annotated[ByteSize, Field(ge=1e6)] | None = None
     """Such as 80GB. Default: as measured, or from the table."""
     gpu: str | None = None

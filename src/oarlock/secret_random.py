@@ -21,10 +21,8 @@ def new_key() -> bytes:
 def stream(key: bytes, place: tuple[int, int], count: int, dtype: torch.dtype) -> Tensor:
     """Uniform integers. Each place, a pair of numbers below 2^48, has a stream of its own."""
     counter = b"".join(number.to_bytes(6) for number in place) + bytes(4)
-    cipher, values = (
-        Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor(),
-        torch.empty(count, dtype=dtype),
-    )
+    cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+    values = torch.empty(count, dtype=dtype)
     target = raw_bytes(values)
     for start in range(0, len(target), len(_ZEROS)):
         cipher.update_into(_ZEROS[: len(target) - start], target[start:])

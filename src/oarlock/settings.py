@@ -43,6 +43,8 @@ CountOrZero = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 PositiveOrZero = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[PositiveOrZero, Field(le=1)]
+BelowOne = Annotated[PositiveOrZero, Field(lt=1)]
+Delta = Annotated[Positive, Field(lt=1)]
 Noise = Annotated[float, Field(ge=0.01, le=1e6), _Number]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
@@ -90,13 +92,9 @@ class HardwareSettings(Section):
 
 def as_text(value: Any) -> Any:
     """A settings file may have a number or a list where a flag has text."""
-    return (
-        str(value)
-        if type(value) is int
-        else ",".join(map(str, value))
-        if isinstance(value, list | tuple)
-        else value
-    )
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if type(value) is int else value
 
 
 Text = Annotated[str, BeforeValidator(as_text)]
@@ -209,12 +207,12 @@ class TrainingSettings(Section):
     """Learning rate; a schedule's peak. Default: 0.01 for SGD, else 0.001."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
     """Multiply the rate by the number of data-parallel ranks, or by its root."""
-    momentum: Annotated[float, Field(ge=0, lt=1), _Number] | None = None
-    """SGD's momentum (default 0), or Adam's first beta (default 0.9)."""
-    beta2: Annotated[float, Field(ge=0, lt=1), _Number] | None = None
+    momentum: BelowOne | None = None
+    """SGD's momentum, or Adam's first beta. Default: 0 for SGD, else 0.9."""
+    beta2: BelowOne | None = None
     """Adam's second beta. Default: 0.999."""
     adam_epsilon: Positive | None = None
-    """Default: 1e-8."""
+    """Added to what Adam divides by. Default: 1e-8."""
     amsgrad: bool = False
     """Adam divides by the highest second moment so far."""
     bias_correction: bool = True
@@ -222,7 +220,7 @@ class TrainingSettings(Section):
     nesterov: bool = False
     """Use Nesterov's momentum in SGD."""
     weight_decay: PositiveOrZero | None = None
-    """Default: 0, or 0.01 for AdamW."""
+    """Of every parameter. Default: 0, or 0.01 for AdamW."""
     clip_norm: PositiveOrZero | None = None
     """Limit on the norm of the whole gradient; 0 for none."""
     schedule: Literal["constant", "linear", "cosine", "step", "one-cycle", "noam"] = "constant"
@@ -264,7 +262,7 @@ class PrivacySettings(Section):
     """DP-SGD's limit on the norm of each sample's gradient."""
     privacy_budget: Positive | None = None
     """Stop before epsilon would pass this."""
-    privacy_delta: Annotated[Positive, Field(lt=1)] = 1e-5
+    privacy_delta: Delta = 1e-5
     """The delta at which epsilon is counted."""
 
 

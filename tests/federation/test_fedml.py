@@ -11,10 +11,15 @@ from oarlock import cli, fed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLES = Path(__file__).parents[3] / "shared" / "formats" / "fedml"
-CLASSES = {
-    "trainer": f"{EXAMPLES}/fedml_classes.py:Trainer",
-    "aggregator": f"{EXAMPLES}/fedml_classes.py:Server",
-}
+MOVING = f"""
+import copy, runpy
+
+class Moving(runpy.run_path("{EXAMPLES}/fedml_classes.py")["Trainer"]):
+    def get_model_params(self):
+        state = copy.deepcopy(super().get_model_params())
+        self.model.float().double()  # to autograd, the same as a trip from a GPU to the CPU and back
+        return state
+"""
 
 
 def config(path="fedml.yaml", **sections):
@@ -129,10 +134,11 @@ def test_fedmls_classes_train_under_ddp_in_a_hierarchical_silo_and_aggregate(fed
         train_args={"batch_size": 12, "epochs": "2", "comm_round": 2, "my_key": 1},
         private_config_paths={"client_silo_config_paths": ["config/silo_1.yaml", "config/silo_2.yaml"]},
     )
+    Path("moving.py").write_text(MOVING)
     real = federation("a,b")
-    real.serve("Classes", cf=path, aggregator=CLASSES["aggregator"])
+    real.serve("Classes", cf=path, aggregator=f"{EXAMPLES}/fedml_classes.py:Server")
     for rank, (silo, samples) in enumerate([("a", 24), ("b", 10)], 1):
-        real.join(silo, "Classes", cf=path, rank=rank, trainer=CLASSES["trainer"], set={"samples": samples})
+        real.join(silo, "Classes", cf=path, rank=rank, trainer="moving.py:Moving", set={"samples": samples})
     torch.manual_seed(0)
     weights = (model := Classes().model()).state_dict()
     for _ in range(2):
@@ -148,6 +154,7 @@ def test_fedmls_classes_train_under_ddp_in_a_hierarchical_silo_and_aggregate(fed
         weights = {name: (trained[0][name] + trained[1][name]) / 2 for name in start}
     assert difference(real.finish(), weights) < 1e-12
     assert "a has joined: 2 ranks" in real.log() and "round 1: " in real.log()
+    assert "loss nan" not in real.log()
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from cyclopts.validators import Number
 from oarlock import plan_settings, settings
 from oarlock.cli import findings, plans, verdicts
 from oarlock.cli.fed_commands import fed
-from oarlock.cli.flags import given, with_settings
+from oarlock.cli.flags import Json, given, with_settings
 from oarlock.errors import TrainingFailed
 from oarlock.training.reports import json_line
 from oarlock.version import __version__
@@ -27,7 +27,6 @@ app = App(
     result_action="return_none",
 )
 app.command(fed)
-Json = Annotated[bool, Parameter(name="--json", negative=())]
 
 
 @app.command(sort_key=1)

@@ -11,10 +11,10 @@ from cyclopts import App, Parameter
 
 from oarlock import federation_settings as own
 from oarlock import settings
-from oarlock.cli.flags import SECTIONS, Command, given, with_settings
-from oarlock.federation.mpi.flags import FOR_MPI
+from oarlock.cli.flags import SECTIONS, Command, Json, given, with_settings
 
 fed = App(name="fed", help="Train one model across silos that cannot share data.", sort_key=5)
+InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts.")]
 
 
 def _with(allowed: Set[str]) -> Callable[[Command], Command]:
@@ -30,7 +30,7 @@ def init(
     silos: str,
     host: str | None = None,
     port: int | None = None,
-    invite_hours: float = 168,
+    invite_hours: InviteHours = own.INVITE_HOURS,
     broker: str | None = None,
     bucket: str | None = None,
     region: str | None = None,
@@ -49,8 +49,6 @@ def init(
         Default: localhost.
     port
         The port that the silos dial. Default: 8443.
-    invite_hours
-        How long an unused invite lasts.
     broker
         Where nobody can open a port: mqtts://HOST:PORT of an MQTT broker that all parties dial, in place of --host.
     bucket
@@ -134,7 +132,7 @@ def simulate(task: str | None = None, /, **flags: Any) -> None:
 
 
 @fed.command(sort_key=5)
-@_with(FOR_MPI)
+@_with(own.FOR_MPI)
 def mpi(task: str | None = None, /, **flags: Any) -> None:
     """Run a federation under mpirun: rank 0 coordinates, and each other rank is a silo.
 
@@ -153,13 +151,7 @@ def mpi(task: str | None = None, /, **flags: Any) -> None:
 
 
 @fed.command(sort_key=6)
-def status(
-    folder: Path,
-    /,
-    *,
-    page: str | None = None,
-    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
-) -> None:
+def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -> None:
     """Show where a federation or a simulation stands.
 
     Parameters
@@ -186,7 +178,7 @@ def status(
 
 
 @fed.command(sort_key=7)
-def invite(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
+def invite(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_HOURS) -> None:
     """Invite one more silo, at any time. It takes part from the round after it joins."""
     from oarlock.federation import membership
 
@@ -194,7 +186,7 @@ def invite(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
 
 
 @fed.command(sort_key=8)
-def renew(folder: Path, silo: str, /, *, invite_hours: float = 168) -> None:
+def renew(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_HOURS) -> None:
     """Write a new invite for a silo whose invite or certificate has expired, whose key is lost, or that was revoked."""
     from oarlock.federation import membership
 

@@ -12,7 +12,8 @@ def as_text(found: dict[str, Any]) -> str:
         else ""
     )
     lines = [found["state"].capitalize() + progress]
-    lines += [found["hindrance"].capitalize()[0] + found["hindrance"][1:]] if found["hindrance"] else []
+    if hindrance := found["hindrance"]:
+        lines.append(hindrance[0].upper() + hindrance[1:])
     rows = [("silo", "state", "last counted", "CPU", "memory", "GPU", "layout", "system")]
     rows += [_row(name, silo) for name, silo in found["silos"].items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

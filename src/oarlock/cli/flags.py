@@ -13,6 +13,7 @@ from oarlock import federation_settings, plan_settings, settings
 from oarlock.errors import BadInput
 
 Command = Callable[..., None]
+Json = Annotated[bool, Parameter(name="--json", negative=())]
 SECTIONS: dict[type[BaseModel], str] = {
     settings.TaskSettings: "The task",
     settings.FileSettings: "DeepSpeed's files",
@@ -34,8 +35,8 @@ SECTIONS: dict[type[BaseModel], str] = {
     settings.HardwareSettings: "Hardware and speed",
     settings.MachineSettings: "Several machines, and restarts",
 }
-_TITLES: dict[type[BaseModel], str] = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
-_GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(_TITLES.items())}
+TITLES: dict[type[BaseModel], str] = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
+_GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(TITLES.items())}
 
 
 def with_settings(
@@ -75,7 +76,7 @@ def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bo
         return Annotated[
             list[str] | None, Parameter(help=description, negative=(), metavar="KEY=VALUE", **options)
         ]
-    if choices := _choices(field.annotation):
+    if choices := choices_of(field.annotation):
         description += f" One of {', '.join(choices)}."
     if field.default not in (None, False, "") or (field.default == 0 and field.default is not False):
         description += f" Default: {field.default}."
@@ -83,10 +84,10 @@ def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bo
     return Annotated[str | None, Parameter(help=description, metavar=metavar, **options)]
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices_of(annotation: Any) -> list[str]:
     if typing.get_origin(annotation) is Literal:
         return list(typing.get_args(annotation))
-    return [choice for inner in typing.get_args(annotation) for choice in _choices(inner)]
+    return [choice for inner in typing.get_args(annotation) for choice in choices_of(inner)]
 
 
 def prepared(arguments: Sequence[str]) -> list[str]:

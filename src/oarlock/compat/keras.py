@@ -4,13 +4,15 @@ On the torch backend a Keras model is an `nn.Module` already, but not one to tra
 `train()`, its moving statistics and seeds count as parameters, and its names change with each model built.
 """
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from oarlock import extras
 from oarlock.errors import BadInput
+
+__all__ = ["KerasModule"]
 
 
 class KerasModule(nn.Module):
@@ -115,10 +117,7 @@ def _check_precision(weights: list[tuple[Any, Tensor]]) -> None:
 
 
 def _check_model(model: Any) -> None:
-    if find_spec("keras") is None:
-        raise BadInput(
-            "KerasModule needs keras, which is not installed; run pip install '.[keras]' in Oarlock's folder"
-        )
+    extras.require("keras", "KerasModule")
     import keras
 
     if (backend := keras.config.backend()) != "torch":

@@ -75,12 +75,16 @@ def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
     return hashlib.sha256(der).hexdigest()
 
 
+def name_in(certificate: x509.Certificate) -> str:
+    return str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
+
+
 def holder_of(der: bytes) -> tuple[str, ec.EllipticCurvePublicKey]:
     """The name and key in a certificate that has been verified."""
     certificate = x509.load_der_x509_certificate(der)
     key = certificate.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
-    return str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value), key
+    return name_in(certificate), key
 
 
 def as_der(certificate: str) -> bytes:

@@ -88,8 +88,6 @@ class LocalRound:
                 change = torch.where(
                     moved == 0, 0, moved / self.distances[place] - self._corrections[name] - own
                 )
-            variates[name], changes[CONTROL + name] = (
-                replace(part, tensor=own + change),
-                replace(part, tensor=change),
-            )
+            variates[name] = replace(part, tensor=own + change)
+            changes[CONTROL + name] = replace(part, tensor=change)
         return variates, changes

@@ -10,9 +10,21 @@ from pathlib import Path
 from oarlock.errors import BadInput, suggest
 from oarlock.federation import certificates, endpoints, stored
 from oarlock.federation.audit import Audit
-from oarlock.federation.roster import HOST, NAME, ROSTER, Federation, Invite, Member, Roster, StrPath, hash_of
+from oarlock.federation.roster import (
+    AUTHORITY_KEY,
+    HOST,
+    NAME,
+    ROSTER,
+    Federation,
+    Invite,
+    Member,
+    Roster,
+    StrPath,
+    hash_of,
+)
+from oarlock.federation_settings import INVITE_HOURS
 
-PORT, INVITE_HOURS = 8443, 168.0
+PORT = 8443
 
 
 def _words(given: str | Sequence[str]) -> list[str]:
@@ -102,7 +114,7 @@ def init(
     if hosts[0] in ("localhost", "127.0.0.1"):
         hosts = list(dict.fromkeys([*hosts, "localhost", "127.0.0.1"]))
     identifier = secrets.token_hex(4)
-    authority = certificates.Authority(certificates.new_key(path / "authority.key"), identifier)
+    authority = certificates.Authority(certificates.new_key(path / AUTHORITY_KEY), identifier)
     federation = Federation(
         id=identifier,
         hosts=hosts,

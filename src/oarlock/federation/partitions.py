@@ -15,11 +15,6 @@ Indices = NDArray[np.int64]
 _TRIES, _FEWEST = 1000, 10
 
 
-def names_of(parts: int) -> list[str]:
-    """A silo's name seeds its samples, and decides the rounds that it is in."""
-    return [f"silo-{number:0{len(str(parts))}}" for number in range(1, parts + 1)]
-
-
 def labels_of(dataset: Any, rule: str, seed: int) -> Indices:
     if isinstance(dataset, IterableDataset):
         raise BadInput(
@@ -54,10 +49,8 @@ def _labels(dataset: Any) -> Any:
 def shares_of(labels: Indices, rule: str, parts: int, seed: int) -> dict[int, NDArray[np.float64]]:
     """For each class, the share of it that each part gets."""
     classes, sizes = np.unique(labels, return_counts=True)
-    random, (kind, _, number) = (
-        np.random.RandomState(seeds.derive(seed, "partition") % 2**32),
-        rule.partition(":"),
-    )
+    random = np.random.RandomState(seeds.derive(seed, "partition") % 2**32)
+    kind, _, number = rule.partition(":")
     if kind == "iid":
         shares = np.full((len(classes), parts), 1 / parts)
     elif kind == "classes":
@@ -108,10 +101,8 @@ def divide(
     labels: Indices, shares: Mapping[int, NDArray[np.float64]], parts: int, seed: int
 ) -> list[Indices]:
     """Each sample goes to one part. Those of a class without shares are spread evenly."""
-    random, owners = (
-        np.random.RandomState(seeds.derive(seed, "divide") % 2**32),
-        np.empty(len(labels), np.int64),
-    )
+    random = np.random.RandomState(seeds.derive(seed, "divide") % 2**32)
+    owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels).tolist():
         members = random.permutation(np.flatnonzero(labels == label))
         owners[members] = np.repeat(

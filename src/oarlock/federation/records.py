@@ -50,10 +50,12 @@ def pooled(of_silos: Mapping[str, Figures]) -> Line:
 
 
 def spelled(line: Mapping[str, Any]) -> str:
+    # A loss that no silo has reported is stored as null, and would read as if they had diverged.
+    is_unreported = "silos" in line and not any("loss" in each for each in line["silos"].values())
     return "  ".join(
         f"{name} {math.nan if value is None else value:.4g}"
         for name, value in line.items()
-        if name not in NOT_FIGURES
+        if name not in NOT_FIGURES and not (name == "loss" and is_unreported)
     )
 
 
@@ -101,7 +103,8 @@ class Records:
             self._audited.add(key)
             self.audit.write("round", **entry)
         absent = f"  without {', '.join(line['absent'])}" if line["absent"] else ""
-        self._write(line, f"{len(line['silos'])} silos  {spelled(line)}  {line['seconds']:.1f} s{absent}")
+        shown = (f"{len(line['silos'])} silos", spelled(line), f"{line['seconds']:.1f} s{absent}")
+        self._write(line, "  ".join(filter(None, shown)))
 
     def scored(self, number: int, on: str, scores: Mapping[str, Figures]) -> None:
         line = {"split": "val", "on": on, "round": number, "step": number, **pooled(scores)}

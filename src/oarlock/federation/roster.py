@@ -21,7 +21,7 @@ from oarlock.federation.endpoints import Endpoints
 from oarlock.federation.messages import Refused
 from oarlock.federation.signatures import Credentials
 
-ROSTER = "federation.json"
+ROSTER, AUTHORITY_KEY = "federation.json", "authority.key"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 HOST = r"[A-Za-z0-9_:][A-Za-z0-9_.:-]{0,252}"
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -67,6 +67,11 @@ class Federation(_OnAWire):
     silos: dict[Name, Member]
 
 
+def numbered_silos(count: int) -> list[str]:
+    """The same in a simulation and under MPI, since a silo's name seeds its samples and decides its rounds."""
+    return [f"silo-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+
+
 def hash_of(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
@@ -106,7 +111,7 @@ class Roster:
                 federation.silos[silo].expected = True
 
     def _authority(self) -> certificates.Authority:
-        return certificates.Authority(certificates.read_key(self.folder / "authority.key"), self.current().id)
+        return certificates.Authority(certificates.read_key(self.folder / AUTHORITY_KEY), self.current().id)
 
     def coordinator_credentials(self) -> Credentials:
         """New at each start, for the hosts that the roster names now."""

@@ -153,10 +153,8 @@ class Running:
         )
 
     def introduction(self) -> str:
-        settings, travelling = (
-            self._choice.settings,
-            self._outline.travelling(self._choice.algorithm.local_rule),
-        )
+        settings = self._choice.settings
+        travelling = self._outline.travelling(self._choice.algorithm.local_rule)
         local = (
             f"{settings.local_steps} local step"
             if settings.local_steps
@@ -180,11 +178,9 @@ class Running:
         self.coordinator.stop_wanted = lambda: bool(request.received)
         with interruption.handled(request):
             self.coordinator.run(self._score if self._scores else None, self._publish)
-        rounds_done, line, ending = (
-            self.coordinator.desk.last_round,
-            self.records.last_validation,
-            self.coordinator.ending,
-        )
+        rounds_done = self.coordinator.desk.last_round
+        line = self.records.last_validation
+        ending = self.coordinator.ending
         lines = [
             f"Finished after {rounds_done} rounds{f': {ending}' if ending else ''}.",
             *([f"Validation: {spelled(line)}"] if line else []),

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from oarlock.federation import certificates
 
@@ -22,7 +22,7 @@ class Credentials:
 
     @property
     def name(self) -> str:
-        return _name_in(x509.load_pem_x509_certificate(self.certificate.encode()))
+        return certificates.name_in(x509.load_pem_x509_certificate(self.certificate.encode()))
 
     def sign(self, purpose: str, content: bytes) -> bytes:
         """The purpose keeps a signature of one kind from passing for another."""
@@ -38,10 +38,6 @@ class Signer:
 
 def _statement(purpose: str, content: bytes) -> bytes:
     return f"oarlock {purpose}\0".encode() + content
-
-
-def _name_in(certificate: x509.Certificate) -> str:
-    return str(certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
 
 
 def signer_of(
@@ -67,4 +63,6 @@ def signer_of(
         return None
     if not found.not_valid_before_utc <= datetime.now(UTC) <= found.not_valid_after_utc:
         return None
-    return Signer(_name_in(found), ExtendedKeyUsageOID.SERVER_AUTH in uses, certificates.fingerprint(key))
+    return Signer(
+        certificates.name_in(found), ExtendedKeyUsageOID.SERVER_AUTH in uses, certificates.fingerprint(key)
+    )

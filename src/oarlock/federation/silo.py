@@ -57,13 +57,11 @@ class Silo:
     ) -> None:
         """It gives up after `patience` seconds without the coordinator, or once `ended` is set."""
         self._ended, self._floor = ended, floor
-        self._link, self._learner, self._home, self._patience, self._say = (
-            link,
-            learner,
-            folder,
-            patience,
-            say,
-        )
+        self._link = link
+        self._learner = learner
+        self._home = folder
+        self._patience = patience
+        self._say = say
         self._prepared: tuple[str, dict[str, Any]] | None = None
         self._held: dict[Path, Parcel] = {}
         self._offered: tuple[Path, Parcel | None, Offer] | None = None

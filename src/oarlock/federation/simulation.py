@@ -21,7 +21,8 @@ from oarlock.federation import certificates, naming, page, parcels, run_settings
 from oarlock.federation.desk import Desk
 from oarlock.federation.fedml.learners import learner_for
 from oarlock.federation.messages import Parcel, Refused
-from oarlock.federation.partitions import Partition, names_of
+from oarlock.federation.partitions import Partition
+from oarlock.federation.roster import AUTHORITY_KEY, ROSTER, numbered_silos
 from oarlock.federation.signatures import Credentials
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
@@ -84,10 +85,8 @@ class _Impersonator:
         self._partition = partition
         extra = definitions.only(given, federation_settings.OF_FEDML)
         given = definitions.only(given, definitions.names(definitions.Settings))
-        world, own = (
-            job.join(given, remark_on_device=False),
-            definitions.only(given, federation_settings.FOR_JOIN),
-        )
+        world = job.join(given, remark_on_device=False)
+        own = definitions.only(given, federation_settings.FOR_JOIN)
         self._learner = learner_for(source.make(given), own, extra, world)
 
     def act(self, silo: str, place: int, call: str, arguments: dict[str, Any]) -> Any:
@@ -109,7 +108,7 @@ def _hardware(values: Values, silos: int) -> list[Values]:
 
 def _credentials(folder: Path, names: list[str]) -> list[Credentials]:
     """The authority lasts, since a secure round that goes on has signatures from before."""
-    path = folder / "authority.key"
+    path = folder / AUTHORITY_KEY
     authority = certificates.Authority(
         certificates.read_key(path) if path.exists() else certificates.new_key(path), "simulated"
     )
@@ -123,9 +122,7 @@ def _credentials(folder: Path, names: list[str]) -> list[Credentials]:
 def _folder(source: TaskSource, given: Values) -> Path:
     folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
     ours = (folder / RUN).exists() or (folder / "rounds").is_dir()
-    if (folder / "federation.json").exists() or (
-        not ours and any(each.name != ".lock" for each in folder.glob("*"))
-    ):
+    if (folder / ROSTER).exists() or (not ours and any(each.name != ".lock" for each in folder.glob("*"))):
         raise BadInput(f"{folder} holds other files than a simulation's; choose another --output-dir")
     return folder
 
@@ -145,11 +142,9 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
         )
     sampled = {"silos_per_round": chosen.silos_per_round or chosen.silos}
     choice = replace(choice, settings=chosen.model_copy(update=sampled))
-    names = names_of(parts)
-    partition, local = (
-        Partition(chosen.partition, parts, chosen.seed),
-        definitions.only(choice.values, federation_settings.FOR_JOIN | {"seed"}),
-    )
+    names = numbered_silos(parts)
+    partition = Partition(chosen.partition, parts, chosen.seed)
+    local = definitions.only(choice.values, federation_settings.FOR_JOIN | {"seed"})
     with ExitStack() as cleanup:
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for hardware in (workers := _hardware(choice.values, chosen.silos)):

@@ -131,8 +131,7 @@ class TaskLearner:
         introduction = Introduction(
             outline=self._outline, system=machine.description(job.world.device), layout=ranks
         )
-        steps = self._plan.local_steps or (job.feeds.steps_per_epoch or 0) * (self._plan.local_epochs or 1)
-        sampling = (job.feeds.sampling_rate, steps) if job.account else None
+        sampling = (job.feeds.sampling_rate, self._steps_in_a_round) if job.account else None
         return introduction.model_dump() | {"scores": job.feeds.of("val") is not None, "sampling": sampling}
 
     def _set_up(self, plan: Plan) -> None:
@@ -177,6 +176,12 @@ class TaskLearner:
         assert self._job
         return self._job
 
+    @property
+    def _steps_in_a_round(self) -> int:
+        """0 for epochs of a stream without a length."""
+        plan = self._plan
+        return plan.local_steps or (self._prepared.feeds.steps_per_epoch or 0) * (plan.local_epochs or 1)
+
     def _load(self, files: Files) -> TensorFiles:
         if not self._frozen_is_loaded:
             load_tensors(self._prepared, files["frozen"])
@@ -216,7 +221,6 @@ class TaskLearner:
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
         """Each round starts from the state on disk, so that a restart changes nothing."""
         job, plan = self._prepared, self._plan
-
         earlier = persistence.agreed(job.world, lambda: _whole(Path(before, "state")) if before else None)
         if before and not earlier:
             job.world.say(
@@ -234,7 +238,7 @@ class TaskLearner:
             else Progress(loss_scale=job.settings.loss_scale)
         )
         # The schedule follows the rounds, also for a silo that has missed some.
-        if steps := plan.local_steps or (job.feeds.steps_per_epoch or 0) * (plan.local_epochs or 1):
+        if steps := self._steps_in_a_round:
             job.progress.updates = (number - 1) * steps
         job.start_schedule()
         job.updater.forget()

@@ -87,10 +87,8 @@ def _optimizer(keys: Keys) -> Values:
     decay = keys.take(_OPTIMIZER + "weight_decay", float)
     if kind.lower() == "sgd":
         keys.only_if(_OPTIMIZER + "dampening", 0, "and Oarlock's SGD has none")
-        momentum, nesterov = (
-            keys.take(_OPTIMIZER + "momentum", float),
-            keys.take(_OPTIMIZER + "nesterov", bool),
-        )
+        momentum = keys.take(_OPTIMIZER + "momentum", float)
+        nesterov = keys.take(_OPTIMIZER + "nesterov", bool)
         return values | {
             "optimizer": "sgd",
             "weight_decay": decay or 0,

@@ -28,7 +28,7 @@ _DATA_SETS = {
     "fashion_mnist": "fashion-mnist",
     "fashionmnist": "fashion-mnist",
 }
-_ALGORITHMS = {"fedavg": "fedavg", "fedprox": "fedprox", "scaffold": "scaffold", "fednova": "fednova"}
+_ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
 _BACKENDS = {
     "GRPC": "becomes HTTPS",
     "TRPC": "becomes HTTPS",
@@ -138,10 +138,9 @@ def _task(keys: Keys) -> tuple[str | None, Values]:
 
 def _silos(keys: Keys) -> Values:
     silos, parts = keys.take("client_num_per_round", int), keys.take("client_num_in_total", int)
-    for key in (
-        key for key, count in [("client_num_per_round", silos), ("client_num_in_total", parts)] if count == 0
-    ):
-        keys.refuse(key, "is 0, and should be 1 or more")
+    for key, count in [("client_num_per_round", silos), ("client_num_in_total", parts)]:
+        if count == 0:
+            keys.refuse(key, "is 0, and should be 1 or more")
     silos = silos or parts or 1
     keys.only_if(
         "worker_num", silos, f"and a round has one silo for each of the {silos} of client_num_per_round"
@@ -170,7 +169,7 @@ def _training(keys: Keys, own_trainer: bool) -> Values:
         "schedule": "constant",
         "clip_norm": 0,
     }
-    if (values["batch_size"] or 1) < 1 or values["batch_size"] == 0:
+    if values["batch_size"] is not None and values["batch_size"] < 1:
         keys.refuse(
             "batch_size", "asks for a silo's whole data as one batch; give a size at least that large"
         )
@@ -223,7 +222,6 @@ def _algorithm(keys: Keys, silos: int) -> Values:
         keys.remarks.append(
             "secure aggregation is Oarlock's, whose finer fixed point replaces prime_number and its bits"
         )
-        keys.no_effect("prime_number", "precision_parameter")
         values = {"secure_aggregation": True}
     elif name == "fedopt":
         is_sgd = (keys.take("server_optimizer", str) or "sgd").lower() == "sgd"

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock import seeds
@@ -15,8 +14,10 @@ from oarlock.comm.world import World
 from oarlock.errors import BadInput
 from oarlock.federation import rounds
 from oarlock.federation.fedml import classes
+from oarlock.federation.fedml.movable import MovableDDP
 from oarlock.federation.messages import Figures, Work
-from oarlock.federation.partitions import Partition, names_of
+from oarlock.federation.partitions import Partition
+from oarlock.federation.roster import numbered_silos
 from oarlock.federation.silo import UPDATE
 from oarlock.federation.task_learner import Files, TaskLearner
 from oarlock.federation_settings import SimulationSettings
@@ -54,7 +55,7 @@ class _Rotating(TaskLearner):
     def _rotate(self, number: int) -> None:
         """To the part that a simulation's silo of this place would have."""
         job, parts = self._prepared, self._parts
-        names = names_of(parts.partitions or parts.silos)
+        names = numbered_silos(parts.partitions or parts.silos)
         self._partition = self._partition or Partition(parts.partition, len(names), job.settings.seed)
         chosen = rounds.select(names, parts.silos, job.settings.seed, number)[self._extra["rank"] - 1]
         part = partial(self._partition.part, names.index(chosen))
@@ -102,7 +103,7 @@ class _TrainerLearner(_Rotating):
         model = classes.plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
         # DDP crashes on the default group, which is wrapped in checks.
         group = job.world.plain_group("trainer", [range(job.world.size)]).process_group
-        self._model = nn.parallel.DistributedDataParallel(model, process_group=group) if group else model
+        self._model = MovableDDP(model, group) if group else model
         self._trainers: dict[str, tuple[Any, SimpleNamespace]] = {}
         return introduction
 
@@ -135,11 +136,9 @@ class _TrainerLearner(_Rotating):
     def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
         job, (trainer, args), outline = self._prepared, self._trainer(), self._plan.outline
         device, prefix = job.world.device, "module." * (job.world.size > 1)
-        data, test_data, size = (
-            self._loader("train", number),
-            self._loader("val", number),
-            job.feeds.train_samples or 0,
-        )
+        data = self._loader("train", number)
+        test_data = self._loader("val", number)
+        size = job.feeds.train_samples or 0
         args.round_idx, tests = number - 1, str(getattr(args, "test_on_clients", "no"))
         with seeds.seeded(
             seeds.derive(job.settings.seed, "silo", self._silo, number, job.world.rank), device

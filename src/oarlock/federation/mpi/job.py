@@ -15,14 +15,13 @@ from oarlock.errors import BadInput, listing
 from oarlock.federation import joining, membership, naming, page, run_settings, run_setup
 from oarlock.federation.algorithms import Aggregator
 from oarlock.federation.array_silo import ArraySilo
-from oarlock.federation.mpi.flags import FOR_MPI, OF_RANK_0, OF_SILOS
 from oarlock.federation.mpi.link import BRIEFING, Line, MpiLink
 from oarlock.federation.mpi.ranks import Ranks
 from oarlock.federation.mpi.server import MpiServer
 from oarlock.federation.partitions import Partition
 from oarlock.federation.reception import Reception
 from oarlock.federation.store import Store
-from oarlock.federation_settings import FederationSettings
+from oarlock.federation_settings import FOR_MPI, OF_MPI_SILOS, FederationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.settings import Values
@@ -127,11 +126,11 @@ def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
 
     with Line(ranks) as line:
         briefing = line.ask(BRIEFING)
-        for name, value in _as_json(definitions.only(given, OF_RANK_0)).items():
+        for name, value in _as_json(definitions.only(given, FOR_MPI - OF_MPI_SILOS)).items():
             if briefing["given"].get(name) != value:
                 raise BadInput(f"the coordinator decides {definitions.flag(name)}; give it to rank 0")
         theirs = definitions.checked(briefing["given"], "rank 0", FederationSettings)
-        own = definitions.only(_filled(theirs | given, ranks), OF_SILOS)
+        own = definitions.only(_filled(theirs | given, ranks), OF_MPI_SILOS)
         own["output_dir"] = folder = Path(given.get("output_dir", briefing["folder"]), "silos", ranks.name)
         if issubclass(source.task_class(), ArraySilo):
             # These are the coordinator's too, whose task may well be a Task.

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from oarlock import extras
 from oarlock.errors import BadInput, Interrupted
+from oarlock.federation.roster import numbered_silos
 
 
 class Ranks:
@@ -32,9 +33,7 @@ class Ranks:
         self.rank, self.size = self.all.Get_rank(), self.all.Get_size()
         near = self.all.Split_type(MPI.COMM_TYPE_SHARED if self.rank else MPI.UNDEFINED)
         self.place_on_host, self.silos_on_host = (near.Get_rank(), near.Get_size()) if self.rank else (0, 0)
-        # As in a simulation, since a silo's name seeds its samples.
-        width = len(str(self.size - 1))
-        self.names = ["coordinator", *(f"silo-{rank:0{width}}" for rank in range(1, self.size))]
+        self.names = ["coordinator", *numbered_silos(self.size - 1)]
         self.name = self.names[self.rank]
 
     @contextmanager

@@ -72,10 +72,8 @@ class MqttLink(FramedLink):
             del self._inboxes[name]
 
     def _first_genuine(self, inbox: Inbox, patience: float, opened: Callable[[bytes], Opened]) -> Opened:
-        deadline, why = (
-            time.monotonic() + patience,
-            "it is not at the broker, or the broker drops the messages",
-        )
+        deadline = time.monotonic() + patience
+        why = "it is not at the broker, or the broker drops the messages"
         with contextlib.suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0:
                 if isinstance(item := inbox.get(timeout=left), Unreachable):

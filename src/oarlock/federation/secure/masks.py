@@ -105,10 +105,8 @@ class FixedPoint:
         """`claims` are this silo's, and the cohort's."""
         masked = FlatFile.create(path, self.forms)
         for name, form in self._plain.items():
-            scale, dtype = (
-                self.share(name, claims[:1], claims[1]) / self.unit(name),
-                DTYPES[self.forms[name].dtype],
-            )
+            scale = self.share(name, claims[:1], claims[1]) / self.unit(name)
+            dtype = DTYPES[self.forms[name].dtype]
             for block in flat_files.blocks(form):
                 words = self._change(update, model, name, block).mul_(scale).round_().to(dtype)
                 masked.write(name, self.words(name, block), self.add_masks(words, name, block, masks))
