@@ -1,6 +1,7 @@
 """Classes in FedML's style. Only the import line is Oarlock's.
 
-oarlock fed simulate digits --trainer examples/fedml_classes.py:Trainer --aggregator examples/fedml_classes.py:Server
+oarlock fed simulate digits --lr 0.3 \
+    --trainer examples/fedml_classes.py:Trainer --aggregator examples/fedml_classes.py:Server
 """
 
 import torch

@@ -1,4 +1,4 @@
-# oarlock fed simulate examples/fedml_config.yaml            downloads MNIST
+# oarlock fed simulate examples/fedml_config.yaml               # downloads MNIST
 # oarlock fed simulate digits --cf examples/fedml_config.yaml
 common_args:
   training_type: cross_silo
