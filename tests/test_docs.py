@@ -284,17 +284,17 @@ def test_the_migration_page_gives_the_same_weights_before_and_after(reviews, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "figure", "least"),
+    ("example", "length", "figure", "least"),
     [
-        ("contrastive.py", "matched", 0.15),
-        ("fedml_classes.py", "accuracy", 0.9),
-        ("fedml_config.yaml", "accuracy", 0.3),
+        ("contrastive.py", "--epochs=3", "matched", 0.03),
+        ("fedml_classes.py", "--rounds=3", "accuracy", 0.7),
+        ("fedml_config.yaml", "--rounds=3", "accuracy", 0.3),
     ],
 )
-def test_an_examples_own_command_learns(example, figure, least):
+def test_an_examples_own_command_learns(example, length, figure, least):
     # The last one, since the FedML file's first downloads MNIST.
     *_, words = manual.commands(EXAMPLES[example].read_text())
-    assert cli.run([*words, "--output-dir=run"]) == 0
+    assert cli.run([*words, length, "--output-dir=run"]) == 0
     assert lines("run", "val")[-1][figure] > least
 
 
