@@ -8,6 +8,8 @@ from pathlib import Path
 
 
 class OarlockError(Exception):
+    """The base of Oarlock's errors."""
+
     exit_code = 1
     was_told = False
     """Another process has shown it to the user."""
