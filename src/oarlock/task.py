@@ -134,6 +134,24 @@ def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
     return True
 
 
+_NEAR_MISSES = {
+    "scheduler": "schedule",
+    "lr_scheduler": "schedule",
+    "configure_optimizers": "optimizer",
+    "metric": "metrics",
+    "collate_fn": "collate",
+}
+
+
+def near_misses(kind: type[Task]) -> dict[str, str]:
+    """Methods that seem meant as one of a task's, each with that one's name."""
+    return {
+        near: meant
+        for near, meant in _NEAR_MISSES.items()
+        if callable(getattr(kind, near, None)) and getattr(kind, meant) is getattr(Task, meant)
+    }
+
+
 def own_parts(kind: type[Any]) -> tuple[bool, bool]:
     """Whether a task has an optimizer of its own, and a schedule."""
     optimizer, schedule = (

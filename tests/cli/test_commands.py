@@ -32,6 +32,26 @@ class Mine(oarlock.Task):
         if self.fault == "raise" and oarlock.comm.rank() == 1:
             raise KeyError("my own mistake")
         return {"shape": output, "detached": output.mean().item()}.get(self.fault, output.mean())
+
+class Named(Mine):
+    def dataset(self, split):
+        return [{"input": torch.ones(WIDTH), "label": 1}] * 4
+
+class Hiding(Mine):
+    def __init__(self):
+        self.model = torch.nn.Linear(WIDTH, 1)
+
+class Columns(Mine):
+    def dataset(self, split):
+        return torch.ones(8, WIDTH), torch.ones(8)
+
+class Cycling(Mine):
+    def schedule(self, optimizer, total_steps):
+        rate = optimizer.param_groups[0]["lr"] if self.fault == "reads" else 0.01
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps)
+
+    def metric(self, output, batch):
+        return {}
 """
 
 
@@ -118,6 +138,16 @@ MINE = "train 'my code/mine.py:Mine' --nproc 2"
         ("train broken.py:Task --nproc 2", "line 2: ModuleNotFoundError: No module named 'absent_module'"),
         ("train absent.py:Task", "does not exist"),
         ("train 'my code/mine.py:Mien'", "did you mean Mine?"),
+        ("train 'my code/mine.py'", "has the tasks Mine, Named, Hiding, Columns, Cycling; name one"),
+        ("train 'my code/helper.py'", "has no subclass of oarlock.Task"),
+        (
+            "train 'my code/mine.py:Named'",
+            "the batch's input, label by name; choose its arguments in the task's inputs",
+        ),
+        ("train 'my code/mine.py:Hiding'", "sets self.model, which hides its model()"),
+        ("train 'my code/mine.py:Columns'", "return a torch.utils.data.TensorDataset"),
+        ("train digits --layout zero3", "as zero=3"),
+        ("train digits --learning-rate 1", "--lr"),
         ("train json:loads", "not a task"),
         (f"{MINE} --set sise=3", "did you mean size?"),
         (f"{MINE} --set lr=3", "did you mean --lr?"),
@@ -144,6 +174,24 @@ def test_an_error_in_the_users_code_shows_that_ranks_traceback_and_exits_1(capfd
     printed = capfd.readouterr().err
     assert printed.startswith("oarlock: error: rank 1 failed:\nTraceback")
     assert printed.count("KeyError: 'my own mistake'") == 1
+    assert printed.count('File "') == 1 and "mine.py" in printed
+
+
+@pytest.mark.parametrize("fault", ["reads", "fixed"])
+def test_what_a_task_leaves_without_effect_is_remarked_on(fault, capfd):
+    assert run(f"train 'my code/mine.py:Cycling' --batch-size 2 --lr 0.5 --set fault={fault}") == 0
+    printed = capfd.readouterr().err
+    assert ("sets its own lr" in printed) == (fault == "fixed")
+    assert "does not call the task's metric(); did you mean metrics()?" in printed
+
+
+@pytest.mark.parametrize("size", [4, 24])
+def test_a_schedule_ends_with_a_run_that_was_resumed_on_other_data(size):
+    line = "train 'my code/mine.py:Cycling' --batch-size 2 --output-dir run --print-freq 1"
+    assert run(f"{line} --epochs 2 --set size=12") == 0
+    assert run(f"{line} --epochs 4 --set size={size} --resume") == 0
+    assert lines("run", "train")[-1]["step"] == 12 + size
+    assert lines("run", "train")[-1]["lr"] == pytest.approx(0.01 / 25 / 1e4)
 
 
 def test_eval_never_imports_a_task_that_only_the_checkpoint_names(capfd):

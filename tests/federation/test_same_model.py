@@ -199,12 +199,19 @@ def test_a_lora_round_is_small_and_the_result_loads_in_peft(federation, monkeypa
     import peft
 
     class Adapted(Language):
-        def __init__(self):
+        def __init__(self, alpha: int = 8):
             super().__init__("gpt2", lora=True, samples=6, hidden_size=128)
+            self.alpha = alpha
+
+        def model(self):
+            (model := super().model()).peft_config["default"].lora_alpha = self.alpha
+            return model
 
     monkeypatch.setattr(federations, "Adapted", Adapted, raising=False)
     made = federation("a,b")
     made.serve("Adapted", rounds=2, lr=0.1)
+    assert made.exit_code(made.join("a", "Adapted", set={"alpha": 64})) == 2
+    assert "its lora_alpha is 64 where 8 is due" in made.log("a")
     made.join("a", "Adapted", layout="pp=2")
     made.join("b", "Adapted")
     weights, (first, second) = made.finish(), made.rounds()

@@ -24,6 +24,12 @@ class Assets:
     keys: dict[str, str] | None
     """For an adapter: the keys of its file, each with the model's key. None for all of the model, as it is."""
 
+    @property
+    def lora_alpha(self) -> float | None:
+        """It scales the adapters, and no tensor shows it."""
+        alpha: float | None = json.loads(self.files.get(CONFIGS[1], "{}")).get("lora_alpha")
+        return alpha
+
 
 def assets_of(model: nn.Module, save_more: Callable[[Path], None]) -> Assets | None:
     """None for any other kind of model. Call it before a layout changes the model."""

@@ -76,6 +76,7 @@ class Desk:
         started = time.monotonic()
         self.silos: dict[str, Presence] = defaultdict(lambda: Presence(started))
         self._offering: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.lora_alpha: float | None = None
         self.on_join: Callable[[str], None] = lambda silo: None
         self.key_of: Callable[[str], str | None] = lambda silo: None
         self.authority = ""
@@ -161,7 +162,12 @@ class Desk:
             self.changed.notify_all()
 
     def _join(self, silo: str, session: str, introduction: messages.Introduction) -> None:
-        if complaint := self.plan.outline.differences(introduction.outline):
+        complaint = self.plan.outline.differences(introduction.outline)
+        if self.lora_alpha and introduction.lora_alpha not in (None, self.lora_alpha):
+            complaint = (
+                complaint or f"its lora_alpha is {introduction.lora_alpha:g} where {self.lora_alpha:g} is due"
+            )
+        if complaint:
             self._records.remark(message := f"the model of {silo} is not the federation's: {complaint}")
             raise Refused("invalid", f"{message}; use the coordinator's task and --set values")
         self.on_join(silo)

@@ -201,6 +201,7 @@ class Introduction(BaseModel):
     outline: Outline
     system: Text
     layout: Text
+    lora_alpha: float | None = None
 
 
 class Usage(BaseModel):

@@ -63,6 +63,7 @@ class TaskKeeper:
             "defaults": definitions.as_json(defaults),
             "scores": may_score and self._has_data(),
             "assets": job.assets is not None,
+            "lora_alpha": job.assets and job.assets.lora_alpha,
         }
 
     def _has_data(self) -> bool:

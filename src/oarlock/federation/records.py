@@ -111,9 +111,8 @@ class Records:
         if on == "silos":
             line["silos"] = {silo: figures_line(figures) for silo, figures in sorted(scores.items())}
         self.last_validation = line
-        self._write(
-            line, f"validation {'on the silos' if on == 'silos' else 'at the coordinator'}  {spelled(line)}"
-        )
+        where = f"on {len(scores)} silo{'s' * (len(scores) != 1)}" if on == "silos" else "at the coordinator"
+        self._write(line, f"validation {where}  {spelled(line)}")
 
     def _write(self, line: Line, shown: str) -> None:
         if self.has(line.get("on"), line["round"]):

@@ -94,7 +94,7 @@ class Running:
         self.coordinator = Coordinator(
             store, closed, plan, choice.settings, choice.algorithm, members, self.records, simulated
         )
-
+        self.coordinator.desk.lora_alpha = found.get("lora_alpha")
         if choice.settings.aggregator:
             self.coordinator.closer.combine = self._combine
 

@@ -72,7 +72,7 @@ class Silo:
         """Until the run is over."""
         failures, since, told = 0, 0.0, False
         while not self._ended.is_set():
-            moved = self._link.chunks_moved
+            moved, had_joined = self._link.chunks_moved, self.has_joined
             try:
                 is_over, trouble = self._next(keeps_model), None
                 if is_over:
@@ -82,7 +82,7 @@ class Silo:
             except Refused as refusal:
                 trouble = self._take(refusal)
             if trouble is None or self._link.chunks_moved > moved:
-                if told:
+                if told and had_joined:
                     self._say(f"in touch with {self._link.address} again")
                 failures, told = 0, False
                 continue

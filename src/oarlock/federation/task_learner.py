@@ -129,7 +129,10 @@ class TaskLearner:
             )
         ranks = f"{job.world.size} ranks, {job.mesh.layout}" if job.world.size > 1 else "one process"
         introduction = Introduction(
-            outline=self._outline, system=machine.description(job.world.device), layout=ranks
+            outline=self._outline,
+            system=machine.description(job.world.device),
+            layout=ranks,
+            lora_alpha=job.assets.lora_alpha if job.assets else None,
         )
         sampling = (job.feeds.sampling_rate, self._steps_in_a_round) if job.account else None
         return introduction.model_dump() | {"scores": job.feeds.of("val") is not None, "sampling": sampling}

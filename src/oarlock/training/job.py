@@ -29,7 +29,7 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.placement import Example, Options, Placement
 from oarlock.privacy_ledger import Mechanism
 from oarlock.settings import Settings, Values
-from oarlock.task import Mean, Splits, Task
+from oarlock.task import Mean, Splits, Task, near_misses
 from oarlock.training import agreement, layout_options, optimizers, privacy, private_gradients, recipe
 from oarlock.training.feeds import Feeds
 from oarlock.training.passes import Passes, autocast_calls
@@ -228,6 +228,8 @@ class Job:
     def prepare_updates(self) -> None:
         if not self.laid_out.plain.trainable:
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
+        for near, meant in near_misses(type(self.task)).items():
+            self.world.say_once(f"Oarlock does not call the task's {near}(); did you mean {meant}()?")
         with seeds.seeded(self.settings.seed, self.world.device):
             optimizer = optimizers.make_optimizer(self.task, self.laid_out.model, self.settings, self.given)
         self.laid_out.adopt(optimizer, built_in=type(self.task).optimizer is Task.optimizer)
