@@ -1,7 +1,6 @@
 """Ranks agree on a collective before any data moves, because gloo and NCCL abort or hang on a mismatch."""
 
 import hashlib
-import json
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +38,7 @@ def agree(group: Group, mine: Offer) -> list[Offer]:
     """Every rank's offer. If one has a mistake, or is for another call, all ranks raise."""
     offers = [mine] * group.size
     if group.size > 1:
-        digest = hashlib.blake2b(json.dumps(vars(mine), sort_keys=True).encode(), digest_size=7).digest()
+        digest = hashlib.blake2b(repr(vars(mine)).encode(), digest_size=7).digest()
         if len(set(group.announce(int.from_bytes(digest))())) > 1:
             offers = [Offer(**fields) for fields in group.all_gather_json(vars(mine))]
     for rank, offer in enumerate(offers):

@@ -83,6 +83,11 @@ class Group:
         """Leave in each rank's own of `parts` its sum over the ranks. Their sizes may differ."""
         self.start_reduce_scatter(parts)()
 
+    def reduce_scatter_into(self, total: Tensor, parts: Sequence[Tensor]) -> None:
+        """As `reduce_scatter`, but leaves `parts` as they are."""
+        copy_into(total, parts[self.rank])
+        self.reduce_scatter([*parts[: self.rank], total, *parts[self.rank + 1 :]])
+
     @communicating
     def start_reduce_scatter(self, parts: Sequence[Tensor]) -> Wait:
         if self.size == 1:
@@ -90,20 +95,21 @@ class Group:
         mine = parts[self.rank]
         work: Any
         if mine.is_cuda:
-            received = torch.empty_like(mine)
-            work = dist.reduce_scatter(received, list(parts), group=self.process_group, async_op=True)
-        else:
-            # gloo's own reduce-scatter moves twice these bytes
-            received = mine.new_empty(self.size * mine.numel())
-            sent, sizes = torch.cat([part.view(-1) for part in parts]), [part.numel() for part in parts]
-            work = dist.all_to_all_single(
-                received, sent, [mine.numel()] * self.size, sizes, group=self.process_group, async_op=True
-            )
+            # NCCL has no complex numbers, and for this collective torch does not convert them.
+            real = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
+            work = dist.reduce_scatter(real[self.rank], real, group=self.process_group, async_op=True)
+            return communicating(work.wait, "reduce_scatter")
+        # gloo's own reduce-scatter moves twice these bytes
+        received = mine.new_empty(self.size * mine.numel())
+        sent, sizes = torch.cat([part.view(-1) for part in parts]), [part.numel() for part in parts]
+        work = dist.all_to_all_single(
+            received, sent, [mine.numel()] * self.size, sizes, group=self.process_group, async_op=True
+        )
 
         def wait() -> None:
             nonlocal received, work
             work.wait()
-            mine.copy_(received if mine.is_cuda else received.view(self.size, *mine.shape).sum(0))
+            mine.copy_(received.view(self.size, *mine.shape).sum(0))
             del received, work
 
         return communicating(wait, "reduce_scatter")

@@ -10,6 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -65,11 +66,7 @@ def share_cores(local_size: int, threads: int | None) -> None:
 
 
 def _physical_cores() -> int:
-    try:
-        two_threads_a_core = Path("/sys/devices/system/cpu/smt/active").read_text().strip() == "1"
-    except OSError:
-        two_threads_a_core = False
-    return max(1, min(cores(), (os.cpu_count() or 1) // (2 if two_threads_a_core else 1)))
+    return min(cores(), psutil.cpu_count(logical=False) or cores())
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -120,12 +117,17 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
     return target.copy_(source)
 
 
+def advise(dense: Tensor, advice: int) -> None:
+    """`madvise`, on the whole pages within a tensor."""
+    start = -(-dense.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (dense.data_ptr() + dense.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+
+
 def give_back_pages(unneeded: Tensor) -> None:
     """Free the whole pages within a dense stretch of shared memory. They read as zeros afterwards."""
-    start = -(-unneeded.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = (unneeded.data_ptr() + unneeded.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_REMOVE)
+    advise(unneeded, mmap.MADV_REMOVE)
 
 
 def die_with_parent(parent: int) -> None:

@@ -27,7 +27,7 @@ class Move:
 
 
 def all_reduce(call: Call, path: str, op: str, wire: Wire | None = None) -> Move:
-    group, shape, count, is_filler = call.group, call.common_shape(path), len(call.real), call.is_filler
+    group, shape = call.group, call.common_shape(path)
 
     def for_filler(own: list[Tensor], results: list[Tensor]) -> list[Tensor]:
         return results if own[0].shape == results[0].shape else [own[0].clone()]
@@ -35,15 +35,22 @@ def all_reduce(call: Call, path: str, op: str, wire: Wire | None = None) -> Move
     if op in ("max", "min"):
         return Move(*_extreme(call, path, shape, op), for_filler)
 
+    add_up = _adding(call, shape, op, lambda term: transfers.summed(group, term, wire))
+    return Move(add_up, add_up, for_filler)
+
+
+def _adding(call: Call, shape: list[int], op: str, sum_over_ranks: Callable[[Tensor], Tensor]) -> Step:
+    count, is_filler = len(call.real), call.is_filler
+
     def add_up(terms: list[Tensor]) -> list[Tensor]:
         term = terms[0].new_zeros(shape) if is_filler else terms[0]
         if op == "sum":
-            return [transfers.summed(group, term, wire)]
+            return [sum_over_ranks(term)]
         # The sum may overflow 16 bits where the mean does not.
         wide = term.to(torch.promote_types(term.dtype, torch.float32))
-        return [transfers.summed(group, wide, wire).div_(count).to(term.dtype)]
+        return [sum_over_ranks(wide).div_(count).to(term.dtype)]
 
-    return Move(add_up, add_up, for_filler)
+    return add_up
 
 
 def _extreme(call: Call, path: str, shape: list[int], op: str) -> tuple[Step, Step]:
@@ -73,7 +80,7 @@ def _extreme(call: Call, path: str, shape: list[int], op: str) -> tuple[Step, St
 
 
 def reduce_scatter(call: Call, path: str, op: str) -> Move:
-    group, shape, count, is_filler = call.group, call.common_shape(path), len(call.real), call.is_filler
+    group, shape, count = call.group, call.common_shape(path), len(call.real)
     lengths = _shares(call, path, shape[0])
     stand_in = max(lengths) if call.mine.detail is None else call.mine.detail
 
@@ -90,12 +97,7 @@ def reduce_scatter(call: Call, path: str, op: str) -> Move:
 
         return Move(lambda terms: [compare(terms)[0].split(lengths)[group.rank].clone()], spread, for_filler)
 
-    def forward(terms: list[Tensor]) -> list[Tensor]:
-        term = terms[0].new_zeros(shape) if is_filler else terms[0]
-        if op == "sum":
-            return [transfers.share_of_sum(group, term, lengths)]
-        wide = term.to(torch.promote_types(term.dtype, torch.float32))
-        return [transfers.share_of_sum(group, wide, lengths).div_(count).to(term.dtype)]
+    forward = _adding(call, shape, op, lambda term: transfers.share_of_sum(group, term, lengths))
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
         return [transfers.joined(group, gradients[0] / count if op == "mean" else gradients[0], lengths)]

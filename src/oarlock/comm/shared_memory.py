@@ -8,7 +8,7 @@ import mmap
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -42,10 +42,13 @@ class SharedMemoryGroup(Group):
         super().__init__(process_group)
         self._gloo = Group(process_group)
         self._links = Links(self._gloo, timeout)
+        self._collect_announced = communicating(self._links.collect, "a barrier")
         self._say = say
         # Two sets of slots take turns: whoever has passed a meeting knows that the older set has been read.
         staging = self._segments(2 * SLOT_BYTES)
-        self._slots = [[segment.view(2, -1)[turn] for segment in staging] for turn in (0, 1)]
+        self._slots = functools.cache(
+            lambda turn, dtype: [segment.view(2, -1)[turn].view(dtype) for segment in staging]
+        )
         self._turn = 0
         self._peers_of_buffer: dict[int, list[Tensor]] = {}
         self._started: deque[Callable[[], None]] = deque()
@@ -182,15 +185,13 @@ class SharedMemoryGroup(Group):
     @communicating
     def all_reduce_into(self, total: Tensor, term: Tensor) -> None:
         if self.size > 2 and term.nbytes > BLOCK_BYTES:
-            parts, terms = total.tensor_split(self.size), list(term.tensor_split(self.size))
-            if total is not term:
-                terms[self.rank] = copy_into(parts[self.rank], terms[self.rank])
-            self.reduce_scatter(terms)
+            parts = total.tensor_split(self.size)
+            self.reduce_scatter_into(parts[self.rank], term.tensor_split(self.size))
             self.all_gather(parts)
             return
         step = SLOT_BYTES // term.itemsize
         for out, chunk in zip(total.split(step), term.split(step), strict=True):
-            slots = self._next_slots(term.dtype, len(chunk))
+            slots = [slot[: chunk.numel()] for slot in self._next_slots(term.dtype)]
             copy_into(slots[self.rank], chunk)
             self._links.meet(b"all_reduce", term.nbytes)
             torch.add(slots[0], slots[1], out=out)
@@ -205,36 +206,37 @@ class SharedMemoryGroup(Group):
     def all_gather(self, parts: Sequence[Tensor]) -> None:
         flats = [part.view(-1) for part in parts]
         step, size = SLOT_BYTES // flats[0].itemsize, sum(flat.nbytes for flat in flats)
-        for start in range(0, max(1, *map(len, flats)), step):
-            chunks = [flat[start : start + step] for flat in flats]
-            slots = self._next_slots(flats[0].dtype, step)
-            copy_into(slots[self.rank][: len(chunks[self.rank])], chunks[self.rank])
+        for chunks in _in_steps(flats, step):
+            slots = self._next_slots(flats[0].dtype)
+            copy_into(slots[self.rank][: chunks[self.rank].numel()], chunks[self.rank])
             self._links.meet(b"all_gather", size)
             for rank, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
                 if rank != self.rank:
-                    copy_into(chunk, slot[: len(chunk)])
+                    copy_into(chunk, slot[: chunk.numel()])
+
+    def reduce_scatter(self, parts: Sequence[Tensor]) -> None:
+        self.reduce_scatter_into(parts[self.rank], parts)
 
     @communicating
-    def reduce_scatter(self, parts: Sequence[Tensor]) -> None:
+    def reduce_scatter_into(self, total: Tensor, parts: Sequence[Tensor]) -> None:
         flats = [part.view(-1) for part in parts]
         step, size = SLOT_BYTES // flats[0].itemsize // self.size, sum(flat.nbytes for flat in flats)
-        for start in range(0, max(1, *map(len, flats)), step):
-            chunks = [flat[start : start + step] for flat in flats]
-            slots = self._next_slots(flats[0].dtype, step * self.size)
+        for out, *chunks in _in_steps([total.view(-1), *flats], step):
+            slots = self._next_slots(total.dtype)
             for rank, chunk in enumerate(chunks):
                 if rank != self.rank:
-                    copy_into(slots[self.rank][rank * step : rank * step + len(chunk)], chunk)
+                    copy_into(slots[self.rank][rank * step : rank * step + chunk.numel()], chunk)
             self._links.meet(b"reduce_scatter", size)
-            mine = chunks[self.rank]
+            so_far, start = chunks[self.rank], self.rank * step
             for rank, slot in enumerate(slots):
                 if rank != self.rank:
-                    mine.add_(slot[self.rank * step : self.rank * step + len(mine)])
+                    so_far = torch.add(so_far, slot[start : start + out.numel()], out=out)
 
     @communicating
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
         step = SLOT_BYTES // sent[0].itemsize // self.size
         for start in range(0, max(self.announce(max(map(len, sent)))()), step):
-            slots = self._next_slots(sent[0].dtype, step * self.size)
+            slots = self._next_slots(sent[0].dtype)
             for rank, part in enumerate(sent):
                 chunk = part[start : start + step]
                 copy_into(slots[self.rank][rank * step : rank * step + len(chunk)], chunk)
@@ -243,10 +245,17 @@ class SharedMemoryGroup(Group):
                 chunk = part[start : start + step]
                 copy_into(chunk, slot[self.rank * step : self.rank * step + len(chunk)])
 
-    def _next_slots(self, dtype: torch.dtype, numel: int) -> list[Tensor]:
+    def _next_slots(self, dtype: torch.dtype) -> list[Tensor]:
         self._turn ^= 1
-        return [slot[: numel * dtype.itemsize].view(dtype) for slot in self._slots[self._turn]]
+        return self._slots(self._turn, dtype)
 
     def announce(self, number: int) -> Callable[[], list[int]]:
         self._links.post(b"barrier", number)
-        return communicating(lambda: self._links.collect(b"barrier", number), "a barrier")
+        return functools.partial(self._collect_announced, b"barrier", number)
+
+
+def _in_steps(flats: list[Tensor], step: int) -> Iterable[list[Tensor]]:
+    """The next `step` values of each, until the longest ends; and at least once."""
+    if (longest := max(flat.numel() for flat in flats)) <= step:
+        return [flats]
+    return ([flat[start : start + step] for flat in flats] for start in range(0, longest, step))

@@ -1,6 +1,5 @@
 """A Group's in-place collectives, made to take any dense tensor on any device, and to return a new one."""
 
-import ctypes
 import math
 import mmap
 import sys
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from oarlock.comm import adopted, ring
 from oarlock.comm.group import Group
-from oarlock.comm.host import copy_into
+from oarlock.comm.host import advise, copy_into
 from oarlock.comm.wires import Wire
 
 # From this size up, glibc takes each block afresh from the kernel.
@@ -36,14 +35,8 @@ def _empty(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
     """In small pages, a large result's page faults would take longer than the collective."""
     tensor = like.new_empty(shape, device=device)
     if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu and sys.platform == "linux":
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+        advise(tensor, mmap.MADV_HUGEPAGE)
     return tensor
-
-
-def _copy(tensor: Tensor, device: torch.device) -> Tensor:
-    return copy_into(_empty(tensor, tensor.shape, device), tensor)
 
 
 def _numbers(dense: Tensor) -> Tensor:
@@ -55,6 +48,11 @@ def _numbers(dense: Tensor) -> Tensor:
 def _bytes(dense: Tensor) -> Tensor:
     """The backends know only some dtypes."""
     return _numbers(dense).view(torch.uint8)
+
+
+def _by_rows(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    row = flat.numel() // sum(lengths)
+    return flat.split_with_sizes([length * row for length in lengths])
 
 
 def summed(group: Group, term: Tensor, wire: Wire | None = None) -> Tensor:
@@ -71,28 +69,27 @@ def summed(group: Group, term: Tensor, wire: Wire | None = None) -> Tensor:
 def share_of_sum(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
     """This rank's rows of the sum."""
     carrier, device = _route(group, term.device)
-    parts = list(_dense(term, device).split(lengths))
-    # Only a rank's own part is written to.
-    parts[group.rank] = share = _copy(parts[group.rank], device)
+    share = _empty(term, (lengths[group.rank], *term.shape[1:]), device)
     if term.numel():
-        carrier.reduce_scatter([_numbers(part) for part in parts])
+        carrier.reduce_scatter_into(_numbers(share), _by_rows(_numbers(_dense(term, device)), lengths))
     return share.to(term.device)
 
 
 def joined(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
     carrier, device = _route(group, rows.device)
     whole = _empty(rows, (sum(lengths), *rows.shape[1:]), device)
-    parts = whole.split(lengths)
-    copy_into(parts[group.rank], rows)
     if whole.numel():
-        carrier.all_gather([_bytes(part) for part in parts])
+        copy_into(whole.narrow(0, sum(lengths[: group.rank]), lengths[group.rank]), rows)
+        carrier.all_gather(_by_rows(_bytes(whole), lengths))
     return whole.to(rows.device)
 
 
 def copied(group: Group, tensor: Tensor, source: int) -> Tensor:
     """The source's tensor. On the other ranks, `tensor` gives only the shape, dtype and device."""
     carrier, device = _route(group, tensor.device)
-    copy = _copy(tensor, device) if group.rank == source else _empty(tensor, tensor.shape, device)
+    copy = _empty(tensor, tensor.shape, device)
+    if group.rank == source:
+        copy_into(copy, tensor)
     if copy.numel():
         carrier.broadcast(_bytes(copy), source)
     return copy.to(tensor.device)

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 
 from oarlock import torch_private
 from oarlock.comm.group import Group
-from oarlock.comm.host import copy_into
 from oarlock.errors import TrainingFailed
 from oarlock.parallel.blocks import callable_children, wrap_forward
 from oarlock.parallel.plain import is_within
@@ -116,8 +115,7 @@ class _ReduceScatter(_OurCollective, torch_private.ReduceScatter):
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
         with _with_advice():
-            self._group.reduce_scatter(parts := input_tensor.view(self._group.size, -1).unbind())
-        copy_into(output_tensor, parts[self._group.rank])
+            self._group.reduce_scatter_into(output_tensor, input_tensor.view(self._group.size, -1).unbind())
         # torch would keep it through the next unit's backward pass, for a transfer that is already over.
         input_tensor.untyped_storage().resize_(0)
 

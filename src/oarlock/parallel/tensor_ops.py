@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from oarlock.comm.group import Group
+from oarlock.comm.transfers import even_shares
 
 
 def lengths_of(length: int, group: Group) -> list[int]:
-    return [length // group.size + (rank < length % group.size) for rank in range(group.size)]
+    return even_shares(length, range(group.size), group.size)
 
 
 def summed(partial: Tensor, group: Group) -> Tensor:
