@@ -135,6 +135,22 @@ class DenseBranches(Branches):
         return model
 
 
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 4, batch_first=True)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return self.lstm(x.view(-1, 3, 2))[0].flatten(1)
+
+
+class Recurrent(Masked):
+    def model(self):
+        with torch.device("meta"):
+            return Reader()
+
+
 class Stream(IterableDataset):
     def __init__(self, samples):
         self.samples = samples

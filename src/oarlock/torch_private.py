@@ -1,6 +1,8 @@
 """Every private torch name that Oarlock uses, so that an upgrade touches one file."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -40,6 +42,17 @@ def swap(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tens
     former: torch.Tensor = slots[name]
     slots[name] = tensor
     return former
+
+
+@contextmanager
+def recurrent_weights_replaced(model: torch.nn.Module) -> Iterator[None]:
+    """As in `Module.to`: an RNN's weak references forbid a swap, and cuDNN wants the new weights in one block."""
+    layers = [each for each in model.modules() if isinstance(each, torch.nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    yield
+    for layer in layers:
+        layer._init_flat_weights()
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -106,7 +119,14 @@ def frame_of(thread: int) -> FrameType | None:
 
 
 def cuda_broken_by_fork() -> bool:
-    return bool(torch.cuda._is_in_bad_fork())
+    """Ask it in a child that then ends. Beside a GPU, even a backward pass on the CPU spoils later forks."""
+    if torch.cuda._is_in_bad_fork():
+        return True
+    try:
+        torch.zeros((), requires_grad=True).backward()
+    except RuntimeError:
+        return True
+    return False
 
 
 def preload() -> None:

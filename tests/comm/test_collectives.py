@@ -5,7 +5,7 @@ import os
 import random
 import time
 import weakref
-from collections import namedtuple
+from collections import Counter, namedtuple
 from datetime import timedelta
 
 import numpy as np
@@ -154,7 +154,11 @@ def check_compression(rank):
 
 def check_objects(rank):
     def value(place):
-        return {"text": "é" * place, "tensor": torch.arange(place), "array": np.ones(place * 900), "no": None}
+        return {
+            "text": Counter("é" * place),
+            "tensor": torch.arange(place),
+            "array": np.ones(place * 900),
+        }, None
 
     def same(got, place):
         return repr(got) == repr(value(place))
@@ -326,7 +330,9 @@ def _on_gpus():
 
 
 @pytest.mark.gpu
-def test_tensors_stay_on_their_device_with_nccl_gloo_or_both():
+def test_tensors_stay_on_their_device_with_nccl_gloo_or_both(monkeypatch, pytestconfig):
+    # Once CUDA has started, ranks are new processes, which import this file.
+    monkeypatch.syspath_prepend(pytestconfig.rootpath)
     if torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
     assert on_ranks(2, _on_gpus) == [0, 1]

@@ -3,12 +3,9 @@
 import os
 import random
 import time
-from collections import Counter
 
-import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from harness import difference, on_ranks, run_engine
 from toys import Masked
 
@@ -34,8 +31,11 @@ def check_collectives(group):
         assert torch.equal(in_place[3:], total) and not in_place[:3].any()
 
         cuts = sorted(choices.randint(0, length) for _ in ranks[1:])
-        group.reduce_scatter(parts := values(group.rank, length, dtype).tensor_split(cuts))
-        assert torch.equal(parts[group.rank], total.tensor_split(cuts)[group.rank])
+        parts = values(group.rank, length, dtype).tensor_split(cuts)
+        group.reduce_scatter_into(share := torch.empty_like(parts[group.rank]), parts)
+        assert torch.equal(share, total.tensor_split(cuts)[group.rank])
+        group.reduce_scatter(parts)
+        assert torch.equal(parts[group.rank], share)
         group.all_gather(parts)
         assert torch.equal(torch.cat(parts), total)
 
@@ -111,9 +111,10 @@ def test_too_little_shared_memory_on_one_rank_falls_back_to_gloo(room, remark, m
     assert capfd.readouterr().err.count(remark) == 1
 
 
-def test_ranks_on_different_hosts_use_gloo(monkeypatch):
+def test_ranks_on_different_hosts_use_gloo_and_may_name_their_device_differently(monkeypatch):
     monkeypatch.setattr(host, "identity", lambda: os.environ["RANK"])
-    assert on_ranks(2, lambda: world.join("cpu", True, 60).transport) == ["gloo on lo, 2 hosts"] * 2
+    transports = on_ranks(2, lambda: world.join(["cpu", "auto"][int(os.environ["RANK"])], True, 60).transport)
+    assert transports == ["gloo on lo, 2 hosts"] * 2
 
 
 def test_ranks_share_the_cores(monkeypatch):
@@ -129,38 +130,3 @@ def test_ranks_share_the_cores(monkeypatch):
         return [*counts, torch.get_num_threads()]
 
     assert on_ranks(2, work)[0] == [2, 3, 4]
-
-
-class Custom:
-    pass
-
-
-def test_public_gathers_work_on_a_process_group_started_with_torch_alone():
-    def work():
-        dist.init_process_group("gloo")
-        rank = oarlock.comm.rank()
-        rows = torch.full(((0, 1, 4)[rank], 2), float(rank), requires_grad=True)
-        gathered = oarlock.comm.all_gather(rows)
-        (gathered.sum() * (rank + 1)).backward()
-        assert gathered[:, 0].tolist() == [1, 2, 2, 2, 2] and (rows.grad == 6).all()
-        with pytest.raises(oarlock.BadInput, match=r"torch\.float64 .* on rank 2"):
-            oarlock.comm.all_gather(rows.double() if rank == 2 else rows)
-        objects = oarlock.comm.all_gather_object(
-            {"a": [torch.ones(rank), np.arange(rank)], "b": Counter("x")}
-        )
-        assert [(len(each["a"][0]), each["a"][1].tolist()) for each in objects] == [
-            (0, []),
-            (1, [0]),
-            (2, [0, 1]),
-        ]
-        for unsupported in (Custom(), lambda: 0):
-            with pytest.raises(oarlock.BadInput, match="rank 1's value"):
-                oarlock.comm.all_gather_object(unsupported if rank == 1 else None)
-        return oarlock.comm.size()
-
-    assert on_ranks(3, work) == [3, 3, 3]
-
-
-def test_public_gathers_are_harmless_in_one_process():
-    assert (oarlock.comm.rank(), oarlock.comm.size(), oarlock.comm.all_gather_object("x")) == (0, 1, ["x"])
-    assert oarlock.comm.all_gather(torch.ones(2)).tolist() == [1, 1]

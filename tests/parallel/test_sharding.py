@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
-from toys import Block, Masked, Regression, Uneven, plain_loop, sgd
+from toys import Block, Masked, Recurrent, Regression, Uneven, plain_loop, sgd
 
 import oarlock
 from oarlock.layout import Layout
@@ -198,6 +198,20 @@ def test_a_constant_loss_on_one_rank_and_a_change_in_place_after_a_unit():
     options = EXACT | {"micro_batch_size": 1}
     weights, _ = on_ranks(2, lambda: run_engine(Task(), layout="zero=3", **options))[0]
     assert difference(weights, run_engine(Task(), **options)[0]) < 1e-9
+
+
+def test_an_lstm_from_the_meta_device_learns_in_shards_though_cudnn_would_move_its_weights(monkeypatch):
+    @torch.no_grad()
+    def flatten_as_cudnn_does(layer):
+        for weight in (each for each in layer.parameters() if type(each) is nn.Parameter and each.is_cpu):
+            weight.set_(weight.clone())
+
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_cudnn_does)
+    expected, _ = run_engine(Recurrent(), **EXACT)
+    for weights in on_ranks(
+        2, lambda: [run_engine(Recurrent(), layout=f"zero={n}", **EXACT)[0] for n in (1, 3)]
+    )[0]:
+        assert difference(weights, expected) < 1e-12
 
 
 def test_half_precision_copies_of_sharded_weights_are_not_kept_for_backward():

@@ -41,13 +41,16 @@ class Compressor:
         self._exact: set[str] = set()
         self._flat_residuals: dict[tuple[str, ...], Tensor] = {}
         self._step, self._units = 0, 1.0
-        # NCCL may deadlock if two threads use it, and a GPU needs no thread to run ahead.
+        # NCCL may deadlock if two threads use it.
         self._thread = (
             ThreadPoolExecutor(1, "oarlock-compress", torch.set_grad_enabled, (False,))
             if device.type == "cpu"
             else None
         )
-        group.all_reduce(torch.zeros(1, device=device))
+
+    @property
+    def works_in_background(self) -> bool:
+        return self._thread is not None
 
     def add_set(self, gradients: Mapping[str, Tensor], exact: Set[str]) -> None:
         """Make the state for a set, from any tensors of its gradients' kinds. The `exact` ones lose nothing."""

@@ -21,7 +21,7 @@ def _route(group: Group, device: torch.device) -> tuple[Group, torch.device]:
     """The group that carries tensors of `device`, and the device that they are on meanwhile."""
     if device.type == "cpu" or group.message_device.type != "cpu":
         return group, group.message_device
-    if adopted.backends(group.process_group).get("cuda") == "nccl":
+    if adopted.backends(group.process_group).get("cuda", "").startswith("nccl"):
         return Group(group.process_group), device
     # gloo has only some of its collectives for GPUs
     return group, group.message_device

@@ -46,7 +46,7 @@ class World:
         self.hosts: list[str] = self._bootstrap.all_gather_json(host.identity())
         self.local_size = self.hosts.count(self.hosts[self.rank])
         local_rank = self.hosts[: self.rank].count(self.hosts[self.rank])
-        if self.size > 1 and device in ("auto", "cuda") and self._has_own_gpu():
+        if self.size > 1 and self._has_own_gpu(device):
             self.device, self.device_remark = torch.device("cuda", 0), None
         else:
             self.device, self.device_remark = host.choose_device(device, local_rank, self.local_size)
@@ -59,9 +59,11 @@ class World:
         self._shares_memory = shared_memory and self.device.type == "cpu" and sys.platform == "linux"
         self.everyone = self.group("everyone")
 
-    def _has_own_gpu(self) -> bool:
+    def _has_own_gpu(self, asked: str) -> bool:
         """Schedulers such as Slurm can show each rank one GPU, a different one for each."""
-        gpu = str(torch.cuda.get_device_properties(0).uuid) if torch.cuda.device_count() == 1 else None
+        sees_one = asked in ("auto", "cuda") and torch.cuda.device_count() == 1
+        gpu = str(torch.cuda.get_device_properties(0).uuid) if sees_one else None
+        # Every rank takes part, since nodes may have been given different devices.
         gpus = self._bootstrap.all_gather_json(gpu)
         return None not in gpus and len(set(gpus)) == self.size
 

@@ -12,7 +12,7 @@ from oarlock.comm.group import Group, Wait
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 
-_HEADER_BYTES = 1024
+_HEADER_BYTES = 2048
 
 
 class Channel:
@@ -22,12 +22,14 @@ class Channel:
         self._device = mesh.world.device
         me, ranks = mesh.place["pp"], mesh.layout.pp
         self._to, self._source = (me + step) % ranks, (me - step) % ranks
-        # NCCL runs one pair's transfers in order, so two ranks that send to each other need a group each.
+        # NCCL may run a group's transfers in order, so no rank sends in the group that it receives in.
+        lanes = [0, 1] * (ranks // 2) + [2] * (ranks % 2)
         groups = [
-            mesh.world.plain_group(f"pipeline {step} {parity}", mesh.layout.teams("pp")) for parity in (0, 1)
+            mesh.world.plain_group(f"pipeline {step} {lane}", mesh.layout.teams("pp"))
+            for lane in range(max(lanes) + 1)
         ]
-        self._out: Group = groups[me % 2]
-        self._in: Group = groups[self._source % 2]
+        self._out: Group = groups[lanes[me]]
+        self._in: Group = groups[lanes[self._source]]
         # NCCL connects a pair at its first transfer, and blocks until both are there.
         for sender in range(ranks) if self._device.type == "cuda" else ():
             if sender == me:
@@ -38,7 +40,8 @@ class Channel:
     def send(self, tensors: Sequence[Tensor]) -> Wait:
         """The header travels on the CPU, so that reading it never waits for a GPU."""
         described = [
-            [str(each.dtype).removeprefix("torch."), each.shape, each.requires_grad] for each in tensors
+            [str(each.dtype).removeprefix("torch."), each.shape, each.requires_grad, each.is_cpu]
+            for each in tensors
         ]
         header = json.dumps(described, separators=(",", ":")).encode().ljust(_HEADER_BYTES)
         if len(header) > _HEADER_BYTES:
@@ -55,8 +58,10 @@ class Channel:
     def receive(self) -> list[Tensor]:
         self._in.receive(header := torch.empty(_HEADER_BYTES, dtype=torch.uint8), self._source)
         tensors = []
-        for dtype, shape, requires_grad in json.loads(header.numpy().tobytes()):
-            if (tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)).numel():
+        for dtype, shape, requires_grad, is_cpu in json.loads(header.numpy().tobytes()):
+            # The device picks the backend, and a model on a GPU may still pass lengths or a constant on the CPU.
+            device = "cpu" if is_cpu else self._device
+            if (tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=device)).numel():
                 self._in.receive(tensor, self._source)
             tensors.append(tensor.requires_grad_(requires_grad))
         return tensors

@@ -22,6 +22,7 @@ from oarlock.parallel.shard import Sharding, find_units
 from oarlock.parallel.stand_ins import StandIns
 from oarlock.parallel.tensor import TensorSplit
 from oarlock.task import Splits
+from oarlock.torch_private import recurrent_weights_replaced
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Placement:
         # Around the compiled code: inside it, inductor fails on a micro-batch of one sample.
         if options.activation_checkpointing:
             block_tools.recompute_activations(model, self._blocks or self.pieces)
-        self._materialise(units)
+        with recurrent_weights_replaced(model):
+            self._materialise(units)
 
     def holds(self, name: str) -> bool:
         return self._mesh.place["pp"] in self.holders[self.plain.first_name[name]]

@@ -79,8 +79,10 @@ class Replicas:
         self._late, self.sums, self.squares = set(), {}, {}
 
     def before_backward(self, overlap: bool) -> None:
-        self._overlap = overlap
-        for bucket in self.buckets if overlap else ():
+        # Ranks may fill a bucket at different times. A sum that holds up the layers after it would then wait
+        # for a rank that is itself waiting in a later layer's collective.
+        self._overlap = overlap and (self.compressor is None or self.compressor.works_in_background)
+        for bucket in self.buckets if self._overlap else ():
             # Waiting for a parameter that the last step did not use would hold up all later buckets.
             bucket.awaited = self._expected.intersection(bucket.views)
 

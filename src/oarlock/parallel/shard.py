@@ -139,6 +139,9 @@ class Sharding:
         """How many parameters are gathered for the whole pass."""
         self._inside = False
         self._calls = 0
+        for layer in (each for each in model.modules() if isinstance(each, nn.RNNBase)):
+            # cuDNN would move the weights out of the memory that each gather fills, and they would never change.
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
     @staticmethod
     def own_tensors(unit: str, first_name: Mapping[str, str]) -> list[str]:
