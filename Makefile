@@ -3,10 +3,12 @@ DEVICE ?= cpu
 BIN := .venv/bin
 TOOLS := .venv-tools
 PACKAGES := -c "import site; print(site.getsitepackages()[0])"
-# The tools are installed uncompiled, so their first import must be allowed to keep its bytecode.
-TEST_TOOLS := PYTHONDONTWRITEBYTECODE= $(TOOLS)/bin/python -m pytest -q -m tools
+# These tests fork their ranks, which a GPU's driver would forbid. The tools come uncompiled, so bytecode must be kept.
+ON_CPU := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=
+TEST := $(ON_CPU) $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+TEST_TOOLS := $(ON_CPU) $(TOOLS)/bin/python -m pytest -q -m tools
 
-.PHONY: demo fed-demo test slow tools lint bench
+.PHONY: demo fed-demo test slow gpu tools lint bench
 
 demo: .venv/installed
 	$(BIN)/oarlock train digits --nproc 2 --device cpu
@@ -15,10 +17,13 @@ fed-demo: .venv/installed
 	$(BIN)/python examples/fed_demo.py
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(TEST)
 
 slow: .venv/installed
-	$(BIN)/pytest -q -m slow
+	$(TEST) -m slow
+
+gpu: .venv/installed
+	$(BIN)/pytest -q -m gpu
 
 # The silo's test mostly waits for TensorFlow to be imported, so it runs beside the others.
 tools: $(TOOLS)/installed

@@ -118,17 +118,6 @@ def frame_of(thread: int) -> FrameType | None:
     return sys._current_frames().get(thread)
 
 
-def cuda_broken_by_fork() -> bool:
-    """Ask it in a child that then ends. Beside a GPU, even a backward pass on the CPU spoils later forks."""
-    if torch.cuda._is_in_bad_fork():
-        return True
-    try:
-        torch.zeros((), requires_grad=True).backward()
-    except RuntimeError:
-        return True
-    return False
-
-
 def preload() -> None:
     """Import what every optimizer imports on first use, so that forked ranks share the cost."""
     import torch._dynamo  # noqa: F401

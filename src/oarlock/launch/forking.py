@@ -37,6 +37,7 @@ def _cuda_has_started() -> bool:
     if (child := os.fork()) == 0:
         try:
             torch.cuda.init()
+            torch.zeros((), requires_grad=True).backward()
             os._exit(0)
         finally:
             os._exit(1)
