@@ -11,6 +11,7 @@ from toys import Masked, plain_loop, sgd
 
 import oarlock
 from oarlock.comm import host
+from oarlock.parallel import tensor_ops
 
 EXACT = {"precision": "fp64", "batch_size": 8, "shuffle": False, "lr": 0.1}
 
@@ -135,3 +136,43 @@ def test_a_token_beyond_the_vocabulary_fails_as_in_one_process():
 
     with pytest.raises(oarlock.TrainingFailed, match="IndexError"):
         on_ranks(2, work)
+
+
+class Gated(nn.Module):
+    def __init__(self, changes_input):
+        super().__init__()
+        self.first, self.gate, self.up, self.down = (nn.Linear(4, 4) for _ in range(4))
+        self.changes_input = changes_input
+
+    def forward(self, x):
+        hidden = self.first(x)
+        gate = self.gate(hidden).detach() if self.changes_input else self.gate(hidden)
+        return self.down(gate * self.up(hidden.mul_(2) if self.changes_input else hidden))
+
+
+@pytest.mark.parametrize("changes_input", [False, True])
+def test_layers_that_read_one_tensor_sum_its_gradient_once_whoever_else_holds_it(changes_input, monkeypatch):
+    class Task(oarlock.Task):
+        def model(self):
+            return Gated(changes_input)
+
+        def dataset(self, split):
+            return torch.utils.data.TensorDataset(torch.randn(8, 3, 4)) if split == "train" else None
+
+        def loss(self, output, batch):
+            return output.square().mean()
+
+        def splits(self, model):
+            return oarlock.Splits(tensor={"gate": "column", "up": "column", "down": "row"})
+
+    def work():
+        held, sums, linear, summed = [], [], F.linear, tensor_ops.summed
+        # As a debugger, the watchdog's look at a frame, or a late collection may do on one rank alone.
+        if os.environ["RANK"] == "0":
+            monkeypatch.setattr(F, "linear", lambda *inputs: held.append(inputs) or linear(*inputs))
+        monkeypatch.setattr(tensor_ops, "summed", lambda *inputs: sums.append(1) or summed(*inputs))
+        return run_engine(Task(), layout="tp=2", **EXACT)[0], len(sums)
+
+    expected = run_engine(Task(), **EXACT)[0]
+    for weights, sums in on_ranks(2, work):
+        assert difference(weights, expected) < 1e-12 and sums == 2

@@ -262,6 +262,7 @@ class LaidOut:
         self.seeds.end_step()
         if self._placement.tensor:
             self._placement.tensor.randomness.end_step()
+            self._placement.tensor.forget_spread()
 
     def close(self) -> None:
         if self.compressor:

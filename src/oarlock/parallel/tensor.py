@@ -5,7 +5,6 @@ part, and abort on a sequence that does not divide.
 """
 
 import itertools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from oarlock import seeds
+from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel import tensor_ops as ops
@@ -68,7 +67,7 @@ class TensorSplit:
             if rule.kind == "partial":
                 self.add_partial(name)
         self.sequence_blocks: Sequence[str] = ()
-        self._spread: tuple[weakref.ref[Tensor], Callable[[], Tensor | None]] | None = None
+        self._spread: tuple[Tensor, int, Tensor] | None = None
 
     def add_partial(self, path: str) -> None:
         self.partial |= {first for name, first in self._first_name.items() if is_within(name, path)}
@@ -156,14 +155,15 @@ class TensorSplit:
         """Queries, keys and values read one tensor, and need one sum of its gradient between them."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
             return whole
-        if self._spread and self._spread[0]() is whole and (known := self._spread[1]()) is not None:
-            return known
+        if self._spread and self._spread[0] is whole and self._spread[1] == torch_private.version(whole):
+            return self._spread[2]
         spread: Tensor = ops.Spread.apply(whole, self.group)
-        self._spread = (weakref.ref(whole), weakref.ref(spread))
+        self.spread_is(whole, spread)
         return spread
 
     def spread_is(self, whole: Tensor, spread: Tensor) -> None:
-        self._spread = (weakref.ref(whole), lambda: spread)
+        # Weak references could die at different times on different ranks, which would then run different sums.
+        self._spread = (whole, torch_private.version(whole), spread)
 
     def forget_spread(self) -> None:
         self._spread = None
