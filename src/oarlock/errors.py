@@ -48,8 +48,11 @@ def trace_of(error: BaseException) -> str:
     ours = f"{Path(__file__).parent}/"
     libraries = (ours, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
     place, is_inside = error.__traceback__, False
-    while place and not (is_inside and not place.tb_frame.f_code.co_filename.startswith(libraries)):
-        place, is_inside = place.tb_next, is_inside or place.tb_frame.f_code.co_filename.startswith(ours)
+    while place:
+        file = place.tb_frame.f_code.co_filename
+        if is_inside and not file.startswith(libraries):
+            break
+        place, is_inside = place.tb_next, is_inside or file.startswith(ours)
     return "".join(traceback.format_exception(type(error), error, place or error.__traceback__))
 
 
