@@ -1,7 +1,7 @@
 """Time and memory at 10 times the samples, parameters or silos; and how long `--help` takes.
 
 Each job runs from start to end, saving included, in a fork of this process. Its memory is the highest PSS that the job
-adds, over all its processes.
+adds, over all its processes. For silos, the time is a round's with a 4 MB model, and the memory is the coordinator's RSS.
 """
 
 import argparse
@@ -53,20 +53,19 @@ def cases(device):
         "Samples: 0.1M and 1M": lambda times: job(100_000 * times, 2, 32),
         "Parameters, by width: 5M and 50M": lambda times: job(1280, 8, round(790 * times**0.5)),
         "Parameters, by depth, under `zero=3`: 5M and 50M": lambda times: job(
-            1280, 20 * times, 500, layout="zero=3"
+            1280, 19 * times, 512, layout="zero=3"
         ),
-        "Silos, each a process: 10 and 100": lambda times: federation_rounds.ours(10 * times, 4, 6),
     }
 
 
-def cost(work):
+def cost(work, times):
     def held():
         with contextlib.suppress(Error):
             return sum(pss(each.pid) for each in [Process(), *Process().children(recursive=True)])
         return 0
 
     before, peak, started = held(), 0, time.perf_counter()
-    (job := multiprocessing.get_context("fork").Process(target=work)).start()
+    (job := multiprocessing.get_context("fork").Process(target=work, args=(times,))).start()
     while job.is_alive():
         # Reading PSS is slow, so it gets a tenth of one core at most.
         looked = time.perf_counter()
@@ -74,6 +73,11 @@ def cost(work):
         job.join(max(0.05, 9 * (time.perf_counter() - looked)))
     assert job.exitcode == 0
     return time.perf_counter() - started, peak - before
+
+
+def of_silos(times):
+    seconds, peaks = federation_rounds.ours(10 * times, 4, 6)
+    return statistics.median(seconds), max(peaks) * 1e6 / 2**20
 
 
 def seconds_of(*words):
@@ -88,10 +92,11 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=1)
     options, rows = parser.parse_args(), []
     torch_private.preload()
-    for name, case in cases(options.device).items():
-        costs = [[*cost(partial(case, 1)), *cost(partial(case, 10))] for _ in range(options.repeats)]
+    measures = {name: partial(cost, case) for name, case in cases(options.device).items()}
+    for name, measure in (measures | {"Silos, each a process: 10 and 100": of_silos}).items():
+        costs = [[*measure(1), *measure(10)] for _ in range(options.repeats)]
         seconds, memory, more_seconds, more_memory = map(statistics.median, zip(*costs, strict=True))
-        rows.append([name, f"{seconds:.1f} and {more_seconds:.1f}", f"{more_seconds / seconds:.1f}"])
+        rows.append([name, f"{seconds:.2f} and {more_seconds:.2f}", f"{more_seconds / seconds:.1f}"])
         rows[-1] += [f"{memory:,.0f} and {more_memory:,.0f}", f"{more_memory / memory:.1f}"]
     print_table(["10 times the work", "Seconds", "Times", "MiB", "Times"], rows)
     command = Path(sys.executable).with_name("oarlock")

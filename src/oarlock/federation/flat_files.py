@@ -5,6 +5,7 @@ import math
 import os
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -39,6 +40,17 @@ def blocks(form: Form, size: int | None = BLOCK) -> Iterator[slice]:
     return (
         slice(start, min(count, start + (size or count))) for start in range(0, count, size or count or 1)
     )
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Blocks are too small to share out. On a busy machine, waiting for torch's other threads triples a round."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def wide(values: Tensor) -> Tensor:

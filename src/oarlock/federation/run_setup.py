@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.filesize import decimal
 
 from oarlock import federation_settings
@@ -19,7 +18,7 @@ from oarlock.federation.aggregation import MODEL, STATE
 from oarlock.federation.closing import selection_seed
 from oarlock.federation.coordinator import Coordinator
 from oarlock.federation.final_model import publish
-from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.flat_files import FlatFile, on_one_thread
 from oarlock.federation.messages import Figures, Outline, Plan
 from oarlock.federation.model_keeper import keeper_of
 from oarlock.federation.parcels import parcel_of
@@ -242,9 +241,7 @@ def running(
         cleanup.enter_context(run_folder.lock(folder, jobs.say, "stop that one first"))
         keeper = Worker(partial(keeper_of, source, of_the_task), "the coordinator's copy of the task")
         cleanup.callback(keeper.close)
-        # Its sums are small and bound by memory, and more threads would only spin.
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        cleanup.enter_context(on_one_thread())
         run = Running(Store(folder), source, choice, members, simulated, keeper)
         cleanup.callback(run.records.close)
         yield run

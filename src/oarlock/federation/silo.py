@@ -11,7 +11,7 @@ from typing import Any
 from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
 from oarlock.federation import budgets, outgoing, records, stored, update_checks
-from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.flat_files import FlatFile, on_one_thread
 from oarlock.federation.link import Link
 from oarlock.federation.messages import (
     PROTECTED_PROTOCOL,
@@ -173,7 +173,7 @@ class Silo:
         if not (packer and packed and path.exists() and (held or parcel_of(path)).digest == packed.before):
             return False
         self._link.fetch(packed.parcel, source := path.with_name(PACKED))
-        with writing(path), contextlib.suppress(ValueError):
+        with writing(path), on_one_thread(), contextlib.suppress(ValueError):
             if not update_checks.of_forms(source, packer.forms):
                 Unpacked(packer, FlatFile(path), FlatFile(source)).write_to(made := path.with_suffix(".next"))
                 return parcel_of(made.replace(path)) == order.parcel
@@ -251,7 +251,7 @@ class Silo:
                 self._link.ask("reveal", about | {"shares": member.reveal(briefing, record)})
             else:
                 model, self.phase = FlatFile(Path(self._files(order)["model"])), "sending"
-                with writing(folder):
+                with writing(folder), on_one_thread():
                     parcel = parcel_of(path := member.mask(briefing, FlatFile(folder / UPDATE), model))
                 self._send("masked", about | {"parcel": parcel.model_dump()}, parcel, path)
         except Declined as declined:
@@ -295,7 +295,7 @@ class Silo:
         # Charged even if it failed, since that too says something of the data.
         work = Work(**done | {"epsilons": budget.charge()})
         if not work.failure:
-            with writing(folder):
+            with writing(folder), on_one_thread():
                 model, update = FlatFile(Path(files["model"])), FlatFile(folder / UPDATE)
                 work.failure = outgoing.prepare(plan, model, update, before if earlier else None)
         if not work.failure:
