@@ -1,7 +1,7 @@
 """Time and memory at 10 times the samples, parameters or silos; and how long `--help` takes.
 
 Each job runs from start to end, saving included, in a fork of this process. Its memory is the highest PSS that the job
-adds, over all its processes. For silos, the time is a round's with a 4 MB model, and the memory is the coordinator's RSS.
+adds, over all its processes. For silos, the time is a round's with a 4 MB model, and the memory the coordinator's RSS.
 """
 
 import argparse

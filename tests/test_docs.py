@@ -81,6 +81,11 @@ def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run python docs/write_reference.py"
 
 
+def test_the_chart_shows_the_benchmarks_figures():
+    drawn = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]()
+    assert (ROOT / "docs/speed.svg").read_text() == drawn, "run python benchmarks/chart.py"
+
+
 def test_links_lead_to_files_and_headings():
     broken = []
     for page in PAGES.values():
