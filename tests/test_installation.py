@@ -60,10 +60,10 @@ def test_an_installed_copy_runs_the_demo(source):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_fashion_mnist_reaches_90_percent_in_2_epochs_on_2_ranks():
+def test_fashion_mnist_reaches_91_percent_in_2_epochs_on_2_ranks():
     result = oarlock.train("images", data_dir=FASHION_MNIST, nproc=2, epochs=2)
     assert (result.validation.samples, result.validation.epoch) == (10_000, 2)
-    assert result.validation.metrics["accuracy"] >= 0.90
+    assert result.validation.metrics["accuracy"] >= 0.91
 
 
 def test_the_readmes_task_trains(monkeypatch):

@@ -14,7 +14,8 @@ from torch import nn
 from oarlock.errors import BadInput
 
 WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
-CONFIGS = ("config.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Assets:
     @property
     def lora_alpha(self) -> float | None:
         """It scales the adapters, and no tensor shows it."""
-        alpha: float | None = json.loads(self.files.get(CONFIGS[1], "{}")).get("lora_alpha")
+        alpha: float | None = json.loads(self.files.get(ADAPTER_CONFIG, "{}")).get("lora_alpha")
         return alpha
 
 

@@ -143,7 +143,7 @@ def load_into(state: ModelState, weights: Weights, partial: bool = False, advice
     ]
     if weights.pretrained and missing and left_over(state, weights):
         advice = "; if transformers renames these keys on loading, call from_pretrained in model()"
-    if missing and (weights.path / "adapter_config.json").is_file():
+    if missing and (weights.path / hugging_face.ADAPTER_CONFIG).is_file():
         advice = (
             f"; it holds only adapters, so name the run's model.safetensors{advice.replace('; ', ', or ', 1)}"
         )

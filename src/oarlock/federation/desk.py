@@ -163,10 +163,8 @@ class Desk:
 
     def _join(self, silo: str, session: str, introduction: messages.Introduction) -> None:
         complaint = self.plan.outline.differences(introduction.outline)
-        if self.lora_alpha and introduction.lora_alpha not in (None, self.lora_alpha):
-            complaint = (
-                complaint or f"its lora_alpha is {introduction.lora_alpha:g} where {self.lora_alpha:g} is due"
-            )
+        if not complaint and self.lora_alpha and introduction.lora_alpha not in (None, self.lora_alpha):
+            complaint = f"its lora_alpha is {introduction.lora_alpha:g} where {self.lora_alpha:g} is due"
         if complaint:
             self._records.remark(message := f"the model of {silo} is not the federation's: {complaint}")
             raise Refused("invalid", f"{message}; use the coordinator's task and --set values")

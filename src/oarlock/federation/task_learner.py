@@ -120,8 +120,7 @@ class TaskLearner:
         if self._job is None or self._plan.digest != Plan(**plan).digest:
             self._set_up(Plan(**plan))
         job = self._prepared
-        if job.feeds.of("train") is None:
-            raise BadInput('dataset("train") returned None; return the training data')
+        job.feeds.train()
         if self._plan.weighting == "size" and job.feeds.train_samples is None:
             raise BadInput(
                 "silos are weighted by the size of their training sets, and this stream has no length; give it "
