@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oarlock.cli.commands import app
 from oarlock.cli.flags import TITLES, choices_of
-from oarlock.settings import flag, names
+from oarlock.config.resolve import flag, names
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ("oarlock", "oarlock.fed", "oarlock.compat.fedml", "oarlock.compat.keras")

@@ -23,14 +23,15 @@ from torch.nn import functional as F
 from torch.utils import data as torch_data
 
 import oarlock
-from oarlock import cli, fed, federation_settings, settings
+from oarlock import cli, fed
 from oarlock.cli import flags
 from oarlock.cli.commands import app
 from oarlock.compat import fedml
+from oarlock.config import federation, resolve
+from oarlock.config.layout import Layout
+from oarlock.config.planner import PlanSettings
 from oarlock.federation import naming
 from oarlock.launch import jobs, verify
-from oarlock.layout import Layout
-from oarlock.plan_settings import PlanSettings
 
 EXAMPLES = {path.name: path for path in sorted((ROOT / "examples").glob("*.*"))}
 WITH_EXTRAS = ("hf_datasets.py", "keras_task.py")
@@ -125,10 +126,10 @@ def check_command(words):
     command, bound, _ = app.parse_args(flags.prepared(words))
     if command.__name__ in ("init", "convert"):  # their arguments are not settings
         return
-    allowed = getattr(federation_settings, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
-    kind = federation_settings.FederationSettings if allowed else PlanSettings
+    allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
+    kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
-    given = flags.given(settings.only(bound.arguments, settings.names(kind)), kind)
+    given = flags.given(resolve.only(bound.arguments, resolve.names(kind)), kind)
     if "nproc" in given and not given.keys() & {"hosts", "nnodes"}:
         Layout.parse(given.get("layout", "")).over(given["nproc"])
     if allowed:
@@ -136,7 +137,7 @@ def check_command(words):
         source.arguments(given)
     elif task and not task.endswith(WITH_EXTRAS):
         source, from_file = jobs.resolve(task)
-        source.arguments(settings.layered(from_file, given))
+        source.arguments(resolve.layered(from_file, given))
 
 
 def scripts():

@@ -12,8 +12,8 @@ from torch import nn
 from toys import Masked, Noisy, Recurrent
 
 import oarlock
+from oarlock.config.layout import Layout
 from oarlock.launch import verify
-from oarlock.layout import Layout
 
 pytestmark = pytest.mark.gpu
 RECIPE = {"device": "cuda", "batch_size": 8, "micro_batch_size": 2, "lr": 0.1, "momentum": 0.9}

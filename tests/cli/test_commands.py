@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import oarlock
-from oarlock import cli, settings, settings_file
+from oarlock import cli
+from oarlock.config import files as settings_file
+from oarlock.config import resolve
+from oarlock.config.training import Settings
 from oarlock.launch.task_loading import TaskSource
 
 TASK = """
@@ -253,14 +256,14 @@ def test_text_stays_text(text):
 
 @given(
     st.dictionaries(
-        st.sampled_from([*settings.Settings.model_fields, "x"]),
+        st.sampled_from([*Settings.model_fields, "x"]),
         st.text() | st.floats() | st.booleans() | st.lists(st.integers()),
         max_size=2,
     )
 )
 def test_any_settings_are_accepted_or_refused_in_one_line(raw):
     try:
-        assert settings.checked(raw).keys() == raw.keys()
+        assert resolve.checked(raw).keys() == raw.keys()
     except oarlock.BadInput as error:
         assert any(key.replace("_", "-") in str(error).replace("_", "-") for key in raw)
 

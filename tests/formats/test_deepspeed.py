@@ -9,7 +9,8 @@ from harness import difference, final_weights, lines, run_engine
 from toys import Masked, Regression, plain_loop
 
 import oarlock
-from oarlock import cli, settings, settings_file
+from oarlock import cli
+from oarlock.config import files, resolve
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "formats" / "deepspeed"
 
@@ -143,8 +144,8 @@ def test_the_loss_scale_waits_out_its_hysteresis_and_keeps_to_its_floor():
 )
 def test_our_own_files_read_the_same_however_they_are_saved(text):
     Path("own.yaml").write_bytes(text)
-    expected = settings.checked({"lr": 0.001, "steps": 100, "shuffle": False, "nnodes": "2:4", "seed": 10})
-    assert settings_file.read(Path("own.yaml")) == ("digits", expected)
+    expected = resolve.checked({"lr": 0.001, "steps": 100, "shuffle": False, "nnodes": "2:4", "seed": 10})
+    assert files.read(Path("own.yaml")) == ("digits", expected)
 
 
 @pytest.mark.parametrize(
@@ -165,4 +166,4 @@ def test_our_own_files_read_the_same_however_they_are_saved(text):
 def test_a_file_beyond_the_limits_is_refused(text, message):
     Path("own.yaml").write_text(text)
     with pytest.raises(oarlock.BadInput, match=message):
-        settings_file.read(Path("own.yaml"))
+        files.read(Path("own.yaml"))

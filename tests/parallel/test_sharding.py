@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from toys import Block, Masked, Recurrent, Regression, Uneven, plain_loop, sgd
 
 import oarlock
-from oarlock.layout import Layout
+from oarlock.config.layout import Layout
 from oarlock.parallel import blocks, shard
 
 EXACT = {"precision": "fp64", "batch_size": 10, "epochs": 2, "shuffle": False}

@@ -8,10 +8,25 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
-from oarlock import plan_settings, settings
 from oarlock.cli import findings, plans, verdicts
 from oarlock.cli.fed_commands import fed
 from oarlock.cli.flags import Json, given, with_settings
+from oarlock.config import planner
+from oarlock.config.training import (
+    NOT_FOR_EVALUATION,
+    OF_EVALUATION,
+    BatchSettings,
+    FileSettings,
+    HardwareSettings,
+    LayoutSettings,
+    LinkSettings,
+    LoopSettings,
+    MachineSettings,
+    PrivacySettings,
+    StartSettings,
+    TaskSettings,
+    TrainingSettings,
+)
 from oarlock.errors import TrainingFailed
 from oarlock.training.reports import json_line
 from oarlock.version import __version__
@@ -31,17 +46,17 @@ app.command(fed)
 
 @app.command(sort_key=1)
 @with_settings(
-    settings.TaskSettings,
-    settings.FileSettings,
-    settings.BatchSettings,
-    settings.TrainingSettings,
-    settings.PrivacySettings,
-    settings.LayoutSettings,
-    settings.LinkSettings,
-    settings.StartSettings,
-    settings.LoopSettings,
-    settings.HardwareSettings,
-    settings.MachineSettings,
+    TaskSettings,
+    FileSettings,
+    BatchSettings,
+    TrainingSettings,
+    PrivacySettings,
+    LayoutSettings,
+    LinkSettings,
+    StartSettings,
+    LoopSettings,
+    HardwareSettings,
+    MachineSettings,
 )
 def train(task: str = "digits", /, **flags: Any) -> None:
     """Train a task.
@@ -58,7 +73,7 @@ def train(task: str = "digits", /, **flags: Any) -> None:
 
 
 @app.command(name="eval", sort_key=2)
-@with_settings(*settings.OF_EVALUATION, without=settings.NOT_FOR_EVALUATION)
+@with_settings(*OF_EVALUATION, without=NOT_FOR_EVALUATION)
 def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None:
     """Score a checkpoint on the task's validation data, and print the figures as JSON.
 
@@ -80,7 +95,7 @@ def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None
 
 
 @app.command(sort_key=2.5)
-@with_settings(*settings.OF_EVALUATION, without=(*settings.NOT_FOR_EVALUATION, "skip_bad_samples"))
+@with_settings(*OF_EVALUATION, without=(*NOT_FOR_EVALUATION, "skip_bad_samples"))
 def predict(
     task: str,
     /,
@@ -131,14 +146,14 @@ def export(checkpoint: Path, /, output: Path | None = None) -> None:
 
 @app.command(sort_key=4)
 @with_settings(
-    settings.TaskSettings,
-    settings.FileSettings,
-    settings.BatchSettings,
-    settings.TrainingSettings,
-    settings.LayoutSettings,
-    settings.LinkSettings,
-    settings.StartSettings,
-    settings.HardwareSettings,
+    TaskSettings,
+    FileSettings,
+    BatchSettings,
+    TrainingSettings,
+    LayoutSettings,
+    LinkSettings,
+    StartSettings,
+    HardwareSettings,
     without=("output_dir", "resume", "epochs", "save_in_background"),
 )
 def verify(
@@ -166,14 +181,14 @@ def verify(
 
 @app.command(sort_key=4.5)
 @with_settings(
-    plan_settings.QuestionSettings,
-    settings.TaskSettings,
-    settings.FileSettings,
-    settings.BatchSettings,
-    settings.TrainingSettings,
-    settings.LayoutSettings,
-    settings.HardwareSettings,
-    without=plan_settings.WITHOUT_ESTIMATE,
+    planner.QuestionSettings,
+    TaskSettings,
+    FileSettings,
+    BatchSettings,
+    TrainingSettings,
+    LayoutSettings,
+    HardwareSettings,
+    without=planner.WITHOUT_ESTIMATE,
 )
 def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> None:
     """Estimate each layout's memory, traffic and time, for a task or a bare size, and choose one.
@@ -185,7 +200,7 @@ def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> 
     as_json
         Print a JSON list, with an object for each layout, in bytes and seconds.
     """
-    values = given(flags, plan_settings.PlanSettings)
+    values = given(flags, planner.PlanSettings)
     from oarlock.launch import planning
 
     found, command = planning.plan(task, values)
@@ -224,11 +239,11 @@ def convert(
 
 @app.command(sort_key=6)
 @with_settings(
-    settings.HardwareSettings,
-    settings.MachineSettings,
-    settings.StartSettings,
+    HardwareSettings,
+    MachineSettings,
+    StartSettings,
     without=(
-        *settings.NOT_FOR_EVALUATION,
+        *NOT_FOR_EVALUATION,
         "workers",
         "compile",
         "max_restarts",

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from oarlock import federation_settings as own
-from oarlock import settings
 from oarlock.cli.flags import SECTIONS, Command, Json, given, with_settings
+from oarlock.config import federation as own
+from oarlock.config import resolve
 
 fed = App(name="fed", help="Train one model across silos that cannot share data.", sort_key=5)
 InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts.")]
@@ -19,7 +19,7 @@ InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts."
 
 def _with(allowed: Set[str]) -> Callable[[Command], Command]:
     """The other flags are taken too, so that the error can say where they belong."""
-    return with_settings(*SECTIONS, hidden=settings.names(own.FederationSettings) - allowed)
+    return with_settings(*SECTIONS, hidden=resolve.names(own.FederationSettings) - allowed)
 
 
 @fed.command(sort_key=1)
@@ -163,7 +163,7 @@ def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -
     as_json
         Print JSON, with all lines of metrics.jsonl.
     """
-    address = settings.checked({"page": page}, kind=own.FederationSettings).get("page")
+    address = resolve.checked({"page": page}, kind=own.FederationSettings).get("page")
     from oarlock.cli import fed_status
     from oarlock.federation import status as reading
 

@@ -9,33 +9,48 @@ from cyclopts import Group, Parameter
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from oarlock import federation_settings, plan_settings, settings
+from oarlock.config import federation, planner, resolve
+from oarlock.config.training import (
+    BatchSettings,
+    FileSettings,
+    HardwareSettings,
+    LayoutSettings,
+    LinkSettings,
+    LoopSettings,
+    MachineSettings,
+    PrivacySettings,
+    Settings,
+    StartSettings,
+    TaskSettings,
+    TrainingSettings,
+    Values,
+)
 from oarlock.errors import BadInput
 
 Command = Callable[..., None]
 Json = Annotated[bool, Parameter(name="--json", negative=())]
 SECTIONS: dict[type[BaseModel], str] = {
-    settings.TaskSettings: "The task",
-    settings.FileSettings: "DeepSpeed's files",
-    federation_settings.FedMLSettings: "FedML's files and classes",
-    federation_settings.SimulationSettings: "The simulation",
-    federation_settings.RoundSettings: "Rounds",
-    federation_settings.AlgorithmSettings: "The algorithm",
-    federation_settings.ProtectionSettings: "Masks, noise and faulty silos",
-    federation_settings.TrafficSettings: "Slow links to the coordinator",
-    federation_settings.FloorSettings: "What this silo insists on",
-    federation_settings.ServerSettings: "The coordinator",
-    settings.BatchSettings: "Batches and precision",
-    settings.TrainingSettings: "Training",
-    settings.PrivacySettings: "Differential privacy",
-    settings.LayoutSettings: "Layout",
-    settings.LinkSettings: "Slow links between ranks",
-    settings.StartSettings: "Where to start",
-    settings.LoopSettings: "Reports and checkpoints",
-    settings.HardwareSettings: "Hardware and speed",
-    settings.MachineSettings: "Several machines, and restarts",
+    TaskSettings: "The task",
+    FileSettings: "DeepSpeed's files",
+    federation.FedMLSettings: "FedML's files and classes",
+    federation.SimulationSettings: "The simulation",
+    federation.RoundSettings: "Rounds",
+    federation.AlgorithmSettings: "The algorithm",
+    federation.ProtectionSettings: "Masks, noise and faulty silos",
+    federation.TrafficSettings: "Slow links to the coordinator",
+    federation.FloorSettings: "What this silo insists on",
+    federation.ServerSettings: "The coordinator",
+    BatchSettings: "Batches and precision",
+    TrainingSettings: "Training",
+    PrivacySettings: "Differential privacy",
+    LayoutSettings: "Layout",
+    LinkSettings: "Slow links between ranks",
+    StartSettings: "Where to start",
+    LoopSettings: "Reports and checkpoints",
+    HardwareSettings: "Hardware and speed",
+    MachineSettings: "Several machines, and restarts",
 }
-TITLES: dict[type[BaseModel], str] = {plan_settings.QuestionSettings: "What to plan for", **SECTIONS}
+TITLES: dict[type[BaseModel], str] = {planner.QuestionSettings: "What to plan for", **SECTIONS}
 _GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(TITLES.items())}
 
 
@@ -99,9 +114,9 @@ def prepared(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def given(flags: Mapping[str, Any], kind: type[settings.Settings] = settings.Settings) -> settings.Values:
+def given(flags: Mapping[str, Any], kind: type[Settings] = Settings) -> Values:
     pairs = [pair.partition("=") for pair in flags.get("set") or ()]
     for key, equals, _ in pairs:
         if not key or not equals:
             raise BadInput(f"--set takes key=value, not {key}{equals}")
-    return settings.checked({**flags, "set": {key: value for key, _, value in pairs} or None}, kind=kind)
+    return resolve.checked({**flags, "set": {key: value for key, _, value in pairs} or None}, kind=kind)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from oarlock.config.resolve import flag
 from oarlock.errors import BadInput, suggest
 from oarlock.federation.messages import LocalRule
-from oarlock.settings import flag
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Final
 from pydantic import BaseModel
 
 from oarlock import privacy_ledger
+from oarlock.config.federation import FloorSettings
+from oarlock.config.training import PrivacySettings
 from oarlock.errors import BadInput
 from oarlock.federation import stored
 from oarlock.federation.messages import Plan
-from oarlock.federation_settings import FloorSettings
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
-from oarlock.settings import PrivacySettings
 
 SAMPLES: Final = "sample_epsilon"
 UPDATES: Final = "update_epsilon"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from oarlock.config.federation import FederationSettings
 from oarlock.federation import aggregation, protection, records, rounds, update_checks
 from oarlock.federation.aggregation import MODEL, STATE, Aggregation, Guards, Update
 from oarlock.federation.algorithms import Algorithm
@@ -18,7 +19,6 @@ from oarlock.federation.messages import PackedModel, Work
 from oarlock.federation.packing import RESIDUAL, Unpacked
 from oarlock.federation.parcels import parcel_of
 from oarlock.federation.store import PACKED, Closed, Store
-from oarlock.federation_settings import FederationSettings
 
 _SUM = "all silos"
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+from oarlock.config.federation import FederationSettings
 from oarlock.errors import Interrupted, TrainingFailed, listing
 from oarlock.federation import status
 from oarlock.federation.aggregation import MODEL
@@ -17,7 +18,6 @@ from oarlock.federation.messages import Figures, Plan
 from oarlock.federation.records import Records
 from oarlock.federation.secure.host import Host
 from oarlock.federation.store import Closed, Store
-from oarlock.federation_settings import FederationSettings
 
 Scorer = Callable[[Path], Figures | None]
 DEAD_AFTER = 20.0

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
+from oarlock.config.federation import FederationSettings
 from oarlock.errors import listing
 from oarlock.federation import messages, protection, update_checks
 from oarlock.federation.aggregation import MODEL
@@ -24,7 +25,6 @@ from oarlock.federation.secure.host import Host, Phase
 from oarlock.federation.secure.masks import FixedPoint
 from oarlock.federation.secure.messages import Answer, Reveal, Shares
 from oarlock.federation.store import FROZEN, PACKED, Accepted, Closed, Store
-from oarlock.federation_settings import FederationSettings
 
 
 @dataclass

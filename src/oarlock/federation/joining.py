@@ -12,9 +12,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from oarlock import extras, federation_settings
-from oarlock import settings as definitions
+from oarlock import extras
 from oarlock.comm.world import World
+from oarlock.config import federation as federation_settings
+from oarlock.config import resolve
+from oarlock.config.federation import FederationSettings, FloorSettings
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, Interrupted, OarlockError
 from oarlock.federation import machine, membership, naming, stored
 from oarlock.federation.array_silo import ArrayLearner, ArraySilo
@@ -26,10 +29,8 @@ from oarlock.federation.roster import Invite, StrPath
 from oarlock.federation.silo import Silo
 from oarlock.federation.task_learner import TaskLearner
 from oarlock.federation.wire_link import WireLink
-from oarlock.federation_settings import FederationSettings, FloorSettings
 from oarlock.launch import jobs, remote
 from oarlock.launch.task_loading import TaskSource
-from oarlock.settings import Settings, Values
 from oarlock.training import agreement, interruption, job, rank_log, roll_call, run_folder
 from oarlock.training.feeds import Narrowing
 
@@ -47,10 +48,8 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
     """Be a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
     source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
-    extra = definitions.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
-    insisted = remote.flags_for(
-        definitions.only(given, federation_settings.FLOOR) | extra, FederationSettings
-    )
+    extra = resolve.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
+    insisted = remote.flags_for(resolve.only(given, federation_settings.FLOOR) | extra, FederationSettings)
     given, floor = own_settings(source, given)
     given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
     if found.mqtt:
@@ -62,13 +61,13 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
 
 def own_settings(source: TaskSource, given: Values) -> tuple[Values, FloorSettings]:
     """Those of the silo's job, and what it insists on."""
-    floor = FloorSettings(**definitions.only(given, federation_settings.FLOOR))
-    given = definitions.only(
+    floor = FloorSettings(**resolve.only(given, federation_settings.FLOOR))
+    given = resolve.only(
         given, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
     )
     if issubclass(source.task_class(), ArraySilo):
         for name in sorted(given.keys() - _FOR_ARRAYS):
-            raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo trains by itself")
+            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo trains by itself")
         given = given | {"device": "cpu"}
     return given, floor
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from oarlock.config.federation import INVITE_HOURS
 from oarlock.errors import BadInput, suggest
 from oarlock.federation import certificates, endpoints, stored
 from oarlock.federation.audit import Audit
@@ -22,7 +23,6 @@ from oarlock.federation.roster import (
     StrPath,
     hash_of,
 )
-from oarlock.federation_settings import INVITE_HOURS
 
 PORT = 8443
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
+from oarlock.config.federation import Weighting
+from oarlock.config.training import Noise, Positive, PrivacySettings
 from oarlock.errors import TrainingFailed, listing
 from oarlock.federation.secure.messages import Advert, Answer, Briefing
-from oarlock.federation_settings import Weighting
-from oarlock.settings import Noise, Positive, PrivacySettings
 
 PROTOCOL = 1
 PROTECTED_PROTOCOL = 2

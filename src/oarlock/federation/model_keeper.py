@@ -4,8 +4,8 @@ model if there is data for that, and writes the final one."""
 from pathlib import Path
 from typing import Any
 
-from oarlock import federation_settings
-from oarlock import settings as definitions
+from oarlock.config import federation, resolve
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import array_silo, local_rules, task_learner
 from oarlock.federation.array_silo import ArraySilo
@@ -14,15 +14,14 @@ from oarlock.federation.final_model import publish
 from oarlock.federation.messages import LocalRule
 from oarlock.launch.task_loading import TaskSource
 from oarlock.seeds import seeded
-from oarlock.settings import Values
 from oarlock.task import Task
 from oarlock.training import optimizers, persistence, recipe, updater
 from oarlock.training.job import Job, join
 
 
 def keeper_of(source: TaskSource, given: Values) -> "TaskKeeper | ArrayKeeper":
-    extra = definitions.only(given, federation_settings.OF_FEDML)
-    given = definitions.only(given, definitions.names(definitions.Settings))
+    extra = resolve.only(given, federation.OF_FEDML)
+    given = resolve.only(given, resolve.names(Settings))
     made: Any = source.make(given)
     return ArrayKeeper(made, given) if isinstance(made, ArraySilo) else TaskKeeper(made, given, extra)
 
@@ -53,14 +52,14 @@ class TaskKeeper:
         if "aggregator" in self._extra:
             self._aggregating = Aggregating(job, self._outline, self._extra)
         own = recipe.defaults_of(self._task)
-        defaults = definitions.only(own, federation_settings.SHARED)
+        defaults = resolve.only(own, federation.SHARED)
         if "batch_size_per_rank" in own:
             defaults["batch_size"] = own["batch_size_per_rank"]
-        if by_ranks := sorted(own.keys() & federation_settings.BY_RANKS):
+        if by_ranks := sorted(own.keys() & federation.BY_RANKS):
             world.say(f"for the task's {' and '.join(by_ranks)}, each silo counts as one rank")
         return {
             "outline": self._outline.model_dump(),
-            "defaults": definitions.as_json(defaults),
+            "defaults": resolve.as_json(defaults),
             "scores": may_score and self._has_data(),
             "assets": job.assets is not None,
             "lora_alpha": job.assets and job.assets.lora_alpha,
@@ -101,7 +100,7 @@ class ArrayKeeper:
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
         array_silo.check_rule(rule, self._given.get("sample_noise"))
         for name in self._given.keys() & {"init_from", "init_partial", "device"}:
-            raise BadInput(f"{definitions.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
+            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
         with seeded(self._given.get("seed", 0)):
             self._first = array_silo.tensors_of(self._silo.arrays(), "arrays()")
         self._outline = array_silo.outline_of(self._first)

@@ -6,53 +6,51 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock import federation_settings, settings_file
-from oarlock import settings as definitions
+from oarlock.config import federation, files
+from oarlock.config.federation import FederationSettings
+from oarlock.config.resolve import checked, flag, layered, only
+from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.federation.algorithms import Aggregator
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml import classes
-from oarlock.federation_settings import FederationSettings
 from oarlock.formats import fedml, fedml_files
 from oarlock.launch import jobs, task_loading
 from oarlock.launch.task_loading import TaskSource
-from oarlock.settings import Values
 from oarlock.task import Task
 
 Named = Task | ArraySilo | type[Task] | type[ArraySilo] | str | os.PathLike[str]
-_ANY_SIDE = federation_settings.FOR_SERVE | federation_settings.FOR_JOIN | federation_settings.FOR_SIMULATE
+_ANY_SIDE = federation.FOR_SERVE | federation.FOR_JOIN | federation.FOR_SIMULATE
 
 
 def _refuse(name: str, command: str) -> BadInput:
     if name in ("epochs", "steps"):
         advice = f"give the coordinator --rounds and --local-{name}"
-    elif name in federation_settings.BY_RANKS:
+    elif name in federation.BY_RANKS:
         advice = "silos differ in their ranks, so give the coordinator --batch-size and --lr"
     elif name == "resume":
         advice = "the same command, with the same folder, goes on by itself"
     elif command == "mpi":
-        several = name in federation_settings.FOR_JOIN
+        several = name in federation.FOR_JOIN
         advice = (
             "each rank is a silo of one process; use fed join for larger ones" if several else "leave it out"
         )
-    elif name in federation_settings.FOR_SERVE:
+    elif name in federation.FOR_SERVE:
         advice = "the coordinator decides it"
     else:
-        advice = (
-            "each silo decides it, in fed join" if name in federation_settings.FOR_JOIN else "leave it out"
-        )
-    return BadInput(f"{definitions.flag(name)} is not a setting of fed {command}; {advice}")
+        advice = "each silo decides it, in fed join" if name in federation.FOR_JOIN else "leave it out"
+    return BadInput(f"{flag(name)} is not a setting of fed {command}; {advice}")
 
 
 def resolve(
     task: Named | None, flags: Mapping[str, Any], allowed: Set[str], command: str
 ) -> tuple[TaskSource, Values]:
     """One settings file can serve both sides: each takes its own keys, and names the others."""
-    given = definitions.checked(flags, kind=FederationSettings)
+    given = checked(flags, kind=FederationSettings)
     if "cf" not in given and _is_fedml_file(task):
         task, given = None, given | {"cf": Path(str(task)).expanduser()}
     if command == "join" and "rank" in given:
-        allowed = {*allowed, *federation_settings.OF_PARTITIONS}
+        allowed = {*allowed, *federation.OF_PARTITIONS}
     for name in sorted(given.keys() - allowed):
         raise _refuse(name, command)
     if given.get("rank", 0) > 0 and command == "serve":
@@ -67,10 +65,10 @@ def resolve(
         raise _refuse(name, command)
     source = replace(source, kinds=(Task, ArraySilo))
     source.task_class()
-    from_file = definitions.layered(foreign, from_file)
-    if "deepspeed" in (both := definitions.layered(from_file, given)):
+    from_file = layered(foreign, from_file)
+    if "deepspeed" in (both := layered(from_file, given)):
         # The file's batch is that of a silo of one rank, unless it states the whole.
-        from_file = definitions.layered(from_file, jobs.with_files(both, source, ranks=1))
+        from_file = layered(from_file, jobs.with_files(both, source, ranks=1))
         given = {name: value for name, value in given.items() if name not in ("deepspeed", "layout")}
         from_file.pop("deepspeed", None)
     if (others := sorted(from_file.keys() - allowed)) and jobs.is_first_rank():
@@ -78,7 +76,7 @@ def resolve(
         jobs.say(
             f"{', '.join(others)} in {named} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
         )
-    values = definitions.layered(definitions.only(from_file, frozenset(allowed)), given)
+    values = layered(only(from_file, frozenset(allowed)), given)
     for role in ("trainer", "aggregator"):
         if role in values and not issubclass(source.task_class(), Task):
             raise BadInput(f"--{role} needs a Task, for its model and data; an ArraySilo trains by itself")
@@ -89,7 +87,7 @@ def resolve(
 
 def _is_fedml_file(task: Named | None) -> bool:
     named = os.fspath(task) if isinstance(task, str | os.PathLike) else ""
-    return named.lower().endswith(settings_file.SUFFIXES) and fedml_files.is_one(Path(named).expanduser())
+    return named.lower().endswith(files.SUFFIXES) and fedml_files.is_one(Path(named).expanduser())
 
 
 def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | None, Values]:
@@ -108,9 +106,7 @@ def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | 
         conversion.remarks.append(
             "this silo trains on all of its task's data; --partitions and --silos would divide it"
         )
-        values = {
-            name: value for name, value in values.items() if name not in federation_settings.OF_PARTITIONS
-        }
+        values = {name: value for name, value in values.items() if name not in federation.OF_PARTITIONS}
     for remark in conversion.remarks if jobs.is_first_rank() else ():
         jobs.say(remark)
     return task or conversion.task, values

@@ -5,13 +5,13 @@ from collections.abc import Set
 from typing import Any
 
 from oarlock import privacy_ledger
+from oarlock.config.federation import FederationSettings
+from oarlock.config.resolve import flag
 from oarlock.errors import BadInput
 from oarlock.federation import robust
 from oarlock.federation.algorithms import Aggregator, Algorithm
 from oarlock.federation.messages import PROTECTED_PROTOCOL, Clipping, Packing
 from oarlock.federation.secure.messages import LEAST_SURVIVORS
-from oarlock.federation_settings import FederationSettings
-from oarlock.settings import flag
 
 
 def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -> None:

@@ -4,25 +4,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock import federation_settings
-from oarlock import settings as definitions
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FederationSettings, SimulationSettings
+from oarlock.config.resolve import flag
+from oarlock.config.training import TaskSettings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import algorithms, naming, protection
 from oarlock.federation.algorithms import Aggregator, Algorithm
 from oarlock.federation.store import RUN, Run, Store
-from oarlock.federation_settings import FederationSettings, SimulationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
-from oarlock.settings import Values, flag
 
 REMEMBERED = (
-    federation_settings.OF_THE_RUN
-    | definitions.names(definitions.TaskSettings, SimulationSettings)
+    federation.OF_THE_RUN
+    | resolve.names(TaskSettings, SimulationSettings)
     | {"init_from", "init_partial", "aggregator"}
 )
 # The state on both sides means nothing under other values of these.
 _FIXED = sorted(
-    definitions.names(SimulationSettings)
+    resolve.names(SimulationSettings)
     | {"algorithm", "weighting", "seed", "init_from", "init_partial"}
     | {"shuffle", "drop_last", "optimizer", "batch_size"}
 )
@@ -72,7 +72,7 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
         given = given | {"algorithm": _OWN + type(own).__name__}
     store, saved = Store(folder), {}
     if run := store.run():
-        saved = definitions.checked(run.settings, str(folder / RUN), FederationSettings)
+        saved = resolve.checked(run.settings, str(folder / RUN), FederationSettings)
         if not isinstance(source.named, str | type):
             saved = {key: value for key, value in saved.items() if key not in ("set", "data_dir")}
         if conflict := _conflict(run, saved, source, given):
@@ -83,7 +83,7 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
                 )
             jobs.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
             run, saved = None, {}
-    settings = FederationSettings(**(values := definitions.layered(saved, given)))
+    settings = FederationSettings(**(values := resolve.layered(saved, given)))
     name = settings.algorithm.removeprefix(_OWN)
     if settings.algorithm.startswith(_OWN) and own is None:
         raise BadInput(f"the run in {folder} uses your {name}; name it again with --algorithm")

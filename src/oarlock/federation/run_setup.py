@@ -10,8 +10,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from oarlock import federation_settings
-from oarlock import settings as definitions
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput, OarlockError
 from oarlock.federation import aggregation, flat_files, protection, rounds, run_settings, stored
 from oarlock.federation.aggregation import MODEL, STATE
@@ -26,7 +26,6 @@ from oarlock.federation.records import NOT_FIGURES, Records, spelled
 from oarlock.federation.run_settings import Choice
 from oarlock.federation.store import FROZEN, RUN, Closed, Run, Store
 from oarlock.federation.update_checks import packer_of
-from oarlock.federation_settings import FederationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
@@ -41,7 +40,7 @@ def _plan(run: Run, choice: Choice) -> Plan:
         outline=run.outline,
         frozen=run.frozen,
         defaults=run.defaults,
-        given=definitions.as_json(definitions.only(choice.values, federation_settings.SHARED)),
+        given=resolve.as_json(resolve.only(choice.values, federation.SHARED)),
         rounds=settings.rounds,
         local_epochs=settings.local_epochs,
         local_steps=settings.local_steps,
@@ -74,13 +73,13 @@ class Running:
         )
         self._outline, self._scores = Outline(**found["outline"]), found["scores"]
         defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
-        self._effective = FederationSettings(**definitions.layered(defaults, choice.values))
+        self._effective = FederationSettings(**resolve.layered(defaults, choice.values))
         protection.check(self._effective, choice.given_now, choice.algorithm)
         run, closed = (
             self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
         )
-        run.settings = definitions.as_json(
-            definitions.only(choice.values, run_settings.REMEMBERED), FederationSettings
+        run.settings = resolve.as_json(
+            resolve.only(choice.values, run_settings.REMEMBERED), FederationSettings
         )
         run.defaults = defaults
         stored.write(store.folder / RUN, run)
@@ -233,9 +232,9 @@ def running(
 ) -> Iterator[Running]:
     boards.check(choice.settings.wandb)
     run_settings.check_numbers(choice.settings, len(members()))
-    of_the_task = definitions.only(
+    of_the_task = resolve.only(
         choice.values,
-        federation_settings.FOR_SERVE - federation_settings.OF_BUDGETS,
+        federation.FOR_SERVE - federation.OF_BUDGETS,
     )
     with ExitStack() as cleanup:
         cleanup.enter_context(run_folder.lock(folder, jobs.say, "stop that one first"))

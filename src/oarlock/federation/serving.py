@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from oarlock import extras, federation_settings
+from oarlock import extras
 from oarlock.comm.network import is_loopback
+from oarlock.config import federation as federation_settings
 from oarlock.errors import BadInput
 from oarlock.federation import naming, page, run_settings, run_setup, web_thread
 from oarlock.federation.https_server import Routes

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.checkpoint.files import writing
+from oarlock.config.federation import FloorSettings
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
 from oarlock.federation import budgets, outgoing, records, stored, update_checks
 from oarlock.federation.flat_files import FlatFile, on_one_thread
@@ -33,7 +34,6 @@ from oarlock.federation.packing import Unpacked
 from oarlock.federation.parcels import parcel_of
 from oarlock.federation.secure.member import MASKED, SECRETS, Declined, Member
 from oarlock.federation.store import PACKED
-from oarlock.federation_settings import FloorSettings
 
 UPDATE, _FINISHED = "update.safetensors", "finished"
 _LONGEST_PAUSE, _QUIET_SECONDS = 2.0, 3.0

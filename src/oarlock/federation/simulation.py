@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from oarlock import federation_settings
-from oarlock import settings as definitions
 from oarlock.comm import host
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FloorSettings
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import certificates, naming, page, parcels, run_settings, run_setup
 from oarlock.federation.desk import Desk
@@ -26,11 +27,9 @@ from oarlock.federation.roster import AUTHORITY_KEY, ROSTER, numbered_silos
 from oarlock.federation.signatures import Credentials
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
-from oarlock.federation_settings import FloorSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
-from oarlock.settings import Values
 from oarlock.task import Task
 from oarlock.training import job, run_folder
 from oarlock.training.reports import Result
@@ -83,10 +82,10 @@ class _Impersonator:
 
     def __init__(self, source: TaskSource, given: Values, partition: Partition) -> None:
         self._partition = partition
-        extra = definitions.only(given, federation_settings.OF_FEDML)
-        given = definitions.only(given, definitions.names(definitions.Settings))
+        extra = resolve.only(given, federation.OF_FEDML)
+        given = resolve.only(given, resolve.names(Settings))
         world = job.join(given, remark_on_device=False)
-        own = definitions.only(given, federation_settings.FOR_JOIN)
+        own = resolve.only(given, federation.FOR_JOIN)
         self._learner = learner_for(source.make(given), own, extra, world)
 
     def act(self, silo: str, place: int, call: str, arguments: dict[str, Any]) -> Any:
@@ -130,7 +129,7 @@ def _folder(source: TaskSource, given: Values) -> Path:
 def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
     """Divide the task's data among silos, and train them here. With the same `output_dir`, it goes on."""
     flags, own = run_settings.split_off_aggregator(settings)
-    source, given = naming.resolve(task, flags, federation_settings.FOR_SIMULATE, "simulate")
+    source, given = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
     if not issubclass(source.task_class(), Task):
         raise BadInput("a simulation divides a Task's data set; run an ArraySilo with fed serve and fed join")
     folder = _folder(source, given)
@@ -144,7 +143,7 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
     choice = replace(choice, settings=chosen.model_copy(update=sampled))
     names = numbered_silos(parts)
     partition = Partition(chosen.partition, parts, chosen.seed)
-    local = definitions.only(choice.values, federation_settings.FOR_JOIN | {"seed"})
+    local = resolve.only(choice.values, federation.FOR_JOIN | {"seed"})
     with ExitStack() as cleanup:
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for hardware in (workers := _hardware(choice.values, chosen.silos)):

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from oarlock import federation_settings, seeds
-from oarlock import settings as definitions
+from oarlock import seeds
 from oarlock.checkpoint import export, values
 from oarlock.checkpoint import save as saving
 from oarlock.checkpoint.folder import Checkpoint, NewerFormat
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.checkpoint.weights import Weights
 from oarlock.comm.world import World
+from oarlock.config import federation, resolve
+from oarlock.config.training import Values
 from oarlock.errors import BadInput, Diverged, Interrupted
 from oarlock.federation import flat_files, local_rules, machine
 from oarlock.federation.final_model import publish
 from oarlock.federation.messages import Figures, Form, Introduction, Outline, Plan, Work
 from oarlock.federation.silo import UPDATE
-from oarlock.settings import Values
 from oarlock.shards import ModelState, Part
 from oarlock.task import Task
 from oarlock.training import compression_state, evaluation, persistence, recipe
@@ -80,12 +80,12 @@ def scored(job: Job) -> dict[str, Any] | None:
 
 
 def _shared(sent: Mapping[str, Any]) -> Values:
-    for name in sent.keys() - federation_settings.SHARED:
+    for name in sent.keys() - federation.SHARED:
         raise BadInput(
             f"the coordinator sets {name!r}, which is not a setting that it decides; use its version of Oarlock"
         )
-    values = definitions.checked(sent, "the coordinator")
-    return {name: value for name, value in values.items() if name not in federation_settings.OF_BUDGETS}
+    values = resolve.checked(sent, "the coordinator")
+    return {name: value for name, value in values.items() if name not in federation.OF_BUDGETS}
 
 
 def _whole(path: Path) -> Checkpoint | None:
@@ -139,7 +139,7 @@ class TaskLearner:
     def _set_up(self, plan: Plan) -> None:
         self.close()
         self._plan, self._frozen_is_loaded = plan, False
-        not_local = federation_settings.SHARED - {"micro_batch_size", "skip_bad_samples"}
+        not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
         local = recipe.defaults_of(self._task)
         if local.get("sample_noise", 0) > (plan.privacy.sample_noise or 0):
             raise BadInput(
@@ -149,15 +149,15 @@ class TaskLearner:
         local = {
             key: value
             for key, value in local.items()
-            if key not in {*not_local, *federation_settings.BY_RANKS, "epochs", "steps", "init_from"}
+            if key not in {*not_local, *federation.BY_RANKS, "epochs", "steps", "init_from"}
         }
         length = (
             {"steps": plan.rounds * plan.local_steps}
             if plan.local_steps
             else {"epochs": plan.rounds * (plan.local_epochs or 1)}
         )
-        given = definitions.layered(_shared(plan.given), self._own, length)
-        defaults = definitions.layered(_shared(plan.defaults), local)
+        given = resolve.layered(_shared(plan.given), self._own, length)
+        defaults = resolve.layered(_shared(plan.defaults), local)
         self._job = job = Job(self._task, given, self._world, defaults=defaults, weights_follow=True)
         self._outline = outline_of(job)
         self.become(self._silo, self._narrow)

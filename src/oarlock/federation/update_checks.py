@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from oarlock.config.federation import Weighting
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, Readable
 from oarlock.federation.messages import Form, Offer, Parcel, Plan, Work, differences
 from oarlock.federation.packing import Packer, Unpacked
-from oarlock.federation_settings import Weighting
 
 _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 1 << 16, 256
 

@@ -4,16 +4,15 @@ from pathlib import Path
 
 import yaml
 
-from oarlock import settings as definitions
-from oarlock import settings_file
+from oarlock.config import files, resolve
+from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput
-from oarlock.federation_settings import FederationSettings
 from oarlock.formats import deepspeed, fedml, fedml_files
 from oarlock.formats.keys import Conversion
 
 
 def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -> Conversion:
-    if path.suffix.lower() not in settings_file.SUFFIXES:
+    if path.suffix.lower() not in files.SUFFIXES:
         if rank is not None:
             raise BadInput("--rank applies to FedML's files; for DeepSpeed's, give --nproc")
         return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
@@ -34,7 +33,7 @@ def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -
 
 def as_yaml(conversion: Conversion, task: str | None) -> str:
     named = task or conversion.task
-    values = definitions.as_json(conversion.values, FederationSettings)
+    values = resolve.as_json(conversion.values, FederationSettings)
     content = ({"task": named} if named else {}) | {name: values[name] for name in conversion.values}
     hint = "" if named else "# Add what to train, such as: task: file.py:Class\n"
     return hint + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)

@@ -7,13 +7,12 @@ from typing import Any
 
 import hjson
 
-from oarlock import settings as definitions
-from oarlock import settings_file
+from oarlock.config import files, resolve
+from oarlock.config.layout import AUTO, Layout
+from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.formats import deepspeed_recipe
 from oarlock.formats.keys import Conversion, Keys, flattened
-from oarlock.layout import AUTO, Layout
-from oarlock.settings import Values
 
 _ZERO = "zero_optimization"
 _ZERO_TUNING = """
@@ -88,8 +87,8 @@ def read(
         for key in keys.within(section):
             keys.no_effect(key)
     remarks = keys.finish("is not a key that Oarlock knows; remove it, if it does not change the result")
-    merged = definitions.layered(definitions.checked(values, str(path)), flags)
-    return Conversion(merged | definitions.only(values, frozenset({"layout"})), remarks)
+    merged = resolve.layered(resolve.checked(values, str(path)), flags)
+    return Conversion(merged | resolve.only(values, frozenset({"layout"})), remarks)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -99,14 +98,14 @@ def _parse(path: Path) -> dict[str, Any]:
         return dict(pairs)
 
     try:
-        content = hjson.loads(settings_file.text_of(path, "DeepSpeed file"), object_pairs_hook=once_each)
+        content = hjson.loads(files.text_of(path, "DeepSpeed file"), object_pairs_hook=once_each)
     except hjson.HjsonDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}, is not JSON: {error.msg}") from None
     except (RecursionError, IndexError, OverflowError):
         content = None
     if not isinstance(content, dict) or not content:
         raise BadInput(f'{path} should hold one JSON object, such as {{"train_batch_size": 32}}')
-    settings_file.check_nesting(content, path)
+    files.check_nesting(content, path)
     return content
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import TypeVar
 
+from oarlock.config.training import Values
 from oarlock.formats.keys import Keys
-from oarlock.settings import Values
 
 Value = TypeVar("Value")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}

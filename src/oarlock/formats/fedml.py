@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
-from oarlock.federation_settings import FederationSettings
+from oarlock.config import resolve
+from oarlock.config.federation import FederationSettings
+from oarlock.config.training import Values
 from oarlock.formats import fedml_files
 from oarlock.formats.keys import Conversion, Keys
-from oarlock.settings import Values
 
 _WITHOUT_EFFECT = """
     using_mlops config_version name project exist_ok bootstrap launcher model_file_cache_folder global_model_file_path
@@ -71,7 +71,7 @@ def read(
     said = keys.finish(
         "is not a key of FedML's cross-silo trainer; remove it, or read it in a class given by --trainer"
     )
-    return Conversion(definitions.checked(values, str(path), FederationSettings), said, task)
+    return Conversion(resolve.checked(values, str(path), FederationSettings), said, task)
 
 
 def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool) -> None:
@@ -107,7 +107,7 @@ def own_recipe(path: Path, rank: int | None) -> Values:
     own = {name: changed[key] for key, name in _OWN_RECIPE.items() if key in changed}
     if flat.get("scenario") == "hierarchical":
         own = {"lr": own.get("lr"), "batch_size_per_rank": flat.get("batch_size")}
-    return definitions.checked(own, str(path))
+    return resolve.checked(own, str(path))
 
 
 def _task(keys: Keys) -> tuple[str | None, Values]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings_file
+from oarlock.config import files
 from oarlock.errors import BadInput
 
 _SECTIONS = {"common_args", "train_args", "data_args", "model_args"}
@@ -11,12 +11,12 @@ OF_OWN_FILES = ("server_config_path", "client_silo_config_paths", "data_silo_con
 
 
 def is_one(path: Path) -> bool:
-    content = settings_file.parse(path)
+    content = files.parse(path)
     return isinstance(content, dict) and "task" not in content and bool(_SECTIONS & content.keys())
 
 
 def _flat(path: Path, remarks: list[str]) -> dict[str, Any]:
-    content, flat = settings_file.parse(path), dict[str, Any]()
+    content, flat = files.parse(path), dict[str, Any]()
     if not isinstance(content, dict) or not all(isinstance(each, dict | None) for each in content.values()):
         raise BadInput(
             f"{path} should hold sections such as train_args:, each with its keys indented below it"
@@ -77,6 +77,6 @@ def mapped_processes(config: Path, flat: dict[str, Any]) -> int | None:
     if (path := beside(config, flat.get("gpu_mapping_file"))) is None:
         return None
     try:
-        return int(sum(next(iter(settings_file.parse(path)[flat["gpu_mapping_key"]].values())))) or None
+        return int(sum(next(iter(files.parse(path)[flat["gpu_mapping_key"]].values())))) or None
     except (KeyError, TypeError, AttributeError, StopIteration):
         return None

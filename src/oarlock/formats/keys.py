@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from oarlock import settings as definitions
+from oarlock.config import resolve
+from oarlock.config.training import Values, as_number
 from oarlock.errors import BadInput
-from oarlock.settings import Values
 
 Kind = TypeVar("Kind")
 
@@ -39,11 +39,11 @@ class Keys:
         """None if it is absent or empty."""
         if (value := self.left.pop(key, None)) is None:
             return None
-        number = Annotated[kind, BeforeValidator(definitions.as_number)]  # type: ignore[valid-type]
+        number = Annotated[kind, BeforeValidator(as_number)]  # type: ignore[valid-type]
         try:
             return TypeAdapter[Kind](number if kind in (int, float) else kind).validate_python(value)
         except ValidationError as error:
-            raise BadInput(f"{self._source}: {key} {definitions.complaint(error)}, not {value!r}") from None
+            raise BadInput(f"{self._source}: {key} {resolve.complaint(error)}, not {value!r}") from None
 
     def within(self, section: str) -> list[str]:
         return [key for key in self.left if key == section or key.startswith(f"{section}.")]

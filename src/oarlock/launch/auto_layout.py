@@ -2,21 +2,21 @@
 
 import torch
 
-from oarlock import settings as definitions
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm import host
 from oarlock.comm.world import World
+from oarlock.config import resolve
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.planner import choice, measuring, of_task
 from oarlock.planner.choice import Plan
 from oarlock.planner.hardware import Hardware
-from oarlock.settings import Settings, Values
 from oarlock.task import Task
 from oarlock.training import recipe
 
 
 def planned_for(task: Task, given: Values, hardware: Hardware) -> Plan:
-    settings = Settings(**definitions.layered(recipe.defaults_of(task), given))
+    settings = Settings(**resolve.layered(recipe.defaults_of(task), given))
     return choice.plan(of_task.workload_of(task, settings, hardware.devices), hardware, settings)
 
 
@@ -27,8 +27,8 @@ def chosen(task: Task, given: Values, world: World, resumed: Checkpoint | None) 
     hardware = measuring.measure(world)
     torch.set_num_threads(threads)
     if resumed:
-        kept = definitions.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
-        given = definitions.layered(recipe.saved_layers(resumed.training)[0], kept, given)
+        kept = resolve.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
+        given = resolve.layered(recipe.saved_layers(resumed.training)[0], kept, given)
 
     def choose() -> Values:
         if (plan := planned_for(task, given, hardware)).chosen is None:

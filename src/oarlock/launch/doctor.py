@@ -14,10 +14,10 @@ import torch
 
 from oarlock.comm import host, shared_memory
 from oarlock.comm.world import World, launched_size
+from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.launch import starting
 from oarlock.planner import measuring
-from oarlock.settings import Values
 from oarlock.training import agreement
 from oarlock.training.job import join
 from oarlock.version import __version__

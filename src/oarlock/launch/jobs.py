@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
-from oarlock import settings_file
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.export import export_checkpoint
+from oarlock.config import files
+from oarlock.config.resolve import checked, flag, layered, names, only
+from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
 from oarlock.errors import BadInput
 from oarlock.formats import deepspeed
 from oarlock.launch import agent, rank_work, starting
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
-from oarlock.settings import Settings, Values
 from oarlock.task import Task, own_parts
 from oarlock.training import boards, persistence
 from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
 Named = Task | type[Task] | str | os.PathLike[str]
-_FOR_EVALUATION = definitions.names(*definitions.OF_EVALUATION) - set(definitions.NOT_FOR_EVALUATION)
+_FOR_EVALUATION = names(*OF_EVALUATION) - set(NOT_FOR_EVALUATION)
 
 
 def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
@@ -36,7 +36,7 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
         if not callable(callback):
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
     source, from_file = resolve(task)
-    given = with_files(definitions.layered(from_file, definitions.checked(settings)), source)
+    given = with_files(layered(from_file, checked(settings)), source)
     boards.check(given.get("wandb"))
     result = on_ranks(
         partial(rank_work.train, source, given, callbacks),
@@ -49,11 +49,11 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
 
 
 def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
-    flags = definitions.checked(settings)
+    flags = checked(settings)
     for name in flags.keys() - _FOR_EVALUATION:
-        raise BadInput(f"{definitions.flag(name)} has no meaning in an evaluation; leave it out")
+        raise BadInput(f"{flag(name)} has no meaning in an evaluation; leave it out")
     source, from_file = resolve(task)
-    return source, definitions.layered(definitions.only(from_file, _FOR_EVALUATION), flags)
+    return source, layered(only(from_file, _FOR_EVALUATION), flags)
 
 
 def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
@@ -74,7 +74,7 @@ def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: V
 def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
     """A checkpoint may name a built-in task, and no other: opening data must never import code."""
     path = Path(named)
-    if not path.exists() or path.suffix in (".py", *settings_file.SUFFIXES):
+    if not path.exists() or path.suffix in (".py", *files.SUFFIXES):
         raise BadInput(
             f"say which weights to use: oarlock {command} TASK CHECKPOINT ({named} is not a checkpoint)"
         )
@@ -107,8 +107,8 @@ def say(remark: str) -> None:
 def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, Values]:
     """The task, and the settings of the file that named it, if one did."""
     named = os.fspath(task) if isinstance(task, os.PathLike) else task
-    if isinstance(named, str) and named.lower().endswith(settings_file.SUFFIXES):
-        name, values = settings_file.read(Path(named).expanduser(), kind)
+    if isinstance(named, str) and named.lower().endswith(files.SUFFIXES):
+        name, values = files.read(Path(named).expanduser(), kind)
         return TaskSource(name), values
     return TaskSource(named), {}
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.comm.network import is_loopback
+from oarlock.config.layout import Layout
 from oarlock.errors import BadInput, listing
 from oarlock.launch.outcomes import Outcome
-from oarlock.layout import Layout
 
 LAST_CALL_SECONDS = 3.0
 

@@ -11,28 +11,28 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from oarlock import settings as definitions
-from oarlock import settings_file
 from oarlock.comm import host
+from oarlock.config import files, resolve
+from oarlock.config.planner import QuestionSettings
+from oarlock.config.resolve import flag
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import jobs, remote, starting
 from oarlock.launch.auto_layout import planned_for
-from oarlock.plan_settings import QuestionSettings
 from oarlock.planner import choice, hardware, measuring, of_task, workload
 from oarlock.planner.choice import Plan
 from oarlock.planner.costs import Estimate
 from oarlock.planner.hardware import Hardware
-from oarlock.settings import Settings, Values, flag
 from oarlock.training.job import join
 
-_OF_TRAINING = definitions.names(Settings)
+_OF_TRAINING = resolve.names(Settings)
 _MOST_CPU_RANKS = 16
 
 
 def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
     """The plan, and the command that trains by its choice."""
-    asked = QuestionSettings(**definitions.only(flags, definitions.names(QuestionSettings)))
-    own = definitions.only(flags, _OF_TRAINING)
+    asked = QuestionSettings(**resolve.only(flags, resolve.names(QuestionSettings)))
+    own = resolve.only(flags, _OF_TRAINING)
     if (task is None) == (asked.params is None):
         raise BadInput("name a task, or give a bare size such as --params 7e9; one of the two")
     for name in ("context", "tokens") if task else ("set", "data_dir", "deepspeed", "epochs"):
@@ -40,12 +40,12 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
             raise BadInput(f"{flag(name)} applies to {'--params' if task else 'a task'}; leave it out")
     lacks_bf16 = (asked.gpu or "").lower() in hardware.WITHOUT_BF16
     if task is None:
-        own = definitions.layered({"precision": "fp16"} if lacks_bf16 else {}, own)
+        own = resolve.layered({"precision": "fp16"} if lacks_bf16 else {}, own)
         machines = _hardware(asked, own, may_measure=False)
         found = _of_size(asked, own, machines)
     else:
         source, from_file = jobs.resolve(task)
-        source.arguments(given := definitions.layered(from_file, own))
+        source.arguments(given := resolve.layered(from_file, own))
         machines = _hardware(asked, given, may_measure=True)
         given = jobs.with_files(given, source, machines.devices)
         if "layout" not in own:
@@ -61,7 +61,7 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
 
 def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
     assert asked.params
-    settings = Settings(**definitions.layered({"optimizer": "adamw", "batch_size": machines.devices}, own))
+    settings = Settings(**resolve.layered({"optimizer": "adamw", "batch_size": machines.devices}, own))
     batch_size = (
         settings.batch_size_per_rank * machines.devices
         if settings.batch_size_per_rank
@@ -97,7 +97,7 @@ def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hard
                 f"{asked.speeds} was measured on one host; for {found.devices} devices, add --network"
             )
     elif may_measure and is_here and not asked.gpu:
-        ranks = {"nproc": devices or gpus or 1} | definitions.only(given, frozenset({"device", "threads"}))
+        ranks = {"nproc": devices or gpus or 1} | resolve.only(given, frozenset({"device", "threads"}))
         found = _HARDWARE.validate_python(starting.start(partial(_measure, ranks), ranks, None))
     else:
         per_host = per_host or max(size for size in range(1, 9) if (devices or 8) % size == 0)
@@ -125,9 +125,7 @@ def _measure(given: Values) -> dict[str, Any]:
 
 def _read_speeds(path: Path) -> Hardware:
     with contextlib.suppress(ValidationError, json.JSONDecodeError, KeyError, TypeError):
-        found = _HARDWARE.validate_python(
-            json.loads(settings_file.text_of(path, "file of speeds"))["hardware"]
-        )
+        found = _HARDWARE.validate_python(json.loads(files.text_of(path, "file of speeds"))["hardware"])
         speeds = found.speeds
         rates = (speeds.flops, speeds.half_flops, speeds.bandwidth, speeds.within_host, speeds.between_hosts)
         if all(each > 0 for each in (found.devices, found.per_host, found.memory, *rates)):
@@ -142,5 +140,5 @@ def _command(task: str | None, own: Values, machines: Hardware, chosen: Estimate
         {"nnodes": str(hosts), "rdzv_endpoint": own.get("rdzv_endpoint", "FIRST_HOST")} if hosts > 1 else {}
     )
     recipe = {} if task else {"batch_size": chosen.batch_size, "optimizer": "adamw", "precision": "bf16"}
-    values = definitions.layered(recipe, own, where, choice.settings_of(chosen))
+    values = resolve.layered(recipe, own, where, choice.settings_of(chosen))
     return shlex.join(["oarlock", "train", task or "TASK", *remote.flags_for(values)])

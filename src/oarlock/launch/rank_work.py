@@ -9,16 +9,16 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.files import writing
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
+from oarlock.config import resolve
+from oarlock.config.layout import AUTO
+from oarlock.config.training import BatchSettings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import auto_layout, ranks
 from oarlock.launch.task_loading import TaskSource
-from oarlock.layout import AUTO
-from oarlock.settings import Values
 from oarlock.task import Task
 from oarlock.training import (
     agreement,
@@ -39,15 +39,15 @@ from oarlock.version import __version__
 def _make_task(source: TaskSource, given: Values, earlier: dict[str, Any] | None) -> Task:
     """A run remembers its task's arguments, so they need not be given again."""
     if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
-        given = definitions.layered(recipe.saved_layers(earlier)[0], given)
+        given = resolve.layered(recipe.saved_layers(earlier)[0], given)
     return source.make(given)
 
 
 def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
     world, name = join(given), source.task_class().__name__
     # A node that comes back may have been given --resume.
-    start = definitions.as_json({key: given.get(key, False) for key in ("resume", "overwrite")})
-    given = given | definitions.checked(world.on_first_rank(lambda: start))
+    start = resolve.as_json({key: given.get(key, False) for key in ("resume", "overwrite")})
+    given = given | resolve.checked(world.on_first_rank(lambda: start))
     resume, overwrite = given["resume"], given["overwrite"]
     launch = os.environ.get(ranks.LAUNCH)
 
@@ -101,11 +101,11 @@ def _check_data(job: Job) -> None:
     """Now, and not after the first epoch."""
     job.feeds.train()
     for name in job.given & {"eval_steps", "best_metric"} if job.feeds.of("val") is None else ():
-        raise BadInput(f'{definitions.flag(name)} needs validation data, and dataset("val") returned None')
+        raise BadInput(f'{resolve.flag(name)} needs validation data, and dataset("val") returned None')
 
 
 def _config(job: Job) -> dict[str, Any]:
-    settings = job.settings.model_dump(mode="json", exclude={"set"}) | definitions.as_json(job.values)
+    settings = job.settings.model_dump(mode="json", exclude={"set"}) | resolve.as_json(job.values)
     begun = persistence.recipe_of(job, recipe.SAVED | {"init_from", "init_partial"})
     used = {
         "layout": str(job.mesh.layout),
@@ -164,11 +164,9 @@ def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Ite
         }
         if given.keys() & {"batch_size", "batch_size_per_rank"}:
             del as_trained["micro_batch_size"]
-        saved = definitions.layered(
-            definitions.only(saved, definitions.names(definitions.BatchSettings)), as_trained
-        )
+        saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
     task = _make_task(source, given, checkpoint.training if checkpoint else None)
-    with closing(Job(task, definitions.layered(saved, given), world, scores_only=True)) as job:
+    with closing(Job(task, resolve.layered(saved, given), world, scores_only=True)) as job:
         persistence.fill_model(job, stored := weights.open_weights(located))
         if checkpoint and stored.path == checkpoint.path:
             job.progress = Progress(**checkpoint.training["progress"])

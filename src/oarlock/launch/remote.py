@@ -18,14 +18,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
-from oarlock import settings_file
 from oarlock.comm import host as this_host
+from oarlock.config import files, resolve
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import outcomes
 from oarlock.launch.agent import OWNED, Rendezvous
 from oarlock.launch.lines import Line
-from oarlock.settings import Settings, Values
 from oarlock.training import interruption
 
 ALWAYS_EXPORTED = (
@@ -53,7 +52,7 @@ def hosts_of(settings: Settings) -> list[Host]:
         for name in (name for name in names if not re.fullmatch(_HOST, name)):
             raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
         return list(map(Host, names))
-    return parse_host_file(settings_file.text_of(settings.hostfile, "host file"), str(settings.hostfile))
+    return parse_host_file(files.text_of(settings.hostfile, "host file"), str(settings.hostfile))
 
 
 def parse_host_file(text: str, source: str) -> list[Host]:
@@ -98,16 +97,16 @@ def endpoint_on(first: Host, settings: Settings) -> tuple[str, int]:
 
 def flags_for(values: Values, kind: type[Settings] = Settings) -> list[str]:
     flags = []
-    for name, value in definitions.as_json(values, kind).items():
+    for name, value in resolve.as_json(values, kind).items():
         if name == "set":
             flags += [
                 f"--set={key}={item if isinstance(item, str) else json.dumps(item)}"
                 for key, item in value.items()
             ]
         elif isinstance(value, bool) and name != "resume":
-            flags.append(definitions.flag(name if value else f"no_{name}"))
+            flags.append(resolve.flag(name if value else f"no_{name}"))
         else:
-            flags.append(f"{definitions.flag(name)}={value}")
+            flags.append(f"{resolve.flag(name)}={value}")
     return flags
 
 

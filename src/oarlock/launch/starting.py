@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from oarlock import settings as definitions
 from oarlock.comm import host, schedulers
 from oarlock.comm.world import launched_size
+from oarlock.config import resolve
+from oarlock.config.layout import AUTO, Layout
+from oarlock.config.resolve import flag
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import ranks, remote
 from oarlock.launch.agent import Agent, Rendezvous
 from oarlock.launch.muster import Rules
-from oarlock.layout import AUTO, Layout
-from oarlock.settings import Settings, Values, flag
 from oarlock.training import agreement, layout_options
 
 PORT = 29400
@@ -123,7 +124,7 @@ def _over_hosts(given: Values, words: Sequence[str] | None) -> Any:
             "--hosts starts a command on each host, so name the task as file.py:Class, and give no callbacks"
         )
     _refuse(given, ["node_rank"], "comes from the order of the hosts; leave it out")
-    for key in given.get("set", {}).keys() - definitions.as_json(given).get("set", {}).keys():
+    for key in given.get("set", {}).keys() - resolve.as_json(given).get("set", {}).keys():
         raise BadInput(
             f"the task's argument {key} cannot be sent to other hosts; give text, numbers, lists or dicts"
         )

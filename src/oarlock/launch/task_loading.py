@@ -17,9 +17,10 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from torch import nn
 
-from oarlock import seeds, settings
+from oarlock import seeds
+from oarlock.config import resolve
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, listing, suggest
-from oarlock.settings import Values
 from oarlock.task import Task
 
 BUILT_IN = {
@@ -166,7 +167,7 @@ def _converted(kind: type[Task], given: Mapping[str, Any]) -> dict[str, Any]:
         if key not in named and not takes_any:
             if key == "data_dir":
                 raise BadInput(f"{kind.__name__} has no argument named data_dir; leave out --data-dir")
-            hint = f"; did you mean {settings.flag(key)}?" if key in settings.Settings.model_fields else ""
+            hint = f"; did you mean {resolve.flag(key)}?" if key in Settings.model_fields else ""
             raise BadInput(f"{kind.__name__} has no argument {key}{hint or suggest(key, named)}")
         default = named[key].default if key in named else None
         annotation = hints.get(key, type(default) if isinstance(default, str | int | float) else Any)
@@ -190,7 +191,7 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
         try:
             return adapter.validate_python(reading)
         except ValidationError as error:
-            failures.append(settings.complaint(error))
+            failures.append(resolve.complaint(error))
     raise BadInput(f"--set {key} {failures[0]}, not {value!r}")
 
 

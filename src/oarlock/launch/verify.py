@@ -8,23 +8,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
 from oarlock.comm.world import launched_size
+from oarlock.config import resolve
+from oarlock.config.training import (
+    LayoutSettings,
+    LinkSettings,
+    LoopSettings,
+    MachineSettings,
+    Settings,
+    Values,
+)
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
-from oarlock.settings import Values
 from oarlock.training import persistence, recipe, verification
 from oarlock.training.job import Job, join
 from oarlock.training.verification import Difference
 
 _USED = (
-    definitions.names(definitions.Settings)
-    - definitions.names(definitions.LoopSettings)
-    - definitions.names(definitions.MachineSettings)
+    resolve.names(Settings)
+    - resolve.names(LoopSettings)
+    - resolve.names(MachineSettings)
     - {"output_dir", "resume"}
 )
-_OF_THE_LAYOUT = definitions.names(definitions.LayoutSettings, definitions.LinkSettings) | {
+_OF_THE_LAYOUT = resolve.names(LayoutSettings, LinkSettings) | {
     "nproc",
     "compile",
     "activation_checkpointing",
@@ -51,8 +58,8 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
         )
     source, from_file = jobs.resolve(task)
-    given = definitions.only(
-        jobs.with_files(definitions.layered(definitions.only(from_file, _USED), flags), source), _USED
+    given = resolve.only(
+        jobs.with_files(resolve.layered(resolve.only(from_file, _USED), flags), source), _USED
     )
     if given.get("compress") == "powersgd":
         given = {"powersgd_start": 0} | given
@@ -63,7 +70,7 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
         ours, theirs = Path(scratch, "layout"), Path(scratch, "one")
 
         def in_layout(precision: str | None) -> tuple[Values, Any]:
-            values = definitions.layered(given, {"precision": precision} if precision else {})
+            values = resolve.layered(given, {"precision": precision} if precision else {})
             return values, jobs.on_ranks(partial(_record, source, values, ours, steps, None), source, values)
 
         try:
@@ -75,7 +82,7 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
             values, our_record = in_layout("fp32")
         alone = {key: value for key, value in values.items() if key not in _OF_THE_LAYOUT}
         if "towers" in values:
-            alone["device"] = definitions.Settings(**values).first_device
+            alone["device"] = Settings(**values).first_device
         their_record = _record(source, alone, theirs, steps, our_record)
         differences = verification.compare(ours, theirs, our_record, their_record)
     precision = our_record["resolved"]["precision"]

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from oarlock import seeds
+from oarlock.config.training import Precision
 from oarlock.errors import BadInput
-from oarlock.settings import Precision
 from oarlock.task import Task
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}

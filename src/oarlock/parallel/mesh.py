@@ -6,8 +6,8 @@ import torch
 
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
+from oarlock.config.layout import Layout, choices, divisors
 from oarlock.errors import BadInput
-from oarlock.layout import Layout, choices, divisors
 
 
 class Mesh:

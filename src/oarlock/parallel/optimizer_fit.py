@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oarlock.config.layout import Layout
 from oarlock.errors import BadInput
-from oarlock.layout import Layout
 from oarlock.parallel.shard import local
 from oarlock.shards import Span
 

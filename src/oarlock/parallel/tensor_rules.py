@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
+from oarlock.config.layout import choices, divisors
 from oarlock.errors import BadInput, listing, suggest
-from oarlock.layout import choices, divisors
 from oarlock.parallel.blocks import matching
 from oarlock.parallel.plain import is_within
 

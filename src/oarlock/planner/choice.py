@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from oarlock.config.layout import AUTO, Layout, divisors
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.layout import AUTO, Layout, divisors
 from oarlock.planner.costs import Estimate, Variant, estimate
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Workload
-from oarlock.settings import Settings, Values
 
 # Within this, estimates cannot tell layouts apart, and the plainer one is taken.
 _AS_FAST = 1.1

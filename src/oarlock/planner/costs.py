@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock.comm.compression import bytes_of_all_reduce
-from oarlock.layout import Layout
+from oarlock.config.layout import Layout
 from oarlock.parallel.laid_out import WORTH_SPLITTING_BYTES
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Amount, Piece, Workload

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from oarlock import seeds
+from oarlock.config.training import Precision, Settings
 from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
@@ -19,7 +20,6 @@ from oarlock.parallel import blocks, build, stage_probe, stages, tensor_rules
 from oarlock.parallel.stand_ins import StandIns
 from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
-from oarlock.settings import Precision, Settings
 from oarlock.task import Splits, Task
 from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
 from oarlock.training.measures import as_mean

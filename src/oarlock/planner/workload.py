@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from oarlock.settings import Precision
+from oarlock.config.training import Precision
 
 
 @dataclass

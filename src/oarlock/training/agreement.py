@@ -4,12 +4,13 @@ import secrets
 import time
 from pathlib import Path
 
-from oarlock import settings as definitions
 from oarlock.comm.world import World
+from oarlock.config import resolve
+from oarlock.config.resolve import flag
+from oarlock.config.training import MachineSettings, Settings, Values
 from oarlock.errors import BadInput, listing
-from oarlock.settings import Settings, Values, flag
 
-_MAY_DIFFER = definitions.names(definitions.MachineSettings) | {
+_MAY_DIFFER = resolve.names(MachineSettings) | {
     "nproc",
     "device",
     "threads",
@@ -34,7 +35,7 @@ def shared_settings(given: Values) -> Values:
 
 def check_settings(world: World, given: Values) -> None:
     first, *others = world.everyone.all_gather_json(
-        shared_settings(given) | {"set": definitions.as_json(given).get("set")}
+        shared_settings(given) | {"set": resolve.as_json(given).get("set")}
     )
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if theirs[name] != first[name] and name != "set"):

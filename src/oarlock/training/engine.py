@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oarlock import seeds
-from oarlock import settings as definitions
 from oarlock.checkpoint import folder
 from oarlock.comm.world import launched_size
+from oarlock.config import resolve
+from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.formats import deepspeed
@@ -44,12 +45,12 @@ class Engine:
     stop_wanted: bool
 
     def __init__(self, task: Task, /, **settings: Any) -> None:
-        given = definitions.checked(settings)
-        for name in given.keys() & definitions.names(definitions.LoopSettings):
+        given = resolve.checked(settings)
+        for name in given.keys() & resolve.names(LoopSettings):
             raise BadInput(f"{name} is a setting of oarlock.train; with Engine, your loop decides that")
-        for name in given.keys() & definitions.names(definitions.TaskSettings):
+        for name in given.keys() & resolve.names(TaskSettings):
             raise BadInput(f"Engine takes a task that is already made; give {name} to its constructor")
-        for name in given.keys() & definitions.names(definitions.MachineSettings) - _OF_ARRIVAL:
+        for name in given.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
             raise BadInput(f"Engine starts no processes, so it has no {name}; give that to torchrun")
         if not isinstance(task, Task):
             raise BadInput(f"Engine needs an instance of an oarlock.Task subclass, not {task!r}")
@@ -166,7 +167,7 @@ class Engine:
         """Share the gradients of the `backward` calls so far, and update the weights."""
         self._only_with_own_passes("update()")
         self._gradients.check(wait_for_device=True)
-        limit = definitions.checked({"clip_norm": clip_norm}).get("clip_norm")
+        limit = resolve.checked({"clip_norm": clip_norm}).get("clip_norm")
         step, self._step = self._step or Step(self._job, self._batch), None
         self._gradients = GradientWatch(self.model)
         report = step.finish(limit)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oarlock import seeds
 from oarlock.comm import host
+from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
 from oarlock.data.indexed import IndexedFeed, outline
 from oarlock.data.loading import Loading
@@ -19,7 +20,6 @@ from oarlock.data.poisson import PoissonFeed
 from oarlock.data.stream import StreamFeed
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
-from oarlock.settings import Settings
 from oarlock.task import Task
 from oarlock.training import roll_call
 from oarlock.training.progress import Progress

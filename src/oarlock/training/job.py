@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from oarlock import seeds, torch_private
-from oarlock import settings as definitions
 from oarlock.checkpoint import hugging_face
 from oarlock.checkpoint.background import Background
 from oarlock.checkpoint.folder import Checkpoint
@@ -19,16 +18,17 @@ from oarlock.comm.arrival import Meeting
 from oarlock.comm.group import Group
 from oarlock.comm.tally import Tally
 from oarlock.comm.world import World
+from oarlock.config import resolve
+from oarlock.config.layout import AUTO, Layout
+from oarlock.config.training import Settings, Values
 from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput
-from oarlock.layout import AUTO, Layout
 from oarlock.parallel import build, synchronised
 from oarlock.parallel.laid_out import LaidOut
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.placement import Example, Options, Placement
 from oarlock.privacy_ledger import Mechanism
-from oarlock.settings import Settings, Values
 from oarlock.task import Mean, Splits, Task, near_misses
 from oarlock.training import agreement, layout_options, optimizers, privacy, private_gradients, recipe
 from oarlock.training.feeds import Feeds
@@ -93,10 +93,10 @@ class Job:
         self.task, self.world, self._scores_only = task, world, scores_only
         earlier = resumed.training if resumed else begun
         saved, given_before = recipe.saved_layers(earlier) if earlier else ({}, {})
-        self.values = definitions.layered(
+        self.values = resolve.layered(
             recipe.defaults_of(task) if defaults is None else defaults, saved, given
         )
-        self.given = frozenset(definitions.layered(given_before, given))
+        self.given = frozenset(resolve.layered(given_before, given))
         """The settings that came from the user, not from the task."""
         self.settings = settings = Settings(**self.values)
         self.progress = Progress(loss_scale=settings.loss_scale)
@@ -171,9 +171,7 @@ class Job:
             own = recipe.continued(own, settings, begun) if begun else own
         self.resolved = own = recipe.continued(own, settings, resumed.training) if resumed else own
         for name in sorted(self.given & _OF_FP16) if own.precision != "fp16" and not settings.amp else ():
-            self.world.say_once(
-                f"{definitions.flag(name)} applies to fp16, and this run is in {own.precision}"
-            )
+            self.world.say_once(f"{resolve.flag(name)} applies to fp16, and this run is in {own.precision}")
         batching = Batching(own.batch_size, own.micro_batch_size, settings.drop_last, batch_norm)
         self.feeds = Feeds(self.task, settings, self.mesh, batching)
         self._cleanup.callback(self.feeds.close)

@@ -3,12 +3,12 @@
 from collections.abc import Set
 
 from oarlock.comm.compression import Method
+from oarlock.config.layout import Layout
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.layout import Layout
 from oarlock.parallel import towers
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.placement import Options
-from oarlock.settings import Settings
 
 
 def of(settings: Settings, given: Set[str], mesh: Mesh, weights_follow: bool) -> Options:

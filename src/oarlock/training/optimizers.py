@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oarlock.config.resolve import flag
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.settings import Settings, flag
 from oarlock.task import Task
 
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}

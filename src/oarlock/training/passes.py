@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from oarlock.comm import clock
 from oarlock.comm.scope import Scope
+from oarlock.config.training import Precision
 from oarlock.data.batch import Batch, MicroBatch, to_device
 from oarlock.errors import BadInput
 from oarlock.parallel import build, half_copies
 from oarlock.parallel.laid_out import LaidOut
-from oarlock.settings import Precision
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
 from oarlock.training.measures import Measures, as_mean

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock import settings as definitions
 from oarlock.checkpoint import background, export, folder, hugging_face, weights
 from oarlock.checkpoint import save as saving
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
+from oarlock.config import resolve
 from oarlock.errors import BadInput, listing
 from oarlock.training import compression_state, privacy, recipe, roll_call
 from oarlock.training.job import Job
@@ -61,7 +61,7 @@ def recipe_of(job: Job, names: frozenset[str]) -> dict[str, Any]:
     return {
         "task": type(job.task).__name__,
         "built_in": type(job.task).__module__.startswith("oarlock.tasks."),
-        "settings": definitions.as_json(definitions.only(job.values, names)),
+        "settings": resolve.as_json(resolve.only(job.values, names)),
         "given": sorted(job.given & names),
         "resolved": dataclasses.asdict(job.resolved),
     }

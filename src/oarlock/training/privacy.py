@@ -8,10 +8,11 @@ from pydantic import BaseModel, ValidationError
 
 from oarlock import privacy_ledger
 from oarlock.checkpoint.files import replace_file, writing
+from oarlock.config.layout import Layout
+from oarlock.config.resolve import flag
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.layout import Layout
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
-from oarlock.settings import Settings, flag
 
 RECORD, _FORMAT = "privacy.json", 1
 

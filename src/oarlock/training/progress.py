@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oarlock.settings import TrainingSettings
+from oarlock.config.training import TrainingSettings
 
 
 @dataclass

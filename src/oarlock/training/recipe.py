@@ -6,19 +6,28 @@ from typing import Any
 
 import torch
 
-from oarlock import settings as definitions
+from oarlock.config.layout import Layout
+from oarlock.config.resolve import checked, flag, names, only
+from oarlock.config.training import (
+    BatchSettings,
+    LoopSettings,
+    Precision,
+    PrivacySettings,
+    Settings,
+    TaskSettings,
+    TrainingSettings,
+    Values,
+)
 from oarlock.errors import BadInput
-from oarlock.layout import Layout
-from oarlock.settings import Precision, Settings, Values, flag
 from oarlock.task import Task
 
-_PORTABLE = definitions.names(
-    definitions.BatchSettings,
-    definitions.TrainingSettings,
-    definitions.PrivacySettings,
-    definitions.LoopSettings,
+_PORTABLE = names(
+    BatchSettings,
+    TrainingSettings,
+    PrivacySettings,
+    LoopSettings,
 ) - {"overwrite", "profile", "wandb"}
-SAVED = _PORTABLE | definitions.names(definitions.TaskSettings)
+SAVED = _PORTABLE | names(TaskSettings)
 """What a resume takes from its checkpoint, unless it is given again."""
 _TASK_DEFAULTS = _PORTABLE | {"workers", "bucket_mb", "compile", "activation_checkpointing", "init_from"}
 # The data position and the optimizer's state mean nothing under other values of these.
@@ -27,7 +36,7 @@ _FIXED = ("seed", "shuffle", "drop_last", "optimizer")
 
 def defaults_of(task: Task) -> Values:
     source = f"{type(task).__name__}.defaults()"
-    values = definitions.checked(task.defaults(), source)
+    values = checked(task.defaults(), source)
     for name in values.keys() - _TASK_DEFAULTS:
         raise BadInput(f"{source} sets {name}, which depends on where the task runs; give it as a flag")
     return values
@@ -67,8 +76,8 @@ def _best_half(device: torch.device) -> Precision:
 
 def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
     """A checkpoint's settings: all that were set, and those that the user gave."""
-    every = definitions.checked(training["settings"], "the checkpoint")
-    return every, definitions.only(every, frozenset(training["given"]))
+    every = checked(training["settings"], "the checkpoint")
+    return every, only(every, frozenset(training["given"]))
 
 
 def continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Resolved:

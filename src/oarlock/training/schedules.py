@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.settings import Settings
 
 Factor = Callable[[int], float]
 SETTINGS = (

@@ -14,8 +14,9 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.tensor_files import read_whole
+from oarlock.config.resolve import flag
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.settings import Settings, flag
 from oarlock.shards import Part, Region
 from oarlock.task import Task
 from oarlock.training import optimizers, schedules

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from oarlock.config.training import Values
 from oarlock.federation.fedml import classes
 from oarlock.federation.messages import Outline
-from oarlock.settings import Values
 from oarlock.training.job import Job
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.checkpoint.tensor_files import DTYPES
+from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
@@ -17,7 +18,6 @@ from oarlock.federation.messages import Outline
 from oarlock.formats import fedml, fedml_files
 from oarlock.launch import task_loading
 from oarlock.parallel import build
-from oarlock.settings import Values
 from oarlock.training.job import Job
 
 _METHODS = {"trainer": "train", "aggregator": "aggregate"}

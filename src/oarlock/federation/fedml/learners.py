@@ -9,8 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock import seeds
-from oarlock import settings as definitions
 from oarlock.comm.world import World
+from oarlock.config import resolve
+from oarlock.config.federation import SimulationSettings
+from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.federation import rounds
 from oarlock.federation.fedml import classes
@@ -20,9 +22,7 @@ from oarlock.federation.partitions import Partition
 from oarlock.federation.roster import numbered_silos
 from oarlock.federation.silo import UPDATE
 from oarlock.federation.task_learner import Files, TaskLearner
-from oarlock.federation_settings import SimulationSettings
 from oarlock.formats import fedml
-from oarlock.settings import Values
 from oarlock.task import Task
 
 
@@ -31,7 +31,7 @@ def learner_for(
 ) -> TaskLearner:
     """`extra` has the settings of FedML's kind, and a rank's partitions."""
     if "cf" in extra and "rank" in extra:
-        own = definitions.layered(own, fedml.own_recipe(extra["cf"], extra["rank"]))
+        own = resolve.layered(own, fedml.own_recipe(extra["cf"], extra["rank"]))
     kind = _TrainerLearner if "trainer" in extra else _Rotating if extra else None
     return kind(task, own, world, after_step, extra) if kind else TaskLearner(task, own, world, after_step)
 
@@ -43,7 +43,7 @@ class _Rotating(TaskLearner):
         super().__init__(task, own, world, after_step)
         self._extra = extra
         self._partition: Partition | None = None
-        self._parts = SimulationSettings(**definitions.only(extra, definitions.names(SimulationSettings)))
+        self._parts = SimulationSettings(**resolve.only(extra, resolve.names(SimulationSettings)))
         self._rotates = "rank" in extra and bool(self._parts.model_fields_set)
         if "rank" in extra and not (self._rotates or extra.keys() & {"cf", "trainer"}):
             raise BadInput("--rank applies to --cf, --trainer or --partitions; add one, or leave it out")

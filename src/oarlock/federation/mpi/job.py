@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from oarlock import federation_settings as sides
-from oarlock import settings as definitions
 from oarlock.comm import host, schedulers
+from oarlock.config import federation as sides
+from oarlock.config import resolve
+from oarlock.config.federation import FOR_MPI, OF_MPI_SILOS, FederationSettings
+from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import joining, membership, naming, page, run_settings, run_setup
 from oarlock.federation.algorithms import Aggregator
@@ -21,10 +23,8 @@ from oarlock.federation.mpi.server import MpiServer
 from oarlock.federation.partitions import Partition
 from oarlock.federation.reception import Reception
 from oarlock.federation.store import Store
-from oarlock.federation_settings import FOR_MPI, OF_MPI_SILOS, FederationSettings
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
-from oarlock.settings import Values
 from oarlock.training import run_folder
 from oarlock.training.reports import Result
 
@@ -56,12 +56,12 @@ def _filled(given: Values, ranks: Ranks) -> Values:
 
     return given | {
         name: {key: fill(each) for key, each in value.items()} if name == "set" else fill(value)
-        for name, value in definitions.only(given, _OF_DATA).items()
+        for name, value in resolve.only(given, _OF_DATA).items()
     }
 
 
 def _as_json(given: Values) -> Values:
-    return definitions.as_json(given, FederationSettings)
+    return resolve.as_json(given, FederationSettings)
 
 
 def _roster(folder: Path, silos: list[str]) -> membership.Roster:
@@ -82,7 +82,7 @@ def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator
     if any(mark in str(given.get("output_dir")) for mark in _PLACEHOLDERS):
         raise BadInput("--output-dir takes no placeholder; each silo gets a folder of its own in it")
     folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
-    mine = definitions.only(_filled(given, ranks), sides.FOR_SERVE | {"partition"})
+    mine = resolve.only(_filled(given, ranks), sides.FOR_SERVE | {"partition"})
     choice = run_settings.choose(folder, source, mine, own)
     was_whole = choice.continued and "partition" not in choice.continued.settings
     if was_whole and "partition" in given and Store(folder).rounds_closed():
@@ -92,8 +92,8 @@ def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator
     roster = _roster(folder, ranks.names[1:])
     briefing = {
         "folder": str(folder.absolute()),
-        "given": _as_json(definitions.only(given, FOR_MPI - _OF_DATA - {"device"})),
-        "data": _as_json(definitions.only(mine, _OF_DATA)),
+        "given": _as_json(resolve.only(given, FOR_MPI - _OF_DATA - {"device"})),
+        "data": _as_json(resolve.only(mine, _OF_DATA)),
         "partition": choice.values.get("partition"),
         "seed": choice.settings.seed,
     }
@@ -126,18 +126,18 @@ def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
 
     with Line(ranks) as line:
         briefing = line.ask(BRIEFING)
-        for name, value in _as_json(definitions.only(given, FOR_MPI - OF_MPI_SILOS)).items():
+        for name, value in _as_json(resolve.only(given, FOR_MPI - OF_MPI_SILOS)).items():
             if briefing["given"].get(name) != value:
-                raise BadInput(f"the coordinator decides {definitions.flag(name)}; give it to rank 0")
-        theirs = definitions.checked(briefing["given"], "rank 0", FederationSettings)
-        own = definitions.only(_filled(theirs | given, ranks), OF_MPI_SILOS)
+                raise BadInput(f"the coordinator decides {resolve.flag(name)}; give it to rank 0")
+        theirs = resolve.checked(briefing["given"], "rank 0", FederationSettings)
+        own = resolve.only(_filled(theirs | given, ranks), OF_MPI_SILOS)
         own["output_dir"] = folder = Path(given.get("output_dir", briefing["folder"]), "silos", ranks.name)
         if issubclass(source.task_class(), ArraySilo):
             # These are the coordinator's too, whose task may well be a Task.
             own = {name: value for name, value in own.items() if name not in sides.SHARED}
         else:
             own = _share_of_host(own, ranks)
-        extra = definitions.only(own, sides.OF_FEDML)
+        extra = resolve.only(own, sides.OF_FEDML)
         own, floor = joining.own_settings(source, own)
         source.arguments(own)
         narrow = None
@@ -146,7 +146,7 @@ def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
             extra["partition"] = briefing["partition"] or "iid"
         elif rule := briefing["partition"]:
             narrow = partial(Partition(rule, ranks.size - 1, briefing["seed"]).part, ranks.rank - 1)
-        elif ranks.rank == 2 and _as_json(definitions.only(own, _OF_DATA)) == briefing["data"]:
+        elif ranks.rank == 2 and _as_json(resolve.only(own, _OF_DATA)) == briefing["data"]:
             jobs.say(
                 "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
             )

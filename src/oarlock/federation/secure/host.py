@@ -11,6 +11,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from oarlock.config.federation import RoundSettings
 from oarlock.errors import BadInput, listing
 from oarlock.federation import stored
 from oarlock.federation.flat_files import FlatFile
@@ -21,7 +22,6 @@ from oarlock.federation.secure import keys, sharing
 from oarlock.federation.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
 from oarlock.federation.store import Store
-from oarlock.federation_settings import RoundSettings
 
 Phase = Literal["share", "mask", "unmask"]
 

@@ -5,17 +5,25 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from oarlock import settings as definitions
-from oarlock.settings import (
+from oarlock.config import resolve
+from oarlock.config.training import (
+    BatchSettings,
     BelowOne,
     Count,
     CountOrZero,
     Delta,
+    HardwareSettings,
+    LayoutSettings,
+    LinkSettings,
+    MachineSettings,
     Noise,
     Positive,
     PositiveOrZero,
+    PrivacySettings,
     Section,
     Settings,
+    TaskSettings,
+    TrainingSettings,
     as_text,
     matching,
 )
@@ -156,37 +164,31 @@ class FederationSettings(
 
 BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
 """These would make the model depend on each silo's layout."""
-SHARED = (
-    definitions.names(definitions.BatchSettings, definitions.TrainingSettings, definitions.PrivacySettings)
-    - {"epochs", "steps"}
-    - BY_RANKS
-)
+SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {"epochs", "steps"} - BY_RANKS
 """Training settings that the coordinator sends to the silos. None of them is a path."""
-OF_THE_RUN = SHARED | definitions.names(RoundSettings, AlgorithmSettings, ProtectionSettings, TrafficSettings)
+OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, ProtectionSettings, TrafficSettings)
 """What a coordinator remembers, beside its task's arguments."""
-_TASK = definitions.names(definitions.TaskSettings)
+_TASK = resolve.names(TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
 
 OF_BUDGETS = {"privacy_budget", "privacy_delta"}
 """A federation keeps its budgets round by round, outside the silos' jobs."""
-OF_FEDML = definitions.names(FedMLSettings)
-OF_PARTITIONS = definitions.names(SimulationSettings)
-FLOOR = definitions.names(FloorSettings)
+OF_FEDML = resolve.names(FedMLSettings)
+OF_PARTITIONS = resolve.names(SimulationSettings)
+FLOOR = resolve.names(FloorSettings)
 """What a silo insists on, whatever the coordinator says."""
 FOR_SERVE = (
     OF_THE_RUN
     | _TASK
     | _FIRST_WEIGHTS
-    | definitions.names(ServerSettings)
+    | resolve.names(ServerSettings)
     | {"device", "wandb", "deepspeed", "cf", "rank", "aggregator"}
 )
-_OF_RANKS = definitions.names(
-    definitions.MachineSettings, definitions.LayoutSettings, definitions.LinkSettings
-)
+_OF_RANKS = resolve.names(MachineSettings, LayoutSettings, LinkSettings)
 FOR_JOIN = (
     _TASK
     | _OF_RANKS
-    | definitions.names(definitions.HardwareSettings) - {"save_in_background"}
+    | resolve.names(HardwareSettings) - {"save_in_background"}
     | FLOOR
     | {"deepspeed", "cf", "rank", "trainer"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field
 
-from oarlock.settings import Count, Section, Settings, Text
+from oarlock.config.training import Count, Section, Settings, Text
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
+from oarlock.config.resolve import checked
+from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.settings import Settings, Values, checked
 
 SUFFIXES = (".yaml", ".yml")
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 20, 100_000

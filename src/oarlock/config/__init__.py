@@ -1,0 +1,1 @@
+"""Settings: their definitions, the files that hold them, and how layers of them combine."""

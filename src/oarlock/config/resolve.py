@@ -1,0 +1,110 @@
+"""Check settings, and merge layers of them: flags over a file over a task's defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    ValidationError,
+)
+
+from oarlock.config.training import SWITCHES, Settings, Values
+from oarlock.errors import BadInput, suggest
+
+# Each pair says one thing in two ways.
+_ALTERNATIVES = [
+    ("epochs", "steps"),
+    ("batch_size", "batch_size_per_rank"),
+    ("precision", "amp"),
+    ("warmup_steps", "warmup_epochs"),
+    ("decay_steps", "decay_epochs"),
+    ("resume", "overwrite"),
+    ("hosts", "hostfile"),
+    ("local_epochs", "local_steps"),
+]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def names(*sections: type[BaseModel]) -> frozenset[str]:
+    return frozenset(name for section in sections for name in section.model_fields)
+
+
+def _without_negation(item: tuple[str, Any], kind: type[Settings]) -> tuple[str, Any]:
+    """`no_shuffle: true` is the flag --no-shuffle."""
+    key, value = item
+    field = kind.model_fields.get(name := str(key).removeprefix("no_"))
+    switch = SWITCHES.get(str(value).lower())
+    return (
+        (name, not switch)
+        if name != key and field and field.annotation is bool and switch is not None
+        else item
+    )
+
+
+def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settings] = Settings) -> Values:
+    """The given settings, converted to their types. None stands for a setting that was not given."""
+    where = f"{source}: " if source else ""
+    raw = dict(_without_negation(item, kind) for item in raw.items())
+    for key in raw:
+        if key not in kind.model_fields:
+            raise BadInput(f"{where}unknown setting {key}{suggest(str(key), kind.model_fields)}")
+    given = {key: value for key, value in raw.items() if value is not None}
+    try:
+        settings = kind(**given)
+    except ValidationError as error:
+        if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), BadInput):
+            raise BadInput(f"{where}{cause}") from None
+        key = str(error.errors()[0]["loc"][0])
+        name = key if source else flag(key)
+        raise BadInput(f"{where}{name} {complaint(error)}, not {given[key]!r}") from None
+    values = {key: getattr(settings, key) for key in given}
+    for first, second in _ALTERNATIVES:
+        if values.get(first, False) is not False and values.get(second, False) is not False:
+            raise BadInput(f"{where}{flag(first)} and {flag(second)} exclude each other; give one of them")
+    return {key: value.expanduser() if isinstance(value, Path) else value for key, value in values.items()}
+
+
+def complaint(error: ValidationError) -> str:
+    """pydantic's first message, worded to follow a name."""
+    message = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return message.split(", unable to")[0]
+
+
+def layered(*layers: Values) -> Values:
+    """Merge checked settings. Later layers win, over the same setting and over its alternative."""
+    merged: Values = {}
+    for layer in layers:
+        for pair in _ALTERNATIVES:
+            for name, other in (pair, pair[::-1]):
+                if layer.get(name, False) is not False:
+                    merged.pop(other, None)
+        if "data_dir" in layer.get("set", {}):
+            merged.pop("data_dir", None)
+        arguments = {**merged.get("set", {}), **layer.get("set", {})}
+        merged |= layer
+        if arguments:
+            merged["set"] = arguments
+    return merged
+
+
+def only(values: Values, allowed: frozenset[str]) -> Values:
+    return {key: value for key, value in values.items() if key in allowed}
+
+
+def as_json(values: Values, kind: type[Settings] = Settings) -> Values:
+    """What can be stored of these settings. Task arguments that JSON cannot hold are left out."""
+
+    def storable(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(storable, value))
+        if isinstance(value, dict):
+            return all(isinstance(key, str) and storable(item) for key, item in value.items())
+        return isinstance(value, str | int | float | Path | None)
+
+    if "set" in values:
+        values = values | {"set": {key: value for key, value in values["set"].items() if storable(value)}}
+    return kind(**values).model_dump(mode="json", include=set(values))
