@@ -229,7 +229,7 @@ def convert(
     task
         What to train, for the task line of the settings.
     """
-    from oarlock.formats import converting
+    from oarlock.compat import convert as converting
 
     conversion = converting.convert(file, nproc, rank, task)
     for remark in conversion.remarks:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from oarlock.compat.fedml import config
+from oarlock.compat.fedml import files as fedml_files
 from oarlock.config import federation, files
 from oarlock.config.federation import FederationSettings
 from oarlock.config.resolve import checked, flag, layered, only
@@ -14,7 +16,6 @@ from oarlock.errors import BadInput
 from oarlock.federation.algorithms import Aggregator
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml import classes
-from oarlock.formats import fedml, fedml_files
 from oarlock.launch import jobs, task_loading
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
@@ -100,7 +101,7 @@ def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | 
     rank = given.get("rank", 0 if command == "serve" else None)
     # The coordinator cannot know whether the silos have a trainer. Those without one refuse what is left.
     own_keys = command == "serve" or bool(given.keys() & {"trainer", "aggregator"})
-    conversion = fedml.read(given["cf"], rank, task is not None, "trainer" in given, own_keys)
+    conversion = config.read(given["cf"], rank, task is not None, "trainer" in given, own_keys)
     values = dict(conversion.values)
     if task is not None and command == "join":
         conversion.remarks.append(

@@ -10,11 +10,11 @@ from typing import Any
 
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.export import export_checkpoint
+from oarlock.compat.deepspeed import config
 from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
 from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
 from oarlock.errors import BadInput
-from oarlock.formats import deepspeed
 from oarlock.launch import agent, rank_work, starting
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
@@ -116,7 +116,7 @@ def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, V
 def with_files(given: Values, source: TaskSource, ranks: int | None = None) -> Values:
     """Other tools' files are read once, here. Ranks and other hosts get plain settings."""
     count = partial(starting.planned_ranks, given) if ranks is None else lambda: ranks
-    return deepspeed.expanded(
+    return config.expanded(
         given, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
     )
 

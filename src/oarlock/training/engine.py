@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from oarlock import seeds
 from oarlock.checkpoint import folder
 from oarlock.comm.world import launched_size
+from oarlock.compat.deepspeed import config
 from oarlock.config import resolve
 from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
-from oarlock.formats import deepspeed
 from oarlock.task import Mean, Task, own_parts
 from oarlock.training import agreement, evaluation, persistence, prediction
 from oarlock.training.gradient_watch import GradientWatch
@@ -59,7 +59,7 @@ class Engine:
             if os.environ.get("RANK", "0") == "0"
             else lambda _: None
         )
-        given = deepspeed.expanded(given, lambda: launched_size() or 1, own_parts(type(task)), say)
+        given = config.expanded(given, lambda: launched_size() or 1, own_parts(type(task)), say)
         world, resume, output_dir = join(given), given.get("resume", False), given.get("output_dir")
         if output_dir:
             agreement.check_shared_folder(world, output_dir)

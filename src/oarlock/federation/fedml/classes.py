@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.checkpoint.tensor_files import DTYPES
+from oarlock.compat.fedml import config
+from oarlock.compat.fedml import files as fedml_files
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.messages import Outline
-from oarlock.formats import fedml, fedml_files
 from oarlock.launch import task_loading
 from oarlock.parallel import build
 from oarlock.training.job import Job
@@ -54,13 +55,13 @@ def arguments(job: Job, extra: Values, rank: int, **of_rounds: int) -> SimpleNam
         "round_idx": 0,
         "device": job.world.device,
     }
-    keys = flat | in_force | {key: own[key] for key in fedml.OF_A_TRAINER if key in own}
+    keys = flat | in_force | {key: own[key] for key in config.OF_A_TRAINER if key in own}
     return SimpleNamespace(**{key: _as_number(key, value) for key, value in keys.items()})
 
 
 def _as_number(key: str, value: Any) -> Any:
     """YAML reads 1e-3 as text, and people quote numbers."""
-    if not isinstance(value, str) or not (key in fedml.OF_A_TRAINER or "e-" in value.lower()):
+    if not isinstance(value, str) or not (key in config.OF_A_TRAINER or "e-" in value.lower()):
         return value
     try:
         return int(value) if key == "epochs" else float(value)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock import seeds
 from oarlock.comm.world import World
+from oarlock.compat.fedml import config
 from oarlock.config import resolve
 from oarlock.config.federation import SimulationSettings
 from oarlock.config.training import Values
@@ -22,7 +23,6 @@ from oarlock.federation.partitions import Partition
 from oarlock.federation.roster import numbered_silos
 from oarlock.federation.silo import UPDATE
 from oarlock.federation.task_learner import Files, TaskLearner
-from oarlock.formats import fedml
 from oarlock.task import Task
 
 
@@ -31,7 +31,7 @@ def learner_for(
 ) -> TaskLearner:
     """`extra` has the settings of FedML's kind, and a rank's partitions."""
     if "cf" in extra and "rank" in extra:
-        own = resolve.layered(own, fedml.own_recipe(extra["cf"], extra["rank"]))
+        own = resolve.layered(own, config.own_recipe(extra["cf"], extra["rank"]))
     kind = _TrainerLearner if "trainer" in extra else _Rotating if extra else None
     return kind(task, own, world, after_step, extra) if kind else TaskLearner(task, own, world, after_step)
 

@@ -4,18 +4,20 @@ from pathlib import Path
 
 import yaml
 
+from oarlock.compat.deepspeed import config
+from oarlock.compat.fedml import config as fedml
+from oarlock.compat.fedml import files as fedml_files
+from oarlock.compat.keys import Conversion
 from oarlock.config import files, resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput
-from oarlock.formats import deepspeed, fedml, fedml_files
-from oarlock.formats.keys import Conversion
 
 
 def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -> Conversion:
     if path.suffix.lower() not in files.SUFFIXES:
         if rank is not None:
             raise BadInput("--rank applies to FedML's files; for DeepSpeed's, give --nproc")
-        return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
+        return config.read(path, {"nproc": nproc} if nproc else {}, nproc)
     if not fedml_files.is_one(path):
         raise BadInput(
             f"{path} is not a FedML configuration, which has sections such as train_args; name that file"

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import TypeVar
 
+from oarlock.compat.keys import Keys
 from oarlock.config.training import Values
-from oarlock.formats.keys import Keys
 
 Value = TypeVar("Value")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}

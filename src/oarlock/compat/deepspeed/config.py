@@ -7,12 +7,12 @@ from typing import Any
 
 import hjson
 
+from oarlock.compat.deepspeed import recipe
+from oarlock.compat.keys import Conversion, Keys, flattened
 from oarlock.config import files, resolve
 from oarlock.config.layout import AUTO, Layout
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.formats import deepspeed_recipe
-from oarlock.formats.keys import Conversion, Keys, flattened
 
 _ZERO = "zero_optimization"
 _ZERO_TUNING = """
@@ -64,8 +64,8 @@ def read(
     values = _batches(keys, flags, ranks and max(1, ranks // (layout.tp * layout.pp)), layout.dp)
     ranks = values.pop("copies") * layout.tp * layout.pp
     values |= _sharding(keys, flags, layout, ranks)
-    values |= deepspeed_recipe.precision(keys, flags)
-    values |= deepspeed_recipe.optimizer_and_schedule(keys, flags, automatic, owns)
+    values |= recipe.precision(keys, flags)
+    values |= recipe.optimizer_and_schedule(keys, flags, automatic, owns)
     values |= {
         "clip_norm": keys.take("gradient_clipping", float),
         "print_freq": keys.take("steps_per_print", int),

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 from typing import Any
 
+from oarlock.compat.fedml import files
+from oarlock.compat.keys import Conversion, Keys
 from oarlock.config import resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.config.training import Values
-from oarlock.formats import fedml_files
-from oarlock.formats.keys import Conversion, Keys
 
 _WITHOUT_EFFECT = """
     using_mlops config_version name project exist_ok bootstrap launcher model_file_cache_folder global_model_file_path
@@ -51,7 +51,7 @@ def read(
 ) -> Conversion:
     """Keys that Oarlock does not know are refused, unless `own_keys` says that a user's class may read them."""
     remarks: list[str] = []
-    keys = Keys(str(path), flat := fedml_files.keys_of(path, rank, remarks))
+    keys = Keys(str(path), flat := files.keys_of(path, rank, remarks))
     keys.remarks += remarks
     keys.only_if("training_type", "cross_silo", "and Oarlock reads cross_silo files only")
     keys.only_if("ml_engine", "torch", "and other frameworks join through oarlock.fed.ArraySilo")
@@ -77,17 +77,17 @@ def read(
 def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool) -> None:
     if rank is None:
         idle = {*_WITHOUT_EFFECT.split(), *_OF_RANKS, "using_gpu"}
-        for file, changed in fedml_files.changes_by_file(path).items():
+        for file, changed in files.changes_by_file(path).items():
             for key in sorted(changed - idle):
                 keys.refuse(
                     key, f"differs in {file}, which only fed serve, fed join and convert --rank follow"
                 )
-        keys.no_effect(*fedml_files.OF_OWN_FILES)
+        keys.no_effect(*files.OF_OWN_FILES)
         return
-    for key in fedml_files.OF_OWN_FILES:
+    for key in files.OF_OWN_FILES:
         keys.left.pop(key, None)
     decided = {*_OF_THE_COORDINATOR.split(), *(() if own_trainer else OF_A_TRAINER)}
-    for key in sorted(decided & fedml_files.own_keys(path, rank).keys()) if rank else ():
+    for key in sorted(decided & files.own_keys(path, rank).keys()) if rank else ():
         keys.refuse(
             key, "differs in this silo's own file, and the coordinator decides it; put it in the main file"
         )
@@ -103,7 +103,7 @@ def _floor(values: Values) -> Values:
 
 def own_recipe(path: Path, rank: int | None) -> Values:
     """What FedML lets a silo decide, and Oarlock otherwise does not. Its batch size is that of one process."""
-    flat, changed = fedml_files.keys_of(path, rank, []), fedml_files.own_keys(path, rank)
+    flat, changed = files.keys_of(path, rank, []), files.own_keys(path, rank)
     own = {name: changed[key] for key, name in _OWN_RECIPE.items() if key in changed}
     if flat.get("scenario") == "hierarchical":
         own = {"lr": own.get("lr"), "batch_size_per_rank": flat.get("batch_size")}
@@ -197,7 +197,7 @@ def _silo_ranks(keys: Keys, path: Path, flat: dict[str, Any], rank: int | None) 
     if scenario != "hierarchical" or not rank:
         keys.no_effect(*_OF_RANKS)
         return {}
-    values: Values = {"nproc": keys.take("n_proc_per_node", int) or fedml_files.mapped_processes(path, flat)}
+    values: Values = {"nproc": keys.take("n_proc_per_node", int) or files.mapped_processes(path, flat)}
     if (nodes := keys.take("n_node_in_silo", int) or 1) == 1:
         keys.no_effect(*_OF_RANKS)
         return values

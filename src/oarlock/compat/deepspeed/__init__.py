@@ -1,0 +1,1 @@
+"""Read a DeepSpeed configuration as Oarlock's settings."""

@@ -1,1 +1,0 @@
-"""Other tools' settings files, read as Oarlock's settings."""
