@@ -13,7 +13,8 @@ import torch.distributed as dist
 from measuring import ratio
 
 from oarlock import comm
-from oarlock.comm import adopted, host
+from oarlock.comm import host
+from oarlock.comm.api import external_groups
 from oarlock.launch import ranks
 
 GLOO, IN_PLACE, PUBLIC = "gloo, preallocated", "Group method, in place", "public call, new result"
@@ -61,7 +62,7 @@ def measure(sizes, rounds, default_allocator):
         # As in training, and for all contenders: otherwise each new result pays for its page faults.
         host.keep_freed_memory()
     dist.init_process_group("gloo")
-    group, rows = adopted.fastest(dist.group.WORLD), []
+    group, rows = external_groups.fastest(dist.group.WORLD), []
     for mebibytes in sizes:
         numel, repeats = mebibytes * 2**18 // group.size * group.size, max(1, 10 // mebibytes)
         for collective, calls in contenders(group, numel).items():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from oarlock.comm import clock
+from oarlock.comm import stats
 
 TRAIN = ["-m", "oarlock", "train", "digits", "--device=cpu", "--print-freq=1", "--epochs=1000"]
 
@@ -93,7 +93,7 @@ def main():
             f"All of a rank's background threads, the watchdog among them: {watchdog_share(folder):.2%} of its time"
         )
     print(
-        f"Bookkeeping for one collective: {timeit.timeit(clock.communicating(int), number=10**5) * 10:.1f} µs"
+        f"Bookkeeping for one collective: {timeit.timeit(stats.communicating(int), number=10**5) * 10:.1f} µs"
     )
 
 

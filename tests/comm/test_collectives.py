@@ -16,7 +16,9 @@ from harness import on_ranks
 
 import oarlock
 from oarlock import comm, torch_private
-from oarlock.comm import adopted, host, object_collectives, scope, shared_memory
+from oarlock.comm import host
+from oarlock.comm.api import external_groups, objects, scope
+from oarlock.comm.shm import group as shared_memory
 
 Pair = namedtuple("Pair", "first second")
 REDUCE = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -227,7 +229,7 @@ def check_fillers(rank):
         (lambda: comm.scatter([x, 5 * x, x]), [1] * 4, 2 * (rank == 0)),
         (lambda: torch.cat(comm.all_to_all([x, 5 * x, x])), [1] * 4 + [3] * 4, 2),
     ]
-    group = adopted.fastest(dist.group.WORLD)
+    group = external_groups.fastest(dist.group.WORLD)
     with scope.entered(scope.Scope(group, is_filler, lambda: calls.append(None))):
         for call, values, gradient in expected:
             x.grad, result = None, call()
@@ -255,7 +257,7 @@ def test_collectives_and_gradients_match_plain_pytorch_and_mistakes_raise_on_eve
 ):
     monkeypatch.setattr(shared_memory, "SLOT_BYTES", 4096)
     monkeypatch.setattr(shared_memory, "BLOCK_BYTES", 1024)
-    monkeypatch.setattr(object_collectives, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(objects, "MOST_BYTES", 100_000)
     if transport == "gloo":
         monkeypatch.setattr(host, "identity", lambda: os.environ["RANK"])
 
@@ -272,7 +274,7 @@ def test_collectives_and_gradients_match_plain_pytorch_and_mistakes_raise_on_eve
             check(rank)
         dist.all_reduce(users_own := torch.ones(1))
         return isinstance(
-            adopted.fastest(dist.group.WORLD), shared_memory.SharedMemoryGroup
+            external_groups.fastest(dist.group.WORLD), shared_memory.SharedMemoryGroup
         ), users_own.item()
 
     assert on_ranks(3, work) == [(transport == "shared memory", 3)] * 3
@@ -299,7 +301,7 @@ def test_shared_memory_keeps_to_the_users_timeout_and_lets_a_destroyed_group_go(
                 comm.barrier(group=group)
             assert time.monotonic() - started < 10
         dist.barrier()
-        remains = [weakref.ref(group), weakref.ref(adopted.fastest(group))]
+        remains = [weakref.ref(group), weakref.ref(external_groups.fastest(group))]
         dist.destroy_process_group(group)
         del group
         gc.collect()

@@ -10,7 +10,7 @@ from toys import Branches, Masked, plain_loop, sgd
 
 import oarlock
 from oarlock import cli
-from oarlock.comm import powersgd
+from oarlock.comm.compression import powersgd
 
 RECIPE = {
     "precision": "fp64",

@@ -10,7 +10,8 @@ from harness import difference, on_ranks, run_engine
 from toys import Masked
 
 import oarlock
-from oarlock.comm import host, shared_memory, world
+from oarlock.comm import host, world
+from oarlock.comm.shm import group as shared_memory
 from oarlock.comm.tally import Tally
 
 

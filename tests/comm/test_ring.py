@@ -6,7 +6,8 @@ from harness import on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oarlock.comm import ring, wires, world
+from oarlock.comm import world
+from oarlock.comm.compression import codecs, ring
 
 # The most that a value is off, as a share of the largest.
 ERRORS = {"fp16": 2**-11, "bf16": 2**-8, "int8": 0.5 / 127}
@@ -18,13 +19,13 @@ def values(length, seed):
 
 @given(st.sampled_from(list(ERRORS)), st.integers(1, 700), st.integers(-30, 30), st.booleans())
 def test_a_wire_keeps_values_of_any_size_within_its_bound(name, length, exponent, double):
-    wire, plain = wires.BY_NAME[name], values(length, length).to(torch.float64 if double else torch.float32)
+    wire, plain = codecs.BY_NAME[name], values(length, length).to(torch.float64 if double else torch.float32)
     payload = wire.encode(plain := plain * 10.0**exponent)
     assert payload.dtype == torch.uint8 and len(payload) == wire.size(plain)
     assert (wire.decode(payload, plain) - plain).abs().max() <= 1.001 * ERRORS[name] * plain.abs().max()
 
 
-@pytest.mark.parametrize("wire", wires.BY_NAME.values())
+@pytest.mark.parametrize("wire", codecs.BY_NAME.values())
 def test_a_wire_keeps_zeros_and_hides_no_nan_or_infinity(wire):
     zeros = torch.zeros(300)
     assert torch.equal(wire.decode(wire.encode(zeros), zeros), zeros)
@@ -42,7 +43,7 @@ def test_the_ring_sums_any_length_to_the_same_bits_and_keeps_what_it_rounded_off
         group, results = world.join("cpu", False, 60).everyone, []
         for name, length in cases:
             flat, residual = values(length, group.rank), torch.full((length,), 0.01)
-            sent = ring.all_reduce(group, flat, wires.BY_NAME.get(name, wires.EXACT), residual)
+            sent = ring.all_reduce(group, flat, codecs.BY_NAME.get(name, codecs.EXACT), residual)
             results.append((flat, residual, sent))
         return results
 

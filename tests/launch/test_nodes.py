@@ -21,7 +21,8 @@ from toys import Masked, plain_loop, sgd
 
 import oarlock
 from oarlock import cli
-from oarlock.comm import host, network, schedulers, two_level, world
+from oarlock.comm import host, network, schedulers, world
+from oarlock.comm.shm import hierarchical
 from oarlock.launch import remote
 
 TRAIN = ["train", "machines:Troubled", "--output-dir=run", *flags(**RECIPE)]
@@ -72,7 +73,7 @@ def test_ranks_must_agree_on_version_model_and_data(monkeypatch):
         return int(os.environ["RANK"])
 
     def other_version():
-        monkeypatch.setattr("oarlock.comm.arrival.__version__", f"0.{rank()}")
+        monkeypatch.setattr("oarlock.comm.init.__version__", f"0.{rank()}")
         run_engine(Masked())
 
     for work, complaint in [
@@ -247,7 +248,7 @@ def test_twenty_random_kills_end_at_the_unbroken_weights(launchers):
 
 def test_across_hosts_ranks_reduce_within_a_host_first(monkeypatch):
     monkeypatch.setattr(host, "identity", lambda: str(int(os.environ["RANK"]) % 2))
-    monkeypatch.setattr(two_level, "LEAST_BYTES", 64)
+    monkeypatch.setattr(hierarchical, "LEAST_BYTES", 64)
     exact = {"precision": "fp64", "batch_size": 10, "shuffle": False, "lr": 0.1, "bucket_mb": 1e-3}
 
     def work():

@@ -1,7 +1,7 @@
 """Collectives for use in a task, where they span the data-parallel ranks, or in any torch.distributed
 program. In one process they are harmless."""
 
-from oarlock.comm.collectives import (
+from oarlock.comm.api.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -14,7 +14,7 @@ from oarlock.comm.collectives import (
     scatter,
     size,
 )
-from oarlock.comm.object_collectives import all_gather_object, broadcast_object, gather_object, scatter_object
+from oarlock.comm.api.objects import all_gather_object, broadcast_object, gather_object, scatter_object
 
 __all__ = [
     "all_gather",

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
+from oarlock import torch_private
 from oarlock.comm.host import copy_into
+from oarlock.comm.stats import communicating
 
 Wait = Callable[[], object]
 
@@ -166,3 +167,10 @@ class Group:
 
     def all_gather_json(self, value: Any) -> list[Any]:
         return [json.loads(message) for message in self.all_gather_bytes(json.dumps(value).encode())]
+
+
+def sum_jointly(tensors: Sequence[Tensor], all_reduce: Callable[[Tensor], object]) -> None:
+    if tensors:
+        all_reduce(flat := torch_private.flatten_all(tensors).contiguous())
+        for tensor, piece in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+            tensor.copy_(piece.view_as(tensor))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
 from oarlock.comm.group import Group
+from oarlock.comm.stats import communicating
 
 
 class Tally:

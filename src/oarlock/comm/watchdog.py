@@ -18,7 +18,7 @@ from functools import partial
 import torch.distributed as dist
 
 from oarlock import torch_private
-from oarlock.comm import clock, stalls
+from oarlock.comm import stalls, stats
 from oarlock.comm.stalls import Standing
 from oarlock.errors import TrainingFailed
 
@@ -68,7 +68,7 @@ class Watchdog:
     def __init__(self, store: dist.Store | None) -> None:
         self._store = store
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if store else (0, 1)
-        self.watched, self._account = threading.get_ident(), clock.account()
+        self.watched, self._account = threading.get_ident(), stats.account()
         self._moved_at = self._entered_at = time.monotonic()
         self._progress, self._collective = -1, tuple[object, ...]()
         self._longest_pause, self._notice_at, self._excused_at = 0.0, 0.0, 0.0

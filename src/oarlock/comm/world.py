@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oarlock.comm import arrival, host, schedulers, watchdog
+from oarlock.comm import host, init, schedulers, watchdog
 from oarlock.comm.group import Group
-from oarlock.comm.shared_memory import NoSharedMemory, SharedMemoryGroup
-from oarlock.comm.two_level import TwoLevelGroup
+from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
+from oarlock.comm.shm.hierarchical import TwoLevelGroup
 from oarlock.errors import BadInput, OarlockError, TrainingFailed
 
 # The watchdog keeps the time.
@@ -153,10 +153,10 @@ def together(group: Group, work: Callable[[], Any]) -> list[Any]:
     return [each["result"] for each in outcomes]
 
 
-def join(device: str, shared_memory: bool, timeout: float, meeting: arrival.Meeting | None = None) -> World:
+def join(device: str, shared_memory: bool, timeout: float, meeting: init.Meeting | None = None) -> World:
     """Join the ranks that a launcher has started, or be the only one. Later calls reuse the groups."""
     if not dist.is_initialized() and (size := launched_size() or 1) > 1:
-        store, level = arrival.arrive(meeting or arrival.Meeting()), dist.get_debug_level()
+        store, level = init.arrive(meeting or init.Meeting()), dist.get_debug_level()
         # With NCCL beside gloo, a task's own torch.distributed calls work on either kind of tensor.
         backend = "gloo" if device == "cpu" or not torch.cuda.device_count() else "cpu:gloo,cuda:nccl"
         # Only those calls use the default group. So checked, a mismatch is an error, where gloo would abort.

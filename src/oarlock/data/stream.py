@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from oarlock import seeds
-from oarlock.comm import objects
+from oarlock.comm import serialization
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.data.loading import Loading, tell_epoch
 from oarlock.data.order import Batching
@@ -205,12 +205,12 @@ class StreamFeed:
             return
         donor = self._group.announce(len(read.mine) > 0)().index(1)
         message = b""
-        with contextlib.suppress(objects.Unsupported):
-            message = objects.encode(self._filler) if self._group.rank == donor else b""
+        with contextlib.suppress(serialization.Unsupported):
+            message = serialization.encode(self._filler) if self._group.rank == donor else b""
         message = self._group.all_gather_bytes(message)[donor]
         if self._filler is None and message:
-            with contextlib.suppress(objects.Unsupported):
-                self._filler = objects.decode(message, torch.device("cpu"))
+            with contextlib.suppress(serialization.Unsupported):
+                self._filler = serialization.decode(message, torch.device("cpu"))
 
     def filler(self) -> Any:
         if self._filler is None:

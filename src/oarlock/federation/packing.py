@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.tensor_files import DTYPES
-from oarlock.comm import wires
+from oarlock.comm.compression import codecs
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.messages import CONTROL, Form, Packing
@@ -50,8 +50,8 @@ class Packer:
         self, packing: Packing, forms: Mapping[str, Form], buffers: Collection[str], upward: bool
     ) -> None:
         """Buffers travel whole. On the way up, scaffold's tensors are changes already."""
-        self._wire: wires.Wire = (
-            _Largest(packing.share) if packing.kind == "topk" else wires.BY_NAME[packing.kind]
+        self._wire: codecs.Wire = (
+            _Largest(packing.share) if packing.kind == "topk" else codecs.BY_NAME[packing.kind]
         )
         self._plain = dict(forms)
         self._packed = {

@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 import torch
 
-from oarlock.comm import host, shared_memory
+from oarlock.comm import host
+from oarlock.comm.shm import group as shared_memory
 from oarlock.comm.world import World, launched_size
 from oarlock.config.training import Values
 from oarlock.errors import BadInput

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
 from oarlock.comm.group import Group, Wait
+from oarlock.comm.stats import communicating
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 

@@ -5,9 +5,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from oarlock.comm.compression import Compressor
-from oarlock.comm.group import Group
-from oarlock.comm.joint import sum_jointly
+from oarlock.comm.compression.compressor import Compressor
+from oarlock.comm.group import Group, sum_jointly
 from oarlock.parallel.replicate import Replicas
 from oarlock.parallel.shard import Sharding
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oarlock import torch_private
-from oarlock.comm.compression import Compressor, Method, bytes_of_all_reduce
-from oarlock.comm.shared_memory import SharedMemoryGroup
+from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all_reduce
+from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.buffers import Buffers
 from oarlock.parallel.first_pass import FirstPass

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from oarlock.comm.compression import Method
+from oarlock.comm.compression.compressor import Method
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks as block_tools

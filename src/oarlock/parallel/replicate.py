@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from oarlock.comm.compression import Compressor
+from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
-from oarlock.comm.shared_memory import SharedMemoryGroup
+from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.shards import Span
 
 _ALIGNMENT = 16

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from oarlock.comm import host
 from oarlock.comm.group import Group
-from oarlock.comm.shared_memory import SharedMemoryGroup
+from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.parallel.replicate import Bucket, Replicas
 from oarlock.shards import Span
 

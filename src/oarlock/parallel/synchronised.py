@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from oarlock.comm import scope
+from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.blocks import wrap_forward

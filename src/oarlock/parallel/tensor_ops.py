@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.comm.api.functional import even_shares
 from oarlock.comm.group import Group
-from oarlock.comm.transfers import even_shares
 
 
 def lengths_of(length: int, group: Group) -> list[int]:

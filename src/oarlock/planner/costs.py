@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.comm.compression import bytes_of_all_reduce
+from oarlock.comm.compression.compressor import bytes_of_all_reduce
 from oarlock.config.layout import Layout
 from oarlock.parallel.laid_out import WORTH_SPLITTING_BYTES
 from oarlock.planner.hardware import Hardware

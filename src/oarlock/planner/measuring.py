@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import torch
 
-from oarlock.comm.compression import bytes_of_all_reduce
+from oarlock.comm.compression.compressor import bytes_of_all_reduce
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
 from oarlock.planner.hardware import Hardware, Speeds

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from oarlock.checkpoint.folder import Checkpoint
-from oarlock.comm.compression import Compressor
+from oarlock.comm.compression.compressor import Compressor
 from oarlock.shards import Part, Region
 from oarlock.training.job import Job
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
-from oarlock.comm import objects
+from oarlock.comm import serialization
 from oarlock.comm.group import Group
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
@@ -44,10 +44,12 @@ class WholeSets:
         names = group.all_gather_json(list(self._rows))
         if not any(names):
             return {}
-        messages = group.all_gather_bytes(objects.encode(dict(self._rows)))
+        messages = group.all_gather_bytes(serialization.encode(dict(self._rows)))
         mine = {}
         for name in set(names[group.rank]).difference(*names[: group.rank]):
-            received = (objects.decode(message, torch.device("cpu")).get(name, []) for message in messages)
+            received = (
+                serialization.decode(message, torch.device("cpu")).get(name, []) for message in messages
+            )
             pieces = sorted((piece for each in received for piece in each), key=lambda piece: piece[0])
             columns = zip(*(tensors for _, tensors in pieces), strict=True)
             mine[name] = float(self._functions[name](*(torch.cat(column) for column in columns)))

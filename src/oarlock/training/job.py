@@ -12,10 +12,11 @@ from oarlock import seeds, torch_private
 from oarlock.checkpoint import hugging_face
 from oarlock.checkpoint.background import Background
 from oarlock.checkpoint.folder import Checkpoint
-from oarlock.comm import host, scope
+from oarlock.comm import host
 from oarlock.comm import world as worlds
-from oarlock.comm.arrival import Meeting
+from oarlock.comm.api import scope
 from oarlock.comm.group import Group
+from oarlock.comm.init import Meeting
 from oarlock.comm.tally import Tally
 from oarlock.comm.world import World
 from oarlock.config import resolve

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from oarlock.comm.compression import Method
+from oarlock.comm.compression.compressor import Method
 from oarlock.config.layout import Layout
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.comm import clock
-from oarlock.comm.scope import Scope
+from oarlock.comm import stats
+from oarlock.comm.api.scope import Scope
 from oarlock.config.training import Precision
 from oarlock.data.batch import Batch, MicroBatch, to_device
 from oarlock.errors import BadInput
@@ -129,7 +129,7 @@ class Passes:
     def _run(self, micro: MicroBatch, work: Callable[[], Any]) -> Any:
         sharding = self._laid_out.sharding
         self._laid_out.seeds.seed("task")
-        clock.account().progress += 1
+        stats.account().progress += 1
         self._scope.filler, self._scope.before_collective = not micro.samples, self._before_collective
         watch = self._laid_out.first_pass if torch.is_grad_enabled() else None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
-from oarlock.comm import objects
+from oarlock.comm import serialization
 from oarlock.data.batch import MicroBatch, map_tensors
 from oarlock.errors import BadInput
 from oarlock.training import evaluation, roll_call
@@ -56,15 +56,15 @@ def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
 
 def _encoded(rows: dict[int, Rows]) -> bytes:
     try:
-        return objects.encode(rows)
-    except objects.Unsupported as error:
+        return serialization.encode(rows)
+    except serialization.Unsupported as error:
         raise _not_plain(error) from None
 
 
 def _decoded(message: bytes) -> Any:
     try:
-        return objects.decode(message, torch.device("cpu"))
-    except objects.Unsupported as error:
+        return serialization.decode(message, torch.device("cpu"))
+    except serialization.Unsupported as error:
         raise _not_plain(error) from None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from oarlock.comm import clock
+from oarlock.comm import stats
 from oarlock.comm.group import Group
 from oarlock.errors import LostRank, TrainingFailed
 
@@ -42,7 +42,7 @@ def start(group: Group, call: str, vote: int = 0) -> Callable[[], int]:
                     f"rank {group.rank} entered {call} while rank {rank} entered {theirs}; every rank must "
                     "make the same calls of the engine, so do not put them under `if rank == 0`"
                 )
-        clock.account().progress += 1
+        stats.account().progress += 1
         return max(answers) % _VOTES
 
     return check

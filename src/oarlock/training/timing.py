@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from oarlock.checkpoint.files import writing
-from oarlock.comm import clock
+from oarlock.comm import stats
 from oarlock.comm.world import World
 from oarlock.data.batch import Batch
 from oarlock.parallel.mesh import Mesh
@@ -42,7 +42,7 @@ class Timing:
     def _now(self) -> tuple[float, float]:
         if self._trace and self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        return time.perf_counter(), clock.account().waited
+        return time.perf_counter(), stats.account().waited
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Timing:
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Call `stepped` after each one's step. Until then, it is the watchdog's business if nothing moves."""
-        account, pending, is_first = clock.account(), iter(batches), True
+        account, pending, is_first = stats.account(), iter(batches), True
         try:
             while True:
                 if self._folder and not self._trace and self._steps >= _WARM_UP:
@@ -76,7 +76,7 @@ class Timing:
             account.is_stepping = False
 
     def stepped(self) -> None:
-        clock.account().is_stepping = False
+        stats.account().is_stepping = False
         took, waited = (now - before for now, before in zip(self._now(), self._began, strict=True))
         self._busy, self._steps = self._busy + took - waited, self._steps + 1
         if self._trace:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.comm.group import Group
-from oarlock.comm.shared_memory import NoSharedMemory, SharedMemoryGroup
+from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
 
 _fastest: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
 

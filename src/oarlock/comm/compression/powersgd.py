@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
-from oarlock.comm.joint import sum_jointly
+from oarlock.comm.group import sum_jointly
 
 
 def is_worth_factoring(gradient: Tensor, rank: int) -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm import nests, scope
+from oarlock.comm.api import pytree, scope
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput, listing
 
@@ -95,14 +95,14 @@ class Call:
 
     def bring(self, parts: Sequence[Any]) -> None:
         """This rank's tensors: one nest, or one for each rank."""
-        for index, tensors in enumerate(map(nests.tensors_of, parts)):
+        for index, tensors in enumerate(map(pytree.tensors_of, parts)):
             kinds = {path: [str(tensor.dtype), tensor.device.type] for path, tensor in tensors.items()}
             if self.mine.kinds is not None:
                 _require_alike(self.name, self.mine.kinds, "in entry 0", kinds, f"in entry {index}")
             self.mine.kinds = kinds
             for path, tensor in tensors.items():
                 if self.group.size > 1 and not (tensor.is_cpu or tensor.is_cuda):
-                    raise BadInput(f"{nests.named(path)} is on {tensor.device}; move it to the CPU or a GPU")
+                    raise BadInput(f"{pytree.named(path)} is on {tensor.device}; move it to the CPU or a GPU")
                 self.tensors.setdefault(path, []).append(tensor)
         for path, each in sorted(self.tensors.items()):
             self.mine.shapes[path] = [list(tensor.shape) for tensor in each]
@@ -139,7 +139,7 @@ class Call:
             if shape[first_may_differ:] != expected[first_may_differ:]:
                 rule = "only dimension 0 may differ" if first_may_differ else "the shapes must be equal"
                 raise BadInput(
-                    f"{self.name} got {nests.named(path)} with shape {expected} on rank {first}, but {shape} "
+                    f"{self.name} got {pytree.named(path)} with shape {expected} on rank {first}, but {shape} "
                     f"on rank {rank}; {rule}"
                 )
         return expected
@@ -159,10 +159,10 @@ def _require_alike(
     if unpaired := sorted(these.keys() ^ those.keys()):
         raise BadInput(
             f"{name} got one nesting {here} and another {there}: only one has a tensor at "
-            f"{listing(map(nests.named, unpaired))}; use the same keys and lengths, with empty tensors if need be"
+            f"{listing(map(pytree.named, unpaired))}; use the same keys and lengths, with empty tensors if need be"
         )
     path = min(path for path in these if these[path] != those[path])
     raise BadInput(
-        f"{name} got {nests.named(path)} as {these[path][0]} ({these[path][1]}) {here}, but as "
+        f"{name} got {pytree.named(path)} as {these[path][0]} ({these[path][1]}) {here}, but as "
         f"{those[path][0]} ({those[path][1]}) {there}; convert them to one dtype and type of device"
     )

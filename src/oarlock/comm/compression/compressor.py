@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from oarlock import torch_private
-from oarlock.comm import powersgd, ring, wires
-from oarlock.comm.clock import communicating
-from oarlock.comm.group import Group, Wait, done
-from oarlock.comm.joint import sum_jointly
+from oarlock.comm.compression import codecs, powersgd, ring
+from oarlock.comm.group import Group, Wait, done, sum_jointly
+from oarlock.comm.stats import communicating
 
 
 @dataclass(frozen=True)
@@ -89,19 +88,19 @@ class Compressor:
             bases = {key: self.bases[key] for key in gradients if key in self.bases}
             powersgd.sum_low_rank(gradients, self.residuals, bases, self._sum_exactly)
             return
-        narrow = {key for key in gradients if name in wires.BY_NAME and key not in self._exact}
+        narrow = {key for key in gradients if name in codecs.BY_NAME and key not in self._exact}
         sum_jointly([each for key, each in gradients.items() if key not in narrow], self._sum_exactly)
         sum_jointly(
             [each for key, each in gradients.items() if key in narrow],
-            lambda flat: self._sum_on_ring(flat, wires.BY_NAME[str(name)], residual),
+            lambda flat: self._sum_on_ring(flat, codecs.BY_NAME[str(name)], residual),
         )
 
-    def _sum_on_ring(self, flat: Tensor, wire: wires.Wire, residual: Tensor | None = None) -> None:
+    def _sum_on_ring(self, flat: Tensor, wire: codecs.Wire, residual: Tensor | None = None) -> None:
         self.sent += ring.all_reduce(self.group, flat, wire, residual)
 
     def _sum_exactly(self, flat: Tensor) -> None:
         if self.method.on_ring:
-            self._sum_on_ring(flat, wires.EXACT)
+            self._sum_on_ring(flat, codecs.EXACT)
         else:
             self.group.all_reduce(flat)
             self.sent += bytes_of_all_reduce(flat.nbytes, self.group.size)

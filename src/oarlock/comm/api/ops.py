@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oarlock.comm import nests, transfers
-from oarlock.comm.agreement import Call
-from oarlock.comm.wires import Wire
+from oarlock.comm.api import functional, pytree
+from oarlock.comm.api.consistency import Call
+from oarlock.comm.compression.codecs import Wire
 from oarlock.errors import BadInput
 
 Step = Callable[[list[Tensor]], list[Tensor]]
@@ -35,7 +35,7 @@ def all_reduce(call: Call, path: str, op: str, wire: Wire | None = None) -> Move
     if op in ("max", "min"):
         return Move(*_extreme(call, path, shape, op), for_filler)
 
-    add_up = _adding(call, shape, op, lambda term: transfers.summed(group, term, wire))
+    add_up = _adding(call, shape, op, lambda term: functional.summed(group, term, wire))
     return Move(add_up, add_up, for_filler)
 
 
@@ -56,24 +56,26 @@ def _adding(call: Call, shape: list[int], op: str, sum_over_ranks: Callable[[Ten
 def _extreme(call: Call, path: str, shape: list[int], op: str) -> tuple[Step, Step]:
     """Each rank compares one share. The backends' own maximum may lose a NaN."""
     group, real, is_filler = call.group, call.real, call.is_filler
-    lengths = transfers.even_shares(math.prod(shape), range(group.size), group.size)
+    lengths = functional.even_shares(math.prod(shape), range(group.size), group.size)
     learns = any(path in offer.requires_grad for offer in call.offers)
     won: list[Tensor] = []
 
     def forward(terms: list[Tensor]) -> list[Tensor]:
         term = terms[0].new_zeros(shape) if is_filler else terms[0]
-        shares = transfers.exchanged(
+        shares = functional.exchanged(
             group, term.reshape(-1).split(lengths), [[lengths[group.rank]]] * group.size
         )
         rivals = torch.stack([shares[rank] for rank in real])
-        best = transfers.joined(group, rivals.amax(0) if op == "max" else rivals.amin(0), lengths).view(shape)
+        best = functional.joined(group, rivals.amax(0) if op == "max" else rivals.amin(0), lengths).view(
+            shape
+        )
         if learns:
             won.append((term == best) & (not is_filler))
         return [best.clone()]
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
         # As in torch.amax, ties share the gradient.
-        total, ties = transfers.summed(group, torch.stack([gradients[0], won[0].to(gradients[0].dtype)]))
+        total, ties = functional.summed(group, torch.stack([gradients[0], won[0].to(gradients[0].dtype)]))
         return [total * won[0] / ties]
 
     return forward, backward
@@ -97,10 +99,10 @@ def reduce_scatter(call: Call, path: str, op: str) -> Move:
 
         return Move(lambda terms: [compare(terms)[0].split(lengths)[group.rank].clone()], spread, for_filler)
 
-    forward = _adding(call, shape, op, lambda term: transfers.share_of_sum(group, term, lengths))
+    forward = _adding(call, shape, op, lambda term: functional.share_of_sum(group, term, lengths))
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
-        return [transfers.joined(group, gradients[0] / count if op == "mean" else gradients[0], lengths)]
+        return [functional.joined(group, gradients[0] / count if op == "mean" else gradients[0], lengths)]
 
     return Move(forward, backward, for_filler)
 
@@ -108,10 +110,10 @@ def reduce_scatter(call: Call, path: str, op: str) -> Move:
 def _shares(call: Call, path: str, rows: int) -> list[int]:
     asked = [call.offers[rank].detail for rank in call.real]
     if all(each is None for each in asked):
-        return transfers.even_shares(rows, call.real, call.group.size)
+        return functional.even_shares(rows, call.real, call.group.size)
     if None in asked or sum(asked) != rows:
         raise BadInput(
-            f"reduce_scatter got rows={asked} from the ranks, and {nests.named(path)} has {rows}; give rows= "
+            f"reduce_scatter got rows={asked} from the ranks, and {pytree.named(path)} has {rows}; give rows= "
             "on all ranks or none, and make them add up"
         )
     return [offer.detail if rank in call.real else 0 for rank, offer in enumerate(call.offers)]
@@ -129,7 +131,7 @@ def all_gather(call: Call, path: str) -> Move:
     lengths, rows_of = _rows(call, path)
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
-        share = transfers.share_of_sum(group, gradients[0], lengths)
+        share = functional.share_of_sum(group, gradients[0], lengths)
         return [share if len(share) else share.new_zeros(own_shape)]
 
     def for_filler(own: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -139,7 +141,7 @@ def all_gather(call: Call, path: str) -> Move:
         parts = results[0].split(lengths)
         return [torch.cat([part if rank in real else own[0] for rank, part in enumerate(parts)])]
 
-    return Move(lambda own: [transfers.joined(group, rows_of(own[0]), lengths)], backward, for_filler)
+    return Move(lambda own: [functional.joined(group, rows_of(own[0]), lengths)], backward, for_filler)
 
 
 def gather(call: Call, path: str, destination: int) -> Move:
@@ -149,7 +151,7 @@ def gather(call: Call, path: str, destination: int) -> Move:
         rows = rows_of(own[0])
         sent = [rows if rank == destination else rows[:0] for rank in range(group.size)]
         shapes = [[length * (group.rank == destination), *rows.shape[1:]] for length in lengths]
-        return [torch.cat(transfers.exchanged(group, sent, shapes))]
+        return [torch.cat(functional.exchanged(group, sent, shapes))]
 
     return Move(forward, _no_gradient)
 
@@ -171,10 +173,12 @@ def broadcast(call: Call, path: str, source: int) -> Move:
     own_shapes = call.mine.shapes.get(path, [])
 
     def forward(own: list[Tensor]) -> list[Tensor]:
-        return [transfers.copied(group, own[0] if group.rank == source else nothing.new_empty(shape), source)]
+        return [
+            functional.copied(group, own[0] if group.rank == source else nothing.new_empty(shape), source)
+        ]
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
-        total = transfers.summed(group, gradients[0])
+        total = functional.summed(group, gradients[0])
         return [total] if group.rank == source else [total.new_zeros(each) for each in own_shapes]
 
     return Move(forward, backward)
@@ -190,7 +194,7 @@ def all_to_all(call: Call, path: str, senders: list[int]) -> Move:
     ]
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
-        returned = transfers.exchanged(group, gradients, own_shapes if sends else [[0]] * group.size)
+        returned = functional.exchanged(group, gradients, own_shapes if sends else [[0]] * group.size)
         return returned if sends else [nothing.new_zeros(shape) for shape in own_shapes]
 
     def for_filler(own: list[Tensor], results: list[Tensor]) -> list[Tensor]:
@@ -199,7 +203,7 @@ def all_to_all(call: Call, path: str, senders: list[int]) -> Move:
         return results
 
     return Move(
-        lambda own: transfers.exchanged(group, own if sends else [nothing] * group.size, shapes),
+        lambda own: functional.exchanged(group, own if sends else [nothing] * group.size, shapes),
         backward,
         for_filler,
     )

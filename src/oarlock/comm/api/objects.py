@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup
 
-from oarlock.comm import objects, transfers
-from oarlock.comm.agreement import Call, Offer, agree, as_mistake, outside_graphs
+from oarlock.comm import serialization
+from oarlock.comm.api import functional
+from oarlock.comm.api.consistency import Call, Offer, agree, as_mistake, outside_graphs
 from oarlock.errors import BadInput
 
 MOST_BYTES = 1 << 30
@@ -68,7 +69,7 @@ def scatter_object(
     return _decoded(call, _exchanged(call, sent, [source]))[0]
 
 
-def _refusal(sender: int, error: objects.Unsupported) -> BadInput:
+def _refusal(sender: int, error: serialization.Unsupported) -> BadInput:
     return BadInput(
         f"it cannot take rank {sender}'s value ({error}); send plain data, tensors and arrays, or allow the "
         "class with torch.serialization.add_safe_globals"
@@ -77,8 +78,8 @@ def _refusal(sender: int, error: objects.Unsupported) -> BadInput:
 
 def _encoded(call: Call, value: Any) -> bytes:
     try:
-        message = objects.encode(value)
-    except objects.Unsupported as error:
+        message = serialization.encode(value)
+    except serialization.Unsupported as error:
         raise _refusal(call.group.rank, error) from None
     if len(message) > MOST_BYTES:
         raise BadInput(
@@ -96,7 +97,7 @@ def _exchanged(call: Call, messages: list[bytes], senders: list[int]) -> dict[in
     outgoing = messages if group.rank in senders else [b""] * group.size
     sent = [torch.from_numpy(np.frombuffer(bytearray(message), np.uint8)) for message in outgoing]
     shapes = [[offer.detail[group.rank] if rank in senders else 0] for rank, offer in enumerate(call.offers)]
-    received = transfers.exchanged(group, sent, shapes)
+    received = functional.exchanged(group, sent, shapes)
     return {rank: part.numpy().tobytes() for rank, part in enumerate(received) if len(part)}
 
 
@@ -107,9 +108,11 @@ def _decoded(call: Call, messages: Mapping[int, bytes]) -> list[Any]:
     values, mistake = [], ""
     for sender, message in messages.items():
         try:
-            values.append(objects.decode(message, device))
+            values.append(serialization.decode(message, device))
         except Exception as error:
-            mistake = as_mistake(_refusal(sender, error) if isinstance(error, objects.Unsupported) else error)
+            mistake = as_mistake(
+                _refusal(sender, error) if isinstance(error, serialization.Unsupported) else error
+            )
             break
     agree(call.group, Offer(call.mine.call, mistake))
     return values

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from oarlock.comm import adopted, ring
+from oarlock.comm.api import external_groups
+from oarlock.comm.compression import ring
+from oarlock.comm.compression.codecs import Wire
 from oarlock.comm.group import Group
 from oarlock.comm.host import advise, copy_into
-from oarlock.comm.wires import Wire
 
 # From this size up, glibc takes each block afresh from the kernel.
 _HUGE_BYTES = 32 << 20
@@ -21,7 +22,7 @@ def _route(group: Group, device: torch.device) -> tuple[Group, torch.device]:
     """The group that carries tensors of `device`, and the device that they are on meanwhile."""
     if device.type == "cpu" or group.message_device.type != "cpu":
         return group, group.message_device
-    if adopted.backends(group.process_group).get("cuda", "").startswith("nccl"):
+    if external_groups.backends(group.process_group).get("cuda", "").startswith("nccl"):
         return Group(group.process_group), device
     # gloo has only some of its collectives for GPUs
     return group, group.message_device

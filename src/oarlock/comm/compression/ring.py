@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
+from oarlock.comm.compression.codecs import EXACT, Wire
 from oarlock.comm.group import Group
-from oarlock.comm.wires import EXACT, Wire
+from oarlock.comm.stats import communicating
 
 PIECE = 1 << 18
 """Values in one message."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from oarlock.comm.agreement import Call, Offer, agree
-from oarlock.comm.moves import Move
+from oarlock.comm.api.consistency import Call, Offer, agree
+from oarlock.comm.api.ops import Move
 from oarlock.errors import BadInput
 
 _Blank = tuple[torch.Size, torch.dtype, torch.device]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from oarlock.comm import adopted
+from oarlock.comm.api import external_groups
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 
@@ -24,7 +24,7 @@ _active: list[Scope] = []
 
 def current(process_group: dist.ProcessGroup | None = None) -> Scope:
     """This waits for no other rank."""
-    return _on(process_group, adopted.plain)
+    return _on(process_group, external_groups.plain)
 
 
 def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
@@ -32,7 +32,7 @@ def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
     # First, because a rank without samples comes only once it has heard of the collective.
     if _active and (before_collective := _active[-1].before_collective):
         before_collective()
-    return _on(process_group, adopted.fastest)
+    return _on(process_group, external_groups.fastest)
 
 
 def _on(process_group: dist.ProcessGroup | None, adopt: Callable[[dist.ProcessGroup], Group]) -> Scope:

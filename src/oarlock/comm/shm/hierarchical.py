@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
 from oarlock.comm.group import Group, Wait
+from oarlock.comm.stats import communicating
 
 # Below this, one trip over the network is quicker than three steps.
 LEAST_BYTES = 1 << 16

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from oarlock.comm import gradients, moves, nests, scope, wires
-from oarlock.comm.agreement import Call, outside_graphs
+from oarlock.comm.api import autograd, ops, pytree, scope
+from oarlock.comm.api.consistency import Call, outside_graphs
+from oarlock.comm.compression import codecs
 from oarlock.errors import BadInput, suggest
 
 Nest = TypeVar("Nest")
@@ -65,7 +66,7 @@ def all_reduce(
         call.bring([tensor])
         _check_op(call, op)
         wire = _wire(call, op, algorithm, compress)
-    return _like(tensor, gradients.run(call, lambda path: moves.all_reduce(call, path, op, wire), call.real))
+    return _like(tensor, autograd.run(call, lambda path: ops.all_reduce(call, path, op, wire), call.real))
 
 
 @outside_graphs
@@ -78,7 +79,7 @@ def reduce(
         call.bring([tensor])
         _check_op(call, op)
         _refuse_gradients(call)
-    results = gradients.run(call, lambda path: moves.all_reduce(call, path, op), call.real)
+    results = autograd.run(call, lambda path: ops.all_reduce(call, path, op), call.real)
     return _like(tensor, results) if call.group.rank == destination else None
 
 
@@ -96,7 +97,7 @@ def reduce_scatter(
         if rows is not None and not (isinstance(rows, int) and rows >= 0):
             raise BadInput(f"rows={rows!r} is not a number of rows; use an int from 0 up, or None")
         call.mine.detail = rows
-    return _like(tensor, gradients.run(call, lambda path: moves.reduce_scatter(call, path, op), call.real))
+    return _like(tensor, autograd.run(call, lambda path: ops.reduce_scatter(call, path, op), call.real))
 
 
 @outside_graphs
@@ -104,7 +105,7 @@ def all_gather(tensor: Nest, *, group: ProcessGroup | None = None) -> Nest:
     """Concatenate along dimension 0 in rank order. Lengths may differ, and gradients flow back."""
     with Call("all_gather", group) as call:
         call.bring([_with_rows(tensor)])
-    return _like(tensor, gradients.run(call, lambda path: moves.all_gather(call, path), call.real))
+    return _like(tensor, autograd.run(call, lambda path: ops.all_gather(call, path), call.real))
 
 
 @outside_graphs
@@ -114,7 +115,7 @@ def gather(tensor: Nest, destination: int = 0, *, group: ProcessGroup | None = N
         call.check_place("destination", destination)
         call.bring([_with_rows(tensor)])
         _refuse_gradients(call)
-    results = gradients.run(call, lambda path: moves.gather(call, path, destination), call.real)
+    results = autograd.run(call, lambda path: ops.gather(call, path, destination), call.real)
     return _like(tensor, results) if call.group.rank == destination else None
 
 
@@ -125,10 +126,10 @@ def broadcast(tensor: Nest | None = None, source: int = 0, *, group: ProcessGrou
         call.check_place("source", source)
         if tensor is not None or call.group.rank == source:
             call.bring([tensor])
-            call.mine.detail = nests.outline(tensor)
+            call.mine.detail = pytree.outline(tensor)
     call.require_real(source)
-    results = gradients.run(call, lambda path: moves.broadcast(call, path, source), [source])
-    nest: Any = nests.from_outline(call.offers[source].detail) if tensor is None else tensor
+    results = autograd.run(call, lambda path: ops.broadcast(call, path, source), [source])
+    nest: Any = pytree.from_outline(call.offers[source].detail) if tensor is None else tensor
     return _like(nest, results)  # type: ignore[no-any-return]
 
 
@@ -142,11 +143,11 @@ def scatter(
         if tensors is not None or call.group.rank == source:
             call.check_one_for_each_rank(tensors)
             call.bring(tensors or ())
-            call.mine.detail = [nests.outline(entry) for entry in tensors or ()]
+            call.mine.detail = [pytree.outline(entry) for entry in tensors or ()]
     call.require_real(source)
-    results = gradients.run(call, lambda path: moves.all_to_all(call, path, [source]), [source])
+    results = autograd.run(call, lambda path: ops.all_to_all(call, path, [source]), [source])
     place = call.group.rank
-    nest: Nest = nests.from_outline(call.offers[source].detail[place]) if tensors is None else tensors[place]
+    nest: Nest = pytree.from_outline(call.offers[source].detail[place]) if tensors is None else tensors[place]
     return _like(nest, results, source)
 
 
@@ -156,18 +157,18 @@ def all_to_all(tensors: Sequence[Nest], *, group: ProcessGroup | None = None) ->
     with Call("all_to_all", group) as call:
         call.check_one_for_each_rank(tensors)
         call.bring(tensors)
-    results = gradients.run(call, lambda path: moves.all_to_all(call, path, call.real), call.real)
+    results = autograd.run(call, lambda path: ops.all_to_all(call, path, call.real), call.real)
     return [_like(entry, results, sender) for sender, entry in enumerate(tensors)]
 
 
 def _like(nest: Nest, results: dict[str, list[Tensor]], index: int = 0) -> Nest:
-    filled: Nest = nests.mapped(nest, lambda path, _: results[path][index])
+    filled: Nest = pytree.mapped(nest, lambda path, _: results[path][index])
     return filled
 
 
 def _with_rows(nest: Any) -> Any:
     """A scalar is one row."""
-    return nests.mapped(
+    return pytree.mapped(
         nest, lambda _, leaf: leaf[None] if isinstance(leaf, Tensor) and not leaf.ndim else leaf
     )
 
@@ -183,11 +184,11 @@ def _check_dtypes(call: Call, user: str, dtypes: Sequence[torch.dtype]) -> None:
         if tensor.dtype not in dtypes:
             choices = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise BadInput(
-                f"{user} cannot take {tensor.dtype}; convert {nests.named(path)} to one of {choices}"
+                f"{user} cannot take {tensor.dtype}; convert {pytree.named(path)} to one of {choices}"
             )
 
 
-def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> wires.Wire | None:
+def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> codecs.Wire | None:
     """None, unless the ring is asked for."""
     if algorithm not in get_args(Algorithm):
         raise BadInput(f"there is no algorithm {algorithm!r}{suggest(str(algorithm), get_args(Algorithm))}")
@@ -198,12 +199,12 @@ def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> wires.Wi
     if op not in ("sum", "mean"):
         raise BadInput(f"the ring only adds; for op={op!r}, leave out algorithm= and compress=")
     _check_dtypes(call, "the ring", _FLOATS)
-    return wires.BY_NAME[compress] if compress else wires.EXACT
+    return codecs.BY_NAME[compress] if compress else codecs.EXACT
 
 
 def _refuse_gradients(call: Call) -> None:
     if call.mine.requires_grad:
         raise BadInput(
-            f"{nests.named(call.mine.requires_grad[0])} requires a gradient, which ranks that get None cannot "
+            f"{pytree.named(call.mine.requires_grad[0])} requires a gradient, which ranks that get None cannot "
             f"take part in; detach it, or use all_{call.name}"
         )

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.clock import communicating
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
-from oarlock.comm.links import Links
-from oarlock.comm.one_copy import OneCopy
+from oarlock.comm.shm.cow_weights import OneCopy
+from oarlock.comm.shm.sockets import Links
+from oarlock.comm.stats import communicating
 
 FOLDER = "/dev/shm"
 # Data passes through slots, and is summed in blocks, small enough to stay in the processor's cache.

@@ -1,0 +1,1 @@
+"""The public collectives, which oarlock.comm exports."""

@@ -1,0 +1,1 @@
+"""Reduce gradients over a slow link, in fewer bytes."""

@@ -1,0 +1,1 @@
+"""A back end for CPU ranks on one host, which reduce through shared memory."""
