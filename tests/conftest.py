@@ -23,4 +23,4 @@ def on_cpu_unless_marked(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def shard_tiny_blocks_too(monkeypatch):
-    monkeypatch.setattr("oarlock.parallel.shard._LEAST_BLOCK", 0)
+    monkeypatch.setattr("oarlock.parallel.fsdp._LEAST_BLOCK", 0)

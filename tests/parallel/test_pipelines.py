@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from toys import Block, Contrastive, Masked, Regression, plain_loop, sgd
 
 import oarlock
-from oarlock.parallel import pipeline_order, stages
+from oarlock.parallel.pipeline import schedules, stages
 
 EXACT = {"precision": "fp64", "batch_size": 8, "micro_batch_size": 2, "shuffle": False, "lr": 0.1}
 
@@ -21,7 +21,7 @@ EXACT = {"precision": "fp64", "batch_size": 8, "micro_batch_size": 2, "shuffle":
 @settings(max_examples=300)
 @given(st.integers(2, 6), st.integers(1, 4), st.integers(0, 20), st.booleans())
 def test_every_schedule_finishes_with_messages_taken_in_the_order_sent(ranks, per_rank, micro_batches, gpipe):
-    todo = [pipeline_order.actions(rank, ranks, per_rank, micro_batches, gpipe) for rank in range(ranks)]
+    todo = [schedules.actions(rank, ranks, per_rank, micro_batches, gpipe) for rank in range(ranks)]
     last, done, queues = (
         ranks * per_rank - 1,
         set(),
@@ -49,7 +49,7 @@ def test_every_schedule_finishes_with_messages_taken_in_the_order_sent(ranks, pe
     ("micro_batches", "gpipe", "most_held"), [(16, False, 4), (16, True, 16), (3, False, 3)]
 )
 def test_1f1b_holds_few_micro_batches_and_too_few_select_gpipe(micro_batches, gpipe, most_held):
-    first, last = (pipeline_order.actions(rank, 4, 1, micro_batches, gpipe) for rank in (0, 3))
+    first, last = (schedules.actions(rank, 4, 1, micro_batches, gpipe) for rank in (0, 3))
     assert max(itertools.accumulate(-1 if action.backward else 1 for action in first)) == most_held
     assert last[1].backward == (most_held == 4)
 

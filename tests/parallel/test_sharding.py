@@ -14,7 +14,7 @@ from toys import Block, Masked, Recurrent, Regression, Uneven, plain_loop, sgd
 
 import oarlock
 from oarlock.config.layout import Layout
-from oarlock.parallel import blocks, shard
+from oarlock.parallel import blocks, fsdp
 
 EXACT = {"precision": "fp64", "batch_size": 10, "epochs": 2, "shuffle": False}
 
@@ -28,7 +28,7 @@ def test_each_stage_holds_less_than_the_one_before():
             )
             engine.step(next(engine.batches()))
             state = sum(each["exp_avg"].numel() for each in engine.optimizer.state.values())
-            return state, sum(shard.local(each).numel() for each in engine.model.parameters()), whole[0]
+            return state, sum(fsdp.local(each).numel() for each in engine.model.parameters()), whole[0]
 
     first, second = on_ranks(2, lambda: [held(stage) for stage in range(4)])
     assert [ours[0] + theirs[0] for ours, theirs in zip(first, second, strict=True)] == [
@@ -251,9 +251,9 @@ def test_units_are_the_repeated_blocks_or_else_chosen_by_size():
     assert blocks.find_blocks(resnet, None) == [
         f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)
     ]
-    assert shard.find_units(wide, blocks.find_blocks(wide, None), given=False) == ["1"]
+    assert fsdp.find_units(wide, blocks.find_blocks(wide, None), given=False) == ["1"]
     nested = nn.ModuleDict({"h": nn.ModuleList([Block(4), Block(4)]), "choice": Block(4)})
-    assert shard.find_units(nested, blocks.find_blocks(nested, None), given=False) == ["h.0", "h.1"]
+    assert fsdp.find_units(nested, blocks.find_blocks(nested, None), given=False) == ["h.0", "h.1"]
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))

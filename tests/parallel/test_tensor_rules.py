@@ -11,7 +11,7 @@ from toys import Masked, plain_loop, sgd
 
 import oarlock
 from oarlock.comm import host
-from oarlock.parallel import tensor_ops
+from oarlock.parallel.tensor import ops
 
 EXACT = {"precision": "fp64", "batch_size": 8, "shuffle": False, "lr": 0.1}
 
@@ -166,11 +166,11 @@ def test_layers_that_read_one_tensor_sum_its_gradient_once_whoever_else_holds_it
             return oarlock.Splits(tensor={"gate": "column", "up": "column", "down": "row"})
 
     def work():
-        held, sums, linear, summed = [], [], F.linear, tensor_ops.summed
+        held, sums, linear, summed = [], [], F.linear, ops.summed
         # As a debugger, the watchdog's look at a frame, or a late collection may do on one rank alone.
         if os.environ["RANK"] == "0":
             monkeypatch.setattr(F, "linear", lambda *inputs: held.append(inputs) or linear(*inputs))
-        monkeypatch.setattr(tensor_ops, "summed", lambda *inputs: sums.append(1) or summed(*inputs))
+        monkeypatch.setattr(ops, "summed", lambda *inputs: sums.append(1) or summed(*inputs))
         return run_engine(Task(), layout="tp=2", **EXACT)[0], len(sums)
 
     expected = run_engine(Task(), **EXACT)[0]

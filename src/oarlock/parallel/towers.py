@@ -15,7 +15,7 @@ from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.buffers import Buffers
-from oarlock.parallel.plain import first_names, tensors_of
+from oarlock.parallel.spec import first_names, tensors_of
 
 
 def devices_of(listed: str) -> list[torch.device]:

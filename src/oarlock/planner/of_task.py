@@ -16,8 +16,12 @@ from oarlock.config.training import Precision, Settings
 from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
-from oarlock.parallel import blocks, build, stage_probe, stages, tensor_rules
-from oarlock.parallel.stand_ins import StandIns
+from oarlock.parallel import blocks
+from oarlock.parallel import precision as build
+from oarlock.parallel.pipeline import stages
+from oarlock.parallel.pipeline import trace as stage_probe
+from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
 from oarlock.task import Splits, Task

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
-from oarlock.parallel.plain import is_within, tensors_of
-from oarlock.parallel.tensor_rules import Rule
+from oarlock.parallel.spec import is_within, tensors_of
+from oarlock.parallel.tensor.rules import Rule
 from oarlock.planner.workload import Piece
 from oarlock.torch_private import TorchDispatchMode, cast_leaf, current_node, storage_id, tree_flatten
 

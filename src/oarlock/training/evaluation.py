@@ -14,7 +14,7 @@ from oarlock.comm import serialization
 from oarlock.comm.group import Group
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
-from oarlock.parallel.laid_out import LaidOut
+from oarlock.parallel.model import LaidOut
 from oarlock.task import WholeSet
 from oarlock.training import pipelined, roll_call
 from oarlock.training.job import Job

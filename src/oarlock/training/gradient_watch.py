@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from oarlock import torch_private
 from oarlock.errors import BadInput
-from oarlock.parallel.shard import local
+from oarlock.parallel.fsdp import local
 
 
 class GradientWatch:

@@ -25,10 +25,11 @@ from oarlock.config.training import Settings, Values
 from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput
-from oarlock.parallel import build, synchronised
-from oarlock.parallel.laid_out import LaidOut
+from oarlock.parallel import precision as build
+from oarlock.parallel import sync_batchnorm
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.placement import Example, Options, Placement
+from oarlock.parallel.model import LaidOut
+from oarlock.parallel.parallelize import Example, Options, Placement
 from oarlock.privacy_ledger import Mechanism
 from oarlock.task import Mean, Splits, Task, near_misses
 from oarlock.training import agreement, layout_options, optimizers, privacy, private_gradients, recipe
@@ -161,7 +162,7 @@ class Job:
                 "wrap them in oarlock.compat.keras.KerasModule"
             )
         batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in model.modules())
-        self.synchronised = synchronised.synchronise(model, all_layers=settings.sync_batch_norm)
+        self.synchronised = sync_batchnorm.synchronise(model, all_layers=settings.sync_batch_norm)
         if settings.sync_batch_norm and not batch_norm:
             self.world.say_once("the model has no BatchNorm for --sync-batch-norm to act on")
         own = resolved or recipe.resolve(

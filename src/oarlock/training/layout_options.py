@@ -8,7 +8,7 @@ from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.parallel import towers
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.placement import Options
+from oarlock.parallel.parallelize import Options
 
 
 def of(settings: Settings, given: Set[str], mesh: Mesh, weights_follow: bool) -> Options:

@@ -13,8 +13,9 @@ from oarlock.comm.api.scope import Scope
 from oarlock.config.training import Precision
 from oarlock.data.batch import Batch, MicroBatch, to_device
 from oarlock.errors import BadInput
-from oarlock.parallel import build, half_copies
-from oarlock.parallel.laid_out import LaidOut
+from oarlock.parallel import half_copies
+from oarlock.parallel import precision as build
+from oarlock.parallel.model import LaidOut
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
 from oarlock.training.measures import Measures, as_mean

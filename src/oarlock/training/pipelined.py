@@ -9,8 +9,8 @@ from torch import Tensor
 
 from oarlock.comm.group import Wait
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.parallel import pipeline_order
-from oarlock.parallel.pipeline import Pipeline
+from oarlock.parallel.pipeline import schedules
+from oarlock.parallel.pipeline.runtime import Pipeline
 from oarlock.training.job import Job
 from oarlock.training.measures import Measures
 from oarlock.training.passes import LastPass
@@ -27,10 +27,10 @@ class _Flight:
         self.micro_batches = [micro for micro in batch.rounds if micro.samples or job.passes.keeps_step]
         self.sends: dict[tuple[int, int], Wait] = {}
 
-    def order(self, gpipe: bool) -> list[pipeline_order.Action]:
+    def order(self, gpipe: bool) -> list[schedules.Action]:
         pipeline = self._pipeline
         stages_per_rank = len(pipeline.stages) // pipeline.ranks
-        return pipeline_order.actions(
+        return schedules.actions(
             pipeline.rank, pipeline.ranks, stages_per_rank, len(self.micro_batches), gpipe
         )
 

@@ -18,7 +18,7 @@ from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.messages import Outline
 from oarlock.launch import task_loading
-from oarlock.parallel import build
+from oarlock.parallel import precision
 from oarlock.training.job import Job
 
 _METHODS = {"trainer": "train", "aggregator": "aggregate"}
@@ -70,7 +70,7 @@ def _as_number(key: str, value: Any) -> Any:
 
 
 def plain_model(job: Job) -> nn.Module:
-    model = build.build_model(job.task, job.settings.seed, job.world.device)
+    model = precision.build_model(job.task, job.settings.seed, job.world.device)
     if any(each.is_meta for each in model.parameters()):
         raise BadInput("a FedML class needs a model with weights; do not build it on the meta device")
     return model.to(job.world.device)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oarlock import seeds
 from oarlock.errors import BadInput
-from oarlock.parallel.plain import is_within, tensors_of
+from oarlock.parallel.spec import is_within, tensors_of
 
 _UNFILLED_BYTE = 0xA5
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, sum_jointly
-from oarlock.parallel.replicate import Replicas
-from oarlock.parallel.shard import Sharding
+from oarlock.parallel.ddp import Replicas
+from oarlock.parallel.fsdp import Sharding
 
 Team = tuple[Group, Sequence[str]]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock.errors import BadInput, listing, suggest
-from oarlock.parallel.plain import is_within
-from oarlock.parallel.stage_probe import Trace
+from oarlock.parallel.pipeline.trace import Trace
+from oarlock.parallel.spec import is_within
 
 _ANY_MODEL = "--layout zero=3, which takes any model"
 

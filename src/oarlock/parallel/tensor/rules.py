@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from oarlock.config.layout import choices, divisors
 from oarlock.errors import BadInput, listing, suggest
 from oarlock.parallel.blocks import matching
-from oarlock.parallel.plain import is_within
+from oarlock.parallel.spec import is_within
 
 KINDS = ("column", "row", "head", "row-whole", "embedding", "partial")
 _OTHER_NAMES = {

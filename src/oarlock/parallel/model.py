@@ -15,18 +15,18 @@ from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all
 from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.buffers import Buffers
-from oarlock.parallel.first_pass import FirstPass
-from oarlock.parallel.gradients import Gradients, Team
+from oarlock.parallel.ddp import Replicas
+from oarlock.parallel.fsdp import local
+from oarlock.parallel.grad_sync import Gradients, Team
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.offload import HostCopies
-from oarlock.parallel.optimizer_fit import Reach, checked_reach, repoint
-from oarlock.parallel.placement import Options, Placement
-from oarlock.parallel.plain import is_within, tensors_of
-from oarlock.parallel.randomness import BlockSeeds
-from oarlock.parallel.replicate import Replicas
-from oarlock.parallel.shard import local
-from oarlock.parallel.split_update import SplitUpdate
+from oarlock.parallel.optimizer_sharding import Reach, checked_reach, repoint
+from oarlock.parallel.parallelize import Options, Placement
+from oarlock.parallel.rng import BlockSeeds
+from oarlock.parallel.spec import is_within, tensors_of
 from oarlock.parallel.towers import Towers
+from oarlock.parallel.usage_check import FirstPass
+from oarlock.parallel.zero1 import SplitUpdate
 from oarlock.shards import ModelState, Part, Region, Span
 
 # CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.errors import BadInput
-from oarlock.parallel import tensor_ops as ops
-from oarlock.parallel import tensor_rules
 from oarlock.parallel.blocks import callable_children
-from oarlock.parallel.plain import is_within
-from oarlock.parallel.tensor import TensorSplit
+from oarlock.parallel.spec import is_within
+from oarlock.parallel.tensor import ops
+from oarlock.parallel.tensor import rules as tensor_rules
+from oarlock.parallel.tensor.layers import TensorSplit
 
 _ADVICE = "leave out --sequence-parallel"
 

@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.utils.flop_counter import FlopCounterMode
 
 from oarlock import seeds
-from oarlock.parallel.plain import tensors_of
+from oarlock.parallel.spec import tensors_of
 from oarlock.torch_private import tree_flatten, tree_map_only
 
 Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]

@@ -13,14 +13,18 @@ from oarlock.comm.compression.compressor import Method
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks as block_tools
-from oarlock.parallel import build, sequence, stage_probe, stages, tensor_rules
-from oarlock.parallel.first_weights import FirstWeights
+from oarlock.parallel import precision
+from oarlock.parallel.fsdp import Sharding, find_units
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.pipeline import Pipeline
-from oarlock.parallel.plain import Plain, agree_on_first_weights, is_within, tensors_of
-from oarlock.parallel.shard import Sharding, find_units
-from oarlock.parallel.stand_ins import StandIns
-from oarlock.parallel.tensor import TensorSplit
+from oarlock.parallel.meta_init import FirstWeights
+from oarlock.parallel.pipeline import stages
+from oarlock.parallel.pipeline import trace as stage_probe
+from oarlock.parallel.pipeline.runtime import Pipeline
+from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.spec import Plain, agree_on_first_weights, is_within, tensors_of
+from oarlock.parallel.tensor import rules as tensor_rules
+from oarlock.parallel.tensor import sequence
+from oarlock.parallel.tensor.layers import TensorSplit
 from oarlock.task import Splits
 from oarlock.torch_private import recurrent_weights_replaced
 
@@ -73,7 +77,7 @@ class Placement:
                     "reset_parameters() fills it; any initialisation in a constructor is lost"
                 )
         if layout.pp > 1 or options.activation_checkpointing:
-            build.switch_off_caches(model)
+            precision.switch_off_caches(model)
         units = find_units(model, self._blocks, given=splits.blocks is not None)
 
         self.holders = {first: list(range(layout.pp)) for first in self.plain.first_name.values()}

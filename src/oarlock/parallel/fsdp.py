@@ -18,7 +18,7 @@ from oarlock import torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import TrainingFailed
 from oarlock.parallel.blocks import callable_children, wrap_forward
-from oarlock.parallel.plain import is_within
+from oarlock.parallel.spec import is_within
 from oarlock.shards import Span
 
 # A unit costs three collectives a pass, which anything smaller does not repay.

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock import seeds
 from oarlock.errors import BadInput
-from oarlock.parallel.plain import tensors_of
-from oarlock.parallel.stand_ins import StandIns
+from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.spec import tensors_of
 from oarlock.torch_private import TorchDispatchMode, changes_in_place, storage_id, tree_flatten, tree_map_only
 
 _CPU = torch.device("cpu")

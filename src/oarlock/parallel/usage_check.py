@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock.errors import BadInput
-from oarlock.parallel.shard import Sharding
-from oarlock.parallel.tensor import TensorSplit
+from oarlock.parallel.fsdp import Sharding
+from oarlock.parallel.tensor.layers import TensorSplit
 from oarlock.torch_private import tree_flatten
 
 _GATHERED = "its own block only; read it there, or return oarlock.Splits(blocks=[]), or use zero=1"

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from oarlock.errors import BadInput
-from oarlock.parallel.channels import Channel
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.randomness import BlockSeeds
-from oarlock.parallel.stages import Stage
-from oarlock.parallel.stand_ins import StandIns
+from oarlock.parallel.pipeline.p2p import Channel
+from oarlock.parallel.pipeline.stages import Stage
+from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.rng import BlockSeeds
 from oarlock.torch_private import tree_flatten, tree_unflatten
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from oarlock.comm import host
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import SharedMemoryGroup
-from oarlock.parallel.replicate import Bucket, Replicas
+from oarlock.parallel.ddp import Bucket, Replicas
 from oarlock.shards import Span
 
 

@@ -16,11 +16,11 @@ from torch.nn import functional
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
-from oarlock.parallel import tensor_ops as ops
-from oarlock.parallel import tensor_rules
 from oarlock.parallel.blocks import wrap_forward
-from oarlock.parallel.plain import first_names, is_within
-from oarlock.parallel.tensor_rules import Rule
+from oarlock.parallel.spec import first_names, is_within
+from oarlock.parallel.tensor import ops
+from oarlock.parallel.tensor import rules as tensor_rules
+from oarlock.parallel.tensor.rules import Rule
 from oarlock.shards import Region, Span
 
 Forward = Callable[..., Any]

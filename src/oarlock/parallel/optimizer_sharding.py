@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from oarlock.config.layout import Layout
 from oarlock.errors import BadInput
-from oarlock.parallel.shard import local
+from oarlock.parallel.fsdp import local
 from oarlock.shards import Span
 
 
