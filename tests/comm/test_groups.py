@@ -12,7 +12,7 @@ from toys import Masked
 import oarlock
 from oarlock.comm import host, world
 from oarlock.comm.shm import group as shared_memory
-from oarlock.comm.tally import Tally
+from oarlock.training.reducer import Tally
 
 
 def values(rank, length, dtype):

@@ -31,8 +31,9 @@ from oarlock.federation.task_learner import TaskLearner
 from oarlock.federation.wire_link import WireLink
 from oarlock.launch import jobs, remote
 from oarlock.launch.task_loading import TaskSource
-from oarlock.training import agreement, interruption, job, rank_log, roll_call, run_folder
-from oarlock.training.feeds import Narrowing
+from oarlock.training import consistency, run_folder, signals, trainer
+from oarlock.training.loaders import Narrowing
+from oarlock.training.logging import rank_log
 
 HEARTBEAT_SECONDS = 4.0
 _TICK_SECONDS = 0.25
@@ -110,10 +111,10 @@ def take_part(
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
 ) -> None:
-    world, folder, request = job.join(given), given["output_dir"], interruption.Request()
+    world, folder, request = trainer.join(given), given["output_dir"], signals.Request()
 
     def stop_if_asked() -> None:
-        if roll_call.highest_vote(world.everyone, bool(request.received)):
+        if consistency.highest_vote(world.everyone, bool(request.received)):
             stop()
 
     def stop(*_: object) -> None:
@@ -121,7 +122,7 @@ def take_part(
 
     with ExitStack() as cleanup:
         world.on_first_rank(lambda: _claim(folder, invite, cleanup))
-        agreement.check_shared_folder(world, folder)
+        consistency.check_shared_folder(world, folder)
         cleanup.enter_context(rank_log.kept(folder, world.rank, world.size))
         made: Any = source.make(given)
         learner: ArrayLearner | TaskLearner
@@ -132,7 +133,7 @@ def take_part(
             learner.become(invite.silo, narrow)
         cleanup.callback(learner.close)
         # Nothing can be saved of the middle of an ArraySilo's train().
-        cleanup.enter_context(interruption.handled(stop if isinstance(made, ArraySilo) else request))
+        cleanup.enter_context(signals.handled(stop if isinstance(made, ArraySilo) else request))
         speaker: list[_Speaker] = []
         world.on_first_rank(
             lambda: speaker.append(

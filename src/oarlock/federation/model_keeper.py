@@ -15,8 +15,9 @@ from oarlock.federation.messages import LocalRule
 from oarlock.launch.task_loading import TaskSource
 from oarlock.seeds import seeded
 from oarlock.task import Task
-from oarlock.training import optimizers, persistence, recipe, updater
-from oarlock.training.job import Job, join
+from oarlock.training import checkpointer, resolved_config
+from oarlock.training.optim import factory, group
+from oarlock.training.trainer import Job, join
 
 
 def keeper_of(source: TaskSource, given: Values) -> "TaskKeeper | ArrayKeeper":
@@ -39,11 +40,11 @@ class TaskKeeper:
         if type(self._task).optimizer is Task.optimizer:
             local_rules.check_optimizer(rule, job.settings.optimizer)
             # Mistakes in the flags are for this user to mend, and should not wait for a silo to find them.
-            optimizers.make_optimizer(self._task, job.laid_out.model, job.settings, job.given)
+            factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.given)
         if type(self._task).schedule is Task.schedule:
-            updater.built_in_factor(job.settings, job.given, (1000, 100))
+            group.built_in_factor(job.settings, job.given, (1000, 100))
         if fresh:
-            persistence.load_first_weights(job)
+            checkpointer.load_first_weights(job)
         self._outline = task_learner.outline_of(job)
         if any(form.dtype in ("BF16", "F16") for form in self._outline.of("parameter").values()):
             world.say(
@@ -51,7 +52,7 @@ class TaskKeeper:
             )
         if "aggregator" in self._extra:
             self._aggregating = Aggregating(job, self._outline, self._extra)
-        own = recipe.defaults_of(self._task)
+        own = resolved_config.defaults_of(self._task)
         defaults = resolve.only(own, federation.SHARED)
         if "batch_size_per_rank" in own:
             defaults["batch_size"] = own["batch_size_per_rank"]

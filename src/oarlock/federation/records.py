@@ -12,7 +12,7 @@ from oarlock.federation.audit import Audit, Line, append_line, read_lines
 from oarlock.federation.messages import Figures, printable
 
 if TYPE_CHECKING:
-    from oarlock.training.boards import Board
+    from oarlock.training.logging.loggers import Board
 
 METRICS = "metrics.jsonl"
 NOT_FIGURES = frozenset(

@@ -29,7 +29,8 @@ from oarlock.federation.update_checks import packer_of
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
-from oarlock.training import boards, interruption, run_folder
+from oarlock.training import run_folder, signals
+from oarlock.training.logging import loggers
 from oarlock.training.reports import Report, Result
 
 
@@ -86,7 +87,7 @@ class Running:
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets or choice.settings.aggregator):
             keeper.close()
-        drawn = boards.opened(store.folder, choice.settings.wandb, run.settings)
+        drawn = loggers.opened(store.folder, choice.settings.wandb, run.settings)
         self.records = Records(store.folder, closed.number, choice.settings.rounds, simulated, drawn)
         plan = _plan(run, choice)
         self.coordinator = Coordinator(
@@ -172,9 +173,9 @@ class Running:
         )
 
     def conduct(self) -> Result:
-        request, folder = interruption.Request(), self._store.folder
+        request, folder = signals.Request(), self._store.folder
         self.coordinator.stop_wanted = lambda: bool(request.received)
-        with interruption.handled(request):
+        with signals.handled(request):
             self.coordinator.run(self._score if self._scores else None, self._publish)
         rounds_done = self.coordinator.desk.last_round
         line = self.records.last_validation
@@ -230,7 +231,7 @@ def running(
     members: Callable[[], list[str]],
     simulated: bool = False,
 ) -> Iterator[Running]:
-    boards.check(choice.settings.wandb)
+    loggers.check(choice.settings.wandb)
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = resolve.only(
         choice.values,

@@ -31,7 +31,7 @@ from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
 from oarlock.task import Task
-from oarlock.training import job, run_folder
+from oarlock.training import run_folder, trainer
 from oarlock.training.reports import Result
 
 _SESSION = "simulated"
@@ -84,7 +84,7 @@ class _Impersonator:
         self._partition = partition
         extra = resolve.only(given, federation.OF_FEDML)
         given = resolve.only(given, resolve.names(Settings))
-        world = job.join(given, remark_on_device=False)
+        world = trainer.join(given, remark_on_device=False)
         own = resolve.only(given, federation.FOR_JOIN)
         self._learner = learner_for(source.make(given), own, extra, world)
 

@@ -26,13 +26,13 @@ from oarlock.federation.messages import Figures, Form, Introduction, Outline, Pl
 from oarlock.federation.silo import UPDATE
 from oarlock.shards import ModelState, Part
 from oarlock.task import Task
-from oarlock.training import compression_state, evaluation, persistence, recipe
+from oarlock.training import checkpointer, compression_state, evaluate, resolved_config
 from oarlock.training.engine import engine_over
-from oarlock.training.feeds import Narrowing
-from oarlock.training.history import Window
-from oarlock.training.job import Job
-from oarlock.training.measures import means
-from oarlock.training.progress import Progress
+from oarlock.training.loaders import Narrowing
+from oarlock.training.logging.metrics_log import Window
+from oarlock.training.metrics import means
+from oarlock.training.state import Progress
+from oarlock.training.trainer import Job
 
 Files = Mapping[str, str]
 
@@ -72,7 +72,7 @@ def load_tensors(job: Job, path: str) -> TensorFiles:
 
 
 def scored(job: Job) -> dict[str, Any] | None:
-    if (report := evaluation.evaluate(job)) is None:
+    if (report := evaluate.evaluate(job)) is None:
         return None
     return Figures(
         samples=report.samples, means={"loss": report.loss, **report.metrics}, counts=report.counts
@@ -140,7 +140,7 @@ class TaskLearner:
         self.close()
         self._plan, self._frozen_is_loaded = plan, False
         not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
-        local = recipe.defaults_of(self._task)
+        local = resolved_config.defaults_of(self._task)
         if local.get("sample_noise", 0) > (plan.privacy.sample_noise or 0):
             raise BadInput(
                 f"this silo's task asks for sample_noise {local['sample_noise']:g}, and the coordinator has "
@@ -223,7 +223,7 @@ class TaskLearner:
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
         """Each round starts from the state on disk, so that a restart changes nothing."""
         job, plan = self._prepared, self._plan
-        earlier = persistence.agreed(job.world, lambda: _whole(Path(before, "state")) if before else None)
+        earlier = checkpointer.agreed(job.world, lambda: _whole(Path(before, "state")) if before else None)
         if before and not earlier:
             job.world.say(
                 f"{before} is missing or damaged, "
@@ -261,8 +261,8 @@ class TaskLearner:
         def finished() -> bool:
             return progress.steps >= last_step or progress.epochs_done >= last_epoch
 
-        if saved := persistence.agreed(job.world, lambda: _whole(paused) if paused.exists() else None):
-            persistence.fill_model(job, Weights.of(saved))
+        if saved := checkpointer.agreed(job.world, lambda: _whole(paused) if paused.exists() else None):
+            checkpointer.fill_model(job, Weights.of(saved))
             job.progress = progress = Progress(**saved.training["progress"])
             job.start_schedule()
             job.updater.load(saved, [], frozenset())

@@ -16,7 +16,7 @@ from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, Traini
 from oarlock.launch import hub, outcomes, ranks
 from oarlock.launch.lines import Line, Message
 from oarlock.launch.muster import Rules
-from oarlock.training import interruption
+from oarlock.training import signals
 
 OWNED = "OARLOCK_OWNED"
 """Set for launchers that `--hosts` has started. The command that did so reports the outcome."""
@@ -61,13 +61,13 @@ class Agent:
         self._hub: hub.Hub | None = None
         self._known: dict[str, Any] = {"launch": None, "restarts": 0}
         self._inbox: list[Message] = []
-        self._request = interruption.Request()
+        self._request = signals.Request()
         self._passed_on = False
 
     def run(self) -> Any:
         torch_private.preload()
         try:
-            with interruption.handled(self._request):
+            with signals.handled(self._request):
                 while True:
                     with contextlib.closing(self._connect()) as line:
                         if outcome := self._attend(line):
@@ -138,7 +138,7 @@ class Agent:
         if self._request.received and not self._passed_on:
             self._passed_on = True
             line.send("interrupt")
-            interruption.acknowledge()
+            signals.acknowledge()
         self._inbox += line.receive(0 if self._inbox else seconds)
         while self._inbox and self._inbox[0]["kind"] == "say":
             print(f"oarlock: {self._inbox.pop(0)['text']}", file=sys.stderr, flush=True)

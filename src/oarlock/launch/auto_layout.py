@@ -12,11 +12,11 @@ from oarlock.planner import choice, measuring, of_task
 from oarlock.planner.choice import Plan
 from oarlock.planner.hardware import Hardware
 from oarlock.task import Task
-from oarlock.training import recipe
+from oarlock.training import resolved_config
 
 
 def planned_for(task: Task, given: Values, hardware: Hardware) -> Plan:
-    settings = Settings(**resolve.layered(recipe.defaults_of(task), given))
+    settings = Settings(**resolve.layered(resolved_config.defaults_of(task), given))
     return choice.plan(of_task.workload_of(task, settings, hardware.devices), hardware, settings)
 
 
@@ -28,7 +28,7 @@ def chosen(task: Task, given: Values, world: World, resumed: Checkpoint | None) 
     torch.set_num_threads(threads)
     if resumed:
         kept = resolve.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
-        given = resolve.layered(recipe.saved_layers(resumed.training)[0], kept, given)
+        given = resolve.layered(resolved_config.saved_layers(resumed.training)[0], kept, given)
 
     def choose() -> Values:
         if (plan := planned_for(task, given, hardware)).chosen is None:

@@ -19,8 +19,8 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.launch import starting
 from oarlock.planner import measuring
-from oarlock.training import agreement
-from oarlock.training.job import join
+from oarlock.training import consistency
+from oarlock.training.trainer import join
 from oarlock.version import __version__
 
 _LARGE_BYTES, _LEAST_SHARED_BYTES = 16 << 20, 256 << 20
@@ -45,7 +45,7 @@ def _examine(given: Values) -> dict[str, Any]:
     problems = _problems(machines)
     if "output_dir" in given:
         try:
-            agreement.check_shared_folder(world, given["output_dir"], always=True)
+            consistency.check_shared_folder(world, given["output_dir"], always=True)
         except BadInput as error:
             problems.append(str(error))
     return {

@@ -18,7 +18,8 @@ from oarlock.errors import BadInput
 from oarlock.launch import agent, rank_work, starting
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
-from oarlock.training import boards, persistence
+from oarlock.training import checkpointer
+from oarlock.training.logging import loggers
 from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
@@ -37,7 +38,7 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
     source, from_file = resolve(task)
     given = with_files(layered(from_file, checked(settings)), source)
-    boards.check(given.get("wandb"))
+    loggers.check(given.get("wandb"))
     result = on_ranks(
         partial(rank_work.train, source, given, callbacks),
         source,
@@ -78,7 +79,7 @@ def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
         raise BadInput(
             f"say which weights to use: oarlock {command} TASK CHECKPOINT ({named} is not a checkpoint)"
         )
-    checkpoint = persistence.describing(weights.locate(path, say))
+    checkpoint = checkpointer.describing(weights.locate(path, say))
     name = checkpoint.training["task"] if checkpoint else None
     for built_in, spec in BUILT_IN.items():
         if spec.endswith(f":{name}") and checkpoint and checkpoint.training["built_in"]:

@@ -23,7 +23,7 @@ from oarlock.planner import choice, hardware, measuring, of_task, workload
 from oarlock.planner.choice import Plan
 from oarlock.planner.costs import Estimate
 from oarlock.planner.hardware import Hardware
-from oarlock.training.job import join
+from oarlock.training.trainer import join
 
 _OF_TRAINING = resolve.names(Settings)
 _MOST_CPU_RANKS = 16

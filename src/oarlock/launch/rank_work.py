@@ -20,26 +20,20 @@ from oarlock.errors import BadInput
 from oarlock.launch import auto_layout, ranks
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
-from oarlock.training import (
-    agreement,
-    evaluation,
-    persistence,
-    prediction,
-    prediction_files,
-    rank_log,
-    recipe,
-    run_folder,
-)
-from oarlock.training.job import Job, join
+from oarlock.training import checkpointer, consistency, prediction_files, resolved_config, run_folder
+from oarlock.training import evaluate as evaluation
+from oarlock.training import predict as prediction
+from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
-from oarlock.training.progress import Progress
+from oarlock.training.state import Progress
+from oarlock.training.trainer import Job, join
 from oarlock.version import __version__
 
 
 def _make_task(source: TaskSource, given: Values, earlier: dict[str, Any] | None) -> Task:
     """A run remembers its task's arguments, so they need not be given again."""
     if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
-        given = resolve.layered(recipe.saved_layers(earlier)[0], given)
+        given = resolve.layered(resolved_config.saved_layers(earlier)[0], given)
     return source.make(given)
 
 
@@ -64,8 +58,8 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
     run = run_folder.RunFolder(path, name, world.say)
     with ExitStack() as cleanup:
         cleanup.callback(run.release)
-        agreement.check_shared_folder(world, path)
-        resumed = persistence.agreed(world, lambda: run.claim(resume, overwrite))
+        consistency.check_shared_folder(world, path)
+        resumed = checkpointer.agreed(world, lambda: run.claim(resume, overwrite))
         begun = world.on_first_rank(run.recipe) if resume and not resumed else None
         task = _make_task(source, given, resumed.training if resumed else begun)
         if given.get("layout") == AUTO:
@@ -74,7 +68,7 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
             given = given | auto_layout.chosen(trial, given, world, resumed)
         job = Job(task, given, world, resumed, begun=begun)
         cleanup.callback(job.close)
-        persistence.begin_training(job, resumed)
+        checkpointer.begin_training(job, resumed)
         _check_data(job)
         if job.account and not job.progress.steps and not job.account.affords():
             raise BadInput("--privacy-budget does not pay for one step; raise it, or --sample-noise")
@@ -88,7 +82,7 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
                     run.set_aside_later_best(job.progress.steps, job.settings.best_metric)
 
         world.on_first_rank(begin)
-        persistence.keep_account_in(job, path)
+        checkpointer.keep_account_in(job, path)
         cleanup.enter_context(rank_log.kept(path, world.rank, world.size))
         if world.rank == 0:
             print(_introduction(job, name, resumed), flush=True)
@@ -106,7 +100,7 @@ def _check_data(job: Job) -> None:
 
 def _config(job: Job) -> dict[str, Any]:
     settings = job.settings.model_dump(mode="json", exclude={"set"}) | resolve.as_json(job.values)
-    begun = persistence.recipe_of(job, recipe.SAVED | {"init_from", "init_partial"})
+    begun = checkpointer.recipe_of(job, resolved_config.SAVED | {"init_from", "init_partial"})
     used = {
         "layout": str(job.mesh.layout),
         "world_size": job.world.size,
@@ -155,8 +149,8 @@ def _stages(job: Job) -> str:
 @contextmanager
 def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Iterator[Job]:
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
-    checkpoint = persistence.describing(located)
-    saved = recipe.saved_layers(checkpoint.training)[0] if checkpoint else {}
+    checkpoint = checkpointer.describing(located)
+    saved = resolved_config.saved_layers(checkpoint.training)[0] if checkpoint else {}
     if checkpoint:
         # Scored as in training, unless the user says otherwise.
         as_trained = {
@@ -167,7 +161,7 @@ def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Ite
         saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
     task = _make_task(source, given, checkpoint.training if checkpoint else None)
     with closing(Job(task, resolve.layered(saved, given), world, scores_only=True)) as job:
-        persistence.fill_model(job, stored := weights.open_weights(located))
+        checkpointer.fill_model(job, stored := weights.open_weights(located))
         if checkpoint and stored.path == checkpoint.path:
             job.progress = Progress(**checkpoint.training["progress"])
         yield job

@@ -21,7 +21,7 @@ from oarlock import torch_private
 from oarlock.comm import host, watchdog
 from oarlock.errors import Interrupted
 from oarlock.launch import forking, outcomes
-from oarlock.training import interruption
+from oarlock.training import signals
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
@@ -43,18 +43,18 @@ class Seat:
 
 def run(work: Callable[[], Any], nproc: int) -> list[Any]:
     """Each rank's result of `work`, through JSON. Raises the error that started any trouble, once."""
-    request, passed_on = interruption.Request(), set[int]()
+    request, passed_on = signals.Request(), set[int]()
 
     def wants_save() -> bool:
         news = request.received - passed_on
         passed_on.update(news)
         if signal.SIGINT in news:
-            interruption.acknowledge()
+            signals.acknowledge()
         return bool(news)
 
     torch_private.preload()
     # Bound before anyone is told the port, so that nothing can take it, and to loopback only.
-    with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener, interruption.handled(request):
+    with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener, signals.handled(request):
         return run_seated(
             work, nproc, Seat(0, nproc, _LOOPBACK, listener.getsockname()[1]), listener, wants_save
         )
@@ -66,7 +66,7 @@ def run_seated(
     """`wants_save` is asked all the time. If it raises, the ranks are killed."""
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _quiet_torchelastic():
         # torchelastic installs handlers of its own, and never takes them out.
-        with interruption.handlers_kept(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        with signals.handlers_kept(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             ranks = _start(work, nproc, seat, Path(scratch))
         try:
             store = None

@@ -25,7 +25,7 @@ from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import outcomes
 from oarlock.launch.agent import OWNED, Rendezvous
 from oarlock.launch.lines import Line
-from oarlock.training import interruption
+from oarlock.training import signals
 
 ALWAYS_EXPORTED = (
     "PATH",
@@ -174,9 +174,9 @@ def run(words: Sequence[str], given: Values, hosts: Sequence[Host], place: Rende
 
 
 def _follow(shells: "dict[subprocess.Popen[bytes], Host]", place: Rendezvous) -> outcomes.Outcome:
-    request, passed_on, deadline = interruption.Request(), False, time.monotonic() + place.rules.join_timeout
+    request, passed_on, deadline = signals.Request(), False, time.monotonic() + place.rules.join_timeout
     line: Line | None = None
-    with interruption.handled(request), contextlib.ExitStack() as cleanup:
+    with signals.handled(request), contextlib.ExitStack() as cleanup:
         while True:
             # Looked at first: a launcher that ends in the ordinary way does so after the hub's last message.
             failed = [(host, code) for shell, host in shells.items() if (code := shell.poll())]
@@ -204,5 +204,5 @@ def _follow(shells: "dict[subprocess.Popen[bytes], Host]", place: Rendezvous) ->
             if line and request.received and not passed_on:
                 passed_on = True
                 line.send("interrupt")
-                interruption.acknowledge()
+                signals.acknowledge()
             time.sleep(0 if line else 0.1)

@@ -16,7 +16,7 @@ from oarlock.errors import BadInput
 from oarlock.launch import ranks, remote
 from oarlock.launch.agent import Agent, Rendezvous
 from oarlock.launch.muster import Rules
-from oarlock.training import agreement, layout_options
+from oarlock.training import consistency, layout_options
 
 PORT = 29400
 _OF_NODES = ("nnodes", "node_rank", "max_restarts")
@@ -31,7 +31,7 @@ def _refuse(given: Values, names: Sequence[str], reason: str) -> None:
 
 def _rendezvous(given: Values, nodes: int, address: tuple[str, int]) -> Rendezvous:
     settings = Settings(**given)
-    job = agreement.shared_settings(given) | {
+    job = consistency.shared_settings(given) | {
         "--output-dir": settings.output_dir and settings.output_dir.name
     }
     fewest, _, most = (settings.nnodes or str(nodes)).partition(":")

@@ -21,8 +21,8 @@ from oarlock.config.training import (
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import jobs
 from oarlock.launch.task_loading import TaskSource
-from oarlock.training import persistence, recipe, verification
-from oarlock.training.job import Job, join
+from oarlock.training import checkpointer, resolved_config, verification
+from oarlock.training.trainer import Job, join
 from oarlock.training.verification import Difference
 
 _USED = (
@@ -105,7 +105,7 @@ def _record(
 ) -> dict[str, Any]:
     """`like` is the record of the layout's run, whose batch sizes the one process must take."""
     world = join(given)
-    pinned = recipe.Resolved(**like["resolved"]) if like else None
+    pinned = resolved_config.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers
     with closing(Job(source.make(given), given, world, resolved=pinned)) as job:
         if job.settings.sample_noise:
@@ -115,7 +115,7 @@ def _record(
         no_dropout = like["no_dropout"] if like else gathers or job.mesh.layout.tp > 1
         if gathers and not job.settings.sync_batch_norm:
             verification.freeze_batch_norm(job.laid_out.model)
-        persistence.begin_training(job, None)
+        checkpointer.begin_training(job, None)
         if job.feeds.train_streams > 1:
             raise BadInput("each rank reads a stream of its own, so no one-process run sees the same batches")
         with verification.without_dropout() if no_dropout else nullcontext():

@@ -14,7 +14,7 @@ from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.errors import TrainingFailed
 from oarlock.launch import forking, outcomes
-from oarlock.training import interruption
+from oarlock.training import signals
 
 
 class Worker:
@@ -49,7 +49,7 @@ class Worker:
 
 def _attend(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -> None:
     host.die_with_parent(parent)
-    for number in interruption.SIGNALS:
+    for number in signals.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     target = None
     with contextlib.suppress(EOFError):

@@ -10,7 +10,7 @@ from oarlock.config.layout import Layout
 from oarlock.parallel.model import WORTH_SPLITTING_BYTES
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Amount, Piece, Workload
-from oarlock.training.job import LARGE_MODEL
+from oarlock.training.trainer import LARGE_MODEL
 
 # The rest is for the runtime, the links' buffers, and gaps between blocks.
 USABLE = 0.9

@@ -26,7 +26,7 @@ from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
 from oarlock.task import Splits, Task
 from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
-from oarlock.training.measures import as_mean
+from oarlock.training.metrics import as_mean
 
 _CPU = torch.device("cpu")
 # A model that looks at its values cannot run on fake ones. Up to this size it is run for real.

@@ -7,7 +7,7 @@ import torch
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.shards import Part, Region
-from oarlock.training.job import Job
+from oarlock.training.trainer import Job
 
 KIND = "compression"
 

@@ -21,13 +21,15 @@ from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.task import Mean, Task, own_parts
-from oarlock.training import agreement, evaluation, persistence, prediction
+from oarlock.training import checkpointer, consistency
+from oarlock.training import evaluate as evaluation
+from oarlock.training import predict as prediction
+from oarlock.training.executors.private import PrivateStep
 from oarlock.training.gradient_watch import GradientWatch
-from oarlock.training.job import Job, join
-from oarlock.training.measures import as_mean
-from oarlock.training.private_step import PrivateStep
+from oarlock.training.metrics import as_mean
 from oarlock.training.reports import Report
 from oarlock.training.step import Step
+from oarlock.training.trainer import Job, join
 
 StrPath = str | os.PathLike[str]
 _OF_ARRIVAL = {"rdzv_endpoint", "join_timeout", "interface"}
@@ -62,11 +64,11 @@ class Engine:
         given = config.expanded(given, lambda: launched_size() or 1, own_parts(type(task)), say)
         world, resume, output_dir = join(given), given.get("resume", False), given.get("output_dir")
         if output_dir:
-            agreement.check_shared_folder(world, output_dir)
-        resumed = persistence.agreed(world, lambda: persistence.to_resume(resume, output_dir, world.say))
+            consistency.check_shared_folder(world, output_dir)
+        resumed = checkpointer.agreed(world, lambda: checkpointer.to_resume(resume, output_dir, world.say))
         job = Job(task, given, world, resumed)
         try:
-            persistence.begin_training(job, resumed)
+            checkpointer.begin_training(job, resumed)
         except BaseException:
             job.close()
             raise
@@ -76,7 +78,7 @@ class Engine:
         )
         self._folder_is_anothers = bool(occupied and not resume)
         if output_dir and not self._folder_is_anothers:
-            persistence.keep_account_in(job, output_dir)
+            checkpointer.keep_account_in(job, output_dir)
 
     def _attach(self, job: Job) -> None:
         self._job = job
@@ -202,23 +204,23 @@ class Engine:
         """Write a checkpoint, by default to OUTPUT_DIR/checkpoints/step-N."""
         self._outside_step("save()")
         target = Path(path) if path else folder.step_folder(self._output_dir("save()"), self.steps_done)
-        persistence.save(self._job, target)
+        checkpointer.save(self._job, target)
         return target
 
     def load(self, path: StrPath | None = None) -> None:
         """Go on from a checkpoint, by default the newest whole one in the output folder."""
         self._outside_step("load()")
         self._folder_is_anothers = False
-        persistence.load(self._job, Path(path) if path else self._output_dir("load()"))
+        checkpointer.load(self._job, Path(path) if path else self._output_dir("load()"))
         if self._job.settings.output_dir:
-            persistence.keep_account_in(self._job, self._job.settings.output_dir)
+            checkpointer.keep_account_in(self._job, self._job.settings.output_dir)
         self._between_steps()
 
     def export(self, path: StrPath | None = None) -> Path:
         """Write plain weights, by default to OUTPUT_DIR/model.safetensors. A Hugging Face model can take a folder."""
         self._outside_step("export()")
         target = Path(path) if path else self._output_dir("export()") / "model.safetensors"
-        persistence.export_weights(self._job, target)
+        checkpointer.export_weights(self._job, target)
         return target
 
     def stop(self) -> None:

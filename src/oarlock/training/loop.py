@@ -6,12 +6,12 @@ from pathlib import Path
 
 from oarlock.checkpoint import folder
 from oarlock.errors import Interrupted, TrainingFailed
-from oarlock.training import interruption, persistence, roll_call
-from oarlock.training.display import Display, Pace, duration, figures
+from oarlock.training import checkpointer, consistency, signals
 from oarlock.training.engine import Engine, engine_over
-from oarlock.training.history import Best, History, Window, report_of
-from oarlock.training.job import Job
+from oarlock.training.logging.display import Display, Pace, duration, figures
+from oarlock.training.logging.metrics_log import Best, History, Window, report_of
 from oarlock.training.reports import Report, Result
+from oarlock.training.trainer import Job
 
 Callback = Callable[[Engine, Report], object]
 _GO_ON, _STOP, _INTERRUPT = range(3)
@@ -23,7 +23,7 @@ class Loop:
         self._job, self._run, self._callbacks = job, run, callbacks
         self._engine, self._settings, self._world = engine_over(job), job.settings, job.world
         self._window, self._pace = Window(job.loop_state.setdefault("window", {})), Pace()
-        self._interruption = interruption.Request()
+        self._interruption = signals.Request()
         self._saved_step = job.progress.steps if saved else None
         self._history: History | None = None
         self._display: Display | None = None
@@ -45,7 +45,7 @@ class Loop:
     def run(self) -> Result:
         started = time.monotonic()
         try:
-            with interruption.handled(self._interruption):
+            with signals.handled(self._interruption):
                 if self._settings.profile:
                     self._job.timing.profile_into(self._run / "logs")
                 decision = self._train()
@@ -72,9 +72,9 @@ class Loop:
             raise TrainingFailed(
                 "no step was finite, so nothing was learnt; look for NaN in the data and the loss"
             )
-        persistence.export_weights(self._job, self._run / "model.safetensors")
+        checkpointer.export_weights(self._job, self._run / "model.safetensors")
         if self._job.assets:
-            persistence.export_weights(self._job, self._run / "model")
+            checkpointer.export_weights(self._job, self._run / "model")
 
     def _train(self) -> int:
         job, settings = self._job, self._settings
@@ -117,7 +117,7 @@ class Loop:
     def _decide(self) -> int:
         """All ranks stop together, whichever of them was asked to."""
         mine = _INTERRUPT if self._interruption.received else _STOP if self._engine.stop_wanted else _GO_ON
-        return roll_call.highest_vote(self._world.everyone, mine)
+        return consistency.highest_vote(self._world.everyone, mine)
 
     def _record(self, report: Report, last: bool) -> None:
         self._window.add(report)
@@ -127,7 +127,7 @@ class Loop:
             line = self._window.close(report) | self._pace.lap()
             if self._job.resolved.precision == "fp16":
                 line["loss_scale"] = self._job.progress.loss_scale
-            persistence.record_privacy(self._job)
+            checkpointer.record_privacy(self._job)
             if self._history and self._display:
                 self._history.write(line)
                 self._display.training_line(line)
@@ -140,7 +140,7 @@ class Loop:
                 folder.prune(self._run, self._settings.keep_checkpoints, best_step)
 
         if step != self._saved_step:
-            persistence.save(self._job, folder.step_folder(self._run, step), then=prune)
+            checkpointer.save(self._job, folder.step_folder(self._run, step), then=prune)
             self._saved_step = step
 
     def _validate(self) -> None:
@@ -155,10 +155,10 @@ class Loop:
     def _score(self) -> None:
         if (report := self._engine.evaluate()) is None:
             return
-        persistence.record_privacy(self._job)
+        checkpointer.record_privacy(self._job)
         self._validation = report
         if record := self._best.improved_by(report):
-            persistence.export_weights(self._job, self._run / "best.safetensors", record)
+            checkpointer.export_weights(self._job, self._run / "best.safetensors", record)
         if self._history and self._display:
             self._history.write(report.as_dict())
             self._display.validation(report, best=record is not None)

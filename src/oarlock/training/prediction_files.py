@@ -12,7 +12,7 @@ from torch import Tensor
 from oarlock.checkpoint.files import replace_file
 from oarlock.checkpoint.tensor_files import serialised, widest_first
 from oarlock.errors import BadInput
-from oarlock.training.prediction import Rows, joined
+from oarlock.training.predict import Rows, joined
 
 
 def check(path: Path) -> None:

@@ -15,7 +15,7 @@ from oarlock.checkpoint import folder
 from oarlock.checkpoint.files import replace_file
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.errors import BadInput, listing
-from oarlock.training.history import Best
+from oarlock.training.logging.metrics_log import Best
 
 FORMAT = 1
 CONFIG = "config.json"

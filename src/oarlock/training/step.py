@@ -10,10 +10,11 @@ from torch import Tensor
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput, Diverged, listing
 from oarlock.task import Mean
-from oarlock.training import pipelined, roll_call
-from oarlock.training.job import Job
-from oarlock.training.measures import Measures, means
+from oarlock.training import consistency
+from oarlock.training.executors import pipeline as pipelined
+from oarlock.training.metrics import Measures, means
 from oarlock.training.reports import Report
+from oarlock.training.trainer import Job
 
 OVERFLOW = "fp16 overflowed, and the loss scale was halved"
 
@@ -26,7 +27,7 @@ class Step:
         self._batch: Batch | None = None
         job.saving.check()
         job.laid_out.begin_gradients()
-        self._check_roll_call = roll_call.start(job.world.everyone, "step()")
+        self._check_roll_call = consistency.start(job.world.everyone, "step()")
         self._scales_loss = job.resolved.precision == "fp16"
         # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
         estimate = job.progress.expected_count(batch.samples if batch else job.mesh.data.size)

@@ -17,7 +17,7 @@ from oarlock import torch_private
 from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import TensorFiles, read_whole
 from oarlock.training.engine import engine_over
-from oarlock.training.job import Job
+from oarlock.training.trainer import Job
 
 TOLERANCES = {"fp64": 1e-6, "fp32": 2e-3, "bf16": 0.1, "fp16": 0.03}
 # A gradient this far below the model's typical one is rounding noise, which Adam blows up to a full step.

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from oarlock.config.training import Values
 from oarlock.federation.fedml import classes
 from oarlock.federation.messages import Outline
-from oarlock.training.job import Job
+from oarlock.training.trainer import Job
 
 
 class Aggregating:

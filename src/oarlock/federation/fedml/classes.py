@@ -19,7 +19,7 @@ from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.messages import Outline
 from oarlock.launch import task_loading
 from oarlock.parallel import precision
-from oarlock.training.job import Job
+from oarlock.training.trainer import Job
 
 _METHODS = {"trainer": "train", "aggregator": "aggregate"}
 

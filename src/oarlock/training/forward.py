@@ -18,7 +18,7 @@ from oarlock.parallel import precision as build
 from oarlock.parallel.model import LaidOut
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
-from oarlock.training.measures import Measures, as_mean
+from oarlock.training.metrics import Measures, as_mean
 
 Through = Callable[[Callable[[], Any]], Any]
 """Runs the task's forward pass: all of it, or one stage."""

@@ -19,7 +19,7 @@ from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.shards import Part, Region
 from oarlock.task import Task
-from oarlock.training import optimizers, schedules
+from oarlock.training.optim import factory, schedules
 
 
 class Updater:
@@ -108,7 +108,7 @@ class Updater:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def step(self) -> None:
-        optimizers.give_fused_sgd_its_buffers(self.optimizer)
+        factory.give_fused_sgd_its_buffers(self.optimizer)
         self._stepping = True
         try:
             self.optimizer.step()

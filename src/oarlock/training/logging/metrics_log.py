@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput, suggest
-from oarlock.training import boards
-from oarlock.training.measures import means
+from oarlock.training.logging import loggers
+from oarlock.training.metrics import means
 from oarlock.training.reports import Report, json_line
 
 Line = dict[str, Any]
@@ -67,7 +67,7 @@ class History:
         self.last_validation = next((line for _, line in reversed(kept) if line["split"] == "val"), None)
         self._file = self._path.open("a")
         config = json.loads((run / "config.json").read_bytes()) if wandb else {}
-        self._boards = boards.opened(run, wandb, config, purge_step=step + 1 if step else None)
+        self._boards = loggers.opened(run, wandb, config, purge_step=step + 1 if step else None)
 
     def write(self, line: Line) -> None:
         with writing(self._path):

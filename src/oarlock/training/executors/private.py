@@ -10,10 +10,10 @@ from torch import Tensor
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.task import Mean
-from oarlock.training import private_gradients
-from oarlock.training.job import Job
+from oarlock.training.privacy import gradients
 from oarlock.training.reports import Report
 from oarlock.training.step import Step
+from oarlock.training.trainer import Job
 
 
 class PrivateStep(Step):
@@ -22,7 +22,7 @@ class PrivateStep(Step):
         self._gradients, self._account = job.private_gradients, job.account
         if not batch.is_fresh_draw:
             raise BadInput("DP-SGD counts on a fresh draw for each step; step each of engine.batches() once")
-        private_gradients.check_model(job.laid_out.model)
+        gradients.check_model(job.laid_out.model)
         self._account.charge()
         batch.is_fresh_draw = False
         super().__init__(job, batch)

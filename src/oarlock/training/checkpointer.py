@@ -13,9 +13,10 @@ from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.errors import BadInput, listing
-from oarlock.training import compression_state, privacy, recipe, roll_call
-from oarlock.training.job import Job
-from oarlock.training.progress import Progress
+from oarlock.training import compression_state, consistency, resolved_config
+from oarlock.training.privacy import account as privacy
+from oarlock.training.state import Progress
+from oarlock.training.trainer import Job
 
 
 def agreed(world: World, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
@@ -82,10 +83,10 @@ def record_privacy(job: Job) -> None:
 
 def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
     """`then` runs once the checkpoint is whole."""
-    roll_call.take(job.world.everyone, "save()")
+    consistency.take(job.world.everyone, "save()")
     job.saving.wait()
     record_privacy(job)
-    training = recipe_of(job, recipe.SAVED) | {
+    training = recipe_of(job, resolved_config.SAVED) | {
         "progress": dataclasses.asdict(job.progress),
         "optimizer": type(job.updater.optimizer).__name__,
         "optimizer_groups": job.updater.changed_by_hand(),
@@ -111,7 +112,7 @@ def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
 
 
 def load(job: Job, path: Path) -> None:
-    roll_call.take(job.world.everyone, "load()")
+    consistency.take(job.world.everyone, "load()")
     job.saving.wait()
     checkpoint = agreed(job.world, lambda: folder.find(path, job.world.say))
     assert checkpoint is not None
@@ -121,7 +122,7 @@ def load(job: Job, path: Path) -> None:
 def restore(job: Job, checkpoint: Checkpoint) -> None:
     """All checks come before the first change."""
     training = checkpoint.training
-    resolved = recipe.continued(job.resolved, job.settings, training)
+    resolved = resolved_config.continued(job.resolved, job.settings, training)
     streams, streams_before = job.feeds.train_streams, training["train_streams"]
     if resolved.precision != job.resolved.precision:
         raise BadInput(
@@ -160,7 +161,7 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
             account.take_in(
                 job.world.on_first_rank(lambda: privacy.recorded_in(checkpoint.path.parent.parent))
             )
-    before = recipe.saved_layers(training)[0]
+    before = resolved_config.saved_layers(training)[0]
     if "loss_scale" in job.values and before.get("loss_scale") != job.settings.loss_scale:
         job.progress.loss_scale = job.settings.loss_scale
     overruled = {name for name, value in job.values.items() if before.get(name) != value}
@@ -185,6 +186,6 @@ def fill_model(job: Job, stored: weights.Weights, in_part: bool = False, advice:
 
 
 def export_weights(job: Job, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    roll_call.take(job.world.everyone, "export()")
+    consistency.take(job.world.everyone, "export()")
     record_privacy(job)
     export.export_live(job.laid_out.state(), job.world.everyone, path, metadata or {}, job.assets)

@@ -17,7 +17,6 @@ from oarlock.comm import world as worlds
 from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.comm.init import Meeting
-from oarlock.comm.tally import Tally
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO, Layout
@@ -32,13 +31,16 @@ from oarlock.parallel.model import LaidOut
 from oarlock.parallel.parallelize import Example, Options, Placement
 from oarlock.privacy_ledger import Mechanism
 from oarlock.task import Mean, Splits, Task, near_misses
-from oarlock.training import agreement, layout_options, optimizers, privacy, private_gradients, recipe
-from oarlock.training.feeds import Feeds
-from oarlock.training.passes import Passes, autocast_calls
-from oarlock.training.private_gradients import PrivateGradients
-from oarlock.training.progress import Progress
-from oarlock.training.timing import Timing
-from oarlock.training.updater import Updater
+from oarlock.training import consistency, layout_options, resolved_config
+from oarlock.training.forward import Passes, autocast_calls
+from oarlock.training.loaders import Feeds
+from oarlock.training.logging.profiler import Timing
+from oarlock.training.optim import factory
+from oarlock.training.optim.group import Updater
+from oarlock.training.privacy import account, gradients
+from oarlock.training.privacy.gradients import PrivateGradients
+from oarlock.training.reducer import Tally
+from oarlock.training.state import Progress
 
 # Freed blocks that the allocator keeps make a step faster, and cost a few times the size of a sharding unit.
 # From this many parameters on, that would undo what sharding is asked for.
@@ -53,7 +55,7 @@ def join(given: Values, remark_on_device: bool = True) -> World:
     meeting = Meeting(settings.patience, settings.rdzv_endpoint, settings.interface)
     layout_options.check_towers(settings, running)
     world = worlds.join(settings.first_device, settings.shared_memory, settings.timeout, meeting)
-    agreement.check_settings(world, given)
+    consistency.check_settings(world, given)
     if settings.nproc not in (None, running, world.local_size, int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
         raise BadInput(
             f"nproc is {settings.nproc}, but {running} running; leave it out under torchrun, and with Engine, "
@@ -84,7 +86,7 @@ class Job:
         given: Values,
         world: World,
         resumed: Checkpoint | None = None,
-        resolved: recipe.Resolved | None = None,
+        resolved: resolved_config.Resolved | None = None,
         scores_only: bool = False,
         begun: dict[str, Any] | None = None,
         defaults: Values | None = None,
@@ -94,9 +96,9 @@ class Job:
         for the task's own."""
         self.task, self.world, self._scores_only = task, world, scores_only
         earlier = resumed.training if resumed else begun
-        saved, given_before = recipe.saved_layers(earlier) if earlier else ({}, {})
+        saved, given_before = resolved_config.saved_layers(earlier) if earlier else ({}, {})
         self.values = resolve.layered(
-            recipe.defaults_of(task) if defaults is None else defaults, saved, given
+            resolved_config.defaults_of(task) if defaults is None else defaults, saved, given
         )
         self.given = frozenset(resolve.layered(given_before, given))
         """The settings that came from the user, not from the task."""
@@ -107,7 +109,7 @@ class Job:
         self.loop_state: dict[str, Any] = {}
         self.saving = Background()
         self.private_gradients: PrivateGradients | None = None
-        self.account: privacy.Account | None = None
+        self.account: account.Account | None = None
         """Both are there under DP-SGD."""
         if settings.layout == AUTO:
             raise BadInput(
@@ -118,7 +120,7 @@ class Job:
         weights_follow |= bool(resumed or scores_only or (settings.init_from and not settings.init_partial))
         options = layout_options.of(settings, self.given, self.mesh, weights_follow)
         if not scores_only:
-            privacy.check_settings(settings, self.given, self.mesh.layout)
+            account.check_settings(settings, self.given, self.mesh.layout)
         if "bucket_mb" in self.given and self.mesh.layout.zero >= 2:
             world.say_once(
                 "zero=2 and zero=3 reduce block by block; --bucket-mb applies only to what they replicate"
@@ -147,7 +149,10 @@ class Job:
                 self.world.say_once("--offload saves nothing on a CPU, whose memory is the host's")
 
     def _build(
-        self, resumed: Checkpoint | None, resolved: recipe.Resolved | None, begun: dict[str, Any] | None
+        self,
+        resumed: Checkpoint | None,
+        resolved: resolved_config.Resolved | None,
+        begun: dict[str, Any] | None,
     ) -> nn.Module:
         """The plain model, and all that depends on it."""
         settings, device = self.settings, self.world.device
@@ -165,13 +170,13 @@ class Job:
         self.synchronised = sync_batchnorm.synchronise(model, all_layers=settings.sync_batch_norm)
         if settings.sync_batch_norm and not batch_norm:
             self.world.say_once("the model has no BatchNorm for --sync-batch-norm to act on")
-        own = resolved or recipe.resolve(
+        own = resolved or resolved_config.resolve(
             settings, self.mesh.layout, device, build.own_precision(model), 1 + batch_norm
         )
         # With no work to lose, settings that contradict the earlier attempt simply replace it.
         with suppress(BadInput):
-            own = recipe.continued(own, settings, begun) if begun else own
-        self.resolved = own = recipe.continued(own, settings, resumed.training) if resumed else own
+            own = resolved_config.continued(own, settings, begun) if begun else own
+        self.resolved = own = resolved_config.continued(own, settings, resumed.training) if resumed else own
         for name in sorted(self.given & _OF_FP16) if own.precision != "fp16" and not settings.amp else ():
             self.world.say_once(f"{resolve.flag(name)} applies to fp16, and this run is in {own.precision}")
         batching = Batching(own.batch_size, own.micro_batch_size, settings.drop_last, batch_norm)
@@ -186,7 +191,7 @@ class Job:
         # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
         model = model if model.training else model.train()
         if settings.sample_noise and not self._scores_only:
-            private_gradients.check_model(model)
+            gradients.check_model(model)
             if own.precision == "fp16":
                 raise BadInput("--amp is fp16 on this GPU, which DP-SGD cannot go with; leave it out")
         return model
@@ -231,14 +236,14 @@ class Job:
         for near, meant in near_misses(type(self.task)).items():
             self.world.say_once(f"Oarlock does not call the task's {near}(); did you mean {meant}()?")
         with seeds.seeded(self.settings.seed, self.world.device):
-            optimizer = optimizers.make_optimizer(self.task, self.laid_out.model, self.settings, self.given)
+            optimizer = factory.make_optimizer(self.task, self.laid_out.model, self.settings, self.given)
         self.laid_out.adopt(optimizer, built_in=type(self.task).optimizer is Task.optimizer)
         self.updater = Updater(optimizer, self.laid_out.optimized)
         self.start_schedule()
         if noise := self.settings.sample_noise:
             self.private_gradients = PrivateGradients(self.laid_out.model, self.settings.sample_clip, noise)
             self._cleanup.callback(self.private_gradients.remove)
-            self.account = privacy.Account(self.settings, Mechanism(noise, self.feeds.sampling_rate))
+            self.account = account.Account(self.settings, Mechanism(noise, self.feeds.sampling_rate))
         lean = self.laid_out.sharding and self.laid_out.plain.parameter_count >= LARGE_MODEL
         if self.world.device.type == "cpu" and not lean:
             host.keep_freed_memory()

@@ -16,11 +16,12 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.model import LaidOut
 from oarlock.task import WholeSet
-from oarlock.training import pipelined, roll_call
-from oarlock.training.job import Job
-from oarlock.training.measures import Measures, means
-from oarlock.training.passes import LastPass, whole
+from oarlock.training import consistency
+from oarlock.training.executors import pipeline as pipelined
+from oarlock.training.forward import LastPass, whole
+from oarlock.training.metrics import Measures, means
 from oarlock.training.reports import Report
+from oarlock.training.trainer import Job
 
 
 class WholeSets:
@@ -95,7 +96,7 @@ def each_pass(job: Job, batch: Batch, last_pass: LastPass) -> Iterator[tuple[Mic
 
 
 def evaluate(job: Job) -> Report | None:
-    roll_call.take(job.world.everyone, "evaluate()")
+    consistency.take(job.world.everyone, "evaluate()")
     if (feed := job.feeds.of("val")) is None:
         return None
     measures, whole_sets = Measures(job.mesh.reports, job.world.device), WholeSets()

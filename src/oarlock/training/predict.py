@@ -12,8 +12,8 @@ from oarlock import seeds
 from oarlock.comm import serialization
 from oarlock.data.batch import MicroBatch, map_tensors
 from oarlock.errors import BadInput
-from oarlock.training import evaluation, roll_call
-from oarlock.training.job import Job
+from oarlock.training import consistency, evaluate
+from oarlock.training.trainer import Job
 
 Rows = Tensor | list[Any] | dict[str, "Rows"] | tuple["Rows", ...]
 """Each tensor or list in it has an item for each sample."""
@@ -22,7 +22,7 @@ Rows = Tensor | list[Any] | dict[str, "Rows"] | tuple["Rows", ...]
 def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
     """Those of each micro-batch, on every rank. `data` is a split's name, or a data set."""
     everyone = job.world.everyone
-    roll_call.take(everyone, "predict()")
+    consistency.take(everyone, "predict()")
 
     def keep(micro: MicroBatch, through: Any) -> Rows | None:
         def pick(output: Any) -> Any:
@@ -38,14 +38,12 @@ def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
 
     with (
         closing(job.feeds.for_prediction(data)) as feed,
-        evaluation.evaluating(job.laid_out),
+        evaluate.evaluating(job.laid_out),
         seeds.generators_preserved(job.world.device),
     ):
         for batch in feed.epoch(0):
             mine = {
-                micro.index: rows
-                for micro, rows in evaluation.each_pass(job, batch, keep)
-                if rows is not None
+                micro.index: rows for micro, rows in evaluate.each_pass(job, batch, keep) if rows is not None
             }
             job.laid_out.end_step()
             if everyone.size > 1:
@@ -84,9 +82,9 @@ def _rows(value: Any, samples: int, name: str) -> Rows:
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
     if isinstance(value, Tensor) and value.ndim and len(value) == samples:
-        return evaluation.kept(value)
+        return evaluate.kept(value)
     if isinstance(value, list) and len(value) == samples:
-        return list(map_tensors(evaluation.kept, value))
+        return list(map_tensors(evaluate.kept, value))
     kind = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
     raise BadInput(
         f"{name} {kind}, where a tensor or list with a row for each of {samples} samples is due; "

@@ -21,8 +21,8 @@ from oarlock.data.stream import StreamFeed
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
-from oarlock.training import roll_call
-from oarlock.training.progress import Progress
+from oarlock.training import consistency
+from oarlock.training.state import Progress
 
 Feed = IndexedFeed | StreamFeed
 Narrowing = Callable[[str, Any], Any]
@@ -139,7 +139,7 @@ class Feeds:
             batches, empty = feed.epoch(epoch, first), first == 0
             while not finished() and position is progress() and position.epochs_done == epoch:
                 if self.train_streams > 1:
-                    roll_call.take(self._mesh.world.everyone, "batches()")
+                    consistency.take(self._mesh.world.everyone, "batches()")
                 if (batch := next(batches, None)) is not None:
                     empty = False
                     yield batch

@@ -11,9 +11,9 @@ from oarlock.comm.group import Wait
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel.pipeline import schedules
 from oarlock.parallel.pipeline.runtime import Pipeline
-from oarlock.training.job import Job
-from oarlock.training.measures import Measures
-from oarlock.training.passes import LastPass
+from oarlock.training.forward import LastPass
+from oarlock.training.metrics import Measures
+from oarlock.training.trainer import Job
 
 
 class _Flight:
