@@ -15,7 +15,7 @@ from measuring import ratio
 from oarlock import comm
 from oarlock.comm import host
 from oarlock.comm.api import external_groups
-from oarlock.launch import ranks
+from oarlock.launch import local
 
 GLOO, IN_PLACE, PUBLIC = "gloo, preallocated", "Group method, in place", "public call, new result"
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--default-allocator", action="store_true", help="as in a program of your own")
     options = parser.parse_args()
-    results = ranks.run(
+    results = local.run(
         lambda: measure(options.mebibytes, options.rounds, options.default_allocator), options.nproc
     )[0]
     print(

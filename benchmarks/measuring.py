@@ -16,7 +16,7 @@ import environments
 import psutil
 import torch
 
-from oarlock.launch import ranks
+from oarlock.launch import local
 
 WARM_UP = 3
 PATIENCE = 600
@@ -76,7 +76,7 @@ class Turns:
 
             contender(task, WARM_UP + self.rounds * (self.steps + 1), tick)
 
-        ranks.run(work, len(self.go))
+        local.run(work, len(self.go))
 
     def hand_to(self, peer, task):
         python = environments.python_of(peer.name)
@@ -188,7 +188,7 @@ def peak_memory(contender, task, nproc, steps, combine=sum):
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        on_devices = ranks.run(work, nproc)
+        on_devices = local.run(work, nproc)
     finally:
         done.set()
         watcher.join()

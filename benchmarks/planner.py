@@ -13,7 +13,7 @@ from measuring import interleaved, peak_memory, print_table
 from torch.nn import functional as F
 from workloads import Gpt, IdleGpt, LargeGpt
 
-from oarlock.launch import planning
+from oarlock.launch import plan as planning
 from oarlock.planner.choice import settings_of
 
 TORCHTITAN = 5762

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import oarlock
 from oarlock import cli
-from oarlock.launch import ranks
+from oarlock.launch import local
 
 
 def _keeping_result(work, folder):
@@ -25,7 +25,7 @@ def on_ranks(count, work):
     if count == 1:
         return [work()]
     with tempfile.TemporaryDirectory() as folder:
-        ranks.run(partial(_keeping_result, work, folder), count)
+        local.run(partial(_keeping_result, work, folder), count)
         return [torch.load(Path(folder) / str(rank), weights_only=True) for rank in range(count)]
 
 

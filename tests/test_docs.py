@@ -31,7 +31,7 @@ from oarlock.config import federation, resolve
 from oarlock.config.layout import Layout
 from oarlock.config.planner import PlanSettings
 from oarlock.federation import naming
-from oarlock.launch import jobs, verify
+from oarlock.launch import api, verify
 
 EXAMPLES = {path.name: path for path in sorted((ROOT / "examples").glob("*.*"))}
 WITH_EXTRAS = ("hf_datasets.py", "keras_task.py")
@@ -136,7 +136,7 @@ def check_command(words):
         source, given = naming.resolve(task, given, allowed, words[1])
         source.arguments(given)
     elif task and not task.endswith(WITH_EXTRAS):
-        source, from_file = jobs.resolve(task)
+        source, from_file = api.resolve(task)
         source.arguments(resolve.layered(from_file, given))
 
 

@@ -9,7 +9,7 @@ from oarlock.version import __version__
 if TYPE_CHECKING:
     from oarlock import comm, fed
     from oarlock.comm.debugger import breakpoint
-    from oarlock.launch.jobs import evaluate, train
+    from oarlock.launch.api import evaluate, train
     from oarlock.task import Mean, Splits, Task, WholeSet
     from oarlock.training.engine import Engine
     from oarlock.training.reports import Report, Result
@@ -45,8 +45,8 @@ _HOMES = {
     "Task": "oarlock.task",
     "WholeSet": "oarlock.task",
     "breakpoint": "oarlock.comm.debugger",
-    "evaluate": "oarlock.launch.jobs",
-    "train": "oarlock.launch.jobs",
+    "evaluate": "oarlock.launch.api",
+    "train": "oarlock.launch.api",
 }
 
 

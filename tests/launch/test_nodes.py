@@ -23,7 +23,7 @@ import oarlock
 from oarlock import cli
 from oarlock.comm import host, network, schedulers, world
 from oarlock.comm.shm import hierarchical
-from oarlock.launch import remote
+from oarlock.launch import ssh
 
 TRAIN = ["train", "machines:Troubled", "--output-dir=run", *flags(**RECIPE)]
 
@@ -45,7 +45,7 @@ def test_nodes_of_unequal_size_give_the_one_process_result(launchers, unbroken):
 
 
 def test_a_newcomer_that_does_not_fit_is_sent_away_and_the_job_goes_on(launchers, unbroken, monkeypatch):
-    monkeypatch.setattr("oarlock.launch.muster.LAST_CALL_SECONDS", 0.1)
+    monkeypatch.setattr("oarlock.launch.elastic.rendezvous.LAST_CALL_SECONDS", 0.1)
     port, settings = free_port(), {"nnodes": "1:2", "set": "trouble=gated"}
     Path("gate.hold-4").touch()
     first = node(launchers, "first", port, **settings)
@@ -193,7 +193,7 @@ def test_crashes_are_restarted_from_the_last_checkpoint_as_often_as_allowed(unbr
 def test_an_elastic_job_shrinks_and_grows_and_ends_at_the_same_weights(
     launchers, unbroken, victim, monkeypatch
 ):
-    monkeypatch.setattr("oarlock.launch.muster.LAST_CALL_SECONDS", 1.0)
+    monkeypatch.setattr("oarlock.launch.elastic.rendezvous.LAST_CALL_SECONDS", 1.0)
     port, settings = free_port(), {"nnodes": "2:3", "save_steps": 2, "set": "trouble=gated"}
     Path("gate.hold-5").touch(), Path("gate.hold-9").touch()
     nodes = [node(launchers, "all", port, node_rank=rank, **settings) for rank in range(3)]
@@ -285,7 +285,7 @@ def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(monkeypatc
     )
 )
 def test_words_reach_the_remote_command_as_they_are(words):
-    script = remote.script_for(words, None)
+    script = ssh.script_for(words, None)
     program = f"{shlex.quote(sys.executable)} -m oarlock"
     printed = subprocess.check_output(["sh", "-c", script.replace(program, "printf '%s\\0' first", 1)])
     assert printed.decode().split("\0")[1:-1] == words
@@ -293,10 +293,10 @@ def test_words_reach_the_remote_command_as_they_are(words):
 
 def test_a_host_file_may_have_comments_and_windows_line_ends():
     text = "# ours\r\nnode1 slots=8\r\n\r\n  me@node2\tslots = 4 max_slots=8 # old\r\n10.0.0.3\r\n"
-    assert remote.parse_host_file(text, "") == [
-        remote.Host("node1", 8),
-        remote.Host("me@node2", 4),
-        remote.Host("10.0.0.3"),
+    assert ssh.parse_host_file(text, "") == [
+        ssh.Host("node1", 8),
+        ssh.Host("me@node2", 4),
+        ssh.Host("10.0.0.3"),
     ]
 
 

@@ -11,7 +11,7 @@ from toys import Masked, Noisy
 
 import oarlock
 from oarlock import cli
-from oarlock.launch import planning
+from oarlock.launch import plan as planning
 from oarlock.planner.choice import settings_of
 from oarlock.tasks.gpt import GPT
 

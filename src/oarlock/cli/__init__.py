@@ -38,6 +38,6 @@ def run(arguments: Sequence[str]) -> int:
 def _first_to_tell(error: OarlockError) -> bool:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         return True
-    from oarlock.launch.outcomes import first_to_tell
+    from oarlock.launch.exit_status import first_to_tell
 
     return first_to_tell(error)

@@ -67,9 +67,9 @@ def train(task: str = "digits", /, **flags: Any) -> None:
         A built-in task (digits, images, text), file.py:Class, module:Class, or a YAML settings file.
     """
     values = given(flags)
-    from oarlock.launch import jobs
+    from oarlock.launch import api
 
-    jobs.train(task, **values)
+    api.train(task, **values)
 
 
 @app.command(name="eval", sort_key=2)
@@ -85,12 +85,12 @@ def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None
         A checkpoint, a run's folder (its newest checkpoint), or a weights file.
     """
     values = given(flags)
-    from oarlock.launch import jobs
+    from oarlock.launch import api
 
     if checkpoint is None:
-        task, checkpoint = jobs.built_in_task_of(task, "eval")
-    line = jobs.evaluate(task, checkpoint, **values).as_dict()
-    if jobs.is_first_rank():
+        task, checkpoint = api.built_in_task_of(task, "eval")
+    line = api.evaluate(task, checkpoint, **values).as_dict()
+    if api.is_first_rank():
         print(json_line(line))
 
 
@@ -119,12 +119,12 @@ def predict(
         A .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
     """
     values = given(flags)
-    from oarlock.launch import jobs
+    from oarlock.launch import api
 
     if checkpoint is None:
-        task, checkpoint = jobs.built_in_task_of(task, "predict")
-    samples = jobs.predict(task, checkpoint, split, output, values)
-    if jobs.is_first_rank():
+        task, checkpoint = api.built_in_task_of(task, "predict")
+    samples = api.predict(task, checkpoint, split, output, values)
+    if api.is_first_rank():
         print(f"Wrote {samples:,} predictions to {output}")
 
 
@@ -139,9 +139,9 @@ def export(checkpoint: Path, /, output: Path | None = None) -> None:
     output
         The .safetensors file to write, or for a Hugging Face model a folder. Default: step-N, here.
     """
-    from oarlock.launch import jobs
+    from oarlock.launch import api
 
-    print(f"Wrote {jobs.export(checkpoint, output)}")
+    print(f"Wrote {api.export(checkpoint, output)}")
 
 
 @app.command(sort_key=4)
@@ -201,7 +201,7 @@ def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> 
         Print a JSON list, with an object for each layout, in bytes and seconds.
     """
     values = given(flags, planner.PlanSettings)
-    from oarlock.launch import planning
+    from oarlock.launch import plan as planning
 
     found, command = planning.plan(task, values)
     print(json.dumps(plans.as_json(found), indent=1) if as_json else plans.as_text(found, command))
@@ -263,10 +263,10 @@ def doctor(*, as_json: Json = False, **flags: Any) -> None:
         Print JSON, in bytes and seconds.
     """
     values = given(flags)
-    from oarlock.launch import doctor, jobs
+    from oarlock.launch import api, doctor
 
     found = doctor.examine(values)
-    if jobs.is_first_rank():
+    if api.is_first_rank():
         print(json.dumps(found) if as_json else findings.as_text(found), flush=True)
         if found["problems"]:
             raise TrainingFailed("\n".join(found["problems"]))

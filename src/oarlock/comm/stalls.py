@@ -64,7 +64,7 @@ def look_at(frame: FrameType, inside: str | None) -> tuple[str | None, object, s
     return inside, calls[-1:], f"{found.f_code.co_filename}, line {line}, in {found.f_code.co_name}", excuse
 
 
-_OUTERMOST = ("oarlock.launch.outcomes", "oarlock.launch.jobs")
+_OUTERMOST = ("oarlock.launch.exit_status", "oarlock.launch.api")
 
 
 def _ranks(ranks: list[int]) -> str:

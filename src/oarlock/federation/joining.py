@@ -29,7 +29,7 @@ from oarlock.federation.roster import Invite, StrPath
 from oarlock.federation.silo import Silo
 from oarlock.federation.task_learner import TaskLearner
 from oarlock.federation.wire_link import WireLink
-from oarlock.launch import jobs, remote
+from oarlock.launch import api, ssh
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import consistency, run_folder, signals, trainer
 from oarlock.training.loaders import Narrowing
@@ -50,13 +50,13 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
     found = membership.read_invite(invite)
     source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
     extra = resolve.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
-    insisted = remote.flags_for(resolve.only(given, federation_settings.FLOOR) | extra, FederationSettings)
+    insisted = ssh.flags_for(resolve.only(given, federation_settings.FLOOR) | extra, FederationSettings)
     given, floor = own_settings(source, given)
     given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
     if found.mqtt:
         extras.require("mqtt", "a federation on MQTT")
     words = ["fed", "join", invite, source.named, *insisted]
-    jobs.on_ranks(partial(take_part, found, source, given, floor, extra), source, given, words)
+    api.on_ranks(partial(take_part, found, source, given, floor, extra), source, given, words)
     return Path(given["output_dir"], MODEL)
 
 
@@ -82,7 +82,7 @@ def link_for(invite: Invite, folder: Path) -> WireLink:
 
 
 def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
-    cleanup.enter_context(run_folder.lock(folder, jobs.say))
+    cleanup.enter_context(run_folder.lock(folder, api.say))
     mine, path = _Owner(federation=invite.federation, silo=invite.silo), folder / "silo.json"
     if path.exists() and (owner := stored.read(path, _Owner, "a silo's record")) != mine:
         raise BadInput(

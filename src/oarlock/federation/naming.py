@@ -16,7 +16,7 @@ from oarlock.errors import BadInput
 from oarlock.federation.algorithms import Aggregator
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml import classes
-from oarlock.launch import jobs, task_loading
+from oarlock.launch import api, task_loading
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 
@@ -61,7 +61,7 @@ def resolve(
         raise BadInput(
             "name the task: a built-in one, file.py:Class, a settings file, or a FedML file with --cf"
         )
-    source, from_file = jobs.resolve(task, FederationSettings)  # type: ignore[arg-type]
+    source, from_file = api.resolve(task, FederationSettings)  # type: ignore[arg-type]
     for name in sorted(from_file.keys() - _ANY_SIDE):
         raise _refuse(name, command)
     source = replace(source, kinds=(Task, ArraySilo))
@@ -69,12 +69,12 @@ def resolve(
     from_file = layered(foreign, from_file)
     if "deepspeed" in (both := layered(from_file, given)):
         # The file's batch is that of a silo of one rank, unless it states the whole.
-        from_file = layered(from_file, jobs.with_files(both, source, ranks=1))
+        from_file = layered(from_file, api.with_files(both, source, ranks=1))
         given = {name: value for name, value in given.items() if name not in ("deepspeed", "layout")}
         from_file.pop("deepspeed", None)
-    if (others := sorted(from_file.keys() - allowed)) and jobs.is_first_rank():
+    if (others := sorted(from_file.keys() - allowed)) and api.is_first_rank():
         named = given.get("cf") or both.get("deepspeed") or task
-        jobs.say(
+        api.say(
             f"{', '.join(others)} in {named} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
         )
     values = layered(only(from_file, frozenset(allowed)), given)
@@ -108,8 +108,8 @@ def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | 
             "this silo trains on all of its task's data; --partitions and --silos would divide it"
         )
         values = {name: value for name, value in values.items() if name not in federation.OF_PARTITIONS}
-    for remark in conversion.remarks if jobs.is_first_rank() else ():
-        jobs.say(remark)
+    for remark in conversion.remarks if api.is_first_rank() else ():
+        api.say(remark)
     return task or conversion.task, values
 
 

@@ -12,7 +12,7 @@ from oarlock.errors import BadInput
 from oarlock.federation import algorithms, naming, protection
 from oarlock.federation.algorithms import Aggregator, Algorithm
 from oarlock.federation.store import RUN, Run, Store
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 
 REMEMBERED = (
@@ -81,7 +81,7 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
                     f"the run in {folder} {conflict}; "
                     "keep that, or start from its weights in a new folder, with --init-from"
                 )
-            jobs.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
+            api.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
             run, saved = None, {}
     settings = FederationSettings(**(values := resolve.layered(saved, given)))
     name = settings.algorithm.removeprefix(_OWN)
@@ -113,6 +113,4 @@ def check_numbers(settings: FederationSettings, members: int) -> None:
             f"{because} needs {least} updates in each round, and a round may have {fewest}; {what}"
         )
     if settings.round_timeout and not settings.quorum:
-        jobs.say(
-            "without --quorum a round needs all its silos, so --round-timeout only reports the late ones"
-        )
+        api.say("without --quorum a round needs all its silos, so --round-timeout only reports the late ones")

@@ -26,7 +26,7 @@ from oarlock.federation.records import NOT_FIGURES, Records, spelled
 from oarlock.federation.run_settings import Choice
 from oarlock.federation.store import FROZEN, RUN, Closed, Run, Store
 from oarlock.federation.update_checks import packer_of
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
 from oarlock.training import run_folder, signals
@@ -238,7 +238,7 @@ def running(
         federation.FOR_SERVE - federation.OF_BUDGETS,
     )
     with ExitStack() as cleanup:
-        cleanup.enter_context(run_folder.lock(folder, jobs.say, "stop that one first"))
+        cleanup.enter_context(run_folder.lock(folder, api.say, "stop that one first"))
         keeper = Worker(partial(keeper_of, source, of_the_task), "the coordinator's copy of the task")
         cleanup.callback(keeper.close)
         cleanup.enter_context(on_one_thread())

@@ -13,7 +13,7 @@ from oarlock.federation import naming, page, run_settings, run_setup, web_thread
 from oarlock.federation.https_server import Routes
 from oarlock.federation.reception import Reception
 from oarlock.federation.roster import Federation, Roster, StrPath
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.training.reports import Result
 
 
@@ -62,7 +62,7 @@ def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
         raise BadInput(f"all silos of {roster.folder} are revoked or have not joined; make a new federation")
     with ExitStack() as cleanup:
         run = cleanup.enter_context(run_setup.running(roster.folder, source, choice, roster.expected))
-        reception = Reception(run.coordinator.desk, roster, jobs.say)
+        reception = Reception(run.coordinator.desk, roster, api.say)
         address = cleanup.enter_context(attending(reception, choice.settings.listen))
         run.coordinator.page = cleanup.enter_context(page.served(roster.folder, choice.settings.page))
         print(

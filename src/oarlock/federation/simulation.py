@@ -27,7 +27,7 @@ from oarlock.federation.roster import AUTHORITY_KEY, ROSTER, numbered_silos
 from oarlock.federation.signatures import Credentials
 from oarlock.federation.silo import Silo
 from oarlock.federation.store import RUN
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
 from oarlock.task import Task
@@ -97,7 +97,7 @@ def _hardware(values: Values, silos: int) -> list[Values]:
     """That of each worker."""
     device, remark = host.choose_device(values.get("device", "auto"), 0, 1)
     if remark:
-        jobs.say(remark)
+        api.say(remark)
     gpus = range(device.index, torch.cuda.device_count()) if device.type == "cuda" else range(0)
     count = values.get("nproc") or min(silos, len(gpus) or host.cores())
     threads = values.get("threads") or max(1, host.cores() // count)

@@ -17,7 +17,7 @@ from oarlock.comm.shm import group as shared_memory
 from oarlock.comm.world import World, launched_size
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.launch import starting
+from oarlock.launch import launcher
 from oarlock.planner import measuring
 from oarlock.training import consistency
 from oarlock.training.trainer import join
@@ -30,7 +30,7 @@ def examine(given: Values) -> dict[str, Any]:
     if not given.keys() & {"nproc", "nnodes", "hosts", "hostfile"} and not launched_size():
         gpus = 0 if given.get("device") == "cpu" else torch.cuda.device_count()
         given = given | {"nproc": gpus or 2}
-    found: dict[str, Any] = starting.start(partial(_examine, given), given, ["doctor"])
+    found: dict[str, Any] = launcher.start(partial(_examine, given), given, ["doctor"])
     return found
 
 

@@ -19,7 +19,7 @@ from oarlock.config.training import (
     Values,
 )
 from oarlock.errors import BadInput, TrainingFailed
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import checkpointer, resolved_config, verification
 from oarlock.training.trainer import Job, join
@@ -52,14 +52,14 @@ class Verdict:
         return [each for each in self.differences if each.relative > self.tolerance]
 
 
-def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
+def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
     if (launched_size() or 1) > 1:
         raise BadInput(
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
         )
-    source, from_file = jobs.resolve(task)
+    source, from_file = api.resolve(task)
     given = resolve.only(
-        jobs.with_files(resolve.layered(resolve.only(from_file, _USED), flags), source), _USED
+        api.with_files(resolve.layered(resolve.only(from_file, _USED), flags), source), _USED
     )
     if given.get("compress") == "powersgd":
         given = {"powersgd_start": 0} | given
@@ -71,14 +71,14 @@ def verify(task: jobs.Named, tolerance: float | None, flags: Values) -> Verdict:
 
         def in_layout(precision: str | None) -> tuple[Values, Any]:
             values = resolve.layered(given, {"precision": precision} if precision else {})
-            return values, jobs.on_ranks(partial(_record, source, values, ours, steps, None), source, values)
+            return values, api.on_ranks(partial(_record, source, values, ours, steps, None), source, values)
 
         try:
             values, our_record = in_layout("fp64" if in_float64 else None)
         except (TrainingFailed, RuntimeError) as error:
             if not (in_float64 and "double" in str(error).lower()):
                 raise
-            jobs.say("this task does not run in float64, so the comparison is in float32")
+            api.say("this task does not run in float64, so the comparison is in float32")
             values, our_record = in_layout("fp32")
         alone = {key: value for key, value in values.items() if key not in _OF_THE_LAYOUT}
         if "towers" in values:

@@ -13,7 +13,7 @@ from typing import Any
 from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.errors import TrainingFailed
-from oarlock.launch import forking, outcomes
+from oarlock.launch import exit_status, forking
 from oarlock.training import signals
 
 
@@ -39,7 +39,7 @@ class Worker:
                 f"{self._name} has died; if nobody killed it, the machine ran out of memory"
             ) from None
         if "result" not in outcome:
-            raise outcomes.error_of(outcome)
+            raise exit_status.error_of(outcome)
         return outcome["result"]
 
     def close(self) -> None:
@@ -59,6 +59,6 @@ def _attend(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -
                 target = target or make()
                 outcome = {"result": getattr(target, method)(**arguments)}
             except Exception as raised:
-                outcome = outcomes.of_error(outcomes.described(raised, name))
+                outcome = exit_status.of_error(exit_status.described(raised, name))
             sys.stdout.flush()
             pipe.send_bytes(json.dumps(outcome).encode())

@@ -23,7 +23,7 @@ from oarlock.federation.mpi.server import MpiServer
 from oarlock.federation.partitions import Partition
 from oarlock.federation.reception import Reception
 from oarlock.federation.store import Store
-from oarlock.launch import jobs
+from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import run_folder
 from oarlock.training.reports import Result
@@ -102,7 +102,7 @@ def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator
         if choice.settings.page:
             run.coordinator.page = cleanup.enter_context(page.served(folder, choice.settings.page))
             print(f"Status page: {run.coordinator.page}")
-        cleanup.enter_context(MpiServer(ranks, Reception(run.coordinator.desk, roster, jobs.say), briefing))
+        cleanup.enter_context(MpiServer(ranks, Reception(run.coordinator.desk, roster, api.say), briefing))
         print(
             f"Coordinating {listing(ranks.names[1:])} over MPI, into {folder}\n{run.introduction()}",
             flush=True,
@@ -147,7 +147,7 @@ def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
         elif rule := briefing["partition"]:
             narrow = partial(Partition(rule, ranks.size - 1, briefing["seed"]).part, ranks.rank - 1)
         elif ranks.rank == 2 and _as_json(resolve.only(own, _OF_DATA)) == briefing["data"]:
-            jobs.say(
+            api.say(
                 "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
             )
         invite = line.invite_for(folder)

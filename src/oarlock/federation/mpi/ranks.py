@@ -46,9 +46,9 @@ class Ranks:
 
     def end_all(self, cause: BaseException) -> NoReturn:
         # It brings torch, which the wire itself does not need.
-        from oarlock.launch import outcomes
+        from oarlock.launch import exit_status
 
-        error = outcomes.described(cause, self.name)
+        error = exit_status.described(cause, self.name)
         if isinstance(cause, KeyboardInterrupt):
             error = Interrupted("stopped at once; the same command goes on")
         # Where all ranks have the same error, the first one's end spares the user the copies.

@@ -17,7 +17,7 @@ from oarlock.config.planner import QuestionSettings
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.launch import jobs, remote, starting
+from oarlock.launch import api, launcher, ssh
 from oarlock.launch.auto_layout import planned_for
 from oarlock.planner import choice, hardware, measuring, of_task, workload
 from oarlock.planner.choice import Plan
@@ -44,10 +44,10 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
         machines = _hardware(asked, own, may_measure=False)
         found = _of_size(asked, own, machines)
     else:
-        source, from_file = jobs.resolve(task)
+        source, from_file = api.resolve(task)
         source.arguments(given := resolve.layered(from_file, own))
         machines = _hardware(asked, given, may_measure=True)
-        given = jobs.with_files(given, source, machines.devices)
+        given = api.with_files(given, source, machines.devices)
         if "layout" not in own:
             given.pop("layout", None)
         if "deepspeed" in own:
@@ -98,7 +98,7 @@ def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hard
             )
     elif may_measure and is_here and not asked.gpu:
         ranks = {"nproc": devices or gpus or 1} | resolve.only(given, frozenset({"device", "threads"}))
-        found = _HARDWARE.validate_python(starting.start(partial(_measure, ranks), ranks, None))
+        found = _HARDWARE.validate_python(launcher.start(partial(_measure, ranks), ranks, None))
     else:
         per_host = per_host or max(size for size in range(1, 9) if (devices or 8) % size == 0)
         found = hardware.from_table(asked.gpu or "h100", devices or 8, per_host)
@@ -141,4 +141,4 @@ def _command(task: str | None, own: Values, machines: Hardware, chosen: Estimate
     )
     recipe = {} if task else {"batch_size": chosen.batch_size, "optimizer": "adamw", "precision": "bf16"}
     values = resolve.layered(recipe, own, where, choice.settings_of(chosen))
-    return shlex.join(["oarlock", "train", task or "TASK", *remote.flags_for(values)])
+    return shlex.join(["oarlock", "train", task or "TASK", *ssh.flags_for(values)])

@@ -15,7 +15,8 @@ from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
 from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
 from oarlock.errors import BadInput
-from oarlock.launch import agent, rank_work, starting
+from oarlock.launch import entry_points, launcher
+from oarlock.launch.elastic import agent
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
 from oarlock.training import checkpointer
@@ -40,7 +41,7 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
     given = with_files(layered(from_file, checked(settings)), source)
     loggers.check(given.get("wandb"))
     result = on_ranks(
-        partial(rank_work.train, source, given, callbacks),
+        partial(entry_points.train, source, given, callbacks),
         source,
         given,
         None if callbacks else ["train", source.named],
@@ -60,14 +61,14 @@ def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
 def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
     """Score a checkpoint, a run's newest one, or a weights file, on the task's validation data."""
     source, given = _for_evaluation(task, settings)
-    work = partial(rank_work.evaluate, source, given, Path(checkpoint))
+    work = partial(entry_points.evaluate, source, given, Path(checkpoint))
     return Report(**on_ranks(work, source, given, ["eval", source.named, checkpoint]))
 
 
 def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: Values) -> int:
     """Write the predictions for a split, and return the number of its samples."""
     source, given = _for_evaluation(task, settings)
-    work = partial(rank_work.predict, source, given, checkpoint, split, output)
+    work = partial(entry_points.predict, source, given, checkpoint, split, output)
     words = ["predict", source.named, checkpoint, f"--split={split}", f"--output={output}"]
     return int(on_ranks(work, source, given, words))
 
@@ -116,7 +117,7 @@ def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, V
 
 def with_files(given: Values, source: TaskSource, ranks: int | None = None) -> Values:
     """Other tools' files are read once, here. Ranks and other hosts get plain settings."""
-    count = partial(starting.planned_ranks, given) if ranks is None else lambda: ranks
+    count = partial(launcher.planned_ranks, given) if ranks is None else lambda: ranks
     return config.expanded(
         given, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
     )
@@ -129,6 +130,6 @@ def on_ranks(
     # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
     source.task_class()
     source.arguments(given)
-    return starting.start(
+    return launcher.start(
         work, given, list(map(str, words)) if words and isinstance(source.named, str) else None
     )

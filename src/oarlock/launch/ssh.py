@@ -22,9 +22,9 @@ from oarlock.comm import host as this_host
 from oarlock.config import files, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, TrainingFailed
-from oarlock.launch import outcomes
-from oarlock.launch.agent import OWNED, Rendezvous
-from oarlock.launch.lines import Line
+from oarlock.launch import exit_status
+from oarlock.launch.elastic.agent import OWNED, Rendezvous
+from oarlock.launch.elastic.connection import Line
 from oarlock.training import signals
 
 ALWAYS_EXPORTED = (
@@ -170,10 +170,10 @@ def run(words: Sequence[str], given: Values, hosts: Sequence[Host], place: Rende
             shell.wait()
     if "result" in outcome:
         return outcome["result"]
-    raise outcomes.error_of(outcome)
+    raise exit_status.error_of(outcome)
 
 
-def _follow(shells: "dict[subprocess.Popen[bytes], Host]", place: Rendezvous) -> outcomes.Outcome:
+def _follow(shells: "dict[subprocess.Popen[bytes], Host]", place: Rendezvous) -> exit_status.Outcome:
     request, passed_on, deadline = signals.Request(), False, time.monotonic() + place.rules.join_timeout
     line: Line | None = None
     with signals.handled(request), contextlib.ExitStack() as cleanup:

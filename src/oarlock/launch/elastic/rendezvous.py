@@ -11,7 +11,7 @@ from typing import Any
 from oarlock.comm.network import is_loopback
 from oarlock.config.layout import Layout
 from oarlock.errors import BadInput, listing
-from oarlock.launch.outcomes import Outcome
+from oarlock.launch.exit_status import Outcome
 
 LAST_CALL_SECONDS = 3.0
 

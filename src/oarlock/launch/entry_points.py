@@ -17,7 +17,7 @@ from oarlock.config import resolve
 from oarlock.config.layout import AUTO
 from oarlock.config.training import BatchSettings, Values
 from oarlock.errors import BadInput
-from oarlock.launch import auto_layout, ranks
+from oarlock.launch import auto_layout, local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, prediction_files, resolved_config, run_folder
@@ -43,7 +43,7 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
     start = resolve.as_json({key: given.get(key, False) for key in ("resume", "overwrite")})
     given = given | resolve.checked(world.on_first_rank(lambda: start))
     resume, overwrite = given["resume"], given["overwrite"]
-    launch = os.environ.get(ranks.LAUNCH)
+    launch = os.environ.get(local.LAUNCH)
 
     def choose() -> tuple[str, bool]:
         own = run_folder.of_launch(launch, given.get("output_dir"), resume) if launch else None

@@ -13,9 +13,9 @@ from oarlock.config.layout import AUTO, Layout
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.launch import ranks, remote
-from oarlock.launch.agent import Agent, Rendezvous
-from oarlock.launch.muster import Rules
+from oarlock.launch import local, ssh
+from oarlock.launch.elastic.agent import Agent, Rendezvous
+from oarlock.launch.elastic.rendezvous import Rules
 from oarlock.training import consistency, layout_options
 
 PORT = 29400
@@ -60,7 +60,7 @@ def planned_ranks(given: Values) -> int:
     """How many `start` will have, at the most."""
     settings = Settings(**given)
     if settings.hosts or settings.hostfile:
-        return sum(each.slots or settings.nproc or 1 for each in remote.hosts_of(settings))
+        return sum(each.slots or settings.nproc or 1 for each in ssh.hosts_of(settings))
     slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched := launched_size() or 1) > 1 and not _launches(settings, slot):
         return launched
@@ -82,7 +82,7 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
     settings, layout = Settings(**given), Layout.parse(given.get("layout", ""))
     slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched_size() or 1) > 1 and not _launches(settings, slot):
-        unused = (*_OF_NODES, *remote.OWN_SETTINGS, *(() if slot else ("rdzv_endpoint",)))
+        unused = (*_OF_NODES, *ssh.OWN_SETTINGS, *(() if slot else ("rdzv_endpoint",)))
         _refuse(
             given,
             unused,
@@ -91,7 +91,7 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
         return work()
     if settings.hosts or settings.hostfile:
         return _over_hosts(given, words)
-    _refuse(given, remote.OWN_SETTINGS, "needs --hosts or --hostfile")
+    _refuse(given, ssh.OWN_SETTINGS, "needs --hosts or --hostfile")
     rank: int | None
     if slot and settings.nnodes != "1":
         _refuse(given, ["node_rank"], f"comes from {slot.launcher}; leave it out")
@@ -115,7 +115,7 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
     if not (slot or settings.nnodes):
         _refuse(given, ["rdzv_endpoint"], "needs --nnodes")
         _refuse(given, ["interface", "join_timeout"] * (nproc == 1), "needs several ranks; leave it out")
-    return work() if nproc == 1 and not slot else ranks.run(work, nproc)[0]
+    return work() if nproc == 1 and not slot else local.run(work, nproc)[0]
 
 
 def _over_hosts(given: Values, words: Sequence[str] | None) -> Any:
@@ -128,13 +128,13 @@ def _over_hosts(given: Values, words: Sequence[str] | None) -> Any:
         raise BadInput(
             f"the task's argument {key} cannot be sent to other hosts; give text, numbers, lists or dicts"
         )
-    hosts = remote.hosts_of(settings := Settings(**given))
+    hosts = ssh.hosts_of(settings := Settings(**given))
     if settings.nproc and all(each.slots for each in hosts):
         raise BadInput(f"{settings.hostfile} gives each host its slots; leave out --nproc")
-    default = remote.endpoint_on(hosts[0], settings)
+    default = ssh.endpoint_on(hosts[0], settings)
     place = _rendezvous(given, len(hosts), _given_endpoint(settings) or default)
     if place.rules.most != len(hosts):
         raise BadInput(
             f"there are {len(hosts)} hosts, and --nnodes is {settings.nnodes}; leave it out, or give MIN:{len(hosts)}"
         )
-    return remote.run(words, given, hosts, place)
+    return ssh.run(words, given, hosts, place)

@@ -20,7 +20,7 @@ from torch.distributed.elastic.multiprocessing.api import PContext
 from oarlock import torch_private
 from oarlock.comm import host, watchdog
 from oarlock.errors import Interrupted
-from oarlock.launch import forking, outcomes
+from oarlock.launch import exit_status, forking
 from oarlock.training import signals
 
 _LOOPBACK = "127.0.0.1"
@@ -108,8 +108,8 @@ def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) 
         signal.signal(number, signal.SIG_DFL)
     # Under nohup the launcher outlives its terminal; otherwise its death ends the ranks.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    watchdog.last_words = lambda error: outcomes.write(outcomes.of_error(error), rank, folder)
-    went_well = outcomes.record(work, rank, folder)
+    watchdog.last_words = lambda error: exit_status.write(exit_status.of_error(error), rank, folder)
+    went_well = exit_status.record(work, rank, folder)
     sys.stdout.flush()
     sys.stderr.flush()
     if not went_well:
@@ -122,7 +122,7 @@ def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Calla
     processes, asked = dict(enumerate(torch_private.processes_of(ranks), first_rank)), False
     while True:
         exited = any(process.exitcode is not None for process in processes.values())
-        if len(ended := outcomes.read(folder)) == len(processes) and all(
+        if len(ended := exit_status.read(folder)) == len(processes) and all(
             "result" in each for each in ended.values()
         ):
             ranks.wait(period=_POLL_SECONDS)
@@ -138,7 +138,7 @@ def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Calla
     deadline = time.monotonic() + (60 if interrupted else _GRACE_SECONDS)
     for process in processes.values():
         process.join(max(0, deadline - time.monotonic()))
-    ended = outcomes.read(folder)
+    ended = exit_status.read(folder)
     codes = {
         rank: each.exitcode
         for rank, each in processes.items()
@@ -146,7 +146,7 @@ def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Calla
     }
     if asked and -signal.SIGUSR1 in codes.values():
         raise Interrupted("interrupted outside the training loop; what was saved earlier is whole")
-    raise outcomes.root_cause(ended, codes)
+    raise exit_status.root_cause(ended, codes)
 
 
 def _send(ranks: PContext, number: int) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 from oarlock import torch_private
 from oarlock.comm import network
 from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, TrainingFailed
-from oarlock.launch import hub, outcomes, ranks
-from oarlock.launch.lines import Line, Message
-from oarlock.launch.muster import Rules
+from oarlock.launch import exit_status, local
+from oarlock.launch.elastic import server
+from oarlock.launch.elastic.connection import Line, Message
+from oarlock.launch.elastic.rendezvous import Rules
 from oarlock.training import signals
 
 OWNED = "OARLOCK_OWNED"
@@ -41,7 +42,7 @@ class Rendezvous:
     def dial(self, node: dict[str, Any] | None, **known: Any) -> Line | None:
         with contextlib.suppress(OSError):
             line = Line(socket.create_connection((self.host, self.port), 2))
-            line.send("hello", terms=hub.terms(self.rules), node=node, **known)
+            line.send("hello", terms=server.terms(self.rules), node=node, **known)
             line.keep_beating()
             return line
         return None
@@ -58,7 +59,7 @@ class Agent:
         self, work: Callable[[], Any], nproc: int, node_rank: int | None, rendezvous: Rendezvous
     ) -> None:
         self._work, self._nproc, self._node_rank, self._place = work, nproc, node_rank, rendezvous
-        self._hub: hub.Hub | None = None
+        self._hub: server.Hub | None = None
         self._known: dict[str, Any] = {"launch": None, "restarts": 0}
         self._inbox: list[Message] = []
         self._request = signals.Request()
@@ -85,7 +86,7 @@ class Agent:
                 self._hub.close()
         if "result" in outcome:
             return outcome["result"]
-        error = outcomes.error_of(outcome)
+        error = exit_status.error_of(outcome)
         error.was_told = OWNED in os.environ
         raise error
 
@@ -132,7 +133,7 @@ class Agent:
                 ) from None
             return
         self._place = Rendezvous(place.host, listener.getsockname()[1], place.rules, place.timeout)
-        self._hub = hub.Hub(listener, place.rules, place.silence, OWNED in os.environ)
+        self._hub = server.Hub(listener, place.rules, place.silence, OWNED in os.environ)
 
     def _next(self, line: Line, seconds: float) -> Message | None:
         if self._request.received and not self._passed_on:
@@ -147,7 +148,7 @@ class Agent:
         # Sooner than the hub, so that these ranks are gone before others take over their folder.
         return {"kind": "lost"} if line.is_lost(self._place.silence * 2 / 3) else None
 
-    def _attend(self, line: Line) -> outcomes.Outcome | None:
+    def _attend(self, line: Line) -> exit_status.Outcome | None:
         """Returns how the job ended, or None if the line is lost."""
         while True:
             with network.listen(
@@ -160,9 +161,9 @@ class Agent:
                 if message["kind"] != "start":
                     return message.get("outcome")
                 self._known = {"launch": message["seat"]["launch"], "restarts": message["restarts"]}
-                line.send("ended", outcome=self._run_ranks(line, ranks.Seat(**message["seat"]), listener))
+                line.send("ended", outcome=self._run_ranks(line, local.Seat(**message["seat"]), listener))
 
-    def _run_ranks(self, line: Line, seat: ranks.Seat, listener: socket.socket) -> outcomes.Outcome:
+    def _run_ranks(self, line: Line, seat: local.Seat, listener: socket.socket) -> exit_status.Outcome:
         def wants_save() -> bool:
             if (message := self._next(line, 0)) and message["kind"] != "save":
                 raise LostRank("another node has failed")
@@ -170,6 +171,6 @@ class Agent:
             return message is not None
 
         try:
-            return {"result": ranks.run_seated(self._work, self._nproc, seat, listener, wants_save)[0]}
+            return {"result": local.run_seated(self._work, self._nproc, seat, listener, wants_save)[0]}
         except OarlockError as error:
-            return outcomes.of_error(error)
+            return exit_status.of_error(error)

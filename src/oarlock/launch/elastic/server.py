@@ -6,8 +6,8 @@ import socket
 import threading
 import time
 
-from oarlock.launch.lines import BEAT_SECONDS, PROTOCOL, Line, Message
-from oarlock.launch.muster import Muster, Node, Rules, failure
+from oarlock.launch.elastic.connection import BEAT_SECONDS, PROTOCOL, Line, Message
+from oarlock.launch.elastic.rendezvous import Muster, Node, Rules, failure
 from oarlock.version import __version__
 
 _HELLO_SECONDS, _FAREWELL_SECONDS = 10.0, 2.0
