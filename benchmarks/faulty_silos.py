@@ -10,10 +10,11 @@ from unittest.mock import patch
 from niid_bench import LeNet
 
 import oarlock
-from oarlock.federation import flat_files, outgoing
+from oarlock.federation import flat_files
+from oarlock.federation.silo import filters
 
 FAULTY = {"silo-01", "silo-02"}
-_prepare = outgoing.prepare
+_prepare = filters.prepare
 
 
 def flipped(gain):
@@ -24,7 +25,7 @@ def flipped(gain):
                 update.write(name, block, before - gain * (update.read(name, block) - before))
         return _prepare(plan, model, update, earlier)
 
-    return patch.object(outgoing, "prepare", prepare)
+    return patch.object(filters, "prepare", prepare)
 
 
 def accuracy(options, **settings):

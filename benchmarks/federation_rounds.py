@@ -21,7 +21,7 @@ import psutil
 from measuring import print_table, spread
 
 from oarlock import fed
-from oarlock.federation import certificates, membership
+from oarlock.federation.pki import certificates, membership
 
 TENSOR_VALUES = 250_000
 _fork = multiprocessing.get_context("fork")

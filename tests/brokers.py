@@ -18,8 +18,9 @@ import pytest
 from harness import wait_until
 
 from oarlock.errors import BadInput
-from oarlock.federation import certificates, endpoints
-from oarlock.federation.messages import Unreachable
+from oarlock.federation.pki import certificates
+from oarlock.federation.protocol import Unreachable
+from oarlock.federation.transport import endpoints
 
 _PROGRAMS = os.pathsep.join(
     [str(Path(__file__).parents[1] / ".programs/bin"), os.environ["PATH"], "/usr/sbin"]
@@ -127,7 +128,7 @@ class Services:
         }
         self._start("bucket", [weed, "server", *(f"-{name}={value}" for name, value in flags.items())])
         wait_until(lambda: _listens(self.bucket_port))
-        from oarlock.federation.mqtt.bucket import Bucket
+        from oarlock.federation.transport.mqtt.bucket import Bucket
 
         with pytest.MonkeyPatch.context() as patch:
             self.log_in(patch)
@@ -162,7 +163,7 @@ class Services:
     @contextlib.contextmanager
     def tapped(self, federation):
         """A client that sees and can publish all that the broker's owner could. Gives it and what it hears."""
-        from oarlock.federation.mqtt.broker import Broker
+        from oarlock.federation.transport.mqtt.broker import Broker
 
         heard, where = queue.SimpleQueue(), endpoints.chosen(region=None, **self.options())
         tap = Broker(where, [f"oarlock/{federation}/#"], lambda *message: heard.put(message), lambda: None)

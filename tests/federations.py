@@ -16,9 +16,9 @@ from toys import Masked, tensors
 
 import oarlock
 from oarlock import cli, fed
-from oarlock.federation import membership
-from oarlock.federation.https_link import HttpsLink
-from oarlock.federation.messages import Unreachable
+from oarlock.federation.pki import membership
+from oarlock.federation.protocol import Unreachable
+from oarlock.federation.transport.https.client import HttpsLink
 
 EXACT = {"precision": "fp64", "batch_size": 4, "shuffle": False, "lr": 0.1}
 

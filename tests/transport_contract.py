@@ -18,10 +18,11 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.federation import membership, parcels
-from oarlock.federation.messages import CHUNK_BYTES, Parcel, Refused
-from oarlock.federation.reception import Reception
-from oarlock.federation.signatures import signer_of
+from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.pki import membership
+from oarlock.federation.pki.signatures import signer_of
+from oarlock.federation.protocol import CHUNK_BYTES, Parcel, Refused
+from oarlock.federation.transport import chunks
 
 SILO = "silo-1"
 CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
@@ -35,7 +36,7 @@ class KnownDesk:
         self._has_work, self._released, self._stalled = False, threading.Event(), threading.Event()
         self._file, self._sent = self._folder / "outgoing", []
         self._file.write_bytes(CONTENT)
-        self._parcel = parcels.parcel_of(self._file)
+        self._parcel = chunks.parcel_of(self._file)
 
     def answer(self, silo, session, request, content):
         self.asked.append(request)
@@ -72,7 +73,7 @@ class KnownDesk:
         return known | {"authority": self.authority, "key": self.key_of(SILO)}
 
     def _expect(self, parcel):
-        self._incoming = parcels.Incoming(self._folder / "incoming", Parcel(**parcel))
+        self._incoming = chunks.Incoming(self._folder / "incoming", Parcel(**parcel))
         return {"next": self._incoming.next_chunk}
 
     def chunk_to_send(self, silo, session, digest, chunk):
@@ -158,7 +159,7 @@ def a_download_goes_on_after_its_last_whole_chunk(link, folder):
 
 def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(link, folder):
     (path := folder / "update").write_bytes(CONTENT)
-    parcel = parcels.parcel_of(path)
+    parcel = chunks.parcel_of(path)
     link.ask("expect", parcel.model_dump())
     path.write_bytes(CONTENT[:-1] + bytes([CONTENT[-1] ^ 1]))
     with pytest.raises(Refused, match="chunk 2 does not match"):
@@ -213,9 +214,9 @@ def mpirun(*words, folder="."):
 
 
 def _as_rank():
-    from oarlock.federation.mpi.link import Line, MpiLink
-    from oarlock.federation.mpi.ranks import Ranks
-    from oarlock.federation.mpi.server import MpiServer
+    from oarlock.federation.transport.mpi.client import Line, MpiLink
+    from oarlock.federation.transport.mpi.ranks import Ranks
+    from oarlock.federation.transport.mpi.server import MpiServer
 
     ranks, home = Ranks(), Path("silo")
     with ranks.together():

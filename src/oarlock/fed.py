@@ -1,13 +1,13 @@
 """Cross-silo federation from Python. Each function does what the `oarlock fed` command of its name does."""
 
-from oarlock.federation.algorithms import Aggregator, Change
-from oarlock.federation.array_silo import ArraySilo, Round
-from oarlock.federation.joining import join
-from oarlock.federation.membership import init, invite, renew, revoke
-from oarlock.federation.mpi.job import mpi
-from oarlock.federation.serving import serve
+from oarlock.federation.coordinator.serve import serve
+from oarlock.federation.coordinator.status import status
+from oarlock.federation.pki.membership import init, invite, renew, revoke
+from oarlock.federation.silo.array_learner import ArraySilo, Round
+from oarlock.federation.silo.join import join
 from oarlock.federation.simulation import simulate
-from oarlock.federation.status import status
+from oarlock.federation.strategies.server import Aggregator, Change
+from oarlock.federation.transport.mpi.launch import mpi
 
 __all__ = [
     "Aggregator",

@@ -112,7 +112,9 @@ def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(c
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_shows_silos_rounds_and_curves_and_text_stays_text(federation, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.machine.description", lambda device: "<img src=x id=injected>")
+    monkeypatch.setattr(
+        "oarlock.federation.silo.machine.description", lambda device: "<img src=x id=injected>"
+    )
     Path("a.hold-7").touch()
     made = federation("a,b")
     made.serve("Site", rounds=5, batch_size=4)

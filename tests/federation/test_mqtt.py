@@ -15,11 +15,13 @@ from harness import difference, wait_until
 from relay import Relay
 
 from oarlock import BadInput, fed
-from oarlock.federation import certificates, joining, membership, serving
-from oarlock.federation.messages import Refused, Unreachable
-from oarlock.federation.signatures import Credentials
+from oarlock.federation.coordinator import serve
+from oarlock.federation.pki import certificates, membership
+from oarlock.federation.pki.signatures import Credentials
+from oarlock.federation.protocol import Refused, Unreachable
+from oarlock.federation.silo import join
 
-envelopes = pytest.importorskip("oarlock.federation.mqtt.envelopes")
+envelopes = pytest.importorskip("oarlock.federation.transport.mqtt.envelopes")
 pytestmark = pytest.mark.slow
 
 
@@ -49,8 +51,8 @@ def on_mqtt(services):
 def wired(on_mqtt):
     """In this process: a federation, a known desk that answers for it, and a silo's link."""
     made, reception = on_mqtt(f"{contract.SILO},other"), contract.reception_in("f")
-    link = joining.link_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
-    with serving.attending(reception), contextlib.closing(link):
+    link = join.link_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
+    with serve.attending(reception), contextlib.closing(link):
         yield made, reception.desk, link
 
 
@@ -127,12 +129,12 @@ def test_links_that_are_cut_in_the_middle_of_an_upload_lose_nothing(on_mqtt, ser
 
 
 def test_objects_go_once_they_are_read_and_orphans_while_the_run_goes_on(request, services, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.mqtt.server.SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr("oarlock.federation.transport.mqtt.server.SWEEP_SECONDS", 0.05)
     made, _, link = request.getfixturevalue("wired")
     link.authenticate()
     services.s3.put_object(Bucket="models", Key=(orphan := f"trials/oarlock-{made.id}/a/orphan"), Body=b"old")
     assert link.ask("echo", "x" * 200_000) and services.objects(made.id) == [orphan]
-    monkeypatch.setattr("oarlock.federation.mqtt.server.OBJECT_SECONDS", 0.1)
+    monkeypatch.setattr("oarlock.federation.transport.mqtt.server.OBJECT_SECONDS", 0.1)
     wait_until(lambda: not services.objects(made.id))
 
 
@@ -185,7 +187,7 @@ def test_only_a_members_own_signature_reaches_the_desk(wired):
     own, stranger = link.credentials(), certificates.new_key(Path("stranger.key"))
     look_alike = certificates.Authority(stranger, made.id).for_silo(contract.SILO, stranger.public_key())
     with contextlib.closing(
-        joining.link_for(membership.read_invite(made.invite("other")), Path("other"))
+        join.link_for(membership.read_invite(made.invite("other")), Path("other"))
     ) as other:
         other.authenticate()
     for forged in (
@@ -205,11 +207,11 @@ def test_only_a_members_own_signature_reaches_the_desk(wired):
 
 
 def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt, services, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.mqtt.link._HELLO_SECONDS", 1.0)
+    monkeypatch.setattr("oarlock.federation.transport.mqtt.client._HELLO_SECONDS", 1.0)
     made, key = on_mqtt("a"), certificates.new_key(Path("member.key"))
     authority = certificates.Authority(certificates.read_key(Path("f/authority.key")), made.id)
     member = Credentials(key, authority.for_silo("coordinator", key.public_key()), "")
-    link = joining.link_for(membership.read_invite(made.invite("a")), Path("silo"))
+    link = join.link_for(membership.read_invite(made.invite("a")), Path("silo"))
     with services.tapped(made.id) as (tap, heard), contextlib.closing(link):
 
         def pose():
@@ -244,11 +246,11 @@ def test_a_wrong_login_authority_or_bucket_fails_at_once_on_both_sides(
     else:
         monkeypatch.setenv(variable, value)
     (invite,) = fed.init("f", "a", **options)
-    with pytest.raises(BadInput, match=complaint), serving.attending(contract.reception_in("f")):
+    with pytest.raises(BadInput, match=complaint), serve.attending(contract.reception_in("f")):
         pytest.fail("it serves")
     with (
         pytest.raises(BadInput, match=complaint),
-        contextlib.closing(joining.link_for(membership.read_invite(invite), Path("silo"))) as link,
+        contextlib.closing(join.link_for(membership.read_invite(invite), Path("silo"))) as link,
     ):
         link.authenticate()
 

@@ -10,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from oarlock.federation import aggregation, algorithms, machine, partitions, rounds
+from oarlock.federation import partitions
+from oarlock.federation.coordinator import aggregation, rounds
 from oarlock.federation.flat_files import BLOCK, FlatFile
-from oarlock.federation.messages import Outline, Refused
-from oarlock.federation.mqtt.replays import Replays
-from oarlock.federation.parcels import Incoming, parcel_of
+from oarlock.federation.protocol import Outline, Refused
+from oarlock.federation.silo import machine
+from oarlock.federation.strategies import server
+from oarlock.federation.transport.chunks import Incoming, parcel_of
+from oarlock.federation.transport.mqtt.replays import Replays
 
 SILOS = st.sets(st.sampled_from("abcde"))
 
@@ -76,7 +79,7 @@ def aggregated(model, sent, roles, order=1):
         Path("after"),
         updates[::order],
         outline,
-        algorithms.choose("fedavg", {}, None),
+        server.choose("fedavg", {}, None),
         aggregation.Guards(),
     ).run(None)
     return {key: value.clone() for key, value in load_file("after/model.safetensors").items()}

@@ -14,11 +14,19 @@ from opacus.accountants import RDPAccountant
 from safetensors.torch import load_file, save_file
 
 from oarlock import BadInput, cli, fed
-from oarlock.federation import clipping, flat_files, packing
-from oarlock.federation.aggregation import MODEL, STATE, Aggregation, ControlShares, Guards, Update
-from oarlock.federation.algorithms import Algorithm, Averaging
+from oarlock.federation import compression, flat_files
+from oarlock.federation.coordinator.aggregation import (
+    MODEL,
+    STATE,
+    Aggregation,
+    ControlShares,
+    Guards,
+    Update,
+)
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.messages import Clipping, Outline, Packing
+from oarlock.federation.privacy import clipping
+from oarlock.federation.protocol import Clipping, Outline, Packing
+from oarlock.federation.strategies.server import Algorithm, Averaging
 
 
 def accounted(noise, rate, steps):
@@ -89,14 +97,14 @@ def test_noise_cannot_begin_after_rounds_that_its_account_would_leave_out():
 @given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
 def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, length):
     model = before = saved("0/m", w=torch.zeros(length), steps=torch.zeros(1, dtype=torch.int64))
-    packer = packing.Packer(Packing(kind=kind, share=0.1), model.forms, ["steps"], upward=True)
+    packer = compression.Packer(Packing(kind=kind, share=0.1), model.forms, ["steps"], upward=True)
     changes = torch.randn(3, length, generator=torch.Generator().manual_seed(length))
     for number, change in enumerate(changes, 1):
         after = saved(f"{number}/after", w=before.whole("w") + change, steps=torch.tensor([number]))
         packed = packer.pack(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
-        packing.Unpacked(packer, before, packed).write_to(Path(f"{number}/m"))
+        compression.Unpacked(packer, before, packed).write_to(Path(f"{number}/m"))
         before = FlatFile(Path(f"{number}/m"))
-    owed = load_file(f"3/{packing.RESIDUAL}")["w"]
+    owed = load_file(f"3/{compression.RESIDUAL}")["w"]
     torch.testing.assert_close(before.whole("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
     assert before.whole("steps").item() == 3
     assert packed.forms["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
@@ -119,7 +127,7 @@ def test_packed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
     plain = 2 * 4 * 140_000
     assert line["bytes_up"] < plain / 3.8 and line["bytes_down"] < plain / 2.6
     owed = [
-        load_file(next(Path().glob(f"{each}/{packing.RESIDUAL}")))["w"]
+        load_file(next(Path().glob(f"{each}/{compression.RESIDUAL}")))["w"]
         for each in ("f/rounds/3", "f-a/*/rounds/3", "f-b/*/rounds/3")
     ]
     due = sum(1.5 * np.random.default_rng(site).normal(0, 0.5, 140_000) for site in (0, 1))

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from oarlock import BadInput, TrainingFailed, fed
-from oarlock.federation.secure import sharing
-from oarlock.federation.secure.member import Declined, Member
+from oarlock.federation.privacy.secure import sharing
+from oarlock.federation.privacy.secure.client import Declined, Member
 
 
 @given(st.binary(min_size=32, max_size=32), st.integers(3, 12), st.randoms(use_true_random=False))

@@ -12,7 +12,9 @@ from federations import free_port
 from transport_contract import mpirun
 
 from oarlock import cli, fed
-from oarlock.federation import joining, membership, serving
+from oarlock.federation.coordinator import serve
+from oarlock.federation.pki import membership
+from oarlock.federation.silo import join
 
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("mqtt", "mpi")]
 
@@ -34,8 +36,8 @@ def outcomes(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "*")
         (invite,) = fed.init(folder / "f", contract.SILO, **options_of(request.param, patch))
-        link = joining.link_for(membership.read_invite(invite), folder)
-        with serving.attending(contract.reception_in(folder / "f")), contextlib.closing(link):
+        link = join.link_for(membership.read_invite(invite), folder)
+        with serve.attending(contract.reception_in(folder / "f")), contextlib.closing(link):
             return contract.outcomes_on(link, folder)
 
 

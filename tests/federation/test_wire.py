@@ -17,8 +17,8 @@ from relay import Relay
 
 import oarlock
 from oarlock import fed
-from oarlock.federation import certificates, membership
-from oarlock.federation.messages import Parcel, Refused
+from oarlock.federation.pki import certificates, membership
+from oarlock.federation.protocol import Parcel, Refused
 
 
 def test_an_invite_works_once_and_the_key_stays_in_the_silo(federation):
@@ -67,7 +67,7 @@ def identity_in(folder):
 
 
 def test_unknown_and_revoked_certificates_get_nothing_and_requests_have_limits(federation, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.https_server.IDLE_SECONDS", 0.6)
+    monkeypatch.setattr("oarlock.federation.transport.https.server.IDLE_SECONDS", 0.6)
     made, other = federation("a,b"), federation("a", folder="other")
     made.serve("Adder"), other.serve("Adder")
     for link in (made.link("a"), made.link("b"), other.link("a")):
@@ -178,7 +178,7 @@ def test_a_model_that_differs_is_refused_on_both_sides_and_one_identity_runs_onc
 def test_silos_behind_one_proxy_that_cuts_idle_links_are_told_apart_and_count_once(federation, monkeypatch):
     made = federation("a,b")
     made.serve("Adder", rounds=1)
-    monkeypatch.setattr("oarlock.federation.joining.HEARTBEAT_SECONDS", 0.6)
+    monkeypatch.setattr("oarlock.federation.silo.join.HEARTBEAT_SECONDS", 0.6)
     relay = Relay(made.port, proxy=True, idle=0.4)
     monkeypatch.setenv("HTTPS_PROXY", f"http://user:p%40ss@127.0.0.1:{relay.port}")
     made.join("a", "Adder", set={"pause": 2}), made.join("b", "Adder", set={"step": 3})
@@ -228,7 +228,7 @@ def test_a_round_contacts_the_coordinator_and_nothing_else(federation):
 
 @pytest.mark.slow
 def test_a_tensor_of_over_2_gigabytes_arrives_whole(federation, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.coordinator.DEAD_AFTER", 20.0)
+    monkeypatch.setattr("oarlock.federation.coordinator.loop.DEAD_AFTER", 20.0)
     made, size = federation("a"), 2**29 + 2**23
     made.serve("Adder", rounds=1, set={"size": size}), made.join("a", "Adder", set={"size": size})
     try:

@@ -58,7 +58,7 @@ def init(
     ca_file
         The certificate of the authority behind the broker's or the bucket's, if that is a private one.
     """
-    from oarlock.federation import membership
+    from oarlock.federation.pki import membership
 
     invites = membership.init(
         folder, silos, host, port, invite_hours, broker=broker, bucket=bucket, region=region, ca_file=ca_file
@@ -86,7 +86,7 @@ def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
         As for train, or an ArraySilo, or a FedML file. The coordinator needs its model, and no training data.
     """
     values = given(flags, own.FederationSettings)
-    from oarlock.federation import serving
+    from oarlock.federation.coordinator import serve as serving
 
     serving.serve(folder, task, **values)
 
@@ -107,7 +107,7 @@ def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
         As for train, or an ArraySilo, or a FedML file.
     """
     values = given(flags, own.FederationSettings)
-    from oarlock.federation import joining
+    from oarlock.federation.silo import join as joining
 
     joining.join(invite, task, **values)
 
@@ -145,9 +145,9 @@ def mpi(task: str | None = None, /, **flags: Any) -> None:
         As for train, or an ArraySilo, or a FedML file.
     """
     values = given(flags, own.FederationSettings)
-    from oarlock.federation.mpi import job
+    from oarlock.federation.transport.mpi import launch
 
-    job.mpi(task, **values)
+    launch.mpi(task, **values)
 
 
 @fed.command(sort_key=6)
@@ -165,12 +165,12 @@ def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -
     """
     address = resolve.checked({"page": page}, kind=own.FederationSettings).get("page")
     from oarlock.cli import fed_status
-    from oarlock.federation import status as reading
+    from oarlock.federation.coordinator import status as reading
 
     found = reading.status(folder)
     print(json.dumps(found) if as_json else fed_status.as_text(found), flush=True)
     if address:
-        from oarlock.federation.page import served
+        from oarlock.federation.coordinator.page import served
 
         with served(folder, address) as url:
             print(f"Status page: {url}", flush=True)
@@ -180,7 +180,7 @@ def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -
 @fed.command(sort_key=7)
 def invite(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_HOURS) -> None:
     """Invite one more silo, at any time. It takes part from the round after it joins."""
-    from oarlock.federation import membership
+    from oarlock.federation.pki import membership
 
     print(f"Wrote {membership.invite(folder, silo, invite_hours)}")
 
@@ -188,7 +188,7 @@ def invite(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE
 @fed.command(sort_key=8)
 def renew(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_HOURS) -> None:
     """Write a new invite for a silo whose invite or certificate has expired, whose key is lost, or that was revoked."""
-    from oarlock.federation import membership
+    from oarlock.federation.pki import membership
 
     print(f"Wrote {membership.renew(folder, silo, invite_hours)}")
 
@@ -196,7 +196,7 @@ def renew(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_
 @fed.command(sort_key=9)
 def revoke(folder: Path, silo: str, /) -> None:
     """Shut a silo out, at once."""
-    from oarlock.federation import membership
+    from oarlock.federation.pki import membership
 
     membership.revoke(folder, silo)
     print(f"Revoked {silo}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.federation.records import spelled
+from oarlock.federation.coordinator.records import spelled
 
 
 def as_text(found: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from oarlock.checkpoint import export
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import TensorFiles
-from oarlock.federation.messages import CONTROL, Outline
+from oarlock.federation.protocol import CONTROL, Outline
 
 MODEL = "model.safetensors"
 

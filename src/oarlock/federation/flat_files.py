@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from oarlock.checkpoint.tensor_files import DTYPES, Spec, code_of, header_of, widest_first
-from oarlock.federation.messages import Form
+from oarlock.federation.protocol import Form
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17

@@ -18,15 +18,18 @@ from oarlock.config import federation, resolve
 from oarlock.config.federation import FloorSettings
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.federation import certificates, naming, page, parcels, run_settings, run_setup
-from oarlock.federation.desk import Desk
+from oarlock.federation import naming
+from oarlock.federation.coordinator import page, run_settings, run_setup
+from oarlock.federation.coordinator.service import Desk
+from oarlock.federation.coordinator.store import RUN
 from oarlock.federation.fedml.learners import learner_for
-from oarlock.federation.messages import Parcel, Refused
 from oarlock.federation.partitions import Partition
-from oarlock.federation.roster import AUTHORITY_KEY, ROSTER, numbered_silos
-from oarlock.federation.signatures import Credentials
-from oarlock.federation.silo import Silo
-from oarlock.federation.store import RUN
+from oarlock.federation.pki import certificates
+from oarlock.federation.pki.roster import AUTHORITY_KEY, ROSTER, numbered_silos
+from oarlock.federation.pki.signatures import Credentials
+from oarlock.federation.protocol import Parcel, Refused
+from oarlock.federation.silo.loop import Silo
+from oarlock.federation.transport import chunks
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
@@ -72,7 +75,7 @@ class DirectLink:
     def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None:
         for chunk in range(first_chunk, len(parcel.chunks)):
             writer = self._desk.chunk_to_receive(self._silo, _SESSION, parcel.digest, chunk)
-            for piece in parcels.pieces(path, *parcel.span(chunk)):
+            for piece in chunks.pieces(path, *parcel.span(chunk)):
                 writer.write(piece)
             writer.finish()
 

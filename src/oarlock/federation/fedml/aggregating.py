@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from oarlock.config.training import Values
 from oarlock.federation.fedml import classes
-from oarlock.federation.messages import Outline
+from oarlock.federation.protocol import Outline
 from oarlock.training.trainer import Job
 
 

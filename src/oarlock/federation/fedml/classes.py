@@ -14,9 +14,9 @@ from oarlock.compat.fedml import config
 from oarlock.compat.fedml import files as fedml_files
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
-from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.messages import Outline
+from oarlock.federation.protocol import Outline
+from oarlock.federation.silo.array_learner import write_tensors
 from oarlock.launch import task_loading
 from oarlock.parallel import precision
 from oarlock.training.trainer import Job

@@ -15,14 +15,14 @@ from oarlock.config import resolve
 from oarlock.config.federation import SimulationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.federation import rounds
+from oarlock.federation.coordinator import rounds
 from oarlock.federation.fedml import classes
 from oarlock.federation.fedml.movable import MovableDDP
-from oarlock.federation.messages import Figures, Work
 from oarlock.federation.partitions import Partition
-from oarlock.federation.roster import numbered_silos
-from oarlock.federation.silo import UPDATE
-from oarlock.federation.task_learner import Files, TaskLearner
+from oarlock.federation.pki.roster import numbered_silos
+from oarlock.federation.protocol import Figures, Work
+from oarlock.federation.silo.loop import UPDATE
+from oarlock.federation.silo.task_learner import Files, TaskLearner
 from oarlock.task import Task
 
 

@@ -1,0 +1,1 @@
+"""The coordinator: it runs the rounds, and sees named tensors only."""

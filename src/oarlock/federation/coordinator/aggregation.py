@@ -1,0 +1,228 @@
+"""Make the next global model from the updates on disk, tensor by tensor and in the order of the silos' names."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oarlock.errors import BadInput, TrainingFailed
+from oarlock.federation import flat_files
+from oarlock.federation.flat_files import FlatFile, Readable, moved_whole, narrow, wide
+from oarlock.federation.privacy import clipping
+from oarlock.federation.protocol import CONTROL, Form, Outline
+from oarlock.federation.strategies import robust
+from oarlock.federation.strategies.server import Aggregator, Algorithm, Change, weighted_sum
+
+MODEL, STATE = "model.safetensors", "state.safetensors"
+
+
+@dataclass(frozen=True)
+class Update:
+    silo: str
+    weight: float
+    distance: float
+    file: Readable
+    scale: float = 1.0
+    """Of its change."""
+
+
+@dataclass(frozen=True)
+class Guards:
+    clip: float | None = None
+    private: bool = False
+    """Only what is clipped may change."""
+    noise: float = 0.0
+    """The standard deviation of the noise on the sum."""
+    divisor: float | None = None
+    """In place of the sum of the weights. Under noise it must not depend on who took part."""
+    robust: str | None = None
+    faulty: int = 0
+
+
+@dataclass(frozen=True)
+class ControlShares:
+    """Scaffold's global control variate is `kept` times the old one, plus each silo's change times its share."""
+
+    kept: float
+    shares: Mapping[str, float]
+
+
+def control_shares(
+    before: Mapping[str, float], after: Mapping[str, float], members: Sequence[int]
+) -> ControlShares:
+    """It stays the weighted mean of all silos' variates, in which those that have not yet taken part are zeros.
+
+    `before` and `after` the round: the first weight of each silo that has, and the number of `members`.
+    """
+
+    def total(weights: Mapping[str, float], silos: int) -> float:
+        return sum(weights.values()) * max(1, silos / len(weights)) if weights else 0.0
+
+    now = total(after, members[1])
+    return ControlShares(total(before, members[0]) / now, {silo: each / now for silo, each in after.items()})
+
+
+def state_forms(outline: Outline, aggregator: Aggregator) -> dict[str, Form]:
+    return {
+        f"{name}/{key}": Form(dtype=form.dtype if form.dtype in ("F64", "C64") else "F32", shape=form.shape)
+        for name, form in outline.of("parameter").items()
+        for key in aggregator.state_names
+    }
+
+
+class Aggregation:
+    def __init__(
+        self,
+        before: Path,
+        after: Path,
+        updates: Sequence[Update],
+        outline: Outline,
+        algorithm: Algorithm,
+        guards: Guards,
+    ) -> None:
+        self._outline, self._aggregator, self._guards = outline, algorithm.aggregator, guards
+        self._covered = clipping.covered(outline, guards.private)
+        self._updates = sorted(updates, key=lambda update: update.silo)
+        self._model, self._state = FlatFile(before / MODEL), FlatFile(before / STATE)
+        self._new_model = FlatFile.create(after / MODEL, self._model.forms)
+        self._new_state = FlatFile.create(after / STATE, self._state.forms)
+        if limit := guards.clip:
+            self._updates = [
+                replace(each, scale=clipping.factor(each.file, self._model, self._covered, limit))
+                for each in self._updates
+            ]
+        self.chosen: str | None = None
+        """By krum."""
+        if guards.robust == "krum":
+            self.chosen = self._updates[
+                robust.krum(self._rows_of_changes(), len(updates), guards.faulty)
+            ].silo
+        self._total = total = guards.divisor or sum(update.weight for update in self._updates)
+        self._shares = self._parameter_shares = [update.weight / total for update in self._updates]
+        if algorithm.local_rule == "fednova":
+            pairs = list(zip(self._shares, (update.distance for update in self._updates), strict=True))
+            mean = sum(share * distance for share, distance in pairs)
+            self._parameter_shares = [
+                share * mean / distance if distance else 0.0 for share, distance in pairs
+            ]
+
+    @property
+    def used(self) -> list[Update]:
+        """With the factors that clipping gave them."""
+        return self._updates
+
+    def _rows_of_changes(self) -> Iterator[Tensor]:
+        for name in self._covered:
+            for block in flat_files.blocks(self._model.forms[name]):
+                current = wide(self._model.read(name, block))
+                yield torch.stack(
+                    [each.tensor.view(-1) for each in self._changes(name, block, current, [-1])]
+                )
+
+    def _changes(
+        self,
+        name: str,
+        block: slice,
+        current: Tensor,
+        shape: Sequence[int],
+        shares: Sequence[float] | None = None,
+    ) -> Iterator[Change]:
+        for update, share in zip(self._updates, shares or [0.0] * len(self._updates), strict=True):
+            change = wide(update.file.read(name, block).view(shape)).sub_(current)
+            yield Change(update.silo, share, change if update.scale == 1 else change.mul_(update.scale))
+
+    def _combined(self, changes: Iterable[Change], mean: Callable[[Iterable[Change]], Tensor]) -> Tensor:
+        guards = self._guards
+        if guards.robust:
+            # Krum does not measure buffers, so they take the median.
+            rule = "median" if guards.robust == "krum" else guards.robust
+            return robust.middle(rule, [change.tensor for change in changes], guards.faulty)
+        combined = mean(changes)
+        return (
+            combined + clipping.noise_like(combined, guards.noise / self._total) if guards.noise else combined
+        )
+
+    def run(self, control: ControlShares) -> None:
+        for name, form in self._model.forms.items():
+            role = self._outline.roles.get(name)
+            whole = role == "parameter" and not self._aggregator.element_wise
+            for block in flat_files.blocks(form, None if whole else flat_files.BLOCK):
+                if role == "parameter":
+                    values = self._parameter(name, block, form.shape if whole else [-1])
+                elif name.startswith(CONTROL):
+                    values = self._control(name, block, control)
+                elif self._guards.private:
+                    values = self._private_buffer(name, block)
+                else:
+                    values = self._buffer(name, block)
+                self._new_model.write(name, block, values)
+        self._new_model.sync()
+        self._new_state.sync()
+
+    def _sent(self, name: str, block: slice, shares: Sequence[float]) -> Iterator[tuple[str, float, Tensor]]:
+        for update, share in zip(self._updates, shares, strict=True):
+            yield update.silo, share, update.file.read(name, block)
+
+    def _parameter(self, name: str, block: slice, shape: Sequence[int]) -> Tensor:
+        aggregator, form = self._aggregator, self._model.forms[name]
+        current = wide(self._model.read(name, block).view(shape))
+        changes = self._changes(name, block, current, shape, self._parameter_shares)
+        if self.chosen:
+            combined = next(change.tensor for change in changes if change.silo == self.chosen)
+        else:
+            combined = self._combined(changes, partial(aggregator.combine, name))
+        state = {
+            key: wide(self._state.read(f"{name}/{key}", block).view(shape)) for key in aggregator.state_names
+        }
+        step = aggregator.step(name, combined, state)
+        if state.keys() != set(aggregator.state_names) or not all(
+            isinstance(each, Tensor) and each.shape == current.shape for each in (step, *state.values())
+        ):
+            raise BadInput(
+                f"{type(aggregator).__name__} should give {name} a step of shape {list(current.shape)}, and keep "
+                "state of that shape under its state_names only"
+            )
+        for key, value in state.items():
+            self._new_state.write(f"{name}/{key}", block, narrow(value, self._state.forms[f"{name}/{key}"]))
+        values = narrow(current + step, form)
+        if not (wide(values).sum().isfinite() or values.isfinite().all()):
+            raise TrainingFailed(
+                f"{name} is not finite after the outer step; the last round's model is whole"
+            )
+        return values
+
+    def _control(self, name: str, block: slice, control: ControlShares) -> Tensor:
+        sent = self._sent(name, block, [control.shares[update.silo] for update in self._updates])
+        change = weighted_sum(Change(silo, share, wide(values)) for silo, share, values in sent)
+        return narrow(
+            change.add_(wide(self._model.read(name, block)), alpha=control.kept), self._model.forms[name]
+        )
+
+    def _private_buffer(self, name: str, block: slice) -> Tensor:
+        if name not in self._covered:
+            return self._model.read(name, block)
+        before = wide(self._model.read(name, block))
+        change = self._combined(self._changes(name, block, before, [-1], self._shares), weighted_sum)
+        return narrow(clipping.kept_valid(name, before + change, before), self._model.forms[name])
+
+    def _buffer(self, name: str, block: slice) -> Tensor:
+        current, sent = self._model.read(name, block), self._sent(name, block, self._shares)
+        if not (current.is_floating_point() or current.is_complex()):
+            changes = (
+                Change(silo, share, (values.long() - current.long()).double()) for silo, share, values in sent
+            )
+            return moved_whole(current, self._combined(changes, weighted_sum))
+        before = wide(current)
+        unchanged = torch.ones_like(before, dtype=torch.bool)
+
+        def each_silos() -> Iterator[Change]:
+            for silo, share, values in sent:
+                unchanged.logical_and_(wide(values) == before)
+                yield Change(silo, share, wide(values))
+
+        mean = self._combined(each_silos(), weighted_sum)
+        # A constant keeps its bits, which a mean of rounded shares would not.
+        return narrow(torch.where(unchanged, before, mean), self._model.forms[name])

@@ -1,0 +1,47 @@
+"""What the coordinator does alike on every wire: tie the desk to the roster, enrol, and word its troubles."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from oarlock.errors import OarlockError
+from oarlock.federation.pki.roster import Roster
+from oarlock.federation.protocol import Refused, parsed
+
+if TYPE_CHECKING:
+    from oarlock.federation.coordinator.service import Desk
+
+
+class _Enrolment(BaseModel):
+    silo: str
+    token: str
+    request: str
+
+
+class Reception:
+    def __init__(self, desk: "Desk", roster: Roster, say: Callable[[str], None]) -> None:
+        self.desk, self.roster, self.say = desk, roster, say
+        self._troubles: set[str] = set()
+        desk.authority, desk.on_join = roster.current().authority, roster.expect
+        desk.key_of = lambda silo: roster.current().silos[silo].key
+
+    def enrol(self, content: Any) -> dict[str, str]:
+        asked = parsed(_Enrolment, content)
+        return {"certificate": self.roster.enrol(asked.silo, asked.token, asked.request)}
+
+    def prolong(self, certificate: bytes | None) -> dict[str, str]:
+        return {"certificate": self.roster.prolong(certificate or b"")}
+
+    def refusal_for(self, error: OSError | OarlockError) -> dict[str, str]:
+        if isinstance(error, Refused):
+            return {"reason": error.reason, "error": str(error)}
+        if isinstance(error, FileNotFoundError):
+            return {"reason": "stale", "error": "that round has closed"}
+        self.report(str(error))
+        return {"reason": "again", "error": "the coordinator cannot use its folder at the moment"}
+
+    def report(self, trouble: str) -> None:
+        if trouble not in self._troubles:
+            self._troubles.add(trouble)
+            self.say(f"{trouble}; the silos will try again")

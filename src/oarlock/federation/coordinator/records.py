@@ -1,0 +1,130 @@
+"""What the coordinator writes down and prints: metrics.jsonl, the boards and the audit log."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from oarlock.checkpoint.files import replace_file, writing
+from oarlock.federation.audit import Audit, Line, append_line, read_lines
+from oarlock.federation.protocol import Figures, printable
+
+if TYPE_CHECKING:
+    from oarlock.training.logging.loggers import Board
+
+METRICS = "metrics.jsonl"
+NOT_FIGURES = frozenset(
+    {
+        "split",
+        "on",
+        "round",
+        "step",
+        "samples",
+        "seconds",
+        "bytes_down",
+        "bytes_up",
+        "silos",
+        "absent",
+        "chosen",
+    }
+)
+
+
+def figures_line(figures: Figures) -> Line:
+    return {"samples": figures.samples} | {k: v for k, v in figures.means.items() if k not in NOT_FIGURES}
+
+
+def pooled(of_silos: Mapping[str, Figures]) -> Line:
+    """As if one process had seen all their samples."""
+    totals: dict[str, list[float]] = {}
+    for _, figures in sorted(of_silos.items()):
+        for name, mean in figures.means.items():
+            total = totals.setdefault(name, [0.0, 0.0])
+            if count := figures.counts.get(name, figures.samples):
+                total[:] = total[0] + mean * count, total[1] + count
+    means = {name: total / count if count else math.nan for name, (total, count) in totals.items()}
+    samples = sum(figures.samples for figures in of_silos.values())
+    return {"loss": math.nan} | figures_line(Figures.model_construct(samples=samples, means=means))
+
+
+def spelled(line: Mapping[str, Any]) -> str:
+    # A loss that no silo has reported is stored as null, and would read as if they had diverged.
+    is_unreported = "silos" in line and not any("loss" in each for each in line["silos"].values())
+    return "  ".join(
+        f"{name} {math.nan if value is None else value:.4g}"
+        for name, value in line.items()
+        if name not in NOT_FIGURES and not (name == "loss" and is_unreported)
+    )
+
+
+class Records:
+    """Writing the same line twice, as may happen after a crash, writes it once."""
+
+    def __init__(
+        self, folder: Path, closed: int, rounds: int, quiet_joins: bool, boards: Sequence["Board"]
+    ) -> None:
+        self._path, self._rounds, self._quiet_joins = folder / METRICS, rounds, quiet_joins
+        self.audit = Audit(folder)
+        # Later lines are from rounds that have been removed, and that will be run again.
+        every = read_lines(self._path)
+        if (lines := [line for line in every if line.get("round", math.inf) <= closed]) != every:
+            with writing(self._path):
+                folder.joinpath(f"old-{METRICS}").write_bytes(self._path.read_bytes())
+                replace_file(self._path, (json.dumps(line).encode() + b"\n" for line in lines))
+        self._written = {(line.get("on"), line["round"]) for line in lines}
+        self._audited = {(line.get("round"), line.get("model")) for line in read_lines(self.audit.path)}
+        self.last_validation = next((line for line in reversed(lines) if line.get("split") == "val"), None)
+        self._boards = boards
+
+    def has(self, on: str | None, number: int) -> bool:
+        return (on, number) in self._written
+
+    def remark(self, text: str) -> None:
+        print(f"oarlock: {printable(text)}", file=sys.stderr, flush=True)
+
+    def joined(self, silo: str, system: str, layout: str) -> None:
+        self.audit.write("joined", silo=silo, system=system, layout=layout)
+        if not self._quiet_joins:
+            print(f"{silo} has joined: {layout}; {system}", flush=True)
+
+    def refused(self, silo: str, number: int, complaint: str) -> str:
+        self.audit.write("refused", silo=silo, round=number, reason=printable(complaint))
+        self.remark(message := f"the update of {silo} for round {number} is refused: {complaint}")
+        return message
+
+    def abandoned(self, number: int, reason: str, outcome: str) -> None:
+        self.audit.write("abandoned", round=number, reason=reason)
+        self.remark(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
+
+    def closed(self, line: Line, entry: Line) -> None:
+        if (key := (entry["round"], entry["model"])) not in self._audited:
+            self._audited.add(key)
+            self.audit.write("round", **entry)
+        absent = f"  without {', '.join(line['absent'])}" if line["absent"] else ""
+        shown = (f"{len(line['silos'])} silos", spelled(line), f"{line['seconds']:.1f} s{absent}")
+        self._write(line, "  ".join(filter(None, shown)))
+
+    def scored(self, number: int, on: str, scores: Mapping[str, Figures]) -> None:
+        line = {"split": "val", "on": on, "round": number, "step": number, **pooled(scores)}
+        if on == "silos":
+            line["silos"] = {silo: figures_line(figures) for silo, figures in sorted(scores.items())}
+        self.last_validation = line
+        where = f"on {len(scores)} silo{'s' * (len(scores) != 1)}" if on == "silos" else "at the coordinator"
+        self._write(line, f"validation {where}  {spelled(line)}")
+
+    def _write(self, line: Line, shown: str) -> None:
+        if self.has(line.get("on"), line["round"]):
+            return
+        self._written.add((line.get("on"), line["round"]))
+        append_line(self._path, line)
+        print(f"round {line['round']}/{self._rounds}  {shown}", flush=True)
+        group = "coordinator" if line.get("on") == "coordinator" else line["split"]
+        figures = {k: v for k, v in line.items() if isinstance(v, int | float) and k not in ("round", "step")}
+        for board in self._boards:
+            board.write(group, line["round"], figures)
+
+    def close(self) -> None:
+        for board in self._boards:
+            board.close()

@@ -1,0 +1,118 @@
+"""A coordinator's settings: those given now, over those that its run remembers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FederationSettings, SimulationSettings
+from oarlock.config.resolve import flag
+from oarlock.config.training import TaskSettings, Values
+from oarlock.errors import BadInput
+from oarlock.federation import naming
+from oarlock.federation.coordinator.store import RUN, Run, Store
+from oarlock.federation.privacy import config
+from oarlock.federation.strategies import server
+from oarlock.federation.strategies.server import Aggregator, Algorithm
+from oarlock.launch import api
+from oarlock.launch.task_loading import TaskSource
+
+REMEMBERED = (
+    federation.OF_THE_RUN
+    | resolve.names(TaskSettings, SimulationSettings)
+    | {"init_from", "init_partial", "aggregator"}
+)
+# The state on both sides means nothing under other values of these.
+_FIXED = sorted(
+    resolve.names(SimulationSettings)
+    | {"algorithm", "weighting", "seed", "init_from", "init_partial"}
+    | {"shuffle", "drop_last", "optimizer", "batch_size"}
+)
+_OWN = "own:"
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: Values
+    settings: FederationSettings
+    algorithm: Algorithm
+    continued: Run | None
+    given_now: frozenset[str]
+
+    @property
+    def name(self) -> str:
+        return self.settings.algorithm.removeprefix(_OWN)
+
+
+def split_off_aggregator(flags: dict[str, Any]) -> tuple[dict[str, Any], Aggregator | None]:
+    """From Python, `algorithm` may be an object, which is not a setting that can be checked and stored."""
+    if isinstance(named := flags.get("algorithm"), str | None):
+        return flags, None
+    return flags | {"algorithm": None}, naming.own_aggregator(named)
+
+
+def _conflict(run: Run, saved: Values, source: TaskSource, given: Values) -> str | None:
+    if run.task != (task := source.task_class().__name__):
+        return f"is of {run.task}, and cannot go on with {task}"
+    before = FederationSettings(**run.defaults | saved)
+    # Epsilon would leave out the rounds so far.
+    accounts = [name for name in ("sample_noise", "update_noise") if not getattr(before, name)]
+    for name in (*_FIXED, *accounts, *["noise_at"] * bool(before.update_noise)):
+        if name in given and given[name] != (old := getattr(before, name)):
+            began = (
+                f"with {flag(name)} {old}"
+                if name in saved or name in run.defaults
+                else f"without {flag(name)}"
+            )
+            return f"began {began}, and cannot go on with {given[name]}"
+    return None
+
+
+def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | None) -> Choice:
+    if own := own or naming.own_aggregator(given.get("algorithm", "")):
+        # Only its name is stored, since opening a folder must never import code.
+        given = given | {"algorithm": _OWN + type(own).__name__}
+    store, saved = Store(folder), {}
+    if run := store.run():
+        saved = resolve.checked(run.settings, str(folder / RUN), FederationSettings)
+        if not isinstance(source.named, str | type):
+            saved = {key: value for key, value in saved.items() if key not in ("set", "data_dir")}
+        if conflict := _conflict(run, saved, source, given):
+            if store.rounds_closed():
+                raise BadInput(
+                    f"the run in {folder} {conflict}; "
+                    "keep that, or start from its weights in a new folder, with --init-from"
+                )
+            api.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
+            run, saved = None, {}
+    settings = FederationSettings(**(values := resolve.layered(saved, given)))
+    name = settings.algorithm.removeprefix(_OWN)
+    if settings.algorithm.startswith(_OWN) and own is None:
+        raise BadInput(f"the run in {folder} uses your {name}; name it again with --algorithm")
+    if "aggregator" in saved and "aggregator" not in given:
+        raise BadInput(
+            f"the run in {folder} uses your {saved['aggregator']}; name it again with --aggregator"
+        )
+    algorithm = server.choose(name, values, own)
+    if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
+        raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
+    source.arguments(values)
+    return Choice(values, settings, algorithm, run, frozenset(given))
+
+
+def check_numbers(settings: FederationSettings, members: int) -> None:
+    if (settings.silos_per_round or 1) > members:
+        raise BadInput(
+            f"each round needs {settings.silos_per_round or 1} silos, and there are {members}; "
+            "invite more, or lower --silos-per-round"
+        )
+    if (settings.quorum or 0) > (selected := settings.silos_per_round or members):
+        raise BadInput(f"--quorum {settings.quorum} is more than the {selected} silos of a round; lower it")
+    least, because = config.least_updates(settings)
+    if (fewest := settings.quorum or selected) < least:
+        what = "raise --quorum" if settings.quorum else "add silos, or raise --silos-per-round"
+        raise BadInput(
+            f"{because} needs {least} updates in each round, and a round may have {fewest}; {what}"
+        )
+    if settings.round_timeout and not settings.quorum:
+        api.say("without --quorum a round needs all its silos, so --round-timeout only reports the late ones")

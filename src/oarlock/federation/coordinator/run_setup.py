@@ -1,0 +1,249 @@
+"""Begin a coordinator's run in a folder, or take up the one that is there."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FederationSettings
+from oarlock.errors import BadInput, OarlockError
+from oarlock.federation import flat_files, stored
+from oarlock.federation.coordinator import aggregation, rounds, run_settings
+from oarlock.federation.coordinator.aggregation import MODEL, STATE
+from oarlock.federation.coordinator.finalize import selection_seed
+from oarlock.federation.coordinator.loop import Coordinator
+from oarlock.federation.coordinator.records import NOT_FIGURES, Records, spelled
+from oarlock.federation.coordinator.run_settings import Choice
+from oarlock.federation.coordinator.server_model import keeper_of
+from oarlock.federation.coordinator.store import FROZEN, RUN, Closed, Run, Store
+from oarlock.federation.coordinator.update_checks import packer_of
+from oarlock.federation.final_model import publish
+from oarlock.federation.flat_files import FlatFile, on_one_thread
+from oarlock.federation.privacy import config
+from oarlock.federation.protocol import Figures, Outline, Plan
+from oarlock.federation.transport.chunks import parcel_of
+from oarlock.launch import api
+from oarlock.launch.task_loading import TaskSource
+from oarlock.launch.worker import Worker
+from oarlock.training import run_folder, signals
+from oarlock.training.logging import loggers
+from oarlock.training.reports import Report, Result
+
+
+def _plan(run: Run, choice: Choice) -> Plan:
+    settings, algorithm = choice.settings, choice.algorithm
+    return Plan(
+        run=run.id,
+        outline=run.outline,
+        frozen=run.frozen,
+        defaults=run.defaults,
+        given=resolve.as_json(resolve.only(choice.values, federation.SHARED)),
+        rounds=settings.rounds,
+        local_epochs=settings.local_epochs,
+        local_steps=settings.local_steps,
+        local_rule=algorithm.local_rule,
+        prox_mu=algorithm.prox_mu,
+        keep_optimizer=choice.values.get("keep_optimizer", algorithm.keeps_optimizer),
+        **config.of_the_plan(settings),
+    )
+
+
+class Running:
+    """Get it from `running`."""
+
+    def __init__(
+        self,
+        store: Store,
+        source: TaskSource,
+        choice: Choice,
+        members: Callable[[], list[str]],
+        simulated: bool,
+        keeper: Worker,
+    ) -> None:
+        self._store, self._choice, self._keeper = store, choice, keeper
+        resumes = choice.continued is not None and store.rounds_closed() > 0
+        found = keeper(
+            "describe",
+            rule=choice.algorithm.local_rule,
+            fresh=not resumes,
+            may_score=choice.settings.own_scores and not simulated,
+        )
+        self._outline, self._scores = Outline(**found["outline"]), found["scores"]
+        defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
+        self._effective = FederationSettings(**resolve.layered(defaults, choice.values))
+        config.check(self._effective, choice.given_now, choice.algorithm)
+        run, closed = (
+            self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
+        )
+        run.settings = resolve.as_json(
+            resolve.only(choice.values, run_settings.REMEMBERED), FederationSettings
+        )
+        run.defaults = defaults
+        stored.write(store.folder / RUN, run)
+        self._assets, self.resumed_after = found["assets"], closed.number
+        if not (self._scores or self._assets or choice.settings.aggregator):
+            keeper.close()
+        drawn = loggers.opened(store.folder, choice.settings.wandb, run.settings)
+        self.records = Records(store.folder, closed.number, choice.settings.rounds, simulated, drawn)
+        plan = _plan(run, choice)
+        self.coordinator = Coordinator(
+            store, closed, plan, choice.settings, choice.algorithm, members, self.records, simulated
+        )
+        self.coordinator.desk.lora_alpha = found.get("lora_alpha")
+        if choice.settings.aggregator:
+            self.coordinator.closer.combine = self._combine
+
+    def _combine(self, model: Path, updates: list[tuple[float, str]], number: int, path: Path) -> None:
+        self._keeper("combine", files=self._files(model), updates=updates, number=number, path=str(path))
+
+    def _resume(self, run: Run) -> tuple[Run, Closed]:
+        store, where = self._store, f"the run in {self._store.folder}"
+        if complaint := run.outline.differences(self._outline):
+            raise BadInput(f"the task's model is not that of {where}: {complaint}")
+        if (closed := store.newest(run)).number > self._choice.settings.rounds:
+            raise BadInput(f"{where} has done {closed.number} rounds; raise --rounds to go on")
+        due = aggregation.state_forms(self._outline, self._choice.algorithm.aggregator)
+        if FlatFile(store.round_folder(closed.number) / STATE).forms != due:
+            raise BadInput(f"the aggregator's state_names are not those of {where}; keep them")
+        return run, closed
+
+    def _begin(self, source: TaskSource, members: list[str]) -> tuple[Run, Closed]:
+        """Until a round has closed, each start makes the first weights again. Work on the same ones is kept."""
+        store, earlier = self._store, self._choice.continued
+        closed = store.commit(0, partial(self._first_round, members))
+        frozen = parcel_of(store.folder / FROZEN)
+        if earlier and (earlier.first_model, earlier.frozen) == (closed.model.digest, frozen):
+            return earlier.model_copy(update={"outline": self._outline}), closed
+        shutil.rmtree(store.inbox(1), ignore_errors=True)
+        run = Run(
+            id=secrets.token_hex(8),
+            task=source.task_class().__name__,
+            outline=self._outline,
+            frozen=frozen,
+            first_model=closed.model.digest,
+        )
+        return run, closed
+
+    def _files(self, model: Path) -> dict[str, str]:
+        return {"frozen": str(self._store.folder / FROZEN), "model": str(model)}
+
+    def _first_round(self, members: list[str], folder: Path) -> Closed:
+        settings, algorithm = self._choice.settings, self._choice.algorithm
+        self._keeper("write_first", files=self._files(folder / MODEL))
+        if algorithm.local_rule == "scaffold":
+            first = FlatFile((folder / MODEL).rename(folder / "weights"))
+            model = FlatFile.create(folder / MODEL, self._outline.travelling("scaffold"))
+            for name, form in first.forms.items():
+                for block in flat_files.blocks(form):
+                    model.write(name, block, first.read(name, block))
+            model.sync()
+            first.path.unlink()
+        FlatFile.create(folder / STATE, aggregation.state_forms(self._outline, algorithm.aggregator)).sync()
+        return Closed(
+            number=0,
+            model=parcel_of(folder / MODEL),
+            state=parcel_of(folder / STATE),
+            selected=rounds.select(members, settings.silos_per_round, selection_seed(settings), 1),
+            members=len(members),
+        )
+
+    def introduction(self) -> str:
+        settings = self._choice.settings
+        travelling = self._outline.travelling(self._choice.algorithm.local_rule)
+        local = (
+            f"{settings.local_steps} local step"
+            if settings.local_steps
+            else f"{settings.local_epochs or 1} local epoch"
+        )
+        plan = self.coordinator.desk.plan
+        up, down = (
+            decimal(flat_files.size_of(packer.forms if (packer := packer_of(plan, upward)) else travelling))
+            for upward in (True, False)
+        )
+        return (
+            f"{self._choice.name}, {settings.rounds} rounds of "
+            f"{local}{'' if local.startswith('1 ') else 's'}; "
+            + (f"{up} a silo each way" if up == down else f"{up} from each silo, and {down} to it")
+            + "".join(f"; {each}" for each in config.summary(self._effective))
+            + (f"\nGoing on after round {self.resumed_after}" if self.resumed_after else "")
+        )
+
+    def conduct(self) -> Result:
+        request, folder = signals.Request(), self._store.folder
+        self.coordinator.stop_wanted = lambda: bool(request.received)
+        with signals.handled(request):
+            self.coordinator.run(self._score if self._scores else None, self._publish)
+        rounds_done = self.coordinator.desk.last_round
+        line = self.records.last_validation
+        ending = self.coordinator.ending
+        lines = [
+            f"Finished after {rounds_done} rounds{f': {ending}' if ending else ''}.",
+            *([f"Validation: {spelled(line)}"] if line else []),
+        ]
+        lines += [
+            f"Model:      {folder / MODEL}",
+            *([f"            {folder / 'model'}, for from_pretrained"] * self._assets),
+        ]
+        print(
+            "\n".join(
+                [*lines, f"Metrics:    {folder / 'metrics.jsonl'}, and for TensorBoard {folder / 'logs'}"]
+            ),
+            flush=True,
+        )
+        return Result(folder, rounds_done, _report_of(line) if line else None, stopped=bool(ending))
+
+    def _score(self, model: Path) -> Figures | None:
+        try:
+            figures = self._keeper("score", files=self._files(model)) if self._scores else None
+        except OarlockError as error:
+            cause = str(error).splitlines()[-2:][0]
+            self.records.remark(
+                f"the coordinator cannot score the model itself, and goes on without ({cause})"
+            )
+            self._scores = figures = None
+        return Figures(**figures) if figures else None
+
+    def _publish(self, model: Path) -> None:
+        if self._assets:
+            self._keeper("publish", files=self._files(model), folder=str(self._store.folder))
+        else:
+            publish(self._files(model), self._outline, self._store.folder, None)
+
+
+def _report_of(line: dict[str, Any]) -> Report:
+    figures = {
+        name: float("nan" if value is None else value)
+        for name, value in line.items()
+        if name not in NOT_FIGURES
+    }
+    return Report("val", line["round"], line["round"], figures.pop("loss"), line["samples"], figures)
+
+
+@contextmanager
+def running(
+    folder: Path,
+    source: TaskSource,
+    choice: Choice,
+    members: Callable[[], list[str]],
+    simulated: bool = False,
+) -> Iterator[Running]:
+    loggers.check(choice.settings.wandb)
+    run_settings.check_numbers(choice.settings, len(members()))
+    of_the_task = resolve.only(
+        choice.values,
+        federation.FOR_SERVE - federation.OF_BUDGETS,
+    )
+    with ExitStack() as cleanup:
+        cleanup.enter_context(run_folder.lock(folder, api.say, "stop that one first"))
+        keeper = Worker(partial(keeper_of, source, of_the_task), "the coordinator's copy of the task")
+        cleanup.callback(keeper.close)
+        cleanup.enter_context(on_one_thread())
+        run = Running(Store(folder), source, choice, members, simulated, keeper)
+        cleanup.callback(run.records.close)
+        yield run

@@ -1,0 +1,121 @@
+"""The coordinator's own copy of the task, in a process of its own: it makes the first weights, scores the global
+model if there is data for that, and writes the final one."""
+
+from pathlib import Path
+from typing import Any
+
+from oarlock.config import federation, resolve
+from oarlock.config.training import Settings, Values
+from oarlock.errors import BadInput
+from oarlock.federation.fedml.aggregating import Aggregating
+from oarlock.federation.final_model import publish
+from oarlock.federation.protocol import LocalRule
+from oarlock.federation.silo import array_learner, task_learner
+from oarlock.federation.silo.array_learner import ArraySilo
+from oarlock.federation.strategies import local
+from oarlock.launch.task_loading import TaskSource
+from oarlock.seeds import seeded
+from oarlock.task import Task
+from oarlock.training import checkpointer, resolved_config
+from oarlock.training.optim import factory, group
+from oarlock.training.trainer import Job, join
+
+
+def keeper_of(source: TaskSource, given: Values) -> "TaskKeeper | ArrayKeeper":
+    extra = resolve.only(given, federation.OF_FEDML)
+    given = resolve.only(given, resolve.names(Settings))
+    made: Any = source.make(given)
+    return ArrayKeeper(made, given) if isinstance(made, ArraySilo) else TaskKeeper(made, given, extra)
+
+
+class TaskKeeper:
+    def __init__(self, task: Task, given: Values, extra: Values) -> None:
+        self._task, self._given, self._extra = task, given, extra
+        self._aggregating: Aggregating | None = None
+
+    def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
+        world = join(self._given, remark_on_device=False)
+        self._job = job = Job(self._task, self._given, world, weights_follow=not fresh)
+        if not job.laid_out.plain.trainable:
+            raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
+        if type(self._task).optimizer is Task.optimizer:
+            local.check_optimizer(rule, job.settings.optimizer)
+            # Mistakes in the flags are for this user to mend, and should not wait for a silo to find them.
+            factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.given)
+        if type(self._task).schedule is Task.schedule:
+            group.built_in_factor(job.settings, job.given, (1000, 100))
+        if fresh:
+            checkpointer.load_first_weights(job)
+        self._outline = task_learner.outline_of(job)
+        if any(form.dtype in ("BF16", "F16") for form in self._outline.of("parameter").values()):
+            world.say(
+                "model() is in half precision, so each round is rounded to that; --precision fp32 avoids it"
+            )
+        if "aggregator" in self._extra:
+            self._aggregating = Aggregating(job, self._outline, self._extra)
+        own = resolved_config.defaults_of(self._task)
+        defaults = resolve.only(own, federation.SHARED)
+        if "batch_size_per_rank" in own:
+            defaults["batch_size"] = own["batch_size_per_rank"]
+        if by_ranks := sorted(own.keys() & federation.BY_RANKS):
+            world.say(f"for the task's {' and '.join(by_ranks)}, each silo counts as one rank")
+        return {
+            "outline": self._outline.model_dump(),
+            "defaults": resolve.as_json(defaults),
+            "scores": may_score and self._has_data(),
+            "assets": job.assets is not None,
+            "lora_alpha": job.assets and job.assets.lora_alpha,
+        }
+
+    def _has_data(self) -> bool:
+        try:
+            return self._job.feeds.of("val") is not None
+        except Exception as error:  # the user's code may look for its data in any way
+            self._job.world.say(f"the coordinator has no validation data of its own ({error})")
+            return False
+
+    def write_first(self, files: dict[str, str]) -> None:
+        task_learner.write_tensors(self._job, self._outline.of("frozen"), Path(files["frozen"]))
+        task_learner.write_tensors(self._job, self._outline.of("parameter", "buffer"), Path(files["model"]))
+
+    def score(self, files: dict[str, str]) -> dict[str, Any] | None:
+        for path in files.values():
+            task_learner.load_tensors(self._job, path)
+        if self._aggregating:
+            self._aggregating.test(files)
+        return task_learner.scored(self._job)
+
+    def combine(
+        self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
+    ) -> None:
+        assert self._aggregating
+        self._aggregating.combine(files, updates, number, Path(path))
+
+    def publish(self, files: dict[str, str], folder: str) -> None:
+        publish(files, self._outline, Path(folder), self._job.assets)
+
+
+class ArrayKeeper:
+    def __init__(self, silo: ArraySilo, given: Values) -> None:
+        self._silo, self._given = silo, given
+
+    def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
+        array_learner.check_rule(rule, self._given.get("sample_noise"))
+        for name in self._given.keys() & {"init_from", "init_partial", "device"}:
+            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
+        with seeded(self._given.get("seed", 0)):
+            self._first = array_learner.tensors_of(self._silo.arrays(), "arrays()")
+        self._outline = array_learner.outline_of(self._first)
+        return {
+            "outline": self._outline.model_dump(),
+            "defaults": {},
+            "scores": may_score and type(self._silo).score is not ArraySilo.score,
+            "assets": False,
+        }
+
+    def write_first(self, files: dict[str, str]) -> None:
+        array_learner.write_tensors({}, Path(files["frozen"]))
+        array_learner.write_tensors(self._first, Path(files["model"]))
+
+    def score(self, files: dict[str, str]) -> dict[str, Any] | None:
+        return array_learner.scored(self._silo, files, self._outline)

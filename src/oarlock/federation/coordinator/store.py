@@ -1,0 +1,142 @@
+"""The coordinator's run on disk. One rename closes a round, so a crash leaves it open or closed, never between."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from oarlock.checkpoint.files import sync_folder, writing
+from oarlock.errors import BadInput
+from oarlock.federation import stored
+from oarlock.federation.coordinator.aggregation import MODEL, STATE
+from oarlock.federation.protocol import Offer, Outline, PackedModel, Parcel, Score
+from oarlock.federation.transport.chunks import parcel_of
+
+RUN, FROZEN, PACKED = "run.json", "frozen.safetensors", "packed.safetensors"
+
+
+class Run(BaseModel):
+    id: str
+    task: str
+    outline: Outline
+    frozen: Parcel
+    first_model: str
+    settings: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    """The task's, as they were when the run began."""
+
+
+class Closed(BaseModel):
+    """The state after a round. Round 0 is the first weights."""
+
+    number: int
+    model: Parcel
+    state: Parcel
+    selected: list[str]
+    """For the next round."""
+    members: int
+    last_counted: dict[str, int] = {}
+    first_weights: dict[str, float] = {}
+    line: dict[str, Any] | None = None
+    """Its line in metrics.jsonl, and `entry` that in the audit log, for a crash before they are written."""
+    entry: dict[str, Any] | None = None
+    packed: PackedModel | None = None
+
+
+class Accepted(BaseModel):
+    offer: Offer
+    key: str | None
+    """Of the silo that sent it. Once that is revoked or replaced, the update does not count."""
+    seconds: dict[str, float]
+    """Since the round opened, when the silo had "offered" its update, and when it had "sent" it."""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def run(self) -> Run | None:
+        path = self.folder / RUN
+        return stored.read(path, Run, "a federation's run") if path.exists() else None
+
+    def round_folder(self, number: int) -> Path:
+        return self.folder / "rounds" / str(number)
+
+    def inbox(self, number: int) -> Path:
+        """Updates for this round, and scores of the model that it begins from."""
+        return self.folder / "inbox" / str(number)
+
+    def rounds_closed(self) -> int:
+        return max(
+            (int(path.name) for path in self.folder.glob("rounds/*") if path.name.isdecimal()), default=0
+        )
+
+    def newest(self, run: Run) -> Closed:
+        folder = self.round_folder(number := self.rounds_closed())
+        closed = stored.read(folder / "round.json", Closed, "a round's record")
+        for path, parcel in [
+            (folder / MODEL, closed.model),
+            (folder / STATE, closed.state),
+            (self.folder / FROZEN, run.frozen),
+        ]:
+            if not path.is_file() or parcel_of(path) != parcel:
+                back = (
+                    f", or remove {folder} to go on from the round before"
+                    if self.round_folder(number - 1).exists() and path.parent == folder
+                    else ""
+                )
+                raise BadInput(f"{path} is missing or does not match its checksums; restore it{back}")
+        if closed.packed and not (
+            (path := folder / PACKED).is_file() and parcel_of(path) == closed.packed.parcel
+        ):
+            closed.packed = None
+        return closed
+
+    def commit(self, number: int, make: Callable[[Path], Closed]) -> Closed:
+        """`make` writes the model and the outer optimizer's state into the folder that it gets."""
+        final = self.round_folder(number)
+        partial = final.with_suffix(".partial")
+        try:
+            with writing(final):
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+                stored.write(partial / "round.json", closed := make(partial))
+                shutil.rmtree(final, ignore_errors=True)
+                partial.rename(final)
+                sync_folder(final.parent)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return closed
+
+    def tidy(self, closed: int) -> None:
+        """Keep the last two rounds, and the open one's inbox."""
+        kept = (self.round_folder(closed), self.round_folder(closed - 1), self.inbox(closed + 1))
+        for path in (*self.folder.glob("rounds/*"), *self.folder.glob("inbox/*")):
+            if path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def update_file(self, number: int, silo: str) -> Path:
+        return self.inbox(number) / f"{silo}.safetensors"
+
+    def note(self, number: int, silo: str, content: Accepted | Score) -> None:
+        stored.write(self.inbox(number) / f"{silo}.{type(content).__name__.lower()}", content)
+
+    def noted(self, number: int, kind: type[stored.Model]) -> dict[str, stored.Model]:
+        found = {}
+        for path in self.inbox(number).glob(f"*.{kind.__name__.lower()}"):
+            # Its silo still has it, and will be asked again.
+            with contextlib.suppress(BadInput):
+                found[path.stem] = stored.read(path, kind, "a note")
+        return found
+
+    def accepted(self, number: int) -> dict[str, Accepted]:
+        """Updates are not synced to the disk, so they are checked after a restart."""
+        return {
+            silo: each
+            for silo, each in self.noted(number, Accepted).items()
+            if each.offer.advert
+            or ((path := self.update_file(number, silo)).is_file() and parcel_of(path) == each.offer.parcel)
+        }

@@ -1,0 +1,1 @@
+"""Who belongs to a federation: its certificate authority, roster and invites."""

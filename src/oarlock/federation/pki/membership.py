@@ -1,0 +1,169 @@
+"""Make a federation, and invite, renew and revoke its silos."""
+
+import ipaddress
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from oarlock.config.federation import INVITE_HOURS
+from oarlock.errors import BadInput, suggest
+from oarlock.federation import stored
+from oarlock.federation.audit import Audit
+from oarlock.federation.pki import certificates
+from oarlock.federation.pki.roster import (
+    AUTHORITY_KEY,
+    HOST,
+    NAME,
+    ROSTER,
+    Federation,
+    Invite,
+    Member,
+    Roster,
+    StrPath,
+    hash_of,
+)
+from oarlock.federation.transport import endpoints
+
+PORT = 8443
+
+
+def _words(given: str | Sequence[str]) -> list[str]:
+    return [word.strip() for word in (given.split(",") if isinstance(given, str) else given)]
+
+
+def _check_name(name: str, taken: Sequence[str]) -> None:
+    if not re.fullmatch(NAME, name):
+        raise BadInput(f"{name!r} cannot name a silo; use up to 63 ASCII letters, digits, dots, - and _")
+    # Names become file names, and some file systems ignore case.
+    if name.lower() in map(str.lower, taken):
+        raise BadInput(f"there is a silo named {name} already; choose another name, or renew its invite")
+
+
+def _checked_host(host: str) -> str:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        if re.fullmatch(HOST, host) and ":" not in host:
+            return host.lower()
+    else:
+        if not address.is_unspecified and re.fullmatch(HOST, str(address)):
+            return str(address)
+    raise BadInput(
+        f"--host is the name or IP address that silos dial, without a scheme or port, not {host!r}"
+    )
+
+
+def invite_path(folder: Path, silo: str) -> Path:
+    return folder / "invites" / f"{silo}.json"
+
+
+def _write_invite(folder: Path, federation: Federation, silo: str, hours: float) -> Path:
+    if not 0 < hours < 1e6:
+        raise BadInput(f"--invite-hours should be above 0, not {hours:g}")
+    token, member = secrets.token_urlsafe(32), federation.silos[silo]
+    member.token_hash, member.expires = hash_of(token), time.time() + hours * 3600
+    member.token_used = member.revoked = False
+    content = Invite(
+        federation=federation.id,
+        silo=silo,
+        host=federation.hosts[0],
+        port=federation.port,
+        authority=federation.authority,
+        token=token,
+        expires=member.expires,
+        mqtt=federation.mqtt,
+    )
+    stored.write(path := invite_path(folder, silo), content, private=True)
+    Audit(folder).write("invited", silo=silo)
+    return path
+
+
+def init(
+    folder: StrPath,
+    /,
+    silos: str | Sequence[str],
+    host: str | Sequence[str] | None = None,
+    port: int | None = None,
+    invite_hours: float = INVITE_HOURS,
+    *,
+    broker: str | None = None,
+    bucket: str | None = None,
+    region: str | None = None,
+    ca_file: StrPath | None = None,
+) -> list[Path]:
+    """Make a federation, and return its invites. They name the first host; the certificate covers all."""
+    if mqtt := endpoints.chosen(broker, bucket, region, ca_file):
+        if host is not None or port is not None:
+            raise BadInput("with --broker nobody dials the coordinator; leave out --host and --port")
+        host, port = mqtt.broker_address()
+    host, port = "localhost" if host is None else host, PORT if port is None else port
+    path, names, hosts = Path(folder).expanduser(), _words(silos), list(map(_checked_host, _words(host)))
+    for place, name in enumerate(names or [""]):
+        _check_name(name, names[:place])
+    if not 0 < port < 65536 or not 0 < invite_hours < 1e6:
+        raise BadInput(
+            f"--port should be from 1 to 65535 and --invite-hours above 0, not {port} and {invite_hours:g}"
+        )
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        what = "a federation; add silos with oarlock fed invite, or" if (path / ROSTER).exists() else "files;"
+        raise BadInput(f"{path} already holds {what} name a new folder")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot make {path}: {error.strerror}; name another folder") from None
+    if hosts[0] in ("localhost", "127.0.0.1"):
+        hosts = list(dict.fromkeys([*hosts, "localhost", "127.0.0.1"]))
+    identifier = secrets.token_hex(4)
+    authority = certificates.Authority(certificates.new_key(path / AUTHORITY_KEY), identifier)
+    federation = Federation(
+        id=identifier,
+        hosts=hosts,
+        port=port,
+        authority=authority.own_certificate(),
+        silos={name: Member(expected=True) for name in names},
+        mqtt=mqtt,
+    )
+    invites = [_write_invite(path, federation, name, invite_hours) for name in names]
+    stored.write(path / ROSTER, federation)
+    return invites
+
+
+def invite(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) -> Path:
+    """Add a silo. It takes part from the round after it joins."""
+    with (roster := Roster(folder)).changing() as federation:
+        _check_name(silo, list(federation.silos))
+        federation.silos[silo] = Member(expected=False)
+        return _write_invite(roster.folder, federation, silo, invite_hours)
+
+
+def _member(federation: Federation, silo: str) -> Member:
+    if silo not in federation.silos:
+        raise BadInput(f"the federation has no silo {silo}{suggest(silo, federation.silos)}")
+    return federation.silos[silo]
+
+
+def renew(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) -> Path:
+    """A new invite for a known silo. Its old key, unless revoked, works until the invite is used."""
+    with (roster := Roster(folder)).changing() as federation:
+        _member(federation, silo)
+        return _write_invite(roster.folder, federation, silo, invite_hours)
+
+
+def revoke(folder: StrPath, silo: str, /) -> None:
+    """Shut a silo out at once. Its update in the open round no longer counts."""
+    with (roster := Roster(folder)).changing() as federation:
+        _member(federation, silo)
+        federation.silos[silo] = Member(expected=False, revoked=True)
+    invite_path(roster.folder, silo).unlink(missing_ok=True)
+    Audit(roster.folder).write("revoked", silo=silo)
+
+
+def read_invite(path: StrPath) -> Invite:
+    found = stored.read(Path(path).expanduser(), Invite, "an invite from oarlock fed init")
+    try:
+        certificates.time_left(found.authority)
+    except ValueError:
+        raise BadInput(f"the certificate in {path} is damaged; ask for the invite again") from None
+    return found

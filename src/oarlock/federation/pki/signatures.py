@@ -1,0 +1,68 @@
+"""Statements signed with a party's key, which anyone who has the federation's authority can check."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from oarlock.federation.pki import certificates
+
+_SCHEME = ec.ECDSA(hashes.SHA256())
+
+
+@dataclass(frozen=True)
+class Credentials:
+    key: certificates.Key
+    certificate: str
+    authority: str
+
+    @property
+    def name(self) -> str:
+        return certificates.name_in(x509.load_pem_x509_certificate(self.certificate.encode()))
+
+    def sign(self, purpose: str, content: bytes) -> bytes:
+        """The purpose keeps a signature of one kind from passing for another."""
+        return self.key.sign(_statement(purpose, content), _SCHEME)
+
+
+@dataclass(frozen=True)
+class Signer:
+    name: str
+    is_coordinator: bool
+    fingerprint: str
+
+
+def _statement(purpose: str, content: bytes) -> bytes:
+    return f"oarlock {purpose}\0".encode() + content
+
+
+def signer_of(
+    purpose: str, content: bytes, signature: bytes, certificate: str, authority: str
+) -> Signer | None:
+    """None unless the signature is good, and the certificate is the authority's and in date."""
+    try:
+        found = x509.load_pem_x509_certificate(certificate.encode())
+        found.verify_directly_issued_by(x509.load_pem_x509_certificate(authority.encode()))
+        key = found.public_key()
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            return None
+        key.verify(signature, _statement(purpose, content), _SCHEME)
+        uses = found.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+    except (
+        ValueError,
+        TypeError,
+        InvalidSignature,
+        UnsupportedAlgorithm,
+        x509.InvalidVersion,
+        x509.ExtensionNotFound,
+    ):
+        return None
+    if not found.not_valid_before_utc <= datetime.now(UTC) <= found.not_valid_after_utc:
+        return None
+    return Signer(
+        certificates.name_in(found), ExtendedKeyUsageOID.SERVER_AUTH in uses, certificates.fingerprint(key)
+    )

@@ -1,0 +1,140 @@
+"""Who has spent how much privacy. Each record is on the disk before what it paid for leaves its owner."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from pydantic import BaseModel
+
+from oarlock import privacy_ledger
+from oarlock.config.federation import FloorSettings
+from oarlock.config.training import PrivacySettings
+from oarlock.errors import BadInput
+from oarlock.federation import stored
+from oarlock.federation.protocol import Plan
+from oarlock.privacy_ledger import Entries, Ledger, Mechanism
+
+SAMPLES: Final = "sample_epsilon"
+UPDATES: Final = "update_epsilon"
+
+
+class _Record(BaseModel):
+    ledgers: dict[str, Entries] = {}
+
+
+class Ledgers:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "privacy.json"
+
+    def read(self) -> dict[str, Ledger]:
+        found = (
+            stored.read(self._path, _Record, "a record of privacy spent")
+            if self._path.exists()
+            else _Record()
+        )
+        return {name: Ledger(entries) for name, entries in found.ledgers.items()}
+
+    def after(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
+        ledgers = self.read()
+        return ledgers | {name: ledgers.get(name, Ledger()).plus(*cost) for name, cost in costs.items()}
+
+    def charge(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
+        ledgers = self.after(costs)
+        stored.write(self._path, _Record(ledgers={name: each.entries for name, each in ledgers.items()}))
+        return ledgers
+
+
+@dataclass(frozen=True)
+class CentralBudget:
+    """Of the coordinator's noise. A silo pays for the rounds in which its update counted."""
+
+    ledgers: Ledgers
+    noise: float
+    settings: PrivacySettings
+
+    def _costs(self, silos: Collection[str]) -> dict[str, tuple[Mechanism, int]]:
+        return dict.fromkeys(silos, (Mechanism(self.noise), 1))
+
+    def _highest(self, ledgers: Mapping[str, Ledger]) -> float:
+        return max((each.epsilon(self.settings.privacy_delta) for each in ledgers.values()), default=0.0)
+
+    def shortfall(self, silos: Collection[str]) -> str | None:
+        """Why there cannot be another round, if there cannot."""
+        budget, due = self.settings.privacy_budget, self._highest(self.ledgers.after(self._costs(silos)))
+        return _over(UPDATES, due, "--privacy-budget", budget)
+
+    def charge(self, silos: Collection[str]) -> float:
+        return self._highest(self.ledgers.charge(self._costs(silos)))
+
+
+def _over(name: str, due: float, limit: str, budget: float | None) -> str | None:
+    return (
+        f"another round would take {name} to {due:.3g}, over {limit} {budget:g}"
+        if budget and due > budget
+        else None
+    )
+
+
+def check_floor(plan: Plan, floor: FloorSettings) -> None:
+    sample_noise, own_noise = plan.privacy.sample_noise, plan.clipping.noise if plan.clipping else None
+    for unmet, fault in [
+        (floor.require_secure_aggregation and not plan.secure_range, "does not use --secure-aggregation"),
+        (
+            (floor.least_sample_noise or 0) > (sample_noise or 0),
+            f"has --sample-noise {sample_noise or 0:g}, below --least-sample-noise {floor.least_sample_noise}",
+        ),
+        (
+            (floor.least_update_noise or 0) > (own_noise or 0),
+            f"has --update-noise {own_noise or 0:g} with --noise-at silos, "
+            f"below --least-update-noise {floor.least_update_noise}",
+        ),
+        (
+            floor.own_privacy_budget and not (sample_noise or own_noise),
+            "asks for no noise at this silo, so no --own-privacy-budget can be kept",
+        ),
+        (
+            not floor.share_metrics and plan.weighting == "counted",
+            "weighs silos by what their loss counted, which --no-share-metrics keeps back",
+        ),
+    ]:
+        if unmet:
+            raise BadInput(
+                f"this silo sends nothing, as the coordinator {fault}; ask its owner to change that"
+            )
+    if "own_privacy_delta" in floor.model_fields_set and not floor.own_privacy_budget:
+        raise BadInput("--own-privacy-delta needs --own-privacy-budget; add that, or leave it out")
+    if sample_noise or own_noise:
+        privacy_ledger.check_installed()
+
+
+class SiloBudget:
+    """Of the noise that a silo adds by itself, over all runs in its folder."""
+
+    def __init__(
+        self, folder: Path, plan: Plan, floor: FloorSettings, sampling: tuple[float, int] | None
+    ) -> None:
+        """`sampling` is DP-SGD's rate, and its steps in a round."""
+        self._ledgers, self._privacy, self._floor = Ledgers(folder), plan.privacy, floor
+        self._costs: dict[str, tuple[Mechanism, int]] = {}
+        if noise := self._privacy.sample_noise:
+            assert sampling
+            self._costs[SAMPLES] = Mechanism(noise, sampling[0]), sampling[1]
+        if plan.clipping and plan.clipping.noise:
+            self._costs[UPDATES] = Mechanism(plan.clipping.noise), 1
+
+    def shortfall(self) -> str | None:
+        privacy, floor, ledgers = self._privacy, self._floor, self._ledgers.after(self._costs)
+        complaints = (
+            _over(name, ledgers[name].epsilon(delta), limit, budget)
+            for name in self._costs
+            for limit, budget, delta in [
+                ("--privacy-budget", privacy.privacy_budget, privacy.privacy_delta),
+                ("--own-privacy-budget", floor.own_privacy_budget, floor.own_privacy_delta),
+            ]
+        )
+        return next(filter(None, complaints), None)
+
+    def charge(self) -> dict[str, float]:
+        ledgers = self._ledgers.charge(self._costs) if self._costs else {}
+        return {name: ledgers[name].epsilon(self._privacy.privacy_delta) for name in self._costs}

@@ -1,0 +1,145 @@
+"""Changes as whole numbers that wrap, under masks that cancel in their sum. All of it works a block at a time."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from oarlock import secret_random
+from oarlock.checkpoint.tensor_files import DTYPES
+from oarlock.federation import flat_files
+from oarlock.federation.flat_files import FlatFile, wide
+from oarlock.federation.privacy.secure.messages import Claim
+from oarlock.federation.protocol import CONTROL, Form, Plan
+
+Mask = tuple[bytes, int]
+"""A seed and a sign."""
+BUFFER_RANGE = 2.0**30
+_TOP = {"I32": 2.0**30, "I64": 2.0**60}
+
+
+def _unsigned(words: Tensor) -> NDArray[Any]:
+    """Only unsigned numbers are sure to wrap."""
+    return words.numpy().view(np.uint32 if words.itemsize == 4 else np.uint64)
+
+
+class FixedPoint:
+    """Each silo sends its share of the cohort's mean change, so no sum of them can leave the range."""
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.secure_range
+        self._plan, self._range = plan, plan.secure_range
+        self._plain, self._buffers = plan.outline.travelling(plan.local_rule), plan.outline.of("buffer")
+        self._places = {name: place for place, name in enumerate(sorted(self._plain))}
+        self.forms = {
+            name: Form(
+                dtype="I64" if name in self._buffers or form.dtype == "F64" else "I32",
+                shape=[math.prod(form.shape) * self._width(name)],
+            )
+            for name, form in self._plain.items()
+        }
+
+    def _width(self, name: str) -> int:
+        return 1 + DTYPES[self._plain[name].dtype].is_complex
+
+    def _limit(self, name: str) -> float:
+        return BUFFER_RANGE if name in self._buffers else self._range
+
+    def unit(self, name: str) -> float:
+        return self._limit(name) / _TOP[self.forms[name].dtype]
+
+    def words(self, name: str, block: slice) -> slice:
+        return slice(block.start * self._width(name), block.stop * self._width(name))
+
+    def share(self, name: str, some: Collection[Claim], cohort: Collection[Claim]) -> float:
+        """Of the cohort's weight. Under fednova, a parameter's change weighs less the farther its silo has stepped."""
+        by_distance = self._plan.local_rule == "fednova" and name not in self._buffers
+
+        def total(claims: Collection[Claim]) -> float:
+            divisors = ((claim.distance or math.inf) if by_distance else 1 for claim in claims)
+            return math.fsum(claim.weight / divisor for claim, divisor in zip(claims, divisors, strict=True))
+
+        return total(some) / (total(cohort) or 1)
+
+    def _change(self, update: FlatFile, model: FlatFile, name: str, block: slice) -> Tensor:
+        after = wide(update.read(name, block)).view(-1)
+        if name.startswith(CONTROL):
+            return after
+        before = wide(model.read(name, block)).view(-1)
+        if name not in self._buffers:
+            return after.sub_(before)
+        # A mask's infinities stay as they are.
+        return torch.where((after == before) | (after.isnan() & before.isnan()), 0, after - before)
+
+    def out_of_range(self, update: FlatFile, model: FlatFile) -> str | None:
+        for name, form in self._plain.items():
+            for block in flat_files.blocks(form):
+                low, high = map(float, self._change(update, model, name, block).aminmax())
+                if not (-self._limit(name) <= low and high <= self._limit(name)):
+                    limit = "what a masked buffer can hold" if name in self._buffers else "--secure-range"
+                    # Not by how much, since this goes to the coordinator.
+                    return f"{name} changed by more than {limit}, {self._limit(name):g}"
+        return None
+
+    def add_masks(self, words: Tensor, name: str, block: slice, masks: Sequence[Mask]) -> Tensor:
+        total = _unsigned(words)
+        for seed, sign in masks:
+            stream = secret_random.stream(seed, (self._places[name], block.start), len(words), words.dtype)
+            (np.add if sign > 0 else np.subtract)(total, _unsigned(stream), out=total)
+        return words
+
+    def write_masked(
+        self,
+        update: FlatFile,
+        model: FlatFile,
+        path: Path,
+        claims: tuple[Claim, Sequence[Claim]],
+        masks: Sequence[Mask],
+    ) -> None:
+        """`claims` are this silo's, and the cohort's."""
+        masked = FlatFile.create(path, self.forms)
+        for name, form in self._plain.items():
+            scale = self.share(name, claims[:1], claims[1]) / self.unit(name)
+            dtype = DTYPES[self.forms[name].dtype]
+            for block in flat_files.blocks(form):
+                words = self._change(update, model, name, block).mul_(scale).round_().to(dtype)
+                masked.write(name, self.words(name, block), self.add_masks(words, name, block, masks))
+
+
+@dataclass(frozen=True)
+class Unmasked:
+    """Reads like one update, in float64, that is the survivors' weighted mean."""
+
+    fixed: FixedPoint
+    model: FlatFile
+    uploads: Sequence[FlatFile]
+    survivors: Sequence[Claim]
+    cohort: Sequence[Claim]
+    masks: Sequence[Mask]
+    """Those that take off what has not cancelled."""
+
+    def read(self, name: str, span: slice) -> Tensor:
+        starts = range(span.start, span.stop, flat_files.BLOCK)
+        sums = [self._sum(name, slice(start, min(span.stop, start + flat_files.BLOCK))) for start in starts]
+        share = self.fixed.share(name, self.survivors, self.cohort)
+        change = torch.cat(sums).double().mul_(self.fixed.unit(name) / (share or 1))
+        before = self.model.read(name, span)
+        if before.is_complex():
+            change = torch.view_as_complex(change.view(-1, 2))
+        elif not before.is_floating_point():
+            # A whole number must not be rounded up for the fixed point's own error.
+            return flat_files.moved_whole(before, change.round_(decimals=6))
+        return change if name.startswith(CONTROL) else change.add_(before)
+
+    def _sum(self, name: str, block: slice) -> Tensor:
+        words = self.fixed.words(name, block)
+        total = self.uploads[0].read(name, words)
+        for upload in self.uploads[1:]:
+            np.add(_unsigned(total), _unsigned(upload.read(name, words)), out=_unsigned(total))
+        return self.fixed.add_masks(total, name, block, self.masks)

@@ -1,0 +1,1 @@
+"""A silo: it trains on its own data, and sends updates."""

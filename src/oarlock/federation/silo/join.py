@@ -1,0 +1,233 @@
+"""`oarlock fed join`: a silo. A thread of its first rank talks to the coordinator, and all ranks do the work."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from oarlock import extras
+from oarlock.comm.world import World
+from oarlock.config import federation as federation_settings
+from oarlock.config import resolve
+from oarlock.config.federation import FederationSettings, FloorSettings
+from oarlock.config.training import Settings, Values
+from oarlock.errors import BadInput, Interrupted, OarlockError
+from oarlock.federation import naming, stored
+from oarlock.federation.fedml.learners import learner_for
+from oarlock.federation.final_model import MODEL
+from oarlock.federation.pki import membership
+from oarlock.federation.pki.roster import Invite, StrPath
+from oarlock.federation.protocol import Refused, Unreachable
+from oarlock.federation.silo import machine
+from oarlock.federation.silo.array_learner import ArrayLearner, ArraySilo
+from oarlock.federation.silo.loop import Silo
+from oarlock.federation.silo.task_learner import TaskLearner
+from oarlock.federation.transport.client import WireLink
+from oarlock.federation.transport.https.client import HttpsLink
+from oarlock.launch import api, ssh
+from oarlock.launch.task_loading import TaskSource
+from oarlock.training import consistency, run_folder, signals, trainer
+from oarlock.training.loaders import Narrowing
+from oarlock.training.logging import rank_log
+
+HEARTBEAT_SECONDS = 4.0
+_TICK_SECONDS = 0.25
+_FOR_ARRAYS = {"set", "data_dir", "output_dir", "timeout", "max_restarts"}
+
+
+class _Owner(BaseModel):
+    federation: str
+    silo: str
+
+
+def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
+    """Be a silo until the last round is over, and return the path of the final model."""
+    found = membership.read_invite(invite)
+    source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
+    extra = resolve.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
+    insisted = ssh.flags_for(resolve.only(given, federation_settings.FLOOR) | extra, FederationSettings)
+    given, floor = own_settings(source, given)
+    given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
+    if found.mqtt:
+        extras.require("mqtt", "a federation on MQTT")
+    words = ["fed", "join", invite, source.named, *insisted]
+    api.on_ranks(partial(take_part, found, source, given, floor, extra), source, given, words)
+    return Path(given["output_dir"], MODEL)
+
+
+def own_settings(source: TaskSource, given: Values) -> tuple[Values, FloorSettings]:
+    """Those of the silo's job, and what it insists on."""
+    floor = FloorSettings(**resolve.only(given, federation_settings.FLOOR))
+    given = resolve.only(
+        given, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
+    )
+    if issubclass(source.task_class(), ArraySilo):
+        for name in sorted(given.keys() - _FOR_ARRAYS):
+            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo trains by itself")
+        given = given | {"device": "cpu"}
+    return given, floor
+
+
+def link_for(invite: Invite, folder: Path) -> WireLink:
+    if not invite.mqtt:
+        return HttpsLink(invite, folder)
+    from oarlock.federation.transport.mqtt.client import MqttLink
+
+    return MqttLink(invite, folder)
+
+
+def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
+    cleanup.enter_context(run_folder.lock(folder, api.say))
+    mine, path = _Owner(federation=invite.federation, silo=invite.silo), folder / "silo.json"
+    if path.exists() and (owner := stored.read(path, _Owner, "a silo's record")) != mine:
+        raise BadInput(
+            f"{folder} belongs to {owner.silo} of federation {owner.federation}; choose another --output-dir"
+        )
+    if not path.exists() and any(
+        (folder / name).exists() for name in (MODEL, "model", "config.json", membership.ROSTER)
+    ):
+        raise BadInput(
+            f"{folder} holds other work, which this silo would replace; choose another --output-dir"
+        )
+    stored.write(path, mine)
+
+
+def _print(line: str) -> None:
+    print(line, flush=True)
+
+
+def take_part(
+    invite: Invite,
+    source: TaskSource,
+    given: Values,
+    floor: FloorSettings,
+    extra: Values,
+    link_for: Callable[[Invite, Path], WireLink] = link_for,
+    narrow: Narrowing | None = None,
+    say: Callable[[str], None] = _print,
+) -> None:
+    world, folder, request = trainer.join(given), given["output_dir"], signals.Request()
+
+    def stop_if_asked() -> None:
+        if consistency.highest_vote(world.everyone, bool(request.received)):
+            stop()
+
+    def stop(*_: object) -> None:
+        raise Interrupted("interrupted; the same command joins again, and goes on from here")
+
+    with ExitStack() as cleanup:
+        world.on_first_rank(lambda: _claim(folder, invite, cleanup))
+        consistency.check_shared_folder(world, folder)
+        cleanup.enter_context(rank_log.kept(folder, world.rank, world.size))
+        made: Any = source.make(given)
+        learner: ArrayLearner | TaskLearner
+        if isinstance(made, ArraySilo):
+            learner = ArrayLearner(made, invite.silo)
+        else:
+            learner = learner_for(made, given, extra, world, stop_if_asked)
+            learner.become(invite.silo, narrow)
+        cleanup.callback(learner.close)
+        # Nothing can be saved of the middle of an ArraySilo's train().
+        cleanup.enter_context(signals.handled(stop if isinstance(made, ArraySilo) else request))
+        speaker: list[_Speaker] = []
+        world.on_first_rank(
+            lambda: speaker.append(
+                cleanup.enter_context(_Speaker(link_for(invite, folder), given, floor, world, say))
+            )
+        )
+        while (call := world.on_first_rank(lambda: speaker[0].next_call())) != "done":
+            stop_if_asked()
+            if call:
+                result = getattr(learner, call[0])(**call[1])
+                world.on_first_rank(lambda: speaker[0].answer(result))  # noqa: B023 (called at once)
+    if world.rank == 0:
+        say(f"Finished. Model: {folder / MODEL}")
+
+
+class _Speaker:
+    """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
+
+    def __init__(
+        self, link: WireLink, given: Values, floor: FloorSettings, world: World, say: Callable[[str], None]
+    ) -> None:
+        self._folder, self._on_gpu = given["output_dir"], world.device.type == "cuda"
+        self._link = link
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._result: Future[Any] = Future()
+        self._ended = threading.Event()
+        self._silo = Silo(
+            self._link,
+            self._learn,
+            self._folder,
+            Settings(**given).timeout,
+            say,
+            self._ended,
+            floor,
+        )
+
+    def __enter__(self) -> "_Speaker":
+        for work in (self._speak, self._beat):
+            threading.Thread(target=self._reporting, args=[work], name="oarlock-silo", daemon=True).start()
+        return self
+
+    def _reporting(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._calls.put(error)
+        finally:
+            self._link.hang_up()
+
+    def _speak(self) -> None:
+        self._silo.run(keeps_model=True)
+        self._calls.put("done")
+
+    def _beat(self) -> None:
+        # The first reading of the processor's load only starts its interval.
+        machine.usage(on_gpu=False)
+        while not self._ended.wait(HEARTBEAT_SECONDS if self._silo.has_joined else _TICK_SECONDS):
+            with contextlib.suppress(Unreachable, OarlockError):
+                if self._silo.has_joined:
+                    self._link.ask(
+                        "heartbeat",
+                        {"phase": self._silo.phase, "usage": machine.usage(self._on_gpu).model_dump()},
+                    )
+
+    def _learn(self, method: str, **arguments: Any) -> Any:
+        self._result = Future()
+        self._calls.put([method, arguments])
+        return self._result.result()
+
+    def next_call(self) -> Any:
+        """None if there is none yet."""
+        try:
+            call = self._calls.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            return None
+        if isinstance(call, Exception):
+            raise call
+        return call
+
+    def answer(self, result: Any) -> None:
+        self._result.set_result(result)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._ended.set()
+        self._result.cancel()
+        if error and self._silo.has_joined and not isinstance(error, KeyboardInterrupt):
+            # An error's own text may quote the silo's data.
+            reason = (
+                "it was interrupted"
+                if isinstance(error, Interrupted)
+                else "it failed, and its own output says why"
+            )
+            with contextlib.suppress(Unreachable, Refused, BadInput):
+                self._link.ask("leave", {"reason": reason})
+        self._link.close()

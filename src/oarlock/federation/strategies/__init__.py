@@ -1,0 +1,1 @@
+"""The federated algorithms: what the coordinator does with updates, and what silos add to their steps."""

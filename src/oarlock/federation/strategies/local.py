@@ -1,0 +1,93 @@
+"""What fedprox, scaffold and fednova add to a silo's steps. Each rank treats its own parts, in any layout."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from oarlock.checkpoint.tensor_files import Tensors
+from oarlock.errors import BadInput
+from oarlock.federation.protocol import CONTROL, LocalRule
+from oarlock.shards import Part
+
+
+def check_optimizer(rule: LocalRule, kind: str) -> None:
+    if rule in ("scaffold", "fednova") and kind.lower() != "sgd":
+        raise BadInput(
+            f"{rule} needs SGD, and the optimizer is {kind}; use --optimizer sgd, or another --algorithm"
+        )
+
+
+class LocalRound:
+    """Corrects the gradients just before each step of the optimizer, and so after clipping."""
+
+    def __init__(
+        self,
+        rule: LocalRule,
+        mu: float,
+        optimizer: Optimizer,
+        parts: Mapping[str, Part],
+        model: Tensors,
+        controls: Tensors | None,
+    ) -> None:
+        """`parts` are the optimizer's tensors. `controls` has this silo's variates, if it has taken part before."""
+        self._rule, self._mu, self._parts, self._model, self._controls = rule, mu, parts, model, controls
+        self._anchors = {name: self._read(model, name, name) for name in parts if rule == "fedprox"}
+        self._corrections = {
+            name: self._read(model, CONTROL + name, name) - self._own_control(name)
+            for name in parts
+            if rule == "scaffold"
+        }
+        groups = optimizer.param_groups
+        self._group_of = {tensor: place for place, group in enumerate(groups) for tensor in group["params"]}
+        self.momenta, self.distances = [0.0] * len(groups), [0.0] * len(groups)
+        self._hook = optimizer.register_step_pre_hook(self._before_step)
+
+    def _read(self, source: Tensors, key: str, name: str) -> Tensor:
+        part = self._parts[name]
+        source.read_into(key, part.region, local := torch.empty_like(part.tensor, requires_grad=False))
+        return local
+
+    def _own_control(self, name: str) -> Tensor:
+        if self._controls and name in self._controls.specs:
+            return self._read(self._controls, name, name)
+        return torch.zeros_like(self._parts[name].tensor, requires_grad=False)
+
+    @torch.no_grad()
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        for name, part in self._parts.items() if self._rule in ("fedprox", "scaffold") else ():
+            if (gradient := part.tensor.grad) is not None and self._rule == "fedprox":
+                gradient.add_(part.tensor - self._anchors[name], alpha=self._mu)
+            elif gradient is not None:
+                gradient.add_(self._corrections[name])
+        for place, group in enumerate(
+            optimizer.param_groups if self._rule in ("scaffold", "fednova") else ()
+        ):
+            momentum, so_far = group["momentum"], self.momenta[place]
+            self.momenta[place] = held = (
+                momentum * so_far + 1 - group["dampening"] if so_far and momentum else 1.0
+            )
+            self.distances[place] += float(group["lr"]) * (1 + momentum * held if group["nesterov"] else held)
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    @torch.no_grad()
+    def new_controls(self, trained: Mapping[str, Part]) -> tuple[dict[str, Part], dict[str, Part]]:
+        """Scaffold's option II: this silo's new variates, and their changes under the keys that travel."""
+        variates, changes = {}, {}
+        for name, part in self._parts.items() if self._rule == "scaffold" else ():
+            place, own = self._group_of.get(part.tensor), self._own_control(name)
+            change = torch.zeros_like(own)
+            if place is not None and self.distances[place]:
+                moved = self._read(self._model, name, name) - trained[name].tensor.to(own.device)
+                # A value that never moved had no gradient, and so got no correction either.
+                change = torch.where(
+                    moved == 0, 0, moved / self.distances[place] - self._corrections[name] - own
+                )
+            variates[name] = replace(part, tensor=own + change)
+            changes[CONTROL + name] = replace(part, tensor=change)
+        return variates, changes

@@ -1,0 +1,130 @@
+"""The algorithms. Each is a rule for the silos' steps, and an outer optimizer on the mean of their changes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from oarlock.config.resolve import flag
+from oarlock.errors import BadInput, suggest
+from oarlock.federation.protocol import LocalRule
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one silo did to one parameter in a round."""
+
+    silo: str
+    share: float
+    """Its weight. The shares of a round add up to 1."""
+    tensor: Tensor
+    """Its value less the global model's, in float64."""
+
+
+class Aggregator:
+    """Subclass this for a rule of your own. It sees parameters only; buffers take the weighted mean."""
+
+    state_names: ClassVar[tuple[str, ...]] = ()
+    """Tensors to keep for each parameter. They start as zeros, and outlast a restart."""
+    element_wise: ClassVar[bool] = False
+    """If true, large parameters come in flat pieces, which bounds the memory."""
+
+    def combine(self, name: str, changes: Iterable[Change]) -> Tensor:
+        """One change from the silos'. They are read one at a time, in the order of the silos' names."""
+        return weighted_sum(changes)
+
+    def step(self, name: str, change: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """What to add to the parameter. Change `state` in place, or assign to it."""
+        return change
+
+
+def weighted_sum(changes: Iterable[Change]) -> Tensor:
+    first = next(rest := iter(changes))
+    total = first.tensor * first.share
+    for change in rest:
+        total.add_(change.tensor, alpha=change.share)
+    return total
+
+
+@dataclass(frozen=True)
+class Averaging(Aggregator):
+    element_wise = True
+    lr: float
+
+    def step(self, name: str, change: Tensor, state: dict[str, Tensor]) -> Tensor:
+        return change.mul_(self.lr)
+
+
+@dataclass(frozen=True)
+class Momentum(Aggregator):
+    state_names, element_wise = ("momentum",), True
+    lr: float
+    momentum: float
+    nesterov: bool = False
+
+    def step(self, name: str, change: Tensor, state: dict[str, Tensor]) -> Tensor:
+        velocity = state["momentum"].mul_(self.momentum).add_(change)
+        return self.lr * (change + self.momentum * velocity if self.nesterov else velocity)
+
+
+@dataclass(frozen=True)
+class Adaptive(Aggregator):
+    """As in Reddi et al., "Adaptive Federated Optimization": without Adam's correction of the bias."""
+
+    state_names, element_wise = ("mean", "variance"), True
+    lr: float
+    momentum: float
+    beta2: float
+    epsilon: float
+    yogi: bool = False
+
+    def step(self, name: str, change: Tensor, state: dict[str, Tensor]) -> Tensor:
+        mean, variance, square = state["mean"].lerp_(change, 1 - self.momentum), state["variance"], change**2
+        if self.yogi:
+            variance.sub_(square * torch.sign(variance - square), alpha=1 - self.beta2)
+        else:
+            variance.lerp_(square, 1 - self.beta2)
+        return self.lr * mean / (variance.sqrt() + self.epsilon)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    aggregator: Aggregator
+    local_rule: LocalRule = "plain"
+    prox_mu: float = 0.0
+    keeps_optimizer: bool = False
+
+
+_PLAIN = {"server_lr": 1.0}
+_ADAPTIVE = {"server_lr": 0.01, "server_momentum": 0.9, "server_beta2": 0.99, "server_epsilon": 1e-3}
+_BUILT_IN: dict[str, tuple[dict[str, float], Callable[..., Algorithm]]] = {
+    "fedavg": (_PLAIN, lambda lr: Algorithm(Averaging(lr))),
+    "fedprox": (_PLAIN | {"prox_mu": 0.01}, lambda lr, mu: Algorithm(Averaging(lr), "fedprox", mu)),
+    "fedavgm": (_PLAIN | {"server_momentum": 0.9}, lambda lr, momentum: Algorithm(Momentum(lr, momentum))),
+    "fedadam": (_ADAPTIVE, lambda *values: Algorithm(Adaptive(*values))),
+    "fedyogi": (
+        _ADAPTIVE,
+        lambda lr, first, second, epsilon: Algorithm(Adaptive(lr, first, second, epsilon, True)),
+    ),
+    "scaffold": (_PLAIN, lambda lr: Algorithm(Averaging(lr), "scaffold")),
+    "fednova": (_PLAIN, lambda lr: Algorithm(Averaging(lr), "fednova")),
+    "diloco": (
+        {"server_lr": 0.7, "server_momentum": 0.9},
+        lambda lr, momentum: Algorithm(Momentum(lr, momentum, nesterov=True), keeps_optimizer=True),
+    ),
+}
+_OPTIONS = {*_ADAPTIVE, "prox_mu"}
+
+
+def choose(name: str, given: Mapping[str, Any], own: Aggregator | None) -> Algorithm:
+    if own is None and name not in _BUILT_IN:
+        raise BadInput(
+            f"--algorithm {name} is neither built in nor file.py:Class{suggest(name.lower(), _BUILT_IN)}"
+        )
+    defaults, make = ({}, lambda: Algorithm(own)) if own else _BUILT_IN[name]
+    for option in sorted(_OPTIONS & given.keys() - defaults.keys()):
+        users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
+        raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
+    return make(*(given.get(option, default) for option, default in defaults.items()))

@@ -1,0 +1,1 @@
+"""How requests get from a silo to the coordinator."""

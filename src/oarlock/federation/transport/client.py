@@ -1,0 +1,116 @@
+"""What a silo needs of a transport. The coordinator's side of each calls `desk.Desk`."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from oarlock.checkpoint.files import writing
+from oarlock.federation.pki.identity import Identity
+from oarlock.federation.pki.roster import Invite
+from oarlock.federation.pki.signatures import Credentials
+from oarlock.federation.protocol import Parcel, Refused
+from oarlock.federation.transport import chunks, framing
+
+
+class Link(Protocol):
+    """Any call may raise `Unreachable`, or the coordinator's `Refused`."""
+
+    address: str
+    chunks_moved: int
+
+    def authenticate(self) -> None: ...
+    def credentials(self) -> Credentials: ...
+    def ask(self, request: str, content: Any) -> dict[str, Any]: ...
+    def fetch(self, parcel: Parcel, path: Path) -> None: ...
+    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None: ...
+
+
+Write = Callable[[bytes], None]
+
+
+class WireLink(ABC):
+    """A `Link` that several threads may use at once."""
+
+    def __init__(self, invite: Invite, folder: Path, address: str) -> None:
+        self._invite, self._identity = invite, Identity(invite, folder)
+        self._session = secrets.token_hex(16)
+        self._incoming: chunks.Incoming | None = None
+        self.address, self.chunks_moved = address, 0
+
+    @abstractmethod
+    def ask(self, request: str, content: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _get(self, route: str, write: Write) -> None: ...
+
+    @abstractmethod
+    def _put(self, route: str, chunk: bytes) -> None: ...
+
+    def hang_up(self) -> None:  # noqa: B027
+        """Drop the calling thread's own connection, on a wire that has one for each."""
+
+    def close(self) -> None:
+        self.hang_up()
+
+    def authenticate(self) -> None:
+        self._identity.establish(self.ask)
+
+    def credentials(self) -> Credentials:
+        assert self._identity.credentials
+        return self._identity.credentials
+
+    def fetch(self, parcel: Parcel, path: Path) -> None:
+        def write(writer: chunks.ChunkWriter, piece: bytes) -> None:
+            with writing(path):
+                writer.write(piece)
+
+        if (incoming := self._incoming) is None or (incoming.path, incoming.parcel) != (path, parcel):
+            with writing(path):
+                self._incoming = incoming = chunks.Incoming(path, parcel)
+        digest = parcel.digest
+        for chunk in range(incoming.next_chunk, len(parcel.chunks)):
+            writer = incoming.begin(chunk)
+            self._get(f"models/{digest}/{chunk}", partial(write, writer))
+            writer.finish()
+            self.chunks_moved += 1
+        self._incoming = None
+
+    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None:
+        digest = parcel.digest
+        with path.open("rb") as file:
+            for chunk in range(first_chunk, len(parcel.chunks)):
+                offset, length = parcel.span(chunk)
+                file.seek(offset)
+                self._put(f"updates/{digest}/{chunk}", file.read(length))
+                self.chunks_moved += 1
+
+
+class FramedLink(WireLink):
+    """On a wire that carries whole frames to a `Switchboard`, and its answers back."""
+
+    @abstractmethod
+    def _exchange(self, request: str, frame: bytes) -> bytes: ...
+
+    def _call(self, request: str, content: Any, payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return answer_in(self._exchange(request, framing.packed(content, payload)))
+
+    def ask(self, request: str, content: Any) -> dict[str, Any]:
+        return self._call(request, content)[0]
+
+    def _get(self, route: str, write: Write) -> None:
+        write(self._call(route, {})[1])
+
+    def _put(self, route: str, chunk: bytes) -> None:
+        self._call(route, {}, chunk)
+
+
+def answer_in(frame: bytes) -> tuple[dict[str, Any], bytes]:
+    match framing.unpacked(frame):
+        case {"answer": dict(answer)}, payload:
+            return answer, payload
+        case {"reason": reason, "error": str(error)}, _:
+            raise Refused(reason, error)
+    raise Refused("invalid", "it does not answer as a coordinator does")

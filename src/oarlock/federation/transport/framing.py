@@ -1,0 +1,40 @@
+"""What all wires agree on: the limits of a request, and how bytes travel beside JSON."""
+
+import json
+from typing import Any
+
+from oarlock.federation.protocol import PROTOCOL, Refused
+
+ENROL_BYTES, MESSAGE_BYTES = 16 << 10, 32 << 20
+POLL_SECONDS, MESSAGE_SECONDS, CHUNK_SECONDS = 10.0, 60.0, 300.0
+PROMPT = ("order", "heartbeat")
+"""These touch no file, and never queue behind a request that does."""
+_BRIEF = (*PROMPT, "enrol", "prolong", "plan", "join", "score", "leave")
+
+
+def patience_for(request: str) -> float:
+    """An offer's answer, for one, waits until the whole update has been checked."""
+    return MESSAGE_SECONDS if request in _BRIEF else CHUNK_SECONDS
+
+
+def decoded(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise Refused("invalid", "the message is not JSON") from None
+
+
+def packed(content: Any, payload: bytes = b"") -> bytes:
+    text = json.dumps(content).encode()
+    return b"".join([len(text).to_bytes(4, "big"), text, payload])
+
+
+def unpacked(frame: bytes) -> tuple[Any, bytes]:
+    end = 4 + int.from_bytes(frame[:4], "big")
+    return decoded(frame[4:end]), frame[end:]
+
+
+PREFIX = f"/v{PROTOCOL}/"
+SESSION = "Oarlock-Session"
+STATUS = {"denied": 403, "invalid": 400, "rejoin": 409, "stale": 409, "update": 422, "again": 503}
+IDLE_SECONDS = 60.0

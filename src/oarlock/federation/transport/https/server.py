@@ -1,0 +1,152 @@
+"""The coordinator's side of the wire: HTTPS with mutual TLS. A silo is known by its certificate alone."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from oarlock.errors import OarlockError
+from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.protocol import PROTOCOL, Refused
+from oarlock.federation.transport import chunks
+from oarlock.federation.transport.framing import (
+    CHUNK_SECONDS,
+    ENROL_BYTES,
+    IDLE_SECONDS,
+    MESSAGE_BYTES,
+    MESSAGE_SECONDS,
+    POLL_SECONDS,
+    PREFIX,
+    PROMPT,
+    SESSION,
+    STATUS,
+    decoded,
+)
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_CHUNK = PREFIX + r"{kind}/{digest:[0-9a-f]{64}}/{chunk:\d{1,9}}"
+
+
+def _reply(content: Any, status: int = 200) -> web.Response:
+    return web.Response(text=json.dumps(content), status=status, content_type="application/json")
+
+
+async def _message(request: web.Request, most: int) -> Any:
+    if request.content_length is None or request.content_length > most:
+        raise Refused("invalid", f"a message must state its length, and have {most:,} bytes at most")
+    async with asyncio.timeout(MESSAGE_SECONDS):
+        return decoded(await request.content.readexactly(request.content_length))
+
+
+def _certificate(request: web.Request) -> Any:
+    tls = request.get_extra_info("ssl_object")
+    if tls is None:
+        raise ConnectionResetError
+    return tls.getpeercert(binary_form=True)
+
+
+class Routes:
+    def __init__(self, reception: Reception) -> None:
+        self._reception, self._desk, self._roster = reception, reception.desk, reception.roster
+        self._news = asyncio.Event()
+        self._deadlines: dict[Any, float] = {}
+        self.app = web.Application(middlewares=[self._guarded], handler_args={"auto_decompress": False})
+        self.app.add_routes(
+            [
+                web.post(PREFIX + "enrol", self._enrol),
+                web.post(PREFIX + "prolong", self._prolong),
+                web.post(PREFIX + "{request}", self._ask),
+                web.get(_CHUNK.replace("{kind}", "models"), self._send_chunk, allow_head=False),
+                web.put(_CHUNK.replace("{kind}", "updates"), self._receive_chunk),
+                web.route("*", "/{path:.*}", self._unknown),
+            ]
+        )
+
+    @contextlib.asynccontextmanager
+    async def attending(self, server: web.Server) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        self._desk.listeners.append(listener := lambda: loop.call_soon_threadsafe(self._wake))
+        sweeper = loop.create_task(self._drop_idle_links(server))
+        try:
+            yield
+        finally:
+            self._desk.listeners.remove(listener)
+            sweeper.cancel()
+
+    def _wake(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _drop_idle_links(self, server: web.Server) -> None:
+        """aiohttp would wait for ever for a request's first line."""
+        while True:
+            await asyncio.sleep(IDLE_SECONDS / 6)
+            now = time.monotonic()
+            self._deadlines = {
+                link: self._deadlines.get(link, now + IDLE_SECONDS) for link in server.connections
+            }
+            for link, deadline in self._deadlines.items():
+                if now > deadline and link.transport:
+                    link.transport.abort()
+
+    @web.middleware
+    async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._deadlines[request.protocol] = time.monotonic() + CHUNK_SECONDS
+        try:
+            return await handler(request)
+        except (TimeoutError, ConnectionError, asyncio.IncompleteReadError):
+            refusal = {"reason": "again", "error": "the request did not arrive whole in time"}
+        except (OSError, OarlockError) as error:
+            refusal = self._reception.refusal_for(error)
+        finally:
+            self._deadlines[request.protocol] = time.monotonic() + IDLE_SECONDS
+        return _reply(refusal, STATUS[refusal["reason"]])
+
+    def _sender(self, request: web.Request) -> tuple[str, str]:
+        return self._roster.identify(_certificate(request)), request.headers.get(SESSION, "")
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        raise Refused(
+            "invalid",
+            f"this coordinator speaks protocol {PROTOCOL}; use one version of Oarlock on both sides",
+        )
+
+    async def _enrol(self, request: web.Request) -> web.Response:
+        return _reply(await asyncio.to_thread(self._reception.enrol, await _message(request, ENROL_BYTES)))
+
+    async def _prolong(self, request: web.Request) -> web.Response:
+        return _reply(self._reception.prolong(_certificate(request)))
+
+    async def _ask(self, request: web.Request) -> web.Response:
+        sender, name = self._sender(request), request.match_info["request"]
+        content = await _message(request, MESSAGE_BYTES)
+        if name not in PROMPT:
+            return _reply(await asyncio.to_thread(self._desk.answer, *sender, name, content))
+        news = self._news
+        if (answer := self._desk.answer(*sender, name, content)).get("do") == "wait":
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), POLL_SECONDS)
+                answer = self._desk.answer(*self._sender(request), name, content)
+        return _reply(answer)
+
+    async def _send_chunk(self, request: web.Request) -> web.StreamResponse:
+        place = request.match_info["digest"], int(request.match_info["chunk"])
+        path, offset, length = self._desk.chunk_to_send(*self._sender(request), *place)
+        response = web.StreamResponse(headers={"Content-Length": str(length)})
+        for piece in chunks.pieces(path, offset, length):
+            await response.prepare(request)
+            await response.write(piece)
+        await response.write_eof()
+        return response
+
+    async def _receive_chunk(self, request: web.Request) -> web.Response:
+        place = request.match_info["digest"], int(request.match_info["chunk"])
+        writer = self._desk.chunk_to_receive(*self._sender(request), *place)
+        async for piece in request.content.iter_any():
+            writer.write(piece)
+        writer.finish()
+        return _reply({})

@@ -1,0 +1,157 @@
+"""`oarlock fed mpi`: a whole federation under one mpirun."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oarlock.comm import host, schedulers
+from oarlock.config import federation as sides
+from oarlock.config import resolve
+from oarlock.config.federation import FOR_MPI, OF_MPI_SILOS, FederationSettings
+from oarlock.config.training import Values
+from oarlock.errors import BadInput, listing
+from oarlock.federation import naming
+from oarlock.federation.coordinator import page, run_settings, run_setup
+from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.store import Store
+from oarlock.federation.partitions import Partition
+from oarlock.federation.pki import membership
+from oarlock.federation.silo import join
+from oarlock.federation.silo.array_learner import ArraySilo
+from oarlock.federation.strategies.server import Aggregator
+from oarlock.federation.transport.mpi.client import BRIEFING, Line, MpiLink
+from oarlock.federation.transport.mpi.ranks import Ranks
+from oarlock.federation.transport.mpi.server import MpiServer
+from oarlock.launch import api
+from oarlock.launch.task_loading import TaskSource
+from oarlock.training import run_folder
+from oarlock.training.reports import Result
+
+_PLACEHOLDERS = ("{silo}", "{rank}")
+_OF_DATA = frozenset({"set", "data_dir"})
+
+
+def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
+    """Call it on every rank. Rank 0 coordinates and gets the result. An error on any rank ends all processes."""
+    ranks = Ranks()
+    with ranks.together(), schedulers.standing_alone():
+        flags, own = run_settings.split_off_aggregator(settings)
+        source, given = naming.resolve(task, flags, FOR_MPI, "mpi")
+        if "partition" in given and issubclass(source.task_class(), ArraySilo):
+            raise BadInput("--partition divides a Task's data set; give an ArraySilo --set KEY={silo}")
+        if given.get("silos", ranks.size - 1) != ranks.size - 1:
+            raise BadInput(f"{given['silos']} silos and the coordinator need mpirun -n {given['silos'] + 1}")
+        if ranks.rank == 0:
+            return _coordinate(ranks, source, given, own)
+        _be_silo(ranks, source, given)
+        return None
+
+
+def _filled(given: Values, ranks: Ranks) -> Values:
+    def fill(value: Any) -> Any:
+        if not isinstance(value, str | Path):
+            return value
+        return type(value)(str(value).replace("{silo}", ranks.name).replace("{rank}", str(ranks.rank)))
+
+    return given | {
+        name: {key: fill(each) for key, each in value.items()} if name == "set" else fill(value)
+        for name, value in resolve.only(given, _OF_DATA).items()
+    }
+
+
+def _as_json(given: Values) -> Values:
+    return resolve.as_json(given, FederationSettings)
+
+
+def _roster(folder: Path, silos: list[str]) -> membership.Roster:
+    if not (folder / membership.ROSTER).exists():
+        if folder.is_file() or any(folder.glob("*")):
+            raise BadInput(f"{folder} holds other files than a federation's; choose another --output-dir")
+        membership.init(folder, silos)
+    roster = membership.Roster(folder)
+    if (members := roster.expected()) != silos:
+        raise BadInput(
+            f"the federation in {folder} has the silos {listing(members)}, and these ranks are {listing(silos)}; "
+            "start as many ranks as before, or choose another --output-dir"
+        )
+    return roster
+
+
+def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator | None) -> Result:
+    if any(mark in str(given.get("output_dir")) for mark in _PLACEHOLDERS):
+        raise BadInput("--output-dir takes no placeholder; each silo gets a folder of its own in it")
+    folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
+    mine = resolve.only(_filled(given, ranks), sides.FOR_SERVE | {"partition"})
+    choice = run_settings.choose(folder, source, mine, own)
+    was_whole = choice.continued and "partition" not in choice.continued.settings
+    if was_whole and "partition" in given and Store(folder).rounds_closed():
+        raise BadInput(
+            f"the run in {folder} began without --partition; keep that, or choose another --output-dir"
+        )
+    roster = _roster(folder, ranks.names[1:])
+    briefing = {
+        "folder": str(folder.absolute()),
+        "given": _as_json(resolve.only(given, FOR_MPI - _OF_DATA - {"device"})),
+        "data": _as_json(resolve.only(mine, _OF_DATA)),
+        "partition": choice.values.get("partition"),
+        "seed": choice.settings.seed,
+    }
+    with ExitStack() as cleanup:
+        run = cleanup.enter_context(run_setup.running(folder, source, choice, roster.expected))
+        if choice.settings.page:
+            run.coordinator.page = cleanup.enter_context(page.served(folder, choice.settings.page))
+            print(f"Status page: {run.coordinator.page}")
+        cleanup.enter_context(MpiServer(ranks, Reception(run.coordinator.desk, roster, api.say), briefing))
+        print(
+            f"Coordinating {listing(ranks.names[1:])} over MPI, into {folder}\n{run.introduction()}",
+            flush=True,
+        )
+        return run.conduct()
+
+
+def _share_of_host(given: Values, ranks: Ranks) -> Values:
+    """Each silo is a job of its own, and would take the first GPU and all cores."""
+    threads = max(1, min(host.cores(), (os.cpu_count() or 1) // ranks.silos_on_host))
+    share: Values = {} if "OMP_NUM_THREADS" in os.environ else {"threads": threads}
+    if given.get("device", "auto") in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+        return share | given | {"device": f"cuda:{ranks.place_on_host % gpus}"}
+    return share | given
+
+
+def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
+    def say(text: str) -> None:
+        # One write, or the ranks' lines run into each other.
+        print(f"{ranks.name}: {text}\n", end="", flush=True)
+
+    with Line(ranks) as line:
+        briefing = line.ask(BRIEFING)
+        for name, value in _as_json(resolve.only(given, FOR_MPI - OF_MPI_SILOS)).items():
+            if briefing["given"].get(name) != value:
+                raise BadInput(f"the coordinator decides {resolve.flag(name)}; give it to rank 0")
+        theirs = resolve.checked(briefing["given"], "rank 0", FederationSettings)
+        own = resolve.only(_filled(theirs | given, ranks), OF_MPI_SILOS)
+        own["output_dir"] = folder = Path(given.get("output_dir", briefing["folder"]), "silos", ranks.name)
+        if issubclass(source.task_class(), ArraySilo):
+            # These are the coordinator's too, whose task may well be a Task.
+            own = {name: value for name, value in own.items() if name not in sides.SHARED}
+        else:
+            own = _share_of_host(own, ranks)
+        extra = resolve.only(own, sides.OF_FEDML)
+        own, floor = join.own_settings(source, own)
+        source.arguments(own)
+        narrow = None
+        if parts := theirs.get("partitions"):
+            extra |= {"rank": ranks.rank, "silos": ranks.size - 1, "partitions": parts}
+            extra["partition"] = briefing["partition"] or "iid"
+        elif rule := briefing["partition"]:
+            narrow = partial(Partition(rule, ranks.size - 1, briefing["seed"]).part, ranks.rank - 1)
+        elif ranks.rank == 2 and _as_json(resolve.only(own, _OF_DATA)) == briefing["data"]:
+            api.say(
+                "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
+            )
+        invite = line.invite_for(folder)
+        join.take_part(invite, source, own, floor, extra, partial(MpiLink, line), narrow, say)

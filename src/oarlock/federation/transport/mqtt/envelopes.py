@@ -1,0 +1,155 @@
+"""The packets of the MQTT wire: signed by their sender, and encrypted with keys that serve one exchange only."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from pydantic import BaseModel, Field
+
+from oarlock.federation.pki.signatures import Credentials, Signer, signer_of
+from oarlock.federation.protocol import Refused, Whole
+from oarlock.federation.transport import framing
+from oarlock.federation.transport.mqtt.bucket import Bucket
+
+VERSION = 1
+HELLO, WELCOME, REQUEST, ANSWER, NOTICE = b"H", b"W", b"Q", b"A", b"N"
+INLINE_BYTES = 96 << 10
+"""Larger frames go through the bucket. With its envelope, a packet stays under AWS IoT's 128 KiB."""
+_NONCE, _TAG = 12, 16
+Way = Literal["request", "answer"]
+
+
+class Forged(Exception):
+    """Not from the party that it should be from, or not for this exchange."""
+
+
+def topic(federation: str, *levels: str) -> str:
+    return "/".join(["oarlock", federation, *levels])
+
+
+def packet(kind: bytes, exchange: bytes = b"", rest: bytes = b"") -> bytes:
+    return b"".join([bytes([VERSION]), kind, exchange, rest])
+
+
+def parts_of(content: bytes) -> tuple[bool, bytes, bytes, bytes]:
+    """Whether it has this version, its kind, its exchange, and the rest."""
+    return content[:1] == bytes([VERSION]), content[1:2], content[2:34], content[34:]
+
+
+class _Signed(BaseModel):
+    statement: str
+    certificate: str = ""
+    signature: str = ""
+
+
+def signed(own: Credentials | None, context: str, statement: str, payload: bytes = b"") -> bytes:
+    """A silo has nothing to sign its enrolment with."""
+    content = _Signed(statement=statement)
+    if own:
+        content.certificate, content.signature = own.certificate, own.sign(context, statement.encode()).hex()
+    return framing.packed(content.model_dump(), payload)
+
+
+@dataclass(frozen=True)
+class Checked:
+    signer: Signer | None
+    certificate: str
+    statement: str
+    payload: bytes
+
+
+def checked(frame: bytes, context: str, authority: str) -> Checked:
+    try:
+        head, payload = framing.unpacked(frame)
+        found = _Signed.model_validate(head)
+        claim = found.statement.encode(), bytes.fromhex(found.signature), found.certificate
+    except (Refused, ValueError):
+        raise Forged from None
+    return Checked(signer_of(context, *claim, authority), found.certificate, found.statement, payload)
+
+
+def welcome_context(federation: str, exchange: bytes) -> str:
+    return f"mqtt {VERSION} welcome {federation} {exchange.hex()}"
+
+
+class Heading(BaseModel):
+    session: Annotated[str, Field(max_length=64)]
+    number: Whole
+    request: Annotated[str, Field(max_length=200)]
+    bytes: Annotated[int, Field(ge=0, le=framing.MESSAGE_BYTES)] = 0
+    sha256: str = ""
+
+
+@dataclass(frozen=True)
+class Envelope:
+    signer: Signer | None
+    certificate: str
+    heading: Heading
+    inline: bytes
+    """Empty if the frame is in the bucket."""
+
+
+class Exchange:
+    """A request and its answer. It is named by the public half of a key that the silo makes for it alone."""
+
+    def __init__(
+        self, federation: str, silo: str, name: bytes, coordinator: bytes, own: X25519PrivateKey
+    ) -> None:
+        """`own` is the private half of `name` at the silo, and of `coordinator` at the coordinator."""
+        self.silo, self.name = silo, name
+        self._context = f"mqtt {VERSION} {federation} {silo} {name.hex()} {coordinator.hex()}"
+        theirs = coordinator if own.public_key().public_bytes_raw() == name else name
+        try:
+            shared = own.exchange(X25519PublicKey.from_public_bytes(theirs))
+        except ValueError:
+            raise Forged from None
+        self._cipher = AESGCM(HKDF(hashes.SHA256(), 32, None, self._context.encode()).derive(shared))
+
+    def _encrypt(self, label: str, content: bytes) -> bytes:
+        return (nonce := os.urandom(_NONCE)) + self._cipher.encrypt(nonce, content, label.encode())
+
+    def _decrypt(self, label: str, content: bytes) -> bytes:
+        try:
+            return self._cipher.decrypt(content[:_NONCE], content[_NONCE:], label.encode())
+        except (InvalidTag, ValueError):
+            raise Forged from None
+
+    def _object(self, way: Way) -> str:
+        return f"{self.silo}/{self.name.hex()}.{way}"
+
+    def seal(
+        self, way: Way, own: Credentials | None, heading: Heading, frame: bytes, bucket: Bucket
+    ) -> bytes:
+        """The packet to publish. A large frame is in the bucket when this returns."""
+        heading = heading.model_copy(
+            update={"bytes": len(frame), "sha256": hashlib.sha256(frame).hexdigest()}
+        )
+        if len(frame) > INLINE_BYTES:
+            bucket.put(self._object(way), self._encrypt(self._object(way), frame))
+            frame = b""
+        content = signed(own, f"{self._context} {way}", heading.model_dump_json(), frame)
+        return packet(REQUEST if way == "request" else ANSWER, self.name, self._encrypt(way, content))
+
+    def open(self, way: Way, sealed: bytes, authority: str) -> Envelope:
+        found = checked(self._decrypt(way, sealed), f"{self._context} {way}", authority)
+        try:
+            heading = Heading.model_validate_json(found.statement)
+        except ValueError:
+            raise Forged from None
+        return Envelope(found.signer, found.certificate, heading, found.payload)
+
+    def frame_of(self, way: Way, envelope: Envelope, bucket: Bucket) -> bytes:
+        name, heading = self._object(way), envelope.heading
+        try:
+            frame = envelope.inline or self._decrypt(name, bucket.take(name, _NONCE + heading.bytes + _TAG))
+        except Forged:
+            frame = b""
+        if not frame or hashlib.sha256(frame).hexdigest() != heading.sha256:
+            raise Refused("again", "an object in the bucket is not the one that its sender signed")
+        return frame

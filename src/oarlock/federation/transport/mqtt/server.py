@@ -1,0 +1,157 @@
+"""The coordinator's side of the MQTT wire. Like the silos, it only dials out."""
+
+import collections
+import contextlib
+import re
+import threading
+from functools import partial
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from oarlock.errors import BadInput, TrainingFailed
+from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.pki import certificates
+from oarlock.federation.pki.roster import NAME
+from oarlock.federation.protocol import Refused, Unreachable
+from oarlock.federation.transport import framing
+from oarlock.federation.transport.dispatcher import Call, Switchboard
+from oarlock.federation.transport.mqtt import envelopes
+from oarlock.federation.transport.mqtt.broker import Broker
+from oarlock.federation.transport.mqtt.bucket import Bucket
+from oarlock.federation.transport.mqtt.envelopes import Envelope, Exchange, Forged
+from oarlock.federation.transport.mqtt.replays import Replays
+
+SWEEP_SECONDS, OBJECT_SECONDS = 60.0, 2 * framing.CHUNK_SECONDS
+_LONGEST_PAUSE = 2.0
+_NO_BUCKET = "the coordinator cannot use the bucket at the moment"
+
+
+class MqttServer:
+    def __init__(self, reception: Reception) -> None:
+        self._reception, roster = reception, reception.roster
+        self._federation = federation = roster.current()
+        assert federation.mqtt
+        self._url, self._own = federation.mqtt.broker, roster.coordinator_credentials()
+        # With a new key at each start, no request of an earlier one can be played again.
+        self._key = X25519PrivateKey.generate()
+        self._public = self._key.public_key().public_bytes_raw()
+        self._replays = Replays()
+        self._unsigned: collections.deque[bytes] = collections.deque(maxlen=4096)
+        self._lost, self._ended = threading.Event(), threading.Event()
+        self._notice = envelopes.topic(federation.id, "notice"), envelopes.packet(envelopes.NOTICE)
+        self._bucket = Bucket(federation.mqtt, federation.id, roster.folder)
+        up = envelopes.topic(federation.id, "up", "+")
+        self._broker = Broker(federation.mqtt, [up], self._receive, self._lost.set, self._notice)
+
+    def __enter__(self) -> "MqttServer":
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._leave)
+            self._switchboard = Switchboard(self._reception)
+            cleanup.callback(self._switchboard.close)
+            try:
+                self._bucket.sweep(0)
+                self._arrive()
+            except Unreachable as error:
+                raise TrainingFailed(
+                    f"cannot coordinate through {self._url} ({error}); check the address, and run this again"
+                ) from None
+            self._cleanup = cleanup.pop_all()
+        for work in (self._stay_connected, self._sweep):
+            threading.Thread(target=work, name="oarlock-mqtt", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._lost.set()
+        self._cleanup.close()
+        try:
+            self._bucket.sweep(0)
+        except (Unreachable, BadInput) as error:
+            self._reception.say(f"{error}; any objects that are left go at the next fed serve")
+
+    def _arrive(self) -> None:
+        """The notice makes the silos repeat what they asked while nobody was listening."""
+        self._broker.connect()
+        self._broker.publish(*self._notice)
+
+    def _leave(self) -> None:
+        with contextlib.suppress(Unreachable):
+            self._broker.publish(*self._notice)
+        self._broker.close()
+
+    def _stay_connected(self) -> None:
+        while self._lost.wait() and not self._ended.is_set():
+            self._reception.say(f"lost the broker {self._url}; the rounds go on once it is back")
+            pause = 0.05
+            while not self._ended.wait(pause := min(_LONGEST_PAUSE, 1.5 * pause)):
+                self._lost.clear()
+                try:
+                    self._arrive()
+                except BadInput as error:
+                    self._reception.report(str(error))
+                except Unreachable:
+                    continue
+                else:
+                    self._reception.say(f"in touch with {self._url} again")
+                    break
+
+    def _sweep(self) -> None:
+        while not self._ended.wait(SWEEP_SECONDS):
+            try:
+                self._bucket.sweep(OBJECT_SECONDS)
+            except (Unreachable, BadInput) as error:
+                self._reception.report(str(error))
+
+    def _publish(self, silo: str, packet: bytes) -> None:
+        with contextlib.suppress(Unreachable):
+            self._broker.publish(envelopes.topic(self._federation.id, "down", silo), packet)
+
+    def _receive(self, topic: str, packet: bytes) -> None:
+        is_our_version, kind, name, rest = envelopes.parts_of(packet)
+        if not re.fullmatch(NAME, silo := topic.rpartition("/")[2]):
+            return
+        if kind == envelopes.HELLO or not is_our_version:
+            context = envelopes.welcome_context(self._federation.id, name)
+            welcome = envelopes.signed(self._own, context, self._public.hex())
+            self._publish(silo, envelopes.packet(envelopes.WELCOME, name, welcome))
+        elif kind == envelopes.REQUEST:
+            with contextlib.suppress(Forged):
+                exchange = Exchange(self._federation.id, silo, name, self._public, self._key)
+                self._admit(exchange, exchange.open("request", rest, self._federation.authority))
+
+    def _admit(self, exchange: Exchange, envelope: Envelope) -> None:
+        heading, signer, certificate = envelope.heading, envelope.signer, None
+        if signer and not signer.is_coordinator and signer.name == exchange.silo:
+            if not self._replays.is_new(signer.name, heading.session, heading.number):
+                return
+            if self._replays.is_superseded(signer.name, heading.session, heading.request):
+                return
+            certificate = certificates.as_der(envelope.certificate)
+        elif exchange.name in self._unsigned or (
+            heading.request == "enrol" and not 0 < len(envelope.inline) <= framing.ENROL_BYTES
+        ):
+            return
+        else:
+            self._unsigned.append(exchange.name)
+        # Without a certificate, the switchboard refuses all but an enrolment.
+        read, reply = partial(self._read, exchange, envelope), partial(self._reply, exchange, envelope)
+        self._switchboard.take(Call(certificate, heading.session, heading.request, read, reply))
+
+    def _read(self, exchange: Exchange, envelope: Envelope) -> bytes:
+        try:
+            return exchange.frame_of("request", envelope, self._bucket)
+        except Refused as refusal:
+            self._reception.report(f"{refusal}, from {exchange.silo}")
+            raise
+        except (Unreachable, BadInput) as error:
+            self._reception.report(str(error))
+            raise Refused("again", _NO_BUCKET) from None
+
+    def _reply(self, exchange: Exchange, envelope: Envelope, frame: bytes) -> None:
+        seal = partial(exchange.seal, "answer", self._own, envelope.heading, bucket=self._bucket)
+        try:
+            packet = seal(frame)
+        except (Unreachable, Refused, BadInput) as error:
+            self._reception.report(str(error))
+            packet = seal(framing.packed({"reason": "again", "error": _NO_BUCKET}))
+        self._publish(exchange.silo, packet)
