@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import oarlock
-from oarlock.tasks import text_tokens
-from oarlock.tasks.text import Text
+from oarlock.tasks.text import tokens as text_tokens
+from oarlock.tasks.text.task import Text
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

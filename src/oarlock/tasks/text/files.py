@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
-from oarlock.tasks import json_lines
 from oarlock.tasks.file_tree import entries, find_split, walk
+from oarlock.tasks.text import json_lines
 
 _log = logging.getLogger(__name__)
 

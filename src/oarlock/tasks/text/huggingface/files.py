@@ -8,7 +8,7 @@ import huggingface_hub
 from safetensors import safe_open
 
 import oarlock
-from oarlock.tasks.huggingface.quiet import refusing
+from oarlock.tasks.text.huggingface.quiet import refusing
 
 _CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 _TOKENIZER = [

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.tasks.text_files import Passage
+from oarlock.tasks.text.files import Passage
 
 # Not a tensor: torch cannot unpickle uint16, and a data set may be sent to another process.
 Ids = NDArray[np.integer[Any]]

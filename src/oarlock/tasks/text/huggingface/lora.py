@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import oarlock
-from oarlock.tasks.huggingface.quiet import refusing
+from oarlock.tasks.text.huggingface.quiet import refusing
 
 ALL_LINEAR = "all-linear"
 

@@ -13,11 +13,11 @@ from torch.utils.data import Dataset
 
 import oarlock
 from oarlock.tasks.gpt import GPT
-from oarlock.tasks.text_files import read_splits
-from oarlock.tasks.text_tokens import Ids, byte_ids, token_ids
+from oarlock.tasks.text.files import read_splits
+from oarlock.tasks.text.tokens import Ids, byte_ids, token_ids
 
 if TYPE_CHECKING:
-    from oarlock.tasks.huggingface.model import LanguageModel
+    from oarlock.tasks.text.huggingface.model import LanguageModel
 
 IGNORED = -100
 HELD_OUT = 0.1
@@ -125,7 +125,7 @@ class Text(oarlock.Task):
         model = self._huggingface.build(frozen=self._lora is not None)
         if self._lora is None:
             return model
-        from oarlock.tasks.huggingface.lora import adapt
+        from oarlock.tasks.text.huggingface.lora import adapt
 
         return adapt(model, *self._lora)
 
@@ -172,7 +172,7 @@ class Text(oarlock.Task):
                     f"{'lora' if package == 'peft' else 'model'} needs {package}, which is not installed; "
                     "run pip install '.[huggingface]' in Oarlock's folder"
                 )
-        from oarlock.tasks.huggingface.model import LanguageModel
+        from oarlock.tasks.text.huggingface.model import LanguageModel
 
         return LanguageModel(self._name, self._pretrained, self._dropout)
 

@@ -11,8 +11,8 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oarlock
-from oarlock.tasks.huggingface.files import ModelFiles, locate, stored_shapes
-from oarlock.tasks.huggingface.quiet import quiet, refusing
+from oarlock.tasks.text.huggingface.files import ModelFiles, locate, stored_shapes
+from oarlock.tasks.text.huggingface.quiet import quiet, refusing
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
