@@ -104,7 +104,7 @@ def test_restarts_of_the_broker_and_the_coordinator_lose_nothing_and_leave_no_ob
 
 
 def test_links_that_are_cut_in_the_middle_of_an_upload_lose_nothing(on_mqtt, services, monkeypatch):
-    for module in ("messages", "parcels"):
+    for module in ("protocol", "transport.chunks"):
         monkeypatch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 1 << 18)
     made, size = on_mqtt("a"), 500_000
     # Every third chunk is cut short, whichever way it goes.

@@ -46,7 +46,7 @@ def test_a_sample_of_silos_depends_on_the_seed_and_the_round_and_is_fair():
 @given(st.binary(min_size=1, max_size=50), st.binary(max_size=60), st.integers(0, 50))
 def test_chunks_repair_whatever_lies_there_and_a_damaged_one_is_refused(content, junk, intact):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        for module in ("messages", "parcels"):
+        for module in ("protocol", "transport.chunks"):
             patch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 8)
         (source := Path(folder, "source")).write_bytes(content)
         (target := Path(folder, "target")).write_bytes(content[:intact] + junk)

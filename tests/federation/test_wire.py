@@ -192,7 +192,7 @@ def test_silos_behind_one_proxy_that_cuts_idle_links_are_told_apart_and_count_on
 
 
 def test_a_transfer_that_is_cut_again_and_again_goes_on_where_it_was(federation, monkeypatch):
-    for module in ("messages", "parcels"):
+    for module in ("protocol", "transport.chunks"):
         monkeypatch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 1 << 18)
     made, size = federation("a"), 2_000_000
     made.serve("Adder", rounds=1, set={"size": size})

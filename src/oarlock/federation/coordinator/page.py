@@ -48,7 +48,11 @@ def served(folder: Path, address: str | None) -> Iterator[str]:
             return web.json_response(await asyncio.to_thread(_view, folder), headers=_HEADERS)
         if name not in _FILES:
             raise web.HTTPNotFound
-        content = resources.files("oarlock.federation").joinpath(f"page_files/{_FILES[name][0]}").read_bytes()
+        content = (
+            resources.files("oarlock.federation.coordinator")
+            .joinpath(f"page_files/{_FILES[name][0]}")
+            .read_bytes()
+        )
         return web.Response(body=content, content_type=_FILES[name][1], charset="utf-8", headers=_HEADERS)
 
     app = web.Application()
