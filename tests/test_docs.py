@@ -129,7 +129,7 @@ def check_command(words):
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
-    given = flags.given(resolve.only(bound.arguments, resolve.names(kind)), kind)
+    given = flags.explicit(resolve.only(bound.arguments, resolve.names(kind)), kind)
     if "nproc" in given and not given.keys() & {"hosts", "nnodes"}:
         Layout.parse(given.get("layout", "")).over(given["nproc"])
     if allowed:

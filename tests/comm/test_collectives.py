@@ -246,7 +246,7 @@ def check_fillers(rank):
                 from_filler([x] * 3, 1)
         comm.barrier()
     assert len(calls) == 9
-    with scope.entered(scope.Scope(group, filler=rank > 0)):
+    with scope.entered(scope.Scope(group, dummy=rank > 0)):
         assert comm.all_gather(torch.tensor(rank)).tolist() == [[0], [0, 1, 1], [0, 2, 2]][rank]
         assert comm.all_gather_object(rank) == [[0], [0, 1, 1], [0, 2, 2]][rank]
 

@@ -12,7 +12,7 @@ from toys import Masked
 import oarlock
 from oarlock.comm import host, world
 from oarlock.comm.shm import group as shared_memory
-from oarlock.training.reducer import Tally
+from oarlock.training.reducer import ScalarReducer
 
 
 def values(rank, length, dtype):
@@ -66,7 +66,7 @@ def test_collectives_match_a_local_computation_with_the_same_bits_on_every_rank(
 def test_a_tally_sums_names_that_only_some_ranks_know():
     def work():
         everyone = world.join("cpu", True, 60).everyone
-        tally = Tally(everyone, torch.device("cpu"))
+        tally = ScalarReducer(everyone, torch.device("cpu"))
         return tally.sum({"all": 1, f"only {everyone.rank}": torch.tensor(2.5)}), tally.sum(
             {"all": everyone.rank}
         )

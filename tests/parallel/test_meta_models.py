@@ -63,7 +63,7 @@ def test_a_meta_model_filled_from_files_trains_as_the_plain_one(source):
 def test_no_rank_ever_holds_more_than_its_shards_and_one_block(monkeypatch):
     def work():
         task, peaks = Language(meta=True), []
-        model, make = task.model(), meta_init.FirstWeights._make
+        model, make = task.model(), meta_init.MetaInit._make
 
         def watched(self, path, names):
             made = make(self, path, names)
@@ -71,7 +71,7 @@ def test_no_rank_ever_holds_more_than_its_shards_and_one_block(monkeypatch):
             peaks.append(sum(each.numel() for each in (*real, *made.values())))
             return made
 
-        monkeypatch.setattr(meta_init.FirstWeights, "_make", watched)
+        monkeypatch.setattr(meta_init.MetaInit, "_make", watched)
         task.model, whole = lambda: model, sum(each.numel() for each in model.parameters())
         oarlock.Engine(task, layout="zero=3").close()
         return max(peaks) / whole

@@ -251,9 +251,9 @@ def test_units_are_the_repeated_blocks_or_else_chosen_by_size():
     assert blocks.find_blocks(resnet, None) == [
         f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)
     ]
-    assert fsdp.find_units(wide, blocks.find_blocks(wide, None), given=False) == ["1"]
+    assert fsdp.find_units(wide, blocks.find_blocks(wide, None), explicit=False) == ["1"]
     nested = nn.ModuleDict({"h": nn.ModuleList([Block(4), Block(4)]), "choice": Block(4)})
-    assert fsdp.find_units(nested, blocks.find_blocks(nested, None), given=False) == ["h.0", "h.1"]
+    assert fsdp.find_units(nested, blocks.find_blocks(nested, None), explicit=False) == ["h.0", "h.1"]
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
@@ -262,7 +262,7 @@ def test_each_axis_partitions_the_ranks_and_a_layout_reads_back(replicas, shards
     layout = Layout.parse(f"tp = {tp}, pp={pp} zero={zero},shard={shards}").over(ranks)
     assert Layout.parse(str(layout)) == layout and layout.dp == replicas * shards
     for axis, size in layout.sizes.items():
-        teams = layout.teams(axis)
-        assert {len(team) for team in teams} == {size}
-        assert sorted(rank for team in teams for rank in team) == list(range(ranks))
-    assert all(team == list(range(team[0], team[0] + tp)) for team in layout.teams("tp"))
+        rank_groups = layout.rank_groups(axis)
+        assert {len(team) for team in rank_groups} == {size}
+        assert sorted(rank for team in rank_groups for rank in team) == list(range(ranks))
+    assert all(team == list(range(team[0], team[0] + tp)) for team in layout.rank_groups("tp"))

@@ -10,7 +10,7 @@ from cyclopts.validators import Number
 
 from oarlock.cli import findings, plans, verdicts
 from oarlock.cli.fed_commands import fed
-from oarlock.cli.flags import Json, given, with_settings
+from oarlock.cli.flags import Json, explicit, with_settings
 from oarlock.config import planner
 from oarlock.config.training import (
     NOT_FOR_EVALUATION,
@@ -66,7 +66,7 @@ def train(task: str = "digits", /, **flags: Any) -> None:
     task
         A built-in task (digits, images, text), file.py:Class, module:Class, or a YAML settings file.
     """
-    values = given(flags)
+    values = explicit(flags)
     from oarlock.launch import api
 
     api.train(task, **values)
@@ -84,7 +84,7 @@ def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None
     checkpoint
         A checkpoint, a run's folder (its newest checkpoint), or a weights file.
     """
-    values = given(flags)
+    values = explicit(flags)
     from oarlock.launch import api
 
     if checkpoint is None:
@@ -118,7 +118,7 @@ def predict(
     output
         A .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
     """
-    values = given(flags)
+    values = explicit(flags)
     from oarlock.launch import api
 
     if checkpoint is None:
@@ -173,7 +173,7 @@ def verify(
         The largest relative difference that passes. Default: 1e-6 in float64, which is used unless
         --precision is given.
     """
-    values = given(flags)
+    values = explicit(flags)
     from oarlock.launch import verify
 
     verdicts.show(verify.verify(task, tolerance, values))
@@ -200,7 +200,7 @@ def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> 
     as_json
         Print a JSON list, with an object for each layout, in bytes and seconds.
     """
-    values = given(flags, planner.PlanSettings)
+    values = explicit(flags, planner.PlanSettings)
     from oarlock.launch import plan as planning
 
     found, command = planning.plan(task, values)
@@ -262,7 +262,7 @@ def doctor(*, as_json: Json = False, **flags: Any) -> None:
     as_json
         Print JSON, in bytes and seconds.
     """
-    values = given(flags)
+    values = explicit(flags)
     from oarlock.launch import api, doctor
 
     found = doctor.examine(values)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from oarlock.cli.flags import SECTIONS, Command, Json, given, with_settings
+from oarlock.cli.flags import SECTIONS, Command, Json, explicit, with_settings
 from oarlock.config import federation as own
 from oarlock.config import resolve
 
@@ -85,7 +85,7 @@ def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
     task
         As for train, or an ArraySilo, or a FedML file. The coordinator needs its model, and no training data.
     """
-    values = given(flags, own.FederationSettings)
+    values = explicit(flags, own.FederationSettings)
     from oarlock.federation.coordinator import serve as serving
 
     serving.serve(folder, task, **values)
@@ -106,7 +106,7 @@ def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
     task
         As for train, or an ArraySilo, or a FedML file.
     """
-    values = given(flags, own.FederationSettings)
+    values = explicit(flags, own.FederationSettings)
     from oarlock.federation.silo import join as joining
 
     joining.join(invite, task, **values)
@@ -125,7 +125,7 @@ def simulate(task: str | None = None, /, **flags: Any) -> None:
     task
         As for train, or a FedML file. Default: digits.
     """
-    values = given(flags, own.FederationSettings)
+    values = explicit(flags, own.FederationSettings)
     from oarlock.federation import simulation
 
     simulation.simulate(task, **values)
@@ -144,7 +144,7 @@ def mpi(task: str | None = None, /, **flags: Any) -> None:
     task
         As for train, or an ArraySilo, or a FedML file.
     """
-    values = given(flags, own.FederationSettings)
+    values = explicit(flags, own.FederationSettings)
     from oarlock.federation.transport.mpi import launch
 
     launch.mpi(task, **values)

@@ -114,7 +114,7 @@ def prepared(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def given(flags: Mapping[str, Any], kind: type[Settings] = Settings) -> Values:
+def explicit(flags: Mapping[str, Any], kind: type[Settings] = Settings) -> Values:
     pairs = [pair.partition("=") for pair in flags.get("set") or ()]
     for key, equals, _ in pairs:
         if not key or not equals:

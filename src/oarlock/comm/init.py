@@ -18,7 +18,7 @@ _PLACE = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class InitConfig:
     patience: float = 300
     endpoint: str | None = None
     interface: str | None = None
@@ -57,16 +57,16 @@ def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.St
     return None
 
 
-def arrive(meeting: Meeting) -> dist.Store:
-    read, started = _take_place(meeting.endpoint), time.monotonic()
+def arrive(config: InitConfig) -> dist.Store:
+    read, started = _take_place(config.endpoint), time.monotonic()
     rank, size, host, port = (os.environ[name] for name in _PLACE)
-    address, deadline = network.resolved(host), started + meeting.patience
-    if meeting.interface:
-        network.checked_interface(meeting.interface)
+    address, deadline = network.resolved(host), started + config.patience
+    if config.interface:
+        network.checked_interface(config.interface)
 
     def absent(ranks: str) -> TrainingFailed:
         return TrainingFailed(
-            f"of {size} ranks, {ranks} did not arrive at {host}:{port} within {meeting.patience:g} s (read: {read}); "
+            f"of {size} ranks, {ranks} did not arrive at {host}:{port} within {config.patience:g} s (read: {read}); "
             "check that all were started and can reach that address, or raise --join-timeout"
         )
 
@@ -96,7 +96,7 @@ def arrive(meeting: Meeting) -> dist.Store:
         if network.is_loopback(address) and store.check(["outside"])
         else address
     )
-    _use_interface(meeting.interface, outside)
+    _use_interface(config.interface, outside)
     return store
 
 

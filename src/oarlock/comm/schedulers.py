@@ -24,10 +24,10 @@ class Slot:
     read: str
     """The variables that it comes from, for messages."""
 
-    def endpoint(self, given: str | None) -> tuple[str, int]:
+    def endpoint(self, explicit: str | None) -> tuple[str, int]:
         """The port comes from the job's number, so that jobs on one host do not meet."""
         host, port = (
-            split_endpoint(given) if given else (os.environ.get("MASTER_ADDR") or self.first_host, None)
+            split_endpoint(explicit) if explicit else (os.environ.get("MASTER_ADDR") or self.first_host, None)
         )
         if not host:
             raise BadInput(

@@ -85,15 +85,15 @@ def is_deadlock(standings: Mapping[int, Standing], size: int, seconds: float) ->
 
 
 def described(standings: Mapping[int, Standing], size: int) -> str:
-    teams: dict[tuple[str | None, str], list[int]] = defaultdict(list)
+    rank_groups: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     for rank, each in sorted(standings.items()):
-        teams[each.waiting_in, each.place].append(rank)
+        rank_groups[each.waiting_in, each.place].append(rank)
     silent = [rank for rank in range(size) if rank not in standings]
     awaited = sorted(silent + [rank for rank, each in standings.items() if not each.waiting_in])
     if not awaited:
         summary = (
             "all ranks wait in one collective"
-            if len(teams) == 1
+            if len(rank_groups) == 1
             else "all ranks wait, in different collectives"
         )
     else:
@@ -103,6 +103,6 @@ def described(standings: Mapping[int, Standing], size: int) -> str:
     lines = [f"{_ranks(silent)}: no answer; stopped, cut off, or in native code"] if silent else []
     lines += [
         f"{_ranks(ranks)}: {f'in {collective}, from' if collective else 'at'} {place}"
-        for (collective, place), ranks in sorted(teams.items(), key=lambda team: bool(team[0][0]))[:12]
+        for (collective, place), ranks in sorted(rank_groups.items(), key=lambda team: bool(team[0][0]))[:12]
     ]
     return "\n  ".join([summary, *lines])

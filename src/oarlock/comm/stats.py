@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Account:
+class CommStats:
     waited: float = 0.0
     collectives: int = 0
     inside: str | None = None
@@ -25,8 +25,8 @@ class Account:
 _threads = threading.local()
 
 
-def account() -> Account:
-    found: Account = vars(_threads).get("account") or vars(_threads).setdefault("account", Account())
+def current() -> CommStats:
+    found: CommStats = vars(_threads).get("account") or vars(_threads).setdefault("account", CommStats())
     return found
 
 
@@ -35,7 +35,7 @@ def communicating(function: Callable[Arguments, Result], name: str = "") -> Call
 
     @functools.wraps(function)
     def timed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if (mine := account()).inside:
+        if (mine := current()).inside:
             return function(*args, **kwargs)
         mine.inside, started = name, time.perf_counter()
         try:

@@ -68,7 +68,7 @@ class Watchdog:
     def __init__(self, store: dist.Store | None) -> None:
         self._store = store
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if store else (0, 1)
-        self.watched, self._account = threading.get_ident(), stats.account()
+        self.watched, self._account = threading.get_ident(), stats.current()
         self._moved_at = self._entered_at = time.monotonic()
         self._progress, self._collective = -1, tuple[object, ...]()
         self._longest_pause, self._notice_at, self._excused_at = 0.0, 0.0, 0.0

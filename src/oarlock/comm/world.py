@@ -76,27 +76,27 @@ class World:
             between += f" on {os.environ.get('GLOO_SOCKET_IFNAME', 'the default interface')}, {hosts} hosts"
         return between
 
-    def group(self, purpose: str, teams: Sequence[Sequence[int]] | None = None) -> Group:
+    def group(self, purpose: str, rank_groups: Sequence[Sequence[int]] | None = None) -> Group:
         """This rank's team, out of `teams` that cover all ranks. Each purpose has channels of its own."""
-        return self._cached(purpose, teams or [range(self.size)], self._shares_memory)
+        return self._cached(purpose, rank_groups or [range(self.size)], self._shares_memory)
 
-    def plain_group(self, purpose: str, teams: Sequence[Sequence[int]]) -> Group:
+    def plain_group(self, purpose: str, rank_groups: Sequence[Sequence[int]]) -> Group:
         """For sending and receiving, which shared memory has no part in."""
-        return self._cached(purpose, teams, shares_memory=False)
+        return self._cached(purpose, rank_groups, shares_memory=False)
 
-    def _cached(self, purpose: str, teams: Sequence[Sequence[int]], shares_memory: bool) -> Group:
-        key = (purpose, repr([list(team) for team in teams]))
+    def _cached(self, purpose: str, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
+        key = (purpose, repr([list(team) for team in rank_groups]))
         if key not in self._groups:
-            self._groups[key] = self._new_group(teams, shares_memory)
+            self._groups[key] = self._new_group(rank_groups, shares_memory)
         return self._groups[key]
 
-    def _new_group(self, teams: Sequence[Sequence[int]], shares_memory: bool) -> Group:
+    def _new_group(self, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        process_group = self._process_group(teams, backend)
+        process_group = self._process_group(rank_groups, backend)
         group = Group(process_group)
-        by_host = [self._by_host(team) for team in teams]
+        by_host = [self._by_host(team) for team in rank_groups]
         if shares_memory and any(
-            1 < len(hosts) < len(team) for hosts, team in zip(by_host, teams, strict=True)
+            1 < len(hosts) < len(team) for hosts, team in zip(by_host, rank_groups, strict=True)
         ):
             local = self._new_group([ranks for hosts in by_host for ranks in hosts], shares_memory)
             firsts = [[ranks[0] for ranks in hosts] for hosts in by_host]
@@ -118,10 +118,10 @@ class World:
             hosts.setdefault(self.hosts[rank], []).append(rank)
         return list(hosts.values())
 
-    def _process_group(self, teams: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup | None:
-        if all(len(team) == 1 for team in teams):
+    def _process_group(self, rank_groups: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup | None:
+        if all(len(team) == 1 for team in rank_groups):
             return None
-        mine, _ = dist.new_subgroups_by_enumeration([list(team) for team in teams], _NO_LIMIT, backend)
+        mine, _ = dist.new_subgroups_by_enumeration([list(team) for team in rank_groups], _NO_LIMIT, backend)
         assert isinstance(mine, dist.ProcessGroup)
         return mine
 
@@ -153,10 +153,12 @@ def together(group: Group, work: Callable[[], Any]) -> list[Any]:
     return [each["result"] for each in outcomes]
 
 
-def join(device: str, shared_memory: bool, timeout: float, meeting: init.Meeting | None = None) -> World:
+def join(
+    device: str, shared_memory: bool, timeout: float, init_config: init.InitConfig | None = None
+) -> World:
     """Join the ranks that a launcher has started, or be the only one. Later calls reuse the groups."""
     if not dist.is_initialized() and (size := launched_size() or 1) > 1:
-        store, level = init.arrive(meeting or init.Meeting()), dist.get_debug_level()
+        store, level = init.arrive(init_config or init.InitConfig()), dist.get_debug_level()
         # With NCCL beside gloo, a task's own torch.distributed calls work on either kind of tensor.
         backend = "gloo" if device == "cpu" or not torch.cuda.device_count() else "cpu:gloo,cuda:nccl"
         # Only those calls use the default group. So checked, a mismatch is an error, where gloo would abort.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 from oarlock.errors import BadInput, suggest
 
-Teams = list[list[int]]
+RankGroups = list[list[int]]
 AUTO = "auto"
 """Until the planner has chosen, it reads as plain data parallelism."""
 
@@ -23,14 +23,14 @@ class Layout:
     """ZeRO shards within groups of this many data-parallel ranks, and replicates across them. None is dp."""
 
     @classmethod
-    def parse(cls, given: str | Mapping[str, object]) -> "Layout":
-        if given == AUTO:
+    def parse(cls, explicit: str | Mapping[str, object]) -> "Layout":
+        if explicit == AUTO:
             return cls()
-        if isinstance(given, str):
-            words = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", given))
+        if isinstance(explicit, str):
+            words = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", explicit))
             pairs: list[tuple[str, object]] = [(word.partition("=")[::2]) for word in words if word]
         else:
-            pairs = list(given.items())
+            pairs = list(explicit.items())
         axes, known = {}, [field.name for field in fields(cls)]
         for name, value in pairs:
             if joined := re.fullmatch(rf"({'|'.join(known)}):?(\d+)", str(name)):
@@ -50,8 +50,8 @@ class Layout:
         return cls(**axes)
 
     def __str__(self) -> str:
-        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        return ",".join(f"{name}={getattr(self, name)}" for name in given)
+        explicit = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return ",".join(f"{name}={getattr(self, name)}" for name in explicit)
 
     @property
     def least_ranks(self) -> int:
@@ -88,13 +88,13 @@ class Layout:
             rank, place[axis] = divmod(rank, size)
         return place
 
-    def teams(self, *axes: str) -> Teams:
+    def rank_groups(self, *axes: str) -> RankGroups:
         """The sets of ranks that differ along these axes only."""
-        teams: dict[tuple[int, ...], list[int]] = {}
+        rank_groups: dict[tuple[int, ...], list[int]] = {}
         for rank in range(math.prod(self.sizes.values())):
             others = tuple(index for axis, index in self.place(rank).items() if axis not in axes)
-            teams.setdefault(others, []).append(rank)
-        return list(teams.values())
+            rank_groups.setdefault(others, []).append(rank)
+        return list(rank_groups.values())
 
 
 def divisors(number: int) -> list[int]:

@@ -52,16 +52,16 @@ def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settin
     for key in raw:
         if key not in kind.model_fields:
             raise BadInput(f"{where}unknown setting {key}{suggest(str(key), kind.model_fields)}")
-    given = {key: value for key, value in raw.items() if value is not None}
+    explicit = {key: value for key, value in raw.items() if value is not None}
     try:
-        settings = kind(**given)
+        settings = kind(**explicit)
     except ValidationError as error:
         if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), BadInput):
             raise BadInput(f"{where}{cause}") from None
         key = str(error.errors()[0]["loc"][0])
         name = key if source else flag(key)
-        raise BadInput(f"{where}{name} {complaint(error)}, not {given[key]!r}") from None
-    values = {key: getattr(settings, key) for key in given}
+        raise BadInput(f"{where}{name} {complaint(error)}, not {explicit[key]!r}") from None
+    values = {key: getattr(settings, key) for key in explicit}
     for first, second in _ALTERNATIVES:
         if values.get(first, False) is not False and values.get(second, False) is not False:
             raise BadInput(f"{where}{flag(first)} and {flag(second)} exclude each other; give one of them")

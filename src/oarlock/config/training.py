@@ -321,7 +321,7 @@ class Settings(
     """All of them. `model_fields_set` tells which were given."""
 
     @property
-    def patience(self) -> float:
+    def arrival_timeout(self) -> float:
         return self.join_timeout or min(300.0, self.timeout)
 
     @property

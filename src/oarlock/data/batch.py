@@ -44,7 +44,7 @@ class Batch:
     """This rank's micro-batch for each round of passes; one with no samples where it has none."""
     full_rounds: int
     """In this many of the first rounds, every rank is sure to have samples."""
-    filler: Callable[[], Any]
+    dummy: Callable[[], Any]
     hand_out: Callable[["Batch", int], Any] | None = None
     is_fresh_draw: bool = False
     """Drawn for DP-SGD, and not yet used."""

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 from oarlock import seeds
 from oarlock.data import order
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.data.loading import Loading, tell_epoch
+from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.prefetch import Prefetcher
 from oarlock.errors import BadInput, BadSample
 from oarlock.shards import raw_bytes
@@ -43,7 +43,7 @@ class Planned:
 class _Reader:
     """Runs in the workers, so it holds no group."""
 
-    def __init__(self, dataset: Any, loading: Loading) -> None:
+    def __init__(self, dataset: Any, loading: LoaderConfig) -> None:
         self._dataset, self._collate = dataset, loading.collate
         self._key, self._skip = (loading.seed, loading.split), loading.skip_bad_samples
         self._epoch: int | None = None
@@ -78,8 +78,10 @@ def outline(dataset: Any) -> int:
     return sum(map(outline, dataset.datasets)) % 2**32 if isinstance(dataset, ConcatDataset) else 0
 
 
-class IndexedFeed:
-    def __init__(self, dataset: Any, loading: Loading, shuffle: bool, sampler: Iterable[int] | None) -> None:
+class MapLoader:
+    def __init__(
+        self, dataset: Any, loading: LoaderConfig, shuffle: bool, sampler: Iterable[int] | None
+    ) -> None:
         self._loading, self._shuffle, self._size = loading, shuffle, len(dataset)
         if self._size == 0:
             raise BadInput(f'the "{loading.split}" data set is empty')
@@ -127,12 +129,12 @@ class IndexedFeed:
             rounds = [next(loaded) if index < len(cut) else MicroBatch(index, 0, None) for index in mine]
             full_rounds = 0 if self._loading.skip_bad_samples else len(cut) // ranks
             batch = Batch(
-                epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.filler
+                epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.dummy
             )
             batch.is_fresh_draw = step.is_fresh_draw
             yield batch
 
-    def filler(self) -> Any:
+    def dummy(self) -> Any:
         """Any real micro-batch."""
         size = min(self._size, self._loading.batching.micro_batch_size, 2)
         starts = iter(range(self._size - size + 1))

@@ -9,7 +9,7 @@ from oarlock.data.order import Batching
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoaderConfig:
     split: str
     batching: Batching
     collate: Callable[[list[Any]], Any] | None

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from oarlock import secret_random
-from oarlock.data.indexed import IndexedFeed, Planned
-from oarlock.data.loading import Loading
+from oarlock.data.indexed import MapLoader, Planned
+from oarlock.data.loading import LoaderConfig
 
 
 def draw(key: bytes, number: int, length: int, rate: float) -> list[int]:
@@ -16,8 +16,8 @@ def draw(key: bytes, number: int, length: int, rate: float) -> list[int]:
     return torch.nonzero(uniform <= int(rate * 2**32) - 2**31 - 1).flatten().tolist()
 
 
-class PoissonFeed(IndexedFeed):
-    def __init__(self, dataset: Any, loading: Loading) -> None:
+class PoissonLoader(MapLoader):
+    def __init__(self, dataset: Any, loading: LoaderConfig) -> None:
         super().__init__(dataset, loading, shuffle=False, sampler=None)
         self.rate = min(1.0, loading.batching.batch_size / len(dataset))
 

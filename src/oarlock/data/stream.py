@@ -21,7 +21,7 @@ from torch.utils.data import default_collate
 from oarlock import seeds
 from oarlock.comm import serialization
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.data.loading import Loading, tell_epoch
+from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.order import Batching
 from oarlock.data.prefetch import Prefetcher
 from oarlock.errors import BadInput
@@ -94,7 +94,7 @@ class _Read:
 class _Reader:
     """Answers (epoch, step) requests in order. It runs in one worker, which keeps the stream's place."""
 
-    def __init__(self, dataset: Any, loading: Loading, batching: Batching, per_rank: bool) -> None:
+    def __init__(self, dataset: Any, loading: LoaderConfig, batching: Batching, per_rank: bool) -> None:
         self._dataset, self._batching, self._per_rank = dataset, batching, per_rank
         self._rank, self._ranks = loading.group.rank, loading.group.size
         self._key: tuple[int | str, ...] = (loading.seed, loading.split, *([self._rank] if per_rank else []))
@@ -127,8 +127,8 @@ class _Reader:
         return [self._ahead.popleft() for _ in range(self._batching.take(len(self._ahead)))]
 
 
-class StreamFeed:
-    def __init__(self, dataset: Any, loading: Loading, fresh: Callable[[], Any]) -> None:
+class StreamLoader:
+    def __init__(self, dataset: Any, loading: LoaderConfig, fresh: Callable[[], Any]) -> None:
         self._group, self._split, batching = loading.group, loading.split, loading.batching
         self.per_rank = self._group.size > 1 and self._differs_by_rank(dataset, loading, fresh)
         self.samples: int | None = None
@@ -151,14 +151,14 @@ class StreamFeed:
         self._fillers_shared = False
 
     @classmethod
-    def of_one_pass(cls, dataset: Any, loading: Loading) -> "StreamFeed":
+    def of_one_pass(cls, dataset: Any, loading: LoaderConfig) -> "StreamLoader":
         """For a stream that cannot be opened again: what the comparison reads is kept."""
         if loading.group.size == 1 or getattr(dataset, "per_rank", None) is not None:
             return cls(dataset, loading, lambda: dataset)
         readers = list(itertools.tee(dataset))
         return cls(readers.pop(), replace(loading, workers=0), readers.pop)
 
-    def _differs_by_rank(self, dataset: Any, loading: Loading, fresh: Callable[[], Any]) -> bool:
+    def _differs_by_rank(self, dataset: Any, loading: LoaderConfig, fresh: Callable[[], Any]) -> bool:
         if (stated := getattr(dataset, "per_rank", None)) is not None:
             return bool(stated)
 
@@ -191,7 +191,7 @@ class StreamFeed:
                 return
             self._keep_filler(read, every_rank_has_data=full_rounds > 0)
             absent = [MicroBatch(turn * ranks + rank, 0, None) for turn in range(len(read.mine), rounds)]
-            yield Batch(epoch, number, samples, last, read.mine + absent, full_rounds, self.filler)
+            yield Batch(epoch, number, samples, last, read.mine + absent, full_rounds, self.dummy)
             if last:
                 return
 
@@ -212,7 +212,7 @@ class StreamFeed:
             with contextlib.suppress(serialization.Unsupported):
                 self._filler = serialization.decode(message, torch.device("cpu"))
 
-    def filler(self) -> Any:
+    def dummy(self) -> Any:
         if self._filler is None:
             raise BadInput(
                 f'this rank has no "{self._split}" data to keep step with, and a batch cannot be sent to it; '

@@ -47,16 +47,16 @@ def resolve(
     task: Named | None, flags: Mapping[str, Any], allowed: Set[str], command: str
 ) -> tuple[TaskSource, Values]:
     """One settings file can serve both sides: each takes its own keys, and names the others."""
-    given = checked(flags, kind=FederationSettings)
-    if "cf" not in given and _is_fedml_file(task):
-        task, given = None, given | {"cf": Path(str(task)).expanduser()}
-    if command == "join" and "rank" in given:
+    explicit = checked(flags, kind=FederationSettings)
+    if "cf" not in explicit and _is_fedml_file(task):
+        task, explicit = None, explicit | {"cf": Path(str(task)).expanduser()}
+    if command == "join" and "rank" in explicit:
         allowed = {*allowed, *federation.OF_PARTITIONS}
-    for name in sorted(given.keys() - allowed):
+    for name in sorted(explicit.keys() - allowed):
         raise _refuse(name, command)
-    if given.get("rank", 0) > 0 and command == "serve":
+    if explicit.get("rank", 0) > 0 and command == "serve":
         raise BadInput("the coordinator is --rank 0; silos take the other ranks, in fed join")
-    task, foreign = _of_fedml(task, given, command)
+    task, foreign = _of_fedml(task, explicit, command)
     if task is None:
         raise BadInput(
             "name the task: a built-in one, file.py:Class, a settings file, or a FedML file with --cf"
@@ -67,17 +67,17 @@ def resolve(
     source = replace(source, kinds=(Task, ArraySilo))
     source.task_class()
     from_file = layered(foreign, from_file)
-    if "deepspeed" in (both := layered(from_file, given)):
+    if "deepspeed" in (both := layered(from_file, explicit)):
         # The file's batch is that of a silo of one rank, unless it states the whole.
         from_file = layered(from_file, api.with_files(both, source, ranks=1))
-        given = {name: value for name, value in given.items() if name not in ("deepspeed", "layout")}
+        explicit = {name: value for name, value in explicit.items() if name not in ("deepspeed", "layout")}
         from_file.pop("deepspeed", None)
     if (others := sorted(from_file.keys() - allowed)) and api.is_first_rank():
-        named = given.get("cf") or both.get("deepspeed") or task
+        named = explicit.get("cf") or both.get("deepspeed") or task
         api.say(
             f"{', '.join(others)} in {named} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
         )
-    values = layered(only(from_file, frozenset(allowed)), given)
+    values = layered(only(from_file, frozenset(allowed)), explicit)
     for role in ("trainer", "aggregator"):
         if role in values and not issubclass(source.task_class(), Task):
             raise BadInput(f"--{role} needs a Task, for its model and data; an ArraySilo trains by itself")
@@ -91,17 +91,17 @@ def _is_fedml_file(task: Named | None) -> bool:
     return named.lower().endswith(files.SUFFIXES) and fedml_files.is_one(Path(named).expanduser())
 
 
-def _of_fedml(task: Named | None, given: Values, command: str) -> tuple[Named | None, Values]:
-    if "cf" not in given:
-        if "rank" in given and command == "serve":
+def _of_fedml(task: Named | None, explicit: Values, command: str) -> tuple[Named | None, Values]:
+    if "cf" not in explicit:
+        if "rank" in explicit and command == "serve":
             raise BadInput("--rank applies to a FedML file; add --cf, or leave it out")
         return task or ("digits" if command == "simulate" else None), {}
-    if command == "join" and not given.get("rank") and (task is None or "rank" in given):
+    if command == "join" and not explicit.get("rank") and (task is None or "rank" in explicit):
         raise BadInput("a FedML file needs this silo's place in it; add --rank 1, 2 and so on")
-    rank = given.get("rank", 0 if command == "serve" else None)
+    rank = explicit.get("rank", 0 if command == "serve" else None)
     # The coordinator cannot know whether the silos have a trainer. Those without one refuse what is left.
-    own_keys = command == "serve" or bool(given.keys() & {"trainer", "aggregator"})
-    conversion = config.read(given["cf"], rank, task is not None, "trainer" in given, own_keys)
+    own_keys = command == "serve" or bool(explicit.keys() & {"trainer", "aggregator"})
+    conversion = config.read(explicit["cf"], rank, task is not None, "trainer" in explicit, own_keys)
     values = dict(conversion.values)
     if task is not None and command == "join":
         conversion.remarks.append(

@@ -83,13 +83,13 @@ class DirectLink:
 class _Impersonator:
     """In a worker: one copy of the model, which is each silo's in turn."""
 
-    def __init__(self, source: TaskSource, given: Values, partition: Partition) -> None:
+    def __init__(self, source: TaskSource, explicit: Values, partition: Partition) -> None:
         self._partition = partition
-        extra = resolve.only(given, federation.OF_FEDML)
-        given = resolve.only(given, resolve.names(Settings))
-        world = trainer.join(given, remark_on_device=False)
-        own = resolve.only(given, federation.FOR_JOIN)
-        self._learner = learner_for(source.make(given), own, extra, world)
+        extra = resolve.only(explicit, federation.OF_FEDML)
+        explicit = resolve.only(explicit, resolve.names(Settings))
+        world = trainer.join(explicit, remark_on_device=False)
+        own = resolve.only(explicit, federation.FOR_JOIN)
+        self._learner = learner_for(source.make(explicit), own, extra, world)
 
     def act(self, silo: str, place: int, call: str, arguments: dict[str, Any]) -> Any:
         self._learner.become(silo, partial(self._partition.part, place))
@@ -121,8 +121,8 @@ def _credentials(folder: Path, names: list[str]) -> list[Credentials]:
     ]
 
 
-def _folder(source: TaskSource, given: Values) -> Path:
-    folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
+def _folder(source: TaskSource, explicit: Values) -> Path:
+    folder = run_folder.choose(f"fed-{source.task_class().__name__}", explicit.get("output_dir"), False)
     ours = (folder / RUN).exists() or (folder / "rounds").is_dir()
     if (folder / ROSTER).exists() or (not ours and any(each.name != ".lock" for each in folder.glob("*"))):
         raise BadInput(f"{folder} holds other files than a simulation's; choose another --output-dir")
@@ -132,11 +132,11 @@ def _folder(source: TaskSource, given: Values) -> Path:
 def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
     """Divide the task's data among silos, and train them here. With the same `output_dir`, it goes on."""
     flags, own = run_settings.split_off_aggregator(settings)
-    source, given = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
+    source, explicit = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
     if not issubclass(source.task_class(), Task):
         raise BadInput("a simulation divides a Task's data set; run an ArraySilo with fed serve and fed join")
-    folder = _folder(source, given)
-    choice = run_settings.choose(folder, source, given, own)
+    folder = _folder(source, explicit)
+    choice = run_settings.choose(folder, source, explicit, own)
     chosen, parts = choice.settings, choice.settings.partitions or choice.settings.silos
     if parts < chosen.silos or (chosen.partitions and chosen.silos_per_round):
         raise BadInput(

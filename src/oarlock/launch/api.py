@@ -38,12 +38,12 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
         if not callable(callback):
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
     source, from_file = resolve(task)
-    given = with_files(layered(from_file, checked(settings)), source)
-    loggers.check(given.get("wandb"))
+    explicit = with_files(layered(from_file, checked(settings)), source)
+    loggers.check(explicit.get("wandb"))
     result = on_ranks(
-        partial(entry_points.train, source, given, callbacks),
+        partial(entry_points.train, source, explicit, callbacks),
         source,
-        given,
+        explicit,
         None if callbacks else ["train", source.named],
     )
     validation = result["validation"] and Report(**result["validation"])
@@ -60,17 +60,17 @@ def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
 
 def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
     """Score a checkpoint, a run's newest one, or a weights file, on the task's validation data."""
-    source, given = _for_evaluation(task, settings)
-    work = partial(entry_points.evaluate, source, given, Path(checkpoint))
-    return Report(**on_ranks(work, source, given, ["eval", source.named, checkpoint]))
+    source, explicit = _for_evaluation(task, settings)
+    work = partial(entry_points.evaluate, source, explicit, Path(checkpoint))
+    return Report(**on_ranks(work, source, explicit, ["eval", source.named, checkpoint]))
 
 
 def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: Values) -> int:
     """Write the predictions for a split, and return the number of its samples."""
-    source, given = _for_evaluation(task, settings)
-    work = partial(entry_points.predict, source, given, checkpoint, split, output)
+    source, explicit = _for_evaluation(task, settings)
+    work = partial(entry_points.predict, source, explicit, checkpoint, split, output)
     words = ["predict", source.named, checkpoint, f"--split={split}", f"--output={output}"]
-    return int(on_ranks(work, source, given, words))
+    return int(on_ranks(work, source, explicit, words))
 
 
 def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
@@ -115,21 +115,21 @@ def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, V
     return TaskSource(named), {}
 
 
-def with_files(given: Values, source: TaskSource, ranks: int | None = None) -> Values:
+def with_files(explicit: Values, source: TaskSource, ranks: int | None = None) -> Values:
     """Other tools' files are read once, here. Ranks and other hosts get plain settings."""
-    count = partial(launcher.planned_ranks, given) if ranks is None else lambda: ranks
+    count = partial(launcher.planned_ranks, explicit) if ranks is None else lambda: ranks
     return config.expanded(
-        given, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
+        explicit, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
     )
 
 
 def on_ranks(
-    work: Callable[[], Any], source: TaskSource, given: Values, words: Sequence[Any] | None = None
+    work: Callable[[], Any], source: TaskSource, explicit: Values, words: Sequence[Any] | None = None
 ) -> Any:
     """`words` are the command's own, with the task, for doing the same on other hosts."""
     # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
     source.task_class()
-    source.arguments(given)
+    source.arguments(explicit)
     return launcher.start(
-        work, given, list(map(str, words)) if words and isinstance(source.named, str) else None
+        work, explicit, list(map(str, words)) if words and isinstance(source.named, str) else None
     )

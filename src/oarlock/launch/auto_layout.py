@@ -15,23 +15,23 @@ from oarlock.task import Task
 from oarlock.training import resolved_config
 
 
-def planned_for(task: Task, given: Values, hardware: Hardware) -> Plan:
-    settings = Settings(**resolve.layered(resolved_config.defaults_of(task), given))
+def planned_for(task: Task, explicit: Values, hardware: Hardware) -> Plan:
+    settings = Settings(**resolve.layered(resolved_config.defaults_of(task), explicit))
     return choice.plan(of_task.workload_of(task, settings, hardware.devices), hardware, settings)
 
 
-def chosen(task: Task, given: Values, world: World, resumed: Checkpoint | None) -> Values:
+def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | None) -> Values:
     """The settings to add. A resumed run keeps its batch sizes, which are part of its recipe."""
     threads = torch.get_num_threads()
-    host.share_cores(world.local_size, given.get("threads"))
+    host.share_cores(world.local_size, explicit.get("threads"))
     hardware = measuring.measure(world)
     torch.set_num_threads(threads)
     if resumed:
         kept = resolve.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
-        given = resolve.layered(resolved_config.saved_layers(resumed.training)[0], kept, given)
+        explicit = resolve.layered(resolved_config.saved_layers(resumed.training)[0], kept, explicit)
 
     def choose() -> Values:
-        if (plan := planned_for(task, given, hardware)).chosen is None:
+        if (plan := planned_for(task, explicit, hardware)).chosen is None:
             raise BadInput(
                 f"no layout is estimated to fit: the smallest needs {plan.estimates[0].memory.peak / 1e9:,.1f} GB "
                 f"of each device's {hardware.memory / 1e9:,.1f}; add devices, or see oarlock plan and give --layout"

@@ -26,26 +26,26 @@ from oarlock.version import __version__
 _LARGE_BYTES, _LEAST_SHARED_BYTES = 16 << 20, 256 << 20
 
 
-def examine(given: Values) -> dict[str, Any]:
-    if not given.keys() & {"nproc", "nnodes", "hosts", "hostfile"} and not launched_size():
-        gpus = 0 if given.get("device") == "cpu" else torch.cuda.device_count()
-        given = given | {"nproc": gpus or 2}
-    found: dict[str, Any] = launcher.start(partial(_examine, given), given, ["doctor"])
+def examine(explicit: Values) -> dict[str, Any]:
+    if not explicit.keys() & {"nproc", "nnodes", "hosts", "hostfile"} and not launched_size():
+        gpus = 0 if explicit.get("device") == "cpu" else torch.cuda.device_count()
+        explicit = explicit | {"nproc": gpus or 2}
+    found: dict[str, Any] = launcher.start(partial(_examine, explicit), explicit, ["doctor"])
     return found
 
 
-def _examine(given: Values) -> dict[str, Any]:
-    world = join(given)
-    host.share_cores(world.local_size, given.get("threads"))
+def _examine(explicit: Values) -> dict[str, Any]:
+    world = join(explicit)
+    host.share_cores(world.local_size, explicit.get("threads"))
     ranks = world.everyone.all_gather_json(_machine(world))
     firsts = [rank for rank, each in enumerate(world.hosts) if world.hosts.index(each) == rank]
     machines = [ranks[rank] | {"first_rank": rank} for rank in firsts]
     peers = sorted({*firsts, 1} - {0}) if world.size > 1 else []
     links = [_link(world, peer) for peer in peers]
     problems = _problems(machines)
-    if "output_dir" in given:
+    if "output_dir" in explicit:
         try:
-            consistency.check_shared_folder(world, given["output_dir"], always=True)
+            consistency.check_shared_folder(world, explicit["output_dir"], always=True)
         except BadInput as error:
             problems.append(str(error))
     return {

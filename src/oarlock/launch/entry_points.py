@@ -25,48 +25,48 @@ from oarlock.training import evaluate as evaluation
 from oarlock.training import predict as prediction
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
-from oarlock.training.state import Progress
+from oarlock.training.state import TrainState
 from oarlock.training.trainer import Job, join
 from oarlock.version import __version__
 
 
-def _make_task(source: TaskSource, given: Values, earlier: dict[str, Any] | None) -> Task:
+def _make_task(source: TaskSource, explicit: Values, earlier: dict[str, Any] | None) -> Task:
     """A run remembers its task's arguments, so they need not be given again."""
     if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
-        given = resolve.layered(resolved_config.saved_layers(earlier)[0], given)
-    return source.make(given)
+        explicit = resolve.layered(resolved_config.saved_layers(earlier)[0], explicit)
+    return source.make(explicit)
 
 
-def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
-    world, name = join(given), source.task_class().__name__
+def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    world, name = join(explicit), source.task_class().__name__
     # A node that comes back may have been given --resume.
-    start = resolve.as_json({key: given.get(key, False) for key in ("resume", "overwrite")})
-    given = given | resolve.checked(world.on_first_rank(lambda: start))
-    resume, overwrite = given["resume"], given["overwrite"]
+    start = resolve.as_json({key: explicit.get(key, False) for key in ("resume", "overwrite")})
+    explicit = explicit | resolve.checked(world.on_first_rank(lambda: start))
+    resume, overwrite = explicit["resume"], explicit["overwrite"]
     launch = os.environ.get(local.LAUNCH)
 
     def choose() -> tuple[str, bool]:
-        own = run_folder.of_launch(launch, given.get("output_dir"), resume) if launch else None
-        return str(own or run_folder.choose(name, given.get("output_dir"), resume)), own is not None
+        own = run_folder.of_launch(launch, explicit.get("output_dir"), resume) if launch else None
+        return str(own or run_folder.choose(name, explicit.get("output_dir"), resume)), own is not None
 
     chosen, is_restart = world.on_first_rank(choose)
-    given = given | {"output_dir": (path := Path(chosen))}
+    explicit = explicit | {"output_dir": (path := Path(chosen))}
     if is_restart:
         # An earlier attempt has begun this run, and may not have saved since.
         resume = resume if isinstance(resume, Path) and not folder.steps_saved(path) else True
-        given, overwrite = given | {"resume": resume, "overwrite": False}, resume is not True
+        explicit, overwrite = explicit | {"resume": resume, "overwrite": False}, resume is not True
     run = run_folder.RunFolder(path, name, world.say)
     with ExitStack() as cleanup:
         cleanup.callback(run.release)
         consistency.check_shared_folder(world, path)
         resumed = checkpointer.agreed(world, lambda: run.claim(resume, overwrite))
         begun = world.on_first_rank(run.recipe) if resume and not resumed else None
-        task = _make_task(source, given, resumed.training if resumed else begun)
-        if given.get("layout") == AUTO:
+        task = _make_task(source, explicit, resumed.training if resumed else begun)
+        if explicit.get("layout") == AUTO:
             # A task of its own, since one that has met fake tensors may keep them.
-            trial = _make_task(source, given, resumed.training if resumed else begun)
-            given = given | auto_layout.chosen(trial, given, world, resumed)
-        job = Job(task, given, world, resumed, begun=begun)
+            trial = _make_task(source, explicit, resumed.training if resumed else begun)
+            explicit = explicit | auto_layout.chosen(trial, explicit, world, resumed)
+        job = Job(task, explicit, world, resumed, begun=begun)
         cleanup.callback(job.close)
         checkpointer.begin_training(job, resumed)
         _check_data(job)
@@ -93,8 +93,8 @@ def train(source: TaskSource, given: Values, callbacks: Sequence[Callback]) -> d
 
 def _check_data(job: Job) -> None:
     """Now, and not after the first epoch."""
-    job.feeds.train()
-    for name in job.given & {"eval_steps", "best_metric"} if job.feeds.of("val") is None else ():
+    job.loaders.train()
+    for name in job.explicit & {"eval_steps", "best_metric"} if job.loaders.of("val") is None else ():
         raise BadInput(f'{resolve.flag(name)} needs validation data, and dataset("val") returned None')
 
 
@@ -147,7 +147,7 @@ def _stages(job: Job) -> str:
 
 
 @contextmanager
-def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Iterator[Job]:
+def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> Iterator[Job]:
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
     checkpoint = checkpointer.describing(located)
     saved = resolved_config.saved_layers(checkpoint.training)[0] if checkpoint else {}
@@ -156,29 +156,32 @@ def _trained(source: TaskSource, given: Values, path: Path, world: World) -> Ite
         as_trained = {
             key: value for key, value in checkpoint.training["resolved"].items() if key != "lr_factor"
         }
-        if given.keys() & {"batch_size", "batch_size_per_rank"}:
+        if explicit.keys() & {"batch_size", "batch_size_per_rank"}:
             del as_trained["micro_batch_size"]
         saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
-    task = _make_task(source, given, checkpoint.training if checkpoint else None)
-    with closing(Job(task, resolve.layered(saved, given), world, scores_only=True)) as job:
+    task = _make_task(source, explicit, checkpoint.training if checkpoint else None)
+    with closing(Job(task, resolve.layered(saved, explicit), world, scores_only=True)) as job:
         checkpointer.fill_model(job, stored := weights.open_weights(located))
         if checkpoint and stored.path == checkpoint.path:
-            job.progress = Progress(**checkpoint.training["progress"])
+            job.progress = TrainState(**checkpoint.training["progress"])
         yield job
 
 
-def evaluate(source: TaskSource, given: Values, path: Path) -> dict[str, Any]:
-    with _trained(source, given, path, join(given)) as job:
+def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]:
+    with _trained(source, explicit, path, join(explicit)) as job:
         if (report := evaluation.evaluate(job)) is None:
             raise BadInput('there is nothing to score: dataset("val") returned None')
         return dataclasses.asdict(report)
 
 
-def predict(source: TaskSource, given: Values, path: Path, split: str, output: Path) -> int:
+def predict(source: TaskSource, explicit: Values, path: Path, split: str, output: Path) -> int:
     """Returns the number of samples."""
-    world = join(given)
+    world = join(explicit)
     world.on_first_rank(lambda: prediction_files.check(output))
-    with _trained(source, given, path, world) as job, closing(prediction.predictions(job, split)) as pieces:
+    with (
+        _trained(source, explicit, path, world) as job,
+        closing(prediction.predictions(job, split)) as pieces,
+    ):
         if world.rank == 0:
             with writing(output):
                 samples = prediction_files.write(pieces, output)

@@ -22,21 +22,28 @@ PORT = 29400
 _OF_NODES = ("nnodes", "node_rank", "max_restarts")
 
 
-def _refuse(given: Values, names: Sequence[str], reason: str) -> None:
+def _refuse(explicit: Values, names: Sequence[str], reason: str) -> None:
     for name in (
-        name for name in names if given.get(name) not in (None, 0) or (name == "node_rank" and name in given)
+        name
+        for name in names
+        if explicit.get(name) not in (None, 0) or (name == "node_rank" and name in explicit)
     ):
         raise BadInput(f"{flag(name)} {reason}")
 
 
-def _rendezvous(given: Values, nodes: int, address: tuple[str, int]) -> Rendezvous:
-    settings = Settings(**given)
-    job = consistency.shared_settings(given) | {
+def _rendezvous(explicit: Values, nodes: int, address: tuple[str, int]) -> Rendezvous:
+    settings = Settings(**explicit)
+    job = consistency.shared_settings(explicit) | {
         "--output-dir": settings.output_dir and settings.output_dir.name
     }
     fewest, _, most = (settings.nnodes or str(nodes)).partition(":")
     rules = Rules(
-        int(fewest), int(most or fewest), settings.max_restarts, settings.patience, settings.layout, job
+        int(fewest),
+        int(most or fewest),
+        settings.max_restarts,
+        settings.arrival_timeout,
+        settings.layout,
+        job,
     )
     if rules.fewest > rules.most or (settings.node_rank or 0) >= rules.most:
         raise BadInput(
@@ -56,9 +63,9 @@ def _nproc(settings: Settings, nodes: int) -> int:
     return settings.nproc or gpus or max(1, Layout.parse(settings.layout).least_ranks // nodes)
 
 
-def planned_ranks(given: Values) -> int:
+def planned_ranks(explicit: Values) -> int:
     """How many `start` will have, at the most."""
-    settings = Settings(**given)
+    settings = Settings(**explicit)
     if settings.hosts or settings.hostfile:
         return sum(each.slots or settings.nproc or 1 for each in ssh.hosts_of(settings))
     slot = None if "RANK" in os.environ else schedulers.slot()
@@ -76,29 +83,29 @@ def _launches(settings: Settings, slot: schedulers.Slot | None) -> bool:
     )
 
 
-def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -> Any:
+def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None) -> Any:
     """The first rank's result, or this rank's if another launcher started it. `words` are the command that does
     the same work on another host, if there is one."""
-    settings, layout = Settings(**given), Layout.parse(given.get("layout", ""))
+    settings, layout = Settings(**explicit), Layout.parse(explicit.get("layout", ""))
     slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched_size() or 1) > 1 and not _launches(settings, slot):
         unused = (*_OF_NODES, *ssh.OWN_SETTINGS, *(() if slot else ("rdzv_endpoint",)))
         _refuse(
-            given,
+            explicit,
             unused,
             f"has no effect on ranks that {slot.launcher if slot else 'torchrun'} has started; leave it out",
         )
         return work()
     if settings.hosts or settings.hostfile:
-        return _over_hosts(given, words)
-    _refuse(given, ssh.OWN_SETTINGS, "needs --hosts or --hostfile")
+        return _over_hosts(explicit, words)
+    _refuse(explicit, ssh.OWN_SETTINGS, "needs --hosts or --hostfile")
     rank: int | None
     if slot and settings.nnodes != "1":
-        _refuse(given, ["node_rank"], f"comes from {slot.launcher}; leave it out")
-        place, rank = _rendezvous(given, slot.size, slot.endpoint(settings.rdzv_endpoint)), slot.rank
+        _refuse(explicit, ["node_rank"], f"comes from {slot.launcher}; leave it out")
+        place, rank = _rendezvous(explicit, slot.size, slot.endpoint(settings.rdzv_endpoint)), slot.rank
     else:
         place, rank = (
-            _rendezvous(given, 1, _given_endpoint(settings) or ("127.0.0.1", 0)),
+            _rendezvous(explicit, 1, _given_endpoint(settings) or ("127.0.0.1", 0)),
             settings.node_rank,
         )
     if place.rules.most > 1 and not place.port:
@@ -113,28 +120,28 @@ def start(work: Callable[[], Any], given: Values, words: Sequence[str] | None) -
     if place.rules.most > 1 or place.rules.regroups:
         return Agent(work, nproc, rank, place).run()
     if not (slot or settings.nnodes):
-        _refuse(given, ["rdzv_endpoint"], "needs --nnodes")
-        _refuse(given, ["interface", "join_timeout"] * (nproc == 1), "needs several ranks; leave it out")
+        _refuse(explicit, ["rdzv_endpoint"], "needs --nnodes")
+        _refuse(explicit, ["interface", "join_timeout"] * (nproc == 1), "needs several ranks; leave it out")
     return work() if nproc == 1 and not slot else local.run(work, nproc)[0]
 
 
-def _over_hosts(given: Values, words: Sequence[str] | None) -> Any:
+def _over_hosts(explicit: Values, words: Sequence[str] | None) -> Any:
     if words is None:
         raise BadInput(
             "--hosts starts a command on each host, so name the task as file.py:Class, and give no callbacks"
         )
-    _refuse(given, ["node_rank"], "comes from the order of the hosts; leave it out")
-    for key in given.get("set", {}).keys() - resolve.as_json(given).get("set", {}).keys():
+    _refuse(explicit, ["node_rank"], "comes from the order of the hosts; leave it out")
+    for key in explicit.get("set", {}).keys() - resolve.as_json(explicit).get("set", {}).keys():
         raise BadInput(
             f"the task's argument {key} cannot be sent to other hosts; give text, numbers, lists or dicts"
         )
-    hosts = ssh.hosts_of(settings := Settings(**given))
+    hosts = ssh.hosts_of(settings := Settings(**explicit))
     if settings.nproc and all(each.slots for each in hosts):
         raise BadInput(f"{settings.hostfile} gives each host its slots; leave out --nproc")
     default = ssh.endpoint_on(hosts[0], settings)
-    place = _rendezvous(given, len(hosts), _given_endpoint(settings) or default)
+    place = _rendezvous(explicit, len(hosts), _given_endpoint(settings) or default)
     if place.rules.most != len(hosts):
         raise BadInput(
             f"there are {len(hosts)} hosts, and --nnodes is {settings.nnodes}; leave it out, or give MIN:{len(hosts)}"
         )
-    return ssh.run(words, given, hosts, place)
+    return ssh.run(words, explicit, hosts, place)

@@ -45,15 +45,15 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
         found = _of_size(asked, own, machines)
     else:
         source, from_file = api.resolve(task)
-        source.arguments(given := resolve.layered(from_file, own))
-        machines = _hardware(asked, given, may_measure=True)
-        given = api.with_files(given, source, machines.devices)
+        source.arguments(explicit := resolve.layered(from_file, own))
+        machines = _hardware(asked, explicit, may_measure=True)
+        explicit = api.with_files(explicit, source, machines.devices)
         if "layout" not in own:
-            given.pop("layout", None)
+            explicit.pop("layout", None)
         if "deepspeed" in own:
             # Spelled out, since the file's batch and stage would follow the ranks of another layout.
-            own = {name: value for name, value in given.items() if name in own or name not in from_file}
-        found = planned_for(source.make(given), given, machines)
+            own = {name: value for name, value in explicit.items() if name in own or name not in from_file}
+        found = planned_for(source.make(explicit), explicit, machines)
     if lacks_bf16 and found.workload.precision == "bf16" and not own.get("amp"):
         raise BadInput(f"--gpu {asked.gpu} has no bf16; give --precision fp16")
     return found, _command(task, own, found.hardware, found.chosen) if found.chosen else None
@@ -76,11 +76,11 @@ def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
     )
 
 
-def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hardware:
-    gpus = 0 if given.get("device") == "cpu" else torch.cuda.device_count()
-    devices, per_host = asked.devices or given.get("nproc"), asked.devices_per_host
-    if (hosts := int(given.get("nnodes", "1").rpartition(":")[2])) > 1:
-        devices = asked.devices or hosts * (given.get("nproc") or per_host or 8)
+def _hardware(asked: QuestionSettings, explicit: Values, may_measure: bool) -> Hardware:
+    gpus = 0 if explicit.get("device") == "cpu" else torch.cuda.device_count()
+    devices, per_host = asked.devices or explicit.get("nproc"), asked.devices_per_host
+    if (hosts := int(explicit.get("nnodes", "1").rpartition(":")[2])) > 1:
+        devices = asked.devices or hosts * (explicit.get("nproc") or per_host or 8)
         per_host = per_host or max(1, devices // hosts)
     if asked.gpu and asked.speeds:
         raise BadInput("--gpu and --speeds exclude each other; give one of them")
@@ -97,7 +97,7 @@ def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hard
                 f"{asked.speeds} was measured on one host; for {found.devices} devices, add --network"
             )
     elif may_measure and is_here and not asked.gpu:
-        ranks = {"nproc": devices or gpus or 1} | resolve.only(given, frozenset({"device", "threads"}))
+        ranks = {"nproc": devices or gpus or 1} | resolve.only(explicit, frozenset({"device", "threads"}))
         found = _HARDWARE.validate_python(launcher.start(partial(_measure, ranks), ranks, None))
     else:
         per_host = per_host or max(size for size in range(1, 9) if (devices or 8) % size == 0)
@@ -117,9 +117,9 @@ def _hardware(asked: QuestionSettings, given: Values, may_measure: bool) -> Hard
 _HARDWARE = TypeAdapter(Hardware)
 
 
-def _measure(given: Values) -> dict[str, Any]:
-    world = join(given, remark_on_device=False)
-    host.share_cores(world.local_size, given.get("threads"))
+def _measure(explicit: Values) -> dict[str, Any]:
+    world = join(explicit, remark_on_device=False)
+    host.share_cores(world.local_size, explicit.get("threads"))
     return dataclasses.asdict(measuring.measure(world))
 
 

@@ -143,10 +143,10 @@ def _start(host: Host, script: str, settings: Settings) -> "subprocess.Popen[byt
     )
 
 
-def run(words: Sequence[str], given: Values, hosts: Sequence[Host], place: Rendezvous) -> Any:
-    settings, rules = Settings(**given), place.rules
+def run(words: Sequence[str], explicit: Values, hosts: Sequence[Host], place: Rendezvous) -> Any:
+    settings, rules = Settings(**explicit), place.rules
     address = f"[{place.host}]" if ":" in place.host else place.host
-    shared = {key: value for key, value in given.items() if key not in OWN_SETTINGS}
+    shared = {key: value for key, value in explicit.items() if key not in OWN_SETTINGS}
     shared |= {"nnodes": f"{rules.fewest}:{rules.most}", "rdzv_endpoint": f"{address}:{place.port}"}
     scripts = [
         script_for(

@@ -49,13 +49,15 @@ class TaskSource:
         return found
 
     def arguments(self, values: Values) -> dict[str, Any]:
-        given = dict(values.get("set", {}))
+        explicit = dict(values.get("set", {}))
         if "data_dir" in values:
-            given["data_dir"] = str(values["data_dir"])
+            explicit["data_dir"] = str(values["data_dir"])
         if isinstance(self.named, str | type):
-            return _converted(self.task_class(), given)
-        if given:
-            raise BadInput(f"the task is already made, so {listing(given)} cannot reach it; pass its class")
+            return _converted(self.task_class(), explicit)
+        if explicit:
+            raise BadInput(
+                f"the task is already made, so {listing(explicit)} cannot reach it; pass its class"
+            )
         return {}
 
     def make(self, values: Values) -> Task:
@@ -151,7 +153,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _converted(kind: type[Task], given: Mapping[str, Any]) -> dict[str, Any]:
+def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(kind).parameters.values()
     named = {
         each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -162,7 +164,7 @@ def _converted(kind: type[Task], given: Mapping[str, Any]) -> dict[str, Any]:
     except (NameError, TypeError):
         hints = {}
     arguments = {}
-    for spelled, value in given.items():
+    for spelled, value in explicit.items():
         key = spelled.replace("-", "_")
         if key not in named and not takes_any:
             if key == "data_dir":

@@ -58,11 +58,11 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
         )
     source, from_file = api.resolve(task)
-    given = resolve.only(
+    explicit = resolve.only(
         api.with_files(resolve.layered(resolve.only(from_file, _USED), flags), source), _USED
     )
-    if given.get("compress") == "powersgd":
-        given = {"powersgd_start": 0} | given
+    if explicit.get("compress") == "powersgd":
+        explicit = {"powersgd_start": 0} | explicit
     steps = flags.get("steps", STEPS)
     # Half precision hides small mistakes, so it is checked only if the flags ask for it.
     in_float64 = not flags.keys() & {"precision", "amp"}
@@ -70,7 +70,7 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
         ours, theirs = Path(scratch, "layout"), Path(scratch, "one")
 
         def in_layout(precision: str | None) -> tuple[Values, Any]:
-            values = resolve.layered(given, {"precision": precision} if precision else {})
+            values = resolve.layered(explicit, {"precision": precision} if precision else {})
             return values, api.on_ranks(partial(_record, source, values, ours, steps, None), source, values)
 
         try:
@@ -97,17 +97,17 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
 
 def _record(
     source: TaskSource,
-    given: Values,
+    explicit: Values,
     folder: Path,
     steps: int,
     like: dict[str, Any] | None,
     gathers: bool = False,
 ) -> dict[str, Any]:
     """`like` is the record of the layout's run, whose batch sizes the one process must take."""
-    world = join(given)
+    world = join(explicit)
     pinned = resolved_config.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers
-    with closing(Job(source.make(given), given, world, resolved=pinned)) as job:
+    with closing(Job(source.make(explicit), explicit, world, resolved=pinned)) as job:
         if job.settings.sample_noise:
             raise BadInput(
                 "DP-SGD's batches and noise are secret, so no two runs agree; verify without sample_noise"
@@ -116,7 +116,7 @@ def _record(
         if gathers and not job.settings.sync_batch_norm:
             verification.freeze_batch_norm(job.laid_out.model)
         checkpointer.begin_training(job, None)
-        if job.feeds.train_streams > 1:
+        if job.loaders.train_streams > 1:
             raise BadInput("each rank reads a stream of its own, so no one-process run sees the same batches")
         with verification.without_dropout() if no_dropout else nullcontext():
             record, resolved = verification.record(job, folder, steps), job.resolved
@@ -126,7 +126,7 @@ def _record(
             "the task has a collective, so one process takes the ranks' micro-batches as one; "
             "dropout is switched off, and BatchNorm frozen unless it is synchronised"
         )
-        return _record(source, given, folder, steps, None, gathers=True)
+        return _record(source, explicit, folder, steps, None, gathers=True)
     if gathered:
         resolved = dataclasses.replace(
             resolved, micro_batch_size=resolved.micro_batch_size * job.mesh.data.size

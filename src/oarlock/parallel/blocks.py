@@ -30,10 +30,10 @@ def matching(model: nn.Module, pattern: str) -> list[str]:
     ]
 
 
-def find_blocks(model: nn.Module, given: Sequence[str] | None) -> list[str]:
+def find_blocks(model: nn.Module, explicit: Sequence[str] | None) -> list[str]:
     """The given blocks, or else the outermost composite modules that repeat within containers."""
-    if given is not None:
-        return _named(model, [given] if isinstance(given, str) else given)
+    if explicit is not None:
+        return _named(model, [explicit] if isinstance(explicit, str) else explicit)
     members = [
         child
         for module in model.modules()

@@ -29,9 +29,9 @@ _DIFFERENT_BLOCKS = (
 )
 
 
-def find_units(model: nn.Module, blocks: Sequence[str], given: bool) -> list[str]:
+def find_units(model: nn.Module, blocks: Sequence[str], explicit: bool) -> list[str]:
     """The modules that are gathered one at a time. All else is gathered for the whole pass."""
-    if given:
+    if explicit:
         return list(blocks)
 
     def always_runs(name: str) -> bool:

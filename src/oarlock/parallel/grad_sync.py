@@ -19,14 +19,14 @@ class Gradients:
         parameters: Mapping[str, nn.Parameter],
         replicas: Replicas,
         sharding: Sharding | None,
-        teams: Sequence[Team],
+        rank_groups: Sequence[Team],
         bucket_bytes: float,
     ) -> None:
         """Each of `teams` is ranks that hold the same parts of the named parameters, and sum them afterwards."""
         self.replicas, self._sharding, self._teams, self._bucket_bytes = (
             replicas,
             sharding,
-            teams,
+            rank_groups,
             bucket_bytes,
         )
         self._between_replicas: tuple[Compressor, list[list[str]]] | None = None
@@ -108,8 +108,8 @@ class Gradients:
         rest = nn.utils.get_total_norm(others, foreach=True).double().square() if others else 0.0
         return rest + sum(known[name] for name in names if name in known)
 
-    def _sum_within_teams(self, gradients: Mapping[str, Tensor], teams: Sequence[Team]) -> None:
-        for group, names in teams:
+    def _sum_within_teams(self, gradients: Mapping[str, Tensor], rank_groups: Sequence[Team]) -> None:
+        for group, names in rank_groups:
             for name in names:
                 self.replicas.squares.pop(name, None)
             present = {name: gradients[name] for name in names if name in gradients}

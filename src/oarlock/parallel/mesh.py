@@ -13,22 +13,22 @@ from oarlock.errors import BadInput
 class Mesh:
     def __init__(self, world: World, layout: Layout) -> None:
         self.world, self.layout = world, layout.over(world.size)
-        teams = self.layout.teams
-        if any(len({world.hosts[rank] for rank in team}) > 1 for team in teams("tp")):
+        rank_groups = self.layout.rank_groups
+        if any(len({world.hosts[rank] for rank in team}) > 1 for team in rank_groups("tp")):
             fewest = min(world.hosts.count(host) for host in world.hosts)
             raise BadInput(
                 f"tp={layout.tp} would reach across hosts, where its traffic is far too slow; with {fewest} "
                 f"ranks on a host, use tp={choices(divisors(fewest))}, and pp or zero=3 between hosts"
             )
         self.place = self.layout.place(world.rank)
-        self.data = world.group("data", teams("replica", "shard"))
+        self.data = world.group("data", rank_groups("replica", "shard"))
         """The ranks that see different data, for the task's own collectives."""
-        self.gradients = world.group("gradients", teams("shard"))
+        self.gradients = world.group("gradients", rank_groups("shard"))
         """Those that sum gradients during backward: all of `data`, unless the sharding is hybrid."""
         # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
         self.gradients.all_reduce(torch.zeros(1, device=world.device))
-        self.replicas = world.group("replicas", teams("replica"))
-        self.tensor = world.group("tensor", teams("tp"))
+        self.replicas = world.group("replicas", rank_groups("replica"))
+        self.tensor = world.group("tensor", rank_groups("tp"))
 
     @property
     def reports(self) -> bool:
@@ -37,8 +37,8 @@ class Mesh:
 
     def among_pipeline_ranks(self, places: Collection[int]) -> Group:
         """Joins these ranks of each pipeline. Any other rank is left by itself."""
-        teams = []
-        for pipeline in self.layout.teams("pp"):
-            teams.append([rank for place, rank in enumerate(pipeline) if place in places])
-            teams += [[rank] for place, rank in enumerate(pipeline) if place not in places]
-        return self.world.group("ties", teams)
+        rank_groups = []
+        for pipeline in self.layout.rank_groups("pp"):
+            rank_groups.append([rank for place, rank in enumerate(pipeline) if place in places])
+            rank_groups += [[rank] for place, rank in enumerate(pipeline) if place not in places]
+        return self.world.group("ties", rank_groups)

@@ -16,7 +16,7 @@ from oarlock.parallel.spec import is_within, tensors_of
 _UNFILLED_BYTE = 0xA5
 
 
-class FirstWeights:
+class MetaInit:
     """Initialisers run on a copy in which only one block is real, so what they do to the rest costs nothing."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[str], seed: int) -> None:

@@ -25,7 +25,7 @@ from oarlock.parallel.parallelize import Options, Placement
 from oarlock.parallel.rng import BlockSeeds
 from oarlock.parallel.spec import is_within, tensors_of
 from oarlock.parallel.towers import Towers
-from oarlock.parallel.usage_check import FirstPass
+from oarlock.parallel.usage_check import UsageCheck
 from oarlock.parallel.zero1 import SplitUpdate
 from oarlock.shards import ModelState, Part, Region, Span
 
@@ -57,7 +57,7 @@ class LaidOut:
         self.buffers = Buffers(model, set(self._keys), mesh.data)
         self.seeds = BlockSeeds(model, placement.pieces, mesh.world.device)
         at_risk = (placement.tensor or self.sharding) and not options.compile
-        self.first_pass = FirstPass(model, placement.tensor, self.sharding) if at_risk else None
+        self.first_pass = UsageCheck(model, placement.tensor, self.sharding) if at_risk else None
         """None from the first update on."""
         self.towers = Towers(model, options.towers, set(self._keys), self.buffers) if options.towers else None
         self.compressor: Compressor | None = None
@@ -89,10 +89,10 @@ class LaidOut:
     def _route_gradients(self) -> Gradients:
         mesh, holders, bucket_bytes = self._mesh, self._placement.holders, self._options.bucket_mb * 2**20
         trainable = {name: each for name, each in self._parameters.items() if each.requires_grad}
-        teams: list[Team] = [(mesh.replicas, list(trainable))] if mesh.replicas.size > 1 else []
+        rank_groups: list[Team] = [(mesh.replicas, list(trainable))] if mesh.replicas.size > 1 else []
         tied = [name for name in self.plain.trainable if len(holders[name]) > 1]
         for places in sorted({tuple(holders[name]) for name in tied}):
-            teams.append(
+            rank_groups.append(
                 (mesh.among_pipeline_ranks(places), [name for name in tied if tuple(holders[name]) == places])
             )
         unsharded = {name: each for name, each in trainable.items() if name not in self._sharded}
@@ -103,7 +103,7 @@ class LaidOut:
         if self._placement.tensor:
             self._placement.tensor.sum_partial_gradients(seen_by_autograd)
         replicas = Replicas(unsharded, mesh.gradients, bucket_bytes, set(tied))
-        return Gradients(seen_by_autograd, replicas, self.sharding, teams, bucket_bytes)
+        return Gradients(seen_by_autograd, replicas, self.sharding, rank_groups, bucket_bytes)
 
     def state(self) -> ModelState:
         if self.sharding:
@@ -165,7 +165,9 @@ class LaidOut:
 
     def _compress(self, method: Method) -> None:
         mesh, split, hybrid = self._mesh, self._placement.tensor, self._mesh.layout.zero > 0
-        group = mesh.world.plain_group("compression", mesh.layout.teams("replica" if hybrid else "shard"))
+        group = mesh.world.plain_group(
+            "compression", mesh.layout.rank_groups("replica" if hybrid else "shard")
+        )
         self.compressor = Compressor(group, method, mesh.world.device)
         self.compressed = {name: part.region for name, part in self.trainable.items()}
         # Ranks outside the group hold these too, and rounding would let their copies drift apart.

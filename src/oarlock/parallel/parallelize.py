@@ -16,12 +16,12 @@ from oarlock.parallel import blocks as block_tools
 from oarlock.parallel import precision
 from oarlock.parallel.fsdp import Sharding, find_units
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.meta_init import FirstWeights
+from oarlock.parallel.meta_init import MetaInit
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline import trace as stage_probe
 from oarlock.parallel.pipeline.runtime import Pipeline
-from oarlock.parallel.pipeline.stubs import StandIns
-from oarlock.parallel.spec import Plain, agree_on_first_weights, is_within, tensors_of
+from oarlock.parallel.pipeline.stubs import Stubs
+from oarlock.parallel.spec import ModelSpec, agree_on_first_weights, is_within, tensors_of
 from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.parallel.tensor import sequence
 from oarlock.parallel.tensor.layers import TensorSplit
@@ -64,13 +64,13 @@ class Placement:
     ) -> None:
         self._model, self._mesh, self._options = model, mesh, options
         layout = mesh.layout
-        self.plain = Plain(model)
+        self.plain = ModelSpec(model)
         self._blocks = block_tools.find_blocks(model, splits.blocks)
         self.pieces = list(block_tools.find_pieces(model, self._blocks))
         agree_on_first_weights(model, mesh.world.everyone)
         self._first_weights = None
         if any(tensor.is_meta for tensor in tensors_of(model).values()):
-            self._first_weights = FirstWeights(model, self._blocks, options.seed)
+            self._first_weights = MetaInit(model, self._blocks, options.seed)
             if not options.weights_follow and not self._first_weights.has_own_initialiser:
                 mesh.world.say_once(
                     "the model is on the meta device and has no init_weights(), so each layer's "
@@ -78,7 +78,7 @@ class Placement:
                 )
         if layout.pp > 1 or options.activation_checkpointing:
             precision.switch_off_caches(model)
-        units = find_units(model, self._blocks, given=splits.blocks is not None)
+        units = find_units(model, self._blocks, explicit=splits.blocks is not None)
 
         self.holders = {first: list(range(layout.pp)) for first in self.plain.first_name.values()}
         """For each tensor, the ranks of a pipeline that hold it."""
@@ -103,14 +103,14 @@ class Placement:
         return self._mesh.place["pp"] in self.holders[self.plain.first_name[name]]
 
     def _cut_into_stages(self, splits: Splits, example: Callable[[], Example | None]) -> Pipeline:
-        mesh, stand_ins = self._mesh, StandIns(self._model, self.pieces)
+        mesh, stubs = self._mesh, Stubs(self._model, self.pieces)
         count = mesh.layout.pp * self._options.stages_per_rank
 
         def plan() -> Any:
             if (sample := example()) is None:
                 return None
             try:
-                trace = stage_probe.probe(self._model, stand_ins, sample.forward, sample.score)
+                trace = stage_probe.probe(self._model, stubs, sample.forward, sample.score)
             except OarlockError:
                 raise
             except Exception as error:
@@ -128,9 +128,7 @@ class Placement:
             raise BadInput(
                 "a pipeline finds its stages by running the model on some data, and the task has none"
             )
-        pipeline = Pipeline(
-            [stages.Stage(**stage) for stage in planned[0]], stand_ins, mesh, self._options.gpipe
-        )
+        pipeline = Pipeline([stages.Stage(**stage) for stage in planned[0]], stubs, mesh, self._options.gpipe)
         places: dict[str, set[int]] = {}
         for name, first in self.plain.first_name.items():
             piece = next((piece for piece in self.pieces if is_within(name, piece)), None)

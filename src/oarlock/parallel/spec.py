@@ -26,7 +26,7 @@ def is_within(name: str, module: str) -> bool:
     return not module or name == module or name.startswith(f"{module}.")
 
 
-class Plain:
+class ModelSpec:
     def __init__(self, model: nn.Module) -> None:
         tensors, keys = tensors_of(model), model.state_dict(keep_vars=True)
         self.extra_keys = [key for key in keys if key.rpartition(".")[2] == "_extra_state"]

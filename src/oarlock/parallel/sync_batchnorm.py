@@ -73,13 +73,13 @@ def _batch_norm(
             "same ones in the same order, so keep them out of branches that depend on the data"
         )
     with torch.no_grad():
-        count, mean, variance = _statistics(input, current.group, current.filler)
+        count, mean, variance = _statistics(input, current.group, current.dummy)
         if running_mean is not None and running_var is not None:
             # Through `.data`, as torch's own kernel changes them without telling autograd.
             running_mean.data.lerp_(mean.to(running_mean), momentum)
             running_var.data.lerp_((variance * count / (count - 1)).to(running_var), momentum)
     output: Tensor = _Normalise.apply(
-        input, weight, bias, mean, variance, eps, count, current.group, current.filler
+        input, weight, bias, mean, variance, eps, count, current.group, current.dummy
     )
     return output
 
@@ -88,11 +88,11 @@ def _other_dimensions(values: Tensor) -> list[int]:
     return [0, *range(2, values.ndim)]
 
 
-def _statistics(values: Tensor, group: Group, filler: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Each rank's variance is about its own mean: sums of squares would cancel where the mean is large."""
     wide, channels = torch.promote_types(values.dtype, torch.float32), values.shape[1]
     table = values.new_zeros((group.size, 3, channels), dtype=torch.float64)
-    if values.numel() and not filler:
+    if values.numel() and not dummy:
         mine = table[group.rank]
         mine[0] = values.numel() // channels
         mine[2], mine[1] = torch.var_mean(values.to(wide), _other_dimensions(values), correction=0)
@@ -114,7 +114,7 @@ class _Normalise(torch.autograd.Function):
     def forward(
         context: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
     ) -> Tensor:
-        mean, variance, eps, context.count, context.group, context.filler = rest
+        mean, variance, eps, context.count, context.group, context.dummy = rest
         context.save_for_backward(values, weight, mean, torch.rsqrt(variance + eps))
         weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
         return functional.batch_norm(values, mean, variance, weight, bias, False, 0.0, eps)
@@ -132,7 +132,7 @@ class _Normalise(torch.autograd.Function):
             context.group.all_reduce(sums := own.clone())
             along, level = (each.view(by_channel) for each in sums / context.count)
             # A filler's rows had no part in the statistics.
-            gain = (inverse if weight is None else inverse * weight) * (not context.filler)
+            gain = (inverse if weight is None else inverse * weight) * (not context.dummy)
             of_values = normal.mul_(-along).add_(gradient).sub_(level).mul_(gain.view(by_channel))
         of_weight, of_bias = (own[place] if context.needs_input_grad[place + 1] else None for place in (0, 1))
         return of_values, of_weight, of_bias, *[None] * 6

@@ -22,7 +22,7 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
 
 
-class FirstPass(TorchFunctionMode):
+class UsageCheck(TorchFunctionMode):
     def __init__(self, model: nn.Module, split: TensorSplit | None, sharding: Sharding | None) -> None:
         super().__init__()
         self._model, self._split, self._inside_layers = model, split, 0

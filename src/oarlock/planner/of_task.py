@@ -20,7 +20,7 @@ from oarlock.parallel import blocks
 from oarlock.parallel import precision as build
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline import trace as stage_probe
-from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
@@ -135,7 +135,7 @@ class _Trace:
             # As in training, any failure of the trial means that the model takes no pipeline.
             with contextlib.suppress(Exception):
                 probed = stage_probe.probe(
-                    model, StandIns(model, names), lambda: task.forward(model, data), score
+                    model, Stubs(model, names), lambda: task.forward(model, data), score
                 )
 
         @functools.cache

@@ -15,7 +15,7 @@ from oarlock.config import resolve
 from oarlock.errors import BadInput, listing
 from oarlock.training import compression_state, consistency, resolved_config
 from oarlock.training.privacy import account as privacy
-from oarlock.training.state import Progress
+from oarlock.training.state import TrainState
 from oarlock.training.trainer import Job
 
 
@@ -63,7 +63,7 @@ def recipe_of(job: Job, names: frozenset[str]) -> dict[str, Any]:
         "task": type(job.task).__name__,
         "built_in": type(job.task).__module__.startswith("oarlock.tasks."),
         "settings": resolve.as_json(resolve.only(job.values, names)),
-        "given": sorted(job.given & names),
+        "given": sorted(job.explicit & names),
         "resolved": dataclasses.asdict(job.resolved),
     }
 
@@ -90,8 +90,8 @@ def save(job: Job, path: Path, then: Callable[[], None] = lambda: None) -> None:
         "progress": dataclasses.asdict(job.progress),
         "optimizer": type(job.updater.optimizer).__name__,
         "optimizer_groups": job.updater.changed_by_hand(),
-        "train_samples": job.feeds.train_samples,
-        "train_streams": job.feeds.train_streams,
+        "train_samples": job.loaders.train_samples,
+        "train_streams": job.loaders.train_streams,
         "loop": job.loop_state,
         "compress": job.settings.compress,
         "privacy": job.account.ledger.entries if job.account else None,
@@ -123,7 +123,7 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
     """All checks come before the first change."""
     training = checkpoint.training
     resolved = resolved_config.continued(job.resolved, job.settings, training)
-    streams, streams_before = job.feeds.train_streams, training["train_streams"]
+    streams, streams_before = job.loaders.train_streams, training["train_streams"]
     if resolved.precision != job.resolved.precision:
         raise BadInput(
             f"{checkpoint.path} was trained in {resolved.precision}; give the Engine that precision"
@@ -144,19 +144,23 @@ def restore(job: Job, checkpoint: Checkpoint) -> None:
             "the whole run; keep that, or start a new run from its weights with --init-from"
         )
     fill_model(job, weights.Weights.of(checkpoint))
-    if resized := job.feeds.train_samples != training["train_samples"] and streams == streams_before:
+    if resized := job.loaders.train_samples != training["train_samples"] and streams == streams_before:
         job.world.say(
             f"the training data had {training['train_samples']} samples at the checkpoint and has "
-            f"{job.feeds.train_samples} now, so this epoch goes on in another order"
+            f"{job.loaders.train_samples} now, so this epoch goes on in another order"
         )
-    job.resolved, job.progress, job.loop_state = resolved, Progress(**training["progress"]), training["loop"]
-    job.feeds.rebatch(resolved.batch_size, resolved.micro_batch_size)
-    if resized and (per_epoch := job.feeds.steps_per_epoch):
+    job.resolved, job.progress, job.loop_state = (
+        resolved,
+        TrainState(**training["progress"]),
+        training["loop"],
+    )
+    job.loaders.rebatch(resolved.batch_size, resolved.micro_batch_size)
+    if resized and (per_epoch := job.loaders.steps_per_epoch):
         done = job.progress
         done.steps_over = done.steps - done.epochs_done * per_epoch - min(done.steps_in_epoch, per_epoch)
     job.start_schedule()
     if account := job.account:
-        account.go_on(job.feeds.sampling_rate, training["privacy"])
+        account.go_on(job.loaders.sampling_rate, training["privacy"])
         if checkpoint.path.parent.name == "checkpoints":
             account.take_in(
                 job.world.on_first_rank(lambda: privacy.recorded_in(checkpoint.path.parent.parent))

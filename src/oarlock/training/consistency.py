@@ -49,7 +49,7 @@ def start(group: Group, call: str, vote: int = 0) -> Callable[[], int]:
                     f"rank {group.rank} entered {call} while rank {rank} entered {theirs}; every rank must "
                     "make the same calls of the engine, so do not put them under `if rank == 0`"
                 )
-        stats.account().progress += 1
+        stats.current().progress += 1
         return max(answers) % _VOTES
 
     return check
@@ -77,18 +77,18 @@ _MAY_DIFFER = resolve.names(MachineSettings) | {
 _FOLDER_PATIENCE = 5.0
 
 
-def shared_settings(given: Values) -> Values:
+def shared_settings(explicit: Values) -> Values:
     """Those that all ranks must have alike, by their flags."""
-    settings = Settings(**{key: value for key, value in given.items() if key not in _MAY_DIFFER})
+    settings = Settings(**{key: value for key, value in explicit.items() if key not in _MAY_DIFFER})
     return {
         flag(name): value
         for name, value in settings.model_dump(mode="json", exclude=set(_MAY_DIFFER)).items()
     }
 
 
-def check_settings(world: World, given: Values) -> None:
+def check_settings(world: World, explicit: Values) -> None:
     first, *others = world.everyone.all_gather_json(
-        shared_settings(given) | {"set": resolve.as_json(given).get("set")}
+        shared_settings(explicit) | {"set": resolve.as_json(explicit).get("set")}
     )
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if theirs[name] != first[name] and name != "set"):

@@ -47,12 +47,12 @@ class Engine:
     stop_wanted: bool
 
     def __init__(self, task: Task, /, **settings: Any) -> None:
-        given = resolve.checked(settings)
-        for name in given.keys() & resolve.names(LoopSettings):
+        explicit = resolve.checked(settings)
+        for name in explicit.keys() & resolve.names(LoopSettings):
             raise BadInput(f"{name} is a setting of oarlock.train; with Engine, your loop decides that")
-        for name in given.keys() & resolve.names(TaskSettings):
+        for name in explicit.keys() & resolve.names(TaskSettings):
             raise BadInput(f"Engine takes a task that is already made; give {name} to its constructor")
-        for name in given.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
+        for name in explicit.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
             raise BadInput(f"Engine starts no processes, so it has no {name}; give that to torchrun")
         if not isinstance(task, Task):
             raise BadInput(f"Engine needs an instance of an oarlock.Task subclass, not {task!r}")
@@ -61,12 +61,12 @@ class Engine:
             if os.environ.get("RANK", "0") == "0"
             else lambda _: None
         )
-        given = config.expanded(given, lambda: launched_size() or 1, own_parts(type(task)), say)
-        world, resume, output_dir = join(given), given.get("resume", False), given.get("output_dir")
+        explicit = config.expanded(explicit, lambda: launched_size() or 1, own_parts(type(task)), say)
+        world, resume, output_dir = join(explicit), explicit.get("resume", False), explicit.get("output_dir")
         if output_dir:
             consistency.check_shared_folder(world, output_dir)
         resumed = checkpointer.agreed(world, lambda: checkpointer.to_resume(resume, output_dir, world.say))
-        job = Job(task, given, world, resumed)
+        job = Job(task, explicit, world, resumed)
         try:
             checkpointer.begin_training(job, resumed)
         except BaseException:
@@ -114,7 +114,7 @@ class Engine:
         def finished() -> bool:
             return job.finished(this_epoch) or self.steps_done + passed_over >= (settings.steps or math.inf)
 
-        for batch in job.feeds.train_batches(lambda: job.progress, finished):
+        for batch in job.loaders.train_batches(lambda: job.progress, finished):
             self._batch, self._handed_out, batch.hand_out = batch, None, self._hand_out
             yield batch
             passed_over += self._batch is batch and not self._step
@@ -141,7 +141,7 @@ class Engine:
             self._only_with_own_passes("batches to unpack")
         if self._batch is not batch or self._handed_out is None or self._handed_out[0] != turn:
             micro = job.passes.on_device(batch.rounds[turn], batch)
-            self._batch, self._handed_out, job.scope.filler = batch, (turn, micro), not micro.samples
+            self._batch, self._handed_out, job.scope.dummy = batch, (turn, micro), not micro.samples
             # A loop may gather several batches into one step, and their masks must differ.
             number = [batch.number] if self._step and self._step.first_batch is not batch else []
             job.laid_out.seeds.begin_pass(job.draw_seed, self.steps_done, micro.index, *number)
@@ -178,7 +178,7 @@ class Engine:
 
     def _between_steps(self) -> None:
         self._batch = self._handed_out = None
-        self._job.scope.filler = False
+        self._job.scope.dummy = False
         self._job.laid_out.buffers.begin_step()
         self._seed_own_pass(0)
 

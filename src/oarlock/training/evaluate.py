@@ -19,7 +19,7 @@ from oarlock.task import WholeSet
 from oarlock.training import consistency
 from oarlock.training.executors import pipeline as pipelined
 from oarlock.training.forward import LastPass, whole
-from oarlock.training.metrics import Measures, means
+from oarlock.training.metrics import MetricAccumulator, means
 from oarlock.training.reports import Report
 from oarlock.training.trainer import Job
 
@@ -97,9 +97,9 @@ def each_pass(job: Job, batch: Batch, last_pass: LastPass) -> Iterator[tuple[Mic
 
 def evaluate(job: Job) -> Report | None:
     consistency.take(job.world.everyone, "evaluate()")
-    if (feed := job.feeds.of("val")) is None:
+    if (feed := job.loaders.of("val")) is None:
         return None
-    measures, whole_sets = Measures(job.mesh.reports, job.world.device), WholeSets()
+    measures, whole_sets = MetricAccumulator(job.mesh.reports, job.world.device), WholeSets()
     with evaluating(job.laid_out), seeds.generators_preserved(job.world.device):
         for batch in feed.epoch(0):
             measures.add_bad_samples(batch)

@@ -18,7 +18,7 @@ from oarlock.parallel import precision as build
 from oarlock.parallel.model import LaidOut
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
-from oarlock.training.metrics import Measures, as_mean
+from oarlock.training.metrics import MetricAccumulator, as_mean
 
 Through = Callable[[Callable[[], Any]], Any]
 """Runs the task's forward pass: all of it, or one stage."""
@@ -59,7 +59,7 @@ class Passes:
             yield
 
     def on_device(self, micro: MicroBatch, batch: Batch) -> MicroBatch:
-        data = micro.data if micro.samples else batch.filler()
+        data = micro.data if micro.samples else batch.dummy()
         device = self._laid_out.device_of(micro.index)
         return replace(micro, data=to_device(data, device, build.master_dtype(self._precision)))
 
@@ -88,7 +88,7 @@ class Passes:
         self._decide(True)
 
     def forward(
-        self, measures: Measures, micro: MicroBatch, through: Through = whole
+        self, measures: MetricAccumulator, micro: MicroBatch, through: Through = whole
     ) -> tuple[Mean, dict[str, WholeSet]]:
         """The loss, and the metrics that cannot be summed. The others go into `measures`."""
         task, unsummed, counts = self._task, {}, []
@@ -121,17 +121,17 @@ class Passes:
     @contextmanager
     def backward_of(self, samples: int) -> Iterator[None]:
         """A block that is recomputed must be the filler that it was."""
-        before, self._scope.filler = self._scope.filler, not samples
+        before, self._scope.dummy = self._scope.dummy, not samples
         try:
             yield
         finally:
-            self._scope.filler = before
+            self._scope.dummy = before
 
     def _run(self, micro: MicroBatch, work: Callable[[], Any]) -> Any:
         sharding = self._laid_out.sharding
         self._laid_out.seeds.seed("task")
-        stats.account().progress += 1
-        self._scope.filler, self._scope.before_collective = not micro.samples, self._before_collective
+        stats.current().progress += 1
+        self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
         watch = self._laid_out.first_pass if torch.is_grad_enabled() else None
 
         def watched() -> Any:
@@ -145,7 +145,7 @@ class Passes:
             with self.autocast():
                 result = sharding.run(watched) if sharding else watched()
         finally:
-            self._scope.filler, self._scope.before_collective = False, None
+            self._scope.dummy, self._scope.before_collective = False, None
         self._decide(False)
         return result
 

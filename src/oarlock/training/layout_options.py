@@ -11,11 +11,11 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options
 
 
-def of(settings: Settings, given: Set[str], mesh: Mesh, weights_follow: bool) -> Options:
+def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool) -> Options:
     layout, interleaved = mesh.layout, settings.pipeline_schedule == "interleaved"
     for wanted, name, met, need in [
         (settings.sequence_parallel, "--sequence-parallel", layout.tp > 1, "tp=2 or more in --layout"),
-        ("pipeline_schedule" in given, "--pipeline-schedule", layout.pp > 1, "pp=2 or more in --layout"),
+        ("pipeline_schedule" in explicit, "--pipeline-schedule", layout.pp > 1, "pp=2 or more in --layout"),
         (settings.stages_per_rank, "--stages-per-rank", interleaved, "--pipeline-schedule interleaved"),
         (
             settings.offload == "parameters",
@@ -23,9 +23,14 @@ def of(settings: Settings, given: Set[str], mesh: Mesh, weights_follow: bool) ->
             layout.zero >= 2 and layout.sizes["shard"] > 1,
             "zero=2 or zero=3 over several ranks in --layout",
         ),
-        ("powersgd_rank" in given, "--powersgd-rank", settings.compress == "powersgd", "--compress powersgd"),
         (
-            "powersgd_start" in given,
+            "powersgd_rank" in explicit,
+            "--powersgd-rank",
+            settings.compress == "powersgd",
+            "--compress powersgd",
+        ),
+        (
+            "powersgd_start" in explicit,
             "--powersgd-start",
             settings.compress == "powersgd",
             "--compress powersgd",

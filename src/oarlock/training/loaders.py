@@ -13,28 +13,28 @@ from oarlock import seeds
 from oarlock.comm import host
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
-from oarlock.data.indexed import IndexedFeed, outline
-from oarlock.data.loading import Loading
+from oarlock.data.indexed import MapLoader, outline
+from oarlock.data.loading import LoaderConfig
 from oarlock.data.order import Batching
-from oarlock.data.poisson import PoissonFeed
-from oarlock.data.stream import StreamFeed
+from oarlock.data.poisson import PoissonLoader
+from oarlock.data.stream import StreamLoader
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
 from oarlock.training import consistency
-from oarlock.training.state import Progress
+from oarlock.training.state import TrainState
 
-Feed = IndexedFeed | StreamFeed
+Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
 """From a split and its data set to the part that is to be used."""
 
 
-class Feeds:
+class Loaders:
     def __init__(self, task: Task, settings: Settings, mesh: Mesh, batching: Batching) -> None:
         self._task, self._settings, self._mesh = task, settings, mesh
         self._batching = batching
         self._datasets: dict[str, Any] = {}
-        self._feeds: dict[str, Feed | None] = {}
+        self._feeds: dict[str, Loader | None] = {}
         self._seed = settings.seed
         self._narrow: Narrowing | None = None
 
@@ -50,7 +50,7 @@ class Feeds:
         whole = self._datasets[split]
         return self._narrow(split, whole) if self._narrow and whole is not None else whole
 
-    def of(self, split: str) -> Feed | None:
+    def of(self, split: str) -> Loader | None:
         if split not in self._feeds:
             dataset = self.dataset(split)
             self._feeds[split] = (
@@ -58,12 +58,12 @@ class Feeds:
             )
         return self._feeds[split]
 
-    def train(self) -> Feed:
+    def train(self) -> Loader:
         if (feed := self.of("train")) is None:
             raise BadInput('dataset("train") returned None; return the training data')
         return feed
 
-    def for_prediction(self, data: Any) -> Feed:
+    def for_prediction(self, data: Any) -> Loader:
         """All of a split, given by its name, or of any data set, in order. The caller closes it."""
         split = data if isinstance(data, str) else "val"
 
@@ -84,16 +84,16 @@ class Feeds:
             loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=False
         )
         if isinstance(dataset, IterableDataset) and not isinstance(data, str):
-            return StreamFeed.of_one_pass(dataset, loading)
+            return StreamLoader.of_one_pass(dataset, loading)
         if isinstance(dataset, IterableDataset):
-            return StreamFeed(dataset, loading, lambda: self._fresh(split))
+            return StreamLoader(dataset, loading, lambda: self._fresh(split))
         self._compare_across_ranks(dataset, split)
-        return IndexedFeed(dataset, loading, shuffle=False, sampler=None)
+        return MapLoader(dataset, loading, shuffle=False, sampler=None)
 
     def example(self, split: str) -> Any:
         """A micro-batch of two samples, or None if this rank has none."""
-        if isinstance(feed := self.of(split), IndexedFeed):
-            return feed.filler()
+        if isinstance(feed := self.of(split), MapLoader):
+            return feed.dummy()
         with seeds.seeded(self._settings.seed):
             samples = list(itertools.islice(self._fresh(split), 2)) if feed else []
             return self._task.collate(samples) if samples else None
@@ -113,7 +113,7 @@ class Feeds:
     def sampling_rate(self) -> float:
         """Under DP-SGD."""
         feed = self.train()
-        assert isinstance(feed, PoissonFeed)
+        assert isinstance(feed, PoissonLoader)
         return feed.rate
 
     @property
@@ -123,14 +123,14 @@ class Feeds:
     @property
     def train_streams(self) -> int:
         feed = self.of("train")
-        return self._mesh.data.size if isinstance(feed, StreamFeed) and feed.per_rank else 1
+        return self._mesh.data.size if isinstance(feed, StreamLoader) and feed.per_rank else 1
 
     @property
     def steps_per_epoch(self) -> int | None:
         return self._batching.steps(samples) if (samples := self.train_samples) else None
 
     def train_batches(
-        self, progress: Callable[[], Progress], finished: Callable[[], bool]
+        self, progress: Callable[[], TrainState], finished: Callable[[], bool]
     ) -> Iterator[Batch]:
         """From the run's position on. Loading a checkpoint replaces the progress, and so moves the position."""
         while not finished():
@@ -148,7 +148,7 @@ class Feeds:
                 else:
                     position.end_epoch()
 
-    def _loading(self, split: str, dataset: Any) -> Loading:
+    def _loading(self, split: str, dataset: Any) -> LoaderConfig:
         settings, world = self._settings, self._mesh.world
         on_gpu = world.device.type == "cuda"
         spare_cores = max(0, min(8, host.cores() // world.local_size - 1)) if on_gpu else 0
@@ -160,7 +160,7 @@ class Feeds:
                     "keep it on the CPU, or leave out --workers"
                 )
             workers = 0
-        return Loading(
+        return LoaderConfig(
             split,
             self._batching if split == "train" else replace(self._batching, drop_last=False),
             None if type(self._task).collate is Task.collate else self._task.collate,
@@ -171,7 +171,7 @@ class Feeds:
             skip_bad_samples=settings.skip_bad_samples,
         )
 
-    def _open_feed(self, dataset: Any, loading: Loading) -> Feed:
+    def _open_feed(self, dataset: Any, loading: LoaderConfig) -> Loader:
         training, shuffle, say = loading.split == "train", self._settings.shuffle, self._mesh.world.say_once
         with seeds.seeded(loading.seed):
             sampler = self._task.sampler(dataset) if training else None
@@ -181,12 +181,12 @@ class Feeds:
                     "DP-SGD draws each batch by itself; give it a data set with a length, and no sampler()"
                 )
             self._compare_across_ranks(dataset, loading.split)
-            return PoissonFeed(dataset, loading)
+            return PoissonLoader(dataset, loading)
         if not isinstance(dataset, IterableDataset):
             if sampler is not None and not shuffle:
                 raise BadInput("the task's sampler() decides the order; leave out --no-shuffle")
             self._compare_across_ranks(dataset, loading.split)
-            feed = IndexedFeed(dataset, loading, training and shuffle, sampler)
+            feed = MapLoader(dataset, loading, training and shuffle, sampler)
             if feed.samples and not loading.batching.steps(feed.samples):
                 raise BadInput(
                     f"--drop-last leaves nothing of {feed.samples} samples at a batch size of "
@@ -201,7 +201,7 @@ class Feeds:
             )
         if (self._settings.workers or 0) > 1:
             say("a stream is read by one worker a rank, which keeps its order")
-        stream = StreamFeed(dataset, loading, lambda: self._fresh(loading.split))
+        stream = StreamLoader(dataset, loading, lambda: self._fresh(loading.split))
         if loading.group.size > 1:
             how = (
                 "differs by rank, so each uses all of its own" if stream.per_rank else "is dealt to the ranks"

@@ -9,7 +9,7 @@ from oarlock.errors import Interrupted, TrainingFailed
 from oarlock.training import checkpointer, consistency, signals
 from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, Pace, duration, figures
-from oarlock.training.logging.metrics_log import Best, History, Window, report_of
+from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
 from oarlock.training.reports import Report, Result
 from oarlock.training.trainer import Job
 
@@ -25,11 +25,11 @@ class Loop:
         self._window, self._pace = Window(job.loop_state.setdefault("window", {})), Pace()
         self._interruption = signals.Request()
         self._saved_step = job.progress.steps if saved else None
-        self._history: History | None = None
+        self._history: MetricsLog | None = None
         self._display: Display | None = None
 
         def open_history() -> None:
-            self._history = History(run, job.progress.steps, job.settings.wandb)
+            self._history = MetricsLog(run, job.progress.steps, job.settings.wandb)
 
         self._world.on_first_rank(open_history)
         if self._world.rank == 0:

@@ -45,7 +45,7 @@ def _widened(number: Any) -> Any:
     return (number.float() if number.dtype in (torch.float16, torch.bfloat16) else number).reshape(())
 
 
-class Measures:
+class MetricAccumulator:
     """One rank's sums over the micro-batches of a step or an evaluation."""
 
     def __init__(self, reports: bool, device: torch.device) -> None:

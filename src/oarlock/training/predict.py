@@ -37,7 +37,7 @@ def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
         return _rows(picked, micro.samples, "the output") if micro.samples and job.mesh.reports else None
 
     with (
-        closing(job.feeds.for_prediction(data)) as feed,
+        closing(job.loaders.for_prediction(data)) as feed,
         evaluate.evaluating(job.laid_out),
         seeds.generators_preserved(job.world.device),
     ):

@@ -9,7 +9,7 @@ from oarlock.comm.group import Group
 from oarlock.comm.stats import communicating
 
 
-class Tally:
+class ScalarReducer:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
         self._places: dict[str, int] = {}

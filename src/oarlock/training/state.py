@@ -6,7 +6,7 @@ from oarlock.config.training import TrainingSettings
 
 
 @dataclass
-class Progress:
+class TrainState:
     steps: int = 0
     updates: int = 0
     """Steps that were not skipped. The schedule follows these."""

@@ -12,7 +12,7 @@ from oarlock.errors import BadInput, Diverged, listing
 from oarlock.task import Mean
 from oarlock.training import consistency
 from oarlock.training.executors import pipeline as pipelined
-from oarlock.training.metrics import Measures, means
+from oarlock.training.metrics import MetricAccumulator, means
 from oarlock.training.reports import Report
 from oarlock.training.trainer import Job
 
@@ -35,7 +35,7 @@ class Step:
         self._scale = units / (estimate or 1)
         if compressor := job.laid_out.compressor:
             compressor.begin_step(job.progress.updates, units)
-        self._measures = Measures(job.mesh.reports, job.world.device)
+        self._measures = MetricAccumulator(job.mesh.reports, job.world.device)
         self.passes = 0
         self.take(batch)
 

@@ -16,7 +16,7 @@ from oarlock.comm import host
 from oarlock.comm import world as worlds
 from oarlock.comm.api import scope
 from oarlock.comm.group import Group
-from oarlock.comm.init import Meeting
+from oarlock.comm.init import InitConfig
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO, Layout
@@ -33,14 +33,14 @@ from oarlock.privacy_ledger import Mechanism
 from oarlock.task import Mean, Splits, Task, near_misses
 from oarlock.training import consistency, layout_options, resolved_config
 from oarlock.training.forward import Passes, autocast_calls
-from oarlock.training.loaders import Feeds
-from oarlock.training.logging.profiler import Timing
+from oarlock.training.loaders import Loaders
+from oarlock.training.logging.profiler import Profiler
 from oarlock.training.optim import factory
 from oarlock.training.optim.group import Updater
 from oarlock.training.privacy import account, gradients
 from oarlock.training.privacy.gradients import PrivateGradients
-from oarlock.training.reducer import Tally
-from oarlock.training.state import Progress
+from oarlock.training.reducer import ScalarReducer
+from oarlock.training.state import TrainState
 
 # Freed blocks that the allocator keeps make a step faster, and cost a few times the size of a sharding unit.
 # From this many parameters on, that would undo what sharding is asked for.
@@ -48,14 +48,14 @@ LARGE_MODEL = 2**25
 _OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_loss_scale"}
 
 
-def join(given: Values, remark_on_device: bool = True) -> World:
-    settings, running = Settings(**given), worlds.launched_size() or 1
+def join(explicit: Values, remark_on_device: bool = True) -> World:
+    settings, running = Settings(**explicit), worlds.launched_size() or 1
     if running > 1 and Layout.parse(settings.layout).zero >= 2:
         host.ask_for_huge_pages()
-    meeting = Meeting(settings.patience, settings.rdzv_endpoint, settings.interface)
+    init_config = InitConfig(settings.arrival_timeout, settings.rdzv_endpoint, settings.interface)
     layout_options.check_towers(settings, running)
-    world = worlds.join(settings.first_device, settings.shared_memory, settings.timeout, meeting)
-    consistency.check_settings(world, given)
+    world = worlds.join(settings.first_device, settings.shared_memory, settings.timeout, init_config)
+    consistency.check_settings(world, explicit)
     if settings.nproc not in (None, running, world.local_size, int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
         raise BadInput(
             f"nproc is {settings.nproc}, but {running} running; leave it out under torchrun, and with Engine, "
@@ -83,7 +83,7 @@ class Job:
     def __init__(
         self,
         task: Task,
-        given: Values,
+        explicit: Values,
         world: World,
         resumed: Checkpoint | None = None,
         resolved: resolved_config.Resolved | None = None,
@@ -98,12 +98,12 @@ class Job:
         earlier = resumed.training if resumed else begun
         saved, given_before = resolved_config.saved_layers(earlier) if earlier else ({}, {})
         self.values = resolve.layered(
-            resolved_config.defaults_of(task) if defaults is None else defaults, saved, given
+            resolved_config.defaults_of(task) if defaults is None else defaults, saved, explicit
         )
-        self.given = frozenset(resolve.layered(given_before, given))
+        self.explicit = frozenset(resolve.layered(given_before, explicit))
         """The settings that came from the user, not from the task."""
         self.settings = settings = Settings(**self.values)
-        self.progress = Progress(loss_scale=settings.loss_scale)
+        self.progress = TrainState(loss_scale=settings.loss_scale)
         self.draw_seed = settings.seed
         """Of the draws in training passes, such as dropout's."""
         self.loop_state: dict[str, Any] = {}
@@ -116,12 +116,12 @@ class Job:
                 "--layout auto is for oarlock train; here, give the layout that oarlock plan prints"
             )
         self.mesh = Mesh(world, Layout.parse(settings.layout))
-        self.tally = Tally(world.everyone, world.device)
+        self.tally = ScalarReducer(world.everyone, world.device)
         weights_follow |= bool(resumed or scores_only or (settings.init_from and not settings.init_partial))
-        options = layout_options.of(settings, self.given, self.mesh, weights_follow)
+        options = layout_options.of(settings, self.explicit, self.mesh, weights_follow)
         if not scores_only:
-            account.check_settings(settings, self.given, self.mesh.layout)
-        if "bucket_mb" in self.given and self.mesh.layout.zero >= 2:
+            account.check_settings(settings, self.explicit, self.mesh.layout)
+        if "bucket_mb" in self.explicit and self.mesh.layout.zero >= 2:
             world.say_once(
                 "zero=2 and zero=3 reduce block by block; --bucket-mb applies only to what they replicate"
             )
@@ -130,7 +130,7 @@ class Job:
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(worlds.in_use())
             self._tune_process()
-            self.timing = Timing(self.mesh)
+            self.timing = Profiler(self.mesh)
             self._cleanup.callback(self.timing.close)
             self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
             self._lay_out(self._build(resumed, resolved, begun), options)
@@ -177,11 +177,11 @@ class Job:
         with suppress(BadInput):
             own = resolved_config.continued(own, settings, begun) if begun else own
         self.resolved = own = resolved_config.continued(own, settings, resumed.training) if resumed else own
-        for name in sorted(self.given & _OF_FP16) if own.precision != "fp16" and not settings.amp else ():
+        for name in sorted(self.explicit & _OF_FP16) if own.precision != "fp16" and not settings.amp else ():
             self.world.say_once(f"{resolve.flag(name)} applies to fp16, and this run is in {own.precision}")
         batching = Batching(own.batch_size, own.micro_batch_size, settings.drop_last, batch_norm)
-        self.feeds = Feeds(self.task, settings, self.mesh, batching)
-        self._cleanup.callback(self.feeds.close)
+        self.loaders = Loaders(self.task, settings, self.mesh, batching)
+        self._cleanup.callback(self.loaders.close)
         self.half_tensors = {} if settings.precision in ("fp32", "fp64") else build.half_tensors(model)
         build.set_precision(model, own.precision)
         build.switch_off_nested_tensors(model)
@@ -200,8 +200,8 @@ class Job:
         precision, everyone, collectives = self.resolved.precision, self.world.everyone, []
 
         def example() -> Example | None:
-            split = "val" if self._scores_only and self.feeds.of("val") else "train"
-            if (data := self.feeds.example(split)) is None:
+            split = "val" if self._scores_only and self.loaders.of("val") else "train"
+            if (data := self.loaders.example(split)) is None:
                 return None
             data = to_device(data, torch.device("cpu"), build.master_dtype(precision))
 
@@ -236,14 +236,14 @@ class Job:
         for near, meant in near_misses(type(self.task)).items():
             self.world.say_once(f"Oarlock does not call the task's {near}(); did you mean {meant}()?")
         with seeds.seeded(self.settings.seed, self.world.device):
-            optimizer = factory.make_optimizer(self.task, self.laid_out.model, self.settings, self.given)
+            optimizer = factory.make_optimizer(self.task, self.laid_out.model, self.settings, self.explicit)
         self.laid_out.adopt(optimizer, built_in=type(self.task).optimizer is Task.optimizer)
         self.updater = Updater(optimizer, self.laid_out.optimized)
         self.start_schedule()
         if noise := self.settings.sample_noise:
             self.private_gradients = PrivateGradients(self.laid_out.model, self.settings.sample_clip, noise)
             self._cleanup.callback(self.private_gradients.remove)
-            self.account = account.Account(self.settings, Mechanism(noise, self.feeds.sampling_rate))
+            self.account = account.Account(self.settings, Mechanism(noise, self.loaders.sampling_rate))
         lean = self.laid_out.sharding and self.laid_out.plain.parameter_count >= LARGE_MODEL
         if self.world.device.type == "cpu" and not lean:
             host.keep_freed_memory()
@@ -255,11 +255,11 @@ class Job:
             )
 
     def start_schedule(self) -> None:
-        lengths = (self.total_steps, self.feeds.steps_per_epoch)
+        lengths = (self.total_steps, self.loaders.steps_per_epoch)
         self.updater.start_schedule(
-            self.task, self.settings, self.given, self.resolved.lr_factor, lengths, self.progress.updates
+            self.task, self.settings, self.explicit, self.resolved.lr_factor, lengths, self.progress.updates
         )
-        for name in self.updater.overridden(self.settings, self.given):
+        for name in self.updater.overridden(self.settings, self.explicit):
             self.world.say_once(
                 f"the task's schedule() sets its own {name}, so --{name} counts only if schedule() reads it from "
                 "the optimizer's groups"
@@ -267,7 +267,7 @@ class Job:
 
     @property
     def total_steps(self) -> int | None:
-        per_epoch = self.feeds.steps_per_epoch
+        per_epoch = self.loaders.steps_per_epoch
         return self.settings.steps or (
             per_epoch and per_epoch * (self.settings.epochs or 1) + self.progress.steps_over
         )

@@ -51,7 +51,7 @@ def record(job: Job, folder: Path, steps: int) -> dict[str, Any]:
     """Write each step's gradients and weights, and the weights before the first. Returns the reports' figures."""
     engine, everyone, figures = engine_over(job), job.world.everyone, []
     export.export_live(job.laid_out.state(), everyone, folder / "weights-0.safetensors", {})
-    for batch in job.feeds.train_batches(lambda: job.progress, lambda: job.progress.steps >= steps):
+    for batch in job.loaders.train_batches(lambda: job.progress, lambda: job.progress.steps >= steps):
         report = engine.step(batch)
         export.export_live(
             job.laid_out.gradient_state(), everyone, folder / f"gradients-{report.step}.safetensors", {}

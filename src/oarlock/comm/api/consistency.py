@@ -24,7 +24,7 @@ class Offer:
 
     call: str
     mistake: str = ""
-    filler: bool = False
+    dummy: bool = False
     grad_enabled: bool = True
     kinds: dict[str, list[str]] | None = None
     """The dtype and device type at each path. None from a rank that only receives."""
@@ -70,7 +70,7 @@ class Call:
         self.name, self.group = name, current.group
         self.number = _calls_so_far[self.group] = _calls_so_far.get(self.group, 0) + 1
         shown = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if value is not None)
-        self.mine = Offer(f"{name}({shown})", filler=current.filler, grad_enabled=torch.is_grad_enabled())
+        self.mine = Offer(f"{name}({shown})", dummy=current.dummy, grad_enabled=torch.is_grad_enabled())
         self.tensors: dict[str, list[Tensor]] = {}
 
     def __enter__(self) -> Self:
@@ -89,7 +89,7 @@ class Call:
             raise refusal from None
         ranks = range(self.group.size)
         # Among fillers alone nothing counts, so they may as well serve each other.
-        self.real = [rank for rank in ranks if not self.offers[rank].filler] or list(ranks)
+        self.real = [rank for rank in ranks if not self.offers[rank].dummy] or list(ranks)
         self.is_filler = self.group.rank not in self.real
         self.kinds = self._common_kinds()
 
@@ -145,10 +145,10 @@ class Call:
         return expected
 
     def _common_kinds(self) -> dict[str, list[str]]:
-        given = [(rank, offer.kinds) for rank, offer in enumerate(self.offers) if offer.kinds is not None]
-        for rank, kinds in given[1:]:
-            _require_alike(self.name, given[0][1], f"on rank {given[0][0]}", kinds, f"on rank {rank}")
-        return dict(sorted(given[0][1].items())) if given else {}
+        explicit = [(rank, offer.kinds) for rank, offer in enumerate(self.offers) if offer.kinds is not None]
+        for rank, kinds in explicit[1:]:
+            _require_alike(self.name, explicit[0][1], f"on rank {explicit[0][0]}", kinds, f"on rank {rank}")
+        return dict(sorted(explicit[0][1].items())) if explicit else {}
 
 
 def _require_alike(

@@ -14,7 +14,7 @@ from oarlock.errors import BadInput
 @dataclass
 class Scope:
     group: Group
-    filler: bool = False
+    dummy: bool = False
     """This rank is only keeping step with the others, so it adds no rows."""
     before_collective: Callable[[], None] | None = None
 

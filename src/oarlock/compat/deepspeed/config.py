@@ -39,13 +39,13 @@ _WITHOUT_EFFECT = """
 
 
 def expanded(
-    given: Values, ranks: Callable[[], int], owns: tuple[bool, bool], say: Callable[[str], None]
+    explicit: Values, ranks: Callable[[], int], owns: tuple[bool, bool], say: Callable[[str], None]
 ) -> Values:
     """`given`, with the settings of its `deepspeed` file beneath it in place of that."""
-    if "deepspeed" not in given:
-        return given
-    rest = {name: value for name, value in given.items() if name != "deepspeed"}
-    conversion = read(given["deepspeed"], rest, ranks(), owns)
+    if "deepspeed" not in explicit:
+        return explicit
+    rest = {name: value for name, value in explicit.items() if name != "deepspeed"}
+    conversion = read(explicit["deepspeed"], rest, ranks(), owns)
     for remark in conversion.remarks:
         say(remark)
     return conversion.values

@@ -51,33 +51,33 @@ def split_off_aggregator(flags: dict[str, Any]) -> tuple[dict[str, Any], Aggrega
     return flags | {"algorithm": None}, naming.own_aggregator(named)
 
 
-def _conflict(run: Run, saved: Values, source: TaskSource, given: Values) -> str | None:
+def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> str | None:
     if run.task != (task := source.task_class().__name__):
         return f"is of {run.task}, and cannot go on with {task}"
     before = FederationSettings(**run.defaults | saved)
     # Epsilon would leave out the rounds so far.
     accounts = [name for name in ("sample_noise", "update_noise") if not getattr(before, name)]
     for name in (*_FIXED, *accounts, *["noise_at"] * bool(before.update_noise)):
-        if name in given and given[name] != (old := getattr(before, name)):
+        if name in explicit and explicit[name] != (old := getattr(before, name)):
             began = (
                 f"with {flag(name)} {old}"
                 if name in saved or name in run.defaults
                 else f"without {flag(name)}"
             )
-            return f"began {began}, and cannot go on with {given[name]}"
+            return f"began {began}, and cannot go on with {explicit[name]}"
     return None
 
 
-def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | None) -> Choice:
-    if own := own or naming.own_aggregator(given.get("algorithm", "")):
+def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator | None) -> Choice:
+    if own := own or naming.own_aggregator(explicit.get("algorithm", "")):
         # Only its name is stored, since opening a folder must never import code.
-        given = given | {"algorithm": _OWN + type(own).__name__}
+        explicit = explicit | {"algorithm": _OWN + type(own).__name__}
     store, saved = Store(folder), {}
     if run := store.run():
         saved = resolve.checked(run.settings, str(folder / RUN), FederationSettings)
         if not isinstance(source.named, str | type):
             saved = {key: value for key, value in saved.items() if key not in ("set", "data_dir")}
-        if conflict := _conflict(run, saved, source, given):
+        if conflict := _conflict(run, saved, source, explicit):
             if store.rounds_closed():
                 raise BadInput(
                     f"the run in {folder} {conflict}; "
@@ -85,11 +85,11 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
                 )
             api.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
             run, saved = None, {}
-    settings = FederationSettings(**(values := resolve.layered(saved, given)))
+    settings = FederationSettings(**(values := resolve.layered(saved, explicit)))
     name = settings.algorithm.removeprefix(_OWN)
     if settings.algorithm.startswith(_OWN) and own is None:
         raise BadInput(f"the run in {folder} uses your {name}; name it again with --algorithm")
-    if "aggregator" in saved and "aggregator" not in given:
+    if "aggregator" in saved and "aggregator" not in explicit:
         raise BadInput(
             f"the run in {folder} uses your {saved['aggregator']}; name it again with --aggregator"
         )
@@ -97,7 +97,7 @@ def choose(folder: Path, source: TaskSource, given: Values, own: Aggregator | No
     if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
     source.arguments(values)
-    return Choice(values, settings, algorithm, run, frozenset(given))
+    return Choice(values, settings, algorithm, run, frozenset(explicit))
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:

@@ -52,8 +52,8 @@ def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
     """Coordinate until the last round is over. Called again, it goes on where it was."""
     roster = Roster(folder)
     flags, own = run_settings.split_off_aggregator(settings)
-    source, given = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")
-    choice, federation = run_settings.choose(roster.folder, source, given, own), roster.current()
+    source, explicit = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")
+    choice, federation = run_settings.choose(roster.folder, source, explicit, own), roster.current()
     if federation.mqtt:
         extras.require("mqtt", "a federation on MQTT")
         if choice.settings.listen:

@@ -21,16 +21,16 @@ from oarlock.training.optim import factory, group
 from oarlock.training.trainer import Job, join
 
 
-def keeper_of(source: TaskSource, given: Values) -> "TaskKeeper | ArrayKeeper":
-    extra = resolve.only(given, federation.OF_FEDML)
-    given = resolve.only(given, resolve.names(Settings))
-    made: Any = source.make(given)
-    return ArrayKeeper(made, given) if isinstance(made, ArraySilo) else TaskKeeper(made, given, extra)
+def keeper_of(source: TaskSource, explicit: Values) -> "TaskKeeper | ArrayKeeper":
+    extra = resolve.only(explicit, federation.OF_FEDML)
+    explicit = resolve.only(explicit, resolve.names(Settings))
+    made: Any = source.make(explicit)
+    return ArrayKeeper(made, explicit) if isinstance(made, ArraySilo) else TaskKeeper(made, explicit, extra)
 
 
 class TaskKeeper:
-    def __init__(self, task: Task, given: Values, extra: Values) -> None:
-        self._task, self._given, self._extra = task, given, extra
+    def __init__(self, task: Task, explicit: Values, extra: Values) -> None:
+        self._task, self._given, self._extra = task, explicit, extra
         self._aggregating: Aggregating | None = None
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
@@ -41,9 +41,9 @@ class TaskKeeper:
         if type(self._task).optimizer is Task.optimizer:
             local.check_optimizer(rule, job.settings.optimizer)
             # Mistakes in the flags are for this user to mend, and should not wait for a silo to find them.
-            factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.given)
+            factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.explicit)
         if type(self._task).schedule is Task.schedule:
-            group.built_in_factor(job.settings, job.given, (1000, 100))
+            group.built_in_factor(job.settings, job.explicit, (1000, 100))
         if fresh:
             checkpointer.load_first_weights(job)
         self._outline = task_learner.outline_of(job)
@@ -69,7 +69,7 @@ class TaskKeeper:
 
     def _has_data(self) -> bool:
         try:
-            return self._job.feeds.of("val") is not None
+            return self._job.loaders.of("val") is not None
         except Exception as error:  # the user's code may look for its data in any way
             self._job.world.say(f"the coordinator has no validation data of its own ({error})")
             return False
@@ -96,8 +96,8 @@ class TaskKeeper:
 
 
 class ArrayKeeper:
-    def __init__(self, silo: ArraySilo, given: Values) -> None:
-        self._silo, self._given = silo, given
+    def __init__(self, silo: ArraySilo, explicit: Values) -> None:
+        self._silo, self._given = silo, explicit
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
         array_learner.check_rule(rule, self._given.get("sample_noise"))

@@ -41,5 +41,5 @@ class Aggregating:
         """For what it prints or logs by itself."""
         job = self._job
         self._aggregator.set_model_params(classes.state_in(files, self._outline))
-        data = DataLoader(job.feeds.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)
+        data = DataLoader(job.loaders.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)
         classes.call(self._aggregator, "test", data, job.world.device, self._args)

@@ -59,7 +59,7 @@ class _Rotating(TaskLearner):
         self._partition = self._partition or Partition(parts.partition, len(names), job.settings.seed)
         chosen = rounds.select(names, parts.silos, job.settings.seed, number)[self._extra["rank"] - 1]
         part = partial(self._partition.part, names.index(chosen))
-        job.feeds.close()
+        job.loaders.close()
         self.become(self._silo, lambda split, dataset: part(split, dataset) if split == "train" else None)
 
     def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class _TrainerLearner(_Rotating):
 
     def _loader(self, split: str, number: int) -> "DataLoader[Any] | None":
         job = self._prepared
-        if (dataset := job.feeds.dataset(split)) is None:
+        if (dataset := job.loaders.dataset(split)) is None:
             return None
         if isinstance(dataset, IterableDataset):
             raise BadInput("a --trainer needs a data set with a length, to divide and to weigh")
@@ -138,7 +138,7 @@ class _TrainerLearner(_Rotating):
         device, prefix = job.world.device, "module." * (job.world.size > 1)
         data = self._loader("train", number)
         test_data = self._loader("val", number)
-        size = job.feeds.train_samples or 0
+        size = job.loaders.train_samples or 0
         args.round_idx, tests = number - 1, str(getattr(args, "test_on_clients", "no"))
         with seeds.seeded(
             seeds.derive(job.settings.seed, "silo", self._silo, number, job.world.rank), device

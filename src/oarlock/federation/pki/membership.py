@@ -29,8 +29,8 @@ from oarlock.federation.transport import endpoints
 PORT = 8443
 
 
-def _words(given: str | Sequence[str]) -> list[str]:
-    return [word.strip() for word in (given.split(",") if isinstance(given, str) else given)]
+def _words(explicit: str | Sequence[str]) -> list[str]:
+    return [word.strip() for word in (explicit.split(",") if isinstance(explicit, str) else explicit)]
 
 
 def _check_name(name: str, taken: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from oarlock.federation.strategies import robust
 from oarlock.federation.strategies.server import Aggregator, Algorithm
 
 
-def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -> None:
+def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm) -> None:
     """`settings` have the task's defaults in them."""
     secure, noise, rule = settings.secure_aggregation, settings.update_noise, algorithm.local_rule
     for name, met, need in [
@@ -30,7 +30,7 @@ def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -
         ("privacy_budget", noise or settings.sample_noise, "--sample-noise or --update-noise"),
         ("privacy_delta", noise or settings.sample_noise, "--sample-noise or --update-noise"),
     ]:
-        if name in given and not met:
+        if name in explicit and not met:
             raise BadInput(f"{flag(name)} needs {need}; add that, or leave it out")
     combines = type(algorithm.aggregator).combine is not Aggregator.combine
     own_rule = f"--robust {settings.robust}" if settings.robust else "your aggregator's combine()" * combines
@@ -71,7 +71,7 @@ def check(settings: FederationSettings, given: Set[str], algorithm: Algorithm) -
             f"{rule} trusts figures from each silo that neither --robust nor --update-clip bounds",
         ),
         (
-            unweighted and "weighting" in given and settings.weighting != "uniform",
+            unweighted and "weighting" in explicit and settings.weighting != "uniform",
             f"under {unweighted} all silos weigh the same, and --weighting is {settings.weighting}",
         ),
         (

@@ -50,29 +50,29 @@ class _Owner(BaseModel):
 def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
     """Be a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
-    source, given = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
-    extra = resolve.only(given, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
-    insisted = ssh.flags_for(resolve.only(given, federation_settings.FLOOR) | extra, FederationSettings)
-    given, floor = own_settings(source, given)
-    given = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | given
+    source, explicit = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
+    extra = resolve.only(explicit, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
+    insisted = ssh.flags_for(resolve.only(explicit, federation_settings.FLOOR) | extra, FederationSettings)
+    explicit, floor = own_settings(source, explicit)
+    explicit = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | explicit
     if found.mqtt:
         extras.require("mqtt", "a federation on MQTT")
     words = ["fed", "join", invite, source.named, *insisted]
-    api.on_ranks(partial(take_part, found, source, given, floor, extra), source, given, words)
-    return Path(given["output_dir"], MODEL)
+    api.on_ranks(partial(take_part, found, source, explicit, floor, extra), source, explicit, words)
+    return Path(explicit["output_dir"], MODEL)
 
 
-def own_settings(source: TaskSource, given: Values) -> tuple[Values, FloorSettings]:
+def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, FloorSettings]:
     """Those of the silo's job, and what it insists on."""
-    floor = FloorSettings(**resolve.only(given, federation_settings.FLOOR))
-    given = resolve.only(
-        given, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
+    floor = FloorSettings(**resolve.only(explicit, federation_settings.FLOOR))
+    explicit = resolve.only(
+        explicit, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
     )
     if issubclass(source.task_class(), ArraySilo):
-        for name in sorted(given.keys() - _FOR_ARRAYS):
+        for name in sorted(explicit.keys() - _FOR_ARRAYS):
             raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo trains by itself")
-        given = given | {"device": "cpu"}
-    return given, floor
+        explicit = explicit | {"device": "cpu"}
+    return explicit, floor
 
 
 def link_for(invite: Invite, folder: Path) -> WireLink:
@@ -106,14 +106,14 @@ def _print(line: str) -> None:
 def take_part(
     invite: Invite,
     source: TaskSource,
-    given: Values,
+    explicit: Values,
     floor: FloorSettings,
     extra: Values,
     link_for: Callable[[Invite, Path], WireLink] = link_for,
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
 ) -> None:
-    world, folder, request = trainer.join(given), given["output_dir"], signals.Request()
+    world, folder, request = trainer.join(explicit), explicit["output_dir"], signals.Request()
 
     def stop_if_asked() -> None:
         if consistency.highest_vote(world.everyone, bool(request.received)):
@@ -126,12 +126,12 @@ def take_part(
         world.on_first_rank(lambda: _claim(folder, invite, cleanup))
         consistency.check_shared_folder(world, folder)
         cleanup.enter_context(rank_log.kept(folder, world.rank, world.size))
-        made: Any = source.make(given)
+        made: Any = source.make(explicit)
         learner: ArrayLearner | TaskLearner
         if isinstance(made, ArraySilo):
             learner = ArrayLearner(made, invite.silo)
         else:
-            learner = learner_for(made, given, extra, world, stop_if_asked)
+            learner = learner_for(made, explicit, extra, world, stop_if_asked)
             learner.become(invite.silo, narrow)
         cleanup.callback(learner.close)
         # Nothing can be saved of the middle of an ArraySilo's train().
@@ -139,7 +139,7 @@ def take_part(
         speaker: list[_Speaker] = []
         world.on_first_rank(
             lambda: speaker.append(
-                cleanup.enter_context(_Speaker(link_for(invite, folder), given, floor, world, say))
+                cleanup.enter_context(_Speaker(link_for(invite, folder), explicit, floor, world, say))
             )
         )
         while (call := world.on_first_rank(lambda: speaker[0].next_call())) != "done":
@@ -155,9 +155,9 @@ class _Speaker:
     """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
 
     def __init__(
-        self, link: WireLink, given: Values, floor: FloorSettings, world: World, say: Callable[[str], None]
+        self, link: WireLink, explicit: Values, floor: FloorSettings, world: World, say: Callable[[str], None]
     ) -> None:
-        self._folder, self._on_gpu = given["output_dir"], world.device.type == "cuda"
+        self._folder, self._on_gpu = explicit["output_dir"], world.device.type == "cuda"
         self._link = link
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Future[Any] = Future()
@@ -166,7 +166,7 @@ class _Speaker:
             self._link,
             self._learn,
             self._folder,
-            Settings(**given).timeout,
+            Settings(**explicit).timeout,
             say,
             self._ended,
             floor,

@@ -33,7 +33,7 @@ from oarlock.training.engine import engine_over
 from oarlock.training.loaders import Narrowing
 from oarlock.training.logging.metrics_log import Window
 from oarlock.training.metrics import means
-from oarlock.training.state import Progress
+from oarlock.training.state import TrainState
 from oarlock.training.trainer import Job
 
 Files = Mapping[str, str]
@@ -115,15 +115,15 @@ class TaskLearner:
         """A simulation's worker is one silo after another, each with a part of the data."""
         self._silo, self._narrow = silo, narrow
         if self._job:
-            self._job.feeds.reopen(seeds.derive(self._job.settings.seed, "silo", silo), narrow)
+            self._job.loaders.reopen(seeds.derive(self._job.settings.seed, "silo", silo), narrow)
 
     def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
         """Returns the silo's introduction."""
         if self._job is None or self._plan.digest != Plan(**plan).digest:
             self._set_up(Plan(**plan))
         job = self._prepared
-        job.feeds.train()
-        if self._plan.weighting == "size" and job.feeds.train_samples is None:
+        job.loaders.train()
+        if self._plan.weighting == "size" and job.loaders.train_samples is None:
             raise BadInput(
                 "silos are weighted by the size of their training sets, and this stream has no length; give it "
                 "a __len__, or start the coordinator with --weighting counted"
@@ -135,8 +135,8 @@ class TaskLearner:
             layout=ranks,
             lora_alpha=job.assets.lora_alpha if job.assets else None,
         )
-        sampling = (job.feeds.sampling_rate, self._steps_in_a_round) if job.account else None
-        return introduction.model_dump() | {"scores": job.feeds.of("val") is not None, "sampling": sampling}
+        sampling = (job.loaders.sampling_rate, self._steps_in_a_round) if job.account else None
+        return introduction.model_dump() | {"scores": job.loaders.of("val") is not None, "sampling": sampling}
 
     def _set_up(self, plan: Plan) -> None:
         self.close()
@@ -158,9 +158,9 @@ class TaskLearner:
             if plan.local_steps
             else {"epochs": plan.rounds * (plan.local_epochs or 1)}
         )
-        given = resolve.layered(_shared(plan.given), self._own, length)
+        explicit = resolve.layered(_shared(plan.given), self._own, length)
         defaults = resolve.layered(_shared(plan.defaults), local)
-        self._job = job = Job(self._task, given, self._world, defaults=defaults, weights_follow=True)
+        self._job = job = Job(self._task, explicit, self._world, defaults=defaults, weights_follow=True)
         self._outline = outline_of(job)
         self.become(self._silo, self._narrow)
         job.prepare_updates()
@@ -184,7 +184,7 @@ class TaskLearner:
     def _steps_in_a_round(self) -> int:
         """0 for epochs of a stream without a length."""
         plan = self._plan
-        return plan.local_steps or (self._prepared.feeds.steps_per_epoch or 0) * (plan.local_epochs or 1)
+        return plan.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (plan.local_epochs or 1)
 
     def _load(self, files: Files) -> TensorFiles:
         if not self._frozen_is_loaded:
@@ -219,7 +219,7 @@ class TaskLearner:
         snapshot = saving.Snapshot(state, *optimizer, {"progress": asdict(job.progress)}, compression=owed)
         saving.save(Path(folder, "state"), snapshot, job.world.everyone)
         write_tensors(job, plan.outline.travelling(plan.local_rule), Path(folder, UPDATE), changes)
-        size, counted = job.feeds.train_samples or 0, figures.counts.get("loss", 0)
+        size, counted = job.loaders.train_samples or 0, figures.counts.get("loss", 0)
         return Work(size=size, counted=counted, distance=max(rule.distances), figures=figures).model_dump()
 
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
@@ -237,9 +237,9 @@ class TaskLearner:
                 if (first := self._first_unsaved.get(name)) is not None and first.shape == buffer.shape:
                     buffer.copy_(first)
         job.progress = (
-            Progress(**earlier.training["progress"])
+            TrainState(**earlier.training["progress"])
             if earlier
-            else Progress(loss_scale=job.settings.loss_scale)
+            else TrainState(loss_scale=job.settings.loss_scale)
         )
         # The schedule follows the rounds, also for a silo that has missed some.
         if steps := self._steps_in_a_round:
@@ -265,14 +265,14 @@ class TaskLearner:
 
         if saved := checkpointer.agreed(job.world, lambda: _whole(paused) if paused.exists() else None):
             checkpointer.fill_model(job, Weights.of(saved))
-            job.progress = progress = Progress(**saved.training["progress"])
+            job.progress = progress = TrainState(**saved.training["progress"])
             job.start_schedule()
             job.updater.load(saved, [], frozenset())
             compression_state.load(job, saved)
             sums |= saved.training["sums"]
             rule.momenta, rule.distances = saved.training["rule"]
         try:
-            for batch in job.timing.batches(job.feeds.train_batches(lambda: progress, finished)):
+            for batch in job.timing.batches(job.loaders.train_batches(lambda: progress, finished)):
                 window.add(engine.step(batch))
                 job.timing.stepped()
                 self._after_step()

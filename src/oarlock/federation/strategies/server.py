@@ -118,13 +118,13 @@ _BUILT_IN: dict[str, tuple[dict[str, float], Callable[..., Algorithm]]] = {
 _OPTIONS = {*_ADAPTIVE, "prox_mu"}
 
 
-def choose(name: str, given: Mapping[str, Any], own: Aggregator | None) -> Algorithm:
+def choose(name: str, explicit: Mapping[str, Any], own: Aggregator | None) -> Algorithm:
     if own is None and name not in _BUILT_IN:
         raise BadInput(
             f"--algorithm {name} is neither built in nor file.py:Class{suggest(name.lower(), _BUILT_IN)}"
         )
     defaults, make = ({}, lambda: Algorithm(own)) if own else _BUILT_IN[name]
-    for option in sorted(_OPTIONS & given.keys() - defaults.keys()):
+    for option in sorted(_OPTIONS & explicit.keys() - defaults.keys()):
         users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
         raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
-    return make(*(given.get(option, default) for option, default in defaults.items()))
+    return make(*(explicit.get(option, default) for option, default in defaults.items()))

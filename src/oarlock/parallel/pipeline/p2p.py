@@ -25,7 +25,7 @@ class Channel:
         # NCCL may run a group's transfers in order, so no rank sends in the group that it receives in.
         lanes = [0, 1] * (ranks // 2) + [2] * (ranks % 2)
         groups = [
-            mesh.world.plain_group(f"pipeline {step} {lane}", mesh.layout.teams("pp"))
+            mesh.world.plain_group(f"pipeline {step} {lane}", mesh.layout.rank_groups("pp"))
             for lane in range(max(lanes) + 1)
         ]
         self._out: Group = groups[lanes[me]]

@@ -17,7 +17,7 @@ from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.pipeline.p2p import Channel
 from oarlock.parallel.pipeline.stages import Stage
-from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.rng import BlockSeeds
 from oarlock.torch_private import tree_flatten, tree_unflatten
 
@@ -27,12 +27,12 @@ class _NextStage(Exception):
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], stand_ins: StandIns, mesh: Mesh, gpipe: bool) -> None:
+    def __init__(self, stages: Sequence[Stage], stubs: Stubs, mesh: Mesh, gpipe: bool) -> None:
         self.stages, self.gpipe = stages, gpipe
         self.rank, self.ranks = mesh.place["pp"], mesh.layout.pp
-        self._stand_ins, self._device = stand_ins, mesh.world.device
+        self._stand_ins, self._device = stubs, mesh.world.device
         self.downstream, self.upstream = Channel(mesh, 1), Channel(mesh, -1)
-        stand_ins.interceptor = self._refuse_call
+        stubs.interceptor = self._refuse_call
 
     def _refuse_call(self, *_: Any) -> None:
         raise BadInput(

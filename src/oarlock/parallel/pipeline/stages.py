@@ -23,10 +23,10 @@ class Stage:
 
 
 def plan(
-    trace: Trace, pieces: Sequence[str], count: int, given: Sequence[str | Sequence[str]] | None
+    trace: Trace, pieces: Sequence[str], count: int, explicit: Sequence[str | Sequence[str]] | None
 ) -> list[Stage]:
     obstacles = _obstacles(trace)
-    if given is None:
+    if explicit is None:
         possible = [place for place in range(1, len(trace.visits)) if place not in obstacles]
         if len(possible) < count - 1:
             example = f" ({next(iter(obstacles.values()))})" if obstacles else ""
@@ -38,7 +38,7 @@ def plan(
             )
         starts = balanced([visit.cost for visit in trace.visits], possible, count)
     else:
-        starts = _given_starts(trace, count, given)
+        starts = _given_starts(trace, count, explicit)
         for start in starts[1:]:
             if start in obstacles:
                 raise BadInput(f"{obstacles[start]}; begin the stage elsewhere, or use {_ANY_MODEL}")
@@ -92,10 +92,10 @@ def _obstacles(trace: Trace) -> dict[int, str]:
     return obstacles
 
 
-def _given_starts(trace: Trace, count: int, given: Sequence[str | Sequence[str]]) -> list[int]:
+def _given_starts(trace: Trace, count: int, explicit: Sequence[str | Sequence[str]]) -> list[int]:
     """A stage is given by its first module, or as a list of its modules. The first stage may be left out."""
     names, starts = [visit.name for visit in trace.visits], {0: None}
-    for stage in [given] if isinstance(given, str) else given:
+    for stage in [explicit] if isinstance(explicit, str) else explicit:
         modules = [stage] if isinstance(stage, str) else stage
         places = [place for place, name in enumerate(names) if any(is_within(name, each) for each in modules)]
         if not places:

@@ -24,7 +24,7 @@ class Effect(NamedTuple):
     flops: int
 
 
-class StandIns:
+class Stubs:
     """Takes over the calls of the model's pieces, hooks and all, while `interceptor` is set."""
 
     def __init__(self, model: nn.Module, pieces: Sequence[str]) -> None:

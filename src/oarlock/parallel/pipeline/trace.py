@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock import seeds
 from oarlock.errors import BadInput
-from oarlock.parallel.pipeline.stubs import StandIns
+from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.spec import tensors_of
 from oarlock.torch_private import TorchDispatchMode, changes_in_place, storage_id, tree_flatten, tree_map_only
 
@@ -105,9 +105,7 @@ class _Tracker(TorchDispatchMode):
             self.paused = False
 
 
-def probe(
-    model: nn.Module, stand_ins: StandIns, forward: Callable[[], Any], score: Callable[[Any], Any]
-) -> Trace:
+def probe(model: nn.Module, stubs: Stubs, forward: Callable[[], Any], score: Callable[[Any], Any]) -> Trace:
     trace, tensors, cleanup = Trace(), tensors_of(model), ExitStack()
     tracker = _Tracker(tensors, saved := model.state_dict().keys(), trace)
     for module in model.modules():
@@ -118,7 +116,7 @@ def probe(
         leaves = tree_flatten((args, kwargs))[0]
         with tracker.pause():
             tracker.note_use(leaves)
-            output, stored, flops = stand_ins.output(name, args, kwargs, _CPU)
+            output, stored, flops = stubs.output(name, args, kwargs, _CPU)
         for (path, attribute), value in stored.items():
             inner = model.get_submodule(name).get_submodule(path)
             cleanup.enter_context(patch.object(inner, attribute, value, create=True))
@@ -130,14 +128,14 @@ def probe(
         trace.visits.append(Visit(name, flops + 8 * size, inputs, sources, _within_checkpoint()))
         return output
 
-    stand_ins.interceptor = visit
+    stubs.interceptor = visit
     try:
         with cleanup, torch.no_grad(), seeds.generators_preserved(), tracker:
             output = forward()
             steering = set(tracker.decisions)
             trace.final_sources = tracker.sources([output, score(output)]) | steering
     finally:
-        stand_ins.interceptor = None
+        stubs.interceptor = None
     after = tensors_of(model)
     for name in saved & tensors.keys():
         if after.get(name) is not tensors[name]:

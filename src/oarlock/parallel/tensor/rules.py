@@ -77,8 +77,8 @@ def features(module: nn.Module) -> tuple[int, int]:
     return (second, first) if is_transposed(base_of(module)) else (first, second)
 
 
-def find_rules(model: nn.Module, given: Mapping[str, Any] | None, ranks: int) -> dict[str, Rule]:
-    rules = _inferred(model) if given is None else _stated(model, given, "splits()")
+def find_rules(model: nn.Module, explicit: Mapping[str, Any] | None, ranks: int) -> dict[str, Rule]:
+    rules = _inferred(model) if explicit is None else _stated(model, explicit, "splits()")
     if not rules:
         raise BadInput(
             f"tp={ranks} has no rules for splitting {type(model).__name__}; return them from splits() as "

@@ -178,15 +178,15 @@ class Text(oarlock.Task):
 
     @cached_property
     def _context(self) -> int:
-        given = self._given_context
+        explicit = self._given_context
         if self._huggingface is None:
-            return given or 128
+            return explicit or 128
         limit = self._huggingface.context_limit
-        if given and limit and given > limit:
+        if explicit and limit and explicit > limit:
             raise oarlock.BadInput(
-                f"context={given} is more than the {limit} tokens that {self._name} takes; use {limit} or less"
+                f"context={explicit} is more than the {limit} tokens that {self._name} takes; use {limit} or less"
             )
-        return given or min(512, limit or 512)
+        return explicit or min(512, limit or 512)
 
     @cached_property
     def _tokens(self) -> dict[str, Ids]:

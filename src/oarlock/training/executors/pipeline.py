@@ -12,7 +12,7 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel.pipeline import schedules
 from oarlock.parallel.pipeline.runtime import Pipeline
 from oarlock.training.forward import LastPass
-from oarlock.training.metrics import Measures
+from oarlock.training.metrics import MetricAccumulator
 from oarlock.training.trainer import Job
 
 
@@ -51,7 +51,7 @@ class _Flight:
         return received, sent
 
 
-def train(job: Job, pipeline: Pipeline, batch: Batch, measures: Measures, scale: float) -> None:
+def train(job: Job, pipeline: Pipeline, batch: Batch, measures: MetricAccumulator, scale: float) -> None:
     key, laid_out = (job.draw_seed, job.progress.steps), job.laid_out
     flight = _Flight(job, pipeline, batch, key, partial(job.passes.forward, measures))
     actions, kept, waits = flight.order(pipeline.gpipe), {}, []

@@ -54,7 +54,7 @@ class PrivateStep(Step):
             )
 
     def _correction(self, sums: Mapping[str, float]) -> float:
-        return 1 / self._job.feeds.expected_batch_size
+        return 1 / self._job.loaders.expected_batch_size
 
     def _reason_to_skip(self, sums: Mapping[str, float], count: float, norm: float) -> str | None:
         if not math.isfinite(sums.get("total/loss", 0.0)):

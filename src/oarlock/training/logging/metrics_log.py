@@ -56,7 +56,7 @@ class Window:
         return line
 
 
-class History:
+class MetricsLog:
     """Used on the first rank only."""
 
     def __init__(self, run: Path, step: int, wandb: str | None) -> None:

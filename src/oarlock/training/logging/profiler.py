@@ -22,10 +22,10 @@ _WARM_UP, _PROFILED = 2, 5
 _WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
 
 
-class Timing:
+class Profiler:
     def __init__(self, mesh: Mesh) -> None:
         self._world: World = mesh.world
-        self._peers = mesh.layout.teams("replica", "shard", "tp")
+        self._peers = mesh.layout.rank_groups("replica", "shard", "tp")
         self._busy, self._steps = 0.0, 0
         self._slow_windows: Counter[int] = Counter()
         self._folder: Path | None = None
@@ -42,7 +42,7 @@ class Timing:
     def _now(self) -> tuple[float, float]:
         if self._trace and self._world.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        return time.perf_counter(), stats.account().waited
+        return time.perf_counter(), stats.current().waited
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Timing:
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Call `stepped` after each one's step. Until then, it is the watchdog's business if nothing moves."""
-        account, pending, is_first = stats.account(), iter(batches), True
+        account, pending, is_first = stats.current(), iter(batches), True
         try:
             while True:
                 if self._folder and not self._trace and self._steps >= _WARM_UP:
@@ -76,7 +76,7 @@ class Timing:
             account.is_stepping = False
 
     def stepped(self) -> None:
-        stats.account().is_stepping = False
+        stats.current().is_stepping = False
         took, waited = (now - before for now, before in zip(self._now(), self._began, strict=True))
         self._busy, self._steps = self._busy + took - waited, self._steps + 1
         if self._trace:

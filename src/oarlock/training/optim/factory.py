@@ -14,11 +14,11 @@ from oarlock.task import Task
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 
 
-def make_optimizer(task: Task, model: nn.Module, settings: Settings, given: Set[str]) -> Optimizer:
+def make_optimizer(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> Optimizer:
     """`given` names the settings that came from the user, which must be honoured or refused."""
     optimizer = task.optimizer(model)
     if optimizer is None:
-        return _from_settings([each for each in model.parameters() if each.requires_grad], settings, given)
+        return _from_settings([each for each in model.parameters() if each.requires_grad], settings, explicit)
     if not isinstance(optimizer, Optimizer):
         raise BadInput(f"optimizer() should return a torch optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
@@ -29,22 +29,22 @@ def make_optimizer(task: Task, model: nn.Module, settings: Settings, given: Set[
             "the optimizer holds parameters that are not the laid-out model's, so they would never be trained; "
             "build it inside optimizer(model) from that model, and make every trainable tensor part of the model"
         )
-    _override(optimizer, settings, given)
+    _override(optimizer, settings, explicit)
     return optimizer
 
 
-def _from_settings(parameters: list[nn.Parameter], settings: Settings, given: Set[str]) -> Optimizer:
+def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit: Set[str]) -> Optimizer:
     def value(name: str, default: float) -> float:
         return default if getattr(settings, name) is None else float(getattr(settings, name))
 
     fused = all(parameter.is_floating_point() for parameter in parameters)
     groups = [{"params": parameters}]
     if settings.optimizer == "sgd":
-        for name in sorted(given & _OF_ADAM):
+        for name in sorted(explicit & _OF_ADAM):
             raise BadInput(
                 f"{flag(name)} applies to Adam, not to SGD; add --optimizer adamw, or leave it out"
             )
-        if settings.nesterov and not settings.momentum and "nesterov" in given:
+        if settings.nesterov and not settings.momentum and "nesterov" in explicit:
             raise BadInput("--nesterov needs a momentum; add --momentum 0.9")
         return torch.optim.SGD(
             groups,
@@ -54,7 +54,7 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, given: Se
             weight_decay=value("weight_decay", 0),
             fused=fused,
         )
-    if settings.nesterov and "nesterov" in given:
+    if settings.nesterov and "nesterov" in explicit:
         raise BadInput(f"--nesterov applies to SGD, not to {settings.optimizer}; add --optimizer sgd")
     kind, decay = (torch.optim.AdamW, 0.01) if settings.optimizer == "adamw" else (torch.optim.Adam, 0)
     betas, epsilon = (value("momentum", 0.9), value("beta2", 0.999)), value("adam_epsilon", 1e-8)
@@ -75,16 +75,16 @@ def _start_late(adam: Optimizer, *_: object) -> None:
             adam.state[each].update({name: torch.zeros_like(each) for name in moments}, step=step)
 
 
-def _override(optimizer: Optimizer, settings: Settings, given: Set[str]) -> None:
+def _override(optimizer: Optimizer, settings: Settings, explicit: Set[str]) -> None:
     """Apply flags to the task's own optimizer, keeping the proportions between its groups."""
     groups, kind = optimizer.param_groups, type(optimizer).__name__
-    if "optimizer" in given and settings.optimizer != kind.lower():
+    if "optimizer" in explicit and settings.optimizer != kind.lower():
         raise BadInput(f"the task makes its own optimizer, {kind}; leave out --optimizer")
-    for name in sorted(given & _OF_ADAM):
+    for name in sorted(explicit & _OF_ADAM):
         raise BadInput(
             f"the task makes its own optimizer, {kind}; set {name} there, and leave out {flag(name)}"
         )
-    for name in {"lr", "weight_decay", "momentum", "nesterov"} & given:
+    for name in {"lr", "weight_decay", "momentum", "nesterov"} & explicit:
         wanted = getattr(settings, name)
         if name == "momentum" and "betas" in groups[0]:
             for group in groups:

@@ -50,7 +50,7 @@ class Updater:
         self,
         task: Task,
         settings: Settings,
-        given: Set[str],
+        explicit: Set[str],
         lr_factor: float,
         lengths: tuple[int | None, int | None],
         updates: int,
@@ -60,18 +60,18 @@ class Updater:
             group.pop("initial_lr", None)
             group.update(first)
             group["lr"] = group["lr"] * lr_factor
-        self._scheduler = self._own_schedule(task, lengths[0], given)
+        self._scheduler = self._own_schedule(task, lengths[0], explicit)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")
             if self._scheduler:
                 # Replayed, because a scheduler's own state can hold functions.
                 for _ in range(updates):
                     self._scheduler.step()
-            elif factor := built_in_factor(settings, given, lengths):
+            elif factor := built_in_factor(settings, explicit, lengths):
                 self._scheduler = LambdaLR(self.optimizer, lambda update: factor(update + updates))
         self._scheduled = self._group_values()
 
-    def _own_schedule(self, task: Task, total_steps: int | None, given: Set[str]) -> LRScheduler | None:
+    def _own_schedule(self, task: Task, total_steps: int | None, explicit: Set[str]) -> LRScheduler | None:
         if type(task).schedule is Task.schedule:
             return None
         if total_steps is None:
@@ -86,11 +86,11 @@ class Updater:
                 f"schedule() should return a torch scheduler that steps once per update, not a "
                 f"{type(scheduler).__name__}; a callback can change the rate after an evaluation"
             )
-        for name in given & set(schedules.SETTINGS):
+        for name in explicit & set(schedules.SETTINGS):
             raise BadInput(f"the task has its own schedule(); leave out {flag(name)}")
         return scheduler
 
-    def overridden(self, settings: Settings, given: Set[str]) -> list[str]:
+    def overridden(self, settings: Settings, explicit: Set[str]) -> list[str]:
         """The given settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
         group = self.optimizer.param_groups[0]
         held = {
@@ -100,7 +100,7 @@ class Updater:
         return [
             name
             for name, (value, *keys) in held.items()
-            if name in given and keys[1] in group and value not in map(group.get, keys)
+            if name in explicit and keys[1] in group and value not in map(group.get, keys)
         ]
 
     @property
@@ -180,10 +180,10 @@ class Updater:
 
 
 def built_in_factor(
-    settings: Settings, given: Set[str], lengths: tuple[int | None, int | None]
+    settings: Settings, explicit: Set[str], lengths: tuple[int | None, int | None]
 ) -> schedules.Factor | None:
     for name in (
-        given & {"decay_steps", "decay_epochs", "decay_factor"} if settings.schedule != "step" else ()
+        explicit & {"decay_steps", "decay_epochs", "decay_factor"} if settings.schedule != "step" else ()
     ):
         raise BadInput(f"{flag(name)} applies to the step schedule; add --schedule step")
     warms_up = settings.warmup_steps or settings.warmup_epochs or settings.warmup_shape != "linear"
@@ -197,7 +197,7 @@ def built_in_factor(
         ("decay_to", settings.schedule in ("linear", "cosine"), "the linear and cosine schedules"),
         ("schedule_steps", settings.schedule in ("linear", "cosine", "one-cycle"), "a schedule that ends"),
     ]:
-        if name in given and not applies:
+        if name in explicit and not applies:
             raise BadInput(f"{flag(name)} applies to {advice}; leave it out")
     if settings.schedule == "constant" and not warms_up:
         return None

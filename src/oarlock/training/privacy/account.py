@@ -17,9 +17,9 @@ from oarlock.privacy_ledger import Entries, Ledger, Mechanism
 RECORD, _FORMAT = "privacy.json", 1
 
 
-def check_settings(settings: Settings, given: Set[str], layout: Layout) -> None:
+def check_settings(settings: Settings, explicit: Set[str], layout: Layout) -> None:
     if not settings.sample_noise:
-        for name in sorted(given & {"sample_clip", "privacy_budget", "privacy_delta"}):
+        for name in sorted(explicit & {"sample_clip", "privacy_budget", "privacy_delta"}):
             raise BadInput(f"{flag(name)} needs --sample-noise; add that, or leave it out")
         return
     whole = "needs each sample's whole gradient on one device"

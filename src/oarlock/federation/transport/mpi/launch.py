@@ -40,31 +40,33 @@ def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
     ranks = Ranks()
     with ranks.together(), schedulers.standing_alone():
         flags, own = run_settings.split_off_aggregator(settings)
-        source, given = naming.resolve(task, flags, FOR_MPI, "mpi")
-        if "partition" in given and issubclass(source.task_class(), ArraySilo):
+        source, explicit = naming.resolve(task, flags, FOR_MPI, "mpi")
+        if "partition" in explicit and issubclass(source.task_class(), ArraySilo):
             raise BadInput("--partition divides a Task's data set; give an ArraySilo --set KEY={silo}")
-        if given.get("silos", ranks.size - 1) != ranks.size - 1:
-            raise BadInput(f"{given['silos']} silos and the coordinator need mpirun -n {given['silos'] + 1}")
+        if explicit.get("silos", ranks.size - 1) != ranks.size - 1:
+            raise BadInput(
+                f"{explicit['silos']} silos and the coordinator need mpirun -n {explicit['silos'] + 1}"
+            )
         if ranks.rank == 0:
-            return _coordinate(ranks, source, given, own)
-        _be_silo(ranks, source, given)
+            return _coordinate(ranks, source, explicit, own)
+        _be_silo(ranks, source, explicit)
         return None
 
 
-def _filled(given: Values, ranks: Ranks) -> Values:
+def _filled(explicit: Values, ranks: Ranks) -> Values:
     def fill(value: Any) -> Any:
         if not isinstance(value, str | Path):
             return value
         return type(value)(str(value).replace("{silo}", ranks.name).replace("{rank}", str(ranks.rank)))
 
-    return given | {
+    return explicit | {
         name: {key: fill(each) for key, each in value.items()} if name == "set" else fill(value)
-        for name, value in resolve.only(given, _OF_DATA).items()
+        for name, value in resolve.only(explicit, _OF_DATA).items()
     }
 
 
-def _as_json(given: Values) -> Values:
-    return resolve.as_json(given, FederationSettings)
+def _as_json(explicit: Values) -> Values:
+    return resolve.as_json(explicit, FederationSettings)
 
 
 def _roster(folder: Path, silos: list[str]) -> membership.Roster:
@@ -81,21 +83,21 @@ def _roster(folder: Path, silos: list[str]) -> membership.Roster:
     return roster
 
 
-def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator | None) -> Result:
-    if any(mark in str(given.get("output_dir")) for mark in _PLACEHOLDERS):
+def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggregator | None) -> Result:
+    if any(mark in str(explicit.get("output_dir")) for mark in _PLACEHOLDERS):
         raise BadInput("--output-dir takes no placeholder; each silo gets a folder of its own in it")
-    folder = run_folder.choose(f"fed-{source.task_class().__name__}", given.get("output_dir"), False)
-    mine = resolve.only(_filled(given, ranks), sides.FOR_SERVE | {"partition"})
+    folder = run_folder.choose(f"fed-{source.task_class().__name__}", explicit.get("output_dir"), False)
+    mine = resolve.only(_filled(explicit, ranks), sides.FOR_SERVE | {"partition"})
     choice = run_settings.choose(folder, source, mine, own)
     was_whole = choice.continued and "partition" not in choice.continued.settings
-    if was_whole and "partition" in given and Store(folder).rounds_closed():
+    if was_whole and "partition" in explicit and Store(folder).rounds_closed():
         raise BadInput(
             f"the run in {folder} began without --partition; keep that, or choose another --output-dir"
         )
     roster = _roster(folder, ranks.names[1:])
     briefing = {
         "folder": str(folder.absolute()),
-        "given": _as_json(resolve.only(given, FOR_MPI - _OF_DATA - {"device"})),
+        "given": _as_json(resolve.only(explicit, FOR_MPI - _OF_DATA - {"device"})),
         "data": _as_json(resolve.only(mine, _OF_DATA)),
         "partition": choice.values.get("partition"),
         "seed": choice.settings.seed,
@@ -113,28 +115,28 @@ def _coordinate(ranks: Ranks, source: TaskSource, given: Values, own: Aggregator
         return run.conduct()
 
 
-def _share_of_host(given: Values, ranks: Ranks) -> Values:
+def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
     """Each silo is a job of its own, and would take the first GPU and all cores."""
     threads = max(1, min(host.cores(), (os.cpu_count() or 1) // ranks.silos_on_host))
     share: Values = {} if "OMP_NUM_THREADS" in os.environ else {"threads": threads}
-    if given.get("device", "auto") in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
-        return share | given | {"device": f"cuda:{ranks.place_on_host % gpus}"}
-    return share | given
+    if explicit.get("device", "auto") in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+        return share | explicit | {"device": f"cuda:{ranks.place_on_host % gpus}"}
+    return share | explicit
 
 
-def _be_silo(ranks: Ranks, source: TaskSource, given: Values) -> None:
+def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
     def say(text: str) -> None:
         # One write, or the ranks' lines run into each other.
         print(f"{ranks.name}: {text}\n", end="", flush=True)
 
     with Line(ranks) as line:
         briefing = line.ask(BRIEFING)
-        for name, value in _as_json(resolve.only(given, FOR_MPI - OF_MPI_SILOS)).items():
+        for name, value in _as_json(resolve.only(explicit, FOR_MPI - OF_MPI_SILOS)).items():
             if briefing["given"].get(name) != value:
                 raise BadInput(f"the coordinator decides {resolve.flag(name)}; give it to rank 0")
         theirs = resolve.checked(briefing["given"], "rank 0", FederationSettings)
-        own = resolve.only(_filled(theirs | given, ranks), OF_MPI_SILOS)
-        own["output_dir"] = folder = Path(given.get("output_dir", briefing["folder"]), "silos", ranks.name)
+        own = resolve.only(_filled(theirs | explicit, ranks), OF_MPI_SILOS)
+        own["output_dir"] = folder = Path(explicit.get("output_dir", briefing["folder"]), "silos", ranks.name)
         if issubclass(source.task_class(), ArraySilo):
             # These are the coordinator's too, whose task may well be a Task.
             own = {name: value for name, value in own.items() if name not in sides.SHARED}
