@@ -90,7 +90,7 @@ def test_the_timeout_names_the_rank_that_is_waited_for():
         everyone.barrier()
 
     with pytest.raises(
-        oarlock.TrainingFailed, match=r"wait for rank 1\n  rank 1: at .*test_groups.py, line \d+, in work"
+        oarlock.TrainingFailed, match=r"wait for rank 1\n  rank 1: at .*test_group.py, line \d+, in work"
     ):
         on_ranks(2, work)
 

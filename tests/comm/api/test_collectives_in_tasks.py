@@ -13,7 +13,7 @@ from toys import Regression
 
 from oarlock import comm
 
-Contrastive = runpy.run_path(str(Path(__file__).parents[2] / "examples/contrastive.py"))["Contrastive"]
+Contrastive = runpy.run_path(str(Path(__file__).parents[3] / "examples/contrastive.py"))["Contrastive"]
 BATCH, LR = 7, 0.5
 
 
