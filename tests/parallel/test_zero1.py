@@ -6,7 +6,7 @@ from harness import difference, final_weights, on_ranks, run_engine, weights_of
 from toys import Branches, DenseBranches, Masked, Noisy, plain_loop, sgd
 
 import oarlock
-from oarlock.comm.shm.cow_weights import OneCopy
+from oarlock.comm.shm.cow_weights import CopyOnWriteTensor
 
 EXACT = {"precision": "fp64", "batch_size": 10, "micro_batch_size": 2, "epochs": 2, "bucket_mb": 1e-3}
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
@@ -16,7 +16,7 @@ SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 def split_small_models_too(monkeypatch, request):
     monkeypatch.setattr("oarlock.parallel.model.WORTH_SPLITTING_BYTES", 0)
     if request.param == "a copy each":
-        monkeypatch.setattr(OneCopy, "works", lambda self: False)
+        monkeypatch.setattr(CopyOnWriteTensor, "works", lambda self: False)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

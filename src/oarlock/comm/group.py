@@ -169,8 +169,8 @@ class Group:
         return [json.loads(message) for message in self.all_gather_bytes(json.dumps(value).encode())]
 
 
-def sum_jointly(tensors: Sequence[Tensor], all_reduce: Callable[[Tensor], object]) -> None:
+def all_reduce_coalesced(tensors: Sequence[Tensor], all_reduce: Callable[[Tensor], object]) -> None:
     if tensors:
         all_reduce(flat := torch_private.flatten_all(tensors).contiguous())
-        for tensor, piece in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
-            tensor.copy_(piece.view_as(tensor))
+        for tensor, part in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))

@@ -14,30 +14,30 @@ from oarlock.comm import network, schedulers
 from oarlock.errors import BadInput, TrainingFailed, listing
 from oarlock.version import __version__
 
-_PLACE = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
 class InitConfig:
-    patience: float = 300
+    timeout: float = 300
     endpoint: str | None = None
     interface: str | None = None
 
 
-def _take_place(endpoint: str | None) -> str:
+def _set_rank_variables(endpoint: str | None) -> str:
     """Put it into torch's variables. Returns what was read."""
     if "RANK" not in os.environ and (slot := schedulers.slot()):
         os.environ.update(
-            zip(_PLACE, map(str, (slot.rank, slot.size, *slot.endpoint(endpoint))), strict=True)
+            zip(_RANK_VARIABLES, map(str, (slot.rank, slot.size, *slot.endpoint(endpoint))), strict=True)
         )
         return slot.read
-    if missing := [name for name in _PLACE if name not in os.environ]:
+    if missing := [name for name in _RANK_VARIABLES if name not in os.environ]:
         raise BadInput(f"RANK and WORLD_SIZE are set, but not {missing[0]}; set it, or start by torchrun")
-    return ", ".join(f"{name}={os.environ[name]}" for name in _PLACE)
+    return ", ".join(f"{name}={os.environ[name]}" for name in _RANK_VARIABLES)
 
 
 def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.Store | None:
-    patience = timedelta(days=7)
+    timeout = timedelta(days=7)
     if hosting:
         try:
             listener = network.listen(host, port)
@@ -47,26 +47,26 @@ def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.St
                 f"give another --rdzv-endpoint, or MASTER_PORT"
             ) from None
         return dist.TCPStore(
-            host, port, None, True, patience, wait_for_workers=False, master_listen_fd=listener.detach()
+            host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
     while time.monotonic() < deadline:
         # torch's own retries would fill the screen with stack traces.
         with contextlib.suppress(OSError), socket.create_connection((host, port), 2):
-            return dist.TCPStore(host, port, None, False, patience)
+            return dist.TCPStore(host, port, None, False, timeout)
         time.sleep(0.05)
     return None
 
 
-def arrive(config: InitConfig) -> dist.Store:
-    read, started = _take_place(config.endpoint), time.monotonic()
-    rank, size, host, port = (os.environ[name] for name in _PLACE)
-    address, deadline = network.resolved(host), started + config.patience
+def connect_store(config: InitConfig) -> dist.Store:
+    read, started = _set_rank_variables(config.endpoint), time.monotonic()
+    rank, size, host, port = (os.environ[name] for name in _RANK_VARIABLES)
+    address, deadline = network.resolved(host), started + config.timeout
     if config.interface:
         network.checked_interface(config.interface)
 
     def absent(ranks: str) -> TrainingFailed:
         return TrainingFailed(
-            f"of {size} ranks, {ranks} did not arrive at {host}:{port} within {config.patience:g} s (read: {read}); "
+            f"of {size} ranks, {ranks} did not arrive at {host}:{port} within {config.timeout:g} s (read: {read}); "
             "check that all were started and can reach that address, or raise --join-timeout"
         )
 

@@ -21,17 +21,17 @@ _LIBRARIES = (
 
 
 @dataclass(frozen=True)
-class Standing:
-    still: float
+class RankStatus:
+    since_progress: float
     """Seconds since its last pass."""
     waiting_in: str | None
     waiting: float
-    place: str
-    excuse: str | None
+    location: str
+    exemption: str | None
     is_stepping: bool
 
 
-def look_at(frame: FrameType, inside: str | None) -> tuple[str | None, object, str, str | None]:
+def inspect_stack(frame: FrameType, inside: str | None) -> tuple[str | None, object, str, str | None]:
     """The collective that it waits in, what tells that call from the next, its place, and any excuse."""
     stack = [(each, line, each.f_globals.get("__name__", "")) for each, line in traceback.walk_stack(frame)]
     modules = {module for *_, module in stack}
@@ -49,7 +49,7 @@ def look_at(frame: FrameType, inside: str | None) -> tuple[str | None, object, s
         if not each[0].f_code.co_filename.startswith(_LIBRARIES) or each[2].startswith("oarlock.tasks")
     )
     # Frames outside the launcher's or the loop's are the same for the whole run, and tell nothing.
-    depth = next((place for place, (*_, module) in enumerate(stack) if module in _OUTERMOST), len(stack))
+    depth = next((index for index, (*_, module) in enumerate(stack) if module in _OUTERMOST), len(stack))
     telling = (
         each
         for each in stack
@@ -58,10 +58,15 @@ def look_at(frame: FrameType, inside: str | None) -> tuple[str | None, object, s
     found, line, _ = next((each for each in own if stack.index(each) < depth), None) or next(
         telling, stack[0]
     )
-    excuse = "debugger" if modules & {"bdb", "pdb"} else None
-    if not (excuse or inside) and any(module.startswith("oarlock.checkpoint.") for module in modules):
-        excuse = "disk"
-    return inside, calls[-1:], f"{found.f_code.co_filename}, line {line}, in {found.f_code.co_name}", excuse
+    exemption = "debugger" if modules & {"bdb", "pdb"} else None
+    if not (exemption or inside) and any(module.startswith("oarlock.checkpoint.") for module in modules):
+        exemption = "disk"
+    return (
+        inside,
+        calls[-1:],
+        f"{found.f_code.co_filename}, line {line}, in {found.f_code.co_name}",
+        exemption,
+    )
 
 
 _OUTERMOST = ("oarlock.launch.exit_status", "oarlock.launch.api")
@@ -71,25 +76,25 @@ def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listing(ranks, 8)}"
 
 
-def stalled_for(standings: Mapping[int, Standing]) -> float:
+def stalled_for(statuses: Mapping[int, RankStatus]) -> float:
     """0 if any rank moves, or if all are simply busy outside the training loop."""
-    still = min(each.still for each in standings.values())
-    if any(each.is_stepping for each in standings.values()):
-        return still
-    return min(still, max(each.waiting for each in standings.values()))
+    since_progress = min(each.since_progress for each in statuses.values())
+    if any(each.is_stepping for each in statuses.values()):
+        return since_progress
+    return min(since_progress, max(each.waiting for each in statuses.values()))
 
 
-def is_deadlock(standings: Mapping[int, Standing], size: int, seconds: float) -> bool:
-    waiting = [each for each in standings.values() if each.waiting_in and each.waiting >= seconds]
-    return len(waiting) == size and len({(each.waiting_in, each.place) for each in waiting}) > 1
+def is_deadlock(statuses: Mapping[int, RankStatus], size: int, seconds: float) -> bool:
+    waiting = [each for each in statuses.values() if each.waiting_in and each.waiting >= seconds]
+    return len(waiting) == size and len({(each.waiting_in, each.location) for each in waiting}) > 1
 
 
-def described(standings: Mapping[int, Standing], size: int) -> str:
+def describe(statuses: Mapping[int, RankStatus], size: int) -> str:
     rank_groups: dict[tuple[str | None, str], list[int]] = defaultdict(list)
-    for rank, each in sorted(standings.items()):
-        rank_groups[each.waiting_in, each.place].append(rank)
-    silent = [rank for rank in range(size) if rank not in standings]
-    awaited = sorted(silent + [rank for rank, each in standings.items() if not each.waiting_in])
+    for rank, each in sorted(statuses.items()):
+        rank_groups[each.waiting_in, each.location].append(rank)
+    silent = [rank for rank in range(size) if rank not in statuses]
+    awaited = sorted(silent + [rank for rank, each in statuses.items() if not each.waiting_in])
     if not awaited:
         summary = (
             "all ranks wait in one collective"
@@ -102,7 +107,9 @@ def described(standings: Mapping[int, Standing], size: int) -> str:
         )
     lines = [f"{_ranks(silent)}: no answer; stopped, cut off, or in native code"] if silent else []
     lines += [
-        f"{_ranks(ranks)}: {f'in {collective}, from' if collective else 'at'} {place}"
-        for (collective, place), ranks in sorted(rank_groups.items(), key=lambda team: bool(team[0][0]))[:12]
+        f"{_ranks(ranks)}: {f'in {collective}, from' if collective else 'at'} {location}"
+        for (collective, location), ranks in sorted(rank_groups.items(), key=lambda item: bool(item[0][0]))[
+            :12
+        ]
     ]
     return "\n  ".join([summary, *lines])

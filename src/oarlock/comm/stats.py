@@ -26,7 +26,7 @@ _threads = threading.local()
 
 
 def current() -> CommStats:
-    found: CommStats = vars(_threads).get("account") or vars(_threads).setdefault("account", CommStats())
+    found: CommStats = vars(_threads).get("stats") or vars(_threads).setdefault("stats", CommStats())
     return found
 
 

@@ -19,18 +19,18 @@ import torch.distributed as dist
 
 from oarlock import torch_private
 from oarlock.comm import stalls, stats
-from oarlock.comm.stalls import Standing
+from oarlock.comm.stalls import RankStatus
 from oarlock.errors import TrainingFailed
 
-NOTICE_SECONDS, DEADLOCK_SECONDS, LOOK_SECONDS = 30.0, 5.0, 1.0
-_DISK_PATIENCE = 10
+NOTICE_SECONDS, DEADLOCK_SECONDS, POLL_SECONDS = 30.0, 5.0, 1.0
+_DISK_TIMEOUT_FACTOR = 10
 
 
-def _tell(error: TrainingFailed) -> None:
+def _print_error(error: TrainingFailed) -> None:
     print(f"oarlock: error: {error}", file=sys.stderr, flush=True)
 
 
-last_words: Callable[[TrainingFailed], None] = _tell
+on_timeout: Callable[[TrainingFailed], None] = _print_error
 """A launcher puts its own way of reporting here."""
 _running: list["Watchdog"] = []
 
@@ -50,11 +50,11 @@ def watch(timeout: float) -> None:
     _running[0].timeout = timeout
 
 
-def let_go_of_store() -> None:
+def disconnect_clients() -> None:
     """Before the store's rank exits: torch prints a stack trace for each client that it cuts off."""
     if dist.is_initialized():
         torch_private.default_store().set("oarlock/watchdog/closing", "")
-        time.sleep(1.2 * LOOK_SECONDS)
+        time.sleep(1.2 * POLL_SECONDS)
 
 
 def stop() -> None:
@@ -68,17 +68,17 @@ class Watchdog:
     def __init__(self, store: dist.Store | None) -> None:
         self._store = store
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if store else (0, 1)
-        self.watched, self._account = threading.get_ident(), stats.current()
+        self.watched, self._counters = threading.get_ident(), stats.current()
         self._moved_at = self._entered_at = time.monotonic()
         self._progress, self._collective = -1, tuple[object, ...]()
-        self._longest_pause, self._notice_at, self._excused_at = 0.0, 0.0, 0.0
+        self._longest_pause, self._notice_at, self._exempt_at = 0.0, 0.0, 0.0
         self._was_stepping = False
         self._heard: dict[int, tuple[bytes, float]] = {}
         self._stopped = threading.Event()
-        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._errand_is_done = threading.Event()
-        self._errand_is_done.set()
-        self._runner = threading.Thread(target=self._run_errands, name="oarlock-watchdog-store", daemon=True)
+        self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._request_is_done = threading.Event()
+        self._request_is_done.set()
+        self._runner = threading.Thread(target=self._run_requests, name="oarlock-watchdog-store", daemon=True)
         self._runner.start()
         self._thread = threading.Thread(target=self._run, name="oarlock-watchdog", daemon=True)
         self._thread.start()
@@ -86,60 +86,60 @@ class Watchdog:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
-        self._errands.put(None)
+        self._requests.put(None)
         # A thread that frees the store while Python shuts down aborts the process.
         self._runner.join(2)
 
-    def _run_errands(self) -> None:
-        while errand := self._errands.get():
-            errand()
-            self._errand_is_done.set()
+    def _run_requests(self) -> None:
+        while request := self._requests.get():
+            request()
+            self._request_is_done.set()
 
     def _run(self) -> None:
         while True:
             slept_at = time.monotonic()
-            if self._stopped.wait(min(LOOK_SECONDS, self.timeout / 8)):
+            if self._stopped.wait(min(POLL_SECONDS, self.timeout / 8)):
                 return
             # A job that was suspended has not stalled.
-            if (absent := time.monotonic() - slept_at) > 3 * LOOK_SECONDS:
+            if (absent := time.monotonic() - slept_at) > 3 * POLL_SECONDS:
                 self._moved_at, self._entered_at = self._moved_at + absent, self._entered_at + absent
-            if (mine := self._standing()) is None:
+            if (own := self._own_status()) is None:
                 return
-            stalled = mine.still if mine.is_stepping else mine.waiting
+            stalled = own.since_progress if own.is_stepping else own.waiting
             # Two ranks judge, so that one of them can be the one that is lost. The others only back them up.
             listens = stalled > (min(2, self.timeout / 4) if self._rank < 2 else self.timeout + 5)
-            standings = self._exchange(mine, listens)
+            statuses = self._exchange(own, listens)
             if listens:
-                self._judge(standings)
+                self._check(statuses)
 
-    def _standing(self) -> Standing | None:
+    def _own_status(self) -> RankStatus | None:
         if (frame := torch_private.frame_of(self.watched)) is None:
             return None
-        account, now = self._account, time.monotonic()
-        inside, call, place, excuse = stalls.look_at(frame, account.inside)
-        if account.progress != self._progress or excuse == "debugger":
-            if self._was_stepping and not excuse:
+        counters, now = self._counters, time.monotonic()
+        inside, call, location, exemption = stalls.inspect_stack(frame, counters.inside)
+        if counters.progress != self._progress or exemption == "debugger":
+            if self._was_stepping and not exemption:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
-            self._was_stepping = account.is_stepping
-            self._progress, self._moved_at, self._notice_at = account.progress, now, 0.0
+            self._was_stepping = counters.is_stepping
+            self._progress, self._moved_at, self._notice_at = counters.progress, now, 0.0
         if (
             not inside
-            or (collective := (inside, call, account.collectives, account.progress)) != self._collective
+            or (collective := (inside, call, counters.collectives, counters.progress)) != self._collective
         ):
             self._collective, self._entered_at = collective if inside else (), now
-        return Standing(
-            now - self._moved_at, inside, now - self._entered_at, place, excuse, account.is_stepping
+        return RankStatus(
+            now - self._moved_at, inside, now - self._entered_at, location, exemption, counters.is_stepping
         )
 
-    def _exchange(self, mine: Standing, listens: bool) -> dict[int, Standing]:
+    def _exchange(self, own: RankStatus, listens: bool) -> dict[int, RankStatus]:
         """In a further thread, since a store behind a cut link never answers."""
 
-        def errand(store: dist.Store) -> None:
+        def request(store: dist.Store) -> None:
             try:
                 if store.check(["closing"]):
                     self._store = None
                     return
-                store.set(str(self._rank), json.dumps([time.monotonic(), dataclasses.astuple(mine)]))
+                store.set(str(self._rank), json.dumps([time.monotonic(), dataclasses.astuple(own)]))
                 known = [
                     rank
                     for rank in range(self._size * listens)
@@ -153,46 +153,48 @@ class Watchdog:
             except RuntimeError:
                 self._store = None
 
-        if self._store and self._errand_is_done.is_set():
-            self._errand_is_done.clear()
-            self._errands.put(partial(errand, self._store))
-            self._errand_is_done.wait(2)
+        if self._store and self._request_is_done.is_set():
+            self._request_is_done.clear()
+            self._requests.put(partial(request, self._store))
+            self._request_is_done.wait(2)
         recent = time.monotonic() - min(10, max(1, self.timeout / 2))
         heard = {
-            rank: Standing(*json.loads(text)[1])
+            rank: RankStatus(*json.loads(text)[1])
             for rank, (text, at) in dict(self._heard).items()
             if at > recent
         }
-        return heard | {self._rank: mine}
+        return heard | {self._rank: own}
 
-    def _judge(self, standings: dict[int, Standing]) -> None:
-        excuses, now = {each.excuse for each in standings.values()}, time.monotonic()
-        stalled = stalls.stalled_for(standings)
-        if "debugger" in excuses or ("disk" in excuses and stalled < _DISK_PATIENCE * self.timeout):
-            self._excused_at = now
+    def _check(self, statuses: dict[int, RankStatus]) -> None:
+        exemptions, now = {each.exemption for each in statuses.values()}, time.monotonic()
+        stalled = stalls.stalled_for(statuses)
+        if "debugger" in exemptions or (
+            "disk" in exemptions and stalled < _DISK_TIMEOUT_FACTOR * self.timeout
+        ):
+            self._exempt_at = now
             return
-        if "disk" not in excuses:
-            stalled = min(stalled, now - self._excused_at)
+        if "disk" not in exemptions:
+            stalled = min(stalled, now - self._exempt_at)
         if stalled >= self.timeout:
-            story = stalls.described(standings, self._size)
+            report = stalls.describe(statuses, self._size)
             # The first of those that judge gets to speak.
-            time.sleep(0 if self._rank == min(standings) else 3)
+            time.sleep(0 if self._rank == min(statuses) else 3)
             with contextlib.suppress(Exception):
-                last_words(
+                on_timeout(
                     TrainingFailed(
-                        f"no step for {stalled:.0f} s: {story}\nIf it is only slow, raise --timeout"
+                        f"no step for {stalled:.0f} s: {report}\nIf it is only slow, raise --timeout"
                     )
                 )
             os._exit(1)
         due = max(NOTICE_SECONDS, 3 * self._longest_pause, 4 * self._notice_at)
         stuck = not self._notice_at and stalls.is_deadlock(
-            standings, self._size, max(DEADLOCK_SECONDS, 2 * self._longest_pause)
+            statuses, self._size, max(DEADLOCK_SECONDS, 2 * self._longest_pause)
         )
-        if (stalled >= due or stuck) and self._rank == min(standings):
+        if (stalled >= due or stuck) and self._rank == min(statuses):
             self._notice_at = max(stalled, NOTICE_SECONDS)
-            story = stalls.described(standings, self._size)
+            report = stalls.describe(statuses, self._size)
             print(
-                f"oarlock: no step for {stalled:.0f} s: {story}\nThe job stops at --timeout, {self.timeout:g} s",
+                f"oarlock: no step for {stalled:.0f} s: {report}\nThe job stops at --timeout, {self.timeout:g} s",
                 file=sys.stderr,
                 flush=True,
             )

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from oarlock.comm import host, init, schedulers, watchdog
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
-from oarlock.comm.shm.hierarchical import TwoLevelGroup
+from oarlock.comm.shm.hierarchical import HierarchicalGroup
 from oarlock.errors import BadInput, OarlockError, TrainingFailed
 
 # The watchdog keeps the time.
@@ -85,7 +85,7 @@ class World:
         return self._cached(purpose, rank_groups, shares_memory=False)
 
     def _cached(self, purpose: str, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
-        key = (purpose, repr([list(team) for team in rank_groups]))
+        key = (purpose, repr([list(members) for members in rank_groups]))
         if key not in self._groups:
             self._groups[key] = self._new_group(rank_groups, shares_memory)
         return self._groups[key]
@@ -94,16 +94,16 @@ class World:
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         process_group = self._process_group(rank_groups, backend)
         group = Group(process_group)
-        by_host = [self._by_host(team) for team in rank_groups]
+        by_host = [self._by_host(members) for members in rank_groups]
         if shares_memory and any(
-            1 < len(hosts) < len(team) for hosts, team in zip(by_host, rank_groups, strict=True)
+            1 < len(hosts) < len(members) for hosts, members in zip(by_host, rank_groups, strict=True)
         ):
             local = self._new_group([ranks for hosts in by_host for ranks in hosts], shares_memory)
             firsts = [[ranks[0] for ranks in hosts] for hosts in by_host]
             others = [[rank] for hosts in by_host for ranks in hosts for rank in ranks[1:]]
             leaders = self._new_group(firsts + others, shares_memory=False)
             if process_group and 1 < len(hosts := self._by_host(group.ranks)) < group.size:
-                return TwoLevelGroup(process_group, hosts, local, leaders)
+                return HierarchicalGroup(process_group, hosts, local, leaders)
         on_one_host = len({self.hosts[rank] for rank in group.ranks}) == 1
         if process_group and group.size > 1 and on_one_host and shares_memory:
             try:
@@ -112,16 +112,18 @@ class World:
                 self.say_once(f"{shortage}, so ranks communicate by gloo, which is slower")
         return group
 
-    def _by_host(self, team: Sequence[int]) -> list[list[int]]:
+    def _by_host(self, members: Sequence[int]) -> list[list[int]]:
         hosts: dict[str, list[int]] = {}
-        for rank in team:
+        for rank in members:
             hosts.setdefault(self.hosts[rank], []).append(rank)
         return list(hosts.values())
 
     def _process_group(self, rank_groups: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup | None:
-        if all(len(team) == 1 for team in rank_groups):
+        if all(len(members) == 1 for members in rank_groups):
             return None
-        mine, _ = dist.new_subgroups_by_enumeration([list(team) for team in rank_groups], _NO_LIMIT, backend)
+        mine, _ = dist.new_subgroups_by_enumeration(
+            [list(members) for members in rank_groups], _NO_LIMIT, backend
+        )
         assert isinstance(mine, dist.ProcessGroup)
         return mine
 
@@ -143,14 +145,14 @@ class World:
 def together(group: Group, work: Callable[[], Any]) -> list[Any]:
     """Every rank's result of `work`, through JSON. If it fails on any rank, all raise that error."""
     try:
-        outcome = {"result": work()}
+        reply = {"result": work()}
     except OarlockError as error:
-        outcome = {"error": str(error), "bad_input": isinstance(error, BadInput)}
-    outcomes = group.all_gather_json(outcome)
-    for each in outcomes:
+        reply = {"error": str(error), "bad_input": isinstance(error, BadInput)}
+    replies = group.all_gather_json(reply)
+    for each in replies:
         if "error" in each:
             raise (BadInput if each["bad_input"] else TrainingFailed)(each["error"])
-    return [each["result"] for each in outcomes]
+    return [each["result"] for each in replies]
 
 
 def join(
@@ -158,7 +160,7 @@ def join(
 ) -> World:
     """Join the ranks that a launcher has started, or be the only one. Later calls reuse the groups."""
     if not dist.is_initialized() and (size := launched_size() or 1) > 1:
-        store, level = init.arrive(init_config or init.InitConfig()), dist.get_debug_level()
+        store, level = init.connect_store(init_config or init.InitConfig()), dist.get_debug_level()
         # With NCCL beside gloo, a task's own torch.distributed calls work on either kind of tensor.
         backend = "gloo" if device == "cpu" or not torch.cuda.device_count() else "cpu:gloo,cuda:nccl"
         # Only those calls use the default group. So checked, a mismatch is an error, where gloo would abort.
@@ -197,7 +199,7 @@ def in_use() -> Iterator[None]:
 def leave() -> None:
     watchdog.stop()
     if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        watchdog.let_go_of_store()
+        watchdog.disconnect_clients()
     _world_of.cache_clear()
     # After an uncaught error, NCCL's shutdown would wait for ranks that are not coming.
     if dist.is_initialized() and not hasattr(sys, "last_value"):

@@ -50,7 +50,7 @@ class Packer:
         self, packing: Packing, forms: Mapping[str, Form], buffers: Collection[str], upward: bool
     ) -> None:
         """Buffers travel whole. On the way up, scaffold's tensors are changes already."""
-        self._wire: codecs.Wire = (
+        self._wire: codecs.Codec = (
             _Largest(packing.share) if packing.kind == "topk" else codecs.BY_NAME[packing.kind]
         )
         self._plain = dict(forms)

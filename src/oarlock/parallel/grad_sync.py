@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Compressor
-from oarlock.comm.group import Group, sum_jointly
+from oarlock.comm.group import Group, all_reduce_coalesced
 from oarlock.parallel.ddp import Replicas
 from oarlock.parallel.fsdp import Sharding
 
@@ -114,7 +114,7 @@ class Gradients:
                 self.replicas.squares.pop(name, None)
             present = {name: gradients[name] for name in names if name in gradients}
             for bundle in _bundles(present, self._bucket_bytes):
-                sum_jointly([present[name] for name in bundle], group.all_reduce)
+                all_reduce_coalesced([present[name] for name in bundle], group.all_reduce)
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -36,7 +36,7 @@ def test_a_wire_keeps_zeros_and_hides_no_nan_or_infinity(wire):
 
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_the_ring_sums_any_length_to_the_same_bits_and_keeps_what_it_rounded_off(ranks, monkeypatch):
-    monkeypatch.setattr(ring, "PIECE", 20)
+    monkeypatch.setattr(ring, "SEGMENT", 20)
     cases = [(name, length) for name in (None, *ERRORS) for length in (0, 1, 4, 101, 1013)]
 
     def work():

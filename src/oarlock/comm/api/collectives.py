@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from oarlock.comm.api import autograd, ops, pytree, scope
-from oarlock.comm.api.consistency import Call, outside_graphs
+from oarlock.comm.api.consistency import CollectiveCall, no_compile
 from oarlock.comm.compression import codecs
 from oarlock.errors import BadInput, suggest
 
-Nest = TypeVar("Nest")
+PyTree = TypeVar("PyTree")
 Op = Literal["sum", "mean", "max", "min"]
 Algorithm = Literal["auto", "ring"]
 Compression = Literal["fp16", "bf16", "int8"]
@@ -42,144 +42,150 @@ def size(group: ProcessGroup | None = None) -> int:
     return scope.current(group).group.size
 
 
-@outside_graphs
+@no_compile
 def barrier(*, group: ProcessGroup | None = None) -> None:
     """Wait until all ranks have come here."""
-    with Call("barrier", group):
+    with CollectiveCall("barrier", group):
         pass
 
 
-@outside_graphs
+@no_compile
 def all_reduce(
-    tensor: Nest,
+    tensor: PyTree,
     op: Op = "sum",
     *,
     algorithm: Algorithm = "auto",
     compress: Compression | None = None,
     group: ProcessGroup | None = None,
-) -> Nest:
+) -> PyTree:
     """Combine the ranks' tensors element by element. All ranks get the same bits, and gradients flow back.
 
     `compress` rounds what travels, forward and backward, and implies the ring.
     """
-    with Call("all_reduce", group, op=op, algorithm=algorithm, compress=compress) as call:
-        call.bring([tensor])
+    with CollectiveCall("all_reduce", group, op=op, algorithm=algorithm, compress=compress) as call:
+        call.add_inputs([tensor])
         _check_op(call, op)
-        wire = _wire(call, op, algorithm, compress)
-    return _like(tensor, autograd.run(call, lambda path: ops.all_reduce(call, path, op, wire), call.real))
+        codec = _codec(call, op, algorithm, compress)
+    return _like(
+        tensor, autograd.run(call, lambda path: ops.all_reduce(call, path, op, codec), call.real_ranks)
+    )
 
 
-@outside_graphs
+@no_compile
 def reduce(
-    tensor: Nest, destination: int = 0, op: Op = "sum", *, group: ProcessGroup | None = None
-) -> Nest | None:
+    tensor: PyTree, destination: int = 0, op: Op = "sum", *, group: ProcessGroup | None = None
+) -> PyTree | None:
     """As `all_reduce`, on `destination`. None on the other ranks."""
-    with Call("reduce", group, destination=destination, op=op) as call:
-        call.check_place("destination", destination)
-        call.bring([tensor])
+    with CollectiveCall("reduce", group, destination=destination, op=op) as call:
+        call.check_rank("destination", destination)
+        call.add_inputs([tensor])
         _check_op(call, op)
         _refuse_gradients(call)
-    results = autograd.run(call, lambda path: ops.all_reduce(call, path, op), call.real)
+    results = autograd.run(call, lambda path: ops.all_reduce(call, path, op), call.real_ranks)
     return _like(tensor, results) if call.group.rank == destination else None
 
 
-@outside_graphs
+@no_compile
 def reduce_scatter(
-    tensor: Nest, op: Op = "sum", *, rows: int | None = None, group: ProcessGroup | None = None
-) -> Nest:
+    tensor: PyTree, op: Op = "sum", *, rows: int | None = None, group: ProcessGroup | None = None
+) -> PyTree:
     """This rank's rows of what `all_reduce` gives. Gradients flow back.
 
     Each rank takes the next `rows` rows. By default they are shared out as by `tensor_split`.
     """
-    with Call("reduce_scatter", group, op=op) as call:
-        call.bring([_with_rows(tensor)])
+    with CollectiveCall("reduce_scatter", group, op=op) as call:
+        call.add_inputs([_with_rows(tensor)])
         _check_op(call, op)
         if rows is not None and not (isinstance(rows, int) and rows >= 0):
             raise BadInput(f"rows={rows!r} is not a number of rows; use an int from 0 up, or None")
-        call.mine.detail = rows
-    return _like(tensor, autograd.run(call, lambda path: ops.reduce_scatter(call, path, op), call.real))
+        call.local.detail = rows
+    return _like(tensor, autograd.run(call, lambda path: ops.reduce_scatter(call, path, op), call.real_ranks))
 
 
-@outside_graphs
-def all_gather(tensor: Nest, *, group: ProcessGroup | None = None) -> Nest:
+@no_compile
+def all_gather(tensor: PyTree, *, group: ProcessGroup | None = None) -> PyTree:
     """Concatenate along dimension 0 in rank order. Lengths may differ, and gradients flow back."""
-    with Call("all_gather", group) as call:
-        call.bring([_with_rows(tensor)])
-    return _like(tensor, autograd.run(call, lambda path: ops.all_gather(call, path), call.real))
+    with CollectiveCall("all_gather", group) as call:
+        call.add_inputs([_with_rows(tensor)])
+    return _like(tensor, autograd.run(call, lambda path: ops.all_gather(call, path), call.real_ranks))
 
 
-@outside_graphs
-def gather(tensor: Nest, destination: int = 0, *, group: ProcessGroup | None = None) -> Nest | None:
+@no_compile
+def gather(tensor: PyTree, destination: int = 0, *, group: ProcessGroup | None = None) -> PyTree | None:
     """As `all_gather`, on `destination`. None on the other ranks."""
-    with Call("gather", group, destination=destination) as call:
-        call.check_place("destination", destination)
-        call.bring([_with_rows(tensor)])
+    with CollectiveCall("gather", group, destination=destination) as call:
+        call.check_rank("destination", destination)
+        call.add_inputs([_with_rows(tensor)])
         _refuse_gradients(call)
-    results = autograd.run(call, lambda path: ops.gather(call, path, destination), call.real)
+    results = autograd.run(call, lambda path: ops.gather(call, path, destination), call.real_ranks)
     return _like(tensor, results) if call.group.rank == destination else None
 
 
-@outside_graphs
-def broadcast(tensor: Nest | None = None, source: int = 0, *, group: ProcessGroup | None = None) -> Nest:
+@no_compile
+def broadcast(tensor: PyTree | None = None, source: int = 0, *, group: ProcessGroup | None = None) -> PyTree:
     """The source's tensors. The other ranks may pass None. Gradients flow back to the source."""
-    with Call("broadcast", group, source=source) as call:
-        call.check_place("source", source)
+    with CollectiveCall("broadcast", group, source=source) as call:
+        call.check_rank("source", source)
         if tensor is not None or call.group.rank == source:
-            call.bring([tensor])
-            call.mine.detail = pytree.outline(tensor)
+            call.add_inputs([tensor])
+            call.local.detail = pytree.treespec(tensor)
     call.require_real(source)
     results = autograd.run(call, lambda path: ops.broadcast(call, path, source), [source])
-    nest: Any = pytree.from_outline(call.offers[source].detail) if tensor is None else tensor
-    return _like(nest, results)  # type: ignore[no-any-return]
+    tree: Any = pytree.from_treespec(call.fingerprints[source].detail) if tensor is None else tensor
+    return _like(tree, results)  # type: ignore[no-any-return]
 
 
-@outside_graphs
+@no_compile
 def scatter(
-    tensors: Sequence[Nest] | None = None, source: int = 0, *, group: ProcessGroup | None = None
-) -> Nest:
+    tensors: Sequence[PyTree] | None = None, source: int = 0, *, group: ProcessGroup | None = None
+) -> PyTree:
     """This rank's entry of the source's list. The other ranks may pass None. Gradients flow back."""
-    with Call("scatter", group, source=source) as call:
-        call.check_place("source", source)
+    with CollectiveCall("scatter", group, source=source) as call:
+        call.check_rank("source", source)
         if tensors is not None or call.group.rank == source:
             call.check_one_for_each_rank(tensors)
-            call.bring(tensors or ())
-            call.mine.detail = [pytree.outline(entry) for entry in tensors or ()]
+            call.add_inputs(tensors or ())
+            call.local.detail = [pytree.treespec(entry) for entry in tensors or ()]
     call.require_real(source)
     results = autograd.run(call, lambda path: ops.all_to_all(call, path, [source]), [source])
-    place = call.group.rank
-    nest: Nest = pytree.from_outline(call.offers[source].detail[place]) if tensors is None else tensors[place]
-    return _like(nest, results, source)
+    own_rank = call.group.rank
+    tree: PyTree = (
+        pytree.from_treespec(call.fingerprints[source].detail[own_rank])
+        if tensors is None
+        else tensors[own_rank]
+    )
+    return _like(tree, results, source)
 
 
-@outside_graphs
-def all_to_all(tensors: Sequence[Nest], *, group: ProcessGroup | None = None) -> list[Nest]:
+@no_compile
+def all_to_all(tensors: Sequence[PyTree], *, group: ProcessGroup | None = None) -> list[PyTree]:
     """Send entry i to rank i, and get a list of what each rank sent here. Gradients flow back."""
-    with Call("all_to_all", group) as call:
+    with CollectiveCall("all_to_all", group) as call:
         call.check_one_for_each_rank(tensors)
-        call.bring(tensors)
-    results = autograd.run(call, lambda path: ops.all_to_all(call, path, call.real), call.real)
+        call.add_inputs(tensors)
+    results = autograd.run(call, lambda path: ops.all_to_all(call, path, call.real_ranks), call.real_ranks)
     return [_like(entry, results, sender) for sender, entry in enumerate(tensors)]
 
 
-def _like(nest: Nest, results: dict[str, list[Tensor]], index: int = 0) -> Nest:
-    filled: Nest = pytree.mapped(nest, lambda path, _: results[path][index])
+def _like(tree: PyTree, results: dict[str, list[Tensor]], index: int = 0) -> PyTree:
+    filled: PyTree = pytree.tree_map_with_path(tree, lambda path, _: results[path][index])
     return filled
 
 
-def _with_rows(nest: Any) -> Any:
+def _with_rows(tree: Any) -> Any:
     """A scalar is one row."""
-    return pytree.mapped(
-        nest, lambda _, leaf: leaf[None] if isinstance(leaf, Tensor) and not leaf.ndim else leaf
+    return pytree.tree_map_with_path(
+        tree, lambda _, leaf: leaf[None] if isinstance(leaf, Tensor) and not leaf.ndim else leaf
     )
 
 
-def _check_op(call: Call, op: str) -> None:
+def _check_op(call: CollectiveCall, op: str) -> None:
     if op not in get_args(Op):
         raise BadInput(f"there is no op {op!r}{suggest(str(op), get_args(Op))}")
     _check_dtypes(call, f"op={op!r}", _DTYPES[op])
 
 
-def _check_dtypes(call: Call, user: str, dtypes: Sequence[torch.dtype]) -> None:
+def _check_dtypes(call: CollectiveCall, user: str, dtypes: Sequence[torch.dtype]) -> None:
     for path, (tensor,) in call.tensors.items():
         if tensor.dtype not in dtypes:
             choices = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
@@ -188,7 +194,7 @@ def _check_dtypes(call: Call, user: str, dtypes: Sequence[torch.dtype]) -> None:
             )
 
 
-def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> codecs.Wire | None:
+def _codec(call: CollectiveCall, op: str, algorithm: str, compress: str | None) -> codecs.Codec | None:
     """None, unless the ring is asked for."""
     if algorithm not in get_args(Algorithm):
         raise BadInput(f"there is no algorithm {algorithm!r}{suggest(str(algorithm), get_args(Algorithm))}")
@@ -202,9 +208,9 @@ def _wire(call: Call, op: str, algorithm: str, compress: str | None) -> codecs.W
     return codecs.BY_NAME[compress] if compress else codecs.EXACT
 
 
-def _refuse_gradients(call: Call) -> None:
-    if call.mine.requires_grad:
+def _refuse_gradients(call: CollectiveCall) -> None:
+    if call.local.requires_grad:
         raise BadInput(
-            f"{pytree.named(call.mine.requires_grad[0])} requires a gradient, which ranks that get None cannot "
+            f"{pytree.named(call.local.requires_grad[0])} requires a gradient, which ranks that get None cannot "
             f"take part in; detach it, or use all_{call.name}"
         )

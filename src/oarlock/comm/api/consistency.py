@@ -19,11 +19,11 @@ _calls_so_far: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary
 
 
 @dataclass
-class Offer:
+class Fingerprint:
     """What one rank brings to a collective."""
 
     call: str
-    mistake: str = ""
+    error_message: str = ""
     dummy: bool = False
     grad_enabled: bool = True
     kinds: dict[str, list[str]] | None = None
@@ -34,35 +34,36 @@ class Offer:
     detail: Any = None
 
 
-def agree(group: Group, mine: Offer) -> list[Offer]:
+def check_consistent(group: Group, local: Fingerprint) -> list[Fingerprint]:
     """Every rank's offer. If one has a mistake, or is for another call, all ranks raise."""
-    offers = [mine] * group.size
+    fingerprints = [local] * group.size
     if group.size > 1:
-        digest = hashlib.blake2b(repr(vars(mine)).encode(), digest_size=7).digest()
+        digest = hashlib.blake2b(repr(vars(local)).encode(), digest_size=7).digest()
         if len(set(group.announce(int.from_bytes(digest))())) > 1:
-            offers = [Offer(**fields) for fields in group.all_gather_json(vars(mine))]
-    for rank, offer in enumerate(offers):
-        if offer.mistake:
-            raise BadInput(f"{offer.call} failed on rank {rank}: {offer.mistake}")
-    for rank, offer in enumerate(offers):
-        if offer.call != offers[0].call:
+            fingerprints = [Fingerprint(**fields) for fields in group.all_gather_json(vars(local))]
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint.error_message:
+            raise BadInput(f"{fingerprint.call} failed on rank {rank}: {fingerprint.error_message}")
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint.call != fingerprints[0].call:
             raise BadInput(
-                f"rank 0 entered {offers[0].call} while rank {rank} entered {offer.call}; all ranks must run "
-                "the same collectives, and their backward passes, with the same arguments in the same order"
+                f"rank 0 entered {fingerprints[0].call} while rank {rank} entered {fingerprint.call}; "
+                "all ranks must run the same collectives, and their backward passes, with the same arguments "
+                "in the same order"
             )
-    return offers
+    return fingerprints
 
 
-def outside_graphs(collective: Function) -> Function:
+def no_compile(collective: Function) -> Function:
     """torch.compile cannot trace the ranks' talk."""
     return cast(Function, torch.compiler.disable(collective))
 
 
-def as_mistake(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     return str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
 
 
-class Call:
+class CollectiveCall:
     """One collective. Check this rank's arguments in its `with` block: what that raises, all ranks raise."""
 
     def __init__(self, name: str, process_group: dist.ProcessGroup | None, **arguments: object) -> None:
@@ -70,7 +71,9 @@ class Call:
         self.name, self.group = name, current.group
         self.number = _calls_so_far[self.group] = _calls_so_far.get(self.group, 0) + 1
         shown = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if value is not None)
-        self.mine = Offer(f"{name}({shown})", dummy=current.dummy, grad_enabled=torch.is_grad_enabled())
+        self.local = Fingerprint(
+            f"{name}({shown})", dummy=current.dummy, grad_enabled=torch.is_grad_enabled()
+        )
         self.tensors: dict[str, list[Tensor]] = {}
 
     def __enter__(self) -> Self:
@@ -80,37 +83,37 @@ class Call:
         if error is not None:
             if not isinstance(error, Exception):
                 return
-            self.mine = Offer(self.mine.call, as_mistake(error))
+            self.local = Fingerprint(self.local.call, message_of(error))
         try:
-            self.offers = agree(self.group, self.mine)
+            self.fingerprints = check_consistent(self.group, self.local)
         except BadInput as refusal:
             # Ranks that disagree may have made different numbers of calls.
             _calls_so_far[self.group] = 0
             raise refusal from None
         ranks = range(self.group.size)
         # Among fillers alone nothing counts, so they may as well serve each other.
-        self.real = [rank for rank in ranks if not self.offers[rank].dummy] or list(ranks)
-        self.is_filler = self.group.rank not in self.real
+        self.real_ranks = [rank for rank in ranks if not self.fingerprints[rank].dummy] or list(ranks)
+        self.is_dummy = self.group.rank not in self.real_ranks
         self.kinds = self._common_kinds()
 
-    def bring(self, parts: Sequence[Any]) -> None:
+    def add_inputs(self, parts: Sequence[Any]) -> None:
         """This rank's tensors: one nest, or one for each rank."""
-        for index, tensors in enumerate(map(pytree.tensors_of, parts)):
+        for index, tensors in enumerate(map(pytree.flatten_with_paths, parts)):
             kinds = {path: [str(tensor.dtype), tensor.device.type] for path, tensor in tensors.items()}
-            if self.mine.kinds is not None:
-                _require_alike(self.name, self.mine.kinds, "in entry 0", kinds, f"in entry {index}")
-            self.mine.kinds = kinds
+            if self.local.kinds is not None:
+                _require_alike(self.name, self.local.kinds, "in entry 0", kinds, f"in entry {index}")
+            self.local.kinds = kinds
             for path, tensor in tensors.items():
                 if self.group.size > 1 and not (tensor.is_cpu or tensor.is_cuda):
                     raise BadInput(f"{pytree.named(path)} is on {tensor.device}; move it to the CPU or a GPU")
                 self.tensors.setdefault(path, []).append(tensor)
         for path, each in sorted(self.tensors.items()):
-            self.mine.shapes[path] = [list(tensor.shape) for tensor in each]
-            if self.mine.grad_enabled and any(tensor.requires_grad for tensor in each):
-                self.mine.requires_grad.append(path)
+            self.local.shapes[path] = [list(tensor.shape) for tensor in each]
+            if self.local.grad_enabled and any(tensor.requires_grad for tensor in each):
+                self.local.requires_grad.append(path)
 
-    def check_place(self, role: str, place: object) -> None:
-        if not isinstance(place, int) or not 0 <= place < self.group.size:
+    def check_rank(self, role: str, rank: object) -> None:
+        if not isinstance(rank, int) or not 0 <= rank < self.group.size:
             raise BadInput(f"{role} is a place within the group; use an int from 0 to {self.group.size - 1}")
 
     def check_one_for_each_rank(self, parts: object) -> None:
@@ -122,7 +125,7 @@ class Call:
             )
 
     def require_real(self, source: int) -> None:
-        if source not in self.real:
+        if source not in self.real_ranks:
             raise BadInput(
                 f"the source of {self.name}, rank {source}, has no samples in this pass; use a source that "
                 "has, or all_reduce, all_gather or all_gather_object, which leave such a rank out"
@@ -130,7 +133,7 @@ class Call:
 
     def common_shape(self, path: str, first_may_differ: bool = False) -> list[int]:
         """The real ranks' shape. A filler's is its own affair: what it gathered has more rows than theirs."""
-        shapes = {rank: self.offers[rank].shapes[path][0] for rank in self.real}
+        shapes = {rank: self.fingerprints[rank].shapes[path][0] for rank in self.real_ranks}
         if first_may_differ:
             # As in torch.cat, a bare empty tensor goes with any rows.
             shapes = {rank: shape for rank, shape in shapes.items() if shape != [0]} or shapes
@@ -145,10 +148,14 @@ class Call:
         return expected
 
     def _common_kinds(self) -> dict[str, list[str]]:
-        explicit = [(rank, offer.kinds) for rank, offer in enumerate(self.offers) if offer.kinds is not None]
-        for rank, kinds in explicit[1:]:
-            _require_alike(self.name, explicit[0][1], f"on rank {explicit[0][0]}", kinds, f"on rank {rank}")
-        return dict(sorted(explicit[0][1].items())) if explicit else {}
+        senders = [
+            (rank, fingerprint.kinds)
+            for rank, fingerprint in enumerate(self.fingerprints)
+            if fingerprint.kinds is not None
+        ]
+        for rank, kinds in senders[1:]:
+            _require_alike(self.name, senders[0][1], f"on rank {senders[0][0]}", kinds, f"on rank {rank}")
+        return dict(sorted(senders[0][1].items())) if senders else {}
 
 
 def _require_alike(

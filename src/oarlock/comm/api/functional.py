@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oarlock.comm.api import external_groups
 from oarlock.comm.compression import ring
-from oarlock.comm.compression.codecs import Wire
+from oarlock.comm.compression.codecs import Codec
 from oarlock.comm.group import Group
 from oarlock.comm.host import advise, copy_into
 
@@ -40,7 +40,7 @@ def _empty(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
     return tensor
 
 
-def _numbers(dense: Tensor) -> Tensor:
+def _flat_real(dense: Tensor) -> Tensor:
     # view(-1) would keep the odd stride that a tensor of one element may have.
     flat = dense.as_strided((dense.numel(),), (1,))
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
@@ -48,7 +48,7 @@ def _numbers(dense: Tensor) -> Tensor:
 
 def _bytes(dense: Tensor) -> Tensor:
     """The backends know only some dtypes."""
-    return _numbers(dense).view(torch.uint8)
+    return _flat_real(dense).view(torch.uint8)
 
 
 def _by_rows(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
@@ -56,36 +56,36 @@ def _by_rows(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
     return flat.split_with_sizes([length * row for length in lengths])
 
 
-def summed(group: Group, term: Tensor, wire: Wire | None = None) -> Tensor:
+def all_reduce(group: Group, term: Tensor, codec: Codec | None = None) -> Tensor:
     """With a wire, around the ring."""
     carrier, device = _route(group, term.device)
     total = _empty(term, term.shape, device)
-    if total.numel() and wire is not None:
-        ring.all_reduce(carrier, _numbers(copy_into(total, term)), wire)
+    if total.numel() and codec is not None:
+        ring.all_reduce(carrier, _flat_real(copy_into(total, term)), codec)
     elif total.numel():
-        carrier.all_reduce_into(_numbers(total), _numbers(_dense(term, device)))
+        carrier.all_reduce_into(_flat_real(total), _flat_real(_dense(term, device)))
     return total.to(term.device)
 
 
-def share_of_sum(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
+def reduce_scatter(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
     """This rank's rows of the sum."""
     carrier, device = _route(group, term.device)
     share = _empty(term, (lengths[group.rank], *term.shape[1:]), device)
     if term.numel():
-        carrier.reduce_scatter_into(_numbers(share), _by_rows(_numbers(_dense(term, device)), lengths))
+        carrier.reduce_scatter_into(_flat_real(share), _by_rows(_flat_real(_dense(term, device)), lengths))
     return share.to(term.device)
 
 
-def joined(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
+def all_gather(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
     carrier, device = _route(group, rows.device)
-    whole = _empty(rows, (sum(lengths), *rows.shape[1:]), device)
-    if whole.numel():
-        copy_into(whole.narrow(0, sum(lengths[: group.rank]), lengths[group.rank]), rows)
-        carrier.all_gather(_by_rows(_bytes(whole), lengths))
-    return whole.to(rows.device)
+    full = _empty(rows, (sum(lengths), *rows.shape[1:]), device)
+    if full.numel():
+        copy_into(full.narrow(0, sum(lengths[: group.rank]), lengths[group.rank]), rows)
+        carrier.all_gather(_by_rows(_bytes(full), lengths))
+    return full.to(rows.device)
 
 
-def copied(group: Group, tensor: Tensor, source: int) -> Tensor:
+def broadcast(group: Group, tensor: Tensor, source: int) -> Tensor:
     """The source's tensor. On the other ranks, `tensor` gives only the shape, dtype and device."""
     carrier, device = _route(group, tensor.device)
     copy = _empty(tensor, tensor.shape, device)
@@ -96,7 +96,7 @@ def copied(group: Group, tensor: Tensor, source: int) -> Tensor:
     return copy.to(tensor.device)
 
 
-def exchanged(group: Group, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def all_to_all(group: Group, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Send one tensor to each rank, and get one of the given shape from each."""
     carrier, device = _route(group, sent[0].device)
     received = [_empty(sent[0], shape, device) for shape in shapes]

@@ -9,64 +9,64 @@ from torch.distributed import ProcessGroup
 
 from oarlock.comm import serialization
 from oarlock.comm.api import functional
-from oarlock.comm.api.consistency import Call, Offer, agree, as_mistake, outside_graphs
+from oarlock.comm.api.consistency import CollectiveCall, Fingerprint, check_consistent, message_of, no_compile
 from oarlock.errors import BadInput
 
 MOST_BYTES = 1 << 30
 """The limit on one encoded value."""
 
 
-@outside_graphs
+@no_compile
 def all_gather_object(value: Any, *, group: ProcessGroup | None = None) -> list[Any]:
     """Every rank's value, in rank order."""
-    with Call("all_gather_object", group) as call:
+    with CollectiveCall("all_gather_object", group) as call:
         message = _encoded(call, value)
-    is_real = not call.is_filler
+    is_real = not call.is_dummy
     messages = call.group.all_gather_bytes(message if is_real else b"")
-    values = _decoded(call, {rank: messages[rank] for rank in call.real})
+    values = _decoded(call, {rank: messages[rank] for rank in call.real_ranks})
     if not is_real:
         # The code of a filler pass expects to find its own value, at its own place.
-        by_rank = dict(zip(call.real, values, strict=True))
+        by_rank = dict(zip(call.real_ranks, values, strict=True))
         return [by_rank.get(rank, value) for rank in range(call.group.size)]
     return values
 
 
-@outside_graphs
+@no_compile
 def gather_object(value: Any, destination: int = 0, *, group: ProcessGroup | None = None) -> list[Any] | None:
     """Every rank's value, in rank order, on `destination`. None on the other ranks."""
-    with Call("gather_object", group, destination=destination) as call:
-        call.check_place("destination", destination)
+    with CollectiveCall("gather_object", group, destination=destination) as call:
+        call.check_rank("destination", destination)
         message = _encoded(call, value)
         sent = [message if rank == destination else b"" for rank in range(call.group.size)]
-        call.mine.detail = [len(each) for each in sent]
-    values = _decoded(call, _exchanged(call, sent, call.real))
+        call.local.detail = [len(each) for each in sent]
+    values = _decoded(call, _all_to_all(call, sent, call.real_ranks))
     return values if call.group.rank == destination else None
 
 
-@outside_graphs
+@no_compile
 def broadcast_object(value: Any = None, source: int = 0, *, group: ProcessGroup | None = None) -> Any:
     """The source's value. The other ranks' values are ignored."""
-    with Call("broadcast_object", group, source=source) as call:
-        call.check_place("source", source)
+    with CollectiveCall("broadcast_object", group, source=source) as call:
+        call.check_rank("source", source)
         message = _encoded(call, value) if call.group.rank == source else b""
     call.require_real(source)
     return _decoded(call, {source: call.group.all_gather_bytes(message)[source]})[0]
 
 
-@outside_graphs
+@no_compile
 def scatter_object(
     values: Sequence[Any] | None = None, source: int = 0, *, group: ProcessGroup | None = None
 ) -> Any:
     """This rank's entry of the source's list. The other ranks' lists are ignored."""
-    with Call("scatter_object", group, source=source) as call:
-        call.check_place("source", source)
+    with CollectiveCall("scatter_object", group, source=source) as call:
+        call.check_rank("source", source)
         sent = []
         if call.group.rank == source:
             call.check_one_for_each_rank(values)
             sent = [_encoded(call, value) for value in values or ()]
-            call.mine.detail = [len(each) for each in sent]
+            call.local.detail = [len(each) for each in sent]
     call.require_real(source)
-    return _decoded(call, _exchanged(call, sent, [source]))[0]
+    return _decoded(call, _all_to_all(call, sent, [source]))[0]
 
 
 def _refusal(sender: int, error: serialization.Unsupported) -> BadInput:
@@ -76,7 +76,7 @@ def _refusal(sender: int, error: serialization.Unsupported) -> BadInput:
     )
 
 
-def _encoded(call: Call, value: Any) -> bytes:
+def _encoded(call: CollectiveCall, value: Any) -> bytes:
     try:
         message = serialization.encode(value)
     except serialization.Unsupported as error:
@@ -89,30 +89,33 @@ def _encoded(call: Call, value: Any) -> bytes:
     return message
 
 
-def _exchanged(call: Call, messages: list[bytes], senders: list[int]) -> dict[int, bytes]:
+def _all_to_all(call: CollectiveCall, messages: list[bytes], senders: list[int]) -> dict[int, bytes]:
     """The messages for this rank, by sender."""
     group = call.group
     if group.size == 1:
         return {0: messages[0]}
     outgoing = messages if group.rank in senders else [b""] * group.size
     sent = [torch.from_numpy(np.frombuffer(bytearray(message), np.uint8)) for message in outgoing]
-    shapes = [[offer.detail[group.rank] if rank in senders else 0] for rank, offer in enumerate(call.offers)]
-    received = functional.exchanged(group, sent, shapes)
+    shapes = [
+        [fingerprint.detail[group.rank] if rank in senders else 0]
+        for rank, fingerprint in enumerate(call.fingerprints)
+    ]
+    received = functional.all_to_all(group, sent, shapes)
     return {rank: part.numpy().tobytes() for rank, part in enumerate(received) if len(part)}
 
 
-def _decoded(call: Call, messages: Mapping[int, bytes]) -> list[Any]:
+def _decoded(call: CollectiveCall, messages: Mapping[int, bytes]) -> list[Any]:
     """Only a receiver can tell what it is allowed to read, so the ranks agree once more."""
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    values, mistake = [], ""
+    values, error_message = [], ""
     for sender, message in messages.items():
         try:
             values.append(serialization.decode(message, device))
         except Exception as error:
-            mistake = as_mistake(
+            error_message = message_of(
                 _refusal(sender, error) if isinstance(error, serialization.Unsupported) else error
             )
             break
-    agree(call.group, Offer(call.mine.call, mistake))
+    check_consistent(call.group, Fingerprint(call.local.call, error_message))
     return values

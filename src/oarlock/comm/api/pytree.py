@@ -8,19 +8,19 @@ from torch import Tensor, strided
 from oarlock.errors import BadInput
 
 
-def mapped(nest: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:
+def tree_map_with_path(tree: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:
     """The same nesting, with `function(path, leaf)` for each leaf."""
-    if isinstance(nest, Mapping):
-        if odd := [key for key in nest if type(key) not in (str, int)]:
+    if isinstance(tree, Mapping):
+        if odd := [key for key in tree if type(key) not in (str, int)]:
             raise BadInput(f"the key {odd[0]!r} cannot be paired across ranks; use strings or integers")
-        return {key: mapped(item, function, f"{path}[{key!r}]") for key, item in nest.items()}
-    if not isinstance(nest, list | tuple):
-        return function(path, nest)
-    items = [mapped(item, function, f"{path}[{index}]") for index, item in enumerate(nest)]
-    return items if isinstance(nest, list) else getattr(nest, "_make", tuple)(items)
+        return {key: tree_map_with_path(item, function, f"{path}[{key!r}]") for key, item in tree.items()}
+    if not isinstance(tree, list | tuple):
+        return function(path, tree)
+    items = [tree_map_with_path(item, function, f"{path}[{index}]") for index, item in enumerate(tree)]
+    return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
 
 
-def tensors_of(nest: Any) -> dict[str, Tensor]:
+def flatten_with_paths(tree: Any) -> dict[str, Tensor]:
     tensors = {}
 
     def note(path: str, leaf: Any) -> None:
@@ -35,7 +35,7 @@ def tensors_of(nest: Any) -> dict[str, Tensor]:
             )
         tensors[path] = leaf
 
-    mapped(nest, note)
+    tree_map_with_path(tree, note)
     return tensors
 
 
@@ -43,20 +43,20 @@ def named(path: str) -> str:
     return f"the input{path}"
 
 
-def outline(nest: Any) -> Any:
+def treespec(tree: Any) -> Any:
     """The nesting alone, in a form that survives JSON."""
-    if isinstance(nest, Mapping):
-        return ["dict", [[key, outline(item)] for key, item in nest.items()]]
-    if isinstance(nest, list | tuple):
-        return ["list" if isinstance(nest, list) else "tuple", [outline(item) for item in nest]]
+    if isinstance(tree, Mapping):
+        return ["dict", [[key, treespec(item)] for key, item in tree.items()]]
+    if isinstance(tree, list | tuple):
+        return ["list" if isinstance(tree, list) else "tuple", [treespec(item) for item in tree]]
     return None
 
 
-def from_outline(outlined: Any) -> Any:
+def from_treespec(spec: Any) -> Any:
     """The nesting, with None for each leaf."""
-    if outlined is None:
+    if spec is None:
         return None
-    kind, items = outlined
+    kind, items = spec
     if kind == "dict":
-        return {key: from_outline(item) for key, item in items}
-    return (list if kind == "list" else tuple)(map(from_outline, items))
+        return {key: from_treespec(item) for key, item in items}
+    return (list if kind == "list" else tuple)(map(from_treespec, items))

@@ -35,18 +35,18 @@ def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
     return _on(process_group, external_groups.fastest)
 
 
-def _on(process_group: dist.ProcessGroup | None, adopt: Callable[[dist.ProcessGroup], Group]) -> Scope:
+def _on(process_group: dist.ProcessGroup | None, wrap: Callable[[dist.ProcessGroup], Group]) -> Scope:
     if process_group is None:
         if _active:
             return _active[-1]
-        return Scope(adopt(dist.group.WORLD) if dist.group.WORLD else Group())
+        return Scope(wrap(dist.group.WORLD) if dist.group.WORLD else Group())
     if not isinstance(process_group, dist.ProcessGroup):
         raise BadInput(
             f"group={process_group!r} is not a process group that this rank belongs to; pass one from "
             "torch.distributed.new_group, on its members only"
         )
     # A filler is one in every group.
-    return replace(_active[-1], group=adopt(process_group)) if _active else Scope(adopt(process_group))
+    return replace(_active[-1], group=wrap(process_group)) if _active else Scope(wrap(process_group))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-class Wire(Protocol):
+class Codec(Protocol):
     def size(self, like: Tensor) -> int:
         """The bytes that values of this length and dtype take."""
 
@@ -67,7 +67,7 @@ class Scaled:
 
 
 EXACT = Cast(None)
-BY_NAME: dict[str, Wire] = {
+BY_NAME: dict[str, Codec] = {
     # Unscaled, fp16 would lose small gradients and overflow on large ones.
     "fp16": Scaled(torch.float16, 2.0**15, 2**14),
     "bf16": Cast(torch.bfloat16),

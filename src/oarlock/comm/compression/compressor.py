@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oarlock import torch_private
 from oarlock.comm.compression import codecs, powersgd, ring
-from oarlock.comm.group import Group, Wait, done, sum_jointly
+from oarlock.comm.group import Group, Wait, all_reduce_coalesced, done
 from oarlock.comm.stats import communicating
 
 
@@ -65,8 +65,8 @@ class Compressor:
         if kept and method.name in ("int8", "powersgd"):
             sizes = [each.numel() for each in kept.values()]
             flat = self._flat_residuals[tuple(gradients)] = next(iter(kept.values())).new_zeros(sum(sizes))
-            for (name, gradient), piece in zip(kept.items(), flat.split(sizes), strict=True):
-                self.residuals[name] = piece.view(gradient.shape)
+            for (name, gradient), part in zip(kept.items(), flat.split(sizes), strict=True):
+                self.residuals[name] = part.view(gradient.shape)
 
     def begin_step(self, step: int, units: float) -> None:
         """The step's gradients will be about `units` times the true ones."""
@@ -89,14 +89,16 @@ class Compressor:
             powersgd.sum_low_rank(gradients, self.residuals, bases, self._sum_exactly)
             return
         narrow = {key for key in gradients if name in codecs.BY_NAME and key not in self._exact}
-        sum_jointly([each for key, each in gradients.items() if key not in narrow], self._sum_exactly)
-        sum_jointly(
+        all_reduce_coalesced(
+            [each for key, each in gradients.items() if key not in narrow], self._sum_exactly
+        )
+        all_reduce_coalesced(
             [each for key, each in gradients.items() if key in narrow],
             lambda flat: self._sum_on_ring(flat, codecs.BY_NAME[str(name)], residual),
         )
 
-    def _sum_on_ring(self, flat: Tensor, wire: codecs.Wire, residual: Tensor | None = None) -> None:
-        self.sent += ring.all_reduce(self.group, flat, wire, residual)
+    def _sum_on_ring(self, flat: Tensor, codec: codecs.Codec, residual: Tensor | None = None) -> None:
+        self.sent += ring.all_reduce(self.group, flat, codec, residual)
 
     def _sum_exactly(self, flat: Tensor) -> None:
         if self.method.on_ring:

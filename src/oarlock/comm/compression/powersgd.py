@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
-from oarlock.comm.group import sum_jointly
+from oarlock.comm.group import all_reduce_coalesced
 
 
 def is_worth_factoring(gradient: Tensor, rank: int) -> bool:
@@ -30,14 +30,14 @@ def sum_low_rank(
     """One power iteration from the last step's `bases`. Gradients that have none are summed exactly."""
     matrices = {name: residuals[name].add_(gradients[name]).view(len(gradients[name]), -1) for name in bases}
     lefts = {name: matrices[name] @ basis for name, basis in bases.items()}
-    sum_jointly(
+    all_reduce_coalesced(
         [*lefts.values(), *(each for name, each in gradients.items() if name not in bases)], all_reduce
     )
     lefts = {name: torch.linalg.qr(left).Q for name, left in lefts.items()}
     rights = {name: left.T @ matrices[name] for name, left in lefts.items()}
     for name, matrix in matrices.items():
         matrix.addmm_(lefts[name], rights[name], alpha=-1)
-    sum_jointly(list(rights.values()), all_reduce)
+    all_reduce_coalesced(list(rights.values()), all_reduce)
     for name, right in rights.items():
         if (gradient := gradients[name]).is_contiguous():
             torch.mm(lefts[name], right, out=gradient.view(matrices[name].shape))

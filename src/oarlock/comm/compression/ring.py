@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oarlock.comm.compression.codecs import EXACT, Wire
+from oarlock.comm.compression.codecs import EXACT, Codec
 from oarlock.comm.group import Group
 from oarlock.comm.stats import communicating
 
-PIECE = 1 << 18
+SEGMENT = 1 << 18
 """Values in one message."""
 # Some chunks travel while another is summed. More would only take memory.
 _CHUNKS_IN_FLIGHT = 4
@@ -26,13 +26,13 @@ _CHUNKS_IN_FLIGHT = 4
 class _Chunk:
     """A piece for each rank."""
 
-    pieces: tuple[Tensor, ...]
+    segments: tuple[Tensor, ...]
     residuals: tuple[Tensor, ...] | None
     hops: int = 0
 
 
 @communicating
-def all_reduce(group: Group, flat: Tensor, wire: Wire = EXACT, residual: Tensor | None = None) -> int:
+def all_reduce(group: Group, flat: Tensor, codec: Codec = EXACT, residual: Tensor | None = None) -> int:
     """Sum in place, and return the bytes sent.
 
     A rank rounds each position once. `residual` is added first, and then holds what the rounding left out.
@@ -40,7 +40,7 @@ def all_reduce(group: Group, flat: Tensor, wire: Wire = EXACT, residual: Tensor 
     if group.size == 1 or not len(flat):
         return 0
     wide = flat.float() if flat.dtype in (torch.float16, torch.bfloat16) else flat
-    step = PIECE * group.size
+    step = SEGMENT * group.size
     waiting = deque(
         _Chunk(
             wide[start : start + step].tensor_split(group.size),
@@ -48,7 +48,7 @@ def all_reduce(group: Group, flat: Tensor, wire: Wire = EXACT, residual: Tensor 
         )
         for start in range(0, len(wide), step)
     )
-    ring = _Ring(group, wire)
+    ring = _Ring(group, codec)
     while waiting or ring.in_flight:
         if waiting and len(ring.in_flight) < _CHUNKS_IN_FLIGHT:
             ring.enter(waiting.popleft())
@@ -62,12 +62,12 @@ def all_reduce(group: Group, flat: Tensor, wire: Wire = EXACT, residual: Tensor 
 class _Ring:
     """All ranks start their messages in one order, which is how gloo and NCCL pair them."""
 
-    def __init__(self, group: Group, wire: Wire) -> None:
-        self._group, self._wire = group, wire
+    def __init__(self, group: Group, codec: Codec) -> None:
+        self._group, self._codec = group, codec
         self.in_flight: deque[tuple[_Chunk, Tensor, Tensor, list[Any]]] = deque()
         self.sent = 0
 
-    def _place(self, hops: int) -> int:
+    def _segment_index(self, hops: int) -> int:
         """The piece that this rank holds after so many hops."""
         return (self._group.rank - hops) % self._group.size
 
@@ -79,33 +79,37 @@ class _Ring:
         for transfer in transfers:
             transfer.wait()
         chunk.hops += 1
-        piece, last_term = chunk.pieces[self._place(chunk.hops)], self._group.size - 1
-        if chunk.hops <= last_term and len(piece):
-            piece.add_(self._wire.decode(payload, piece))
+        segment, last_term = chunk.segments[self._segment_index(chunk.hops)], self._group.size - 1
+        if chunk.hops <= last_term and len(segment):
+            segment.add_(self._codec.decode(payload, segment))
             payload = self._encoded(chunk)
-        if chunk.hops >= last_term and len(piece):
-            piece.copy_(self._wire.decode(payload, piece))
+        if chunk.hops >= last_term and len(segment):
+            segment.copy_(self._codec.decode(payload, segment))
         if chunk.hops < 2 * last_term:
             self._pass_on(chunk, payload)
 
     def _encoded(self, chunk: _Chunk) -> Tensor:
-        piece = chunk.pieces[place := self._place(chunk.hops)]
-        if not len(piece):
-            return piece.new_empty(0, dtype=torch.uint8)
+        segment = chunk.segments[index := self._segment_index(chunk.hops)]
+        if not len(segment):
+            return segment.new_empty(0, dtype=torch.uint8)
         if chunk.residuals is None:
-            return self._wire.encode(piece)
-        payload = self._wire.encode(piece.add_(chunk.residuals[place]))
-        torch.sub(piece, self._wire.decode(payload, piece), out=chunk.residuals[place])
+            return self._codec.encode(segment)
+        payload = self._codec.encode(segment.add_(chunk.residuals[index]))
+        torch.sub(segment, self._codec.decode(payload, segment), out=chunk.residuals[index])
         return payload
 
     def _pass_on(self, chunk: _Chunk, payload: Tensor) -> None:
-        group, coming = self._group, chunk.pieces[self._place(chunk.hops + 1)]
-        received = payload.new_empty(self._wire.size(coming))
+        group, coming = self._group, chunk.segments[self._segment_index(chunk.hops + 1)]
+        received = payload.new_empty(self._codec.size(coming))
         # As one batch, or NCCL would block each rank in its send.
         transfers = dist.batch_isend_irecv(
             [
-                dist.P2POp(dist.irecv, received, group=group.process_group, group_peer=self._place(1)),
-                dist.P2POp(dist.isend, payload, group=group.process_group, group_peer=self._place(-1)),
+                dist.P2POp(
+                    dist.irecv, received, group=group.process_group, group_peer=self._segment_index(1)
+                ),
+                dist.P2POp(
+                    dist.isend, payload, group=group.process_group, group_peer=self._segment_index(-1)
+                ),
             ]
         )
         self.in_flight.append((chunk, payload, received, transfers))

@@ -11,7 +11,7 @@ _PAGEMAP = Path("/proc/self/pagemap")
 _PRESENT, _SWAPPED = 0b100, 0b010
 
 
-class OneCopy:
+class CopyOnWriteTensor:
     def __init__(self, descriptor: int, numel: int, dtype: torch.dtype) -> None:
         size = numel * dtype.itemsize
         self.shared = torch.frombuffer(mmap.mmap(descriptor, size), dtype=dtype)

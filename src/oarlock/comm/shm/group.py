@@ -17,8 +17,8 @@ from torch import Tensor
 
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
-from oarlock.comm.shm.cow_weights import OneCopy
-from oarlock.comm.shm.sockets import Links
+from oarlock.comm.shm.cow_weights import CopyOnWriteTensor
+from oarlock.comm.shm.sockets import PeerSockets
 from oarlock.comm.stats import communicating
 
 FOLDER = "/dev/shm"
@@ -41,8 +41,8 @@ class SharedMemoryGroup(Group):
     ) -> None:
         super().__init__(process_group)
         self._gloo = Group(process_group)
-        self._links = Links(self._gloo, timeout)
-        self._collect_announced = communicating(self._links.collect, "a barrier")
+        self._sockets = PeerSockets(self._gloo, timeout)
+        self._collect_announced = communicating(self._sockets.collect, "a barrier")
         self._say = say
         # Two sets of slots take turns: whoever has passed a meeting knows that the older set has been read.
         staging = self._segments(2 * SLOT_BYTES)
@@ -74,18 +74,18 @@ class SharedMemoryGroup(Group):
             if failure := max(self.announce(failure)()):
                 needed = size * ranks_with_one / 2**20
                 raise NoSharedMemory(f"{FOLDER} cannot hold {needed:,.0f} MiB ({os.strerror(failure)})")
-            yield cleanup.enter_context(self._links.traded(mine))
+            yield cleanup.enter_context(self._sockets.exchange_fds(mine))
 
     def _segments(self, size: int) -> list[Tensor]:
         """One new segment for each rank, all mapped here."""
         with self._files(size, self.size) as descriptors:
             return [torch.frombuffer(mmap.mmap(each, size), dtype=torch.uint8) for each in descriptors]
 
-    def one_copy(self, numel: int, dtype: torch.dtype) -> OneCopy | None:
+    def one_copy(self, numel: int, dtype: torch.dtype) -> CopyOnWriteTensor | None:
         """None, on all ranks, where it cannot be had."""
         try:
             with self._files(numel * dtype.itemsize, 1) as descriptors:
-                copy = OneCopy(descriptors[0], numel, dtype)
+                copy = CopyOnWriteTensor(descriptors[0], numel, dtype)
         except NoSharedMemory:
             return None
         return copy if all(self.announce(copy.works())()) else None
@@ -116,15 +116,15 @@ class SharedMemoryGroup(Group):
         A thread would only take the cores from the backward pass, so each later start does what has become
         possible. No other collective may come between a start and its wait.
         """
-        self._links.post(b"buffer", 0)
+        self._sockets.post(b"buffer", 0)
         self._started.append(work)
         self._unfinished = True
-        while self._started and (len(self._started) > _MOST_STARTED or self._links.all_posted()):
+        while self._started and (len(self._started) > _MOST_STARTED or self._sockets.all_posted()):
             communicating(self._do_next, "the gradients' sum")()
         return communicating(self._finish, "the gradients' sum")
 
     def _do_next(self) -> None:
-        self._links.collect(b"buffer", 0)
+        self._sockets.collect(b"buffer", 0)
         self._started.popleft()()
 
     def _finish(self) -> None:
@@ -132,7 +132,7 @@ class SharedMemoryGroup(Group):
             self._do_next()
         if self._unfinished:
             self._unfinished = False
-            self._links.meet(b"finish", 0)
+            self._sockets.barrier(b"finish", 0)
 
     def start_adding(self, pairs: Mapping[str, tuple[Tensor, Tensor]], squares: dict[str, float]) -> Wait:
         """For each (total, place), add to `total` what the other ranks' shared buffers hold at `place`.
@@ -193,7 +193,7 @@ class SharedMemoryGroup(Group):
         for out, chunk in zip(total.split(step), term.split(step), strict=True):
             slots = [slot[: chunk.numel()] for slot in self._next_slots(term.dtype)]
             copy_into(slots[self.rank], chunk)
-            self._links.meet(b"all_reduce", term.nbytes)
+            self._sockets.barrier(b"all_reduce", term.nbytes)
             torch.add(slots[0], slots[1], out=out)
             for slot in slots[2:]:
                 out.add_(slot)
@@ -209,7 +209,7 @@ class SharedMemoryGroup(Group):
         for chunks in _in_steps(flats, step):
             slots = self._next_slots(flats[0].dtype)
             copy_into(slots[self.rank][: chunks[self.rank].numel()], chunks[self.rank])
-            self._links.meet(b"all_gather", size)
+            self._sockets.barrier(b"all_gather", size)
             for rank, (chunk, slot) in enumerate(zip(chunks, slots, strict=True)):
                 if rank != self.rank:
                     copy_into(chunk, slot[: chunk.numel()])
@@ -226,7 +226,7 @@ class SharedMemoryGroup(Group):
             for rank, chunk in enumerate(chunks):
                 if rank != self.rank:
                     copy_into(slots[self.rank][rank * step : rank * step + chunk.numel()], chunk)
-            self._links.meet(b"reduce_scatter", size)
+            self._sockets.barrier(b"reduce_scatter", size)
             so_far, start = chunks[self.rank], self.rank * step
             for rank, slot in enumerate(slots):
                 if rank != self.rank:
@@ -240,7 +240,7 @@ class SharedMemoryGroup(Group):
             for rank, part in enumerate(sent):
                 chunk = part[start : start + step]
                 copy_into(slots[self.rank][rank * step : rank * step + len(chunk)], chunk)
-            self._links.meet(b"all_to_all", start)
+            self._sockets.barrier(b"all_to_all", start)
             for part, slot in zip(received, slots, strict=True):
                 chunk = part[start : start + step]
                 copy_into(chunk, slot[self.rank * step : self.rank * step + len(chunk)])
@@ -250,7 +250,7 @@ class SharedMemoryGroup(Group):
         return self._slots(self._turn, dtype)
 
     def announce(self, number: int) -> Callable[[], list[int]]:
-        self._links.post(b"barrier", number)
+        self._sockets.post(b"barrier", number)
         return functools.partial(self._collect_announced, b"barrier", number)
 
 

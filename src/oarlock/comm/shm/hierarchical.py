@@ -15,7 +15,7 @@ from oarlock.comm.stats import communicating
 LEAST_BYTES = 1 << 16
 
 
-class TwoLevelGroup(Group):
+class HierarchicalGroup(Group):
     def __init__(
         self, process_group: dist.ProcessGroup, hosts: Sequence[Sequence[int]], local: Group, leaders: Group
     ):

@@ -18,7 +18,7 @@ _SPIN_SECONDS, _CONNECT_SECONDS = 0.005, 300
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Links:
+class PeerSockets:
     def __init__(self, group: Group, timeout: float | None = None) -> None:
         """Without a `timeout`, in seconds, the watchdog keeps the time."""
         self._rank, self._ranks, self._timeout = group.rank, group.ranks, timeout
@@ -31,26 +31,26 @@ class Links:
             listener.settimeout(_CONNECT_SECONDS)
             addresses = group.all_gather_json(address)
             for peer in range(group.rank):
-                self._peers[peer] = link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-                link.connect(addresses[peer])
-                link.send(_MESSAGE.pack(b"hello", group.rank))
+                self._peers[peer] = connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                connection.connect(addresses[peer])
+                connection.send(_MESSAGE.pack(b"hello", group.rank))
             while len(self._peers) < group.size - 1:
-                link, _ = listener.accept()
-                credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                connection, _ = listener.accept()
+                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
-                    self._peers[_MESSAGE.unpack(link.recv(_MESSAGE.size))[1]] = link
+                    self._peers[_MESSAGE.unpack(connection.recv(_MESSAGE.size))[1]] = connection
                 else:
-                    link.close()
+                    connection.close()
         self._poll = select.poll()
-        for link in self._peers.values():
-            link.settimeout(timeout)
-            self._poll.register(link, select.POLLIN)
+        for connection in self._peers.values():
+            connection.settimeout(timeout)
+            self._poll.register(connection, select.POLLIN)
 
     def post(self, operation: bytes, number: int) -> None:
         message = _MESSAGE.pack(operation, number)
-        for peer, link in self._peers.items():
+        for peer, connection in self._peers.items():
             try:
-                link.send(message)
+                connection.send(message)
             except OSError:
                 raise self._lost(peer) from None
 
@@ -64,9 +64,9 @@ class Links:
         while not self.all_posted() and time.perf_counter() < deadline:
             os.sched_yield()
         numbers = [number] * len(self._ranks)
-        for peer, link in self._peers.items():
+        for peer, connection in self._peers.items():
             try:
-                message = link.recv(_MESSAGE.size)
+                message = connection.recv(_MESSAGE.size)
             except TimeoutError:
                 raise self._give_up(peer) from None
             except OSError:
@@ -78,7 +78,7 @@ class Links:
                 raise self._mismatch(operation.decode(), peer, theirs.decode())
         return numbers
 
-    def meet(self, operation: bytes, size: int) -> None:
+    def barrier(self, operation: bytes, size: int) -> None:
         """Wait until all ranks have come here, for the same operation on the same number of bytes."""
         self.post(operation, size)
         for peer, theirs in enumerate(self.collect(operation, size)):
@@ -86,14 +86,14 @@ class Links:
                 raise self._mismatch(f"{operation.decode()} of {size} bytes", peer, f"one of {theirs} bytes")
 
     @contextmanager
-    def traded(self, descriptor: int) -> Iterator[list[int]]:
+    def exchange_fds(self, descriptor: int) -> Iterator[list[int]]:
         """Every rank's file descriptor, in rank order, open until the block ends."""
         received = {}
         try:
-            for link in self._peers.values():
-                socket.send_fds(link, [b"d"], [descriptor])
-            for peer, link in self._peers.items():
-                _, descriptors, _, _ = socket.recv_fds(link, 1, 1)
+            for connection in self._peers.values():
+                socket.send_fds(connection, [b"d"], [descriptor])
+            for peer, connection in self._peers.items():
+                _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
                 if not descriptors:
                     raise self._lost(peer)
                 received[peer] = descriptors[0]
@@ -104,9 +104,9 @@ class Links:
 
     def _give_up(self, peer: int) -> TrainingFailed:
         # Otherwise the late rank's message would be taken for part of the next collective.
-        for link in self._peers.values():
+        for connection in self._peers.values():
             with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RDWR)
         return TrainingFailed(
             f"rank {self._ranks[self._rank]} waited {self._timeout:g} s for rank {self._ranks[peer]} in a "
             "collective; all ranks must call it, and if one is only slow, raise the process group's timeout"
