@@ -1,4 +1,7 @@
-"""What each rank does for `train`, `evaluate` and `predict`."""
+"""What each rank runs for `train`, `evaluate` and `predict`.
+
+`api.py` hands one of these functions to the launcher, which calls it on every rank. Results go back through JSON.
+"""
 
 import dataclasses
 import math
@@ -31,15 +34,20 @@ from oarlock.version import __version__
 
 
 def _make_task(source: TaskSource, explicit: Values, earlier: dict[str, Any] | None) -> Task:
-    """A run remembers its task's arguments, so they need not be given again."""
+    """Build the task. The arguments that an earlier run of the same task saved are defaults, so they need not be
+    repeated.
+    """
     if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
         explicit = resolve.layered(resolved_config.saved_layers(earlier)[0], explicit)
     return source.make(explicit)
 
 
 def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    """Join the ranks, claim the run's folder, resume if asked to, and run the training loop. Returns `Result`'s
+    fields.
+    """
     world, name = join(explicit), source.task_class().__name__
-    # A node that comes back may have been given --resume.
+    # Rank 0 decides, because a node that rejoins may have been started with --resume.
     start = resolve.as_json({key: explicit.get(key, False) for key in ("resume", "overwrite")})
     explicit = explicit | resolve.checked(world.on_first_rank(lambda: start))
     resume, overwrite = explicit["resume"], explicit["overwrite"]
@@ -52,7 +60,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
     chosen, is_restart = world.on_first_rank(choose)
     explicit = explicit | {"output_dir": (path := Path(chosen))}
     if is_restart:
-        # An earlier attempt has begun this run, and may not have saved since.
+        # An earlier attempt of this launch began the run, and may not have saved a checkpoint yet.
         resume = resume if isinstance(resume, Path) and not folder.steps_saved(path) else True
         explicit, overwrite = explicit | {"resume": resume, "overwrite": False}, resume is not True
     run = run_folder.RunFolder(path, name, world.say)
@@ -63,7 +71,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         begun = world.on_first_rank(run.recipe) if resume and not resumed else None
         task = _make_task(source, explicit, resumed.training if resumed else begun)
         if explicit.get("layout") == AUTO:
-            # A task of its own, since one that has met fake tensors may keep them.
+            # The planner gets its own instance: a task that has seen fake tensors may keep them.
             trial = _make_task(source, explicit, resumed.training if resumed else begun)
             explicit = explicit | auto_layout.chosen(trial, explicit, world, resumed)
         job = Job(task, explicit, world, resumed, begun=begun)
@@ -92,13 +100,14 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
 
 
 def _check_data(job: Job) -> None:
-    """Now, and not after the first epoch."""
+    """Fail now, not after the first epoch, if the data is unusable or a setting needs a missing validation set."""
     job.loaders.train()
     for name in job.explicit & {"eval_steps", "best_metric"} if job.loaders.of("val") is None else ():
         raise BadInput(f'{resolve.flag(name)} needs validation data, and dataset("val") returned None')
 
 
 def _config(job: Job) -> dict[str, Any]:
+    """The run's `config.json`: every setting, what it resolved to, and the hardware used."""
     settings = job.settings.model_dump(mode="json", exclude={"set"}) | resolve.as_json(job.values)
     begun = checkpointer.recipe_of(job, resolved_config.SAVED | {"init_from", "init_partial"})
     used = {
@@ -111,6 +120,7 @@ def _config(job: Job) -> dict[str, Any]:
 
 
 def _introduction(job: Job, name: str, resumed: Checkpoint | None) -> str:
+    """The lines that rank 0 prints before the first step."""
     world, resolved = job.world, job.resolved
     where = (
         f"{world.size} {world.device.type} ranks ({world.transport})" if world.size > 1 else str(world.device)
@@ -148,11 +158,14 @@ def _stages(job: Job) -> str:
 
 @contextmanager
 def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> Iterator[Job]:
+    """Yield a job without an optimizer, holding the weights at `path`: a checkpoint, a run's folder or a weights
+    file.
+    """
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
     checkpoint = checkpointer.describing(located)
     saved = resolved_config.saved_layers(checkpoint.training)[0] if checkpoint else {}
     if checkpoint:
-        # Scored as in training, unless the user says otherwise.
+        # Use the training run's batch sizes and precision, unless explicit settings override them.
         as_trained = {
             key: value for key, value in checkpoint.training["resolved"].items() if key != "lr_factor"
         }
@@ -168,6 +181,7 @@ def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> 
 
 
 def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]:
+    """Score the weights at `path` on the validation data. Returns `Report`'s fields."""
     with _trained(source, explicit, path, join(explicit)) as job:
         if (report := evaluation.evaluate(job)) is None:
             raise BadInput('there is nothing to score: dataset("val") returned None')
@@ -175,16 +189,16 @@ def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]
 
 
 def predict(source: TaskSource, explicit: Values, path: Path, split: str, output: Path) -> int:
-    """Returns the number of samples."""
+    """Run the model over a split, and write its outputs from rank 0. Returns the number of samples."""
     world = join(explicit)
     world.on_first_rank(lambda: prediction_files.check(output))
     with (
         _trained(source, explicit, path, world) as job,
-        closing(prediction.predictions(job, split)) as pieces,
+        closing(prediction.predictions(job, split)) as batches,
     ):
         if world.rank == 0:
             with writing(output):
-                samples = prediction_files.write(pieces, output)
+                samples = prediction_files.write(batches, output)
         else:
-            deque(pieces, maxlen=0)
+            deque(batches, maxlen=0)
         return int(world.on_first_rank(lambda: samples))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, TrainingFailed, trace_of
 
 _KINDS = {kind.__name__: kind for kind in (BadInput, Interrupted, LostRank, TrainingFailed)}
-Outcome = dict[str, Any]
+ExitStatus = dict[str, Any]
 _LESS_MEMORY = "lower --micro-batch-size, or use a higher ZeRO stage, such as --layout zero=3"
 
 
@@ -29,46 +29,46 @@ def described(error: BaseException, who: str) -> OarlockError:
         error
     )
     advice = f", which ran out of memory; {_LESS_MEMORY}" if no_memory else ""
-    is_witness = isinstance(error, RuntimeError) and re.search(
+    lost_peer = isinstance(error, RuntimeError) and re.search(
         "Connection (closed|reset) by (remote )?peer|Broken pipe", str(error)
     )
-    return (LostRank if is_witness else TrainingFailed)(
+    return (LostRank if lost_peer else TrainingFailed)(
         f"{who} failed:\n{trace}The job stopped after this error on {who}{advice}"
     )
 
 
-def of_error(error: OarlockError) -> Outcome:
+def of_error(error: OarlockError) -> ExitStatus:
     kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "TrainingFailed")
     return {"kind": kind, "message": str(error), "time": time.time()}
 
 
-def error_of(outcome: Outcome) -> OarlockError:
-    return _KINDS[outcome["kind"]](outcome["message"])
+def error_of(status: ExitStatus) -> OarlockError:
+    return _KINDS[status["kind"]](status["message"])
 
 
-def write(outcome: Outcome, rank: int, folder: Path) -> None:
+def write(status: ExitStatus, rank: int, folder: Path) -> None:
     partial = folder / f"{rank}.partial"
-    partial.write_text(json.dumps(outcome))
+    partial.write_text(json.dumps(status))
     partial.rename(folder / f"{rank}.json")
 
 
 def record(work: Callable[[], Any], rank: int, folder: Path) -> bool:
     """Run `work`, and write how it went. True if it went well."""
-    outcome: Outcome
+    status: ExitStatus
     try:
-        outcome = {"result": work()}
+        status = {"result": work()}
     except BaseException as raised:
         failed_at = time.time()
-        outcome = of_error(described(raised, f"rank {rank}")) | {"time": failed_at}
-    write(outcome, rank, folder)
-    return "result" in outcome
+        status = of_error(described(raised, f"rank {rank}")) | {"time": failed_at}
+    write(status, rank, folder)
+    return "result" in status
 
 
-def read(folder: Path) -> dict[int, Outcome]:
+def read(folder: Path) -> dict[int, ExitStatus]:
     return {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}
 
 
-def root_cause(outcomes: Mapping[int, Outcome], silent_exits: Mapping[int, int]) -> OarlockError:
+def root_cause(statuses: Mapping[int, ExitStatus], silent_exits: Mapping[int, int]) -> OarlockError:
     """Others fail because one did: a rank that died without a word, or else the first to fail."""
     for rank, code in silent_exits.items():
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
@@ -78,8 +78,8 @@ def root_cause(outcomes: Mapping[int, Outcome], silent_exits: Mapping[int, int])
             else ""
         )
         return TrainingFailed(f"rank {rank} {how}{hint}. --resume goes on from the last checkpoint")
-    failures = [outcome for outcome in outcomes.values() if "kind" in outcome]
-    first = min(failures, key=lambda outcome: (outcome["kind"] == "LostRank", outcome["time"]))
+    failures = [status for status in statuses.values() if "kind" in status]
+    first = min(failures, key=lambda status: (status["kind"] == "LostRank", status["time"]))
     return error_of(first)
 
 

@@ -14,8 +14,8 @@ from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import local, ssh
-from oarlock.launch.elastic.agent import Agent, Rendezvous
-from oarlock.launch.elastic.rendezvous import Rules
+from oarlock.launch.elastic.agent import Agent, RendezvousClient
+from oarlock.launch.elastic.rendezvous import RendezvousParameters
 from oarlock.training import consistency, layout_options
 
 PORT = 29400
@@ -31,29 +31,29 @@ def _refuse(explicit: Values, names: Sequence[str], reason: str) -> None:
         raise BadInput(f"{flag(name)} {reason}")
 
 
-def _rendezvous(explicit: Values, nodes: int, address: tuple[str, int]) -> Rendezvous:
+def _rendezvous(explicit: Values, nodes: int, address: tuple[str, int]) -> RendezvousClient:
     settings = Settings(**explicit)
     job = consistency.shared_settings(explicit) | {
         "--output-dir": settings.output_dir and settings.output_dir.name
     }
-    fewest, _, most = (settings.nnodes or str(nodes)).partition(":")
-    rules = Rules(
-        int(fewest),
-        int(most or fewest),
+    min_nodes, _, max_nodes = (settings.nnodes or str(nodes)).partition(":")
+    params = RendezvousParameters(
+        int(min_nodes),
+        int(max_nodes or min_nodes),
         settings.max_restarts,
         settings.arrival_timeout,
         settings.layout,
         job,
     )
-    if rules.fewest > rules.most or (settings.node_rank or 0) >= rules.most:
+    if params.min_nodes > params.max_nodes or (settings.node_rank or 0) >= params.max_nodes:
         raise BadInput(
             f"--nnodes is N or MIN:MAX, and --node-rank counts from 0 below it; "
             f"they are {settings.nnodes or 1} and {settings.node_rank or 0}"
         )
-    return Rendezvous(*address, rules, settings.timeout)
+    return RendezvousClient(*address, params, settings.timeout)
 
 
-def _given_endpoint(settings: Settings) -> tuple[str, int] | None:
+def _explicit_endpoint(settings: Settings) -> tuple[str, int] | None:
     name, port = schedulers.split_endpoint(settings.rdzv_endpoint) if settings.rdzv_endpoint else (None, None)
     return (name, port or PORT) if name else None
 
@@ -102,23 +102,23 @@ def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None
     rank: int | None
     if slot and settings.nnodes != "1":
         _refuse(explicit, ["node_rank"], f"comes from {slot.launcher}; leave it out")
-        place, rank = _rendezvous(explicit, slot.size, slot.endpoint(settings.rdzv_endpoint)), slot.rank
+        rendezvous, rank = _rendezvous(explicit, slot.size, slot.endpoint(settings.rdzv_endpoint)), slot.rank
     else:
-        place, rank = (
-            _rendezvous(explicit, 1, _given_endpoint(settings) or ("127.0.0.1", 0)),
+        rendezvous, rank = (
+            _rendezvous(explicit, 1, _explicit_endpoint(settings) or ("127.0.0.1", 0)),
             settings.node_rank,
         )
-    if place.rules.most > 1 and not place.port:
+    if rendezvous.params.max_nodes > 1 and not rendezvous.port:
         raise BadInput(
             "--nnodes needs --rdzv-endpoint HOST:PORT, the same on every node: an address of the first"
         )
-    nproc = _nproc(settings, place.rules.fewest)
-    layout_options.check_towers(settings, nproc * place.rules.most)
+    nproc = _nproc(settings, rendezvous.params.min_nodes)
+    layout_options.check_towers(settings, nproc * rendezvous.params.max_nodes)
     host.choose_device(settings.first_device, 0, nproc)
-    if place.rules.most == 1:
+    if rendezvous.params.max_nodes == 1:
         layout.over(nproc)
-    if place.rules.most > 1 or place.rules.regroups:
-        return Agent(work, nproc, rank, place).run()
+    if rendezvous.params.max_nodes > 1 or rendezvous.params.regroups:
+        return Agent(work, nproc, rank, rendezvous).run()
     if not (slot or settings.nnodes):
         _refuse(explicit, ["rdzv_endpoint"], "needs --nnodes")
         _refuse(explicit, ["interface", "join_timeout"] * (nproc == 1), "needs several ranks; leave it out")
@@ -139,9 +139,9 @@ def _over_hosts(explicit: Values, words: Sequence[str] | None) -> Any:
     if settings.nproc and all(each.slots for each in hosts):
         raise BadInput(f"{settings.hostfile} gives each host its slots; leave out --nproc")
     default = ssh.endpoint_on(hosts[0], settings)
-    place = _rendezvous(explicit, len(hosts), _given_endpoint(settings) or default)
-    if place.rules.most != len(hosts):
+    rendezvous = _rendezvous(explicit, len(hosts), _explicit_endpoint(settings) or default)
+    if rendezvous.params.max_nodes != len(hosts):
         raise BadInput(
             f"there are {len(hosts)} hosts, and --nnodes is {settings.nnodes}; leave it out, or give MIN:{len(hosts)}"
         )
-    return ssh.run(words, explicit, hosts, place)
+    return ssh.run(words, explicit, hosts, rendezvous)

@@ -31,7 +31,7 @@ LAUNCH = "OARLOCK_LAUNCH"
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerEnv:
     """This node's place in the job. The node with rank 0 keeps the ranks' store, at `address` and `port`."""
 
     first_rank: int
@@ -55,24 +55,28 @@ def run(work: Callable[[], Any], nproc: int) -> list[Any]:
     torch_private.preload()
     # Bound before anyone is told the port, so that nothing can take it, and to loopback only.
     with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener, signals.handled(request):
-        return run_seated(
-            work, nproc, Seat(0, nproc, _LOOPBACK, listener.getsockname()[1]), listener, wants_save
+        return run_workers(
+            work, nproc, WorkerEnv(0, nproc, _LOOPBACK, listener.getsockname()[1]), listener, wants_save
         )
 
 
-def run_seated(
-    work: Callable[[], Any], nproc: int, seat: Seat, listener: socket.socket, wants_save: Callable[[], bool]
+def run_workers(
+    work: Callable[[], Any],
+    nproc: int,
+    env: WorkerEnv,
+    listener: socket.socket,
+    wants_save: Callable[[], bool],
 ) -> list[Any]:
     """`wants_save` is asked all the time. If it raises, the ranks are killed."""
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _quiet_torchelastic():
         # torchelastic installs handlers of its own, and never takes them out.
         with signals.handlers_kept(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-            ranks = _start(work, nproc, seat, Path(scratch))
+            ranks = _start(work, nproc, env, Path(scratch))
         try:
             store = None
-            if seat.first_rank == 0:
-                store = dist.TCPStore(seat.address, seat.port, None, True, master_listen_fd=listener.detach())
-            results = _supervise(ranks, seat.first_rank, Path(scratch), wants_save)
+            if env.first_rank == 0:
+                store = dist.TCPStore(env.address, env.port, None, True, master_listen_fd=listener.detach())
+            results = _supervise(ranks, env.first_rank, Path(scratch), wants_save)
             del store
             return results
         finally:
@@ -80,11 +84,11 @@ def run_seated(
             ranks.close()
 
 
-def _start(work: Callable[[], Any], nproc: int, seat: Seat, folder: Path) -> PContext:
-    shared = {"WORLD_SIZE": seat.world_size, "LOCAL_WORLD_SIZE": nproc, LAUNCH: seat.launch}
-    shared |= {"MASTER_ADDR": seat.address, "MASTER_PORT": seat.port}
+def _start(work: Callable[[], Any], nproc: int, env: WorkerEnv, folder: Path) -> PContext:
+    shared = {"WORLD_SIZE": env.world_size, "LOCAL_WORLD_SIZE": nproc, LAUNCH: env.launch}
+    shared |= {"MASTER_ADDR": env.address, "MASTER_PORT": env.port}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
-    places = ({"RANK": seat.first_rank + rank, "LOCAL_RANK": rank} for rank in range(nproc))
+    places = ({"RANK": env.first_rank + rank, "LOCAL_RANK": rank} for rank in range(nproc))
     environments = {
         rank: {name: str(value) for name, value in (shared | place).items()}
         for rank, place in enumerate(places)
@@ -93,7 +97,7 @@ def _start(work: Callable[[], Any], nproc: int, seat: Seat, folder: Path) -> PCo
         return start_processes(
             name="oarlock",
             entrypoint=_rank_main,
-            args={rank: (work, seat.first_rank + rank, folder, os.getpid()) for rank in range(nproc)},
+            args={rank: (work, env.first_rank + rank, folder, os.getpid()) for rank in range(nproc)},
             envs=environments,
             logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchelastic")),
             start_method=method,
@@ -108,7 +112,7 @@ def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) 
         signal.signal(number, signal.SIG_DFL)
     # Under nohup the launcher outlives its terminal; otherwise its death ends the ranks.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    watchdog.last_words = lambda error: exit_status.write(exit_status.of_error(error), rank, folder)
+    watchdog.on_timeout = lambda error: exit_status.write(exit_status.of_error(error), rank, folder)
     went_well = exit_status.record(work, rank, folder)
     sys.stdout.flush()
     sys.stderr.flush()

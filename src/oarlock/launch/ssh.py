@@ -23,8 +23,8 @@ from oarlock.config import files, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import exit_status
-from oarlock.launch.elastic.agent import OWNED, Rendezvous
-from oarlock.launch.elastic.connection import Line
+from oarlock.launch.elastic.agent import OWNED, RendezvousClient
+from oarlock.launch.elastic.connection import JsonConnection
 from oarlock.training import signals
 
 ALWAYS_EXPORTED = (
@@ -41,22 +41,22 @@ _HOST = r"(?:\w[\w.-]*@)?\w[\w.:-]*"
 
 
 @dataclass(frozen=True)
-class Host:
+class RemoteHost:
     name: str
     slots: int | None = None
 
 
-def hosts_of(settings: Settings) -> list[Host]:
+def hosts_of(settings: Settings) -> list[RemoteHost]:
     if not settings.hostfile:
         names = [name.strip() for name in (settings.hosts or "").split(",")]
         for name in (name for name in names if not re.fullmatch(_HOST, name)):
             raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
-        return list(map(Host, names))
+        return list(map(RemoteHost, names))
     return parse_host_file(files.text_of(settings.hostfile, "host file"), str(settings.hostfile))
 
 
-def parse_host_file(text: str, source: str) -> list[Host]:
-    hosts: list[Host] = []
+def parse_host_file(text: str, source: str) -> list[RemoteHost]:
+    hosts: list[RemoteHost] = []
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
@@ -69,7 +69,7 @@ def parse_host_file(text: str, source: str) -> list[Host]:
             raise BadInput(
                 f"{source}, line {number}, gives {found[1]} twice; name it once, with all its slots"
             )
-        hosts.append(Host(found[1], int(found[2]) if found[2] else None))
+        hosts.append(RemoteHost(found[1], int(found[2]) if found[2] else None))
     if not hosts:
         raise BadInput(f"{source} names no host; write one to a line, as HOST slots=N")
     return hosts
@@ -82,7 +82,7 @@ def _ssh_options(settings: Settings) -> list[str]:
         raise BadInput(f"--ssh-options cannot be split into words: {error}") from None
 
 
-def endpoint_on(first: Host, settings: Settings) -> tuple[str, int]:
+def endpoint_on(first: RemoteHost, settings: Settings) -> tuple[str, int]:
     """A host's name may be an alias that only ssh knows."""
     for program in {"ssh", settings.remote_shell}:
         if not shutil.which(program):
@@ -123,7 +123,7 @@ def script_for(words: Sequence[str], exported: str | None) -> str:
     return f"cd {shlex.quote(str(Path.cwd()))} && exec {command}"
 
 
-def _start(host: Host, script: str, settings: Settings) -> "subprocess.Popen[bytes]":
+def _start(host: RemoteHost, script: str, settings: Settings) -> "subprocess.Popen[bytes]":
     options, environment = _ssh_options(settings), dict(os.environ)
     if settings.remote_shell == "pdsh":
         environment["PDSH_SSH_ARGS_APPEND"] = " ".join(
@@ -143,11 +143,16 @@ def _start(host: Host, script: str, settings: Settings) -> "subprocess.Popen[byt
     )
 
 
-def run(words: Sequence[str], explicit: Values, hosts: Sequence[Host], place: Rendezvous) -> Any:
-    settings, rules = Settings(**explicit), place.rules
-    address = f"[{place.host}]" if ":" in place.host else place.host
+def run(
+    words: Sequence[str], explicit: Values, hosts: Sequence[RemoteHost], rendezvous: RendezvousClient
+) -> Any:
+    settings, params = Settings(**explicit), rendezvous.params
+    address = f"[{rendezvous.host}]" if ":" in rendezvous.host else rendezvous.host
     shared = {key: value for key, value in explicit.items() if key not in OWN_SETTINGS}
-    shared |= {"nnodes": f"{rules.fewest}:{rules.most}", "rdzv_endpoint": f"{address}:{place.port}"}
+    shared |= {
+        "nnodes": f"{params.min_nodes}:{params.max_nodes}",
+        "rdzv_endpoint": f"{address}:{rendezvous.port}",
+    }
     scripts = [
         script_for(
             [*words, *flags_for(shared | {"node_rank": rank, "nproc": host.slots or settings.nproc or 1})],
@@ -155,11 +160,11 @@ def run(words: Sequence[str], explicit: Values, hosts: Sequence[Host], place: Re
         )
         for rank, host in enumerate(hosts)
     ]
-    shells: dict[subprocess.Popen[bytes], Host] = {}
+    shells: dict[subprocess.Popen[bytes], RemoteHost] = {}
     try:
         for host, script in zip(hosts, scripts, strict=True):
             shells[_start(host, script, settings)] = host
-        outcome = _follow(shells, place)
+        status = _follow(shells, rendezvous)
         deadline = time.monotonic() + 5
         for shell in shells:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -168,41 +173,45 @@ def run(words: Sequence[str], explicit: Values, hosts: Sequence[Host], place: Re
         for shell in (shell for shell in shells if shell.poll() is None):
             os.killpg(shell.pid, signal.SIGKILL)
             shell.wait()
-    if "result" in outcome:
-        return outcome["result"]
-    raise exit_status.error_of(outcome)
+    if "result" in status:
+        return status["result"]
+    raise exit_status.error_of(status)
 
 
-def _follow(shells: "dict[subprocess.Popen[bytes], Host]", place: Rendezvous) -> exit_status.Outcome:
-    request, passed_on, deadline = signals.Request(), False, time.monotonic() + place.rules.join_timeout
-    line: Line | None = None
+def _follow(
+    shells: "dict[subprocess.Popen[bytes], RemoteHost]", rendezvous: RendezvousClient
+) -> exit_status.ExitStatus:
+    request, passed_on, deadline = signals.Request(), False, time.monotonic() + rendezvous.params.join_timeout
+    connection: JsonConnection | None = None
     with signals.handled(request), contextlib.ExitStack() as cleanup:
         while True:
             # Looked at first: a launcher that ends in the ordinary way does so after the hub's last message.
             failed = [(host, code) for shell, host in shells.items() if (code := shell.poll())]
-            if not line and (line := place.dial(None)):
-                cleanup.callback(line.close)
-            for message in line.receive(0.1) if line else ():
+            if not connection and (connection := rendezvous.connect(None)):
+                cleanup.callback(connection.close)
+            for message in connection.receive(0.1) if connection else ():
                 if message["kind"] == "end":
                     return dict(message["outcome"])
                 print(f"oarlock: {message['text']}", file=sys.stderr, flush=True)
-            is_lost = line is not None and line.is_lost(place.silence)
+            is_lost = connection is not None and connection.is_lost(rendezvous.heartbeat_timeout)
             if failed and (
-                len(shells) - len(failed) < place.rules.fewest or is_lost or next(iter(shells)).poll()
+                len(shells) - len(failed) < rendezvous.params.min_nodes
+                or is_lost
+                or next(iter(shells)).poll()
             ):
                 (host, code), kind = failed[0], BadInput if failed[0][1] == 2 else TrainingFailed
                 hint = "; ssh could not connect, or the launcher there was killed" if code == 255 else ""
                 raise kind(f"the command on {host.name} ended with exit status {code}{hint}")
             if is_lost:
                 raise TrainingFailed(
-                    f"lost the first host, at {place}. --resume goes on from the last checkpoint"
+                    f"lost the first host, at {rendezvous}. --resume goes on from the last checkpoint"
                 )
-            if not line and request.received:
+            if not connection and request.received:
                 raise KeyboardInterrupt
-            if not line and time.monotonic() > deadline:
-                raise place.unreachable()
-            if line and request.received and not passed_on:
+            if not connection and time.monotonic() > deadline:
+                raise rendezvous.unreachable()
+            if connection and request.received and not passed_on:
                 passed_on = True
-                line.send("interrupt")
+                connection.send("interrupt")
                 signals.acknowledge()
-            time.sleep(0 if line else 0.1)
+            time.sleep(0 if connection else 0.1)

@@ -1,4 +1,8 @@
-"""Show that a layout gives the one-process result, on the user's own task."""
+"""`oarlock verify`: check on the user's own task that a layout gives the one-process result.
+
+It trains a few steps in the layout and again in this process, and compares losses, gradients and weights step by
+step.
+"""
 
 import dataclasses
 import tempfile
@@ -41,6 +45,8 @@ STEPS = 3
 
 @dataclass(frozen=True)
 class Verdict:
+    """The differences between the two runs, and the tolerance that they are held to."""
+
     layout: str
     precision: str
     tolerance: float
@@ -49,10 +55,12 @@ class Verdict:
 
     @property
     def off(self) -> list[Difference]:
+        """The differences that exceed the tolerance."""
         return [each for each in self.differences if each.relative > self.tolerance]
 
 
 def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
+    """Run both and compare them, in float64 unless `flags` name a precision or the task cannot run in it."""
     if (launched_size() or 1) > 1:
         raise BadInput(
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
@@ -103,7 +111,11 @@ def _record(
     like: dict[str, Any] | None,
     gathers: bool = False,
 ) -> dict[str, Any]:
-    """`like` is the record of the layout's run, whose batch sizes the one process must take."""
+    """Train `steps` steps, saving each one's gradients and weights in `folder`. Returns a record of the run.
+
+    For the one-process run, `like` is the record of the layout's run, whose batch sizes it must take. `gathers`
+    says that the task calls a collective, so that its loss couples the ranks' micro-batches.
+    """
     world = join(explicit)
     pinned = resolved_config.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers

@@ -26,28 +26,28 @@ class Worker:
         with forking.start_method(make) as method:
             context: Any = multiprocessing.get_context(method)
             self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_attend, args=(make, name, theirs, os.getpid()))
+            self._process = context.Process(target=_serve, args=(make, name, theirs, os.getpid()))
             self._process.start()
         theirs.close()
 
     def __call__(self, method: str, **arguments: Any) -> Any:
         try:
             self._pipe.send_bytes(json.dumps([method, arguments]).encode())
-            outcome = json.loads(self._pipe.recv_bytes())
+            status = json.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             raise TrainingFailed(
                 f"{self._name} has died; if nobody killed it, the machine ran out of memory"
             ) from None
-        if "result" not in outcome:
-            raise exit_status.error_of(outcome)
-        return outcome["result"]
+        if "result" not in status:
+            raise exit_status.error_of(status)
+        return status["result"]
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
 
 
-def _attend(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -> None:
+def _serve(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -> None:
     host.die_with_parent(parent)
     for number in signals.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -57,8 +57,8 @@ def _attend(make: Callable[[], Any], name: str, pipe: Connection, parent: int) -
             method, arguments = json.loads(pipe.recv_bytes())
             try:
                 target = target or make()
-                outcome = {"result": getattr(target, method)(**arguments)}
+                status = {"result": getattr(target, method)(**arguments)}
             except Exception as raised:
-                outcome = exit_status.of_error(exit_status.described(raised, name))
+                status = exit_status.of_error(exit_status.described(raised, name))
             sys.stdout.flush()
-            pipe.send_bytes(json.dumps(outcome).encode())
+            pipe.send_bytes(json.dumps(status).encode())

@@ -294,9 +294,9 @@ def test_words_reach_the_remote_command_as_they_are(words):
 def test_a_host_file_may_have_comments_and_windows_line_ends():
     text = "# ours\r\nnode1 slots=8\r\n\r\n  me@node2\tslots = 4 max_slots=8 # old\r\n10.0.0.3\r\n"
     assert ssh.parse_host_file(text, "") == [
-        ssh.Host("node1", 8),
-        ssh.Host("me@node2", 4),
-        ssh.Host("10.0.0.3"),
+        ssh.RemoteHost("node1", 8),
+        ssh.RemoteHost("me@node2", 4),
+        ssh.RemoteHost("10.0.0.3"),
     ]
 
 

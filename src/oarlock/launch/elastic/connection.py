@@ -14,46 +14,46 @@ _MOST_BYTES = 4 << 20
 Message = dict[str, Any]
 
 
-class Line:
-    def __init__(self, link: socket.socket) -> None:
-        link.settimeout(2)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._link, self._buffer, self._sending = link, b"", threading.Lock()
-        self.near: str = link.getsockname()[0]
-        self.far: str = link.getpeername()[0]
+class JsonConnection:
+    def __init__(self, connected: socket.socket) -> None:
+        connected.settimeout(2)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._buffer, self._sending = connected, b"", threading.Lock()
+        self.local_address: str = connected.getsockname()[0]
+        self.peer_address: str = connected.getpeername()[0]
         self.heard_at, self.is_open = time.monotonic(), True
         self._asked_at = self.heard_at
 
     def fileno(self) -> int:
-        return self._link.fileno()
+        return self._socket.fileno()
 
     def send(self, kind: str, **content: Any) -> None:
         """A failure shows on the receiving side."""
         with self._sending, contextlib.suppress(OSError):
-            self._link.sendall(json.dumps({"kind": kind, **content}).encode() + b"\n")
+            self._socket.sendall(json.dumps({"kind": kind, **content}).encode() + b"\n")
 
     def receive(self, seconds: float = 0) -> list[Message]:
         """All that has come, but for heartbeats. Anything that is not this protocol closes the line."""
         messages = []
         try:
             while self.is_open and select.select([self], [], [], seconds)[0]:
-                data, seconds, self.heard_at = self._link.recv(1 << 16), 0, time.monotonic()
-                *whole, self._buffer = (self._buffer + data).split(b"\n")
-                messages += [message for message in map(json.loads, whole) if message["kind"] != "beat"]
+                data, seconds, self.heard_at = self._socket.recv(1 << 16), 0, time.monotonic()
+                *complete, self._buffer = (self._buffer + data).split(b"\n")
+                messages += [message for message in map(json.loads, complete) if message["kind"] != "beat"]
                 self.is_open = bool(data) and len(self._buffer) < _MOST_BYTES
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             self.is_open = False
         return messages
 
-    def is_lost(self, silence: float) -> bool:
+    def is_lost(self, heartbeat_timeout: float) -> bool:
         """Ask often. Time in which this process was itself suspended does not count."""
         now = time.monotonic()
         if now - self._asked_at > _SUSPENDED_SECONDS:
             self.heard_at = now
         self._asked_at = now
-        return not self.is_open or now - self.heard_at > silence
+        return not self.is_open or now - self.heard_at > heartbeat_timeout
 
-    def keep_beating(self) -> None:
+    def start_heartbeat(self) -> None:
         def beat() -> None:
             while self.is_open:
                 self.send("beat")
@@ -66,5 +66,5 @@ class Line:
         with self._sending:
             # Forked ranks hold copies of the socket, which closing alone would leave open.
             with contextlib.suppress(OSError):
-                self._link.shutdown(socket.SHUT_RDWR)
-            self._link.close()
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()

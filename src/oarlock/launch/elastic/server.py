@@ -6,35 +6,41 @@ import socket
 import threading
 import time
 
-from oarlock.launch.elastic.connection import BEAT_SECONDS, PROTOCOL, Line, Message
-from oarlock.launch.elastic.rendezvous import Muster, Node, Rules, failure
+from oarlock.launch.elastic.connection import BEAT_SECONDS, PROTOCOL, JsonConnection, Message
+from oarlock.launch.elastic.rendezvous import Node, RendezvousParameters, RendezvousState, failure
 from oarlock.version import __version__
 
 _HELLO_SECONDS, _FAREWELL_SECONDS = 10.0, 2.0
 
 
-def terms(rules: Rules) -> dict[str, object]:
+def terms(params: RendezvousParameters) -> dict[str, object]:
     """What all launchers of a job must agree on."""
-    nnodes = f"{rules.fewest}:{rules.most}" if rules.fewest < rules.most else str(rules.most)
+    nnodes = (
+        f"{params.min_nodes}:{params.max_nodes}"
+        if params.min_nodes < params.max_nodes
+        else str(params.max_nodes)
+    )
     return {
         "Oarlock": f"{__version__} (protocol {PROTOCOL})",
         "--nnodes": nnodes,
-        "--max-restarts": rules.max_restarts,
-        **rules.job,
+        "--max-restarts": params.max_restarts,
+        **params.job,
     }
 
 
-class Hub:
-    def __init__(self, listener: socket.socket, rules: Rules, silence: float, has_owner: bool) -> None:
+class RendezvousServer:
+    def __init__(
+        self, listener: socket.socket, params: RendezvousParameters, heartbeat_timeout: float, has_owner: bool
+    ) -> None:
         """An owner is a command that started the nodes from outside. The job ends with it."""
-        self._listener, self._rules, self._silence = listener, rules, silence
-        self._muster = Muster(rules, time.monotonic(), has_owner)
-        self._lines: dict[Line, Node | None] = {}
-        self._owner: Line | None = None
+        self._listener, self._params, self._heartbeat_timeout = listener, params, heartbeat_timeout
+        self._state = RendezvousState(params, time.monotonic(), has_owner)
+        self._connections: dict[JsonConnection, Node | None] = {}
+        self._owner: JsonConnection | None = None
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="oarlock-hub", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="oarlock-rendezvous", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -44,62 +50,66 @@ class Hub:
     def _run(self) -> None:
         beat_at = 0.0
         with self._listener, self._selector:
-            while not (self._muster.ending or self._stopped.is_set()):
+            while not (self._state.final_status or self._stopped.is_set()):
                 self._listen()
-                self._muster.advance(now := time.monotonic())
-                while self._muster.remarks:
-                    text = self._muster.remarks.pop(0)
-                    for line in [self._owner] if self._owner else self._lines:
-                        line.send("say", text=text)
-                for line in self._lines if now - beat_at > BEAT_SECONDS else ():
+                self._state.advance(now := time.monotonic())
+                while self._state.remarks:
+                    text = self._state.remarks.pop(0)
+                    for connection in [self._owner] if self._owner else self._connections:
+                        connection.send("say", text=text)
+                for connection in self._connections if now - beat_at > BEAT_SECONDS else ():
                     beat_at = now
-                    line.send("beat")
-            for line in self._lines if self._muster.ending else ():
-                line.send("end", outcome=self._muster.ending)
+                    connection.send("beat")
+            for connection in self._connections if self._state.final_status else ():
+                connection.send("end", outcome=self._state.final_status)
             # Closing a line with unread heartbeats could destroy the last message on it.
-            deadline = time.monotonic() + (_FAREWELL_SECONDS if self._muster.ending else 0)
-            while self._lines and time.monotonic() < deadline:
+            deadline = time.monotonic() + (_FAREWELL_SECONDS if self._state.final_status else 0)
+            while self._connections and time.monotonic() < deadline:
                 self._listen()
-            for line in self._lines:
-                line.close()
+            for connection in self._connections:
+                connection.close()
 
     def _listen(self) -> None:
         for key, _ in self._selector.select(0.05):
-            if isinstance(line := key.fileobj, Line):
-                for message in line.receive():
+            if isinstance(connection := key.fileobj, JsonConnection):
+                for message in connection.receive():
                     try:
-                        self._take(line, message)
+                        self._take(connection, message)
                     except (KeyError, TypeError):
-                        line.is_open = False
+                        connection.is_open = False
                 continue
             with contextlib.suppress(OSError):
-                self._lines[line := Line(self._listener.accept()[0])] = None
-                self._selector.register(line, selectors.EVENT_READ)
-        for line, node in list(self._lines.items()):
-            if line.is_lost(self._silence if node or line is self._owner else _HELLO_SECONDS):
-                del self._lines[line]
-                self._selector.unregister(line)
-                line.close()
+                self._connections[connection := JsonConnection(self._listener.accept()[0])] = None
+                self._selector.register(connection, selectors.EVENT_READ)
+        for connection, node in list(self._connections.items()):
+            if connection.is_lost(
+                self._heartbeat_timeout if node or connection is self._owner else _HELLO_SECONDS
+            ):
+                del self._connections[connection]
+                self._selector.unregister(connection)
+                connection.close()
                 if node:
-                    self._muster.lose(node)
-                elif line is self._owner:
-                    self._muster.ending = self._muster.ending or failure("the launching command has gone")
+                    self._state.lose(node)
+                elif connection is self._owner:
+                    self._state.final_status = self._state.final_status or failure(
+                        "the launching command has gone"
+                    )
 
-    def _take(self, line: Line, message: Message) -> None:
-        node, kind = self._lines[line], message["kind"]
+    def _take(self, connection: JsonConnection, message: Message) -> None:
+        node, kind = self._connections[connection], message["kind"]
         if kind == "hello" and node is None:
-            self._greet(line, message)
-        elif kind == "interrupt" and (node or line is self._owner):
-            self._muster.interrupt(node)
+            self._greet(connection, message)
+        elif kind == "interrupt" and (node or connection is self._owner):
+            self._state.interrupt(node)
         elif kind == "ready" and node:
             node.port = int(message["port"])
         elif kind == "ended" and node:
-            self._muster.report(node, message["outcome"])
+            self._state.report(node, message["outcome"])
 
-    def _greet(self, line: Line, hello: Message) -> None:
-        for name, ours in terms(self._rules).items():
+    def _greet(self, connection: JsonConnection, hello: Message) -> None:
+        for name, ours in terms(self._params).items():
             if (theirs := hello["terms"].get(name)) != ours:
-                line.send(
+                connection.send(
                     "end",
                     outcome=failure(
                         f"this node has {name} {theirs}, and the job at its --rdzv-endpoint has {ours}; "
@@ -109,10 +119,18 @@ class Hub:
                 )
                 return
         if (who := hello["node"]) is None:
-            self._owner, self._muster.may_start = line, True
+            self._owner, self._state.may_start = connection, True
             return
-        self._lines[line] = node = Node(line.send, address=line.far, via=line.near, **who)
+        self._connections[connection] = node = Node(
+            connection.send,
+            who["name"],
+            who["rank"],
+            who["nproc"],
+            address=connection.peer_address,
+            via=connection.local_address,
+            hosts_server=who["hosts_hub"],
+        )
         # After the hub's own death, the nodes still know which run is theirs.
-        self._muster.launch = hello["launch"] or self._muster.launch
-        self._muster.restarts = max(self._muster.restarts, hello["restarts"])
-        self._muster.arrive(node, time.monotonic())
+        self._state.launch = hello["launch"] or self._state.launch
+        self._state.restarts = max(self._state.restarts, hello["restarts"])
+        self._state.arrive(node, time.monotonic())
