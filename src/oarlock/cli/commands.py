@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
-from oarlock.cli import findings, plans, verdicts
+from oarlock.cli import printing
 from oarlock.cli.fed_commands import fed
 from oarlock.cli.flags import Json, explicit, with_settings
 from oarlock.config import planner
@@ -176,7 +176,7 @@ def verify(
     values = explicit(flags)
     from oarlock.launch import verify
 
-    verdicts.show(verify.verify(task, tolerance, values))
+    printing.print_verdict(verify.verify(task, tolerance, values))
 
 
 @app.command(sort_key=4.5)
@@ -204,7 +204,7 @@ def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> 
     from oarlock.launch import plan as planning
 
     found, command = planning.plan(task, values)
-    print(json.dumps(plans.as_json(found), indent=1) if as_json else plans.as_text(found, command))
+    print(json.dumps(printing.plan_json(found), indent=1) if as_json else printing.plan_text(found, command))
 
 
 @app.command(sort_key=7)
@@ -267,6 +267,6 @@ def doctor(*, as_json: Json = False, **flags: Any) -> None:
 
     found = doctor.examine(values)
     if api.is_first_rank():
-        print(json.dumps(found) if as_json else findings.as_text(found), flush=True)
+        print(json.dumps(found) if as_json else printing.doctor_text(found), flush=True)
         if found["problems"]:
             raise TrainingFailed("\n".join(found["problems"]))

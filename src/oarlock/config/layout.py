@@ -23,14 +23,14 @@ class Layout:
     """ZeRO shards within groups of this many data-parallel ranks, and replicates across them. None is dp."""
 
     @classmethod
-    def parse(cls, explicit: str | Mapping[str, object]) -> "Layout":
-        if explicit == AUTO:
+    def parse(cls, spec: str | Mapping[str, object]) -> "Layout":
+        if spec == AUTO:
             return cls()
-        if isinstance(explicit, str):
-            words = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", explicit))
+        if isinstance(spec, str):
+            words = re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", spec))
             pairs: list[tuple[str, object]] = [(word.partition("=")[::2]) for word in words if word]
         else:
-            pairs = list(explicit.items())
+            pairs = list(spec.items())
         axes, known = {}, [field.name for field in fields(cls)]
         for name, value in pairs:
             if joined := re.fullmatch(rf"({'|'.join(known)}):?(\d+)", str(name)):
@@ -50,8 +50,8 @@ class Layout:
         return cls(**axes)
 
     def __str__(self) -> str:
-        explicit = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        return ",".join(f"{name}={getattr(self, name)}" for name in explicit)
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return ",".join(f"{name}={getattr(self, name)}" for name in changed)
 
     @property
     def least_ranks(self) -> int:

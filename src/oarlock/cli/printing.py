@@ -1,0 +1,214 @@
+"""Format what `verify`, `plan`, `doctor` and `fed status` found, for the terminal."""
+
+from typing import TYPE_CHECKING, Any
+
+from oarlock.errors import TrainingFailed
+
+if TYPE_CHECKING:
+    from oarlock.launch.verify import Verdict
+    from oarlock.planner.choice import Plan
+    from oarlock.planner.costs import Estimate
+
+_PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "a", "working": "+"}
+_BAR = 24
+
+
+def plan_json(plan: "Plan") -> list[dict[str, Any]]:
+    return [_plan_row(plan, each) for each in plan.estimates]
+
+
+def _plan_row(plan: "Plan", each: "Estimate") -> dict[str, Any]:
+    layout, memory, work = each.variant.layout, each.memory, plan.workload
+    # Under --batch-size-per-rank, a layout with fewer data-parallel ranks takes more steps.
+    epoch = work.steps_per_epoch and work.steps_per_epoch * work.batch_size / each.batch_size * each.seconds
+    epochs = work.total_steps and work.steps_per_epoch and work.total_steps / work.steps_per_epoch
+    return {
+        **{axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "zero")},
+        "layout": str(layout),
+        "batch_size": each.batch_size,
+        "micro_batch_size": each.variant.micro_batch_size,
+        "activation_checkpointing": each.variant.recomputes,
+        **{f"{part}_bytes": round(getattr(memory, part)) for part in (*_PARTS, "model_state", "peak")},
+        "zero_paper_bytes": round(each.zero_paper_bytes),
+        "traffic_bytes": round(each.traffic),
+        "bubble": each.bubble,
+        "step_seconds": each.seconds,
+        "epoch_seconds": epoch,
+        "total_seconds": epoch * epochs
+        if epoch and epochs
+        else work.total_steps and work.total_steps * each.seconds,
+        "tokens_per_second_per_device": work.tokens
+        and work.tokens * each.batch_size / each.seconds / plan.hardware.devices,
+        "fits": each.fits,
+        "chosen": each is plan.chosen,
+    }
+
+
+def _size(count: float) -> str:
+    unit, name = next(
+        (each for each in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if count >= each[0]), (1e3, "kB")
+    )
+    return f"{count / unit:.{0 if count >= 100 * unit or not count else 1}f} {name}"
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    units = ((2 * 86400, 86400, "days"), (7200, 3600, "h"), (120, 60, "min"), (1, 1, "s"), (0, 1e-3, "ms"))
+    unit, name = next((unit, name) for least, unit, name in units if seconds >= least)
+    return f"{seconds / unit:,.{0 if seconds >= 100 * unit else 1}f} {name}"
+
+
+def _bar(row: dict[str, Any], full: float) -> str:
+    bar, filled = "", 0.0
+    for part, letter in _PARTS.items():
+        filled += row[f"{part}_bytes"]
+        bar += letter * (min(_BAR + 1, round(filled / full * _BAR)) - len(bar))
+    return f"{bar[:_BAR]:<{_BAR}}{'>' if len(bar) > _BAR else '|'}"
+
+
+def plan_text(plan: "Plan", command: str | None) -> str:
+    rows, machines, work = plan_json(plan), plan.hardware, plan.workload
+    full = min(machines.memory, max(row["peak_bytes"] for row in rows))
+    wide = max(len(row["layout"]) for row in rows)
+    lines = [
+        f"Estimates for {work.description}, in {work.precision}, at batch size {rows[0]['batch_size']:,}",
+        f"{machines.devices:,} devices of {_size(machines.memory)}, {machines.per_host} a host; "
+        f"speeds: {machines.source}",
+        f"Bars are of {_size(full)}: {', '.join(f'{letter} {part}' for part, letter in _PARTS.items())}. "
+        "r is --activation-checkpointing.",
+        "",
+        f"  {'layout':<{wide}} {'micro':>6}  {'memory a device':<{_BAR + 1}} {'state':>8} {'peak':>8} {'traffic':>8}"
+        f" {'bubble':>6} {'step':>8} {'epoch':>9} {'in all':>10}",
+    ]
+    for row in rows:
+        micro = f"{row['micro_batch_size']}{'r' * row['activation_checkpointing']}"
+        sizes = " ".join(f"{_size(row[f'{name}_bytes']):>8}" for name in ("model_state", "peak", "traffic"))
+        times = f"{_time(row['step_seconds']):>8} {_time(row['epoch_seconds']):>9} {_time(row['total_seconds']):>10}"
+        lines.append(
+            f"{'*' if row['chosen'] else ' '} {row['layout']:<{wide}} {micro:>6}  {_bar(row, full)} {sizes}"
+            f" {row['bubble']:>6.0%} {times}{'' if row['fits'] else '  does not fit'}"
+        )
+    if command is None:
+        return "\n".join([*lines, "", "No layout is estimated to fit. Add devices, or shorten the samples."])
+    speed = next(row["tokens_per_second_per_device"] for row in rows if row["chosen"])
+    tokens = f", at an estimated {speed:,.0f} tokens a second a device" if speed else ""
+    hosts = " On each host:" if machines.devices > machines.per_host else ""
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"* is the plainest layout within 10% of the fastest that fits{tokens}.{hosts}",
+            f"  {command}",
+        ]
+    )
+
+
+def print_verdict(verdict: "Verdict") -> None:
+    """Raises if the layout is off."""
+    print(f"{verdict.layout} against one process, in {verdict.precision}. Largest relative differences:\n")
+    print(f"{'step':>4}  {'loss':>8}  {'gradients':>9}  {'weights':>8}  furthest off")
+    for step in sorted({each.step for each in verdict.differences}):
+        found = [each for each in verdict.differences if each.step == step]
+        loss, gradients, weights = (
+            f"{max(sizes):.1e}"
+            if (sizes := [each.relative for each in found if each.what.startswith(what)])
+            else "-"
+            for what in ("loss", "gradient", "weight")
+        )
+        worst = max((each for each in found if each.tensor), key=lambda each: each.relative)
+        print(
+            f"{step:>4}  {loss:>8}  {gradients:>9}  {weights:>8}  {worst.tensor if worst.relative else '-'}"
+        )
+    print(flush=True)
+    if not verdict.off:
+        print(f"The layout gives the one-process result, within {verdict.tolerance:g}.")
+        return
+    first = next((each for each in verdict.off if each.tensor), verdict.off[0])
+    what = (
+        f"the first parameter that is off is {first.tensor}: its {first.what}"
+        if first.tensor
+        else f"the {first.what}"
+    )
+    advice = (
+        "Compression is lossy; give the --tolerance that you accept"
+        if verdict.is_lossy
+        else "Check the rules in splits(), and any use of the rank or of weights outside the model's own forward"
+    )
+    raise TrainingFailed(
+        f"{verdict.layout} does not give the one-process result; {what} differs by {first.relative:.1e} at step "
+        f"{first.step}, over the tolerance of {verdict.tolerance:g}. {advice}"
+    )
+
+
+def _gib(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB"
+
+
+def _speed(measured: dict[str, float]) -> str:
+    return f"{measured['latency'] * 1e6:,.0f} µs, {measured['bytes_per_second'] / 1e6:,.0f} MB/s"
+
+
+def doctor_text(found: dict[str, Any]) -> str:
+    lines = []
+    for machine in found["machines"]:
+        gpu = f" with {_gib(machine['device_memory'])}, NCCL {machine['nccl']}" if machine["nccl"] else ""
+        lines += [
+            f"{machine['name']}: {machine['ranks']} rank(s) from rank {machine['first_rank']}, "
+            f"on {machine['device']}{gpu}",
+            f"  Python {machine['python']}, torch {machine['torch']}, Oarlock {machine['oarlock']}",
+            f"  {machine['cores']} cores, {_gib(machine['memory'])} of memory, {_gib(machine['shared_memory'])} of "
+            f"shared memory free, interface {machine['interface'] or 'not used'}",
+        ]
+    lines += [f"Rank 0 to rank {link['peer']}: {_speed(link)}" for link in found["links"]]
+    if found["all_reduce"]:
+        lines.append(f"All-reduce ({found['transport']}): {_speed(found['all_reduce'])}")
+    return "\n".join(lines + ["No problem found."] * (not found["problems"]))
+
+
+def status_text(found: dict[str, Any]) -> str:
+    # Imported here, so that --help does not load the federation.
+    from oarlock.federation.coordinator.records import spelled
+
+    progress = (
+        f": {found['algorithm']}, {found['rounds_done']} of {found['rounds']} rounds"
+        if found["rounds"]
+        else ""
+    )
+    lines = [found["state"].capitalize() + progress]
+    if hindrance := found["hindrance"]:
+        lines.append(hindrance[0].upper() + hindrance[1:])
+    rows = [("silo", "state", "last counted", "CPU", "memory", "GPU", "layout", "system")]
+    rows += [_silo_row(name, silo) for name, silo in found["silos"].items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+    lines += [f"{name}: {silo['note']}" for name, silo in found["silos"].items() if silo.get("note")]
+    titles = {
+        None: "Training",
+        "silos": "Validation on the silos",
+        "coordinator": "Validation at the coordinator",
+    }
+    for on, line in {line.get("on"): line for line in found["lines"]}.items():
+        lines.append(f"{titles[on]}, round {line['round']}: {spelled(line)}")
+    if found["lines"]:
+        down, up = (
+            sum(line.get(way, 0) for line in found["lines"]) / 1e6 for way in ("bytes_down", "bytes_up")
+        )
+        lines.append(f"Traffic: {down:,.1f} MB to the silos, {up:,.1f} MB from them")
+    if found["page"]:
+        lines.append(f"Status page: {found['page']}")
+    return "\n".join(lines).rstrip()
+
+
+def _silo_row(name: str, silo: dict[str, Any]) -> tuple[Any, ...]:
+    usage = silo.get("usage") or {}
+    return (
+        name,
+        silo["state"],
+        f"round {silo['last_counted']}" if silo.get("last_counted") else "-",
+        f"{usage['cpu']:.0f}%" if usage else "-",
+        f"{usage['memory'] / 1e9:.1f} GB" if usage else "-",
+        "-" if usage.get("gpu") is None else f"{usage['gpu']:.0f}%",
+        silo.get("layout") or "-",
+        silo.get("system") or "-",
+    )
