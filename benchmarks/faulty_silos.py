@@ -11,21 +11,21 @@ from niid_bench import LeNet
 
 import oarlock
 from oarlock.federation import flat_files
-from oarlock.federation.silo import filters
+from oarlock.federation.silo import loop
 
 FAULTY = {"silo-01", "silo-02"}
-_prepare = filters.prepare
+_filter_update = loop.filter_update
 
 
 def flipped(gain):
-    def prepare(plan, model, update, earlier):
+    def filter_update(plan, model, update, earlier):
         for name, form in model.forms.items() if FAULTY & set(update.path.parts) else ():
             for block in flat_files.blocks(form):
                 before = model.read(name, block)
                 update.write(name, block, before - gain * (update.read(name, block) - before))
-        return _prepare(plan, model, update, earlier)
+        return _filter_update(plan, model, update, earlier)
 
-    return patch.object(filters, "prepare", prepare)
+    return patch.object(loop, "filter_update", filter_update)
 
 
 def accuracy(options, **settings):

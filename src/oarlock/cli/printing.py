@@ -168,7 +168,7 @@ def doctor_text(found: dict[str, Any]) -> str:
 
 def status_text(found: dict[str, Any]) -> str:
     # Imported here, so that --help does not load the federation.
-    from oarlock.federation.coordinator.records import spelled
+    from oarlock.federation.metrics import spelled
 
     progress = (
         f": {found['algorithm']}, {found['rounds_done']} of {found['rounds']} rounds"

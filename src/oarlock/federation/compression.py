@@ -14,7 +14,7 @@ from oarlock.federation import flat_files
 from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.protocol import CONTROL, Form, Packing
 
-RESIDUAL = "residual.safetensors"
+PACKED, RESIDUAL = "packed.safetensors", "residual.safetensors"
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from oarlock.checkpoint.tensor_files import DTYPES, Spec, code_of, header_of, widest_first
-from oarlock.federation.protocol import Form
+from oarlock.checkpoint import export
+from oarlock.checkpoint.hugging_face import Assets
+from oarlock.checkpoint.tensor_files import DTYPES, Spec, TensorFiles, code_of, header_of, widest_first
+from oarlock.federation.protocol import CONTROL, Form, Outline
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17
@@ -129,3 +131,13 @@ def opened(path: Path, forms: Mapping[str, Form]) -> FlatFile | None:
     except (OSError, ValueError):
         return None
     return file if file.forms == forms else None
+
+
+FINAL_MODEL = "model.safetensors"
+
+
+def publish(files: Mapping[str, str], outline: Outline, folder: Path, assets: Assets | None) -> None:
+    tensors = TensorFiles(map(Path, files.values()))
+    tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
+    for path in [folder / FINAL_MODEL, *([folder / "model"] if assets else [])]:
+        export.export_stored(tensors, outline.aliases, assets, path)

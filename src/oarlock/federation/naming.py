@@ -13,8 +13,8 @@ from oarlock.config.federation import FederationSettings
 from oarlock.config.resolve import checked, flag, layered, only
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
+from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml import classes
-from oarlock.federation.silo.array_learner import ArraySilo
 from oarlock.federation.strategies.server import Aggregator
 from oarlock.launch import api, task_loading
 from oarlock.launch.task_loading import TaskSource

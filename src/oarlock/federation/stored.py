@@ -1,9 +1,12 @@
 """The JSON files of a federation. Each carries the format's version."""
 
 import json
+import math
+import os
 from abc import abstractmethod
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -49,3 +52,40 @@ def read(path: Path, kind: type[Model], what: str) -> Model:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise BadInput(f"{path} is not {what}: its {field} is missing or wrong") from None
     raise BadInput(f"{path} is not {what}")
+
+
+Line = dict[str, Any]
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def append_line(path: Path, line: Line) -> None:
+    with writing(path), path.open("a+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * cut_short + json.dumps(finite(line)).encode() + b"\n")
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> list[Line]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue  # cut short by a crash
+    return [line for line in lines if isinstance(line, dict)]
+
+
+class Audit:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "audit.jsonl"
+
+    def write(self, event: str, **details: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        append_line(self.path, {"format": FORMAT, "time": now, "event": event, **details})

@@ -13,8 +13,14 @@ from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, Readable, moved_whole, narrow, wide
 from oarlock.federation.privacy import clipping
 from oarlock.federation.protocol import CONTROL, Form, Outline
-from oarlock.federation.strategies import robust
-from oarlock.federation.strategies.server import Aggregator, Algorithm, Change, weighted_sum
+from oarlock.federation.strategies.server import (
+    Aggregator,
+    Algorithm,
+    Change,
+    krum,
+    trimmed_mean,
+    weighted_sum,
+)
 
 MODEL, STATE = "model.safetensors", "state.safetensors"
 
@@ -97,9 +103,7 @@ class Aggregation:
         self.chosen: str | None = None
         """By krum."""
         if guards.robust == "krum":
-            self.chosen = self._updates[
-                robust.krum(self._rows_of_changes(), len(updates), guards.faulty)
-            ].silo
+            self.chosen = self._updates[krum(self._rows_of_changes(), len(updates), guards.faulty)].silo
         self._total = total = guards.divisor or sum(update.weight for update in self._updates)
         self._shares = self._parameter_shares = [update.weight / total for update in self._updates]
         if algorithm.local_rule == "fednova":
@@ -139,7 +143,7 @@ class Aggregation:
         if guards.robust:
             # Krum does not measure buffers, so they take the median.
             rule = "median" if guards.robust == "krum" else guards.robust
-            return robust.middle(rule, [change.tensor for change in changes], guards.faulty)
+            return trimmed_mean(rule, [change.tensor for change in changes], guards.faulty)
         combined = mean(changes)
         return (
             combined + clipping.noise_like(combined, guards.noise / self._total) if guards.noise else combined

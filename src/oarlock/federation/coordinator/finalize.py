@@ -8,16 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from oarlock.config.federation import FederationSettings
-from oarlock.federation.audit import Line
-from oarlock.federation.compression import RESIDUAL, Unpacked
-from oarlock.federation.coordinator import aggregation, records, rounds, update_checks
+from oarlock.federation import rounds, update_checks
+from oarlock.federation.compression import PACKED, RESIDUAL, Unpacked
+from oarlock.federation.coordinator import aggregation
 from oarlock.federation.coordinator.aggregation import MODEL, STATE, Aggregation, Guards, Update
 from oarlock.federation.coordinator.service import Desk
-from oarlock.federation.coordinator.store import PACKED, Closed, Store
+from oarlock.federation.coordinator.store import Closed, Store
 from oarlock.federation.flat_files import FlatFile, Readable
+from oarlock.federation.metrics import figures_line, pooled
 from oarlock.federation.privacy import config
 from oarlock.federation.privacy.budgets import SAMPLES, UPDATES, CentralBudget, Ledgers
 from oarlock.federation.protocol import PackedModel, Work
+from oarlock.federation.stored import Line
 from oarlock.federation.strategies.server import Algorithm
 from oarlock.federation.transport.chunks import parcel_of
 
@@ -185,7 +187,7 @@ class Closer:
             }
             silos[silo] = {
                 "weight": weights[silo],
-                **records.figures_line(work.figures),
+                **figures_line(work.figures),
                 **traffic.get(silo, {}),
             }
             silos[silo].update(work.epsilons.items())
@@ -199,7 +201,7 @@ class Closer:
             "split": "train",
             "round": state.number,
             "step": state.number,
-            **records.pooled({silo: work.figures for silo, work in works.items()}),
+            **pooled({silo: work.figures for silo, work in works.items()}),
             **spent,
             "seconds": seconds,
             **{way: sum(each[way] for each in traffic.values()) for way in ("bytes_down", "bytes_up")},

@@ -9,8 +9,8 @@ from pathlib import Path
 from aiohttp import web
 
 from oarlock.comm.network import is_loopback
-from oarlock.federation.audit import finite
 from oarlock.federation.coordinator.status import status
+from oarlock.federation.stored import finite
 from oarlock.federation.transport import web_thread
 
 _FILES = {

@@ -13,21 +13,21 @@ from rich.filesize import decimal
 from oarlock.config import federation, resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput, OarlockError
-from oarlock.federation import flat_files, stored
-from oarlock.federation.coordinator import aggregation, rounds, run_settings
+from oarlock.federation import flat_files, rounds, stored
+from oarlock.federation.coordinator import aggregation, run_settings
 from oarlock.federation.coordinator.aggregation import MODEL, STATE
 from oarlock.federation.coordinator.finalize import selection_seed
 from oarlock.federation.coordinator.loop import Coordinator
-from oarlock.federation.coordinator.records import NOT_FIGURES, Records, spelled
+from oarlock.federation.coordinator.records import Records
 from oarlock.federation.coordinator.run_settings import Choice
 from oarlock.federation.coordinator.server_model import keeper_of
 from oarlock.federation.coordinator.store import FROZEN, RUN, Closed, Run, Store
-from oarlock.federation.coordinator.update_checks import packer_of
-from oarlock.federation.final_model import publish
-from oarlock.federation.flat_files import FlatFile, on_one_thread
+from oarlock.federation.flat_files import FlatFile, on_one_thread, publish
+from oarlock.federation.metrics import NOT_FIGURES, spelled
 from oarlock.federation.privacy import config
 from oarlock.federation.protocol import Figures, Outline, Plan
 from oarlock.federation.transport.chunks import parcel_of
+from oarlock.federation.update_checks import packer_of
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker

@@ -7,11 +7,11 @@ from typing import Any
 from oarlock.config import federation, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.federation.fedml.aggregating import Aggregating
-from oarlock.federation.final_model import publish
+from oarlock.federation import array_silo, task_model
+from oarlock.federation.array_silo import ArraySilo
+from oarlock.federation.fedml.classes import Aggregating
+from oarlock.federation.flat_files import publish
 from oarlock.federation.protocol import LocalRule
-from oarlock.federation.silo import array_learner, task_learner
-from oarlock.federation.silo.array_learner import ArraySilo
 from oarlock.federation.strategies import local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.seeds import seeded
@@ -46,7 +46,7 @@ class TaskKeeper:
             group.built_in_factor(job.settings, job.explicit, (1000, 100))
         if fresh:
             checkpointer.load_first_weights(job)
-        self._outline = task_learner.outline_of(job)
+        self._outline = task_model.outline_of(job)
         if any(form.dtype in ("BF16", "F16") for form in self._outline.of("parameter").values()):
             world.say(
                 "model() is in half precision, so each round is rounded to that; --precision fp32 avoids it"
@@ -75,15 +75,15 @@ class TaskKeeper:
             return False
 
     def write_first(self, files: dict[str, str]) -> None:
-        task_learner.write_tensors(self._job, self._outline.of("frozen"), Path(files["frozen"]))
-        task_learner.write_tensors(self._job, self._outline.of("parameter", "buffer"), Path(files["model"]))
+        task_model.write_tensors(self._job, self._outline.of("frozen"), Path(files["frozen"]))
+        task_model.write_tensors(self._job, self._outline.of("parameter", "buffer"), Path(files["model"]))
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
         for path in files.values():
-            task_learner.load_tensors(self._job, path)
+            task_model.load_tensors(self._job, path)
         if self._aggregating:
             self._aggregating.test(files)
-        return task_learner.scored(self._job)
+        return task_model.scored(self._job)
 
     def combine(
         self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
@@ -100,12 +100,12 @@ class ArrayKeeper:
         self._silo, self._given = silo, explicit
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
-        array_learner.check_rule(rule, self._given.get("sample_noise"))
+        array_silo.check_rule(rule, self._given.get("sample_noise"))
         for name in self._given.keys() & {"init_from", "init_partial", "device"}:
             raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
         with seeded(self._given.get("seed", 0)):
-            self._first = array_learner.tensors_of(self._silo.arrays(), "arrays()")
-        self._outline = array_learner.outline_of(self._first)
+            self._first = array_silo.tensors_of(self._silo.arrays(), "arrays()")
+        self._outline = array_silo.outline_of(self._first)
         return {
             "outline": self._outline.model_dump(),
             "defaults": {},
@@ -114,8 +114,8 @@ class ArrayKeeper:
         }
 
     def write_first(self, files: dict[str, str]) -> None:
-        array_learner.write_tensors({}, Path(files["frozen"]))
-        array_learner.write_tensors(self._first, Path(files["model"]))
+        array_silo.write_tensors({}, Path(files["frozen"]))
+        array_silo.write_tensors(self._first, Path(files["model"]))
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
-        return array_learner.scored(self._silo, files, self._outline)
+        return array_silo.scored(self._silo, files, self._outline)

@@ -13,12 +13,11 @@ from pydantic import BaseModel
 
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import listing
-from oarlock.federation import protocol
-from oarlock.federation.coordinator import update_checks
+from oarlock.federation import protocol, update_checks
+from oarlock.federation.compression import PACKED
 from oarlock.federation.coordinator.aggregation import MODEL
 from oarlock.federation.coordinator.records import Records
-from oarlock.federation.coordinator.rounds import Round
-from oarlock.federation.coordinator.store import FROZEN, PACKED, Accepted, Closed, Store
+from oarlock.federation.coordinator.store import FROZEN, Accepted, Closed, Store
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.privacy import config
 from oarlock.federation.privacy.secure import keys
@@ -26,6 +25,7 @@ from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import Answer, Reveal, Shares
 from oarlock.federation.privacy.secure.server import Host, Phase
 from oarlock.federation.protocol import Offer, Order, Parcel, Plan, Receipt, Refused, Score, Upload
+from oarlock.federation.rounds import Round
 from oarlock.federation.transport.chunks import ChunkWriter, Incoming
 
 

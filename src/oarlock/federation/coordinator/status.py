@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from oarlock.errors import BadInput
 from oarlock.federation import stored
-from oarlock.federation.audit import read_lines
 from oarlock.federation.coordinator.records import METRICS
 from oarlock.federation.pki.roster import ROSTER, Roster
+from oarlock.federation.stored import read_lines
 
 _FILE = "status.json"
 _STALE_SECONDS = 30

@@ -11,11 +11,12 @@ from pydantic import BaseModel
 from oarlock.checkpoint.files import sync_folder, writing
 from oarlock.errors import BadInput
 from oarlock.federation import stored
+from oarlock.federation.compression import PACKED
 from oarlock.federation.coordinator.aggregation import MODEL, STATE
 from oarlock.federation.protocol import Offer, Outline, PackedModel, Parcel, Score
 from oarlock.federation.transport.chunks import parcel_of
 
-RUN, FROZEN, PACKED = "run.json", "frozen.safetensors", "packed.safetensors"
+RUN, FROZEN = "run.json", "frozen.safetensors"
 
 
 class Run(BaseModel):

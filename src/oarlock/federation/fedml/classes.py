@@ -1,22 +1,23 @@
 """What a user's ClientTrainer and ServerAggregator are both given, and what is taken back from them."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from oarlock.checkpoint.tensor_files import DTYPES
 from oarlock.compat.fedml import config
 from oarlock.compat.fedml import files as fedml_files
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
+from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.protocol import Outline
-from oarlock.federation.silo.array_learner import write_tensors
 from oarlock.launch import task_loading
 from oarlock.parallel import precision
 from oarlock.training.trainer import Job
@@ -102,3 +103,36 @@ def write_state(state: Any, outline: Outline, path: Path, prefix: str = "") -> N
 def call(target: Any, method: str, *arguments: Any) -> Any:
     """A class that has no base of ours may lack the optional methods."""
     return getattr(target, method)(*arguments) if hasattr(target, method) else None
+
+
+class Aggregating:
+    def __init__(self, job: Job, outline: Outline, extra: Values) -> None:
+        self._job, self._outline = job, outline
+        self._args = arguments(job, extra, 0)
+        model = plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
+        self._aggregator = find("aggregator", extra["aggregator"])(model, self._args)
+
+    def combine(
+        self, files: dict[str, str], updates: Sequence[tuple[float, str]], number: int, path: Path
+    ) -> None:
+        aggregator, self._args.round_idx = self._aggregator, number - 1
+        aggregator.set_model_params(state_in(files, self._outline))
+        weighted: Any = [
+            (
+                int(weight) if weight.is_integer() else weight,
+                state_in(files | {"model": update}, self._outline),
+            )
+            for weight, update in updates
+        ]
+        weighted = (call(aggregator, "on_before_aggregation", weighted) or [weighted])[0]
+        combined = aggregator.aggregate(weighted)
+        aggregator.set_model_params(call(aggregator, "on_after_aggregation", combined) or combined)
+        call(aggregator, "assess_contribution")
+        write_state(aggregator.get_model_params(), self._outline, path)
+
+    def test(self, files: dict[str, str]) -> None:
+        """For what it prints or logs by itself."""
+        job = self._job
+        self._aggregator.set_model_params(state_in(files, self._outline))
+        data = DataLoader(job.loaders.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)
+        call(self._aggregator, "test", data, job.world.device, self._args)

@@ -6,6 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+from torch import nn
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock import seeds
@@ -15,9 +19,8 @@ from oarlock.config import resolve
 from oarlock.config.federation import SimulationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.federation.coordinator import rounds
+from oarlock.federation import rounds
 from oarlock.federation.fedml import classes
-from oarlock.federation.fedml.movable import MovableDDP
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki.roster import numbered_silos
 from oarlock.federation.protocol import Figures, Work
@@ -166,3 +169,20 @@ class _Reshuffled(DistributedSampler[int]):
     def __iter__(self) -> Any:
         self.epoch += 1
         return super().__iter__()
+
+
+def _accumulator(model: nn.Module) -> Node | None:
+    return next((get_gradient_edge(each).node for each in model.parameters() if each.requires_grad), None)
+
+
+class MovableDDP(nn.parallel.DistributedDataParallel):
+    def __init__(self, module: nn.Module, group: ProcessGroup) -> None:
+        super().__init__(module, process_group=group)
+        self._hooked = _accumulator(module)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        # A move replaces the gradient accumulators that DDP has hooked, and the ranks would silently train apart.
+        if torch.is_grad_enabled() and _accumulator(self.module) is not self._hooked:
+            MovableDDP.__init__(self, self.module, self.process_group)
+            self.training = self.module.training
+        return super().forward(*inputs, **named)

@@ -10,7 +10,7 @@ from oarlock.config.resolve import flag
 from oarlock.errors import BadInput
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS
 from oarlock.federation.protocol import PROTECTED_PROTOCOL, Clipping, Packing
-from oarlock.federation.strategies import robust
+from oarlock.federation.strategies import server
 from oarlock.federation.strategies.server import Aggregator, Algorithm
 
 
@@ -95,7 +95,7 @@ def least_updates(settings: FederationSettings) -> tuple[int, str]:
     """That a round can be closed with, and the flag that says so."""
     if settings.robust:
         named = f"--robust {settings.robust} with --faulty-silos {settings.faulty_silos}"
-        return robust.least_silos(settings.robust, settings.faulty_silos), named
+        return server.least_robust_silos(settings.robust, settings.faulty_silos), named
     return (LEAST_SURVIVORS, "--secure-aggregation") if settings.secure_aggregation else (1, "")
 
 

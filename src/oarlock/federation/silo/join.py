@@ -20,13 +20,14 @@ from oarlock.config.federation import FederationSettings, FloorSettings
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, Interrupted, OarlockError
 from oarlock.federation import naming, stored
+from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml.learners import learner_for
-from oarlock.federation.final_model import MODEL
+from oarlock.federation.flat_files import FINAL_MODEL
 from oarlock.federation.pki import membership
 from oarlock.federation.pki.roster import Invite, StrPath
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.silo import machine
-from oarlock.federation.silo.array_learner import ArrayLearner, ArraySilo
+from oarlock.federation.silo.array_learner import ArrayLearner
 from oarlock.federation.silo.loop import Silo
 from oarlock.federation.silo.task_learner import TaskLearner
 from oarlock.federation.transport.client import WireLink
@@ -59,7 +60,7 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
         extras.require("mqtt", "a federation on MQTT")
     words = ["fed", "join", invite, source.named, *insisted]
     api.on_ranks(partial(take_part, found, source, explicit, floor, extra), source, explicit, words)
-    return Path(explicit["output_dir"], MODEL)
+    return Path(explicit["output_dir"], FINAL_MODEL)
 
 
 def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, FloorSettings]:
@@ -91,7 +92,7 @@ def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
             f"{folder} belongs to {owner.silo} of federation {owner.federation}; choose another --output-dir"
         )
     if not path.exists() and any(
-        (folder / name).exists() for name in (MODEL, "model", "config.json", membership.ROSTER)
+        (folder / name).exists() for name in (FINAL_MODEL, "model", "config.json", membership.ROSTER)
     ):
         raise BadInput(
             f"{folder} holds other work, which this silo would replace; choose another --output-dir"
@@ -148,7 +149,7 @@ def take_part(
                 result = getattr(learner, call[0])(**call[1])
                 world.on_first_rank(lambda: speaker[0].answer(result))  # noqa: B023 (called at once)
     if world.rank == 0:
-        say(f"Finished. Model: {folder / MODEL}")
+        say(f"Finished. Model: {folder / FINAL_MODEL}")
 
 
 class _Speaker:

@@ -1,6 +1,7 @@
 """A silo's part in the rounds, on any link and with any learner. Whatever is cut short is taken up again."""
 
 import contextlib
+import math
 import shutil
 import threading
 import time
@@ -11,13 +12,13 @@ from typing import Any
 from oarlock.checkpoint.files import writing
 from oarlock.config.federation import FloorSettings
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
-from oarlock.federation import stored
-from oarlock.federation.compression import Unpacked
-from oarlock.federation.coordinator import records, update_checks
-from oarlock.federation.coordinator.store import PACKED
+from oarlock.federation import stored, update_checks
+from oarlock.federation.compression import PACKED, Unpacked
 from oarlock.federation.flat_files import FlatFile, on_one_thread
-from oarlock.federation.privacy import budgets
+from oarlock.federation.metrics import spelled
+from oarlock.federation.privacy import budgets, clipping
 from oarlock.federation.privacy.secure.client import MASKED, SECRETS, Declined, Member
+from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.protocol import (
     PROTECTED_PROTOCOL,
     PROTOCOL,
@@ -32,9 +33,9 @@ from oarlock.federation.protocol import (
     Refused,
     Unreachable,
     Work,
+    differences,
     parsed,
 )
-from oarlock.federation.silo import filters
 from oarlock.federation.transport.chunks import parcel_of
 from oarlock.federation.transport.client import Link
 
@@ -193,7 +194,7 @@ class Silo:
         )
 
     def _report(self, number: int, what: str, figures: Figures) -> None:
-        self._say(f"round {number}/{self._plan.rounds}  {what}  {records.spelled(figures.means)}")
+        self._say(f"round {number}/{self._plan.rounds}  {what}  {spelled(figures.means)}")
 
     def _round_folder(self, order: Order) -> Path:
         return self._folder / "rounds" / str(order.model + 1)
@@ -300,7 +301,7 @@ class Silo:
         if not work.failure:
             with writing(folder), on_one_thread():
                 model, update = FlatFile(Path(files["model"])), FlatFile(folder / UPDATE)
-                work.failure = filters.prepare(plan, model, update, before if earlier else None)
+                work.failure = filter_update(plan, model, update, before if earlier else None)
         if not work.failure:
             offer.forms, offer.parcel = FlatFile(folder / UPDATE).forms, parcel_of(folder / UPDATE)
             shown = work.figures.model_copy(update={"means": {**work.figures.means, **work.epsilons}})
@@ -309,3 +310,19 @@ class Silo:
         offer.work = work
         stored.write(folder / "offer.json", offer)
         return offer
+
+
+def filter_update(plan: Plan, model: FlatFile, update: FlatFile, earlier: Path | None) -> str | None:
+    """Changes the update's file. Returns why it cannot be sent, if it cannot."""
+    if not (plan.clipping or plan.packed_updates or plan.secure_range):
+        return None
+    # Masks would hide such faults from the coordinator, and the norm and the residual would spread them.
+    if complaint := differences(model.forms, update.forms) or update_checks.of_values(
+        update, model, plan.outline.of("buffer"), math.inf
+    ):
+        return complaint
+    if plan.clipping:
+        clipping.clip_in_place(update, model, plan.outline, plan.clipping)
+    if packer := update_checks.packer_of(plan):
+        packer.pack(model, update, update.path.with_suffix(".packed"), earlier).path.replace(update.path)
+    return FixedPoint(plan).out_of_range(update, model) if plan.secure_range else None

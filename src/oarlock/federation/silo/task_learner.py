@@ -4,31 +4,31 @@ import math
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from oarlock import seeds
-from oarlock.checkpoint import export, values
 from oarlock.checkpoint import save as saving
+from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint, NewerFormat
-from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
+from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.checkpoint.weights import Weights
 from oarlock.comm.world import World
 from oarlock.config import federation, resolve
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, Diverged, Interrupted
-from oarlock.federation import flat_files
-from oarlock.federation.final_model import publish
-from oarlock.federation.protocol import Figures, Form, Introduction, Outline, Plan, Work
+from oarlock.federation.flat_files import publish
+from oarlock.federation.protocol import Figures, Introduction, Plan, Work
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.loop import UPDATE
-from oarlock.federation.strategies import local as local_rules
-from oarlock.shards import ModelState, Part
+from oarlock.federation.strategies.local import LocalRound, check_optimizer
+from oarlock.federation.task_model import load_tensors, outline_of, scored, write_tensors
+from oarlock.shards import ModelState
 from oarlock.task import Task
-from oarlock.training import checkpointer, compression_state, evaluate, resolved_config
+from oarlock.training import checkpointer, compression_state, resolved_config
 from oarlock.training.engine import engine_over
 from oarlock.training.loaders import Narrowing
 from oarlock.training.logging.metrics_log import Window
@@ -37,48 +37,6 @@ from oarlock.training.state import TrainState
 from oarlock.training.trainer import Job
 
 Files = Mapping[str, str]
-
-
-def outline_of(job: Job) -> Outline:
-    """Tensors travel in the dtype of the master weights, or in half precision if `model()` made them so."""
-    plain, specs = job.laid_out.plain, export.Gatherer(job.laid_out.state(), job.world.everyone).specs
-    specs = {
-        key: (job.half_tensors.get(key, dtype), shape)
-        for key, (dtype, shape) in specs.items()
-        if key not in plain.aliases
-    }
-    roles: dict[str, Any] = dict.fromkeys(specs, "buffer") | dict.fromkeys(plain.frozen, "frozen")
-    roles |= dict.fromkeys(plain.trainable, "parameter")
-    return Outline(forms=flat_files.forms_of(specs), roles=roles, aliases=plain.aliases)
-
-
-def write_tensors(
-    job: Job, forms: Mapping[str, Form], path: Path, more: Mapping[str, Part] | None = None
-) -> None:
-    held = job.laid_out.state().parts | dict(more or {})
-    parts = {
-        key: replace(part, tensor=part.tensor.detach().to(DTYPES[forms[key].dtype]))
-        for key, part in held.items()
-        if key in forms
-    }
-    shapes = {key: tuple(form.shape) for key, form in forms.items()}
-    export.export_live(ModelState(shapes, {}, parts), job.world.everyone, path, {})
-
-
-def load_tensors(job: Job, path: str) -> TensorFiles:
-    tensors = TensorFiles([Path(path)])
-    for key, part in job.laid_out.state().parts.items():
-        if key in tensors.specs:
-            tensors.read_into(key, part.region, part.tensor)
-    return tensors
-
-
-def scored(job: Job) -> dict[str, Any] | None:
-    if (report := evaluate.evaluate(job)) is None:
-        return None
-    return Figures(
-        samples=report.samples, means={"loss": report.loss, **report.metrics}, counts=report.counts
-    ).model_dump()
 
 
 def _shared(sent: Mapping[str, Any]) -> Values:
@@ -166,7 +124,7 @@ class TaskLearner:
         job.prepare_updates()
         if job.settings.profile:
             job.timing.profile_into(self._own["output_dir"] / "logs")
-        local_rules.check_optimizer(plan.local_rule, type(job.updater.optimizer).__name__)
+        check_optimizer(plan.local_rule, type(job.updater.optimizer).__name__)
         unsaved = (
             each for each in job.laid_out.model.named_buffers() if each[0] not in job.laid_out.plain.shapes
         )
@@ -199,7 +157,7 @@ class TaskLearner:
     def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
         job, plan = self._prepared, self._plan
         model, earlier = self._load(files), self._go_back_to(before, number)
-        rule = local_rules.LocalRound(
+        rule = LocalRound(
             plan.local_rule,
             plan.prox_mu,
             job.updater.optimizer,
@@ -254,7 +212,7 @@ class TaskLearner:
         job.draw_seed = seeds.derive(job.settings.seed, "silo", self._silo, number)
         return earlier
 
-    def _steps(self, rule: local_rules.LocalRound, paused: Path) -> Figures:
+    def _steps(self, rule: LocalRound, paused: Path) -> Figures:
         job, plan, sums = self._prepared, self._plan, dict[str, float]()
         engine, window, progress, updates = engine_over(job), Window(sums), job.progress, job.progress.updates
         last_step = progress.steps + plan.local_steps if plan.local_steps else math.inf

@@ -1,6 +1,6 @@
 """The algorithms. Each is a rule for the silos' steps, and an outer optimizer on the mean of their changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -128,3 +128,23 @@ def choose(name: str, explicit: Mapping[str, Any], own: Aggregator | None) -> Al
         users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
         raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
     return make(*(explicit.get(option, default) for option, default in defaults.items()))
+
+
+def least_robust_silos(rule: str, faulty: int) -> int:
+    return 2 * faulty + (3 if rule == "krum" else 1)
+
+
+def trimmed_mean(rule: str, values: Sequence[Tensor], faulty: int) -> Tensor:
+    """Position by position: the median, or the mean without the `faulty` highest and lowest."""
+    cut = (len(values) - 1) // 2 if rule == "median" else faulty
+    return torch.stack(list(values), -1).sort(-1).values[..., cut : len(values) - cut].mean(-1)
+
+
+def krum(blocks: Iterable[Tensor], silos: int, faulty: int) -> int:
+    """The place of the silo that lies nearest to its neighbours (Blanchard et al., 2017). Each is a row."""
+    distances = torch.zeros(silos, silos, dtype=torch.float64)
+    for block in blocks:
+        products = block @ block.T
+        distances += products.diag()[:, None] + products.diag() - 2 * products
+    nearest = distances.fill_diagonal_(torch.inf).sort(1).values[:, : silos - faulty - 2]
+    return int(nearest.sum(1).argmin())

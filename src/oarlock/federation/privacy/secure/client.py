@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from oarlock import secret_random
 from oarlock.errors import BadInput, TrainingFailed, listing
 from oarlock.federation import stored
-from oarlock.federation.coordinator.update_checks import weight_of
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.pki.signatures import Credentials
-from oarlock.federation.privacy.secure import keys, sharing
+from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Briefing, Claim, threshold
 from oarlock.federation.protocol import Offer, Plan
+from oarlock.federation.update_checks import weight_of
 
 MASKED, SECRETS = "masked.safetensors", "secrets.json"
 
@@ -115,7 +115,7 @@ class Member:
     def share(self, briefing: Briefing) -> dict[str, str]:
         secrets, cohort = self._cohort(briefing)
         of_seed, of_key = (
-            sharing.split(bytes.fromhex(each), len(cohort), threshold(len(cohort)))
+            keys.split_secret(bytes.fromhex(each), len(cohort), threshold(len(cohort)))
             for each in (secrets.seed, secrets.mask_key)
         )
         return {
@@ -156,9 +156,7 @@ class Member:
         shares = {}
         for silo, sealed in briefing.sealed.items():
             both = keys.unseal(sealed, bytes.fromhex(secrets.seal_key), secrets.advert.claim, cohort[silo])
-            if both is None or len(both) != 2 * sharing.SHARE_BYTES:
+            if both is None or len(both) != 2 * keys.SHARE_BYTES:
                 raise Declined(f"it cannot read its share from {silo}")
-            shares[silo] = (
-                both[: sharing.SHARE_BYTES] if silo in survivors else both[sharing.SHARE_BYTES :]
-            ).hex()
+            shares[silo] = (both[: keys.SHARE_BYTES] if silo in survivors else both[keys.SHARE_BYTES :]).hex()
         return shares

@@ -14,13 +14,13 @@ from pydantic import BaseModel, Field
 from oarlock.config.federation import RoundSettings
 from oarlock.errors import BadInput, listing
 from oarlock.federation import stored
-from oarlock.federation.coordinator.rounds import Round
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.privacy.secure import keys, sharing
+from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
 from oarlock.federation.protocol import Parcel, Plan, Refused
+from oarlock.federation.rounds import Round
 from oarlock.federation.transport.chunks import parcel_of
 
 Phase = Literal["share", "mask", "unmask"]
@@ -170,7 +170,7 @@ class Host:
         places, survivors = list(claims), [claims[silo] for silo in attempt.survivors]
         masks: list[Mask] = []
         for silo in attempt.sharers:
-            secret = sharing.join(
+            secret = keys.recover_secret(
                 {places.index(by): bytes.fromhex(each[silo]) for by, each in self._revealed.items()}
             )
             if silo in attempt.survivors and keys.hash_of(secret) == claims[silo].seed_hash:

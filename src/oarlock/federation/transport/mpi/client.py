@@ -9,8 +9,7 @@ from oarlock.federation.pki.identity import Identity
 from oarlock.federation.pki.roster import Invite
 from oarlock.federation.transport import framing
 from oarlock.federation.transport.client import FramedLink, answer_in
-from oarlock.federation.transport.mpi.post import Post
-from oarlock.federation.transport.mpi.ranks import Ranks
+from oarlock.federation.transport.mpi.ranks import Post, Ranks
 
 BRIEFING, INVITE, NEW_INVITE, DONE = "mpi/briefing", "mpi/invite", "mpi/new-invite", "mpi/done"
 

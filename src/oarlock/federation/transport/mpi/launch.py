@@ -15,13 +15,13 @@ from oarlock.config.federation import FOR_MPI, OF_MPI_SILOS, FederationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import naming
+from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.coordinator import page, run_settings, run_setup
 from oarlock.federation.coordinator.auth import Reception
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki import membership
 from oarlock.federation.silo import join
-from oarlock.federation.silo.array_learner import ArraySilo
 from oarlock.federation.strategies.server import Aggregator
 from oarlock.federation.transport.mpi.client import BRIEFING, Line, MpiLink
 from oarlock.federation.transport.mpi.ranks import Ranks

@@ -9,8 +9,7 @@ from oarlock.federation.pki import certificates, membership
 from oarlock.federation.transport import framing
 from oarlock.federation.transport.dispatcher import Call, Switchboard
 from oarlock.federation.transport.mpi.client import BRIEFING, DONE, INVITE, NEW_INVITE
-from oarlock.federation.transport.mpi.post import Post
-from oarlock.federation.transport.mpi.ranks import Ranks
+from oarlock.federation.transport.mpi.ranks import Post, Ranks
 
 
 class MpiServer:

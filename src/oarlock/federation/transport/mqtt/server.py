@@ -4,6 +4,7 @@ import collections
 import contextlib
 import re
 import threading
+from collections import defaultdict
 from functools import partial
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -19,7 +20,6 @@ from oarlock.federation.transport.mqtt import envelopes
 from oarlock.federation.transport.mqtt.broker import Broker
 from oarlock.federation.transport.mqtt.bucket import Bucket
 from oarlock.federation.transport.mqtt.envelopes import Envelope, Exchange, Forged
-from oarlock.federation.transport.mqtt.replays import Replays
 
 SWEEP_SECONDS, OBJECT_SECONDS = 60.0, 2 * framing.CHUNK_SECONDS
 _LONGEST_PAUSE = 2.0
@@ -155,3 +155,34 @@ class MqttServer:
             self._reception.report(str(error))
             packet = seal(framing.packed({"reason": "again", "error": _NO_BUCKET}))
         self._publish(exchange.silo, packet)
+
+
+_WINDOW = 4096
+
+
+class Replays:
+    """A silo numbers its requests. They can overtake each other, since several threads make them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], set[int]] = defaultdict(set)
+        self._floor: dict[tuple[str, str], int] = defaultdict(int)
+        self._arrival: dict[tuple[str, str], int] = {}
+        self._last_joined: dict[str, int] = defaultdict(int)
+
+    def is_superseded(self, silo: str, session: str, request: str) -> bool:
+        """A silo asks for the plan before it joins, so its sessions are first seen in their true order."""
+        arrival = self._arrival.setdefault((silo, session), len(self._arrival))
+        if request != "join":
+            return False
+        self._last_joined[silo] = max(arrival, self._last_joined[silo])
+        return arrival < self._last_joined[silo]
+
+    def is_new(self, silo: str, session: str, number: int) -> bool:
+        seen = self._seen[sender := (silo, session)]
+        if number < self._floor[sender] or number in seen:
+            return False
+        seen.add(number)
+        if len(seen) > _WINDOW:
+            seen.remove(oldest := min(seen))
+            self._floor[sender] = oldest + 1
+        return True
