@@ -18,12 +18,12 @@ _filter_update = loop.filter_update
 
 
 def flipped(gain):
-    def filter_update(plan, model, update, earlier):
-        for name, form in model.forms.items() if FAULTY & set(update.path.parts) else ():
-            for block in flat_files.blocks(form):
+    def filter_update(run_config, model, update, earlier):
+        for name, spec in model.specs.items() if FAULTY & set(update.path.parts) else ():
+            for block in flat_files.blocks(spec):
                 before = model.read(name, block)
                 update.write(name, block, before - gain * (update.read(name, block) - before))
-        return _filter_update(plan, model, update, earlier)
+        return _filter_update(run_config, model, update, earlier)
 
     return patch.object(loop, "filter_update", filter_update)
 

@@ -128,11 +128,11 @@ class Services:
         }
         self._start("bucket", [weed, "server", *(f"-{name}={value}" for name, value in flags.items())])
         wait_until(lambda: _listens(self.bucket_port))
-        from oarlock.federation.transport.mqtt.bucket import Bucket
+        from oarlock.federation.transport.mqtt.bucket import S3Bucket
 
         with pytest.MonkeyPatch.context() as patch:
             self.log_in(patch)
-            bucket = Bucket(endpoints.chosen(region=None, **self.options()), "rig", self._folder)
+            bucket = S3Bucket(endpoints.chosen(region=None, **self.options()), "rig", self._folder)
         self.s3 = bucket._client
         self.s3.create_bucket(Bucket="models")
 

@@ -18,7 +18,7 @@ import oarlock
 from oarlock import cli, fed
 from oarlock.federation.pki import membership
 from oarlock.federation.protocol import Unreachable
-from oarlock.federation.transport.https.client import HttpsLink
+from oarlock.federation.transport.https.client import HttpsTransport
 
 EXACT = {"precision": "fp64", "batch_size": 4, "shuffle": False, "lr": 0.1}
 
@@ -73,7 +73,9 @@ class Federation:
     def link(self, silo, folder=None):
         """For a test that speaks as a silo itself."""
         self.wait_for("Status page")
-        return HttpsLink(membership.read_invite(self.invite(silo)), Path(folder or f"{self.folder}-{silo}"))
+        return HttpsTransport(
+            membership.read_invite(self.invite(silo)), Path(folder or f"{self.folder}-{silo}")
+        )
 
     def log(self, name="coordinator"):
         path = Path(f"{self.folder}-{name}.log")

@@ -18,17 +18,17 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.pki import membership
 from oarlock.federation.pki.signatures import signer_of
-from oarlock.federation.protocol import CHUNK_BYTES, Parcel, Refused
+from oarlock.federation.protocol import CHUNK_BYTES, FileManifest, Refused
 from oarlock.federation.transport import chunks
 
 SILO = "silo-1"
 CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
 
 
-class KnownDesk:
+class KnownService:
     """None of its requests but "order" is one of the real desk's, so a transport cannot depend on those."""
 
     def __init__(self, folder):
@@ -36,7 +36,7 @@ class KnownDesk:
         self._has_work, self._released, self._stalled = False, threading.Event(), threading.Event()
         self._file, self._sent = self._folder / "outgoing", []
         self._file.write_bytes(CONTENT)
-        self._parcel = chunks.parcel_of(self._file)
+        self._manifest = chunks.manifest_of(self._file)
 
     def answer(self, silo, session, request, content):
         self.asked.append(request)
@@ -69,26 +69,26 @@ class KnownDesk:
         return {}
 
     def _facts(self, _content):
-        known = {"parcel": self._parcel.model_dump(), "sent": self._sent, "asked": self.asked}
+        known = {"parcel": self._manifest.model_dump(), "sent": self._sent, "asked": self.asked}
         return known | {"authority": self.authority, "key": self.key_of(SILO)}
 
-    def _expect(self, parcel):
-        self._incoming = chunks.Incoming(self._folder / "incoming", Parcel(**parcel))
+    def _expect(self, manifest):
+        self._incoming = chunks.IncomingFile(self._folder / "incoming", FileManifest(**manifest))
         return {"next": self._incoming.next_chunk}
 
     def chunk_to_send(self, silo, session, digest, chunk):
-        if digest != self._parcel.digest:
+        if digest != self._manifest.digest:
             raise Refused("stale", "no such file")
         self._sent.append(chunk)
-        return self._file, *self._parcel.span(chunk)
+        return self._file, *self._manifest.span(chunk)
 
     def chunk_to_receive(self, silo, session, digest, chunk):
-        assert digest == self._incoming.parcel.digest
+        assert digest == self._incoming.manifest.digest
         return self._incoming.begin(chunk)
 
 
-def reception_in(folder):
-    return Reception(KnownDesk(folder), membership.Roster(folder), print)
+def auth_in(folder):
+    return Authenticator(KnownService(folder), membership.Roster(folder), print)
 
 
 def any_request_passes_unchanged_and_the_desk_learns_who_asks(link, _folder):
@@ -108,7 +108,7 @@ def each_refusal_keeps_its_reason_and_its_words(link, _folder):
 
 def _asking(link, *request):
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(link.hang_up)
+        cleanup.callback(link.disconnect)
         return link.ask(*request)
 
 
@@ -151,23 +151,23 @@ def the_silo_signs_with_a_key_that_the_desk_knows(link, _folder):
 
 def a_download_goes_on_after_its_last_whole_chunk(link, folder):
     (path := folder / "model").write_bytes(CONTENT[: CHUNK_BYTES + 100])
-    link.fetch(Parcel(**link.ask("facts", {})["parcel"]), path)
+    link.fetch(FileManifest(**link.ask("facts", {})["parcel"]), path)
     assert path.read_bytes() == CONTENT and link.ask("facts", {})["sent"] == [1, 2]
     with pytest.raises(Refused, match="no such file"):
-        link.fetch(Parcel(bytes=1, chunks=["0" * 64]), folder / "unknown")
+        link.fetch(FileManifest(bytes=1, chunks=["0" * 64]), folder / "unknown")
 
 
 def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(link, folder):
     (path := folder / "update").write_bytes(CONTENT)
-    parcel = chunks.parcel_of(path)
-    link.ask("expect", parcel.model_dump())
+    manifest = chunks.manifest_of(path)
+    link.ask("expect", manifest.model_dump())
     path.write_bytes(CONTENT[:-1] + bytes([CONTENT[-1] ^ 1]))
     with pytest.raises(Refused, match="chunk 2 does not match"):
-        link.send(parcel, path, 0)
+        link.send(manifest, path, 0)
     path.write_bytes(CONTENT)
-    assert link.ask("expect", parcel.model_dump())["next"] == 2
-    link.send(parcel, path, 2)
-    assert link.ask("expect", parcel.model_dump())["next"] == 3
+    assert link.ask("expect", manifest.model_dump())["next"] == 2
+    link.send(manifest, path, 2)
+    assert link.ask("expect", manifest.model_dump())["next"] == 3
 
 
 CHECKS = [
@@ -214,7 +214,7 @@ def mpirun(*words, folder="."):
 
 
 def _as_rank():
-    from oarlock.federation.transport.mpi.client import Line, MpiLink
+    from oarlock.federation.transport.mpi.client import MpiConnection, MpiTransport
     from oarlock.federation.transport.mpi.ranks import Ranks
     from oarlock.federation.transport.mpi.server import MpiServer
 
@@ -222,10 +222,10 @@ def _as_rank():
     with ranks.together():
         if ranks.rank == 0:
             membership.init("f", SILO)
-            with MpiServer(ranks, reception_in("f"), {}):
+            with MpiServer(ranks, auth_in("f"), {}):
                 return
-        with Line(ranks) as line:
-            outcomes = outcomes_on(MpiLink(line, line.invite_for(home), home), home)
+        with MpiConnection(ranks) as connection:
+            outcomes = outcomes_on(MpiTransport(connection, connection.invite_for(home), home), home)
             Path("outcomes.json").write_text(json.dumps(outcomes))
 
 

@@ -168,7 +168,7 @@ def doctor_text(found: dict[str, Any]) -> str:
 
 def status_text(found: dict[str, Any]) -> str:
     # Imported here, so that --help does not load the federation.
-    from oarlock.federation.metrics import spelled
+    from oarlock.federation.metrics import format_metrics
 
     progress = (
         f": {found['algorithm']}, {found['rounds_done']} of {found['rounds']} rounds"
@@ -189,7 +189,7 @@ def status_text(found: dict[str, Any]) -> str:
         "coordinator": "Validation at the coordinator",
     }
     for on, line in {line.get("on"): line for line in found["lines"]}.items():
-        lines.append(f"{titles[on]}, round {line['round']}: {spelled(line)}")
+        lines.append(f"{titles[on]}, round {line['round']}: {format_metrics(line)}")
     if found["lines"]:
         down, up = (
             sum(line.get(way, 0) for line in found["lines"]) / 1e6 for way in ("bytes_down", "bytes_up")

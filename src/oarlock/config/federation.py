@@ -70,7 +70,7 @@ class AlgorithmSettings(Section):
     """For fedprox: the strength of the pull towards the global model. Default: 0.01."""
 
 
-class ProtectionSettings(Section):
+class UpdatePrivacySettings(Section):
     secure_aggregation: bool = False
     """Silos mask their updates, so that the coordinator learns only their weighted sum."""
     secure_range: Positive = 16.0
@@ -96,7 +96,7 @@ class TrafficSettings(Section):
     """The share of the values that topk sends."""
 
 
-class FloorSettings(Section):
+class SiloPolicySettings(Section):
     require_secure_aggregation: bool = False
     """Refuse a coordinator that does not use it."""
     least_sample_noise: Positive | None = None
@@ -152,9 +152,9 @@ class FederationSettings(
     FedMLSettings,
     SimulationSettings,
     ServerSettings,
-    FloorSettings,
+    SiloPolicySettings,
     TrafficSettings,
-    ProtectionSettings,
+    UpdatePrivacySettings,
     AlgorithmSettings,
     RoundSettings,
     Settings,
@@ -166,7 +166,7 @@ BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
 """These would make the model depend on each silo's layout."""
 SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {"epochs", "steps"} - BY_RANKS
 """Training settings that the coordinator sends to the silos. None of them is a path."""
-OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, ProtectionSettings, TrafficSettings)
+OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, UpdatePrivacySettings, TrafficSettings)
 """What a coordinator remembers, beside its task's arguments."""
 _TASK = resolve.names(TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
@@ -175,7 +175,7 @@ OF_BUDGETS = {"privacy_budget", "privacy_delta"}
 """A federation keeps its budgets round by round, outside the silos' jobs."""
 OF_FEDML = resolve.names(FedMLSettings)
 OF_PARTITIONS = resolve.names(SimulationSettings)
-FLOOR = resolve.names(FloorSettings)
+OF_POLICY = resolve.names(SiloPolicySettings)
 """What a silo insists on, whatever the coordinator says."""
 FOR_SERVE = (
     OF_THE_RUN
@@ -189,7 +189,7 @@ FOR_JOIN = (
     _TASK
     | _OF_RANKS
     | resolve.names(HardwareSettings) - {"save_in_background"}
-    | FLOOR
+    | OF_POLICY
     | {"deepspeed", "cf", "rank", "trainer"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )

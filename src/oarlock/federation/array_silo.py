@@ -17,7 +17,7 @@ from oarlock.checkpoint.tensor_files import Spec, serialised, widest_first
 from oarlock.errors import BadInput
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.protocol import Figures, Outline
+from oarlock.federation.protocol import Metrics, ModelSchema
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -68,42 +68,42 @@ def layouts_of(tensors: Mapping[str, Tensor]) -> dict[str, Spec]:
     return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
-def outline_of(tensors: Mapping[str, Tensor]) -> Outline:
-    forms = flat_files.forms_of(layouts_of(tensors))
+def schema_of(tensors: Mapping[str, Tensor]) -> ModelSchema:
+    specs = flat_files.specs_of(layouts_of(tensors))
     roles: dict[str, Any] = {
         name: "parameter" if each.is_floating_point() and each.isfinite().all() else "buffer"
         for name, each in tensors.items()
     }
-    return Outline(forms=forms, roles=roles)
+    return ModelSchema(forms=specs, roles=roles)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    specs = widest_first(layouts_of(tensors))
+    layouts = widest_first(layouts_of(tensors))
     with writing(path):
-        replace_file(path, serialised(specs, (tensors[name] for name in specs), {}))
+        replace_file(path, serialised(layouts, (tensors[name] for name in layouts), {}))
 
 
-def arrays_in(files: Mapping[str, str], outline: Outline) -> Arrays:
+def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:
     """NumPy has no bfloat16, so that comes as float32."""
     tensors = {
-        name: file.whole(name) for file in map(FlatFile, map(Path, files.values())) for name in file.forms
+        name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
     }
     arrays = {
         name: (each.float() if each.dtype == torch.bfloat16 else each).numpy()
         for name, each in tensors.items()
     }
-    return arrays | {alias: arrays[name] for alias, name in outline.aliases.items()}
+    return arrays | {alias: arrays[name] for alias, name in schema.aliases.items()}
 
 
-def scored(silo: ArraySilo, files: Mapping[str, str], outline: Outline) -> dict[str, Any] | None:
-    if type(silo).score is ArraySilo.score or (result := silo.score(arrays_in(files, outline))) is None:
+def scored(silo: ArraySilo, files: Mapping[str, str], schema: ModelSchema) -> dict[str, Any] | None:
+    if type(silo).score is ArraySilo.score or (returned := silo.score(arrays_in(files, schema))) is None:
         return None
-    if not (isinstance(result, tuple) and len(result) == 2):
+    if not (isinstance(returned, tuple) and len(returned) == 2):
         raise BadInput("score() should return a dict of figures and the number of samples, or None")
-    return checked_metrics(*result, "score()").model_dump()
+    return checked_metrics(*returned, "score()").model_dump()
 
 
-def checked_metrics(means: Any, count: Any, source: str) -> Figures:
+def checked_metrics(means: Any, count: Any, source: str) -> Metrics:
     if (
         not isinstance(count, Real)
         or not isinstance(means, Mapping)
@@ -111,7 +111,7 @@ def checked_metrics(means: Any, count: Any, source: str) -> Figures:
     ):
         raise BadInput(f"{source} should give its count as a number, and its figures as a dict of numbers")
     # An absurd count is for the coordinator to refuse.
-    return Figures(
+    return Metrics(
         samples=int(float(count)) if 0 <= float(count) < 2**53 else 0,
         means={str(k): float(v) for k, v in means.items()},
     )

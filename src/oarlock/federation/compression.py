@@ -12,13 +12,13 @@ from oarlock.checkpoint.tensor_files import DTYPES
 from oarlock.comm.compression import codecs
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import BLOCK, FlatFile
-from oarlock.federation.protocol import CONTROL, Form, Packing
+from oarlock.federation.protocol import CONTROL, CompressionConfig, TensorSpec
 
-PACKED, RESIDUAL = "packed.safetensors", "residual.safetensors"
+COMPRESSED, RESIDUAL = "packed.safetensors", "residual.safetensors"
 
 
 @dataclass(frozen=True)
-class _Largest:
+class _TopK:
     """The positions of the values of greatest magnitude, as int32, and then those values in bf16."""
 
     share: float
@@ -45,30 +45,34 @@ def _like(length: int) -> Tensor:
     return torch.empty(length, dtype=torch.float64, device="meta")
 
 
-class Packer:
+class DeltaCompressor:
     def __init__(
-        self, packing: Packing, forms: Mapping[str, Form], buffers: Collection[str], upward: bool
+        self,
+        compression: CompressionConfig,
+        specs: Mapping[str, TensorSpec],
+        buffers: Collection[str],
+        upward: bool,
     ) -> None:
         """Buffers travel whole. On the way up, scaffold's tensors are changes already."""
-        self._wire: codecs.Codec = (
-            _Largest(packing.share) if packing.kind == "topk" else codecs.BY_NAME[packing.kind]
+        self._codec: codecs.Codec = (
+            _TopK(compression.share) if compression.kind == "topk" else codecs.BY_NAME[compression.kind]
         )
-        self._plain = dict(forms)
-        self._packed = {
-            name: form
-            for name, form in forms.items()
-            if name not in buffers and DTYPES[form.dtype].is_floating_point
+        self._plain = dict(specs)
+        self._compressed = {
+            name: spec
+            for name, spec in specs.items()
+            if name not in buffers and DTYPES[spec.dtype].is_floating_point
         }
-        self._from_zero = {name for name in forms if upward and name.startswith(CONTROL)}
-        self.forms = self._plain | {
-            name: Form(dtype="U8", shape=[self._offset(math.prod(form.shape))])
-            for name, form in self._packed.items()
+        self._from_zero = {name for name in specs if upward and name.startswith(CONTROL)}
+        self.specs = self._plain | {
+            name: TensorSpec(dtype="U8", shape=[self._offset(math.prod(spec.shape))])
+            for name, spec in self._compressed.items()
         }
 
     def _offset(self, position: int) -> int:
         """Of the bytes of the block that begins there."""
-        whole, rest = divmod(position, BLOCK)
-        return whole * self._wire.size(_like(BLOCK)) + self._wire.size(_like(rest))
+        full_blocks, rest = divmod(position, BLOCK)
+        return full_blocks * self._codec.size(_like(BLOCK)) + self._codec.size(_like(rest))
 
     def _bytes(self, block: slice) -> slice:
         return slice(self._offset(block.start), self._offset(block.stop))
@@ -76,34 +80,37 @@ class Packer:
     def _base(self, before: FlatFile, name: str, block: slice) -> Tensor | float:
         return 0.0 if name in self._from_zero else before.read(name, block).double()
 
-    def pack(self, before: FlatFile, after: FlatFile, path: Path, earlier: Path | None) -> FlatFile:
+    def compress(self, before: FlatFile, after: FlatFile, path: Path, earlier: Path | None) -> FlatFile:
         """The residual is read from the `earlier` folder, if that has one, and written beside `path`."""
-        forms = {name: Form(dtype="F32", shape=form.shape) for name, form in self._packed.items()}
-        owed = flat_files.opened(earlier / RESIDUAL, forms) if earlier else None
-        packed, residual = FlatFile.create(path, self.forms), FlatFile.create(path.with_name(RESIDUAL), forms)
-        for name, form in self._plain.items():
-            for block in flat_files.blocks(form):
-                if name not in self._packed:
-                    packed.write(name, block, after.read(name, block))
+        specs = {name: TensorSpec(dtype="F32", shape=spec.shape) for name, spec in self._compressed.items()}
+        previous_residual = flat_files.opened(earlier / RESIDUAL, specs) if earlier else None
+        compressed, residual = (
+            FlatFile.create(path, self.specs),
+            FlatFile.create(path.with_name(RESIDUAL), specs),
+        )
+        for name, spec in self._plain.items():
+            for block in flat_files.blocks(spec):
+                if name not in self._compressed:
+                    compressed.write(name, block, after.read(name, block))
                     continue
                 change = after.read(name, block).double() - self._base(before, name, block)
-                change += owed.read(name, block) if owed else 0
-                packed.write(name, self._bytes(block), payload := self._wire.encode(change))
-                residual.write(name, block, change - self._wire.decode(payload, change))
-        packed.sync()
+                change += previous_residual.read(name, block) if previous_residual else 0
+                compressed.write(name, self._bytes(block), payload := self._codec.encode(change))
+                residual.write(name, block, change - self._codec.decode(payload, change))
+        compressed.sync()
         residual.sync()
-        return packed
+        return compressed
 
-    def read(self, before: FlatFile, packed: FlatFile, name: str, span: slice) -> Tensor:
+    def read(self, before: FlatFile, compressed: FlatFile, name: str, span: slice) -> Tensor:
         """`span` is whole blocks."""
-        if name not in self._packed:
-            return packed.read(name, span)
+        if name not in self._compressed:
+            return compressed.read(name, span)
         blocks = (
             slice(start, min(start + BLOCK, span.stop)) for start in range(span.start, span.stop, BLOCK)
         )
         change = torch.cat(
             [
-                self._wire.decode(packed.read(name, self._bytes(each)), _like(each.stop - each.start))
+                self._codec.decode(compressed.read(name, self._bytes(each)), _like(each.stop - each.start))
                 for each in blocks
             ]
         )
@@ -111,10 +118,10 @@ class Packer:
 
 
 @dataclass(frozen=True)
-class Unpacked:
+class Decompressed:
     """Reads like the file that was packed, but in float64."""
 
-    packer: Packer
+    packer: DeltaCompressor
     before: FlatFile
     packed: FlatFile
 
@@ -123,8 +130,8 @@ class Unpacked:
 
     def write_to(self, path: Path) -> None:
         """The same bytes on any machine."""
-        after = FlatFile.create(path, self.before.forms)
-        for name, form in self.before.forms.items():
-            for block in flat_files.blocks(form):
+        after = FlatFile.create(path, self.before.specs)
+        for name, spec in self.before.specs.items():
+            for block in flat_files.blocks(spec):
                 after.write(name, block, self.read(name, block))
         after.sync()

@@ -16,29 +16,30 @@ from torch import Tensor
 from oarlock.checkpoint import export
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import DTYPES, Spec, TensorFiles, code_of, header_of, widest_first
-from oarlock.federation.protocol import CONTROL, Form, Outline
+from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17
 """Values at a time: in float64, a few such blocks fit the processor's cache."""
 
 
-def specs_of(forms: Mapping[str, Form]) -> dict[str, Spec]:
-    return widest_first({name: (DTYPES[form.dtype], form.shape) for name, form in forms.items()})
+def _layouts_of(specs: Mapping[str, TensorSpec]) -> dict[str, Spec]:
+    return widest_first({name: (DTYPES[spec.dtype], spec.shape) for name, spec in specs.items()})
 
 
-def forms_of(specs: Mapping[str, Spec]) -> dict[str, Form]:
+def specs_of(layouts: Mapping[str, Spec]) -> dict[str, TensorSpec]:
     return {
-        name: Form(dtype=code_of(name, dtype), shape=list(shape)) for name, (dtype, shape) in specs.items()
+        name: TensorSpec(dtype=code_of(name, dtype), shape=list(shape))
+        for name, (dtype, shape) in layouts.items()
     }
 
 
-def size_of(forms: Mapping[str, Form]) -> int:
-    return sum(math.prod(form.shape) * DTYPES[form.dtype].itemsize for form in forms.values())
+def size_of(specs: Mapping[str, TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) * DTYPES[spec.dtype].itemsize for spec in specs.values())
 
 
-def blocks(form: Form, size: int | None = BLOCK) -> Iterator[slice]:
-    count = math.prod(form.shape)
+def blocks(spec: TensorSpec, size: int | None = BLOCK) -> Iterator[slice]:
+    count = math.prod(spec.shape)
     return (
         slice(start, min(count, start + (size or count))) for start in range(0, count, size or count or 1)
     )
@@ -60,12 +61,12 @@ def wide(values: Tensor) -> Tensor:
     return (torch.view_as_real(values) if values.is_complex() else values).double()
 
 
-def narrow(values: Tensor, form: Form) -> Tensor:
-    values = torch.view_as_complex(values.reshape(-1, 2)) if form.dtype == "C64" else values.reshape(-1)
-    return values.to(DTYPES[form.dtype])
+def narrow(values: Tensor, spec: TensorSpec) -> Tensor:
+    values = torch.view_as_complex(values.reshape(-1, 2)) if spec.dtype == "C64" else values.reshape(-1)
+    return values.to(DTYPES[spec.dtype])
 
 
-def moved_whole(before: Tensor, mean_change: Tensor) -> Tensor:
+def apply_integer_change(before: Tensor, mean_change: Tensor) -> Tensor:
     """Integers round away from zero, and booleans follow the majority."""
     # The shares are rounded, so a whole number may be off in its last digits.
     size = mean_change.abs() * (1 - 1e-12)
@@ -91,30 +92,32 @@ class FlatFile:
         except SafetensorError as error:
             raise ValueError(str(error)) from None
         header.pop("__metadata__", None)
-        self.forms = {name: Form(dtype=each["dtype"], shape=each["shape"]) for name, each in header.items()}
+        self.specs = {
+            name: TensorSpec(dtype=each["dtype"], shape=each["shape"]) for name, each in header.items()
+        }
         self._starts = {name: 8 + length + each["data_offsets"][0] for name, each in header.items()}
 
     @classmethod
-    def create(cls, path: Path, forms: Mapping[str, Form]) -> Self:
+    def create(cls, path: Path, specs: Mapping[str, TensorSpec]) -> Self:
         """Filled with zeros."""
         with path.open("wb") as file:
-            file.truncate(file.write(header_of(specs_of(forms), {})) + size_of(forms))
+            file.truncate(file.write(header_of(_layouts_of(specs), {})) + size_of(specs))
         return cls(path)
 
     def read(self, name: str, block: slice) -> Tensor:
-        values = torch.empty(block.stop - block.start, dtype=DTYPES[self.forms[name].dtype])
+        values = torch.empty(block.stop - block.start, dtype=DTYPES[self.specs[name].dtype])
         with self.path.open("rb") as file:
             file.seek(self._starts[name] + block.start * values.itemsize)
             if file.readinto(raw_bytes(values)) != values.nbytes:
                 raise OSError(f"{self.path} has been cut short")
         return values
 
-    def whole(self, name: str) -> Tensor:
-        shape = self.forms[name].shape
+    def read_full(self, name: str) -> Tensor:
+        shape = self.specs[name].shape
         return self.read(name, slice(0, math.prod(shape))).view(shape)
 
     def write(self, name: str, block: slice, values: Tensor) -> None:
-        values = values.to(DTYPES[self.forms[name].dtype])
+        values = values.to(DTYPES[self.specs[name].dtype])
         with self.path.open("r+b") as file:
             file.seek(self._starts[name] + block.start * values.itemsize)
             file.write(raw_bytes(values))
@@ -124,20 +127,20 @@ class FlatFile:
             os.fsync(file.fileno())
 
 
-def opened(path: Path, forms: Mapping[str, Form]) -> FlatFile | None:
+def opened(path: Path, specs: Mapping[str, TensorSpec]) -> FlatFile | None:
     """None unless it is there, with these tensors."""
     try:
         file = FlatFile(path)
     except (OSError, ValueError):
         return None
-    return file if file.forms == forms else None
+    return file if file.specs == specs else None
 
 
 FINAL_MODEL = "model.safetensors"
 
 
-def publish(files: Mapping[str, str], outline: Outline, folder: Path, assets: Assets | None) -> None:
+def publish(files: Mapping[str, str], schema: ModelSchema, folder: Path, assets: Assets | None) -> None:
     tensors = TensorFiles(map(Path, files.values()))
     tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
     for path in [folder / FINAL_MODEL, *([folder / "model"] if assets else [])]:
-        export.export_stored(tensors, outline.aliases, assets, path)
+        export.export_stored(tensors, schema.aliases, assets, path)

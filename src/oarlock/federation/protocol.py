@@ -13,7 +13,7 @@ from oarlock.errors import TrainingFailed, listing
 from oarlock.federation.privacy.secure.messages import Advert, Answer, Briefing
 
 PROTOCOL = 1
-PROTECTED_PROTOCOL = 2
+EXTENDED_PROTOCOL = 2
 """Of a plan with masks, clipping or packing. The routes are the same, and a silo that knows only 1 refuses it."""
 CHUNK_BYTES = 4 << 20
 CONTROL = "__control__."
@@ -32,7 +32,7 @@ def printable(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(printable)]
-Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Unsigned = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0, lt=1e18)]
 
 
@@ -59,10 +59,10 @@ def parsed(kind: type[Message], content: Any) -> Message:
         ) from None
 
 
-class Parcel(BaseModel):
+class FileManifest(BaseModel):
     """A file, as its size and the SHA-256 of each chunk."""
 
-    bytes: Whole
+    bytes: Unsigned
     chunks: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
 
     @model_validator(mode="after")
@@ -80,36 +80,36 @@ class Parcel(BaseModel):
         return chunk * CHUNK_BYTES, min(CHUNK_BYTES, self.bytes - chunk * CHUNK_BYTES)
 
 
-class Form(BaseModel):
+class TensorSpec(BaseModel):
     dtype: Text
     """As safetensors spells it."""
-    shape: Annotated[list[Whole], Field(max_length=64)]
+    shape: Annotated[list[Unsigned], Field(max_length=64)]
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
 
 
-class Outline(BaseModel):
+class ModelSchema(BaseModel):
     """A model's tensors. Frozen ones travel once; parameters and buffers in every round."""
 
-    forms: dict[str, Form]
+    forms: dict[str, TensorSpec]
     roles: dict[str, Role]
     aliases: dict[str, str] = {}
 
-    def of(self, *roles: Role) -> dict[str, Form]:
-        return {name: form for name, form in self.forms.items() if self.roles.get(name) in roles}
+    def of(self, *roles: Role) -> dict[str, TensorSpec]:
+        return {name: spec for name, spec in self.forms.items() if self.roles.get(name) in roles}
 
-    def travelling(self, rule: LocalRule) -> dict[str, Form]:
+    def round_tensors(self, rule: LocalRule) -> dict[str, TensorSpec]:
         controls = {
-            CONTROL + name: Form(
-                dtype="F32" if form.dtype in ("F16", "BF16") else form.dtype, shape=form.shape
+            CONTROL + name: TensorSpec(
+                dtype="F32" if spec.dtype in ("F16", "BF16") else spec.dtype, shape=spec.shape
             )
-            for name, form in self.of("parameter").items()
+            for name, spec in self.of("parameter").items()
             if rule == "scaffold"
         }
         return self.of("parameter", "buffer") | controls
 
-    def differences(self, theirs: "Outline") -> str | None:
+    def differences(self, theirs: "ModelSchema") -> str | None:
         roles = (
             f"{name} is {_ROLES[role]} where it should be {_ROLES[self.roles[name]]}"
             for name, role in theirs.roles.items()
@@ -121,12 +121,12 @@ class Outline(BaseModel):
 _ROLES = {"parameter": "trainable", "buffer": "a buffer", "frozen": "frozen"}
 
 
-def differences(due: Mapping[str, Form], found: Mapping[str, Form]) -> str | None:
+def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) -> str | None:
     missing, extra = [name for name in due if name not in found], [name for name in found if name not in due]
     unlike = [
-        f"{name} is {found[name]} where {form} is due"
-        for name, form in due.items()
-        if found.get(name, form) != form
+        f"{name} is {found[name]} where {spec} is due"
+        for name, spec in due.items()
+        if found.get(name, spec) != spec
     ]
     faults = [
         *([f"it lacks {listing(missing)}"] if missing else []),
@@ -145,7 +145,7 @@ class Clipping(BaseModel):
     noise: Noise | None
 
 
-class Packing(BaseModel):
+class CompressionConfig(BaseModel):
     kind: Literal["bf16", "int8", "topk"]
     share: Annotated[Positive, Field(le=1)]
 
@@ -153,27 +153,27 @@ class Packing(BaseModel):
 _OF_PROTOCOL_2 = ("secure_range", "clipping", "packed_updates", "packed_models")
 
 
-class Plan(BaseModel):
+class RunConfig(BaseModel):
     """All that a silo needs to set itself up: settings and shapes, never code."""
 
     protocol: int = PROTOCOL
     run: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")]
-    outline: Outline
-    frozen: Parcel
+    outline: ModelSchema
+    frozen: FileManifest
     defaults: dict[str, Any]
     """The training settings of the coordinator's task. `given` are those of its user."""
     given: dict[str, Any]
-    rounds: Whole
-    local_epochs: Whole | None
-    local_steps: Whole | None
+    rounds: Unsigned
+    local_epochs: Unsigned | None
+    local_steps: Unsigned | None
     local_rule: LocalRule
     prox_mu: float
     keep_optimizer: bool
     weighting: Weighting
     secure_range: Positive | None = None
     clipping: Clipping | None = None
-    packed_updates: Packing | None = None
-    packed_models: Packing | None = None
+    packed_updates: CompressionConfig | None = None
+    packed_models: CompressionConfig | None = None
 
     @model_validator(mode="after")
     def _has_sound_privacy_settings(self) -> Self:
@@ -197,8 +197,8 @@ class Plan(BaseModel):
         return self.model_copy(update={"rounds": 0}).digest
 
 
-class Introduction(BaseModel):
-    outline: Outline
+class JoinRequest(BaseModel):
+    outline: ModelSchema
     system: Text
     layout: Text
     lora_alpha: float | None = None
@@ -219,27 +219,27 @@ class Heartbeat(BaseModel):
     usage: Usage | None = None
 
 
-class PackedModel(BaseModel):
+class CompressedModel(BaseModel):
     """A model, packed as its change from the one before."""
 
-    parcel: Parcel
+    parcel: FileManifest
     before: str
     """That one's digest."""
 
 
-class Order(BaseModel):
+class Instruction(BaseModel):
     do: Literal["wait", "score", "train", "share", "mask", "unmask", "finish"]
-    model: Whole = 0
+    model: Unsigned = 0
     """The rounds that have made the global model. Training on it is round `model + 1`."""
-    parcel: Parcel | None = None
-    last_counted: Whole = 0
+    parcel: FileManifest | None = None
+    last_counted: Unsigned = 0
     """The last round in which this silo's update counted. It goes on from its state after that one."""
-    packed: PackedModel | None = None
+    packed: CompressedModel | None = None
     briefing: Briefing | None = None
 
 
-class Figures(BaseModel):
-    samples: Whole
+class Metrics(BaseModel):
+    samples: Unsigned
     means: Annotated[dict[Text, float], Field(max_length=100_000)]
     """The loss and the metrics."""
     counts: Annotated[dict[Text, Amount], Field(max_length=100_000)] = {}
@@ -247,11 +247,11 @@ class Figures(BaseModel):
 
 
 class Score(BaseModel):
-    model: Whole
-    figures: Figures | None
+    model: Unsigned
+    figures: Metrics | None
 
 
-class Work(BaseModel):
+class TrainResult(BaseModel):
     """What a silo did in a round."""
 
     failure: Text | None = None
@@ -259,21 +259,21 @@ class Work(BaseModel):
     counted: float = 0
     distance: float = 0
     """How far the round's SGD steps would move a weight whose gradient is always 1."""
-    figures: Figures = Figures(samples=0, means={})
+    figures: Metrics = Metrics(samples=0, means={})
     seconds: Amount = 0
     epsilons: dict[Literal["sample_epsilon", "update_epsilon"], Amount] = {}
     out_of_budget: bool = False
     """Then `failure` says how."""
 
 
-class Offer(BaseModel):
-    round: Whole
+class UpdateHeader(BaseModel):
+    round: Unsigned
     model: str
     """The digest of the model that the work began from."""
     recipe: str
-    work: Work
-    forms: dict[str, Form] = {}
-    parcel: Parcel = Parcel(bytes=0, chunks=[])
+    work: TrainResult
+    forms: dict[str, TensorSpec] = {}
+    parcel: FileManifest = FileManifest(bytes=0, chunks=[])
     advert: Advert | None = None
     """In a secure round, in place of the parcel."""
 
@@ -281,15 +281,15 @@ class Offer(BaseModel):
 class Upload(Answer):
     """A masked update."""
 
-    parcel: Parcel
+    parcel: FileManifest
 
 
 class Decline(Answer):
     reason: Text
 
 
-class Receipt(BaseModel):
-    next_chunk: Whole | None
+class UploadAck(BaseModel):
+    next_chunk: Unsigned | None
     """None once the update is accepted."""
 
 

@@ -16,7 +16,7 @@ def select(
 
 
 @dataclass
-class Round:
+class RoundTracker:
     number: int
     selected: Sequence[str]
     opened_at: float

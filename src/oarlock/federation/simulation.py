@@ -15,19 +15,19 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from oarlock.comm import host
 from oarlock.config import federation, resolve
-from oarlock.config.federation import FloorSettings
+from oarlock.config.federation import SiloPolicySettings
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import naming
 from oarlock.federation.coordinator import page, run_settings, run_setup
-from oarlock.federation.coordinator.service import Desk
+from oarlock.federation.coordinator.service import CoordinatorService
 from oarlock.federation.coordinator.store import RUN
 from oarlock.federation.fedml.learners import learner_for
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki import certificates
 from oarlock.federation.pki.roster import AUTHORITY_KEY, ROSTER, numbered_silos
 from oarlock.federation.pki.signatures import Credentials
-from oarlock.federation.protocol import Parcel, Refused
+from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.silo.loop import Silo
 from oarlock.federation.transport import chunks
 from oarlock.launch import api
@@ -40,13 +40,13 @@ from oarlock.training.reports import Result
 _SESSION = "simulated"
 
 
-class DirectLink:
+class InProcessTransport:
     address, chunks_moved = "the coordinator", 0
 
-    def __init__(self, desk: Desk, credentials: Credentials) -> None:
-        self._desk, self._credentials = desk, credentials
+    def __init__(self, service: CoordinatorService, credentials: Credentials) -> None:
+        self._service, self._credentials = service, credentials
         self._silo, self._news = credentials.name, threading.Event()
-        desk.listeners.append(self._news.set)
+        service.listeners.append(self._news.set)
 
     def authenticate(self) -> None:
         """There is no wire to guard."""
@@ -56,13 +56,13 @@ class DirectLink:
 
     def ask(self, request: str, content: Any) -> dict[str, Any]:
         self._news.clear()
-        if (answer := self._desk.answer(self._silo, _SESSION, request, content)).get("do") == "wait":
+        if (answer := self._service.answer(self._silo, _SESSION, request, content)).get("do") == "wait":
             self._news.wait(2)
         return answer
 
-    def fetch(self, parcel: Parcel, path: Path) -> None:
-        for chunk in range(len(parcel.chunks)):
-            source = self._desk.chunk_to_send(self._silo, _SESSION, parcel.digest, chunk)[0]
+    def fetch(self, manifest: FileManifest, path: Path) -> None:
+        for chunk in range(len(manifest.chunks)):
+            source = self._service.chunk_to_send(self._silo, _SESSION, manifest.digest, chunk)[0]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         try:
@@ -72,15 +72,15 @@ class DirectLink:
         except OSError:
             shutil.copyfile(source, path)
 
-    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None:
-        for chunk in range(first_chunk, len(parcel.chunks)):
-            writer = self._desk.chunk_to_receive(self._silo, _SESSION, parcel.digest, chunk)
-            for piece in chunks.pieces(path, *parcel.span(chunk)):
-                writer.write(piece)
+    def send(self, manifest: FileManifest, path: Path, first_chunk: int) -> None:
+        for chunk in range(first_chunk, len(manifest.chunks)):
+            writer = self._service.chunk_to_receive(self._silo, _SESSION, manifest.digest, chunk)
+            for data in chunks.read_range(path, *manifest.span(chunk)):
+                writer.write(data)
             writer.finish()
 
 
-class _Impersonator:
+class _SimulatedSilo:
     """In a worker: one copy of the model, which is each silo's in turn."""
 
     def __init__(self, source: TaskSource, explicit: Values, partition: Partition) -> None:
@@ -152,23 +152,23 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
         for hardware in (workers := _hardware(choice.values, chosen.silos)):
             idle.put(
                 worker := Worker(
-                    partial(_Impersonator, source, local | hardware, partition), "a simulated silo"
+                    partial(_SimulatedSilo, source, local | hardware, partition), "a simulated silo"
                 )
             )
             cleanup.callback(worker.close)
-        run = cleanup.enter_context(run_setup.running(folder, source, choice, lambda: names, simulated=True))
+        run = cleanup.enter_context(run_setup.open_run(folder, source, choice, lambda: names, simulated=True))
         if chosen.page:
             run.coordinator.page = cleanup.enter_context(page.served(folder, chosen.page))
             print(f"Status page: {run.coordinator.page}")
         print(
             f"Simulating {parts} silos ({chosen.partition}) in {len(workers)} processes, into {folder}\n"
-            f"{run.introduction()}",
+            f"{run.summary()}",
             flush=True,
         )
         cleanup.callback((ended := threading.Event()).set)
 
         credentials = _credentials(folder, names)
-        run.coordinator.desk.authority = credentials[0].authority
+        run.coordinator.service.authority = credentials[0].authority
 
         def learn(place: int, call: str, **arguments: Any) -> Any:
             worker = idle.get()
@@ -177,15 +177,18 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
             finally:
                 idle.put(worker)
 
-        def take_part(place: int) -> None:
-            link, home = DirectLink(run.coordinator.desk, credentials[place]), folder / "silos" / names[place]
+        def run_silo(place: int) -> None:
+            transport, home = (
+                InProcessTransport(run.coordinator.service, credentials[place]),
+                folder / "silos" / names[place],
+            )
             try:
-                Silo(link, partial(learn, place), home, 60, lambda _: None, ended, FloorSettings()).run(
-                    keeps_model=False
-                )
+                Silo(
+                    transport, partial(learn, place), home, 60, lambda _: None, ended, SiloPolicySettings()
+                ).run(keeps_model=False)
             except Exception as error:
                 run.coordinator.failures.append(error)
 
         for place in range(parts):
-            threading.Thread(target=take_part, args=[place], name="oarlock-silo", daemon=True).start()
-        return run.conduct()
+            threading.Thread(target=run_silo, args=[place], name="oarlock-silo", daemon=True).start()
+        return run.coordinate()

@@ -17,7 +17,7 @@ FORMAT = 1
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Grown(BaseModel):
+class MultiFormat(BaseModel):
     """A file with later formats. It is written in the oldest that no version of Oarlock would misread."""
 
     newest_format: ClassVar[int]
@@ -27,7 +27,7 @@ class Grown(BaseModel):
 
 
 def write(path: Path, content: BaseModel, private: bool = False) -> None:
-    version = content.format_needed() if isinstance(content, Grown) else FORMAT
+    version = content.format_needed() if isinstance(content, MultiFormat) else FORMAT
     text = json.dumps({"format": version, **content.model_dump()}, indent=1)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def read(path: Path, kind: type[Model], what: str) -> Model:
     except (ValueError, RecursionError):
         raise BadInput(f"{path} should be {what}, and is not whole JSON") from None
     version = content.pop("format", None) if isinstance(content, dict) else None
-    newest = kind.newest_format if issubclass(kind, Grown) else FORMAT
+    newest = kind.newest_format if issubclass(kind, MultiFormat) else FORMAT
     if isinstance(version, int) and version > newest:
         raise BadInput(f"{path} has format {version}, from a newer Oarlock than this; upgrade Oarlock")
     try:
@@ -54,7 +54,7 @@ def read(path: Path, kind: type[Model], what: str) -> Model:
     raise BadInput(f"{path} is not {what}")
 
 
-Line = dict[str, Any]
+JsonLine = dict[str, Any]
 
 
 def finite(value: Any) -> Any:
@@ -64,7 +64,7 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def append_line(path: Path, line: Line) -> None:
+def append_line(path: Path, line: JsonLine) -> None:
     with writing(path), path.open("a+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -72,7 +72,7 @@ def append_line(path: Path, line: Line) -> None:
         os.fsync(file.fileno())
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(path: Path) -> list[JsonLine]:
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:

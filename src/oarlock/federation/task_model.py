@@ -8,35 +8,35 @@ from typing import Any
 from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
-from oarlock.federation.protocol import Figures, Form, Outline
+from oarlock.federation.protocol import Metrics, ModelSchema, TensorSpec
 from oarlock.shards import ModelState, Part
 from oarlock.training import evaluate
 from oarlock.training.trainer import Job
 
 
-def outline_of(job: Job) -> Outline:
+def schema_of(job: Job) -> ModelSchema:
     """Tensors travel in the dtype of the master weights, or in half precision if `model()` made them so."""
-    plain, specs = job.laid_out.plain, export.Gatherer(job.laid_out.state(), job.world.everyone).specs
-    specs = {
+    plain, layouts = job.laid_out.plain, export.Gatherer(job.laid_out.state(), job.world.everyone).specs
+    layouts = {
         key: (job.half_tensors.get(key, dtype), shape)
-        for key, (dtype, shape) in specs.items()
+        for key, (dtype, shape) in layouts.items()
         if key not in plain.aliases
     }
-    roles: dict[str, Any] = dict.fromkeys(specs, "buffer") | dict.fromkeys(plain.frozen, "frozen")
+    roles: dict[str, Any] = dict.fromkeys(layouts, "buffer") | dict.fromkeys(plain.frozen, "frozen")
     roles |= dict.fromkeys(plain.trainable, "parameter")
-    return Outline(forms=flat_files.forms_of(specs), roles=roles, aliases=plain.aliases)
+    return ModelSchema(forms=flat_files.specs_of(layouts), roles=roles, aliases=plain.aliases)
 
 
 def write_tensors(
-    job: Job, forms: Mapping[str, Form], path: Path, more: Mapping[str, Part] | None = None
+    job: Job, specs: Mapping[str, TensorSpec], path: Path, more: Mapping[str, Part] | None = None
 ) -> None:
     held = job.laid_out.state().parts | dict(more or {})
     parts = {
-        key: replace(part, tensor=part.tensor.detach().to(DTYPES[forms[key].dtype]))
+        key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
         for key, part in held.items()
-        if key in forms
+        if key in specs
     }
-    shapes = {key: tuple(form.shape) for key, form in forms.items()}
+    shapes = {key: tuple(spec.shape) for key, spec in specs.items()}
     export.export_live(ModelState(shapes, {}, parts), job.world.everyone, path, {})
 
 
@@ -51,6 +51,6 @@ def load_tensors(job: Job, path: str) -> TensorFiles:
 def scored(job: Job) -> dict[str, Any] | None:
     if (report := evaluate.evaluate(job)) is None:
         return None
-    return Figures(
+    return Metrics(
         samples=report.samples, means={"loss": report.loss, **report.metrics}, counts=report.counts
     ).model_dump()

@@ -9,72 +9,92 @@ from torch import Tensor
 
 from oarlock.config.federation import Weighting
 from oarlock.federation import flat_files
-from oarlock.federation.compression import Packer, Unpacked
+from oarlock.federation.compression import Decompressed, DeltaCompressor
 from oarlock.federation.flat_files import FlatFile, Readable
-from oarlock.federation.protocol import Form, Offer, Parcel, Plan, Work, differences
+from oarlock.federation.protocol import (
+    FileManifest,
+    RunConfig,
+    TensorSpec,
+    TrainResult,
+    UpdateHeader,
+    differences,
+)
 
 _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 1 << 16, 256
 
 
-def weight_of(work: Work, weighting: Weighting) -> float:
-    return {"size": work.size, "counted": work.counted, "uniform": 1.0}[weighting]
+def weight_of(result: TrainResult, weighting: Weighting) -> float:
+    return {"size": result.size, "counted": result.counted, "uniform": 1.0}[weighting]
 
 
-def of_offer(offer: Offer, plan: Plan, max_weight: float) -> str | None:
+def check_header(header: UpdateHeader, run_config: RunConfig, max_weight: float) -> str | None:
     """Before any of its bytes are taken."""
-    if offer.work.failure:
-        return offer.work.failure
-    if not 0 < (weight := weight_of(offer.work, plan.weighting)) <= max_weight:
+    if header.work.failure:
+        return header.work.failure
+    if not 0 < (weight := weight_of(header.work, run_config.weighting)) <= max_weight:
         return f"it claims a weight of {weight:g}, which should be above 0 and at most --max-weight, {max_weight:g}"
-    if plan.local_rule == "fednova" and not 0 <= offer.work.distance <= max_weight:
-        return f"it claims that its steps add up to {offer.work.distance:g}"
-    if plan.secure_range:
+    if run_config.local_rule == "fednova" and not 0 <= header.work.distance <= max_weight:
+        return f"it claims that its steps add up to {header.work.distance:g}"
+    if run_config.secure_range:
         return None
-    due = packer.forms if (packer := packer_of(plan)) else plan.outline.travelling(plan.local_rule)
-    return differences(due, offer.forms) or of_size(offer.parcel, due)
+    due = (
+        compressor.specs
+        if (compressor := compressor_of(run_config))
+        else run_config.outline.round_tensors(run_config.local_rule)
+    )
+    return differences(due, header.forms) or check_size(header.parcel, due)
 
 
-def of_size(parcel: Parcel, due: Mapping[str, Form]) -> str | None:
+def check_size(manifest: FileManifest, due: Mapping[str, TensorSpec]) -> str | None:
     header = _HEADER_BYTES + sum(6 * len(name) + _HEADER_BYTES_A_TENSOR for name in due)
-    if parcel.bytes > (most := flat_files.size_of(due) + header):
-        return f"it has {parcel.bytes:,} bytes, and its tensors need {most:,} at most"
+    if manifest.bytes > (most := flat_files.size_of(due) + header):
+        return f"it has {manifest.bytes:,} bytes, and its tensors need {most:,} at most"
     return None
 
 
-def packer_of(plan: Plan, upward: bool = True) -> Packer | None:
-    packing, outline = plan.packed_updates if upward else plan.packed_models, plan.outline
+def compressor_of(run_config: RunConfig, upward: bool = True) -> DeltaCompressor | None:
+    compression, schema = (
+        run_config.packed_updates if upward else run_config.packed_models,
+        run_config.outline,
+    )
     return (
-        Packer(packing, outline.travelling(plan.local_rule), outline.of("buffer"), upward)
-        if packing
+        DeltaCompressor(compression, schema.round_tensors(run_config.local_rule), schema.of("buffer"), upward)
+        if compression
         else None
     )
 
 
-def readable(path: Path, model: FlatFile, plan: Plan) -> Readable:
-    packer = packer_of(plan)
-    return Unpacked(packer, model, FlatFile(path)) if packer else FlatFile(path)
+def readable(path: Path, model: FlatFile, run_config: RunConfig) -> Readable:
+    compressor = compressor_of(run_config)
+    return Decompressed(compressor, model, FlatFile(path)) if compressor else FlatFile(path)
 
 
-def of_forms(path: Path, due: Mapping[str, Form]) -> str | None:
+def check_specs(path: Path, due: Mapping[str, TensorSpec]) -> str | None:
     try:
-        return differences(due, FlatFile(path).forms)
+        return differences(due, FlatFile(path).specs)
     except ValueError as error:
         return f"it is not a safetensors file ({error})"
 
 
-def of_file(path: Path, model: FlatFile, plan: Plan, max_value: float) -> str | None:
-    if complaint := of_forms(path, packer.forms if (packer := packer_of(plan)) else model.forms):
+def check_file(path: Path, model: FlatFile, run_config: RunConfig, max_value: float) -> str | None:
+    if complaint := check_specs(
+        path, compressor.specs if (compressor := compressor_of(run_config)) else model.specs
+    ):
         return complaint
     try:
-        return of_values(readable(path, model, plan), model, plan.outline.of("buffer"), max_value)
+        return check_values(
+            readable(path, model, run_config), model, run_config.outline.of("buffer"), max_value
+        )
     except ValueError as error:
         return str(error)
 
 
-def of_values(update: Readable, model: FlatFile, buffers: Mapping[str, Form], max_value: float) -> str | None:
-    for name, form in model.forms.items():
+def check_values(
+    update: Readable, model: FlatFile, buffers: Mapping[str, TensorSpec], max_value: float
+) -> str | None:
+    for name, spec in model.specs.items():
         limit = math.inf if name in buffers else max_value
-        for block in flat_files.blocks(form):
+        for block in flat_files.blocks(spec):
             values = _real(update.read(name, block))
             if not values.is_floating_point() or all(abs(float(each)) < limit for each in values.aminmax()):
                 continue

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from oarlock.federation import partitions, rounds
 from oarlock.federation.coordinator import aggregation
 from oarlock.federation.flat_files import BLOCK, FlatFile
-from oarlock.federation.protocol import Outline, Refused
+from oarlock.federation.protocol import ModelSchema, Refused
 from oarlock.federation.silo import machine
 from oarlock.federation.strategies import server
-from oarlock.federation.transport.chunks import Incoming, parcel_of
+from oarlock.federation.transport.chunks import IncomingFile, manifest_of
 
 SILOS = st.sets(st.sampled_from("abcde"))
 
@@ -25,7 +25,9 @@ SILOS = st.sets(st.sampled_from("abcde"))
 def test_a_round_closes_only_on_its_quorum_and_is_never_stuck_in_silence(
     accepted, refused, alive, quorum, overdue
 ):
-    state = rounds.Round(1, list("abcde"), 0, quorum, 10, accepted, dict.fromkeys(refused - accepted, "why"))
+    state = rounds.RoundTracker(
+        1, list("abcde"), 0, quorum, 10, accepted, dict.fromkeys(refused - accepted, "why")
+    )
     now = 10 if overdue else 9
     working = set(state.missing) & alive
     if state.can_close(now, alive):
@@ -49,9 +51,9 @@ def test_chunks_repair_whatever_lies_there_and_a_damaged_one_is_refused(content,
             patch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 8)
         (source := Path(folder, "source")).write_bytes(content)
         (target := Path(folder, "target")).write_bytes(content[:intact] + junk)
-        incoming = Incoming(target, parcel_of(source))
+        incoming = IncomingFile(target, manifest_of(source))
         assert incoming.next_chunk >= min(intact, len(content)) // 8
-        while not incoming.is_whole:
+        while not incoming.is_complete:
             right = content[8 * incoming.next_chunk :][:8]
             for wrong in (right[:-1], right + b"!", bytes([right[0] ^ 1]) + right[1:]):
                 with pytest.raises(Refused):
@@ -72,12 +74,12 @@ def aggregated(model, sent, roles, order=1):
     for place, (weight, tensors) in enumerate(sent):
         save_file(tensors, path := Path(f"{place}.safetensors"))
         updates.append(aggregation.Update(f"silo-{place}", weight, 1, FlatFile(path)))
-    outline = Outline(forms=updates[0].file.forms, roles=dict.fromkeys(model, "buffer") | roles)
+    schema = ModelSchema(forms=updates[0].file.specs, roles=dict.fromkeys(model, "buffer") | roles)
     aggregation.Aggregation(
         Path("before"),
         Path("after"),
         updates[::order],
-        outline,
+        schema,
         server.choose("fedavg", {}, None),
         aggregation.Guards(),
     ).run(None)
@@ -172,7 +174,7 @@ def test_gpu_use_is_read_from_nvidia_smi(monkeypatch, tmp_path):
 
 
 def test_a_round_that_is_short_of_silos_takes_in_others_and_keeps_those_that_it_has():
-    state = rounds.Round(1, ["a", "b"], 0, quorum=2, accepted={"a", "b"})
+    state = rounds.RoundTracker(1, ["a", "b"], 0, quorum=2, accepted={"a", "b"})
     assert not state.reselect("abc", None, 0)
     assert state.reselect("ac", None, 0) and (state.selected, state.accepted) == (["a", "c"], {"a"})
     assert state.reselect("acde", 3, 0) and len(state.selected) == 3 and {"a", "c"} < set(state.selected)
@@ -184,6 +186,6 @@ def test_a_buffer_that_starts_at_infinity_takes_the_silos_mean():
 
 
 def test_a_join_that_a_broker_held_back_does_not_bring_a_replaced_session_back():
-    replays = pytest.importorskip("oarlock.federation.transport.mqtt.server").Replays()
+    replays = pytest.importorskip("oarlock.federation.transport.mqtt.server").ReplayFilter()
     asked = [("old", "plan"), ("new", "plan"), ("new", "join"), ("old", "join"), ("new", "join")]
     assert [replays.is_superseded("a", *each) for each in asked] == [False, False, False, True, False]

@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 import oarlock
 from oarlock import fed
 from oarlock.federation.coordinator import loop
-from oarlock.federation.protocol import Parcel, Plan, Refused
-from oarlock.federation.transport.chunks import parcel_of
+from oarlock.federation.protocol import FileManifest, Refused, RunConfig
+from oarlock.federation.transport.chunks import manifest_of
 
 RECIPE = {
     "rounds": 5,
@@ -137,21 +137,21 @@ def test_an_update_counts_once_and_must_be_what_was_announced(federation):
     made.serve("Adder", rounds=2)
     link = made.link("a")
     link.authenticate()
-    outline = link.ask("plan", {})["outline"]
+    schema = link.ask("plan", {})["outline"]
 
     def offer(path, number=1, **changes):
-        link.ask("join", {"outline": outline, "system": "", "layout": ""})
-        digest = Parcel(**next_order(link, "train")["parcel"]).digest
+        link.ask("join", {"outline": schema, "system": "", "layout": ""})
+        digest = FileManifest(**next_order(link, "train")["parcel"]).digest
         message = {
             "round": number,
             "model": digest,
-            "recipe": Plan(**link.ask("plan", {})).recipe,
+            "recipe": RunConfig(**link.ask("plan", {})).recipe,
             "work": {"size": 1},
-            "forms": outline["forms"],
-            "parcel": parcel_of(Path(path)).model_dump(),
+            "forms": schema["forms"],
+            "parcel": manifest_of(Path(path)).model_dump(),
         } | changes
         if link.ask("offer", message)["next_chunk"] is not None:
-            link.send(parcel_of(Path(path)), Path(path), 0)
+            link.send(manifest_of(Path(path)), Path(path), 0)
         assert link.ask("offer", message) == {"next_chunk": None}
         return message
 

@@ -25,7 +25,7 @@ from oarlock.federation.coordinator.aggregation import (
 )
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.privacy import clipping
-from oarlock.federation.protocol import Clipping, Outline, Packing
+from oarlock.federation.protocol import Clipping, CompressionConfig, ModelSchema
 from oarlock.federation.strategies.server import Algorithm, Averaging
 
 
@@ -49,9 +49,9 @@ def aggregated(changes, **guards):
         Update(f"s{n}", 1, 0, saved(f"{n}.st", w=each, mean=each[:1].float()))
         for n, each in enumerate(changes)
     ]
-    outline = Outline(forms=model.forms, roles={"w": "parameter", "mean": "buffer"})
+    schema = ModelSchema(forms=model.specs, roles={"w": "parameter", "mean": "buffer"})
     Aggregation(
-        Path("before"), Path("after"), updates, outline, Algorithm(Averaging(1.0)), Guards(**guards)
+        Path("before"), Path("after"), updates, schema, Algorithm(Averaging(1.0)), Guards(**guards)
     ).run(ControlShares(0, {}))
     return load_file(f"after/{MODEL}")
 
@@ -80,9 +80,9 @@ def test_rounding_to_half_precision_does_not_undo_the_clipping():
         saved("m/m", w=torch.ones(10_000).half()),
         saved("m/u", w=torch.full([10_000], 2.0).half()),
     )
-    outline = Outline(forms=model.forms, roles={"w": "parameter"})
-    clipping.clip_in_place(update, model, outline, Clipping(norm=0.16, private=True, noise=None))
-    assert 0.09 < (update.whole("w").double() - 1).norm() <= 0.16
+    schema = ModelSchema(forms=model.specs, roles={"w": "parameter"})
+    clipping.clip_in_place(update, model, schema, Clipping(norm=0.16, private=True, noise=None))
+    assert 0.09 < (update.read_full("w").double() - 1).norm() <= 0.16
 
 
 def test_noise_cannot_begin_after_rounds_that_its_account_would_leave_out():
@@ -97,17 +97,19 @@ def test_noise_cannot_begin_after_rounds_that_its_account_would_leave_out():
 @given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
 def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, length):
     model = before = saved("0/m", w=torch.zeros(length), steps=torch.zeros(1, dtype=torch.int64))
-    packer = compression.Packer(Packing(kind=kind, share=0.1), model.forms, ["steps"], upward=True)
+    compressor = compression.DeltaCompressor(
+        CompressionConfig(kind=kind, share=0.1), model.specs, ["steps"], upward=True
+    )
     changes = torch.randn(3, length, generator=torch.Generator().manual_seed(length))
     for number, change in enumerate(changes, 1):
-        after = saved(f"{number}/after", w=before.whole("w") + change, steps=torch.tensor([number]))
-        packed = packer.pack(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
-        compression.Unpacked(packer, before, packed).write_to(Path(f"{number}/m"))
+        after = saved(f"{number}/after", w=before.read_full("w") + change, steps=torch.tensor([number]))
+        packed = compressor.compress(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
+        compression.Decompressed(compressor, before, packed).write_to(Path(f"{number}/m"))
         before = FlatFile(Path(f"{number}/m"))
     owed = load_file(f"3/{compression.RESIDUAL}")["w"]
-    torch.testing.assert_close(before.whole("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
-    assert before.whole("steps").item() == 3
-    assert packed.forms["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
+    torch.testing.assert_close(before.read_full("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
+    assert before.read_full("steps").item() == 3
+    assert packed.specs["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
 
 
 def test_packed_changes_go_both_ways_and_a_restart_changes_nothing(federation):

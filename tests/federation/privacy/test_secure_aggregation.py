@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from oarlock import BadInput, TrainingFailed, fed
 from oarlock.federation.privacy.secure import keys
-from oarlock.federation.privacy.secure.client import Declined, Member
+from oarlock.federation.privacy.secure.client import Declined, SecAggClient
 
 
 @given(st.binary(min_size=32, max_size=32), st.integers(3, 12), st.randoms(use_true_random=False))
@@ -27,17 +27,17 @@ def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, holde
 
 
 def at_phase(monkeypatch, act):
-    """Silos that are forked afterwards call `act(silo, phase, member, briefing)` before each phase."""
+    """Silos that are forked afterwards call `act(silo, phase, client, briefing)` before each phase."""
 
     def hook(phase, original):
         def hooked(self, *arguments):
             act(self._credentials.name, phase, self, arguments)
             return original(self, *arguments)
 
-        monkeypatch.setattr(Member, phase, hooked)
+        monkeypatch.setattr(SecAggClient, phase, hooked)
 
     for phase in ("advertise", "share", "mask", "reveal"):
-        hook(phase, getattr(Member, phase))
+        hook(phase, getattr(SecAggClient, phase))
 
 
 def change_of(site, size=140_000):
@@ -136,9 +136,9 @@ def test_fewer_than_three_survivors_abandon_the_round_and_no_share_is_revealed(f
 def test_a_silo_unmasks_for_one_set_of_survivors_and_only_for_keys_that_their_owners_signed(
     federation, monkeypatch
 ):
-    reveal = Member.reveal
+    reveal = SecAggClient.reveal
 
-    def act(silo, phase, member, arguments):
+    def act(silo, phase, client, arguments):
         if silo != "a" or phase not in ("share", "reveal"):
             return
         briefing = arguments[0]
@@ -146,10 +146,12 @@ def test_a_silo_unmasks_for_one_set_of_survivors_and_only_for_keys_that_their_ow
             forged = briefing.model_copy(deep=True)
             forged.cohort[1].claim.mask_key = forged.cohort[2].claim.mask_key
             with pytest.raises(TrainingFailed, match="keys of 'b' are not signed"):
-                member._cohort(forged)
+                client._cohort(forged)
             return
-        reveal(member, *arguments)
-        restarted = Member(member._plan, member._credentials, member._folder, member._offer, member._attempt)
+        reveal(client, *arguments)
+        restarted = SecAggClient(
+            client._run_config, client._credentials, client._folder, client._header, client._attempt
+        )
         with pytest.raises(Declined, match="other survivors"):
             reveal(restarted, briefing.model_copy(update={"survivors": ["a", "b", "c"]}), arguments[1])
         with pytest.raises(TrainingFailed, match="alone"):

@@ -18,7 +18,7 @@ from relay import Relay
 import oarlock
 from oarlock import fed
 from oarlock.federation.pki import certificates, membership
-from oarlock.federation.protocol import Parcel, Refused
+from oarlock.federation.protocol import FileManifest, Refused
 
 
 def test_an_invite_works_once_and_the_key_stays_in_the_silo(federation):
@@ -74,7 +74,7 @@ def test_unknown_and_revoked_certificates_get_nothing_and_requests_have_limits(f
         link.authenticate()
     fed.revoke("f", "b")
     model = json.loads(Path("f/rounds/0/round.json").read_text())["model"]
-    chunk = f"{Parcel(**model).digest}/0"
+    chunk = f"{FileManifest(**model).digest}/0"
     routes = [("GET", f"/v1/models/{chunk}"), ("PUT", f"/v1/updates/{chunk}")]
     routes += [("POST", f"/v1/{name}") for name in ("plan", "join", "order", "offer", "score", "prolong")]
     for identity, status in [(None, 403), (identity_in("f-b"), 403), (identity_in("other-a"), None)]:

@@ -50,10 +50,10 @@ def on_mqtt(services):
 @pytest.fixture
 def wired(on_mqtt):
     """In this process: a federation, a known desk that answers for it, and a silo's link."""
-    made, reception = on_mqtt(f"{contract.SILO},other"), contract.reception_in("f")
-    link = join.link_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
-    with serve.attending(reception), contextlib.closing(link):
-        yield made, reception.desk, link
+    made, auth = on_mqtt(f"{contract.SILO},other"), contract.auth_in("f")
+    link = join.transport_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
+    with serve.accepting_silos(auth), contextlib.closing(link):
+        yield made, auth.service, link
 
 
 def heard_until(heard, topic, kind):
@@ -140,9 +140,9 @@ def test_objects_go_once_they_are_read_and_orphans_while_the_run_goes_on(request
 
 @pytest.mark.parametrize("way", ["request", "answer"])
 def test_the_bucket_can_neither_read_nor_change_an_object(wired, way, monkeypatch):
-    _, desk, link = wired
+    _, service, link = wired
     link.authenticate()
-    put, stored, content = envelopes.Bucket.put, [], "confidential " * 10_000
+    put, stored, content = envelopes.S3Bucket.put, [], "confidential " * 10_000
 
     def changed(bucket, name, body):
         stored.append(body)
@@ -152,15 +152,15 @@ def test_the_bucket_can_neither_read_nor_change_an_object(wired, way, monkeypatc
         monkeypatch.context() as patch,
         pytest.raises(Refused, match="not the one that its sender signed") as caught,
     ):
-        patch.setattr(envelopes.Bucket, "put", changed)
+        patch.setattr(envelopes.S3Bucket, "put", changed)
         link.ask("echo", content)
-    assert caught.value.reason == "again" and desk.asked == ["echo"] * (way == "answer")
+    assert caught.value.reason == "again" and service.asked == ["echo"] * (way == "answer")
     assert stored and not any(b"confidential" in body for body in stored)
     assert link.ask("echo", content)["content"] == content
 
 
 def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, services):
-    made, desk, link = wired
+    made, service, link = wired
     with services.tapped(made.id) as (tap, heard), ThreadPoolExecutor(1) as pool:
         link.authenticate(), link.ask("echo", "confidential")
         recorded = heard_until(heard, "down", envelopes.ANSWER) + heard_until(heard, "down", envelopes.ANSWER)
@@ -178,16 +178,18 @@ def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, s
         heard_until(heard, "end", envelopes.NOTICE)
         link.ask("announce", {})
         assert order.result()["do"] == "anything"
-    assert sorted(desk.asked) == ["announce", "echo", "order", "order"] and len(made.audit("enrolled")) == 1
+    assert (
+        sorted(service.asked) == ["announce", "echo", "order", "order"] and len(made.audit("enrolled")) == 1
+    )
 
 
 def test_only_a_members_own_signature_reaches_the_desk(wired):
-    made, desk, link = wired
+    made, service, link = wired
     link.authenticate()
     own, stranger = link.credentials(), certificates.new_key(Path("stranger.key"))
     look_alike = certificates.Authority(stranger, made.id).for_silo(contract.SILO, stranger.public_key())
     with contextlib.closing(
-        join.link_for(membership.read_invite(made.invite("other")), Path("other"))
+        join.transport_for(membership.read_invite(made.invite("other")), Path("other"))
     ) as other:
         other.authenticate()
     for forged in (
@@ -203,7 +205,7 @@ def test_only_a_members_own_signature_reaches_the_desk(wired):
     fed.revoke("f", contract.SILO)
     with pytest.raises(Refused, match="revoked"):
         link.ask("echo", {})
-    assert not desk.asked
+    assert not service.asked
 
 
 def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt, services, monkeypatch):
@@ -211,7 +213,7 @@ def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt,
     made, key = on_mqtt("a"), certificates.new_key(Path("member.key"))
     authority = certificates.Authority(certificates.read_key(Path("f/authority.key")), made.id)
     member = Credentials(key, authority.for_silo("coordinator", key.public_key()), "")
-    link = join.link_for(membership.read_invite(made.invite("a")), Path("silo"))
+    link = join.transport_for(membership.read_invite(made.invite("a")), Path("silo"))
     with services.tapped(made.id) as (tap, heard), contextlib.closing(link):
 
         def pose():
@@ -246,11 +248,11 @@ def test_a_wrong_login_authority_or_bucket_fails_at_once_on_both_sides(
     else:
         monkeypatch.setenv(variable, value)
     (invite,) = fed.init("f", "a", **options)
-    with pytest.raises(BadInput, match=complaint), serve.attending(contract.reception_in("f")):
+    with pytest.raises(BadInput, match=complaint), serve.accepting_silos(contract.auth_in("f")):
         pytest.fail("it serves")
     with (
         pytest.raises(BadInput, match=complaint),
-        contextlib.closing(join.link_for(membership.read_invite(invite), Path("silo"))) as link,
+        contextlib.closing(join.transport_for(membership.read_invite(invite), Path("silo"))) as link,
     ):
         link.authenticate()
 

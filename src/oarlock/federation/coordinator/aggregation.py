@@ -10,9 +10,9 @@ from torch import Tensor
 
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.federation import flat_files
-from oarlock.federation.flat_files import FlatFile, Readable, moved_whole, narrow, wide
+from oarlock.federation.flat_files import FlatFile, Readable, apply_integer_change, narrow, wide
 from oarlock.federation.privacy import clipping
-from oarlock.federation.protocol import CONTROL, Form, Outline
+from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
 from oarlock.federation.strategies.server import (
     Aggregator,
     Algorithm,
@@ -71,10 +71,12 @@ def control_shares(
     return ControlShares(total(before, members[0]) / now, {silo: each / now for silo, each in after.items()})
 
 
-def state_forms(outline: Outline, aggregator: Aggregator) -> dict[str, Form]:
+def state_specs(schema: ModelSchema, aggregator: Aggregator) -> dict[str, TensorSpec]:
     return {
-        f"{name}/{key}": Form(dtype=form.dtype if form.dtype in ("F64", "C64") else "F32", shape=form.shape)
-        for name, form in outline.of("parameter").items()
+        f"{name}/{key}": TensorSpec(
+            dtype=spec.dtype if spec.dtype in ("F64", "C64") else "F32", shape=spec.shape
+        )
+        for name, spec in schema.of("parameter").items()
         for key in aggregator.state_names
     }
 
@@ -85,16 +87,16 @@ class Aggregation:
         before: Path,
         after: Path,
         updates: Sequence[Update],
-        outline: Outline,
+        schema: ModelSchema,
         algorithm: Algorithm,
         guards: Guards,
     ) -> None:
-        self._outline, self._aggregator, self._guards = outline, algorithm.aggregator, guards
-        self._covered = clipping.covered(outline, guards.private)
+        self._schema, self._aggregator, self._guards = schema, algorithm.aggregator, guards
+        self._covered = clipping.covered(schema, guards.private)
         self._updates = sorted(updates, key=lambda update: update.silo)
         self._model, self._state = FlatFile(before / MODEL), FlatFile(before / STATE)
-        self._new_model = FlatFile.create(after / MODEL, self._model.forms)
-        self._new_state = FlatFile.create(after / STATE, self._state.forms)
+        self._new_model = FlatFile.create(after / MODEL, self._model.specs)
+        self._new_state = FlatFile.create(after / STATE, self._state.specs)
         if limit := guards.clip:
             self._updates = [
                 replace(each, scale=clipping.factor(each.file, self._model, self._covered, limit))
@@ -120,7 +122,7 @@ class Aggregation:
 
     def _rows_of_changes(self) -> Iterator[Tensor]:
         for name in self._covered:
-            for block in flat_files.blocks(self._model.forms[name]):
+            for block in flat_files.blocks(self._model.specs[name]):
                 current = wide(self._model.read(name, block))
                 yield torch.stack(
                     [each.tensor.view(-1) for each in self._changes(name, block, current, [-1])]
@@ -150,12 +152,12 @@ class Aggregation:
         )
 
     def run(self, control: ControlShares) -> None:
-        for name, form in self._model.forms.items():
-            role = self._outline.roles.get(name)
-            whole = role == "parameter" and not self._aggregator.element_wise
-            for block in flat_files.blocks(form, None if whole else flat_files.BLOCK):
+        for name, spec in self._model.specs.items():
+            role = self._schema.roles.get(name)
+            in_full = role == "parameter" and not self._aggregator.element_wise
+            for block in flat_files.blocks(spec, None if in_full else flat_files.BLOCK):
                 if role == "parameter":
-                    values = self._parameter(name, block, form.shape if whole else [-1])
+                    values = self._parameter(name, block, spec.shape if in_full else [-1])
                 elif name.startswith(CONTROL):
                     values = self._control(name, block, control)
                 elif self._guards.private:
@@ -171,7 +173,7 @@ class Aggregation:
             yield update.silo, share, update.file.read(name, block)
 
     def _parameter(self, name: str, block: slice, shape: Sequence[int]) -> Tensor:
-        aggregator, form = self._aggregator, self._model.forms[name]
+        aggregator, spec = self._aggregator, self._model.specs[name]
         current = wide(self._model.read(name, block).view(shape))
         changes = self._changes(name, block, current, shape, self._parameter_shares)
         if self.chosen:
@@ -190,8 +192,8 @@ class Aggregation:
                 "state of that shape under its state_names only"
             )
         for key, value in state.items():
-            self._new_state.write(f"{name}/{key}", block, narrow(value, self._state.forms[f"{name}/{key}"]))
-        values = narrow(current + step, form)
+            self._new_state.write(f"{name}/{key}", block, narrow(value, self._state.specs[f"{name}/{key}"]))
+        values = narrow(current + step, spec)
         if not (wide(values).sum().isfinite() or values.isfinite().all()):
             raise TrainingFailed(
                 f"{name} is not finite after the outer step; the last round's model is whole"
@@ -202,7 +204,7 @@ class Aggregation:
         sent = self._sent(name, block, [control.shares[update.silo] for update in self._updates])
         change = weighted_sum(Change(silo, share, wide(values)) for silo, share, values in sent)
         return narrow(
-            change.add_(wide(self._model.read(name, block)), alpha=control.kept), self._model.forms[name]
+            change.add_(wide(self._model.read(name, block)), alpha=control.kept), self._model.specs[name]
         )
 
     def _private_buffer(self, name: str, block: slice) -> Tensor:
@@ -210,7 +212,7 @@ class Aggregation:
             return self._model.read(name, block)
         before = wide(self._model.read(name, block))
         change = self._combined(self._changes(name, block, before, [-1], self._shares), weighted_sum)
-        return narrow(clipping.kept_valid(name, before + change, before), self._model.forms[name])
+        return narrow(clipping.kept_valid(name, before + change, before), self._model.specs[name])
 
     def _buffer(self, name: str, block: slice) -> Tensor:
         current, sent = self._model.read(name, block), self._sent(name, block, self._shares)
@@ -218,7 +220,7 @@ class Aggregation:
             changes = (
                 Change(silo, share, (values.long() - current.long()).double()) for silo, share, values in sent
             )
-            return moved_whole(current, self._combined(changes, weighted_sum))
+            return apply_integer_change(current, self._combined(changes, weighted_sum))
         before = wide(current)
         unchanged = torch.ones_like(before, dtype=torch.bool)
 
@@ -229,4 +231,4 @@ class Aggregation:
 
         mean = self._combined(each_silos(), weighted_sum)
         # A constant keeps its bits, which a mean of rounded shares would not.
-        return narrow(torch.where(unchanged, before, mean), self._model.forms[name])
+        return narrow(torch.where(unchanged, before, mean), self._model.specs[name])

@@ -10,7 +10,7 @@ from oarlock.federation.pki.roster import Roster
 from oarlock.federation.protocol import Refused, parsed
 
 if TYPE_CHECKING:
-    from oarlock.federation.coordinator.service import Desk
+    from oarlock.federation.coordinator.service import CoordinatorService
 
 
 class _Enrolment(BaseModel):
@@ -19,12 +19,12 @@ class _Enrolment(BaseModel):
     request: str
 
 
-class Reception:
-    def __init__(self, desk: "Desk", roster: Roster, say: Callable[[str], None]) -> None:
-        self.desk, self.roster, self.say = desk, roster, say
+class Authenticator:
+    def __init__(self, service: "CoordinatorService", roster: Roster, say: Callable[[str], None]) -> None:
+        self.service, self.roster, self.say = service, roster, say
         self._troubles: set[str] = set()
-        desk.authority, desk.on_join = roster.current().authority, roster.expect
-        desk.key_of = lambda silo: roster.current().silos[silo].key
+        service.authority, service.on_join = roster.current().authority, roster.expect
+        service.key_of = lambda silo: roster.current().silos[silo].key
 
     def enrol(self, content: Any) -> dict[str, str]:
         asked = parsed(_Enrolment, content)

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from oarlock.config.federation import FederationSettings
 from oarlock.federation import rounds, update_checks
-from oarlock.federation.compression import PACKED, RESIDUAL, Unpacked
+from oarlock.federation.compression import COMPRESSED, RESIDUAL, Decompressed
 from oarlock.federation.coordinator import aggregation
 from oarlock.federation.coordinator.aggregation import MODEL, STATE, Aggregation, Guards, Update
-from oarlock.federation.coordinator.service import Desk
-from oarlock.federation.coordinator.store import Closed, Store
+from oarlock.federation.coordinator.service import CoordinatorService
+from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.flat_files import FlatFile, Readable
-from oarlock.federation.metrics import figures_line, pooled
-from oarlock.federation.privacy import config
+from oarlock.federation.metrics import metrics_line, pooled
+from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.privacy.budgets import SAMPLES, UPDATES, CentralBudget, Ledgers
-from oarlock.federation.protocol import PackedModel, Work
-from oarlock.federation.stored import Line
+from oarlock.federation.protocol import CompressedModel, TrainResult
+from oarlock.federation.stored import JsonLine
 from oarlock.federation.strategies.server import Algorithm
-from oarlock.federation.transport.chunks import parcel_of
+from oarlock.federation.transport.chunks import manifest_of
 
 _SUM = "all silos"
 
@@ -30,53 +30,60 @@ def selection_seed(settings: FederationSettings) -> int:
     return secrets.randbits(63) if settings.update_noise else settings.seed
 
 
-class Closer:
+class RoundFinalizer:
     def __init__(
         self,
         store: Store,
-        desk: Desk,
+        service: CoordinatorService,
         settings: FederationSettings,
         algorithm: Algorithm,
         members: Callable[[], list[str]],
         say: Callable[[str], None],
     ) -> None:
-        self._store, self._desk, self._settings, self._algorithm = store, desk, settings, algorithm
-        self._plan, self._members, self._say = desk.plan, members, say
+        self._store, self._service, self._settings, self._algorithm = store, service, settings, algorithm
+        self._run_config, self._members, self._say = service.run_config, members, say
         self.combine: Callable[[Path, list[tuple[float, str]], int, Path], None] | None = None
         """The user's own way from the model and all weighted updates to one update."""
         noise = settings.update_noise if settings.noise_at == "coordinator" else None
-        self.budget = CentralBudget(Ledgers(store.folder), noise, self._plan.privacy) if noise else None
+        self.budget = CentralBudget(Ledgers(store.folder), noise, self._run_config.privacy) if noise else None
 
-    def close(self) -> Closed:
+    def finalize(self) -> ClosedRound:
         """A round without accepted updates is void, and leaves the model as it was."""
-        sitting, store = self._desk.sitting, self._store
-        before, number = sitting.closed, sitting.round.number
+        state, store = self._service.state, self._store
+        before, number = state.closed, state.round.number
         model = FlatFile(store.round_folder(before.number) / MODEL)
-        works = {silo: sitting.accepted[silo].offer.work for silo in sorted(sitting.round.accepted)}
-        unmasked = sitting.host.unmasked(model) if sitting.host and works else None
-        if sitting.host and works and unmasked is None:
+        results = {silo: state.accepted[silo].offer.work for silo in sorted(state.round.accepted)}
+        unmasked = state.secagg.unmasked(model) if state.secagg and results else None
+        if state.secagg and results and unmasked is None:
             self._say(f"round {number} is void: the silos' shares do not make the keys that they announced")
-            works = {}
-        weights = {silo: update_checks.weight_of(work, self._plan.weighting) for silo, work in works.items()}
-        if self._plan.local_rule == "fednova" and works and not any(work.distance for work in works.values()):
+            results = {}
+        weights = {
+            silo: update_checks.weight_of(result, self._run_config.weighting)
+            for silo, result in results.items()
+        }
+        if (
+            self._run_config.local_rule == "fednova"
+            and results
+            and not any(result.distance for result in results.values())
+        ):
             self._say(f"no silo took a step at a rate above 0 in round {number}, so it changes nothing")
         first_weights, members = weights | before.first_weights, len(self._members())
         guards = self._guards()
-        spent = {UPDATES: self.budget.charge(works)} if self.budget else {}
+        spent = {UPDATES: self.budget.charge(results)} if self.budget else {}
 
-        def make(folder: Path) -> Closed:
-            line = self._line(works, weights)
+        def make(folder: Path) -> ClosedRound:
+            line = self._line(results, weights)
             line |= spent
-            if works:
+            if results:
                 control = aggregation.control_shares(
                     before.first_weights, first_weights, (before.members, members)
                 )
                 control = replace(
-                    control, shares={**control.shares, _SUM: sum(map(control.shares.__getitem__, works))}
+                    control, shares={**control.shares, _SUM: sum(map(control.shares.__getitem__, results))}
                 )
-                updates = self._updates(model, works, weights, unmasked)
+                updates = self._updates(model, results, weights, unmasked)
                 made = Aggregation(
-                    model.path.parent, folder, updates, self._plan.outline, self._algorithm, guards
+                    model.path.parent, folder, updates, self._run_config.outline, self._algorithm, guards
                 )
                 made.run(control)
                 # Under noise the factors would give each update's norm away.
@@ -89,31 +96,36 @@ class Closer:
                 ):
                     shutil.copyfile(model.path.with_name(name), folder / name)
                     FlatFile(folder / name).sync()
-            packed = self._pack(model, folder) if works else None
-            parcel, offers = parcel_of(folder / MODEL), {silo: sitting.accepted[silo].offer for silo in works}
-            sent = (
-                sitting.host.uploads if sitting.host else {silo: each.parcel for silo, each in offers.items()}
+            compressed = self._compress(model, folder) if results else None
+            manifest, headers = (
+                manifest_of(folder / MODEL),
+                {silo: state.accepted[silo].offer for silo in results},
             )
-            sources = {silo: {"weight": weights[silo], "update": sent[silo].digest} for silo in works}
+            sent = (
+                state.secagg.uploads
+                if state.secagg
+                else {silo: each.parcel for silo, each in headers.items()}
+            )
+            sources = {silo: {"weight": weights[silo], "update": sent[silo].digest} for silo in results}
             settings = self._settings
-            return Closed(
+            return ClosedRound(
                 number=number,
-                model=parcel,
-                state=parcel_of(folder / STATE),
+                model=manifest,
+                state=manifest_of(folder / STATE),
                 selected=rounds.select(
                     self._members(), settings.silos_per_round, selection_seed(settings), number + 1
                 ),
                 members=members,
-                last_counted=before.last_counted | dict.fromkeys(works, number),
+                last_counted=before.last_counted | dict.fromkeys(results, number),
                 first_weights=first_weights,
                 line={key: value for key, value in line.items() if value is not None},
                 entry={
                     "round": number,
-                    "model": parcel.digest,
+                    "model": manifest.digest,
                     "from": before.model.digest,
                     "silos": sources,
                 },
-                packed=packed,
+                packed=compressed,
             )
 
         return store.commit(number, make)
@@ -121,64 +133,75 @@ class Closer:
     def _updates(
         self,
         model: FlatFile,
-        works: Mapping[str, Work],
+        results: Mapping[str, TrainResult],
         weights: Mapping[str, float],
         unmasked: Readable | None,
     ) -> list[Update]:
-        number, total = self._desk.sitting.round.number, sum(weights.values())
-        files = {silo: self._store.update_file(number, silo) for silo in works}
+        number, total = self._service.state.round.number, sum(weights.values())
+        files = {silo: self._store.update_file(number, silo) for silo in results}
         if self.combine:
             path = self._store.inbox(number) / "combined"
             self.combine(
-                model.path, [(float(weights[silo]), str(files[silo])) for silo in works], number, path
+                model.path, [(float(weights[silo]), str(files[silo])) for silo in results], number, path
             )
             return [Update(_SUM, total, 1.0, FlatFile(path))]
         if unmasked is None:
             return [
                 Update(
-                    silo, weights[silo], work.distance, update_checks.readable(files[silo], model, self._plan)
+                    silo,
+                    weights[silo],
+                    result.distance,
+                    update_checks.readable(files[silo], model, self._run_config),
                 )
-                for silo, work in works.items()
+                for silo, result in results.items()
             ]
         scale = 1.0
-        if self._plan.local_rule == "fednova":
-            pairs = [(weights[silo] / total, work.distance) for silo, work in works.items() if work.distance]
+        if self._run_config.local_rule == "fednova":
+            pairs = [
+                (weights[silo] / total, result.distance)
+                for silo, result in results.items()
+                if result.distance
+            ]
             scale = sum(share * far for share, far in pairs) * sum(share / far for share, far in pairs)
         return [Update(_SUM, total, 1.0, unmasked, scale)]
 
     def _guards(self) -> Guards:
         settings, central = self._settings, self.budget is not None
         return Guards(
-            clip=None if config.silos_clip(settings) else settings.update_clip,
+            clip=None if privacy_config.silos_clip(settings) else settings.update_clip,
             private=bool(settings.update_noise),
             noise=(settings.update_noise or 0) * (settings.update_clip or 0) * central,
-            divisor=len(self._desk.sitting.round.selected) if central else None,
+            divisor=len(self._service.state.round.selected) if central else None,
             robust=settings.robust,
             faulty=settings.faulty_silos,
         )
 
-    def _pack(self, before: FlatFile, folder: Path) -> PackedModel | None:
+    def _compress(self, before: FlatFile, folder: Path) -> CompressedModel | None:
         """The global model becomes what the silos will unpack, so that all hold the same bits."""
-        if (packer := update_checks.packer_of(self._plan, upward=False)) is None:
+        if (compressor := update_checks.compressor_of(self._run_config, upward=False)) is None:
             return None
-        packed = packer.pack(before, FlatFile(folder / MODEL), folder / PACKED, before.path.parent)
-        Unpacked(packer, before, packed).write_to(folder / MODEL)
-        return PackedModel(parcel=parcel_of(packed.path), before=self._desk.sitting.closed.model.digest)
+        compressed = compressor.compress(
+            before, FlatFile(folder / MODEL), folder / COMPRESSED, before.path.parent
+        )
+        Decompressed(compressor, before, compressed).write_to(folder / MODEL)
+        return CompressedModel(
+            parcel=manifest_of(compressed.path), before=self._service.state.closed.model.digest
+        )
 
-    def _line(self, works: Mapping[str, Work], weights: Mapping[str, float]) -> Line:
-        desk, sitting, silos = self._desk, self._desk.sitting, {}
-        state, earlier = sitting.round, sitting.closed.line or {}
-        seconds = time.monotonic() - state.opened_at
-        with desk.changed:
+    def _line(self, results: Mapping[str, TrainResult], weights: Mapping[str, float]) -> JsonLine:
+        service, state, silos = self._service, self._service.state, {}
+        tracker, earlier = state.round, state.closed.line or {}
+        seconds = time.monotonic() - tracker.opened_at
+        with service.changed:
             traffic = {
                 silo: {"bytes_down": each.bytes_down, "bytes_up": each.bytes_up}
-                for silo, each in desk.silos.items()
+                for silo, each in service.silos.items()
             }
-            for presence in desk.silos.values():
-                presence.bytes_down = presence.bytes_up = 0
-        for silo, work in works.items():
-            at = sitting.accepted[silo].seconds
-            training = min(work.seconds, at["offered"])
+            for session in service.silos.values():
+                session.bytes_down = session.bytes_up = 0
+        for silo, result in results.items():
+            at = state.accepted[silo].seconds
+            training = min(result.seconds, at["offered"])
             timeline = {
                 "receive": at["offered"] - training,
                 "train": training,
@@ -187,10 +210,10 @@ class Closer:
             }
             silos[silo] = {
                 "weight": weights[silo],
-                **figures_line(work.figures),
+                **metrics_line(result.figures),
                 **traffic.get(silo, {}),
             }
-            silos[silo].update(work.epsilons.items())
+            silos[silo].update(result.epsilons.items())
             silos[silo]["seconds"] = {phase: round(each, 3) for phase, each in timeline.items()}
         spent = {
             name: max(found)
@@ -199,12 +222,12 @@ class Closer:
         }
         return {
             "split": "train",
-            "round": state.number,
-            "step": state.number,
-            **pooled({silo: work.figures for silo, work in works.items()}),
+            "round": tracker.number,
+            "step": tracker.number,
+            **pooled({silo: result.figures for silo, result in results.items()}),
             **spent,
             "seconds": seconds,
             **{way: sum(each[way] for each in traffic.values()) for way in ("bytes_down", "bytes_up")},
-            "absent": [silo for silo in state.selected if silo not in works],
+            "absent": [silo for silo in tracker.selected if silo not in results],
             "silos": silos,
         }

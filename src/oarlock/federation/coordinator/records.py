@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oarlock.checkpoint.files import replace_file, writing
-from oarlock.federation.metrics import figures_line, pooled, spelled
-from oarlock.federation.protocol import Figures, printable
-from oarlock.federation.stored import Audit, Line, append_line, read_lines
+from oarlock.federation.metrics import format_metrics, metrics_line, pooled
+from oarlock.federation.protocol import Metrics, printable
+from oarlock.federation.stored import Audit, JsonLine, append_line, read_lines
 
 if TYPE_CHECKING:
     from oarlock.training.logging.loggers import Board
@@ -57,32 +57,32 @@ class Records:
         self.audit.write("abandoned", round=number, reason=reason)
         self.remark(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
 
-    def closed(self, line: Line, entry: Line) -> None:
+    def closed(self, line: JsonLine, entry: JsonLine) -> None:
         if (key := (entry["round"], entry["model"])) not in self._audited:
             self._audited.add(key)
             self.audit.write("round", **entry)
         absent = f"  without {', '.join(line['absent'])}" if line["absent"] else ""
-        shown = (f"{len(line['silos'])} silos", spelled(line), f"{line['seconds']:.1f} s{absent}")
+        shown = (f"{len(line['silos'])} silos", format_metrics(line), f"{line['seconds']:.1f} s{absent}")
         self._write(line, "  ".join(filter(None, shown)))
 
-    def scored(self, number: int, on: str, scores: Mapping[str, Figures]) -> None:
+    def scored(self, number: int, on: str, scores: Mapping[str, Metrics]) -> None:
         line = {"split": "val", "on": on, "round": number, "step": number, **pooled(scores)}
         if on == "silos":
-            line["silos"] = {silo: figures_line(figures) for silo, figures in sorted(scores.items())}
+            line["silos"] = {silo: metrics_line(metrics) for silo, metrics in sorted(scores.items())}
         self.last_validation = line
         where = f"on {len(scores)} silo{'s' * (len(scores) != 1)}" if on == "silos" else "at the coordinator"
-        self._write(line, f"validation {where}  {spelled(line)}")
+        self._write(line, f"validation {where}  {format_metrics(line)}")
 
-    def _write(self, line: Line, shown: str) -> None:
+    def _write(self, line: JsonLine, shown: str) -> None:
         if self.has(line.get("on"), line["round"]):
             return
         self._written.add((line.get("on"), line["round"]))
         append_line(self._path, line)
         print(f"round {line['round']}/{self._rounds}  {shown}", flush=True)
         group = "coordinator" if line.get("on") == "coordinator" else line["split"]
-        figures = {k: v for k, v in line.items() if isinstance(v, int | float) and k not in ("round", "step")}
+        metrics = {k: v for k, v in line.items() if isinstance(v, int | float) and k not in ("round", "step")}
         for board in self._boards:
-            board.write(group, line["round"], figures)
+            board.write(group, line["round"], metrics)
 
     def close(self) -> None:
         for board in self._boards:

@@ -11,7 +11,7 @@ from oarlock.config.training import TaskSettings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import naming
 from oarlock.federation.coordinator.store import RUN, Run, Store
-from oarlock.federation.privacy import config
+from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.strategies import server
 from oarlock.federation.strategies.server import Aggregator, Algorithm
 from oarlock.launch import api
@@ -32,12 +32,12 @@ _OWN = "own:"
 
 
 @dataclass(frozen=True)
-class Choice:
+class RunSettings:
     values: Values
     settings: FederationSettings
     algorithm: Algorithm
     continued: Run | None
-    given_now: frozenset[str]
+    explicit_names: frozenset[str]
 
     @property
     def name(self) -> str:
@@ -68,7 +68,7 @@ def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> 
     return None
 
 
-def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator | None) -> Choice:
+def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator | None) -> RunSettings:
     if own := own or naming.own_aggregator(explicit.get("algorithm", "")):
         # Only its name is stored, since opening a folder must never import code.
         explicit = explicit | {"algorithm": _OWN + type(own).__name__}
@@ -97,7 +97,7 @@ def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator |
     if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
     source.arguments(values)
-    return Choice(values, settings, algorithm, run, frozenset(explicit))
+    return RunSettings(values, settings, algorithm, run, frozenset(explicit))
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:
@@ -108,7 +108,7 @@ def check_numbers(settings: FederationSettings, members: int) -> None:
         )
     if (settings.quorum or 0) > (selected := settings.silos_per_round or members):
         raise BadInput(f"--quorum {settings.quorum} is more than the {selected} silos of a round; lower it")
-    least, because = config.least_updates(settings)
+    least, because = privacy_config.least_updates(settings)
     if (fewest := settings.quorum or selected) < least:
         what = "raise --quorum" if settings.quorum else "add silos, or raise --silos-per-round"
         raise BadInput(

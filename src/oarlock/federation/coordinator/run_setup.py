@@ -19,15 +19,15 @@ from oarlock.federation.coordinator.aggregation import MODEL, STATE
 from oarlock.federation.coordinator.finalize import selection_seed
 from oarlock.federation.coordinator.loop import Coordinator
 from oarlock.federation.coordinator.records import Records
-from oarlock.federation.coordinator.run_settings import Choice
-from oarlock.federation.coordinator.server_model import keeper_of
-from oarlock.federation.coordinator.store import FROZEN, RUN, Closed, Run, Store
+from oarlock.federation.coordinator.run_settings import RunSettings
+from oarlock.federation.coordinator.server_model import make_server_model
+from oarlock.federation.coordinator.store import FROZEN, RUN, ClosedRound, Run, Store
 from oarlock.federation.flat_files import FlatFile, on_one_thread, publish
-from oarlock.federation.metrics import NOT_FIGURES, spelled
-from oarlock.federation.privacy import config
-from oarlock.federation.protocol import Figures, Outline, Plan
-from oarlock.federation.transport.chunks import parcel_of
-from oarlock.federation.update_checks import packer_of
+from oarlock.federation.metrics import NOT_METRICS, format_metrics
+from oarlock.federation.privacy import config as privacy_config
+from oarlock.federation.protocol import Metrics, ModelSchema, RunConfig
+from oarlock.federation.transport.chunks import manifest_of
+from oarlock.federation.update_checks import compressor_of
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
@@ -36,9 +36,9 @@ from oarlock.training.logging import loggers
 from oarlock.training.reports import Report, Result
 
 
-def _plan(run: Run, choice: Choice) -> Plan:
+def _run_config(run: Run, choice: RunSettings) -> RunConfig:
     settings, algorithm = choice.settings, choice.algorithm
-    return Plan(
+    return RunConfig(
         run=run.id,
         outline=run.outline,
         frozen=run.frozen,
@@ -50,34 +50,34 @@ def _plan(run: Run, choice: Choice) -> Plan:
         local_rule=algorithm.local_rule,
         prox_mu=algorithm.prox_mu,
         keep_optimizer=choice.values.get("keep_optimizer", algorithm.keeps_optimizer),
-        **config.of_the_plan(settings),
+        **privacy_config.run_config_fields(settings),
     )
 
 
-class Running:
+class CoordinatorRun:
     """Get it from `running`."""
 
     def __init__(
         self,
         store: Store,
         source: TaskSource,
-        choice: Choice,
+        choice: RunSettings,
         members: Callable[[], list[str]],
         simulated: bool,
-        keeper: Worker,
+        server_model: Worker,
     ) -> None:
-        self._store, self._choice, self._keeper = store, choice, keeper
+        self._store, self._choice, self._server_model = store, choice, server_model
         resumes = choice.continued is not None and store.rounds_closed() > 0
-        found = keeper(
+        found = server_model(
             "describe",
             rule=choice.algorithm.local_rule,
             fresh=not resumes,
             may_score=choice.settings.own_scores and not simulated,
         )
-        self._outline, self._scores = Outline(**found["outline"]), found["scores"]
+        self._schema, self._scores = ModelSchema(**found["outline"]), found["scores"]
         defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
         self._effective = FederationSettings(**resolve.layered(defaults, choice.values))
-        config.check(self._effective, choice.given_now, choice.algorithm)
+        privacy_config.check(self._effective, choice.explicit_names, choice.algorithm)
         run, closed = (
             self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
         )
@@ -88,43 +88,45 @@ class Running:
         stored.write(store.folder / RUN, run)
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets or choice.settings.aggregator):
-            keeper.close()
+            server_model.close()
         drawn = loggers.opened(store.folder, choice.settings.wandb, run.settings)
         self.records = Records(store.folder, closed.number, choice.settings.rounds, simulated, drawn)
-        plan = _plan(run, choice)
+        run_config = _run_config(run, choice)
         self.coordinator = Coordinator(
-            store, closed, plan, choice.settings, choice.algorithm, members, self.records, simulated
+            store, closed, run_config, choice.settings, choice.algorithm, members, self.records, simulated
         )
-        self.coordinator.desk.lora_alpha = found.get("lora_alpha")
+        self.coordinator.service.lora_alpha = found.get("lora_alpha")
         if choice.settings.aggregator:
-            self.coordinator.closer.combine = self._combine
+            self.coordinator.finalizer.combine = self._combine
 
     def _combine(self, model: Path, updates: list[tuple[float, str]], number: int, path: Path) -> None:
-        self._keeper("combine", files=self._files(model), updates=updates, number=number, path=str(path))
+        self._server_model(
+            "combine", files=self._files(model), updates=updates, number=number, path=str(path)
+        )
 
-    def _resume(self, run: Run) -> tuple[Run, Closed]:
+    def _resume(self, run: Run) -> tuple[Run, ClosedRound]:
         store, where = self._store, f"the run in {self._store.folder}"
-        if complaint := run.outline.differences(self._outline):
+        if complaint := run.outline.differences(self._schema):
             raise BadInput(f"the task's model is not that of {where}: {complaint}")
         if (closed := store.newest(run)).number > self._choice.settings.rounds:
             raise BadInput(f"{where} has done {closed.number} rounds; raise --rounds to go on")
-        due = aggregation.state_forms(self._outline, self._choice.algorithm.aggregator)
-        if FlatFile(store.round_folder(closed.number) / STATE).forms != due:
+        due = aggregation.state_specs(self._schema, self._choice.algorithm.aggregator)
+        if FlatFile(store.round_folder(closed.number) / STATE).specs != due:
             raise BadInput(f"the aggregator's state_names are not those of {where}; keep them")
         return run, closed
 
-    def _begin(self, source: TaskSource, members: list[str]) -> tuple[Run, Closed]:
+    def _begin(self, source: TaskSource, members: list[str]) -> tuple[Run, ClosedRound]:
         """Until a round has closed, each start makes the first weights again. Work on the same ones is kept."""
         store, earlier = self._store, self._choice.continued
         closed = store.commit(0, partial(self._first_round, members))
-        frozen = parcel_of(store.folder / FROZEN)
+        frozen = manifest_of(store.folder / FROZEN)
         if earlier and (earlier.first_model, earlier.frozen) == (closed.model.digest, frozen):
-            return earlier.model_copy(update={"outline": self._outline}), closed
+            return earlier.model_copy(update={"outline": self._schema}), closed
         shutil.rmtree(store.inbox(1), ignore_errors=True)
         run = Run(
             id=secrets.token_hex(8),
             task=source.task_class().__name__,
-            outline=self._outline,
+            outline=self._schema,
             frozen=frozen,
             first_model=closed.model.digest,
         )
@@ -133,58 +135,62 @@ class Running:
     def _files(self, model: Path) -> dict[str, str]:
         return {"frozen": str(self._store.folder / FROZEN), "model": str(model)}
 
-    def _first_round(self, members: list[str], folder: Path) -> Closed:
+    def _first_round(self, members: list[str], folder: Path) -> ClosedRound:
         settings, algorithm = self._choice.settings, self._choice.algorithm
-        self._keeper("write_first", files=self._files(folder / MODEL))
+        self._server_model("write_first", files=self._files(folder / MODEL))
         if algorithm.local_rule == "scaffold":
             first = FlatFile((folder / MODEL).rename(folder / "weights"))
-            model = FlatFile.create(folder / MODEL, self._outline.travelling("scaffold"))
-            for name, form in first.forms.items():
-                for block in flat_files.blocks(form):
+            model = FlatFile.create(folder / MODEL, self._schema.round_tensors("scaffold"))
+            for name, spec in first.specs.items():
+                for block in flat_files.blocks(spec):
                     model.write(name, block, first.read(name, block))
             model.sync()
             first.path.unlink()
-        FlatFile.create(folder / STATE, aggregation.state_forms(self._outline, algorithm.aggregator)).sync()
-        return Closed(
+        FlatFile.create(folder / STATE, aggregation.state_specs(self._schema, algorithm.aggregator)).sync()
+        return ClosedRound(
             number=0,
-            model=parcel_of(folder / MODEL),
-            state=parcel_of(folder / STATE),
+            model=manifest_of(folder / MODEL),
+            state=manifest_of(folder / STATE),
             selected=rounds.select(members, settings.silos_per_round, selection_seed(settings), 1),
             members=len(members),
         )
 
-    def introduction(self) -> str:
+    def summary(self) -> str:
         settings = self._choice.settings
-        travelling = self._outline.travelling(self._choice.algorithm.local_rule)
+        sent = self._schema.round_tensors(self._choice.algorithm.local_rule)
         local = (
             f"{settings.local_steps} local step"
             if settings.local_steps
             else f"{settings.local_epochs or 1} local epoch"
         )
-        plan = self.coordinator.desk.plan
+        run_config = self.coordinator.service.run_config
         up, down = (
-            decimal(flat_files.size_of(packer.forms if (packer := packer_of(plan, upward)) else travelling))
+            decimal(
+                flat_files.size_of(
+                    compressor.specs if (compressor := compressor_of(run_config, upward)) else sent
+                )
+            )
             for upward in (True, False)
         )
         return (
             f"{self._choice.name}, {settings.rounds} rounds of "
             f"{local}{'' if local.startswith('1 ') else 's'}; "
             + (f"{up} a silo each way" if up == down else f"{up} from each silo, and {down} to it")
-            + "".join(f"; {each}" for each in config.summary(self._effective))
+            + "".join(f"; {each}" for each in privacy_config.summary(self._effective))
             + (f"\nGoing on after round {self.resumed_after}" if self.resumed_after else "")
         )
 
-    def conduct(self) -> Result:
+    def coordinate(self) -> Result:
         request, folder = signals.Request(), self._store.folder
         self.coordinator.stop_wanted = lambda: bool(request.received)
         with signals.handled(request):
             self.coordinator.run(self._score if self._scores else None, self._publish)
-        rounds_done = self.coordinator.desk.last_round
+        rounds_done = self.coordinator.service.last_round
         line = self.records.last_validation
         ending = self.coordinator.ending
         lines = [
             f"Finished after {rounds_done} rounds{f': {ending}' if ending else ''}.",
-            *([f"Validation: {spelled(line)}"] if line else []),
+            *([f"Validation: {format_metrics(line)}"] if line else []),
         ]
         lines += [
             f"Model:      {folder / MODEL}",
@@ -198,41 +204,41 @@ class Running:
         )
         return Result(folder, rounds_done, _report_of(line) if line else None, stopped=bool(ending))
 
-    def _score(self, model: Path) -> Figures | None:
+    def _score(self, model: Path) -> Metrics | None:
         try:
-            figures = self._keeper("score", files=self._files(model)) if self._scores else None
+            metrics = self._server_model("score", files=self._files(model)) if self._scores else None
         except OarlockError as error:
             cause = str(error).splitlines()[-2:][0]
             self.records.remark(
                 f"the coordinator cannot score the model itself, and goes on without ({cause})"
             )
-            self._scores = figures = None
-        return Figures(**figures) if figures else None
+            self._scores = metrics = None
+        return Metrics(**metrics) if metrics else None
 
     def _publish(self, model: Path) -> None:
         if self._assets:
-            self._keeper("publish", files=self._files(model), folder=str(self._store.folder))
+            self._server_model("publish", files=self._files(model), folder=str(self._store.folder))
         else:
-            publish(self._files(model), self._outline, self._store.folder, None)
+            publish(self._files(model), self._schema, self._store.folder, None)
 
 
 def _report_of(line: dict[str, Any]) -> Report:
-    figures = {
+    metrics = {
         name: float("nan" if value is None else value)
         for name, value in line.items()
-        if name not in NOT_FIGURES
+        if name not in NOT_METRICS
     }
-    return Report("val", line["round"], line["round"], figures.pop("loss"), line["samples"], figures)
+    return Report("val", line["round"], line["round"], metrics.pop("loss"), line["samples"], metrics)
 
 
 @contextmanager
-def running(
+def open_run(
     folder: Path,
     source: TaskSource,
-    choice: Choice,
+    choice: RunSettings,
     members: Callable[[], list[str]],
     simulated: bool = False,
-) -> Iterator[Running]:
+) -> Iterator[CoordinatorRun]:
     loggers.check(choice.settings.wandb)
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = resolve.only(
@@ -241,9 +247,11 @@ def running(
     )
     with ExitStack() as cleanup:
         cleanup.enter_context(run_folder.lock(folder, api.say, "stop that one first"))
-        keeper = Worker(partial(keeper_of, source, of_the_task), "the coordinator's copy of the task")
-        cleanup.callback(keeper.close)
+        server_model = Worker(
+            partial(make_server_model, source, of_the_task), "the coordinator's copy of the task"
+        )
+        cleanup.callback(server_model.close)
         cleanup.enter_context(on_one_thread())
-        run = Running(Store(folder), source, choice, members, simulated, keeper)
+        run = CoordinatorRun(Store(folder), source, choice, members, simulated, server_model)
         cleanup.callback(run.records.close)
         yield run

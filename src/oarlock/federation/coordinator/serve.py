@@ -11,7 +11,7 @@ from oarlock.config import federation as federation_settings
 from oarlock.errors import BadInput
 from oarlock.federation import naming
 from oarlock.federation.coordinator import page, run_settings, run_setup
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.pki.roster import Federation, Roster, StrPath
 from oarlock.federation.transport import web_thread
 from oarlock.federation.transport.https.server import Routes
@@ -29,13 +29,13 @@ def _addresses(federation: Federation, listen: str | None) -> list[tuple[str, in
 
 
 @contextmanager
-def attending(reception: Reception, listen: str | None = None) -> Iterator[str]:
+def accepting_silos(auth: Authenticator, listen: str | None = None) -> Iterator[str]:
     """Answer the silos on the federation's wire. Gives the address at which they reach it."""
-    federation = reception.roster.current()
+    federation = auth.roster.current()
     if federation.mqtt:
         from oarlock.federation.transport.mqtt.server import MqttServer
 
-        with MqttServer(reception):
+        with MqttServer(auth):
             yield federation.mqtt.broker
         return
     with ExitStack() as cleanup:
@@ -43,8 +43,10 @@ def attending(reception: Reception, listen: str | None = None) -> Iterator[str]:
             cleanup.enter_context(web_thread.listen(*address, "stop what is using it, or give --listen"))
             for address in _addresses(federation, listen)
         ]
-        routes = Routes(reception)
-        with web_thread.serving(routes.app, listeners, reception.roster.coordinator_tls(), routes.attending):
+        routes = Routes(auth)
+        with web_thread.serving(
+            routes.app, listeners, auth.roster.coordinator_tls(), routes.background_tasks
+        ):
             yield f"{federation.hosts[0]}:{federation.port}"
 
 
@@ -63,14 +65,14 @@ def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
     if not roster.expected():
         raise BadInput(f"all silos of {roster.folder} are revoked or have not joined; make a new federation")
     with ExitStack() as cleanup:
-        run = cleanup.enter_context(run_setup.running(roster.folder, source, choice, roster.expected))
-        reception = Reception(run.coordinator.desk, roster, api.say)
-        address = cleanup.enter_context(attending(reception, choice.settings.listen))
+        run = cleanup.enter_context(run_setup.open_run(roster.folder, source, choice, roster.expected))
+        auth = Authenticator(run.coordinator.service, roster, api.say)
+        address = cleanup.enter_context(accepting_silos(auth, choice.settings.listen))
         run.coordinator.page = cleanup.enter_context(page.served(roster.folder, choice.settings.page))
         print(
             f"Coordinating {', '.join(roster.expected())} at {address}\n"
-            f"{run.introduction()}\n"
+            f"{run.summary()}\n"
             f"Status page: {run.coordinator.page}",
             flush=True,
         )
-        return run.conduct()
+        return run.coordinate()

@@ -9,7 +9,7 @@ from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import array_silo, task_model
 from oarlock.federation.array_silo import ArraySilo
-from oarlock.federation.fedml.classes import Aggregating
+from oarlock.federation.fedml.classes import FedMLAggregator
 from oarlock.federation.flat_files import publish
 from oarlock.federation.protocol import LocalRule
 from oarlock.federation.strategies import local
@@ -21,21 +21,25 @@ from oarlock.training.optim import factory, group
 from oarlock.training.trainer import Job, join
 
 
-def keeper_of(source: TaskSource, explicit: Values) -> "TaskKeeper | ArrayKeeper":
+def make_server_model(source: TaskSource, explicit: Values) -> "TaskServerModel | ArrayServerModel":
     extra = resolve.only(explicit, federation.OF_FEDML)
     explicit = resolve.only(explicit, resolve.names(Settings))
     made: Any = source.make(explicit)
-    return ArrayKeeper(made, explicit) if isinstance(made, ArraySilo) else TaskKeeper(made, explicit, extra)
+    return (
+        ArrayServerModel(made, explicit)
+        if isinstance(made, ArraySilo)
+        else TaskServerModel(made, explicit, extra)
+    )
 
 
-class TaskKeeper:
+class TaskServerModel:
     def __init__(self, task: Task, explicit: Values, extra: Values) -> None:
-        self._task, self._given, self._extra = task, explicit, extra
-        self._aggregating: Aggregating | None = None
+        self._task, self._explicit, self._extra = task, explicit, extra
+        self._aggregator: FedMLAggregator | None = None
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
-        world = join(self._given, remark_on_device=False)
-        self._job = job = Job(self._task, self._given, world, weights_follow=not fresh)
+        world = join(self._explicit, remark_on_device=False)
+        self._job = job = Job(self._task, self._explicit, world, weights_follow=not fresh)
         if not job.laid_out.plain.trainable:
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
         if type(self._task).optimizer is Task.optimizer:
@@ -46,13 +50,13 @@ class TaskKeeper:
             group.built_in_factor(job.settings, job.explicit, (1000, 100))
         if fresh:
             checkpointer.load_first_weights(job)
-        self._outline = task_model.outline_of(job)
-        if any(form.dtype in ("BF16", "F16") for form in self._outline.of("parameter").values()):
+        self._schema = task_model.schema_of(job)
+        if any(spec.dtype in ("BF16", "F16") for spec in self._schema.of("parameter").values()):
             world.say(
                 "model() is in half precision, so each round is rounded to that; --precision fp32 avoids it"
             )
         if "aggregator" in self._extra:
-            self._aggregating = Aggregating(job, self._outline, self._extra)
+            self._aggregator = FedMLAggregator(job, self._schema, self._extra)
         own = resolved_config.defaults_of(self._task)
         defaults = resolve.only(own, federation.SHARED)
         if "batch_size_per_rank" in own:
@@ -60,7 +64,7 @@ class TaskKeeper:
         if by_ranks := sorted(own.keys() & federation.BY_RANKS):
             world.say(f"for the task's {' and '.join(by_ranks)}, each silo counts as one rank")
         return {
-            "outline": self._outline.model_dump(),
+            "outline": self._schema.model_dump(),
             "defaults": resolve.as_json(defaults),
             "scores": may_score and self._has_data(),
             "assets": job.assets is not None,
@@ -75,39 +79,39 @@ class TaskKeeper:
             return False
 
     def write_first(self, files: dict[str, str]) -> None:
-        task_model.write_tensors(self._job, self._outline.of("frozen"), Path(files["frozen"]))
-        task_model.write_tensors(self._job, self._outline.of("parameter", "buffer"), Path(files["model"]))
+        task_model.write_tensors(self._job, self._schema.of("frozen"), Path(files["frozen"]))
+        task_model.write_tensors(self._job, self._schema.of("parameter", "buffer"), Path(files["model"]))
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
         for path in files.values():
             task_model.load_tensors(self._job, path)
-        if self._aggregating:
-            self._aggregating.test(files)
+        if self._aggregator:
+            self._aggregator.test(files)
         return task_model.scored(self._job)
 
     def combine(
         self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
     ) -> None:
-        assert self._aggregating
-        self._aggregating.combine(files, updates, number, Path(path))
+        assert self._aggregator
+        self._aggregator.combine(files, updates, number, Path(path))
 
     def publish(self, files: dict[str, str], folder: str) -> None:
-        publish(files, self._outline, Path(folder), self._job.assets)
+        publish(files, self._schema, Path(folder), self._job.assets)
 
 
-class ArrayKeeper:
+class ArrayServerModel:
     def __init__(self, silo: ArraySilo, explicit: Values) -> None:
-        self._silo, self._given = silo, explicit
+        self._silo, self._explicit = silo, explicit
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
-        array_silo.check_rule(rule, self._given.get("sample_noise"))
-        for name in self._given.keys() & {"init_from", "init_partial", "device"}:
+        array_silo.check_rule(rule, self._explicit.get("sample_noise"))
+        for name in self._explicit.keys() & {"init_from", "init_partial", "device"}:
             raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
-        with seeded(self._given.get("seed", 0)):
+        with seeded(self._explicit.get("seed", 0)):
             self._first = array_silo.tensors_of(self._silo.arrays(), "arrays()")
-        self._outline = array_silo.outline_of(self._first)
+        self._schema = array_silo.schema_of(self._first)
         return {
-            "outline": self._outline.model_dump(),
+            "outline": self._schema.model_dump(),
             "defaults": {},
             "scores": may_score and type(self._silo).score is not ArraySilo.score,
             "assets": False,
@@ -118,4 +122,4 @@ class ArrayKeeper:
         array_silo.write_tensors(self._first, Path(files["model"]))
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
-        return array_silo.scored(self._silo, files, self._outline)
+        return array_silo.scored(self._silo, files, self._schema)

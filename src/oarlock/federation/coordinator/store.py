@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from oarlock.checkpoint.files import sync_folder, writing
 from oarlock.errors import BadInput
 from oarlock.federation import stored
-from oarlock.federation.compression import PACKED
+from oarlock.federation.compression import COMPRESSED
 from oarlock.federation.coordinator.aggregation import MODEL, STATE
-from oarlock.federation.protocol import Offer, Outline, PackedModel, Parcel, Score
-from oarlock.federation.transport.chunks import parcel_of
+from oarlock.federation.protocol import CompressedModel, FileManifest, ModelSchema, Score, UpdateHeader
+from oarlock.federation.transport.chunks import manifest_of
 
 RUN, FROZEN = "run.json", "frozen.safetensors"
 
@@ -22,20 +22,20 @@ RUN, FROZEN = "run.json", "frozen.safetensors"
 class Run(BaseModel):
     id: str
     task: str
-    outline: Outline
-    frozen: Parcel
+    outline: ModelSchema
+    frozen: FileManifest
     first_model: str
     settings: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     """The task's, as they were when the run began."""
 
 
-class Closed(BaseModel):
+class ClosedRound(BaseModel):
     """The state after a round. Round 0 is the first weights."""
 
     number: int
-    model: Parcel
-    state: Parcel
+    model: FileManifest
+    state: FileManifest
     selected: list[str]
     """For the next round."""
     members: int
@@ -44,11 +44,11 @@ class Closed(BaseModel):
     line: dict[str, Any] | None = None
     """Its line in metrics.jsonl, and `entry` that in the audit log, for a crash before they are written."""
     entry: dict[str, Any] | None = None
-    packed: PackedModel | None = None
+    packed: CompressedModel | None = None
 
 
 class Accepted(BaseModel):
-    offer: Offer
+    offer: UpdateHeader
     key: str | None
     """Of the silo that sent it. Once that is revoked or replaced, the update does not count."""
     seconds: dict[str, float]
@@ -75,15 +75,15 @@ class Store:
             (int(path.name) for path in self.folder.glob("rounds/*") if path.name.isdecimal()), default=0
         )
 
-    def newest(self, run: Run) -> Closed:
+    def newest(self, run: Run) -> ClosedRound:
         folder = self.round_folder(number := self.rounds_closed())
-        closed = stored.read(folder / "round.json", Closed, "a round's record")
-        for path, parcel in [
+        closed = stored.read(folder / "round.json", ClosedRound, "a round's record")
+        for path, manifest in [
             (folder / MODEL, closed.model),
             (folder / STATE, closed.state),
             (self.folder / FROZEN, run.frozen),
         ]:
-            if not path.is_file() or parcel_of(path) != parcel:
+            if not path.is_file() or manifest_of(path) != manifest:
                 back = (
                     f", or remove {folder} to go on from the round before"
                     if self.round_folder(number - 1).exists() and path.parent == folder
@@ -91,12 +91,12 @@ class Store:
                 )
                 raise BadInput(f"{path} is missing or does not match its checksums; restore it{back}")
         if closed.packed and not (
-            (path := folder / PACKED).is_file() and parcel_of(path) == closed.packed.parcel
+            (path := folder / COMPRESSED).is_file() and manifest_of(path) == closed.packed.parcel
         ):
             closed.packed = None
         return closed
 
-    def commit(self, number: int, make: Callable[[Path], Closed]) -> Closed:
+    def commit(self, number: int, make: Callable[[Path], ClosedRound]) -> ClosedRound:
         """`make` writes the model and the outer optimizer's state into the folder that it gets."""
         final = self.round_folder(number)
         partial = final.with_suffix(".partial")
@@ -139,5 +139,5 @@ class Store:
             silo: each
             for silo, each in self.noted(number, Accepted).items()
             if each.offer.advert
-            or ((path := self.update_file(number, silo)).is_file() and parcel_of(path) == each.offer.parcel)
+            or ((path := self.update_file(number, silo)).is_file() and manifest_of(path) == each.offer.parcel)
         }

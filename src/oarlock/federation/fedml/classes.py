@@ -17,7 +17,7 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.protocol import Outline
+from oarlock.federation.protocol import ModelSchema
 from oarlock.launch import task_loading
 from oarlock.parallel import precision
 from oarlock.training.trainer import Job
@@ -77,26 +77,26 @@ def plain_model(job: Job) -> nn.Module:
     return model.to(job.world.device)
 
 
-def state_in(files: Mapping[str, Any], outline: Outline, prefix: str = "") -> "OrderedDict[str, Tensor]":
+def state_in(files: Mapping[str, Any], schema: ModelSchema, prefix: str = "") -> "OrderedDict[str, Tensor]":
     tensors = {
-        name: file.whole(name) for file in map(FlatFile, map(Path, files.values())) for name in file.forms
+        name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
     }
-    tensors |= {alias: tensors[name] for alias, name in outline.aliases.items()}
-    return OrderedDict((prefix + name, tensors[name]) for name in (*outline.forms, *outline.aliases))
+    tensors |= {alias: tensors[name] for alias, name in schema.aliases.items()}
+    return OrderedDict((prefix + name, tensors[name]) for name in (*schema.forms, *schema.aliases))
 
 
-def write_state(state: Any, outline: Outline, path: Path, prefix: str = "") -> None:
-    forms = outline.of("parameter", "buffer")
+def write_state(state: Any, schema: ModelSchema, path: Path, prefix: str = "") -> None:
+    specs = schema.of("parameter", "buffer")
     found = (
         {key.removeprefix(prefix): each for key, each in state.items()} if isinstance(state, Mapping) else {}
     )
-    if lacking := [name for name in forms if not isinstance(found.get(name), Tensor)]:
+    if lacking := [name for name in specs if not isinstance(found.get(name), Tensor)]:
         raise BadInput(
             f"get_model_params() should give the model's state dict, and it lacks {listing(lacking)}"
         )
     with torch.no_grad():
         write_tensors(
-            {name: found[name].detach().to("cpu", DTYPES[form.dtype]) for name, form in forms.items()}, path
+            {name: found[name].detach().to("cpu", DTYPES[spec.dtype]) for name, spec in specs.items()}, path
         )
 
 
@@ -105,9 +105,9 @@ def call(target: Any, method: str, *arguments: Any) -> Any:
     return getattr(target, method)(*arguments) if hasattr(target, method) else None
 
 
-class Aggregating:
-    def __init__(self, job: Job, outline: Outline, extra: Values) -> None:
-        self._job, self._outline = job, outline
+class FedMLAggregator:
+    def __init__(self, job: Job, schema: ModelSchema, extra: Values) -> None:
+        self._job, self._schema = job, schema
         self._args = arguments(job, extra, 0)
         model = plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
         self._aggregator = find("aggregator", extra["aggregator"])(model, self._args)
@@ -116,11 +116,11 @@ class Aggregating:
         self, files: dict[str, str], updates: Sequence[tuple[float, str]], number: int, path: Path
     ) -> None:
         aggregator, self._args.round_idx = self._aggregator, number - 1
-        aggregator.set_model_params(state_in(files, self._outline))
+        aggregator.set_model_params(state_in(files, self._schema))
         weighted: Any = [
             (
                 int(weight) if weight.is_integer() else weight,
-                state_in(files | {"model": update}, self._outline),
+                state_in(files | {"model": update}, self._schema),
             )
             for weight, update in updates
         ]
@@ -128,11 +128,11 @@ class Aggregating:
         combined = aggregator.aggregate(weighted)
         aggregator.set_model_params(call(aggregator, "on_after_aggregation", combined) or combined)
         call(aggregator, "assess_contribution")
-        write_state(aggregator.get_model_params(), self._outline, path)
+        write_state(aggregator.get_model_params(), self._schema, path)
 
     def test(self, files: dict[str, str]) -> None:
         """For what it prints or logs by itself."""
         job = self._job
-        self._aggregator.set_model_params(state_in(files, self._outline))
+        self._aggregator.set_model_params(state_in(files, self._schema))
         data = DataLoader(job.loaders.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)
         call(self._aggregator, "test", data, job.world.device, self._args)

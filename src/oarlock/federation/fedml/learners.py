@@ -23,7 +23,7 @@ from oarlock.federation import rounds
 from oarlock.federation.fedml import classes
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki.roster import numbered_silos
-from oarlock.federation.protocol import Figures, Work
+from oarlock.federation.protocol import Metrics, TrainResult
 from oarlock.federation.silo.loop import UPDATE
 from oarlock.federation.silo.task_learner import Files, TaskLearner
 from oarlock.task import Task
@@ -35,11 +35,11 @@ def learner_for(
     """`extra` has the settings of FedML's kind, and a rank's partitions."""
     if "cf" in extra and "rank" in extra:
         own = resolve.layered(own, config.own_recipe(extra["cf"], extra["rank"]))
-    kind = _TrainerLearner if "trainer" in extra else _Rotating if extra else None
+    kind = _TrainerLearner if "trainer" in extra else _RotatingLearner if extra else None
     return kind(task, own, world, after_step, extra) if kind else TaskLearner(task, own, world, after_step)
 
 
-class _Rotating(TaskLearner):
+class _RotatingLearner(TaskLearner):
     def __init__(
         self, task: Task, own: Values, world: World, after_step: Callable[[], None], extra: Values
     ) -> None:
@@ -65,15 +65,15 @@ class _Rotating(TaskLearner):
         job.loaders.close()
         self.become(self._silo, lambda split, dataset: part(split, dataset) if split == "train" else None)
 
-    def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
-        introduction = super().prepare(plan)
-        if self._rotates and introduction["sampling"]:
+    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
+        join_request = super().prepare(run_config)
+        if self._rotates and join_request["sampling"]:
             raise BadInput(
                 "DP-SGD counts on a silo's data staying the same; leave out --rank, or the partitions"
             )
         if self._rotates:
             self._rotate(1)
-        return introduction | ({"scores": False} if self._rotates else {})
+        return join_request | ({"scores": False} if self._rotates else {})
 
     def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
         if self._rotates:
@@ -84,11 +84,11 @@ class _Rotating(TaskLearner):
         return super().train(files, number, before, folder)
 
 
-class _TrainerLearner(_Rotating):
+class _TrainerLearner(_RotatingLearner):
     """The task gives the model and the data, and scores. The class trains a plain model of its own."""
 
-    def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
-        introduction, job, sent = super().prepare(plan), self._prepared, self._plan
+    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
+        join_request, job, sent = super().prepare(run_config), self._prepared, self._run_config
         for unmet, what in [
             (sent.local_rule != "plain", sent.local_rule),
             (sent.privacy.sample_noise, "--sample-noise"),
@@ -108,7 +108,7 @@ class _TrainerLearner(_Rotating):
         group = job.world.plain_group("trainer", [range(job.world.size)]).process_group
         self._model = MovableDDP(model, group) if group else model
         self._trainers: dict[str, tuple[Any, SimpleNamespace]] = {}
-        return introduction
+        return join_request
 
     def _loader(self, split: str, number: int) -> "DataLoader[Any] | None":
         job = self._prepared
@@ -129,7 +129,7 @@ class _TrainerLearner(_Rotating):
         if self._silo not in self._trainers:
             number = self._silo.rpartition("-")[2]
             rank = self._extra.get("rank") or (int(number) if number.isdecimal() else 1)
-            of_rounds = {"comm_round": self._plan.rounds, "epochs": self._plan.local_epochs or 1}
+            of_rounds = {"comm_round": self._run_config.rounds, "epochs": self._run_config.local_epochs or 1}
             args = classes.arguments(self._prepared, self._extra, rank, **of_rounds)
             trainer = classes.find("trainer", self._extra["trainer"])(self._model, args)
             classes.call(trainer, "set_id", rank - 1)
@@ -137,7 +137,7 @@ class _TrainerLearner(_Rotating):
         return self._trainers[self._silo]
 
     def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        job, (trainer, args), outline = self._prepared, self._trainer(), self._plan.outline
+        job, (trainer, args), schema = self._prepared, self._trainer(), self._run_config.outline
         device, prefix = job.world.device, "module." * (job.world.size > 1)
         data = self._loader("train", number)
         test_data = self._loader("val", number)
@@ -147,7 +147,7 @@ class _TrainerLearner(_Rotating):
             seeds.derive(job.settings.seed, "silo", self._silo, number, job.world.rank), device
         ):
             classes.call(trainer, "update_dataset", data, test_data, size)
-            trainer.set_model_params(classes.state_in(files, outline, prefix))
+            trainer.set_model_params(classes.state_in(files, schema, prefix))
             if test_data and tests in ("after_aggregation", "both"):
                 classes.call(trainer, "test", test_data, device, args)
             classes.call(trainer, "on_before_local_training", data, device, args)
@@ -156,11 +156,13 @@ class _TrainerLearner(_Rotating):
             if test_data and tests in ("before_aggregation", "both"):
                 classes.call(trainer, "test", test_data, device, args)
             state = trainer.get_model_params()
-        job.world.on_first_rank(lambda: classes.write_state(state, outline, Path(folder, UPDATE), prefix))
+        job.world.on_first_rank(lambda: classes.write_state(state, schema, Path(folder, UPDATE), prefix))
         # FedML's examples move the model to the CPU to read it.
         self._model.to(device)
         samples = size * getattr(args, "epochs", 1)
-        return Work(size=size, counted=samples, figures=Figures(samples=samples, means={})).model_dump()
+        return TrainResult(
+            size=size, counted=samples, figures=Metrics(samples=samples, means={})
+        ).model_dump()
 
 
 class _Reshuffled(DistributedSampler[int]):

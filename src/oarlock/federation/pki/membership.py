@@ -18,8 +18,8 @@ from oarlock.federation.pki.roster import (
     ROSTER,
     Federation,
     Invite,
-    Member,
     Roster,
+    RosterEntry,
     StrPath,
     hash_of,
 )
@@ -122,7 +122,7 @@ def init(
         hosts=hosts,
         port=port,
         authority=authority.own_certificate(),
-        silos={name: Member(expected=True) for name in names},
+        silos={name: RosterEntry(expected=True) for name in names},
         mqtt=mqtt,
     )
     invites = [_write_invite(path, federation, name, invite_hours) for name in names]
@@ -134,11 +134,11 @@ def invite(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) ->
     """Add a silo. It takes part from the round after it joins."""
     with (roster := Roster(folder)).changing() as federation:
         _check_name(silo, list(federation.silos))
-        federation.silos[silo] = Member(expected=False)
+        federation.silos[silo] = RosterEntry(expected=False)
         return _write_invite(roster.folder, federation, silo, invite_hours)
 
 
-def _member(federation: Federation, silo: str) -> Member:
+def _member(federation: Federation, silo: str) -> RosterEntry:
     if silo not in federation.silos:
         raise BadInput(f"the federation has no silo {silo}{suggest(silo, federation.silos)}")
     return federation.silos[silo]
@@ -155,7 +155,7 @@ def revoke(folder: StrPath, silo: str, /) -> None:
     """Shut a silo out at once. Its update in the open round no longer counts."""
     with (roster := Roster(folder)).changing() as federation:
         _member(federation, silo)
-        federation.silos[silo] = Member(expected=False, revoked=True)
+        federation.silos[silo] = RosterEntry(expected=False, revoked=True)
     invite_path(roster.folder, silo).unlink(missing_ok=True)
     Audit(roster.folder).write("revoked", silo=silo)
 

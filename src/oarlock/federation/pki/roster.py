@@ -26,12 +26,12 @@ ROSTER, AUTHORITY_KEY = "federation.json", "authority.key"
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 HOST = r"[A-Za-z0-9_:][A-Za-z0-9_.:-]{0,252}"
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
-Host = Annotated[str, Field(pattern=f"^{HOST}$")]
+HostName = Annotated[str, Field(pattern=f"^{HOST}$")]
 Port = Annotated[int, Field(gt=0, lt=65536)]
 StrPath = str | os.PathLike[str]
 
 
-class _OnAWire(stored.Grown):
+class _WithTransport(stored.MultiFormat):
     newest_format = 2
     mqtt: Endpoints | None = None
     """None on HTTPS."""
@@ -40,17 +40,17 @@ class _OnAWire(stored.Grown):
         return 2 if self.mqtt else 1
 
 
-class Invite(_OnAWire):
+class Invite(_WithTransport):
     federation: Name
     silo: Name
-    host: Host
+    host: HostName
     port: Port
     authority: str
     token: str
     expires: float
 
 
-class Member(BaseModel):
+class RosterEntry(BaseModel):
     expected: bool
     """Rounds wait for it. A silo that is invited later is expected once it has joined."""
     token_hash: str | None = None
@@ -60,12 +60,12 @@ class Member(BaseModel):
     revoked: bool = False
 
 
-class Federation(_OnAWire):
+class Federation(_WithTransport):
     id: Name
-    hosts: Annotated[list[Host], Field(min_length=1)]
+    hosts: Annotated[list[HostName], Field(min_length=1)]
     port: Port
     authority: str
-    silos: dict[Name, Member]
+    silos: dict[Name, RosterEntry]
 
 
 def numbered_silos(count: int) -> list[str]:

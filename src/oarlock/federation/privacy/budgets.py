@@ -8,18 +8,18 @@ from typing import Final
 from pydantic import BaseModel
 
 from oarlock import privacy_ledger
-from oarlock.config.federation import FloorSettings
+from oarlock.config.federation import SiloPolicySettings
 from oarlock.config.training import PrivacySettings
 from oarlock.errors import BadInput
 from oarlock.federation import stored
-from oarlock.federation.protocol import Plan
+from oarlock.federation.protocol import RunConfig
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
 
 SAMPLES: Final = "sample_epsilon"
 UPDATES: Final = "update_epsilon"
 
 
-class _Record(BaseModel):
+class _LedgerFile(BaseModel):
     ledgers: dict[str, Entries] = {}
 
 
@@ -29,9 +29,9 @@ class Ledgers:
 
     def read(self) -> dict[str, Ledger]:
         found = (
-            stored.read(self._path, _Record, "a record of privacy spent")
+            stored.read(self._path, _LedgerFile, "a record of privacy spent")
             if self._path.exists()
-            else _Record()
+            else _LedgerFile()
         )
         return {name: Ledger(entries) for name, entries in found.ledgers.items()}
 
@@ -41,7 +41,7 @@ class Ledgers:
 
     def charge(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
         ledgers = self.after(costs)
-        stored.write(self._path, _Record(ledgers={name: each.entries for name, each in ledgers.items()}))
+        stored.write(self._path, _LedgerFile(ledgers={name: each.entries for name, each in ledgers.items()}))
         return ledgers
 
 
@@ -76,25 +76,31 @@ def _over(name: str, due: float, limit: str, budget: float | None) -> str | None
     )
 
 
-def check_floor(plan: Plan, floor: FloorSettings) -> None:
-    sample_noise, own_noise = plan.privacy.sample_noise, plan.clipping.noise if plan.clipping else None
+def check_policy(run_config: RunConfig, policy: SiloPolicySettings) -> None:
+    sample_noise, own_noise = (
+        run_config.privacy.sample_noise,
+        run_config.clipping.noise if run_config.clipping else None,
+    )
     for unmet, fault in [
-        (floor.require_secure_aggregation and not plan.secure_range, "does not use --secure-aggregation"),
         (
-            (floor.least_sample_noise or 0) > (sample_noise or 0),
-            f"has --sample-noise {sample_noise or 0:g}, below --least-sample-noise {floor.least_sample_noise}",
+            policy.require_secure_aggregation and not run_config.secure_range,
+            "does not use --secure-aggregation",
         ),
         (
-            (floor.least_update_noise or 0) > (own_noise or 0),
+            (policy.least_sample_noise or 0) > (sample_noise or 0),
+            f"has --sample-noise {sample_noise or 0:g}, below --least-sample-noise {policy.least_sample_noise}",
+        ),
+        (
+            (policy.least_update_noise or 0) > (own_noise or 0),
             f"has --update-noise {own_noise or 0:g} with --noise-at silos, "
-            f"below --least-update-noise {floor.least_update_noise}",
+            f"below --least-update-noise {policy.least_update_noise}",
         ),
         (
-            floor.own_privacy_budget and not (sample_noise or own_noise),
+            policy.own_privacy_budget and not (sample_noise or own_noise),
             "asks for no noise at this silo, so no --own-privacy-budget can be kept",
         ),
         (
-            not floor.share_metrics and plan.weighting == "counted",
+            not policy.share_metrics and run_config.weighting == "counted",
             "weighs silos by what their loss counted, which --no-share-metrics keeps back",
         ),
     ]:
@@ -102,7 +108,7 @@ def check_floor(plan: Plan, floor: FloorSettings) -> None:
             raise BadInput(
                 f"this silo sends nothing, as the coordinator {fault}; ask its owner to change that"
             )
-    if "own_privacy_delta" in floor.model_fields_set and not floor.own_privacy_budget:
+    if "own_privacy_delta" in policy.model_fields_set and not policy.own_privacy_budget:
         raise BadInput("--own-privacy-delta needs --own-privacy-budget; add that, or leave it out")
     if sample_noise or own_noise:
         privacy_ledger.check_installed()
@@ -112,25 +118,29 @@ class SiloBudget:
     """Of the noise that a silo adds by itself, over all runs in its folder."""
 
     def __init__(
-        self, folder: Path, plan: Plan, floor: FloorSettings, sampling: tuple[float, int] | None
+        self,
+        folder: Path,
+        run_config: RunConfig,
+        policy: SiloPolicySettings,
+        sampling: tuple[float, int] | None,
     ) -> None:
         """`sampling` is DP-SGD's rate, and its steps in a round."""
-        self._ledgers, self._privacy, self._floor = Ledgers(folder), plan.privacy, floor
+        self._ledgers, self._privacy, self._policy = Ledgers(folder), run_config.privacy, policy
         self._costs: dict[str, tuple[Mechanism, int]] = {}
         if noise := self._privacy.sample_noise:
             assert sampling
             self._costs[SAMPLES] = Mechanism(noise, sampling[0]), sampling[1]
-        if plan.clipping and plan.clipping.noise:
-            self._costs[UPDATES] = Mechanism(plan.clipping.noise), 1
+        if run_config.clipping and run_config.clipping.noise:
+            self._costs[UPDATES] = Mechanism(run_config.clipping.noise), 1
 
     def shortfall(self) -> str | None:
-        privacy, floor, ledgers = self._privacy, self._floor, self._ledgers.after(self._costs)
+        privacy, policy, ledgers = self._privacy, self._policy, self._ledgers.after(self._costs)
         complaints = (
             _over(name, ledgers[name].epsilon(delta), limit, budget)
             for name in self._costs
             for limit, budget, delta in [
                 ("--privacy-budget", privacy.privacy_budget, privacy.privacy_delta),
-                ("--own-privacy-budget", floor.own_privacy_budget, floor.own_privacy_delta),
+                ("--own-privacy-budget", policy.own_privacy_budget, policy.own_privacy_delta),
             ]
         )
         return next(filter(None, complaints), None)

@@ -9,13 +9,13 @@ from torch import Tensor
 from oarlock import secret_random
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, Readable, narrow, wide
-from oarlock.federation.protocol import Clipping, Outline
+from oarlock.federation.protocol import Clipping, ModelSchema
 
 
-def covered(outline: Outline, private: bool) -> list[str]:
+def covered(schema: ModelSchema, private: bool) -> list[str]:
     """What is clipped. Under noise that is all that may change, so it takes in the statistics of normalisation."""
-    statistics = [name for name in outline.of("buffer") if name.endswith(("running_mean", "running_var"))]
-    return [*outline.of("parameter"), *(statistics if private else ())]
+    statistics = [name for name in schema.of("buffer") if name.endswith(("running_mean", "running_var"))]
+    return [*schema.of("parameter"), *(statistics if private else ())]
 
 
 def factor(update: Readable, model: FlatFile, names: Collection[str], limit: float) -> float:
@@ -23,7 +23,7 @@ def factor(update: Readable, model: FlatFile, names: Collection[str], limit: flo
     squares = sum(
         float((wide(update.read(name, block)) - wide(model.read(name, block))).square_().sum())
         for name in names
-        for block in flat_files.blocks(model.forms[name])
+        for block in flat_files.blocks(model.specs[name])
     )
     return min(1.0, limit / (math.sqrt(squares) or limit))
 
@@ -37,17 +37,17 @@ def kept_valid(name: str, values: Tensor, before: Tensor) -> Tensor:
     return torch.maximum(values, before / 10) if name.endswith("running_var") else values
 
 
-def clip_in_place(update: FlatFile, model: FlatFile, outline: Outline, clipping: Clipping) -> None:
-    names = set(covered(outline, clipping.private))
+def clip_in_place(update: FlatFile, model: FlatFile, schema: ModelSchema, clipping: Clipping) -> None:
+    names = set(covered(schema, clipping.private))
     scale = factor(update, model, names, clipping.norm)
-    for name, form in outline.of("parameter", "buffer").items():
-        for block in flat_files.blocks(form):
+    for name, spec in schema.of("parameter", "buffer").items():
+        for block in flat_files.blocks(spec):
             if name in names:
                 before = wide(original := model.read(name, block))
                 change = (wide(update.read(name, block)) - before).mul_(scale)
                 if clipping.noise:
                     change += noise_like(change, clipping.noise * clipping.norm)
-                after = narrow(kept_valid(name, before + change, before), form)
+                after = narrow(kept_valid(name, before + change, before), spec)
                 update.write(name, block, after if clipping.noise else _no_farther(after, original, change))
             elif clipping.private:
                 update.write(name, block, model.read(name, block))

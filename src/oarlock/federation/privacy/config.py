@@ -9,7 +9,7 @@ from oarlock.config.federation import FederationSettings
 from oarlock.config.resolve import flag
 from oarlock.errors import BadInput
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS
-from oarlock.federation.protocol import PROTECTED_PROTOCOL, Clipping, Packing
+from oarlock.federation.protocol import EXTENDED_PROTOCOL, Clipping, CompressionConfig
 from oarlock.federation.strategies import server
 from oarlock.federation.strategies.server import Aggregator, Algorithm
 
@@ -103,7 +103,7 @@ def silos_clip(settings: FederationSettings) -> bool:
     return settings.secure_aggregation or settings.noise_at == "silos"
 
 
-def of_the_plan(settings: FederationSettings) -> dict[str, Any]:
+def run_config_fields(settings: FederationSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if settings.secure_aggregation:
         fields["secure_range"] = settings.secure_range
@@ -117,9 +117,9 @@ def of_the_plan(settings: FederationSettings) -> dict[str, Any]:
         ("packed_models", settings.compress_models or settings.compress_updates),
     ]:
         if kind != "none":
-            fields[way] = Packing(kind=kind, share=settings.topk_share)
+            fields[way] = CompressionConfig(kind=kind, share=settings.topk_share)
     if fields:
-        fields["protocol"] = PROTECTED_PROTOCOL
+        fields["protocol"] = EXTENDED_PROTOCOL
     unweighted = settings.update_noise or settings.robust
     return fields | {"weighting": "uniform" if unweighted else settings.weighting}
 

@@ -16,7 +16,7 @@ from oarlock import extras
 from oarlock.comm.world import World
 from oarlock.config import federation as federation_settings
 from oarlock.config import resolve
-from oarlock.config.federation import FederationSettings, FloorSettings
+from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, Interrupted, OarlockError
 from oarlock.federation import naming, stored
@@ -30,8 +30,8 @@ from oarlock.federation.silo import machine
 from oarlock.federation.silo.array_learner import ArrayLearner
 from oarlock.federation.silo.loop import Silo
 from oarlock.federation.silo.task_learner import TaskLearner
-from oarlock.federation.transport.client import WireLink
-from oarlock.federation.transport.https.client import HttpsLink
+from oarlock.federation.transport.client import RemoteTransport
+from oarlock.federation.transport.https.client import HttpsTransport
 from oarlock.launch import api, ssh
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import consistency, run_folder, signals, trainer
@@ -53,35 +53,37 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
     found = membership.read_invite(invite)
     source, explicit = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
     extra = resolve.only(explicit, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
-    insisted = ssh.flags_for(resolve.only(explicit, federation_settings.FLOOR) | extra, FederationSettings)
-    explicit, floor = own_settings(source, explicit)
+    policy_flags = ssh.flags_for(
+        resolve.only(explicit, federation_settings.OF_POLICY) | extra, FederationSettings
+    )
+    explicit, policy = own_settings(source, explicit)
     explicit = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | explicit
     if found.mqtt:
         extras.require("mqtt", "a federation on MQTT")
-    words = ["fed", "join", invite, source.named, *insisted]
-    api.on_ranks(partial(take_part, found, source, explicit, floor, extra), source, explicit, words)
+    words = ["fed", "join", invite, source.named, *policy_flags]
+    api.on_ranks(partial(run_silo, found, source, explicit, policy, extra), source, explicit, words)
     return Path(explicit["output_dir"], FINAL_MODEL)
 
 
-def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, FloorSettings]:
+def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, SiloPolicySettings]:
     """Those of the silo's job, and what it insists on."""
-    floor = FloorSettings(**resolve.only(explicit, federation_settings.FLOOR))
+    policy = SiloPolicySettings(**resolve.only(explicit, federation_settings.OF_POLICY))
     explicit = resolve.only(
-        explicit, federation_settings.FOR_JOIN - federation_settings.FLOOR - federation_settings.OF_FEDML
+        explicit, federation_settings.FOR_JOIN - federation_settings.OF_POLICY - federation_settings.OF_FEDML
     )
     if issubclass(source.task_class(), ArraySilo):
         for name in sorted(explicit.keys() - _FOR_ARRAYS):
             raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo trains by itself")
         explicit = explicit | {"device": "cpu"}
-    return explicit, floor
+    return explicit, policy
 
 
-def link_for(invite: Invite, folder: Path) -> WireLink:
+def transport_for(invite: Invite, folder: Path) -> RemoteTransport:
     if not invite.mqtt:
-        return HttpsLink(invite, folder)
-    from oarlock.federation.transport.mqtt.client import MqttLink
+        return HttpsTransport(invite, folder)
+    from oarlock.federation.transport.mqtt.client import MqttTransport
 
-    return MqttLink(invite, folder)
+    return MqttTransport(invite, folder)
 
 
 def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
@@ -104,13 +106,13 @@ def _print(line: str) -> None:
     print(line, flush=True)
 
 
-def take_part(
+def run_silo(
     invite: Invite,
     source: TaskSource,
     explicit: Values,
-    floor: FloorSettings,
+    policy: SiloPolicySettings,
     extra: Values,
-    link_for: Callable[[Invite, Path], WireLink] = link_for,
+    transport_for: Callable[[Invite, Path], RemoteTransport] = transport_for,
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
 ) -> None:
@@ -137,66 +139,73 @@ def take_part(
         cleanup.callback(learner.close)
         # Nothing can be saved of the middle of an ArraySilo's train().
         cleanup.enter_context(signals.handled(stop if isinstance(made, ArraySilo) else request))
-        speaker: list[_Speaker] = []
+        client: list[_ClientThread] = []
         world.on_first_rank(
-            lambda: speaker.append(
-                cleanup.enter_context(_Speaker(link_for(invite, folder), explicit, floor, world, say))
+            lambda: client.append(
+                cleanup.enter_context(
+                    _ClientThread(transport_for(invite, folder), explicit, policy, world, say)
+                )
             )
         )
-        while (call := world.on_first_rank(lambda: speaker[0].next_call())) != "done":
+        while (call := world.on_first_rank(lambda: client[0].next_call())) != "done":
             stop_if_asked()
             if call:
                 result = getattr(learner, call[0])(**call[1])
-                world.on_first_rank(lambda: speaker[0].answer(result))  # noqa: B023 (called at once)
+                world.on_first_rank(lambda: client[0].answer(result))  # noqa: B023 (called at once)
     if world.rank == 0:
         say(f"Finished. Model: {folder / FINAL_MODEL}")
 
 
-class _Speaker:
+class _ClientThread:
     """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
 
     def __init__(
-        self, link: WireLink, explicit: Values, floor: FloorSettings, world: World, say: Callable[[str], None]
+        self,
+        transport: RemoteTransport,
+        explicit: Values,
+        policy: SiloPolicySettings,
+        world: World,
+        say: Callable[[str], None],
     ) -> None:
         self._folder, self._on_gpu = explicit["output_dir"], world.device.type == "cuda"
-        self._link = link
+        self._transport = transport
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Future[Any] = Future()
         self._ended = threading.Event()
         self._silo = Silo(
-            self._link,
+            self._transport,
             self._learn,
             self._folder,
             Settings(**explicit).timeout,
             say,
             self._ended,
-            floor,
+            policy,
         )
 
-    def __enter__(self) -> "_Speaker":
-        for work in (self._speak, self._beat):
-            threading.Thread(target=self._reporting, args=[work], name="oarlock-silo", daemon=True).start()
+    def __enter__(self) -> "_ClientThread":
+        for target in (self._run_silo, self._send_heartbeats):
+            threading.Thread(target=self._reporting, args=[target], name="oarlock-silo", daemon=True).start()
         return self
 
-    def _reporting(self, work: Callable[[], None]) -> None:
+    def _reporting(self, target: Callable[[], None]) -> None:
         try:
-            work()
+            target()
         except Exception as error:
             self._calls.put(error)
         finally:
-            self._link.hang_up()
+            self._transport.disconnect()
 
-    def _speak(self) -> None:
+    def _run_silo(self) -> None:
         self._silo.run(keeps_model=True)
         self._calls.put("done")
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         # The first reading of the processor's load only starts its interval.
         machine.usage(on_gpu=False)
         while not self._ended.wait(HEARTBEAT_SECONDS if self._silo.has_joined else _TICK_SECONDS):
             with contextlib.suppress(Unreachable, OarlockError):
                 if self._silo.has_joined:
-                    self._link.ask(
+                    self._transport.ask(
                         "heartbeat",
                         {"phase": self._silo.phase, "usage": machine.usage(self._on_gpu).model_dump()},
                     )
@@ -230,5 +239,5 @@ class _Speaker:
                 else "it failed, and its own output says why"
             )
             with contextlib.suppress(Unreachable, Refused, BadInput):
-                self._link.ask("leave", {"reason": reason})
-        self._link.close()
+                self._transport.ask("leave", {"reason": reason})
+        self._transport.close()

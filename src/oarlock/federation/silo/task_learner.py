@@ -21,11 +21,11 @@ from oarlock.config import federation, resolve
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, Diverged, Interrupted
 from oarlock.federation.flat_files import publish
-from oarlock.federation.protocol import Figures, Introduction, Plan, Work
+from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.loop import UPDATE
 from oarlock.federation.strategies.local import LocalRound, check_optimizer
-from oarlock.federation.task_model import load_tensors, outline_of, scored, write_tensors
+from oarlock.federation.task_model import load_tensors, schema_of, scored, write_tensors
 from oarlock.shards import ModelState
 from oarlock.task import Task
 from oarlock.training import checkpointer, compression_state, resolved_config
@@ -48,7 +48,7 @@ def _shared(sent: Mapping[str, Any]) -> Values:
     return {name: value for name, value in values.items() if name not in federation.OF_BUDGETS}
 
 
-def _whole(path: Path) -> Checkpoint | None:
+def _intact_checkpoint(path: Path) -> Checkpoint | None:
     try:
         return Checkpoint.open(path).verify()
     except NewerFormat:
@@ -58,7 +58,7 @@ def _whole(path: Path) -> Checkpoint | None:
 
 
 class TaskLearner:
-    _plan: Plan
+    _run_config: RunConfig
 
     def __init__(
         self, task: Task, own: Values, world: World, after_step: Callable[[], None] = lambda: None
@@ -75,36 +75,36 @@ class TaskLearner:
         if self._job:
             self._job.loaders.reopen(seeds.derive(self._job.settings.seed, "silo", silo), narrow)
 
-    def prepare(self, plan: dict[str, Any]) -> dict[str, Any]:
+    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
         """Returns the silo's introduction."""
-        if self._job is None or self._plan.digest != Plan(**plan).digest:
-            self._set_up(Plan(**plan))
+        if self._job is None or self._run_config.digest != RunConfig(**run_config).digest:
+            self._set_up(RunConfig(**run_config))
         job = self._prepared
         job.loaders.train()
-        if self._plan.weighting == "size" and job.loaders.train_samples is None:
+        if self._run_config.weighting == "size" and job.loaders.train_samples is None:
             raise BadInput(
                 "silos are weighted by the size of their training sets, and this stream has no length; give it "
                 "a __len__, or start the coordinator with --weighting counted"
             )
         ranks = f"{job.world.size} ranks, {job.mesh.layout}" if job.world.size > 1 else "one process"
-        introduction = Introduction(
-            outline=self._outline,
+        join_request = JoinRequest(
+            outline=self._schema,
             system=machine.description(job.world.device),
             layout=ranks,
             lora_alpha=job.assets.lora_alpha if job.assets else None,
         )
         sampling = (job.loaders.sampling_rate, self._steps_in_a_round) if job.account else None
-        return introduction.model_dump() | {"scores": job.loaders.of("val") is not None, "sampling": sampling}
+        return join_request.model_dump() | {"scores": job.loaders.of("val") is not None, "sampling": sampling}
 
-    def _set_up(self, plan: Plan) -> None:
+    def _set_up(self, run_config: RunConfig) -> None:
         self.close()
-        self._plan, self._frozen_is_loaded = plan, False
+        self._run_config, self._frozen_is_loaded = run_config, False
         not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
         local = resolved_config.defaults_of(self._task)
-        if local.get("sample_noise", 0) > (plan.privacy.sample_noise or 0):
+        if local.get("sample_noise", 0) > (run_config.privacy.sample_noise or 0):
             raise BadInput(
                 f"this silo's task asks for sample_noise {local['sample_noise']:g}, and the coordinator has "
-                f"{plan.privacy.sample_noise or 0:g}; ask its owner to raise that, or change defaults()"
+                f"{run_config.privacy.sample_noise or 0:g}; ask its owner to raise that, or change defaults()"
             )
         local = {
             key: value
@@ -112,19 +112,19 @@ class TaskLearner:
             if key not in {*not_local, *federation.BY_RANKS, "epochs", "steps", "init_from"}
         }
         length = (
-            {"steps": plan.rounds * plan.local_steps}
-            if plan.local_steps
-            else {"epochs": plan.rounds * (plan.local_epochs or 1)}
+            {"steps": run_config.rounds * run_config.local_steps}
+            if run_config.local_steps
+            else {"epochs": run_config.rounds * (run_config.local_epochs or 1)}
         )
-        explicit = resolve.layered(_shared(plan.given), self._own, length)
-        defaults = resolve.layered(_shared(plan.defaults), local)
+        explicit = resolve.layered(_shared(run_config.given), self._own, length)
+        defaults = resolve.layered(_shared(run_config.defaults), local)
         self._job = job = Job(self._task, explicit, self._world, defaults=defaults, weights_follow=True)
-        self._outline = outline_of(job)
+        self._schema = schema_of(job)
         self.become(self._silo, self._narrow)
         job.prepare_updates()
         if job.settings.profile:
             job.timing.profile_into(self._own["output_dir"] / "logs")
-        check_optimizer(plan.local_rule, type(job.updater.optimizer).__name__)
+        check_optimizer(run_config.local_rule, type(job.updater.optimizer).__name__)
         unsaved = (
             each for each in job.laid_out.model.named_buffers() if each[0] not in job.laid_out.plain.shapes
         )
@@ -141,8 +141,10 @@ class TaskLearner:
     @property
     def _steps_in_a_round(self) -> int:
         """0 for epochs of a stream without a length."""
-        plan = self._plan
-        return plan.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (plan.local_epochs or 1)
+        run_config = self._run_config
+        return run_config.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (
+            run_config.local_epochs or 1
+        )
 
     def _load(self, files: Files) -> TensorFiles:
         if not self._frozen_is_loaded:
@@ -155,11 +157,11 @@ class TaskLearner:
         return scored(self._prepared)
 
     def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        job, plan = self._prepared, self._plan
+        job, run_config = self._prepared, self._run_config
         model, earlier = self._load(files), self._go_back_to(before, number)
         rule = LocalRound(
-            plan.local_rule,
-            plan.prox_mu,
+            run_config.local_rule,
+            run_config.prox_mu,
             job.updater.optimizer,
             job.laid_out.optimized,
             model,
@@ -167,23 +169,31 @@ class TaskLearner:
         )
         try:
             with closing(rule):
-                figures = self._steps(rule, Path(folder, "paused"))
+                metrics = self._steps(rule, Path(folder, "paused"))
         except Diverged:
-            return Work(failure="its loss or gradient is not finite (NaN or infinity)").model_dump()
+            return TrainResult(failure="its loss or gradient is not finite (NaN or infinity)").model_dump()
         variates, changes = rule.new_controls(job.laid_out.trainable)
-        optimizer = job.updater.state() if plan.keep_optimizer else ({}, {})
+        optimizer = job.updater.state() if run_config.keep_optimizer else ({}, {})
         state = ModelState({}, {}, variates, job.laid_out.state().extra)
-        owed = compression_state.parts_of(job)
-        snapshot = saving.Snapshot(state, *optimizer, {"progress": asdict(job.progress)}, compression=owed)
+        residuals = compression_state.parts_of(job)
+        snapshot = saving.Snapshot(
+            state, *optimizer, {"progress": asdict(job.progress)}, compression=residuals
+        )
         saving.save(Path(folder, "state"), snapshot, job.world.everyone)
-        write_tensors(job, plan.outline.travelling(plan.local_rule), Path(folder, UPDATE), changes)
-        size, counted = job.loaders.train_samples or 0, figures.counts.get("loss", 0)
-        return Work(size=size, counted=counted, distance=max(rule.distances), figures=figures).model_dump()
+        write_tensors(
+            job, run_config.outline.round_tensors(run_config.local_rule), Path(folder, UPDATE), changes
+        )
+        size, counted = job.loaders.train_samples or 0, metrics.counts.get("loss", 0)
+        return TrainResult(
+            size=size, counted=counted, distance=max(rule.distances), figures=metrics
+        ).model_dump()
 
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
         """Each round starts from the state on disk, so that a restart changes nothing."""
-        job, plan = self._prepared, self._plan
-        earlier = checkpointer.agreed(job.world, lambda: _whole(Path(before, "state")) if before else None)
+        job, run_config = self._prepared, self._run_config
+        earlier = checkpointer.agreed(
+            job.world, lambda: _intact_checkpoint(Path(before, "state")) if before else None
+        )
         if before and not earlier:
             job.world.say(
                 f"{before} is missing or damaged, "
@@ -204,7 +214,7 @@ class TaskLearner:
             job.progress.updates = (number - 1) * steps
         job.start_schedule()
         job.updater.forget()
-        if earlier and plan.keep_optimizer and earlier.tensors("optimizer").specs:
+        if earlier and run_config.keep_optimizer and earlier.tensors("optimizer").specs:
             job.updater.load(earlier, [], frozenset())
         compression_state.load(job, earlier)
         extra = earlier.manifest["extra_state"] if earlier else self._first_extra
@@ -212,16 +222,20 @@ class TaskLearner:
         job.draw_seed = seeds.derive(job.settings.seed, "silo", self._silo, number)
         return earlier
 
-    def _steps(self, rule: LocalRound, paused: Path) -> Figures:
-        job, plan, sums = self._prepared, self._plan, dict[str, float]()
+    def _steps(self, rule: LocalRound, paused: Path) -> Metrics:
+        job, run_config, sums = self._prepared, self._run_config, dict[str, float]()
         engine, window, progress, updates = engine_over(job), Window(sums), job.progress, job.progress.updates
-        last_step = progress.steps + plan.local_steps if plan.local_steps else math.inf
-        last_epoch = math.inf if plan.local_steps else progress.epochs_done + (plan.local_epochs or 1)
+        last_step = progress.steps + run_config.local_steps if run_config.local_steps else math.inf
+        last_epoch = (
+            math.inf if run_config.local_steps else progress.epochs_done + (run_config.local_epochs or 1)
+        )
 
         def finished() -> bool:
             return progress.steps >= last_step or progress.epochs_done >= last_epoch
 
-        if saved := checkpointer.agreed(job.world, lambda: _whole(paused) if paused.exists() else None):
+        if saved := checkpointer.agreed(
+            job.world, lambda: _intact_checkpoint(paused) if paused.exists() else None
+        ):
             checkpointer.fill_model(job, Weights.of(saved))
             job.progress = progress = TrainState(**saved.training["progress"])
             job.start_schedule()
@@ -236,8 +250,10 @@ class TaskLearner:
                 self._after_step()
         except Interrupted:
             training = {"progress": asdict(progress), "sums": sums, "rule": [rule.momenta, rule.distances]}
-            owed = compression_state.parts_of(job)
-            snapshot = saving.Snapshot(job.laid_out.state(), *job.updater.state(), training, compression=owed)
+            residuals = compression_state.parts_of(job)
+            snapshot = saving.Snapshot(
+                job.laid_out.state(), *job.updater.state(), training, compression=residuals
+            )
             saving.save(paused, snapshot, job.world.everyone)
             raise
         job.timing.finish()
@@ -246,11 +262,11 @@ class TaskLearner:
             raise Diverged
         loss, metrics = means(sums)
         counts = {name: sums.get(f"count/{name}", 0.0) for name in ("loss", *metrics)}
-        return Figures(samples=int(sums.get("samples", 0)), means={"loss": loss, **metrics}, counts=counts)
+        return Metrics(samples=int(sums.get("samples", 0)), means={"loss": loss, **metrics}, counts=counts)
 
     def publish(self, files: Files, folder: str) -> None:
         self._world.on_first_rank(
-            lambda: publish(files, self._plan.outline, Path(folder), self._prepared.assets)
+            lambda: publish(files, self._run_config.outline, Path(folder), self._prepared.assets)
         )
 
     def close(self) -> None:

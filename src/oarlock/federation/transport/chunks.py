@@ -6,57 +6,57 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.federation.protocol import CHUNK_BYTES, Parcel, Refused
+from oarlock.federation.protocol import CHUNK_BYTES, FileManifest, Refused
 
-PIECE_BYTES = 256 << 10
+BUFFER_BYTES = 256 << 10
 
 
-def pieces(path: Path, offset: int, length: int) -> Iterator[bytes]:
+def read_range(path: Path, offset: int, length: int) -> Iterator[bytes]:
     """Small enough that many transfers at once take little memory."""
     with path.open("rb", buffering=0) as file:
-        for start in range(offset, offset + length, PIECE_BYTES):
-            yield os.pread(file.fileno(), min(PIECE_BYTES, offset + length - start), start)
+        for start in range(offset, offset + length, BUFFER_BYTES):
+            yield os.pread(file.fileno(), min(BUFFER_BYTES, offset + length - start), start)
 
 
 def _checksum(path: Path, offset: int, length: int) -> str:
     digest = hashlib.sha256()
-    for piece in pieces(path, offset, length):
-        digest.update(piece)
+    for data in read_range(path, offset, length):
+        digest.update(data)
     return digest.hexdigest()
 
 
-def parcel_of(path: Path) -> Parcel:
+def manifest_of(path: Path) -> FileManifest:
     size = path.stat().st_size
-    return Parcel(
+    return FileManifest(
         bytes=size, chunks=[_checksum(path, start, CHUNK_BYTES) for start in range(0, size, CHUNK_BYTES)]
     )
 
 
-class Incoming:
+class IncomingFile:
     """A file that is arriving. Whatever lies at its path already is checked, and kept as far as it is right."""
 
-    def __init__(self, path: Path, parcel: Parcel) -> None:
-        self.path, self.parcel = path, parcel
+    def __init__(self, path: Path, manifest: FileManifest) -> None:
+        self.path, self.manifest = path, manifest
         self._lock = threading.Lock()
         self._writer: ChunkWriter | None = None
         self.next_chunk = 0
         path.parent.mkdir(parents=True, exist_ok=True)
-        while path.exists() and not self.is_whole:
-            if _checksum(path, *parcel.span(self.next_chunk)) != parcel.chunks[self.next_chunk]:
+        while path.exists() and not self.is_complete:
+            if _checksum(path, *manifest.span(self.next_chunk)) != manifest.chunks[self.next_chunk]:
                 break
             self.next_chunk += 1
         with path.open("ab") as file:
             # Overwriting the last round's pages is cheaper than getting new ones.
-            file.truncate(min(parcel.bytes, file.tell()))
+            file.truncate(min(manifest.bytes, file.tell()))
 
     @property
-    def is_whole(self) -> bool:
-        return self.next_chunk == len(self.parcel.chunks)
+    def is_complete(self) -> bool:
+        return self.next_chunk == len(self.manifest.chunks)
 
     def begin(self, chunk: int) -> "ChunkWriter":
         """An earlier writer, whose link may be dead without its knowing, can write no more."""
         self.abandon()
-        if chunk != self.next_chunk or self.is_whole:
+        if chunk != self.next_chunk or self.is_complete:
             raise Refused("again", f"chunk {chunk} came where chunk {self.next_chunk} is due")
         self._writer = ChunkWriter(self, chunk)
         return self._writer
@@ -67,29 +67,29 @@ class Incoming:
 
 
 class ChunkWriter:
-    def __init__(self, incoming: Incoming, chunk: int) -> None:
+    def __init__(self, incoming: IncomingFile, chunk: int) -> None:
         self._incoming, self._chunk, self._digest = incoming, chunk, hashlib.sha256()
-        self._offset, self._left = incoming.parcel.span(chunk)
+        self._offset, self._left = incoming.manifest.span(chunk)
 
     def _check_turn(self) -> None:
         if self._incoming._writer is not self:
             raise Refused("again", f"chunk {self._chunk} was begun again")
 
-    def write(self, piece: bytes) -> None:
-        if len(piece) > self._left:
+    def write(self, data: bytes) -> None:
+        if len(data) > self._left:
             raise Refused("again", f"chunk {self._chunk} is longer than was announced")
         with self._incoming._lock:
             self._check_turn()
             with self._incoming.path.open("r+b") as file:
                 file.seek(self._offset)
-                file.write(piece)
-        self._digest.update(piece)
-        self._offset, self._left = self._offset + len(piece), self._left - len(piece)
+                file.write(data)
+        self._digest.update(data)
+        self._offset, self._left = self._offset + len(data), self._left - len(data)
 
     def finish(self) -> None:
         with self._incoming._lock:
             self._check_turn()
             self._incoming._writer = None
-            if self._digest.hexdigest() != self._incoming.parcel.chunks[self._chunk] or self._left:
+            if self._digest.hexdigest() != self._incoming.manifest.chunks[self._chunk] or self._left:
                 raise Refused("again", f"chunk {self._chunk} does not match its checksum")
             self._incoming.next_chunk += 1

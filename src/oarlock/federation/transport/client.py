@@ -11,11 +11,11 @@ from oarlock.checkpoint.files import writing
 from oarlock.federation.pki.identity import Identity
 from oarlock.federation.pki.roster import Invite
 from oarlock.federation.pki.signatures import Credentials
-from oarlock.federation.protocol import Parcel, Refused
+from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.transport import chunks, framing
 
 
-class Link(Protocol):
+class ClientTransport(Protocol):
     """Any call may raise `Unreachable`, or the coordinator's `Refused`."""
 
     address: str
@@ -24,20 +24,20 @@ class Link(Protocol):
     def authenticate(self) -> None: ...
     def credentials(self) -> Credentials: ...
     def ask(self, request: str, content: Any) -> dict[str, Any]: ...
-    def fetch(self, parcel: Parcel, path: Path) -> None: ...
-    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None: ...
+    def fetch(self, manifest: FileManifest, path: Path) -> None: ...
+    def send(self, manifest: FileManifest, path: Path, first_chunk: int) -> None: ...
 
 
 Write = Callable[[bytes], None]
 
 
-class WireLink(ABC):
+class RemoteTransport(ABC):
     """A `Link` that several threads may use at once."""
 
     def __init__(self, invite: Invite, folder: Path, address: str) -> None:
         self._invite, self._identity = invite, Identity(invite, folder)
         self._session = secrets.token_hex(16)
-        self._incoming: chunks.Incoming | None = None
+        self._incoming: chunks.IncomingFile | None = None
         self.address, self.chunks_moved = address, 0
 
     @abstractmethod
@@ -49,11 +49,11 @@ class WireLink(ABC):
     @abstractmethod
     def _put(self, route: str, chunk: bytes) -> None: ...
 
-    def hang_up(self) -> None:  # noqa: B027
+    def disconnect(self) -> None:  # noqa: B027
         """Drop the calling thread's own connection, on a wire that has one for each."""
 
     def close(self) -> None:
-        self.hang_up()
+        self.disconnect()
 
     def authenticate(self) -> None:
         self._identity.establish(self.ask)
@@ -62,40 +62,40 @@ class WireLink(ABC):
         assert self._identity.credentials
         return self._identity.credentials
 
-    def fetch(self, parcel: Parcel, path: Path) -> None:
-        def write(writer: chunks.ChunkWriter, piece: bytes) -> None:
+    def fetch(self, manifest: FileManifest, path: Path) -> None:
+        def write(writer: chunks.ChunkWriter, data: bytes) -> None:
             with writing(path):
-                writer.write(piece)
+                writer.write(data)
 
-        if (incoming := self._incoming) is None or (incoming.path, incoming.parcel) != (path, parcel):
+        if (incoming := self._incoming) is None or (incoming.path, incoming.manifest) != (path, manifest):
             with writing(path):
-                self._incoming = incoming = chunks.Incoming(path, parcel)
-        digest = parcel.digest
-        for chunk in range(incoming.next_chunk, len(parcel.chunks)):
+                self._incoming = incoming = chunks.IncomingFile(path, manifest)
+        digest = manifest.digest
+        for chunk in range(incoming.next_chunk, len(manifest.chunks)):
             writer = incoming.begin(chunk)
             self._get(f"models/{digest}/{chunk}", partial(write, writer))
             writer.finish()
             self.chunks_moved += 1
         self._incoming = None
 
-    def send(self, parcel: Parcel, path: Path, first_chunk: int) -> None:
-        digest = parcel.digest
+    def send(self, manifest: FileManifest, path: Path, first_chunk: int) -> None:
+        digest = manifest.digest
         with path.open("rb") as file:
-            for chunk in range(first_chunk, len(parcel.chunks)):
-                offset, length = parcel.span(chunk)
+            for chunk in range(first_chunk, len(manifest.chunks)):
+                offset, length = manifest.span(chunk)
                 file.seek(offset)
                 self._put(f"updates/{digest}/{chunk}", file.read(length))
                 self.chunks_moved += 1
 
 
-class FramedLink(WireLink):
+class FramedTransport(RemoteTransport):
     """On a wire that carries whole frames to a `Switchboard`, and its answers back."""
 
     @abstractmethod
     def _exchange(self, request: str, frame: bytes) -> bytes: ...
 
     def _call(self, request: str, content: Any, payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        return answer_in(self._exchange(request, framing.packed(content, payload)))
+        return answer_in(self._exchange(request, framing.encode_frame(content, payload)))
 
     def ask(self, request: str, content: Any) -> dict[str, Any]:
         return self._call(request, content)[0]
@@ -108,7 +108,7 @@ class FramedLink(WireLink):
 
 
 def answer_in(frame: bytes) -> tuple[dict[str, Any], bytes]:
-    match framing.unpacked(frame):
+    match framing.decode_frame(frame):
         case {"answer": dict(answer)}, payload:
             return answer, payload
         case {"reason": reason, "error": str(error)}, _:

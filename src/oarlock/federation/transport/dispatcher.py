@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.errors import OarlockError
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.transport import chunks, framing
 
 _CHUNK = re.compile(r"(models|updates)/([0-9a-f]{64})/(\d{1,9})")
@@ -18,7 +18,7 @@ _WORKERS, _MOST_HELD = 8, 4096
 
 
 @dataclass(frozen=True)
-class Call:
+class RpcCall:
     certificate: bytes | None
     """In DER. The wire vouches that the caller holds its key."""
     session: str
@@ -28,24 +28,24 @@ class Call:
     reply: Callable[[bytes], None]
 
 
-class Switchboard:
-    def __init__(self, reception: Reception) -> None:
-        self._reception, self._desk = reception, reception.desk
+class Dispatcher:
+    def __init__(self, auth: Authenticator) -> None:
+        self._auth, self._service = auth, auth.service
         self._slow = ThreadPoolExecutor(_WORKERS, "oarlock-answer")
         self._prompt = ThreadPoolExecutor(_MOST_HELD, "oarlock-order")
         self._news, self._guard, self._is_open = threading.Event(), threading.Lock(), True
-        self._desk.listeners.append(self._wake)
+        self._service.listeners.append(self._wake)
 
-    def take(self, call: Call) -> None:
+    def take(self, call: RpcCall) -> None:
         with self._guard:
             if self._is_open:
-                (self._prompt if call.request in framing.PROMPT else self._slow).submit(self._attend, call)
+                (self._prompt if call.request in framing.PROMPT else self._slow).submit(self._handle, call)
 
     def close(self) -> None:
         """Answers that are under way still go out: the last silo's leave is what ends a run."""
         with self._guard:
             self._is_open = False
-        self._desk.listeners.remove(self._wake)
+        self._service.listeners.remove(self._wake)
         self._wake()
         for pool in (self._prompt, self._slow):
             pool.shutdown(cancel_futures=True)
@@ -55,41 +55,41 @@ class Switchboard:
             news, self._news = self._news, threading.Event()
         news.set()
 
-    def _attend(self, call: Call) -> None:
+    def _handle(self, call: RpcCall) -> None:
         try:
             answer, payload = self._answer(call)
-            frame = framing.packed({"answer": answer}, payload)
+            frame = framing.encode_frame({"answer": answer}, payload)
         except (OSError, OarlockError) as error:
-            frame = framing.packed(self._reception.refusal_for(error))
+            frame = framing.encode_frame(self._auth.refusal_for(error))
         except Exception:
             logging.getLogger(__name__).exception("the coordinator could not answer %r", call.request)
-            frame = framing.packed(
+            frame = framing.encode_frame(
                 {"reason": "again", "error": "the coordinator failed, and its output says why"}
             )
         call.reply(frame)
 
-    def _sender(self, call: Call) -> tuple[str, str]:
-        return self._reception.roster.identify(call.certificate), call.session
+    def _sender(self, call: RpcCall) -> tuple[str, str]:
+        return self._auth.roster.identify(call.certificate), call.session
 
-    def _answer(self, call: Call) -> tuple[dict[str, Any], bytes]:
+    def _answer(self, call: RpcCall) -> tuple[dict[str, Any], bytes]:
         if call.request == "enrol":
-            return self._reception.enrol(framing.unpacked(call.read())[0]), b""
+            return self._auth.enrol(framing.decode_frame(call.read())[0]), b""
         sender = self._sender(call)
-        content, payload = framing.unpacked(call.read())
+        content, payload = framing.decode_frame(call.read())
         if call.request == "prolong":
-            return self._reception.prolong(call.certificate), b""
+            return self._auth.prolong(call.certificate), b""
         if chunk := _CHUNK.fullmatch(call.request):
             if chunk[1] == "models":
                 return {}, b"".join(
-                    chunks.pieces(*self._desk.chunk_to_send(*sender, chunk[2], int(chunk[3])))
+                    chunks.read_range(*self._service.chunk_to_send(*sender, chunk[2], int(chunk[3])))
                 )
-            writer = self._desk.chunk_to_receive(*sender, chunk[2], int(chunk[3]))
+            writer = self._service.chunk_to_receive(*sender, chunk[2], int(chunk[3]))
             writer.write(payload)
             writer.finish()
             return {}, b""
         news = self._news
-        answer = self._desk.answer(*sender, call.request, content)
+        answer = self._service.answer(*sender, call.request, content)
         is_held = call.request == "order" and answer.get("do") == "wait" and self._is_open
         if is_held and news.wait(framing.POLL_SECONDS):
-            answer = self._desk.answer(*self._sender(call), call.request, content)
+            answer = self._service.answer(*self._sender(call), call.request, content)
         return answer, b""

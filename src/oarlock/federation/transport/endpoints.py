@@ -58,13 +58,13 @@ def chosen(
         raise BadInput(
             "a federation on MQTT needs both --broker and --bucket; give both, or neither for HTTPS"
         )
-    for flag, value, pattern, form in (
+    for flag, value, pattern, spec in (
         ("--broker", broker, _BROKER, "mqtts://HOST[:PORT]"),
         ("--bucket", bucket, _BUCKET, "https://HOST[:PORT]/BUCKET[/PREFIX]"),
     ):
         # The value is not quoted, since it may hold a password.
         if not (found := re.fullmatch(pattern, value)) or int(found[2] or 1) > 65535:
-            raise BadInput(f"{flag} should be {form}, with TLS and with no user or password in it")
+            raise BadInput(f"{flag} should be {spec}, with TLS and with no user or password in it")
     if region is not None and not re.fullmatch(_REGION, region):
         raise BadInput(f"--region should be a name such as eu-west-1, not {region!r}")
     ca = None if ca_file is None else _certificates_in(Path(ca_file).expanduser())

@@ -12,26 +12,26 @@ PROMPT = ("order", "heartbeat")
 _BRIEF = (*PROMPT, "enrol", "prolong", "plan", "join", "score", "leave")
 
 
-def patience_for(request: str) -> float:
+def timeout_for(request: str) -> float:
     """An offer's answer, for one, waits until the whole update has been checked."""
     return MESSAGE_SECONDS if request in _BRIEF else CHUNK_SECONDS
 
 
-def decoded(text: bytes) -> Any:
+def parse_json(text: bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise Refused("invalid", "the message is not JSON") from None
 
 
-def packed(content: Any, payload: bytes = b"") -> bytes:
+def encode_frame(content: Any, payload: bytes = b"") -> bytes:
     text = json.dumps(content).encode()
     return b"".join([len(text).to_bytes(4, "big"), text, payload])
 
 
-def unpacked(frame: bytes) -> tuple[Any, bytes]:
+def decode_frame(frame: bytes) -> tuple[Any, bytes]:
     end = 4 + int.from_bytes(frame[:4], "big")
-    return decoded(frame[4:end]), frame[end:]
+    return parse_json(frame[4:end]), frame[end:]
 
 
 PREFIX = f"/v{PROTOCOL}/"

@@ -14,7 +14,7 @@ from oarlock.federation.pki.signatures import Credentials
 from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Briefing, Claim, threshold
-from oarlock.federation.protocol import Offer, Plan
+from oarlock.federation.protocol import RunConfig, UpdateHeader
 from oarlock.federation.update_checks import weight_of
 
 MASKED, SECRETS = "masked.safetensors", "secrets.json"
@@ -46,18 +46,28 @@ def _breach(what: str) -> TrainingFailed:
     )
 
 
-class Member:
+class SecAggClient:
     def __init__(
-        self, plan: Plan, credentials: Credentials, folder: Path, offer: Offer, attempt: str
+        self,
+        run_config: RunConfig,
+        credentials: Credentials,
+        folder: Path,
+        header: UpdateHeader,
+        attempt: str,
     ) -> None:
         """`folder` is the round's, and `offer` describes the plain update in it."""
-        self._plan, self._credentials, self._folder, self._offer = plan, credentials, folder, offer
+        self._run_config, self._credentials, self._folder, self._header = (
+            run_config,
+            credentials,
+            folder,
+            header,
+        )
         self._attempt = attempt
 
     def _secrets(self) -> _Secrets:
         with contextlib.suppress(BadInput):
             found = stored.read(self._folder / SECRETS, _Secrets, "a round's secrets")
-            if (found.advert.claim.attempt, found.update) == (self._attempt, self._offer.parcel.digest):
+            if (found.advert.claim.attempt, found.update) == (self._attempt, self._header.parcel.digest):
                 return found
         raise Declined("it has lost its keys for this round")
 
@@ -70,17 +80,17 @@ class Member:
             return keys.advertised(self._secrets().advert.claim, self._credentials)
         mask_key, seal_key, seed = (secret_random.new_key() for _ in range(3))
         claim = Claim(
-            run=self._plan.run,
-            round=self._offer.round,
+            run=self._run_config.run,
+            round=self._header.round,
             attempt=self._attempt,
             silo=self._credentials.name,
-            weight=weight_of(self._offer.work, self._plan.weighting),
-            distance=self._offer.work.distance,
+            weight=weight_of(self._header.work, self._run_config.weighting),
+            distance=self._header.work.distance,
             mask_key=keys.public(mask_key),
             seal_key=keys.public(seal_key),
             seed_hash=keys.hash_of(seed),
         )
-        advert, digest = keys.advertised(claim, self._credentials), self._offer.parcel.digest
+        advert, digest = keys.advertised(claim, self._credentials), self._header.parcel.digest
         self._keep(
             _Secrets(
                 advert=advert,
@@ -138,7 +148,7 @@ class Member:
         own, key = secrets.advert.claim, bytes.fromhex(secrets.mask_key)
         masks = [keys.pair_mask(key, own, cohort[silo]) for silo in sharers if silo != own.silo]
         masks.append((bytes.fromhex(secrets.seed), 1))
-        FixedPoint(self._plan).write_masked(
+        FixedPoint(self._run_config).write_masked(
             update, model, self._folder / MASKED, (own, list(cohort.values())), masks
         )
         return self._folder / MASKED

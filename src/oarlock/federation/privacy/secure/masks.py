@@ -16,7 +16,7 @@ from oarlock.checkpoint.tensor_files import DTYPES
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, wide
 from oarlock.federation.privacy.secure.messages import Claim
-from oarlock.federation.protocol import CONTROL, Form, Plan
+from oarlock.federation.protocol import CONTROL, RunConfig, TensorSpec
 
 Mask = tuple[bytes, int]
 """A seed and a sign."""
@@ -32,17 +32,20 @@ def _unsigned(words: Tensor) -> NDArray[Any]:
 class FixedPoint:
     """Each silo sends its share of the cohort's mean change, so no sum of them can leave the range."""
 
-    def __init__(self, plan: Plan) -> None:
-        assert plan.secure_range
-        self._plan, self._range = plan, plan.secure_range
-        self._plain, self._buffers = plan.outline.travelling(plan.local_rule), plan.outline.of("buffer")
+    def __init__(self, run_config: RunConfig) -> None:
+        assert run_config.secure_range
+        self._run_config, self._range = run_config, run_config.secure_range
+        self._plain, self._buffers = (
+            run_config.outline.round_tensors(run_config.local_rule),
+            run_config.outline.of("buffer"),
+        )
         self._places = {name: place for place, name in enumerate(sorted(self._plain))}
-        self.forms = {
-            name: Form(
-                dtype="I64" if name in self._buffers or form.dtype == "F64" else "I32",
-                shape=[math.prod(form.shape) * self._width(name)],
+        self.specs = {
+            name: TensorSpec(
+                dtype="I64" if name in self._buffers or spec.dtype == "F64" else "I32",
+                shape=[math.prod(spec.shape) * self._width(name)],
             )
-            for name, form in self._plain.items()
+            for name, spec in self._plain.items()
         }
 
     def _width(self, name: str) -> int:
@@ -52,14 +55,14 @@ class FixedPoint:
         return BUFFER_RANGE if name in self._buffers else self._range
 
     def unit(self, name: str) -> float:
-        return self._limit(name) / _TOP[self.forms[name].dtype]
+        return self._limit(name) / _TOP[self.specs[name].dtype]
 
     def words(self, name: str, block: slice) -> slice:
         return slice(block.start * self._width(name), block.stop * self._width(name))
 
     def share(self, name: str, some: Collection[Claim], cohort: Collection[Claim]) -> float:
         """Of the cohort's weight. Under fednova, a parameter's change weighs less the farther its silo has stepped."""
-        by_distance = self._plan.local_rule == "fednova" and name not in self._buffers
+        by_distance = self._run_config.local_rule == "fednova" and name not in self._buffers
 
         def total(claims: Collection[Claim]) -> float:
             divisors = ((claim.distance or math.inf) if by_distance else 1 for claim in claims)
@@ -78,8 +81,8 @@ class FixedPoint:
         return torch.where((after == before) | (after.isnan() & before.isnan()), 0, after - before)
 
     def out_of_range(self, update: FlatFile, model: FlatFile) -> str | None:
-        for name, form in self._plain.items():
-            for block in flat_files.blocks(form):
+        for name, spec in self._plain.items():
+            for block in flat_files.blocks(spec):
                 low, high = map(float, self._change(update, model, name, block).aminmax())
                 if not (-self._limit(name) <= low and high <= self._limit(name)):
                     limit = "what a masked buffer can hold" if name in self._buffers else "--secure-range"
@@ -103,11 +106,11 @@ class FixedPoint:
         masks: Sequence[Mask],
     ) -> None:
         """`claims` are this silo's, and the cohort's."""
-        masked = FlatFile.create(path, self.forms)
-        for name, form in self._plain.items():
+        masked = FlatFile.create(path, self.specs)
+        for name, spec in self._plain.items():
             scale = self.share(name, claims[:1], claims[1]) / self.unit(name)
-            dtype = DTYPES[self.forms[name].dtype]
-            for block in flat_files.blocks(form):
+            dtype = DTYPES[self.specs[name].dtype]
+            for block in flat_files.blocks(spec):
                 words = self._change(update, model, name, block).mul_(scale).round_().to(dtype)
                 masked.write(name, self.words(name, block), self.add_masks(words, name, block, masks))
 
@@ -134,7 +137,7 @@ class Unmasked:
             change = torch.view_as_complex(change.view(-1, 2))
         elif not before.is_floating_point():
             # A whole number must not be rounded up for the fixed point's own error.
-            return flat_files.moved_whole(before, change.round_(decimals=6))
+            return flat_files.apply_integer_change(before, change.round_(decimals=6))
         return change if name.startswith(CONTROL) else change.add_(before)
 
     def _sum(self, name: str, block: slice) -> Tensor:

@@ -19,39 +19,41 @@ from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
-from oarlock.federation.protocol import Parcel, Plan, Refused
-from oarlock.federation.rounds import Round
-from oarlock.federation.transport.chunks import parcel_of
+from oarlock.federation.protocol import FileManifest, Refused, RunConfig
+from oarlock.federation.rounds import RoundTracker
+from oarlock.federation.transport.chunks import manifest_of
 
 Phase = Literal["share", "mask", "unmask"]
 
 
-class _Attempt(BaseModel):
+class _AttemptState(BaseModel):
     recipe: str
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     cohort: dict[str, Advert] = {}
     sealed: dict[str, dict[str, str]] = {}
     """By sender, then by receiver."""
     sharers: list[str] = []
-    uploads: dict[str, Parcel] = {}
+    uploads: dict[str, FileManifest] = {}
     survivors: list[str] = []
 
 
-class Host:
-    def __init__(self, store: Store, number: int, plan: Plan, rules: RoundSettings, now: float) -> None:
-        self._store, self._number, self._plan, self._rules = store, number, plan, rules
+class SecAggServer:
+    def __init__(
+        self, store: Store, number: int, run_config: RunConfig, settings: RoundSettings, now: float
+    ) -> None:
+        self._store, self._number, self._run_config, self._settings = store, number, run_config, settings
         self._path = store.inbox(number) / "attempt.json"
-        self._attempt = _Attempt(recipe=plan.recipe)
+        self._attempt = _AttemptState(recipe=run_config.recipe)
         # Revealed shares never touch the disk. After a restart, the silos give them again.
         self._revealed: dict[str, Mapping[str, str]] = {}
         with contextlib.suppress(BadInput):
-            found = stored.read(self._path, _Attempt, "a secure round's state")
-            files = {store.update_file(number, silo): parcel for silo, parcel in found.uploads.items()}
-            if found.recipe == plan.recipe and all(
-                each.is_file() and parcel_of(each) == files[each] for each in files
+            found = stored.read(self._path, _AttemptState, "a secure round's state")
+            files = {store.update_file(number, silo): manifest for silo, manifest in found.uploads.items()}
+            if found.recipe == run_config.recipe and all(
+                each.is_file() and manifest_of(each) == files[each] for each in files
             ):
                 self._attempt = found
-        self.step: Round | None = None
+        self.step: RoundTracker | None = None
         """Of the phase, once there is a cohort."""
         self._enter(now)
 
@@ -72,21 +74,27 @@ class Host:
         return self._attempt.cohort.keys()
 
     @property
-    def uploads(self) -> Mapping[str, Parcel]:
+    def uploads(self) -> Mapping[str, FileManifest]:
         return self._attempt.uploads
 
     def _enter(self, now: float) -> None:
-        attempt, rules, shares = self._attempt, self._rules, threshold(len(self._attempt.cohort))
+        attempt, settings, shares = self._attempt, self._settings, threshold(len(self._attempt.cohort))
         stored.write(self._path, attempt)
         if attempt.survivors:
-            self.step = Round(self._number, attempt.survivors, now, shares)
+            self.step = RoundTracker(self._number, attempt.survivors, now, shares)
         elif attempt.cohort:
             asked, done = (
                 (attempt.sharers, attempt.uploads) if attempt.sharers else (attempt.cohort, attempt.sealed)
             )
             least = max(LEAST_SURVIVORS, shares)
-            self.step = Round(
-                self._number, list(asked), now, rules.quorum, rules.round_timeout, set(done), least=least
+            self.step = RoundTracker(
+                self._number,
+                list(asked),
+                now,
+                settings.quorum,
+                settings.round_timeout,
+                set(done),
+                least=least,
             )
         else:
             self.step = None
@@ -96,7 +104,7 @@ class Host:
         self._enter(now)
 
     def start_over(self, now: float) -> None:
-        self._attempt, self._revealed = _Attempt(recipe=self._plan.recipe), {}
+        self._attempt, self._revealed = _AttemptState(recipe=self._run_config.recipe), {}
         self._enter(now)
 
     def briefing(self, silo: str) -> Briefing:
@@ -122,8 +130,8 @@ class Host:
         self._attempt.sealed[silo] = sealed
         self._took(silo)
 
-    def take_upload(self, silo: str, parcel: Parcel) -> None:
-        self._attempt.uploads[silo] = parcel
+    def take_upload(self, silo: str, manifest: FileManifest) -> None:
+        self._attempt.uploads[silo] = manifest
         self._took(silo)
 
     def take_reveal(self, silo: str, shares: Mapping[str, str]) -> None:
@@ -147,7 +155,7 @@ class Host:
         step.accepted &= set(counting)
         step.refused |= {silo: "it no longer counts" for silo in step.selected if silo not in counting}
         # Without a quorum, a round waits for the dead as a plain one does. So does one that has its survivors.
-        waits = not self._rules.quorum or self.phase == "unmask"
+        waits = not self._settings.quorum or self.phase == "unmask"
         left = len(step.accepted) + sum(waits or silo in alive for silo in step.missing)
         return f"{left} of the {step.needed} silos that it needs are left" if left < step.needed else None
 
@@ -180,4 +188,4 @@ class Host:
             else:
                 return None
         uploads = [FlatFile(self._store.update_file(self._number, silo)) for silo in attempt.survivors]
-        return Unmasked(FixedPoint(self._plan), model, uploads, survivors, list(claims.values()), masks)
+        return Unmasked(FixedPoint(self._run_config), model, uploads, survivors, list(claims.values()), masks)

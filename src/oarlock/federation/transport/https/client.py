@@ -16,7 +16,7 @@ from oarlock.errors import BadInput
 from oarlock.federation.pki.roster import Invite
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.transport import chunks
-from oarlock.federation.transport.client import WireLink, Write
+from oarlock.federation.transport.client import RemoteTransport, Write
 from oarlock.federation.transport.framing import (
     CHUNK_SECONDS,
     MESSAGE_BYTES,
@@ -24,7 +24,7 @@ from oarlock.federation.transport.framing import (
     PREFIX,
     SESSION,
     STATUS,
-    patience_for,
+    timeout_for,
 )
 
 _CONNECT_SECONDS = 15.0
@@ -42,7 +42,7 @@ def _proxy_for(host: str) -> urllib.parse.SplitResult | None:
     )
 
 
-class HttpsLink(WireLink):
+class HttpsTransport(RemoteTransport):
     """Each thread has a connection of its own."""
 
     def __init__(self, invite: Invite, folder: Path) -> None:
@@ -50,7 +50,7 @@ class HttpsLink(WireLink):
         self._proxy, self._local = _proxy_for(invite.host), threading.local()
 
     def ask(self, request: str, content: Any) -> dict[str, Any]:
-        return self._exchange("POST", request, json.dumps(content).encode(), patience_for(request))
+        return self._exchange("POST", request, json.dumps(content).encode(), timeout_for(request))
 
     def _get(self, route: str, write: Write) -> None:
         self._exchange("GET", route, None, MESSAGE_SECONDS, write)
@@ -63,28 +63,28 @@ class HttpsLink(WireLink):
         method: str,
         route: str,
         body: bytes | None,
-        patience: float,
+        timeout: float,
         write: Write | None = None,
     ) -> dict[str, Any]:
         try:
             connection = self._connection()
-            connection.sock.settimeout(patience)
+            connection.sock.settimeout(timeout)
             connection.request(method, PREFIX + route, body, {SESSION: self._session})
             response = connection.getresponse()
             if write and response.status == 200:
-                while piece := response.read(chunks.PIECE_BYTES):
-                    write(piece)
+                while data := response.read(chunks.BUFFER_BYTES):
+                    write(data)
                 return {}
             answer = json.loads(response.read(MESSAGE_BYTES))
         except BaseException as error:
-            self.hang_up()
+            self.disconnect()
             if isinstance(error, OSError | http.client.HTTPException | json.JSONDecodeError):
                 raise self._trouble(error) from None
             raise
         if not isinstance(answer, dict) or (response.status != 200 and answer.get("reason") not in STATUS):
             raise Refused("invalid", f"{self.address} does not answer as a coordinator does")
         if response.status != 200:
-            self.hang_up()
+            self.disconnect()
             raise Refused(answer["reason"], str(answer.get("error")))
         return answer
 
@@ -106,7 +106,7 @@ class HttpsLink(WireLink):
         if connection and connection.sock and self._local.tls is tls:
             return connection
         # A new certificate needs a new handshake.
-        self.hang_up()
+        self.disconnect()
         proxy, target = self._proxy, (self._invite.host, self._invite.port)
         dialled = (proxy.hostname or "", proxy.port or 80) if proxy else target
         connection = http.client.HTTPSConnection(*dialled, timeout=_CONNECT_SECONDS, context=tls)
@@ -118,6 +118,6 @@ class HttpsLink(WireLink):
         connection.connect()
         return connection
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if connection := vars(self._local).pop("connection", None):
             connection.close()

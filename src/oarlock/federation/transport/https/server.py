@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from oarlock.errors import OarlockError
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.protocol import PROTOCOL, Refused
 from oarlock.federation.transport import chunks
 from oarlock.federation.transport.framing import (
@@ -24,7 +24,7 @@ from oarlock.federation.transport.framing import (
     PROMPT,
     SESSION,
     STATUS,
-    decoded,
+    parse_json,
 )
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -39,7 +39,7 @@ async def _message(request: web.Request, most: int) -> Any:
     if request.content_length is None or request.content_length > most:
         raise Refused("invalid", f"a message must state its length, and have {most:,} bytes at most")
     async with asyncio.timeout(MESSAGE_SECONDS):
-        return decoded(await request.content.readexactly(request.content_length))
+        return parse_json(await request.content.readexactly(request.content_length))
 
 
 def _certificate(request: web.Request) -> Any:
@@ -50,8 +50,8 @@ def _certificate(request: web.Request) -> Any:
 
 
 class Routes:
-    def __init__(self, reception: Reception) -> None:
-        self._reception, self._desk, self._roster = reception, reception.desk, reception.roster
+    def __init__(self, auth: Authenticator) -> None:
+        self._auth, self._service, self._roster = auth, auth.service, auth.roster
         self._news = asyncio.Event()
         self._deadlines: dict[Any, float] = {}
         self.app = web.Application(middlewares=[self._guarded], handler_args={"auto_decompress": False})
@@ -67,31 +67,32 @@ class Routes:
         )
 
     @contextlib.asynccontextmanager
-    async def attending(self, server: web.Server) -> AsyncIterator[None]:
+    async def background_tasks(self, server: web.Server) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
-        self._desk.listeners.append(listener := lambda: loop.call_soon_threadsafe(self._wake))
-        sweeper = loop.create_task(self._drop_idle_links(server))
+        self._service.listeners.append(listener := lambda: loop.call_soon_threadsafe(self._wake))
+        sweeper = loop.create_task(self._drop_idle_connections(server))
         try:
             yield
         finally:
-            self._desk.listeners.remove(listener)
+            self._service.listeners.remove(listener)
             sweeper.cancel()
 
     def _wake(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
 
-    async def _drop_idle_links(self, server: web.Server) -> None:
+    async def _drop_idle_connections(self, server: web.Server) -> None:
         """aiohttp would wait for ever for a request's first line."""
         while True:
             await asyncio.sleep(IDLE_SECONDS / 6)
             now = time.monotonic()
             self._deadlines = {
-                link: self._deadlines.get(link, now + IDLE_SECONDS) for link in server.connections
+                connection: self._deadlines.get(connection, now + IDLE_SECONDS)
+                for connection in server.connections
             }
-            for link, deadline in self._deadlines.items():
-                if now > deadline and link.transport:
-                    link.transport.abort()
+            for connection, deadline in self._deadlines.items():
+                if now > deadline and connection.transport:
+                    connection.transport.abort()
 
     @web.middleware
     async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -101,7 +102,7 @@ class Routes:
         except (TimeoutError, ConnectionError, asyncio.IncompleteReadError):
             refusal = {"reason": "again", "error": "the request did not arrive whole in time"}
         except (OSError, OarlockError) as error:
-            refusal = self._reception.refusal_for(error)
+            refusal = self._auth.refusal_for(error)
         finally:
             self._deadlines[request.protocol] = time.monotonic() + IDLE_SECONDS
         return _reply(refusal, STATUS[refusal["reason"]])
@@ -116,37 +117,37 @@ class Routes:
         )
 
     async def _enrol(self, request: web.Request) -> web.Response:
-        return _reply(await asyncio.to_thread(self._reception.enrol, await _message(request, ENROL_BYTES)))
+        return _reply(await asyncio.to_thread(self._auth.enrol, await _message(request, ENROL_BYTES)))
 
     async def _prolong(self, request: web.Request) -> web.Response:
-        return _reply(self._reception.prolong(_certificate(request)))
+        return _reply(self._auth.prolong(_certificate(request)))
 
     async def _ask(self, request: web.Request) -> web.Response:
         sender, name = self._sender(request), request.match_info["request"]
         content = await _message(request, MESSAGE_BYTES)
         if name not in PROMPT:
-            return _reply(await asyncio.to_thread(self._desk.answer, *sender, name, content))
+            return _reply(await asyncio.to_thread(self._service.answer, *sender, name, content))
         news = self._news
-        if (answer := self._desk.answer(*sender, name, content)).get("do") == "wait":
+        if (answer := self._service.answer(*sender, name, content)).get("do") == "wait":
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(news.wait(), POLL_SECONDS)
-                answer = self._desk.answer(*self._sender(request), name, content)
+                answer = self._service.answer(*self._sender(request), name, content)
         return _reply(answer)
 
     async def _send_chunk(self, request: web.Request) -> web.StreamResponse:
         place = request.match_info["digest"], int(request.match_info["chunk"])
-        path, offset, length = self._desk.chunk_to_send(*self._sender(request), *place)
+        path, offset, length = self._service.chunk_to_send(*self._sender(request), *place)
         response = web.StreamResponse(headers={"Content-Length": str(length)})
-        for piece in chunks.pieces(path, offset, length):
+        for data in chunks.read_range(path, offset, length):
             await response.prepare(request)
-            await response.write(piece)
+            await response.write(data)
         await response.write_eof()
         return response
 
     async def _receive_chunk(self, request: web.Request) -> web.Response:
         place = request.match_info["digest"], int(request.match_info["chunk"])
-        writer = self._desk.chunk_to_receive(*self._sender(request), *place)
-        async for piece in request.content.iter_any():
-            writer.write(piece)
+        writer = self._service.chunk_to_receive(*self._sender(request), *place)
+        async for data in request.content.iter_any():
+            writer.write(data)
         writer.finish()
         return _reply({})

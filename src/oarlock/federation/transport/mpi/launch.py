@@ -17,13 +17,13 @@ from oarlock.errors import BadInput, listing
 from oarlock.federation import naming
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.coordinator import page, run_settings, run_setup
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki import membership
 from oarlock.federation.silo import join
 from oarlock.federation.strategies.server import Aggregator
-from oarlock.federation.transport.mpi.client import BRIEFING, Line, MpiLink
+from oarlock.federation.transport.mpi.client import BRIEFING, MpiConnection, MpiTransport
 from oarlock.federation.transport.mpi.ranks import Ranks
 from oarlock.federation.transport.mpi.server import MpiServer
 from oarlock.launch import api
@@ -89,8 +89,8 @@ def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggrega
     folder = run_folder.choose(f"fed-{source.task_class().__name__}", explicit.get("output_dir"), False)
     mine = resolve.only(_filled(explicit, ranks), sides.FOR_SERVE | {"partition"})
     choice = run_settings.choose(folder, source, mine, own)
-    was_whole = choice.continued and "partition" not in choice.continued.settings
-    if was_whole and "partition" in explicit and Store(folder).rounds_closed():
+    was_undivided = choice.continued and "partition" not in choice.continued.settings
+    if was_undivided and "partition" in explicit and Store(folder).rounds_closed():
         raise BadInput(
             f"the run in {folder} began without --partition; keep that, or choose another --output-dir"
         )
@@ -103,16 +103,18 @@ def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggrega
         "seed": choice.settings.seed,
     }
     with ExitStack() as cleanup:
-        run = cleanup.enter_context(run_setup.running(folder, source, choice, roster.expected))
+        run = cleanup.enter_context(run_setup.open_run(folder, source, choice, roster.expected))
         if choice.settings.page:
             run.coordinator.page = cleanup.enter_context(page.served(folder, choice.settings.page))
             print(f"Status page: {run.coordinator.page}")
-        cleanup.enter_context(MpiServer(ranks, Reception(run.coordinator.desk, roster, api.say), briefing))
+        cleanup.enter_context(
+            MpiServer(ranks, Authenticator(run.coordinator.service, roster, api.say), briefing)
+        )
         print(
-            f"Coordinating {listing(ranks.names[1:])} over MPI, into {folder}\n{run.introduction()}",
+            f"Coordinating {listing(ranks.names[1:])} over MPI, into {folder}\n{run.summary()}",
             flush=True,
         )
-        return run.conduct()
+        return run.coordinate()
 
 
 def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
@@ -129,8 +131,8 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
         # One write, or the ranks' lines run into each other.
         print(f"{ranks.name}: {text}\n", end="", flush=True)
 
-    with Line(ranks) as line:
-        briefing = line.ask(BRIEFING)
+    with MpiConnection(ranks) as connection:
+        briefing = connection.ask(BRIEFING)
         for name, value in _as_json(resolve.only(explicit, FOR_MPI - OF_MPI_SILOS)).items():
             if briefing["given"].get(name) != value:
                 raise BadInput(f"the coordinator decides {resolve.flag(name)}; give it to rank 0")
@@ -143,7 +145,7 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
         else:
             own = _share_of_host(own, ranks)
         extra = resolve.only(own, sides.OF_FEDML)
-        own, floor = join.own_settings(source, own)
+        own, policy = join.own_settings(source, own)
         source.arguments(own)
         narrow = None
         if parts := theirs.get("partitions"):
@@ -155,5 +157,5 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
             api.say(
                 "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
             )
-        invite = line.invite_for(folder)
-        join.take_part(invite, source, own, floor, extra, partial(MpiLink, line), narrow, say)
+        invite = connection.invite_for(folder)
+        join.run_silo(invite, source, own, policy, extra, partial(MpiTransport, connection), narrow, say)

@@ -69,7 +69,7 @@ VERSION = 1
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _FLUSH_SECONDS = 1e-4, 0.02, 2.0
 
 
-class Post:
+class ProgressThread:
     def __init__(
         self, ranks: "MPI.Comm", deliver: Callable[[int, bytes], None], fail: Callable[[BaseException], None]
     ) -> None:
@@ -81,7 +81,7 @@ class Post:
         self._stirred, self._ends_at = threading.Event(), float("inf")
         self._thread = threading.Thread(target=self._run, name="oarlock-mpi", daemon=True)
 
-    def __enter__(self) -> "Post":
+    def __enter__(self) -> "ProgressThread":
         self._thread.start()
         return self
 

@@ -4,47 +4,49 @@ import threading
 from functools import partial
 from typing import Any
 
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.pki import certificates, membership
 from oarlock.federation.transport import framing
-from oarlock.federation.transport.dispatcher import Call, Switchboard
+from oarlock.federation.transport.dispatcher import Dispatcher, RpcCall
 from oarlock.federation.transport.mpi.client import BRIEFING, DONE, INVITE, NEW_INVITE
-from oarlock.federation.transport.mpi.ranks import Post, Ranks
+from oarlock.federation.transport.mpi.ranks import ProgressThread, Ranks
 
 
 class MpiServer:
-    def __init__(self, ranks: Ranks, reception: Reception, briefing: dict[str, Any]) -> None:
-        self._ranks, self._folder, self._briefing = ranks, reception.roster.folder, briefing
-        self._switchboard, self._done = Switchboard(reception), threading.Semaphore(0)
-        self._post = Post(ranks.all, self._receive, ranks.end_all)
+    def __init__(self, ranks: Ranks, auth: Authenticator, briefing: dict[str, Any]) -> None:
+        self._ranks, self._folder, self._briefing = ranks, auth.roster.folder, briefing
+        self._dispatcher, self._done = Dispatcher(auth), threading.Semaphore(0)
+        self._progress = ProgressThread(ranks.all, self._receive, ranks.end_all)
 
     def __enter__(self) -> "MpiServer":
-        self._post.__enter__()
+        self._progress.__enter__()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         # A silo that the rounds did not wait for still needs its answers.
         for _silo in range(1, self._ranks.size if kind is None else 0):
             self._done.acquire()
-        self._switchboard.close()
-        self._post.__exit__()
+        self._dispatcher.close()
+        self._progress.__exit__()
 
     def _reply(self, rank: int, number: int, frame: bytes) -> None:
-        self._post.send(rank, framing.packed(number, frame))
+        self._progress.send(rank, framing.encode_frame(number, frame))
 
     def _receive(self, rank: int, message: bytes) -> None:
-        (number, request, session, certificate), frame = framing.unpacked(message)
+        (number, request, session, certificate), frame = framing.decode_frame(message)
         reply = partial(self._reply, rank, number)
         if request in (INVITE, NEW_INVITE):
-            reply(framing.packed({"answer": self._invite(self._ranks.names[rank], request == NEW_INVITE)}))
+            reply(
+                framing.encode_frame({"answer": self._invite(self._ranks.names[rank], request == NEW_INVITE)})
+            )
         elif request == BRIEFING:
-            reply(framing.packed({"answer": self._briefing}))
+            reply(framing.encode_frame({"answer": self._briefing}))
         elif request == DONE:
-            reply(framing.packed({"answer": {}}))
+            reply(framing.encode_frame({"answer": {}}))
             self._done.release()
         else:
             holder = certificates.as_der(certificate) if certificate else None
-            self._switchboard.take(Call(holder, session, request, lambda: frame, reply))
+            self._dispatcher.take(RpcCall(holder, session, request, lambda: frame, reply))
 
     def _invite(self, silo: str, anew: bool) -> dict[str, Any]:
         path = membership.invite_path(self._folder, silo)

@@ -43,7 +43,7 @@ def _trusted(endpoints: Endpoints, folder: Path) -> str | bool:
     return str(path)
 
 
-class Bucket:
+class S3Bucket:
     def __init__(self, endpoints: Endpoints, federation: str, folder: Path) -> None:
         if not (os.environ.get(ACCESS_KEY) and os.environ.get(SECRET_KEY)):
             raise BadInput(f"set {ACCESS_KEY} and {SECRET_KEY} to your own keys for {endpoints.bucket}")
@@ -114,8 +114,8 @@ class Bucket:
                 stream = self._client.get_object(Bucket=self._name, Key=key)["Body"]
                 with contextlib.closing(stream):
                     content = bytearray()
-                    while len(content) <= most and (piece := stream.read(most + 1 - len(content))):
-                        content += piece
+                    while len(content) <= most and (data := stream.read(most + 1 - len(content))):
+                        content += data
                     return bytes(content)
         finally:
             # What cannot be removed now is left to the sweep.

@@ -14,23 +14,23 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from oarlock.federation.pki.roster import Invite
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.transport import framing
-from oarlock.federation.transport.client import FramedLink
+from oarlock.federation.transport.client import FramedTransport
 from oarlock.federation.transport.mqtt import envelopes
 from oarlock.federation.transport.mqtt.broker import Broker
-from oarlock.federation.transport.mqtt.bucket import Bucket
-from oarlock.federation.transport.mqtt.envelopes import Envelope, Exchange, Forged, Heading
+from oarlock.federation.transport.mqtt.bucket import S3Bucket
+from oarlock.federation.transport.mqtt.envelopes import Envelope, EnvelopeHeader, Exchange, Forged
 
 _HELLO_SECONDS = 5.0
 Inbox = queue.SimpleQueue[bytes | Unreachable]
 Opened = TypeVar("Opened")
 
 
-class MqttLink(FramedLink):
+class MqttTransport(FramedTransport):
     def __init__(self, invite: Invite, folder: Path) -> None:
         assert invite.mqtt
         super().__init__(invite, folder, invite.mqtt.broker)
         self._up, down = (envelopes.topic(invite.federation, way, invite.silo) for way in ("up", "down"))
-        self._bucket, self._bucket_is_checked = Bucket(invite.mqtt, invite.federation, folder), False
+        self._bucket, self._bucket_is_checked = S3Bucket(invite.mqtt, invite.federation, folder), False
         self._broker = Broker(
             invite.mqtt,
             [down, envelopes.topic(invite.federation, "notice")],
@@ -71,8 +71,8 @@ class MqttLink(FramedLink):
         finally:
             del self._inboxes[name]
 
-    def _first_genuine(self, inbox: Inbox, patience: float, opened: Callable[[bytes], Opened]) -> Opened:
-        deadline = time.monotonic() + patience
+    def _first_genuine(self, inbox: Inbox, timeout: float, opened: Callable[[bytes], Opened]) -> Opened:
+        deadline = time.monotonic() + timeout
         why = "it is not at the broker, or the broker drops the messages"
         with contextlib.suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0:
@@ -118,8 +118,8 @@ class MqttLink(FramedLink):
 
         with self._listening(name := key.public_key().public_bytes_raw()) as inbox:
             exchange = Exchange(invite.federation, invite.silo, name, self._coordinator or self._greet(), key)
-            heading = Heading(session=self._session, number=next(self._numbers), request=request)
-            packet = exchange.seal("request", self._identity.credentials, heading, frame, self._bucket)
+            header = EnvelopeHeader(session=self._session, number=next(self._numbers), request=request)
+            packet = exchange.seal("request", self._identity.credentials, header, frame, self._bucket)
             self._broker.publish(self._up, packet)
-            answer = self._first_genuine(inbox, framing.patience_for(request), opened)
+            answer = self._first_genuine(inbox, framing.timeout_for(request), opened)
         return exchange.frame_of("answer", answer, self._bucket)

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import BaseModel, Field
 
 from oarlock.federation.pki.signatures import Credentials, Signer, signer_of
-from oarlock.federation.protocol import Refused, Whole
+from oarlock.federation.protocol import Refused, Unsigned
 from oarlock.federation.transport import framing
-from oarlock.federation.transport.mqtt.bucket import Bucket
+from oarlock.federation.transport.mqtt.bucket import S3Bucket
 
 VERSION = 1
 HELLO, WELCOME, REQUEST, ANSWER, NOTICE = b"H", b"W", b"Q", b"A", b"N"
@@ -53,7 +53,7 @@ def signed(own: Credentials | None, context: str, statement: str, payload: bytes
     content = _Signed(statement=statement)
     if own:
         content.certificate, content.signature = own.certificate, own.sign(context, statement.encode()).hex()
-    return framing.packed(content.model_dump(), payload)
+    return framing.encode_frame(content.model_dump(), payload)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Checked:
 
 def checked(frame: bytes, context: str, authority: str) -> Checked:
     try:
-        head, payload = framing.unpacked(frame)
+        head, payload = framing.decode_frame(frame)
         found = _Signed.model_validate(head)
         claim = found.statement.encode(), bytes.fromhex(found.signature), found.certificate
     except (Refused, ValueError):
@@ -78,9 +78,9 @@ def welcome_context(federation: str, exchange: bytes) -> str:
     return f"mqtt {VERSION} welcome {federation} {exchange.hex()}"
 
 
-class Heading(BaseModel):
+class EnvelopeHeader(BaseModel):
     session: Annotated[str, Field(max_length=64)]
-    number: Whole
+    number: Unsigned
     request: Annotated[str, Field(max_length=200)]
     bytes: Annotated[int, Field(ge=0, le=framing.MESSAGE_BYTES)] = 0
     sha256: str = ""
@@ -90,7 +90,7 @@ class Heading(BaseModel):
 class Envelope:
     signer: Signer | None
     certificate: str
-    heading: Heading
+    header: EnvelopeHeader
     inline: bytes
     """Empty if the frame is in the bucket."""
 
@@ -124,32 +124,30 @@ class Exchange:
         return f"{self.silo}/{self.name.hex()}.{way}"
 
     def seal(
-        self, way: Way, own: Credentials | None, heading: Heading, frame: bytes, bucket: Bucket
+        self, way: Way, own: Credentials | None, header: EnvelopeHeader, frame: bytes, bucket: S3Bucket
     ) -> bytes:
         """The packet to publish. A large frame is in the bucket when this returns."""
-        heading = heading.model_copy(
-            update={"bytes": len(frame), "sha256": hashlib.sha256(frame).hexdigest()}
-        )
+        header = header.model_copy(update={"bytes": len(frame), "sha256": hashlib.sha256(frame).hexdigest()})
         if len(frame) > INLINE_BYTES:
             bucket.put(self._object(way), self._encrypt(self._object(way), frame))
             frame = b""
-        content = signed(own, f"{self._context} {way}", heading.model_dump_json(), frame)
+        content = signed(own, f"{self._context} {way}", header.model_dump_json(), frame)
         return packet(REQUEST if way == "request" else ANSWER, self.name, self._encrypt(way, content))
 
     def open(self, way: Way, sealed: bytes, authority: str) -> Envelope:
         found = checked(self._decrypt(way, sealed), f"{self._context} {way}", authority)
         try:
-            heading = Heading.model_validate_json(found.statement)
+            header = EnvelopeHeader.model_validate_json(found.statement)
         except ValueError:
             raise Forged from None
-        return Envelope(found.signer, found.certificate, heading, found.payload)
+        return Envelope(found.signer, found.certificate, header, found.payload)
 
-    def frame_of(self, way: Way, envelope: Envelope, bucket: Bucket) -> bytes:
-        name, heading = self._object(way), envelope.heading
+    def frame_of(self, way: Way, envelope: Envelope, bucket: S3Bucket) -> bytes:
+        name, header = self._object(way), envelope.header
         try:
-            frame = envelope.inline or self._decrypt(name, bucket.take(name, _NONCE + heading.bytes + _TAG))
+            frame = envelope.inline or self._decrypt(name, bucket.take(name, _NONCE + header.bytes + _TAG))
         except Forged:
             frame = b""
-        if not frame or hashlib.sha256(frame).hexdigest() != heading.sha256:
+        if not frame or hashlib.sha256(frame).hexdigest() != header.sha256:
             raise Refused("again", "an object in the bucket is not the one that its sender signed")
         return frame

@@ -10,15 +10,15 @@ from functools import partial
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from oarlock.errors import BadInput, TrainingFailed
-from oarlock.federation.coordinator.auth import Reception
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.pki import certificates
 from oarlock.federation.pki.roster import NAME
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.transport import framing
-from oarlock.federation.transport.dispatcher import Call, Switchboard
+from oarlock.federation.transport.dispatcher import Dispatcher, RpcCall
 from oarlock.federation.transport.mqtt import envelopes
 from oarlock.federation.transport.mqtt.broker import Broker
-from oarlock.federation.transport.mqtt.bucket import Bucket
+from oarlock.federation.transport.mqtt.bucket import S3Bucket
 from oarlock.federation.transport.mqtt.envelopes import Envelope, Exchange, Forged
 
 SWEEP_SECONDS, OBJECT_SECONDS = 60.0, 2 * framing.CHUNK_SECONDS
@@ -27,27 +27,27 @@ _NO_BUCKET = "the coordinator cannot use the bucket at the moment"
 
 
 class MqttServer:
-    def __init__(self, reception: Reception) -> None:
-        self._reception, roster = reception, reception.roster
+    def __init__(self, auth: Authenticator) -> None:
+        self._auth, roster = auth, auth.roster
         self._federation = federation = roster.current()
         assert federation.mqtt
         self._url, self._own = federation.mqtt.broker, roster.coordinator_credentials()
         # With a new key at each start, no request of an earlier one can be played again.
         self._key = X25519PrivateKey.generate()
         self._public = self._key.public_key().public_bytes_raw()
-        self._replays = Replays()
+        self._replays = ReplayFilter()
         self._unsigned: collections.deque[bytes] = collections.deque(maxlen=4096)
         self._lost, self._ended = threading.Event(), threading.Event()
         self._notice = envelopes.topic(federation.id, "notice"), envelopes.packet(envelopes.NOTICE)
-        self._bucket = Bucket(federation.mqtt, federation.id, roster.folder)
+        self._bucket = S3Bucket(federation.mqtt, federation.id, roster.folder)
         up = envelopes.topic(federation.id, "up", "+")
         self._broker = Broker(federation.mqtt, [up], self._receive, self._lost.set, self._notice)
 
     def __enter__(self) -> "MqttServer":
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._leave)
-            self._switchboard = Switchboard(self._reception)
-            cleanup.callback(self._switchboard.close)
+            self._dispatcher = Dispatcher(self._auth)
+            cleanup.callback(self._dispatcher.close)
             try:
                 self._bucket.sweep(0)
                 self._arrive()
@@ -56,8 +56,8 @@ class MqttServer:
                     f"cannot coordinate through {self._url} ({error}); check the address, and run this again"
                 ) from None
             self._cleanup = cleanup.pop_all()
-        for work in (self._stay_connected, self._sweep):
-            threading.Thread(target=work, name="oarlock-mqtt", daemon=True).start()
+        for target in (self._stay_connected, self._sweep):
+            threading.Thread(target=target, name="oarlock-mqtt", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,7 +67,7 @@ class MqttServer:
         try:
             self._bucket.sweep(0)
         except (Unreachable, BadInput) as error:
-            self._reception.say(f"{error}; any objects that are left go at the next fed serve")
+            self._auth.say(f"{error}; any objects that are left go at the next fed serve")
 
     def _arrive(self) -> None:
         """The notice makes the silos repeat what they asked while nobody was listening."""
@@ -81,18 +81,18 @@ class MqttServer:
 
     def _stay_connected(self) -> None:
         while self._lost.wait() and not self._ended.is_set():
-            self._reception.say(f"lost the broker {self._url}; the rounds go on once it is back")
+            self._auth.say(f"lost the broker {self._url}; the rounds go on once it is back")
             pause = 0.05
             while not self._ended.wait(pause := min(_LONGEST_PAUSE, 1.5 * pause)):
                 self._lost.clear()
                 try:
                     self._arrive()
                 except BadInput as error:
-                    self._reception.report(str(error))
+                    self._auth.report(str(error))
                 except Unreachable:
                     continue
                 else:
-                    self._reception.say(f"in touch with {self._url} again")
+                    self._auth.say(f"in touch with {self._url} again")
                     break
 
     def _sweep(self) -> None:
@@ -100,7 +100,7 @@ class MqttServer:
             try:
                 self._bucket.sweep(OBJECT_SECONDS)
             except (Unreachable, BadInput) as error:
-                self._reception.report(str(error))
+                self._auth.report(str(error))
 
     def _publish(self, silo: str, packet: bytes) -> None:
         with contextlib.suppress(Unreachable):
@@ -120,52 +120,52 @@ class MqttServer:
                 self._admit(exchange, exchange.open("request", rest, self._federation.authority))
 
     def _admit(self, exchange: Exchange, envelope: Envelope) -> None:
-        heading, signer, certificate = envelope.heading, envelope.signer, None
+        header, signer, certificate = envelope.header, envelope.signer, None
         if signer and not signer.is_coordinator and signer.name == exchange.silo:
-            if not self._replays.is_new(signer.name, heading.session, heading.number):
+            if not self._replays.is_new(signer.name, header.session, header.number):
                 return
-            if self._replays.is_superseded(signer.name, heading.session, heading.request):
+            if self._replays.is_superseded(signer.name, header.session, header.request):
                 return
             certificate = certificates.as_der(envelope.certificate)
         elif exchange.name in self._unsigned or (
-            heading.request == "enrol" and not 0 < len(envelope.inline) <= framing.ENROL_BYTES
+            header.request == "enrol" and not 0 < len(envelope.inline) <= framing.ENROL_BYTES
         ):
             return
         else:
             self._unsigned.append(exchange.name)
         # Without a certificate, the switchboard refuses all but an enrolment.
         read, reply = partial(self._read, exchange, envelope), partial(self._reply, exchange, envelope)
-        self._switchboard.take(Call(certificate, heading.session, heading.request, read, reply))
+        self._dispatcher.take(RpcCall(certificate, header.session, header.request, read, reply))
 
     def _read(self, exchange: Exchange, envelope: Envelope) -> bytes:
         try:
             return exchange.frame_of("request", envelope, self._bucket)
         except Refused as refusal:
-            self._reception.report(f"{refusal}, from {exchange.silo}")
+            self._auth.report(f"{refusal}, from {exchange.silo}")
             raise
         except (Unreachable, BadInput) as error:
-            self._reception.report(str(error))
+            self._auth.report(str(error))
             raise Refused("again", _NO_BUCKET) from None
 
     def _reply(self, exchange: Exchange, envelope: Envelope, frame: bytes) -> None:
-        seal = partial(exchange.seal, "answer", self._own, envelope.heading, bucket=self._bucket)
+        seal = partial(exchange.seal, "answer", self._own, envelope.header, bucket=self._bucket)
         try:
             packet = seal(frame)
         except (Unreachable, Refused, BadInput) as error:
-            self._reception.report(str(error))
-            packet = seal(framing.packed({"reason": "again", "error": _NO_BUCKET}))
+            self._auth.report(str(error))
+            packet = seal(framing.encode_frame({"reason": "again", "error": _NO_BUCKET}))
         self._publish(exchange.silo, packet)
 
 
 _WINDOW = 4096
 
 
-class Replays:
+class ReplayFilter:
     """A silo numbers its requests. They can overtake each other, since several threads make them."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], set[int]] = defaultdict(set)
-        self._floor: dict[tuple[str, str], int] = defaultdict(int)
+        self._lowest: dict[tuple[str, str], int] = defaultdict(int)
         self._arrival: dict[tuple[str, str], int] = {}
         self._last_joined: dict[str, int] = defaultdict(int)
 
@@ -179,10 +179,10 @@ class Replays:
 
     def is_new(self, silo: str, session: str, number: int) -> bool:
         seen = self._seen[sender := (silo, session)]
-        if number < self._floor[sender] or number in seen:
+        if number < self._lowest[sender] or number in seen:
             return False
         seen.add(number)
         if len(seen) > _WINDOW:
             seen.remove(oldest := min(seen))
-            self._floor[sender] = oldest + 1
+            self._lowest[sender] = oldest + 1
         return True
