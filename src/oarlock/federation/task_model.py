@@ -1,4 +1,7 @@
-"""Task."""
+"""Move a `Task`'s live model to and from a federation's files of full, named tensors, in any layout.
+
+Silos and the coordinator's own copy of the model both use these. Every rank makes each call.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +18,9 @@ from oarlock.training.trainer import Job
 
 
 def schema_of(job: Job) -> ModelSchema:
-    """Tensors travel in the dtype of the master weights, or in half precision if `model()` made them so."""
+    """Describe the model. Tensors are sent in the master weights' dtype, or in half precision if `model()` made
+    them so.
+    """
     plain, layouts = job.laid_out.plain, export.Gatherer(job.laid_out.state(), job.world.everyone).specs
     layouts = {
         key: (job.half_tensors.get(key, dtype), shape)
@@ -30,6 +35,7 @@ def schema_of(job: Job) -> ModelSchema:
 def write_tensors(
     job: Job, specs: Mapping[str, TensorSpec], path: Path, more: Mapping[str, Part] | None = None
 ) -> None:
+    """Gather the tensors named in `specs`, from the model or from `more`, and write them unsharded to `path`."""
     held = job.laid_out.state().parts | dict(more or {})
     parts = {
         key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
@@ -41,6 +47,7 @@ def write_tensors(
 
 
 def load_tensors(job: Job, path: str) -> TensorFiles:
+    """Copy this rank's shard of each tensor in the file into the model, and return the open file."""
     tensors = TensorFiles([Path(path)])
     for key, part in job.laid_out.state().parts.items():
         if key in tensors.specs:
@@ -49,6 +56,7 @@ def load_tensors(job: Job, path: str) -> TensorFiles:
 
 
 def scored(job: Job) -> dict[str, Any] | None:
+    """Evaluate on the validation data. Returns `Metrics` as JSON, or None without such data."""
     if (report := evaluate.evaluate(job)) is None:
         return None
     return Metrics(

@@ -1,5 +1,9 @@
-"""The coordinator's own copy of the task, in a process of its own: it makes the first weights, scores the global
-model if there is data for that, and writes the final one."""
+"""The coordinator's own copy of the model, which lives in a worker process.
+
+It makes the initial weights, evaluates the global model if the coordinator has validation data, and exports the
+final model. `CoordinatorRun` calls its methods by name, through JSON; `files` holds the paths of the "frozen" and
+the "model" tensors.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -33,18 +37,24 @@ def make_server_model(source: TaskSource, explicit: Values) -> "TaskServerModel 
 
 
 class TaskServerModel:
+    """The server model of a `Task`."""
+
     def __init__(self, task: Task, explicit: Values, extra: Values) -> None:
         self._task, self._explicit, self._extra = task, explicit, extra
         self._aggregator: FedMLAggregator | None = None
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
+        """Build the model, check the settings against it, and return its schema and the task's defaults.
+
+        `fresh` is false when a run resumes, and needs no initial weights.
+        """
         world = join(self._explicit, remark_on_device=False)
         self._job = job = Job(self._task, self._explicit, world, weights_follow=not fresh)
         if not job.laid_out.plain.trainable:
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
         if type(self._task).optimizer is Task.optimizer:
             local.check_optimizer(rule, job.settings.optimizer)
-            # Mistakes in the flags are for this user to mend, and should not wait for a silo to find them.
+            # Built only to check the flags, so that their author sees a mistake before any silo does.
             factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.explicit)
         if type(self._task).schedule is Task.schedule:
             group.built_in_factor(job.settings, job.explicit, (1000, 100))
@@ -79,10 +89,12 @@ class TaskServerModel:
             return False
 
     def write_first(self, files: dict[str, str]) -> None:
+        """Write the initial weights."""
         task_model.write_tensors(self._job, self._schema.of("frozen"), Path(files["frozen"]))
         task_model.write_tensors(self._job, self._schema.of("parameter", "buffer"), Path(files["model"]))
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
+        """Evaluate the global model on the coordinator's validation data."""
         for path in files.values():
             task_model.load_tensors(self._job, path)
         if self._aggregator:
@@ -92,21 +104,27 @@ class TaskServerModel:
     def combine(
         self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
     ) -> None:
+        """Aggregate the round's updates with the user's FedML `ServerAggregator`, and write the result to `path`."""
         assert self._aggregator
         self._aggregator.combine(files, updates, number, Path(path))
 
     def publish(self, files: dict[str, str], folder: str) -> None:
+        """Export the final model, with its Hugging Face files."""
         publish(files, self._schema, Path(folder), self._job.assets)
 
 
 class ArrayServerModel:
+    """The server model of an `ArraySilo`. Its methods mean what those of `TaskServerModel` do."""
+
     def __init__(self, silo: ArraySilo, explicit: Values) -> None:
         self._silo, self._explicit = silo, explicit
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
         array_silo.check_rule(rule, self._explicit.get("sample_noise"))
-        for name in self._explicit.keys() & {"init_from", "init_partial", "device"}:
-            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo makes its own arrays()")
+        if unfit := self._explicit.keys() & {"init_from", "init_partial", "device"}:
+            raise BadInput(
+                f"{resolve.flag(min(unfit))} applies to a Task; an ArraySilo makes its own arrays()"
+            )
         with seeded(self._explicit.get("seed", 0)):
             self._first = array_silo.tensors_of(self._silo.arrays(), "arrays()")
         self._schema = array_silo.schema_of(self._first)

@@ -1,1 +1,1 @@
-"""Run what was written for FedML: its files' partitions, and classes with its methods."""
+"""Run code written for FedML: its `ClientTrainer` and `ServerAggregator` classes, and its sampling of partitions."""

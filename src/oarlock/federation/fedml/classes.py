@@ -1,4 +1,8 @@
-"""What a user's ClientTrainer and ServerAggregator are both given, and what is taken back from them."""
+"""Load a user's FedML `ClientTrainer` or `ServerAggregator`, and give it what FedML would.
+
+Both get a plain model, an `args` namespace and state dicts. The aggregator's adapter is here; the trainer's is in
+learners.py.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -26,6 +30,9 @@ _METHODS = {"trainer": "train", "aggregator": "aggregate"}
 
 
 def find(role: str, named: str) -> type[Any]:
+    """Import the class named by `--trainer` or `--aggregator`, and check that it has the methods that FedML
+    requires.
+    """
     found = task_loading.find(named, (object,))
     needed = ("get_model_params", "set_model_params", _METHODS[role])
     absent = [name for name in needed if not (isinstance(found, type) and hasattr(found, name))]
@@ -36,7 +43,11 @@ def find(role: str, named: str) -> type[Any]:
 
 
 def arguments(job: Job, extra: Values, rank: int, **of_rounds: int) -> SimpleNamespace:
-    """The file's keys, under the settings that are in force, under what a silo's own file says of its training."""
+    """Build FedML's `args`.
+
+    Later layers win: the FedML file's keys, then the settings in force, then the training keys of the silo's own
+    file.
+    """
     settings, place = job.settings, extra.get("rank") if rank else 0
     flat = fedml_files.keys_of(extra["cf"], place, []) if "cf" in extra else {}
     own = fedml_files.own_keys(extra["cf"], place) if "cf" in extra and place else {}
@@ -71,6 +82,7 @@ def _as_number(key: str, value: Any) -> Any:
 
 
 def plain_model(job: Job) -> nn.Module:
+    """A fresh, unwrapped copy of the task's model on this rank's device."""
     model = precision.build_model(job.task, job.settings.seed, job.world.device)
     if any(each.is_meta for each in model.parameters()):
         raise BadInput("a FedML class needs a model with weights; do not build it on the meta device")
@@ -78,6 +90,7 @@ def plain_model(job: Job) -> nn.Module:
 
 
 def state_in(files: Mapping[str, Any], schema: ModelSchema, prefix: str = "") -> "OrderedDict[str, Tensor]":
+    """Read the model's files into one state dict, with tied weights under all their names."""
     tensors = {
         name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
     }
@@ -86,6 +99,7 @@ def state_in(files: Mapping[str, Any], schema: ModelSchema, prefix: str = "") ->
 
 
 def write_state(state: Any, schema: ModelSchema, path: Path, prefix: str = "") -> None:
+    """Write the parameters and buffers of the state dict that `get_model_params()` returned."""
     specs = schema.of("parameter", "buffer")
     found = (
         {key.removeprefix(prefix): each for key, each in state.items()} if isinstance(state, Mapping) else {}
@@ -101,11 +115,15 @@ def write_state(state: Any, schema: ModelSchema, path: Path, prefix: str = "") -
 
 
 def call(target: Any, method: str, *arguments: Any) -> Any:
-    """A class that has no base of ours may lack the optional methods."""
+    """Call an optional method, which a class that does not inherit from our bases may lack."""
     return getattr(target, method)(*arguments) if hasattr(target, method) else None
 
 
 class FedMLAggregator:
+    """Drives the user's `ServerAggregator`, in the server model's process. It holds all of a round's updates in
+    memory.
+    """
+
     def __init__(self, job: Job, schema: ModelSchema, extra: Values) -> None:
         self._job, self._schema = job, schema
         self._args = arguments(job, extra, 0)
@@ -115,6 +133,7 @@ class FedMLAggregator:
     def combine(
         self, files: dict[str, str], updates: Sequence[tuple[float, str]], number: int, path: Path
     ) -> None:
+        """Run FedML's aggregation hooks on the (weight, file) pairs in `updates`, and write the new model to `path`."""
         aggregator, self._args.round_idx = self._aggregator, number - 1
         aggregator.set_model_params(state_in(files, self._schema))
         weighted: Any = [
@@ -131,7 +150,7 @@ class FedMLAggregator:
         write_state(aggregator.get_model_params(), self._schema, path)
 
     def test(self, files: dict[str, str]) -> None:
-        """For what it prints or logs by itself."""
+        """Call the class's `test()`, only for what that prints or logs by itself."""
         job = self._job
         self._aggregator.set_model_params(state_in(files, self._schema))
         data = DataLoader(job.loaders.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)

@@ -1,4 +1,4 @@
-"""A silo as FedML runs one: on another partition each round, and through the user's ClientTrainer if there is one."""
+"""Silos that behave like FedML's clients: on another partition each round, or training through a `ClientTrainer`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,7 @@ from oarlock.task import Task
 def learner_for(
     task: Task, own: Values, extra: Values, world: World, after_step: Callable[[], None] = lambda: None
 ) -> TaskLearner:
-    """`extra` has the settings of FedML's kind, and a rank's partitions."""
+    """Make the learner for a `Task`: a plain `TaskLearner`, unless `extra` holds FedML's settings or partitions."""
     if "cf" in extra and "rank" in extra:
         own = resolve.layered(own, config.own_recipe(extra["cf"], extra["rank"]))
     kind = _TrainerLearner if "trainer" in extra else _RotatingLearner if extra else None
@@ -40,6 +40,8 @@ def learner_for(
 
 
 class _RotatingLearner(TaskLearner):
+    """With `--rank` and partitions, trains on whichever partition is sampled for that rank in each round."""
+
     def __init__(
         self, task: Task, own: Values, world: World, after_step: Callable[[], None], extra: Values
     ) -> None:
@@ -56,7 +58,7 @@ class _RotatingLearner(TaskLearner):
             )
 
     def _rotate(self, number: int) -> None:
-        """To the part that a simulation's silo of this place would have."""
+        """Switch to the partition that a simulation would give the silo of this rank in round `number`."""
         job, parts = self._prepared, self._parts
         names = numbered_silos(parts.partitions or parts.silos)
         self._partition = self._partition or Partition(parts.partition, len(names), job.settings.seed)
@@ -85,7 +87,10 @@ class _RotatingLearner(TaskLearner):
 
 
 class _TrainerLearner(_RotatingLearner):
-    """The task gives the model and the data, and scores. The class trains a plain model of its own."""
+    """Trains through the user's `ClientTrainer`, on a plain copy of the model.
+
+    The task still supplies the model and the data, and does the evaluation.
+    """
 
     def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
         join_request, job, sent = super().prepare(run_config), self._prepared, self._run_config
@@ -125,7 +130,7 @@ class _TrainerLearner(_RotatingLearner):
         )
 
     def _trainer(self) -> tuple[Any, SimpleNamespace]:
-        """A simulation's worker keeps one for each silo that it has been."""
+        """The current silo's trainer and `args`. A simulation's worker keeps a pair for each silo that it has been."""
         if self._silo not in self._trainers:
             number = self._silo.rpartition("-")[2]
             rank = self._extra.get("rank") or (int(number) if number.isdecimal() else 1)
@@ -166,7 +171,7 @@ class _TrainerLearner(_RotatingLearner):
 
 
 class _Reshuffled(DistributedSampler[int]):
-    """FedML's trainers do not call set_epoch."""
+    """Reshuffles on every pass, since FedML's trainers do not call `set_epoch`."""
 
     def __iter__(self) -> Any:
         self.epoch += 1
@@ -178,6 +183,8 @@ def _accumulator(model: nn.Module) -> Node | None:
 
 
 class MovableDDP(nn.parallel.DistributedDataParallel):
+    """DDP that survives the model's leaving its device and coming back, as it does in FedML's `get_model_params`."""
+
     def __init__(self, module: nn.Module, group: ProcessGroup) -> None:
         super().__init__(module, process_group=group)
         self._hooked = _accumulator(module)

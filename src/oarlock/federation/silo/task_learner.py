@@ -1,4 +1,8 @@
-"""A task in a federation: the same job and step as `oarlock train`, in any layout. Every rank makes each call."""
+"""Train a `Task` for one federated round, with the same trainer and step as `oarlock train`, in any layout.
+
+Every rank of the silo makes each call. Arguments and results are JSON, since they cross process boundaries; weights
+come and go as paths of safetensors files.
+"""
 
 import math
 import shutil
@@ -40,15 +44,18 @@ Files = Mapping[str, str]
 
 
 def _shared(sent: Mapping[str, Any]) -> Values:
-    for name in sent.keys() - federation.SHARED:
+    """Validate the training settings that the coordinator sent, and drop the budgets, which the silo's loop keeps."""
+    if unknown := sent.keys() - federation.SHARED:
         raise BadInput(
-            f"the coordinator sets {name!r}, which is not a setting that it decides; use its version of Oarlock"
+            f"the coordinator sets {min(unknown)!r}, which is not a setting that it decides; "
+            "use its version of Oarlock"
         )
     values = resolve.checked(sent, "the coordinator")
     return {name: value for name, value in values.items() if name not in federation.OF_BUDGETS}
 
 
 def _intact_checkpoint(path: Path) -> Checkpoint | None:
+    """The checkpoint at `path`, or None if it is missing or damaged."""
     try:
         return Checkpoint.open(path).verify()
     except NewerFormat:
@@ -58,6 +65,8 @@ def _intact_checkpoint(path: Path) -> Checkpoint | None:
 
 
 class TaskLearner:
+    """A silo's local training, for a `Task`. Call `become`, then `prepare`, then `train` and `score` in each round."""
+
     _run_config: RunConfig
 
     def __init__(
@@ -70,13 +79,20 @@ class TaskLearner:
         self._frozen_is_loaded = False
 
     def become(self, silo: str, narrow: Narrowing | None = None) -> None:
-        """A simulation's worker is one silo after another, each with a part of the data."""
+        """Take on a silo's name, which seeds its data order, and optionally a subset of the data.
+
+        A simulation's worker calls this again and again, to be one silo after another.
+        """
         self._silo, self._narrow = silo, narrow
         if self._job:
             self._job.loaders.reopen(seeds.derive(self._job.settings.seed, "silo", silo), narrow)
 
     def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        """Returns the silo's introduction."""
+        """Build the model and the loaders for this `RunConfig`, unless they are built already.
+
+        Returns the fields of a `JoinRequest`, plus `scores` (whether there is validation data) and `sampling`
+        (DP-SGD's sampling rate and steps per round).
+        """
         if self._job is None or self._run_config.digest != RunConfig(**run_config).digest:
             self._set_up(RunConfig(**run_config))
         job = self._prepared
@@ -97,6 +113,7 @@ class TaskLearner:
         return join_request.model_dump() | {"scores": job.loaders.of("val") is not None, "sampling": sampling}
 
     def _set_up(self, run_config: RunConfig) -> None:
+        """Build the trainer, from the coordinator's training settings and this silo's own hardware settings."""
         self.close()
         self._run_config, self._frozen_is_loaded = run_config, False
         not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
@@ -140,7 +157,7 @@ class TaskLearner:
 
     @property
     def _steps_in_a_round(self) -> int:
-        """0 for epochs of a stream without a length."""
+        """0 if rounds are counted in epochs and the data is a stream without a length."""
         run_config = self._run_config
         return run_config.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (
             run_config.local_epochs or 1
@@ -153,10 +170,16 @@ class TaskLearner:
         return load_tensors(self._prepared, files["model"])
 
     def score(self, files: Files, model: int) -> dict[str, Any] | None:
+        """Evaluate the global model on this silo's validation data. Returns `Metrics`, or None without such data."""
         self._load(files)
         return scored(self._prepared)
 
     def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
+        """Train round `number` from the global model in `files`, and return a `TrainResult`.
+
+        `before` is the folder of the last round in which this silo's update counted. The update, and the local
+        state that the next round starts from, are written into `folder`.
+        """
         job, run_config = self._prepared, self._run_config
         model, earlier = self._load(files), self._go_back_to(before, number)
         rule = LocalRound(
@@ -189,7 +212,10 @@ class TaskLearner:
         ).model_dump()
 
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
-        """Each round starts from the state on disk, so that a restart changes nothing."""
+        """Reset the data position, optimizer and other local state to what was saved in `before`.
+
+        Every round starts from the state on disk, so a restart gives the same result as an unbroken run.
+        """
         job, run_config = self._prepared, self._run_config
         earlier = checkpointer.agreed(
             job.world, lambda: _intact_checkpoint(Path(before, "state")) if before else None
@@ -201,7 +227,7 @@ class TaskLearner:
             )
         with torch.no_grad():
             for name, buffer in job.laid_out.model.named_buffers():
-                # One of another shape is a cache that has grown.
+                # A buffer whose shape has changed is a cache that has grown, and is left alone.
                 if (first := self._first_unsaved.get(name)) is not None and first.shape == buffer.shape:
                     buffer.copy_(first)
         job.progress = (
@@ -223,6 +249,7 @@ class TaskLearner:
         return earlier
 
     def _steps(self, rule: LocalRound, paused: Path) -> Metrics:
+        """Run the round's local steps. An interrupted round is checkpointed in `paused`, and resumes from there."""
         job, run_config, sums = self._prepared, self._run_config, dict[str, float]()
         engine, window, progress, updates = engine_over(job), Window(sums), job.progress, job.progress.updates
         last_step = progress.steps + run_config.local_steps if run_config.local_steps else math.inf
@@ -265,6 +292,7 @@ class TaskLearner:
         return Metrics(samples=int(sums.get("samples", 0)), means={"loss": loss, **metrics}, counts=counts)
 
     def publish(self, files: Files, folder: str) -> None:
+        """Write the final model into `folder`."""
         self._world.on_first_rank(
             lambda: publish(files, self._run_config.outline, Path(folder), self._prepared.assets)
         )

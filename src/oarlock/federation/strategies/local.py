@@ -1,4 +1,9 @@
-"""What fedprox, scaffold and fednova add to a silo's steps. Each rank treats its own parts, in any layout."""
+"""The silo's half of FedProx, SCAFFOLD and FedNova: what they add to each local optimizer step.
+
+FedProx adds `mu * (w - w_global)` to the gradient. SCAFFOLD adds the global control variate minus the silo's own.
+SCAFFOLD and FedNova both track the round's distance: how far its SGD steps would move a weight whose gradient is
+always 1. Each rank handles its own shards, so all this works in any layout.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +27,7 @@ def check_optimizer(rule: LocalRule, kind: str) -> None:
 
 
 class LocalRound:
-    """Corrects the gradients just before each step of the optimizer, and so after clipping."""
+    """Applies a local rule for one round, as a pre-step hook on the optimizer, and so after gradient clipping."""
 
     def __init__(
         self,
@@ -33,7 +38,10 @@ class LocalRound:
         model: Tensors,
         controls: Tensors | None,
     ) -> None:
-        """`parts` are the optimizer's tensors. `controls` has this silo's variates, if it has taken part before."""
+        """`parts` are this rank's shards of the optimized parameters, and `model` is the global model.
+
+        `controls` holds this silo's control variates, if it has taken part before.
+        """
         self._rule, self._mu, self._parts, self._model, self._controls = rule, mu, parts, model, controls
         self._anchors = {name: self._read(model, name, name) for name in parts if rule == "fedprox"}
         self._corrections = {
@@ -58,14 +66,21 @@ class LocalRound:
 
     @torch.no_grad()
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        for name, part in self._parts.items() if self._rule in ("fedprox", "scaffold") else ():
+        if self._rule in ("fedprox", "scaffold"):
+            self._correct_gradients()
+        if self._rule in ("scaffold", "fednova"):
+            self._track_distances(optimizer)
+
+    def _correct_gradients(self) -> None:
+        for name, part in self._parts.items():
             if (gradient := part.tensor.grad) is not None and self._rule == "fedprox":
                 gradient.add_(part.tensor - self._anchors[name], alpha=self._mu)
             elif gradient is not None:
                 gradient.add_(self._corrections[name])
-        for place, group in enumerate(
-            optimizer.param_groups if self._rule in ("scaffold", "fednova") else ()
-        ):
+
+    def _track_distances(self, optimizer: Optimizer) -> None:
+        """Mirror torch's SGD on a gradient of 1, for each parameter group."""
+        for place, group in enumerate(optimizer.param_groups):
             momentum, so_far = group["momentum"], self.momenta[place]
             self.momenta[place] = held = (
                 momentum * so_far + 1 - group["dampening"] if so_far and momentum else 1.0
@@ -77,9 +92,13 @@ class LocalRound:
 
     @torch.no_grad()
     def new_controls(self, trained: Mapping[str, Part]) -> tuple[dict[str, Part], dict[str, Part]]:
-        """Scaffold's option II: this silo's new variates, and their changes under the keys that travel."""
+        """SCAFFOLD's option II. Returns this silo's new control variates, and their changes under the names that
+        are sent.
+        """
+        if self._rule != "scaffold":
+            return {}, {}
         variates, changes = {}, {}
-        for name, part in self._parts.items() if self._rule == "scaffold" else ():
+        for name, part in self._parts.items():
             place, own = self._group_of.get(part.tensor), self._own_control(name)
             change = torch.zeros_like(own)
             if place is not None and self.distances[place]:
