@@ -1,5 +1,4 @@
 PYTHON ?= python3
-DEVICE ?= cpu
 BIN := .venv/bin
 TOOLS := .venv-tools
 PACKAGES := -c "import site; print(site.getsitepackages()[0])"
@@ -22,8 +21,14 @@ test: .venv/installed
 slow: .venv/installed
 	$(TEST) -m slow
 
+# With fewer GPUs than ranks, the ranks share them. DEVICE=cpu rehearses the same tests on CPU ranks.
 gpu: .venv/installed
-	$(BIN)/pytest -q -m gpu
+ifeq ($(DEVICE),cpu)
+	$(TEST) tests/gpu -m rehearsal
+else
+	$(BIN)/python -c "import sys, torch; torch.cuda.device_count() or sys.exit('no GPU was found; try make gpu DEVICE=cpu')"
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal tests/gpu -m gpu
+endif
 
 # The silo's test mostly waits for TensorFlow to be imported, so it runs beside the others.
 tools: $(TOOLS)/installed
@@ -37,7 +42,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/python benchmarks/run_all.py --device $(DEVICE)
+	$(BIN)/python benchmarks/run_all.py --device $(or $(DEVICE),cpu)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -308,33 +308,3 @@ def test_shared_memory_keeps_to_the_users_timeout_and_lets_a_destroyed_group_go(
         return timeout, [each() is None for each in remains]
 
     assert on_ranks(2, work) == [(dist.default_pg_timeout.total_seconds(), [True, True])] * 2
-
-
-def _on_gpus():
-    rank = int(os.environ["RANK"])
-    torch.cuda.set_device(rank)
-    dist.init_process_group("nccl")
-    for group in (None, dist.new_group(backend="gloo"), dist.new_group(backend="cpu:gloo,cuda:nccl")):
-        check_against_plain_pytorch(group, range(4))
-        with torch.device("cuda"):
-            rows = torch.ones(rank, 2, requires_grad=True)
-            for result in (
-                comm.reduce_scatter(comm.all_gather(rows, group=group), rows=rank, group=group),
-                comm.all_reduce(rows.sum(), "max", group=group),
-                comm.all_reduce(rows.sum(), algorithm="ring", group=group),
-                comm.broadcast(rows if rank else None, 1, group=group),
-            ):
-                assert result.device == rows.device
-                result.sum().backward()
-        assert (rows.grad == 8).all()
-        assert comm.scatter_object([rows.detach()] * 2, 1, group=group).device == rows.device
-    return rank
-
-
-@pytest.mark.gpu
-def test_tensors_stay_on_their_device_with_nccl_gloo_or_both(monkeypatch, pytestconfig):
-    # Once CUDA has started, ranks are new processes, which import this file.
-    monkeypatch.syspath_prepend(pytestconfig.rootpath)
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs 2 GPUs")
-    assert on_ranks(2, _on_gpus) == [0, 1]
