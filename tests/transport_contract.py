@@ -1,4 +1,4 @@
-"""What every transport promises, as checks that a silo runs against a desk whose answers are known.
+"""What every transport promises, as checks that a silo runs against a service whose answers are known.
 
 Run as a program under mpirun, rank 1 writes the outcomes to outcomes.json.
 """
@@ -29,7 +29,7 @@ CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
 
 
 class KnownService:
-    """None of its requests but "order" is one of the real desk's, so a transport cannot depend on those."""
+    """None of its requests but "order" is one of the real service's, so a transport cannot depend on those."""
 
     def __init__(self, folder):
         self.listeners, self.asked, self._folder = [], [], Path(folder)
@@ -91,7 +91,7 @@ def auth_in(folder):
     return Authenticator(KnownService(folder), membership.Roster(folder), print)
 
 
-def any_request_passes_unchanged_and_the_desk_learns_who_asks(link, _folder):
+def any_request_passes_unchanged_and_the_service_learns_who_asks(link, _folder):
     contents = [None, {"π": [1.5, 2**62, "\n"]}, "x" * 90_000, "y" * 1_000_000]
     answers = [link.ask("echo", content) for content in contents]
     assert [answer["content"] for answer in answers] == contents
@@ -142,7 +142,7 @@ def waiting_takes_no_processor(link, _folder):
     assert time.process_time() - before < 0.1
 
 
-def the_silo_signs_with_a_key_that_the_desk_knows(link, _folder):
+def the_silo_signs_with_a_key_that_the_service_knows(link, _folder):
     own, facts = link.credentials(), link.ask("facts", {})
     signer = signer_of("test", b"words", own.sign("test", b"words"), own.certificate, facts["authority"])
     assert (signer.name, signer.fingerprint, own.authority) == (SILO, facts["key"], facts["authority"])
@@ -171,13 +171,13 @@ def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(link, folder):
 
 
 CHECKS = [
-    any_request_passes_unchanged_and_the_desk_learns_who_asks,
+    any_request_passes_unchanged_and_the_service_learns_who_asks,
     each_refusal_keeps_its_reason_and_its_words,
     threads_get_their_own_answers,
     a_slow_request_holds_up_no_other,
     an_order_to_wait_is_held_until_there_is_news,
     waiting_takes_no_processor,
-    the_silo_signs_with_a_key_that_the_desk_knows,
+    the_silo_signs_with_a_key_that_the_service_knows,
     a_download_goes_on_after_its_last_whole_chunk,
     an_upload_refuses_a_wrong_chunk_and_goes_on_from_there,
 ]

@@ -1,4 +1,8 @@
-"""Arrays."""
+"""`ArraySilo`, the interface for silos that train in any framework: named NumPy arrays in, named arrays out.
+
+The functions here convert between those arrays and the federation's tensor files, for silos and for the
+coordinator.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -24,33 +28,36 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Round:
+    """What `ArraySilo.train` is told about the current round."""
+
     number: int
-    """From 1."""
+    """Counted from 1."""
     seed: int
-    """Of this silo in this round. NumPy's, Python's and torch's generators are seeded from it already."""
+    """This silo's seed for this round. NumPy's, Python's and torch's generators are already seeded from it."""
     settings: Mapping[str, Any]
     """The coordinator's training settings, such as lr, with local_epochs or local_steps. The silo applies them."""
 
 
 class ArraySilo(ABC):
-    """Subclass this in place of `Task`. Constructor arguments are filled by `--set key=value`."""
+    """Subclass this in place of `Task`, for any framework. `--set key=value` fills constructor arguments."""
 
     @abstractmethod
     def arrays(self) -> Arrays:
-        """The model's arrays by name. On the coordinator, these are the first weights."""
+        """Return the model's arrays by name. On the coordinator, these are the initial weights."""
 
     @abstractmethod
     def train(
         self, arrays: Arrays, round: Round
     ) -> tuple[Arrays, float] | tuple[Arrays, float, Mapping[str, float]]:
-        """The trained arrays and the count that they weigh as; and, if you like, figures such as the loss."""
+        """Train for one round. Return the new arrays, their weight in the mean, and optionally a dict of metrics."""
 
     def score(self, arrays: Arrays) -> tuple[Mapping[str, float], int] | None:
-        """Figures on validation data, and the number of its samples."""
+        """Evaluate on validation data. Return a dict of metrics, and the number of samples."""
         return None
 
 
 def tensors_of(arrays: Any, source: str) -> dict[str, Tensor]:
+    """Convert the arrays that the user's method `source` returned."""
     if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
         raise BadInput(f"{source} should give a dict of names and NumPy arrays, not {type(arrays).__name__}")
     tensors = {}
@@ -69,6 +76,7 @@ def layouts_of(tensors: Mapping[str, Tensor]) -> dict[str, Spec]:
 
 
 def schema_of(tensors: Mapping[str, Tensor]) -> ModelSchema:
+    """Finite floating-point arrays count as parameters, and all others as buffers."""
     specs = flat_files.specs_of(layouts_of(tensors))
     roles: dict[str, Any] = {
         name: "parameter" if each.is_floating_point() and each.isfinite().all() else "buffer"
@@ -84,7 +92,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:
-    """NumPy has no bfloat16, so that comes as float32."""
+    """Read the model's files as arrays. NumPy has no bfloat16, so such tensors become float32."""
     tensors = {
         name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
     }
@@ -96,10 +104,11 @@ def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:
 
 
 def scored(silo: ArraySilo, files: Mapping[str, str], schema: ModelSchema) -> dict[str, Any] | None:
+    """Call the silo's `score()`, if it has one, and return its `Metrics` as JSON."""
     if type(silo).score is ArraySilo.score or (returned := silo.score(arrays_in(files, schema))) is None:
         return None
     if not (isinstance(returned, tuple) and len(returned) == 2):
-        raise BadInput("score() should return a dict of figures and the number of samples, or None")
+        raise BadInput("score() should return a dict of metrics and the number of samples, or None")
     return checked_metrics(*returned, "score()").model_dump()
 
 
@@ -109,7 +118,7 @@ def checked_metrics(means: Any, count: Any, source: str) -> Metrics:
         or not isinstance(means, Mapping)
         or not all(isinstance(each, Real) for each in means.values())
     ):
-        raise BadInput(f"{source} should give its count as a number, and its figures as a dict of numbers")
+        raise BadInput(f"{source} should give its count as a number, and its metrics as a dict of numbers")
     # An absurd count is for the coordinator to refuse.
     return Metrics(
         samples=int(float(count)) if 0 <= float(count) < 2**53 else 0,
@@ -118,6 +127,7 @@ def checked_metrics(means: Any, count: Any, source: str) -> Metrics:
 
 
 def check_rule(rule: str, sample_noise: float | None) -> None:
+    """Refuse what needs control of the local steps, which an `ArraySilo` takes by itself."""
     if sample_noise:
         raise BadInput(
             "--sample-noise needs each sample's gradient, which only a Task gives; use --update-noise"

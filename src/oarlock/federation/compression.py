@@ -1,4 +1,8 @@
-"""A model as its change from the one before, in few bytes. What the rounding leaves out is added to the next change."""
+"""Compress a model as its change from the previous global model: bf16, int8 or top-k.
+
+Compression uses error feedback: each side keeps what the codec dropped in a residual file, and adds that to its
+next change. Silos compress their updates, and the coordinator the global model.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -19,7 +23,7 @@ COMPRESSED, RESIDUAL = "packed.safetensors", "residual.safetensors"
 
 @dataclass(frozen=True)
 class _TopK:
-    """The positions of the values of greatest magnitude, as int32, and then those values in bf16."""
+    """Encodes the values of greatest magnitude: their positions as int32, and then the values in bf16."""
 
     share: float
 
@@ -46,6 +50,8 @@ def _like(length: int) -> Tensor:
 
 
 class DeltaCompressor:
+    """Compresses and decompresses a model's file block by block. `specs` describes the compressed file."""
+
     def __init__(
         self,
         compression: CompressionConfig,
@@ -53,7 +59,11 @@ class DeltaCompressor:
         buffers: Collection[str],
         upward: bool,
     ) -> None:
-        """Buffers travel whole. On the way up, scaffold's tensors are changes already."""
+        """`upward` is from a silo to the coordinator.
+
+        Buffers and tensors that are not floating-point are sent uncompressed. Going up, SCAFFOLD's control tensors
+        are changes already, so nothing is subtracted from them.
+        """
         self._codec: codecs.Codec = (
             _TopK(compression.share) if compression.kind == "topk" else codecs.BY_NAME[compression.kind]
         )
@@ -70,7 +80,7 @@ class DeltaCompressor:
         }
 
     def _offset(self, position: int) -> int:
-        """Of the bytes of the block that begins there."""
+        """The offset in the compressed bytes of the block that begins at the value `position`."""
         full_blocks, rest = divmod(position, BLOCK)
         return full_blocks * self._codec.size(_like(BLOCK)) + self._codec.size(_like(rest))
 
@@ -81,7 +91,11 @@ class DeltaCompressor:
         return 0.0 if name in self._from_zero else before.read(name, block).double()
 
     def compress(self, before: FlatFile, after: FlatFile, path: Path, earlier: Path | None) -> FlatFile:
-        """The residual is read from the `earlier` folder, if that has one, and written beside `path`."""
+        """Write `after - before`, compressed, to `path`.
+
+        The previous residual is read from the folder `earlier`, if it has one. The new one is written beside
+        `path`.
+        """
         specs = {name: TensorSpec(dtype="F32", shape=spec.shape) for name, spec in self._compressed.items()}
         previous_residual = flat_files.opened(earlier / RESIDUAL, specs) if earlier else None
         compressed, residual = (
@@ -102,7 +116,7 @@ class DeltaCompressor:
         return compressed
 
     def read(self, before: FlatFile, compressed: FlatFile, name: str, span: slice) -> Tensor:
-        """`span` is whole blocks."""
+        """Reconstruct a range of a tensor's values. `span` must be aligned to blocks."""
         if name not in self._compressed:
             return compressed.read(name, span)
         blocks = (
@@ -119,7 +133,7 @@ class DeltaCompressor:
 
 @dataclass(frozen=True)
 class Decompressed:
-    """Reads like the file that was packed, but in float64."""
+    """A view of a compressed file that reads like the original, but in float64."""
 
     packer: DeltaCompressor
     before: FlatFile
@@ -129,7 +143,7 @@ class Decompressed:
         return self.packer.read(self.before, self.packed, name, block)
 
     def write_to(self, path: Path) -> None:
-        """The same bytes on any machine."""
+        """Write the reconstructed model. Its bytes are the same on any machine."""
         after = FlatFile.create(path, self.before.specs)
         for name, spec in self.before.specs.items():
             for block in flat_files.blocks(spec):

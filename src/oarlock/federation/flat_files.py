@@ -1,4 +1,7 @@
-"""A safetensors file of whole tensors, read and written a stretch at a time, so that its size does not matter."""
+"""Read and write safetensors files one block at a time, so that memory use does not grow with the model.
+
+Global models, updates and the server optimizer's state are all such files.
+"""
 
 import json
 import math
@@ -20,7 +23,7 @@ from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17
-"""Values at a time: in float64, a few such blocks fit the processor's cache."""
+"""Values per block. In float64, a few blocks fit in the processor's cache."""
 
 
 def _layouts_of(specs: Mapping[str, TensorSpec]) -> dict[str, Spec]:
@@ -28,6 +31,7 @@ def _layouts_of(specs: Mapping[str, TensorSpec]) -> dict[str, Spec]:
 
 
 def specs_of(layouts: Mapping[str, Spec]) -> dict[str, TensorSpec]:
+    """Convert torch's (dtype, shape) pairs to the protocol's `TensorSpec`."""
     return {
         name: TensorSpec(dtype=code_of(name, dtype), shape=list(shape))
         for name, (dtype, shape) in layouts.items()
@@ -35,10 +39,12 @@ def specs_of(layouts: Mapping[str, Spec]) -> dict[str, TensorSpec]:
 
 
 def size_of(specs: Mapping[str, TensorSpec]) -> int:
+    """The tensors' total size in bytes."""
     return sum(math.prod(spec.shape) * DTYPES[spec.dtype].itemsize for spec in specs.values())
 
 
 def blocks(spec: TensorSpec, size: int | None = BLOCK) -> Iterator[slice]:
+    """Slices that cover the flattened tensor, of `size` values each. With None, one slice covers it all."""
     count = math.prod(spec.shape)
     return (
         slice(start, min(count, start + (size or count))) for start in range(0, count, size or count or 1)
@@ -47,7 +53,11 @@ def blocks(spec: TensorSpec, size: int | None = BLOCK) -> Iterator[slice]:
 
 @contextmanager
 def on_one_thread() -> Iterator[None]:
-    """Blocks are too small to share out. On a busy machine, waiting for torch's other threads triples a round."""
+    """Limit torch to one thread.
+
+    Blocks are too small to gain from more, and on a busy machine waiting for the other threads triples a round's
+    time.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -57,18 +67,19 @@ def on_one_thread() -> Iterator[None]:
 
 
 def wide(values: Tensor) -> Tensor:
-    """In float64. A complex number counts as two real ones."""
+    """Convert to float64. A complex number becomes two real ones."""
     return (torch.view_as_real(values) if values.is_complex() else values).double()
 
 
 def narrow(values: Tensor, spec: TensorSpec) -> Tensor:
+    """Undo `wide`: flatten, and convert to the dtype of `spec`."""
     values = torch.view_as_complex(values.reshape(-1, 2)) if spec.dtype == "C64" else values.reshape(-1)
     return values.to(DTYPES[spec.dtype])
 
 
 def apply_integer_change(before: Tensor, mean_change: Tensor) -> Tensor:
-    """Integers round away from zero, and booleans follow the majority."""
-    # The shares are rounded, so a whole number may be off in its last digits.
+    """Add the silos' mean change to an integer tensor, rounding away from zero. Booleans follow the majority."""
+    # The silos' shares are rounded, so an integer mean may be off in its last digits.
     size = mean_change.abs() * (1 - 1e-12)
     return (
         before.long()
@@ -77,13 +88,17 @@ def apply_integer_change(before: Tensor, mean_change: Tensor) -> Tensor:
 
 
 class Readable(Protocol):
+    """Anything that reads like an update's file: the file itself, or a decompressed or unmasked view."""
+
     def read(self, name: str, block: slice, /) -> Tensor:
-        """A stretch of a tensor's values, which the caller may change."""
+        """Return a range of the flattened tensor, which the caller may modify."""
 
 
 class FlatFile:
+    """A safetensors file, with random access to ranges of its flattened tensors."""
+
     def __init__(self, path: Path) -> None:
-        """Raises ValueError unless it is a well-formed safetensors file."""
+        """Raises ValueError unless `path` is a well-formed safetensors file."""
         self.path = path
         try:
             with safe_open(path, "numpy"), path.open("rb") as file:
@@ -99,7 +114,7 @@ class FlatFile:
 
     @classmethod
     def create(cls, path: Path, specs: Mapping[str, TensorSpec]) -> Self:
-        """Filled with zeros."""
+        """Create a file with these tensors, filled with zeros."""
         with path.open("wb") as file:
             file.truncate(file.write(header_of(_layouts_of(specs), {})) + size_of(specs))
         return cls(path)
@@ -128,7 +143,7 @@ class FlatFile:
 
 
 def opened(path: Path, specs: Mapping[str, TensorSpec]) -> FlatFile | None:
-    """None unless it is there, with these tensors."""
+    """Open `path` if it exists and holds exactly these tensors, and otherwise return None."""
     try:
         file = FlatFile(path)
     except (OSError, ValueError):
@@ -140,6 +155,7 @@ FINAL_MODEL = "model.safetensors"
 
 
 def publish(files: Mapping[str, str], schema: ModelSchema, folder: Path, assets: Assets | None) -> None:
+    """Export the frozen tensors and the last round's together as plain weights, without SCAFFOLD's control variates."""
     tensors = TensorFiles(map(Path, files.values()))
     tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
     for path in [folder / FINAL_MODEL, *([folder / "model"] if assets else [])]:

@@ -1,4 +1,4 @@
-"""Metrics."""
+"""Pool the silos' metrics and format them, for the lines of metrics.jsonl and for the terminal on both sides."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,7 @@ NOT_METRICS = frozenset(
         "chosen",
     }
 )
+"""The keys of a line that are bookkeeping."""
 
 
 def metrics_line(metrics: Metrics) -> JsonLine:
@@ -29,7 +30,7 @@ def metrics_line(metrics: Metrics) -> JsonLine:
 
 
 def pooled(of_silos: Mapping[str, Metrics]) -> JsonLine:
-    """As if one process had seen all their samples."""
+    """Average the silos' metrics by their counts, as if one process had seen all their samples."""
     totals: dict[str, list[float]] = {}
     for _, metrics in sorted(of_silos.items()):
         for name, mean in metrics.means.items():
@@ -42,6 +43,7 @@ def pooled(of_silos: Mapping[str, Metrics]) -> JsonLine:
 
 
 def format_metrics(line: Mapping[str, Any]) -> str:
+    """A line's metrics as text, such as "loss 0.31  accuracy 0.9"."""
     # A loss that no silo has reported is stored as null, and would read as if they had diverged.
     is_unreported = "silos" in line and not any("loss" in each for each in line["silos"].values())
     return "  ".join(

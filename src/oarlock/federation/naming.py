@@ -1,4 +1,4 @@
-"""From what the user named on either side to a task, its settings, and an aggregator."""
+"""Resolve what the user named in a `fed` command: the task, the settings and any custom aggregator."""
 
 import os
 from collections.abc import Mapping, Set
@@ -25,6 +25,7 @@ _ANY_SIDE = federation.FOR_SERVE | federation.FOR_JOIN | federation.FOR_SIMULATE
 
 
 def _refuse(name: str, command: str) -> BadInput:
+    """The error for a setting that belongs to another command, with advice on where it goes."""
     if name in ("epochs", "steps"):
         advice = f"give the coordinator --rounds and --local-{name}"
     elif name in federation.BY_RANKS:
@@ -46,14 +47,18 @@ def _refuse(name: str, command: str) -> BadInput:
 def resolve(
     task: Named | None, flags: Mapping[str, Any], allowed: Set[str], command: str
 ) -> tuple[TaskSource, Values]:
-    """One settings file can serve both sides: each takes its own keys, and names the others."""
+    """Find the task, and merge the flags with any settings, FedML or DeepSpeed file.
+
+    A flag that is not `allowed` is an error. One file can serve both sides, so keys in it that are for the other
+    side are only reported.
+    """
     explicit = checked(flags, kind=FederationSettings)
     if "cf" not in explicit and _is_fedml_file(task):
         task, explicit = None, explicit | {"cf": Path(str(task)).expanduser()}
     if command == "join" and "rank" in explicit:
         allowed = {*allowed, *federation.OF_PARTITIONS}
-    for name in sorted(explicit.keys() - allowed):
-        raise _refuse(name, command)
+    if misplaced := explicit.keys() - allowed:
+        raise _refuse(min(misplaced), command)
     if explicit.get("rank", 0) > 0 and command == "serve":
         raise BadInput("the coordinator is --rank 0; silos take the other ranks, in fed join")
     task, foreign = _of_fedml(task, explicit, command)
@@ -62,13 +67,13 @@ def resolve(
             "name the task: a built-in one, file.py:Class, a settings file, or a FedML file with --cf"
         )
     source, from_file = api.resolve(task, FederationSettings)  # type: ignore[arg-type]
-    for name in sorted(from_file.keys() - _ANY_SIDE):
-        raise _refuse(name, command)
+    if misplaced := from_file.keys() - _ANY_SIDE:
+        raise _refuse(min(misplaced), command)
     source = replace(source, kinds=(Task, ArraySilo))
     source.task_class()
     from_file = layered(foreign, from_file)
     if "deepspeed" in (both := layered(from_file, explicit)):
-        # The file's batch is that of a silo of one rank, unless it states the whole.
+        # The file's batch is that of a silo of one rank, unless it states the global batch size.
         from_file = layered(from_file, api.with_files(both, source, ranks=1))
         explicit = {name: value for name, value in explicit.items() if name not in ("deepspeed", "layout")}
         from_file.pop("deepspeed", None)
@@ -92,6 +97,7 @@ def _is_fedml_file(task: Named | None) -> bool:
 
 
 def _of_fedml(task: Named | None, explicit: Values, command: str) -> tuple[Named | None, Values]:
+    """The task and the settings that a FedML configuration gives, if there is one."""
     if "cf" not in explicit:
         if "rank" in explicit and command == "serve":
             raise BadInput("--rank applies to a FedML file; add --cf, or leave it out")
@@ -108,13 +114,14 @@ def _of_fedml(task: Named | None, explicit: Values, command: str) -> tuple[Named
             "this silo trains on all of its task's data; --partitions and --silos would divide it"
         )
         values = {name: value for name, value in values.items() if name not in federation.OF_PARTITIONS}
-    for remark in conversion.remarks if api.is_first_rank() else ():
-        api.say(remark)
+    if api.is_first_rank():
+        for remark in conversion.remarks:
+            api.say(remark)
     return task or conversion.task, values
 
 
 def own_aggregator(named: Any) -> Aggregator | None:
-    """None for a built-in algorithm's name."""
+    """Make the user's `Aggregator` from file.py:Class, a class or an instance. None for a built-in algorithm's name."""
     if isinstance(named, str) and ":" not in named and not named.endswith(".py"):
         return None
     found = task_loading.find(named, (Aggregator,)) if isinstance(named, str) else named

@@ -1,4 +1,4 @@
-"""Divide one data set among simulated silos."""
+"""Divide one data set among simulated silos: IID, with Dirichlet label skew, or with a few classes each."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +16,7 @@ _TRIES, _FEWEST = 1000, 10
 
 
 def labels_of(dataset: Any, rule: str, seed: int) -> Indices:
+    """Each sample's class. Under "iid" they are not read, and are all 0."""
     if isinstance(dataset, IterableDataset):
         raise BadInput(
             "a stream has no indices to partition; give dataset() a length, or use fed serve and join"
@@ -47,7 +48,7 @@ def _labels(dataset: Any) -> Any:
 
 
 def shares_of(labels: Indices, rule: str, parts: int, seed: int) -> dict[int, NDArray[np.float64]]:
-    """For each class, the share of it that each part gets."""
+    """For each class, the fraction of its samples that each part gets."""
     classes, sizes = np.unique(labels, return_counts=True)
     random = np.random.RandomState(seeds.derive(seed, "partition") % 2**32)
     kind, _, number = rule.partition(":")
@@ -100,7 +101,7 @@ def _edges(shares: NDArray[np.float64], size: int) -> Indices:
 def divide(
     labels: Indices, shares: Mapping[int, NDArray[np.float64]], parts: int, seed: int
 ) -> list[Indices]:
-    """Each sample goes to one part. Those of a class without shares are spread evenly."""
+    """Assign each sample to one part, and return each part's indices. A class without shares is spread evenly."""
     random = np.random.RandomState(seeds.derive(seed, "divide") % 2**32)
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels).tolist():
@@ -112,7 +113,10 @@ def divide(
 
 
 class Partition:
-    """Validation data is divided by the same shares as training data, so a silo is scored on its own classes."""
+    """Divides a task's splits.
+
+    Validation data follows the training data's shares, so a silo is scored on its own classes.
+    """
 
     def __init__(self, rule: str, parts: int, seed: int) -> None:
         self._rule, self._parts, self._seed = rule, parts, seed
@@ -120,7 +124,7 @@ class Partition:
         self._indices: dict[str, list[Indices]] = {}
 
     def part(self, place: int, split: str, dataset: Any) -> Any:
-        """The training data must be asked for first."""
+        """The subset for the silo at index `place`, or None if it is empty. Ask for the training split first."""
         if split not in self._indices:
             labels = labels_of(dataset, self._rule, self._seed)
             self._shares = self._shares or shares_of(labels, self._rule, self._parts, self._seed)

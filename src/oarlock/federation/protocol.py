@@ -1,4 +1,18 @@
-"""What the coordinator and a silo say to each other, on any transport. Each side checks what it receives."""
+"""The messages between the coordinator and a silo, on any transport. Each side validates what it receives.
+
+Silos make all the requests:
+
+    "plan"   -> RunConfig
+    "join"   JoinRequest
+    "order"  Heartbeat -> Instruction (wait, score, train, a secure phase, or finish)
+    "score"  Score
+    "offer"  UpdateHeader -> UploadAck, before and after the update's chunks
+    "leave"  Leave
+
+Request and field names are the wire format, are stored on disk and feed digests, so they must not change. That is
+why some differ from their classes: `parcel` is a `FileManifest`, `outline` a `ModelSchema`, `forms` are
+`TensorSpec`s, `figures` are `Metrics`, `work` is a `TrainResult`, and `packed` means compressed.
+"""
 
 import hashlib
 import json
@@ -14,10 +28,13 @@ from oarlock.federation.privacy.secure.messages import Advert, Answer, Briefing
 
 PROTOCOL = 1
 EXTENDED_PROTOCOL = 2
-"""Of a plan with masks, clipping or packing. The routes are the same, and a silo that knows only 1 refuses it."""
+"""The version of a run with secure aggregation, clipping or compression.
+
+Its routes are the same. A silo that knows only version 1 refuses it.
+"""
 CHUNK_BYTES = 4 << 20
 CONTROL = "__control__."
-"""Before a parameter's name: its control variate, under scaffold."""
+"""The prefix that turns a parameter's name into that of its SCAFFOLD control variate."""
 
 Reason = Literal["denied", "invalid", "rejoin", "stale", "update", "again"]
 LocalRule = Literal["plain", "fedprox", "scaffold", "fednova"]
@@ -27,7 +44,7 @@ Message = TypeVar("Message", bound=BaseModel)
 
 
 def printable(text: str) -> str:
-    """The other side's text, fit for one line of a terminal."""
+    """Make text from the other side safe to print on one line of a terminal."""
     return "".join(each if each.isprintable() else " " for each in text[:1000])
 
 
@@ -37,7 +54,10 @@ Amount = Annotated[float, Field(ge=0, lt=1e18)]
 
 
 class Refused(TrainingFailed):
-    """A silo gives up on "denied" and "invalid", joins again on "rejoin", and otherwise asks for its next order."""
+    """The coordinator's refusal of a request.
+
+    A silo gives up on "denied" and "invalid", joins again on "rejoin", and otherwise asks for its next instruction.
+    """
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(printable(message))
@@ -45,22 +65,23 @@ class Refused(TrainingFailed):
 
 
 class Unreachable(Exception):
-    """The other side did not answer, and may later."""
+    """The other side did not answer. Trying again later may work."""
 
 
 def parsed(kind: type[Message], content: Any) -> Message:
+    """Validate a received message, or raise `Refused`."""
     try:
         return kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "content"
         raise Refused(
-            "invalid", f"the {field} of a {kind.__name__} message is wrong: {first['msg']}"
+            "invalid", f"the {field} of the {kind.__name__} message is wrong: {first['msg']}"
         ) from None
 
 
 class FileManifest(BaseModel):
-    """A file, as its size and the SHA-256 of each chunk."""
+    """Identifies a file by its size and the SHA-256 of each chunk."""
 
     bytes: Unsigned
     chunks: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
@@ -76,11 +97,13 @@ class FileManifest(BaseModel):
         return hashlib.sha256("".join(self.chunks).encode()).hexdigest()
 
     def span(self, chunk: int) -> tuple[int, int]:
-        """Its offset and its length."""
+        """A chunk's offset and length in the file."""
         return chunk * CHUNK_BYTES, min(CHUNK_BYTES, self.bytes - chunk * CHUNK_BYTES)
 
 
 class TensorSpec(BaseModel):
+    """A tensor's dtype and shape."""
+
     dtype: Text
     """As safetensors spells it."""
     shape: Annotated[list[Unsigned], Field(max_length=64)]
@@ -90,16 +113,22 @@ class TensorSpec(BaseModel):
 
 
 class ModelSchema(BaseModel):
-    """A model's tensors. Frozen ones travel once; parameters and buffers in every round."""
+    """The names, specs and roles of a model's tensors.
+
+    Frozen ones are sent once; parameters and buffers in every round.
+    """
 
     forms: dict[str, TensorSpec]
     roles: dict[str, Role]
     aliases: dict[str, str] = {}
+    """Tied weights: each further name, with the name under which the tensor is sent."""
 
     def of(self, *roles: Role) -> dict[str, TensorSpec]:
+        """The specs of the tensors that have one of these roles."""
         return {name: spec for name, spec in self.forms.items() if self.roles.get(name) in roles}
 
     def round_tensors(self, rule: LocalRule) -> dict[str, TensorSpec]:
+        """The tensors that are sent in each round: parameters, buffers, and any SCAFFOLD control variates."""
         controls = {
             CONTROL + name: TensorSpec(
                 dtype="F32" if spec.dtype in ("F16", "BF16") else spec.dtype, shape=spec.shape
@@ -110,6 +139,7 @@ class ModelSchema(BaseModel):
         return self.of("parameter", "buffer") | controls
 
     def differences(self, theirs: "ModelSchema") -> str | None:
+        """Describe how `theirs` differs from this schema, or return None."""
         roles = (
             f"{name} is {_ROLES[role]} where it should be {_ROLES[self.roles[name]]}"
             for name, role in theirs.roles.items()
@@ -122,6 +152,7 @@ _ROLES = {"parameter": "trainable", "buffer": "a buffer", "frozen": "frozen"}
 
 
 def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) -> str | None:
+    """Describe the tensors that are missing, extra or of another spec in `found`, or return None."""
     missing, extra = [name for name in due if name not in found], [name for name in found if name not in due]
     unlike = [
         f"{name} is {found[name]} where {spec} is due"
@@ -137,15 +168,18 @@ def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) 
 
 
 class Clipping(BaseModel):
-    """What each silo does to its own update."""
+    """How each silo clips its own update."""
 
     norm: Positive
     private: bool
-    """Noise is added, here or at the coordinator."""
+    """Whether noise is added at all, by the silo or by the coordinator."""
     noise: Noise | None
+    """The noise multiplier, if the silo adds the noise."""
 
 
 class CompressionConfig(BaseModel):
+    """The codec for one direction. `share` is the fraction of values that "topk" keeps."""
+
     kind: Literal["bf16", "int8", "topk"]
     share: Annotated[Positive, Field(le=1)]
 
@@ -154,15 +188,16 @@ _OF_PROTOCOL_2 = ("secure_range", "clipping", "packed_updates", "packed_models")
 
 
 class RunConfig(BaseModel):
-    """All that a silo needs to set itself up: settings and shapes, never code."""
+    """All that a silo needs to set itself up for a run: settings and shapes, never code."""
 
     protocol: int = PROTOCOL
     run: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")]
     outline: ModelSchema
     frozen: FileManifest
     defaults: dict[str, Any]
-    """The training settings of the coordinator's task. `given` are those of its user."""
+    """The training settings that the coordinator's task has as defaults."""
     given: dict[str, Any]
+    """The training settings that the coordinator's user set explicitly."""
     rounds: Unsigned
     local_epochs: Unsigned | None
     local_steps: Unsigned | None
@@ -171,6 +206,7 @@ class RunConfig(BaseModel):
     keep_optimizer: bool
     weighting: Weighting
     secure_range: Positive | None = None
+    """The largest change that fixed point can hold. It is set only under secure aggregation."""
     clipping: Clipping | None = None
     packed_updates: CompressionConfig | None = None
     packed_models: CompressionConfig | None = None
@@ -187,17 +223,22 @@ class RunConfig(BaseModel):
 
     @property
     def digest(self) -> str:
-        # Without what is not in use, it is the digest that protocol 1 gives.
+        # Unused fields of protocol 2 are left out, so that a plain run has the digest that protocol 1 gives.
         content = self.model_dump(exclude={name for name in _OF_PROTOCOL_2 if getattr(self, name) is None})
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @property
     def recipe(self) -> str:
-        """A digest of all that decides a round's work. Adding rounds leaves finished work good."""
+        """A digest of all that decides a round's result.
+
+        It leaves out `rounds`, so adding rounds keeps finished updates valid.
+        """
         return self.model_copy(update={"rounds": 0}).digest
 
 
 class JoinRequest(BaseModel):
+    """A silo's model, for the coordinator to check, and a description of its hardware."""
+
     outline: ModelSchema
     system: Text
     layout: Text
@@ -205,7 +246,7 @@ class JoinRequest(BaseModel):
 
 
 class Usage(BaseModel):
-    """Of the silo's first machine, in per cent and in bytes."""
+    """The load on the silo's first machine: `cpu` and `gpu` in per cent, and memory in bytes."""
 
     cpu: Amount
     memory: Amount
@@ -215,47 +256,58 @@ class Usage(BaseModel):
 
 
 class Heartbeat(BaseModel):
+    """Tells the coordinator that a silo is alive, and what it is doing."""
+
     phase: Phase
     usage: Usage | None = None
 
 
 class CompressedModel(BaseModel):
-    """A model, packed as its change from the one before."""
+    """A global model, compressed as its change from the previous one."""
 
     parcel: FileManifest
     before: str
-    """That one's digest."""
+    """The previous model's digest."""
 
 
 class Instruction(BaseModel):
+    """What the coordinator wants a silo to do next, and with which global model."""
+
     do: Literal["wait", "score", "train", "share", "mask", "unmask", "finish"]
     model: Unsigned = 0
-    """The rounds that have made the global model. Training on it is round `model + 1`."""
+    """How many rounds have gone into the global model. Training on it is round `model + 1`."""
     parcel: FileManifest | None = None
     last_counted: Unsigned = 0
-    """The last round in which this silo's update counted. It goes on from its state after that one."""
+    """The last round in which this silo's update counted. The silo resumes from its local state after that round."""
     packed: CompressedModel | None = None
     briefing: Briefing | None = None
 
 
 class Metrics(BaseModel):
+    """The loss and metrics of a silo's training or evaluation."""
+
     samples: Unsigned
     means: Annotated[dict[Text, float], Field(max_length=100_000)]
-    """The loss and the metrics."""
     counts: Annotated[dict[Text, Amount], Field(max_length=100_000)] = {}
-    """What each was divided by, where that is not `samples`."""
+    """Each mean's denominator, where that is not `samples`."""
 
 
 class Score(BaseModel):
+    """A silo's evaluation of a global model.
+
+    It has no metrics if the silo has no validation data, or does not share them.
+    """
+
     model: Unsigned
     figures: Metrics | None
 
 
 class TrainResult(BaseModel):
-    """What a silo did in a round."""
+    """What a silo reports of its local training in a round."""
 
     failure: Text | None = None
     size: float = 0
+    """The size of its training set. This or `counted`, the count behind its mean loss, is its weight."""
     counted: float = 0
     distance: float = 0
     """How far the round's SGD steps would move a weight whose gradient is always 1."""
@@ -263,35 +315,43 @@ class TrainResult(BaseModel):
     seconds: Amount = 0
     epsilons: dict[Literal["sample_epsilon", "update_epsilon"], Amount] = {}
     out_of_budget: bool = False
-    """Then `failure` says how."""
+    """Whether another round would exceed a privacy budget. `failure` then says which."""
 
 
 class UpdateHeader(BaseModel):
+    """Announces a silo's update, so that the coordinator can check it before receiving any of its bytes."""
+
     round: Unsigned
     model: str
-    """The digest of the model that the work began from."""
+    """The digest of the global model that training began from."""
     recipe: str
     work: TrainResult
     forms: dict[str, TensorSpec] = {}
     parcel: FileManifest = FileManifest(bytes=0, chunks=[])
     advert: Advert | None = None
-    """In a secure round, in place of the parcel."""
+    """The silo's public keys. A secure round sends them in place of the manifest."""
 
 
 class Upload(Answer):
-    """A masked update."""
+    """Announces a masked update, in a secure round."""
 
     parcel: FileManifest
 
 
 class Decline(Answer):
+    """A silo drops out of a secure round."""
+
     reason: Text
 
 
 class UploadAck(BaseModel):
+    """Tells a silo which chunk to send next."""
+
     next_chunk: Unsigned | None
     """None once the update is accepted."""
 
 
 class Leave(BaseModel):
+    """A silo says goodbye. Without a reason, it has finished the run."""
+
     reason: Text | None = None

@@ -1,4 +1,4 @@
-"""When a round closes, and whom it waits for. There are no sockets, files or clocks here."""
+"""Which silos a round selects, whom it waits for, and when it can close. Pure logic: no sockets, files or clocks."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +10,15 @@ from oarlock.errors import listing
 def select(
     members: Collection[str], count: int | None, seed: int, number: int, first: Collection[str] = ()
 ) -> list[str]:
-    """Those that were selected already come `first`."""
+    """Sample `count` silos for round `number`, or all with None. Those in `first` are taken before any others."""
     ranked = sorted(members, key=lambda silo: (silo not in first, seeds.derive(seed, "select", number, silo)))
     return sorted(ranked[:count])
 
 
 @dataclass
 class RoundTracker:
+    """Tracks who has answered in a round, or in one phase of a secure round, against its quorum and timeout."""
+
     number: int
     selected: Sequence[str]
     opened_at: float
@@ -25,7 +27,7 @@ class RoundTracker:
     accepted: set[str] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)
     least: int = 1
-    """The fewest updates that its way of combining them can work with."""
+    """The fewest updates that the aggregation rule can work with."""
     begun_again_at: float | None = None
 
     @property
@@ -34,11 +36,14 @@ class RoundTracker:
 
     @property
     def needed(self) -> int:
-        """Without a stated quorum, a refused update does not hold up the others."""
+        """How many updates the round needs. Without a stated quorum, a refused update does not hold up the others."""
         return max(self.least, self.quorum or len(self.selected) - len(self.refused))
 
     def reselect(self, members: Collection[str], count: int | None, seed: int) -> bool:
-        """Members come and go. A newcomer waits for the next round, unless this one is short of silos."""
+        """Adapt the selection to a changed roster, and return whether it changed.
+
+        A newcomer waits for the next round, unless this one is short of silos.
+        """
         staying = [silo for silo in self.selected if silo in members]
         wanted = count or max(len(staying), self.quorum or 1, self.least)
         changed = len(staying) != len(self.selected) or len(staying) != min(wanted, len(members))
@@ -52,11 +57,12 @@ class RoundTracker:
         return self.timeout is not None and now - (self.begun_again_at or self.opened_at) >= self.timeout
 
     def can_close(self, now: float, alive: Collection[str]) -> bool:
+        """True once there are enough updates, and either no live silo is still awaited or the timeout has passed."""
         awaited = [silo for silo in self.missing if silo in alive]
         return len(self.accepted) >= self.needed and (not awaited or self.is_overdue(now))
 
     def hindrance(self, now: float, alive: Collection[str]) -> str | None:
-        """Why the round will not close by itself in the ordinary way, if it will not."""
+        """Explain to the user why the round is stuck, or return None if it is on course to close."""
         coming = [] if self.is_overdue(now) else [silo for silo in self.missing if silo in alive]
         if len(self.accepted) + len(coming) >= self.needed:
             return None

@@ -1,4 +1,8 @@
-"""`oarlock fed simulate`: the same coordinator and silos on one machine. A few processes train all silos in turn."""
+"""`oarlock fed simulate`: run a real coordinator and real silo loops on one machine, without a network.
+
+Each silo is a thread. A few worker processes, each with one copy of the model, do the training for all silos in
+turn.
+"""
 
 import os
 import queue
@@ -41,6 +45,8 @@ _SESSION = "simulated"
 
 
 class InProcessTransport:
+    """A `ClientTransport` that calls the coordinator's service directly, and hard-links model files where it can."""
+
     address, chunks_moved = "the coordinator", 0
 
     def __init__(self, service: CoordinatorService, credentials: Credentials) -> None:
@@ -49,7 +55,7 @@ class InProcessTransport:
         service.listeners.append(self._news.set)
 
     def authenticate(self) -> None:
-        """There is no wire to guard."""
+        """There is nothing to authenticate within one process."""
 
     def credentials(self) -> Credentials:
         return self._credentials
@@ -81,7 +87,7 @@ class InProcessTransport:
 
 
 class _SimulatedSilo:
-    """In a worker: one copy of the model, which is each silo's in turn."""
+    """Lives in a worker process, and holds one learner, which acts as each silo in turn."""
 
     def __init__(self, source: TaskSource, explicit: Values, partition: Partition) -> None:
         self._partition = partition
@@ -97,7 +103,7 @@ class _SimulatedSilo:
 
 
 def _hardware(values: Values, silos: int) -> list[Values]:
-    """That of each worker."""
+    """The device and thread settings of each worker."""
     device, remark = host.choose_device(values.get("device", "auto"), 0, 1)
     if remark:
         api.say(remark)
@@ -109,7 +115,10 @@ def _hardware(values: Values, silos: int) -> list[Values]:
 
 
 def _credentials(folder: Path, names: list[str]) -> list[Credentials]:
-    """The authority lasts, since a secure round that goes on has signatures from before."""
+    """Make each silo's key and certificate.
+
+    The authority's key is kept, since a resumed secure round has old signatures.
+    """
     path = folder / AUTHORITY_KEY
     authority = certificates.Authority(
         certificates.read_key(path) if path.exists() else certificates.new_key(path), "simulated"
@@ -130,7 +139,7 @@ def _folder(source: TaskSource, explicit: Values) -> Path:
 
 
 def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
-    """Divide the task's data among silos, and train them here. With the same `output_dir`, it goes on."""
+    """Divide the task's data among silos, and train them on this machine. With the same `output_dir`, it resumes."""
     flags, own = run_settings.split_off_aggregator(settings)
     source, explicit = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
     if not issubclass(source.task_class(), Task):

@@ -1,4 +1,4 @@
-"""The JSON files of a federation. Each carries the format's version."""
+"""A federation's JSON files: versioned documents that are replaced atomically, and append-only logs of JSON lines."""
 
 import json
 import math
@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class MultiFormat(BaseModel):
-    """A file with later formats. It is written in the oldest that no version of Oarlock would misread."""
+    """A document with more than one format. It is written in the oldest that no version of Oarlock would misread."""
 
     newest_format: ClassVar[int]
 
@@ -27,6 +27,7 @@ class MultiFormat(BaseModel):
 
 
 def write(path: Path, content: BaseModel, private: bool = False) -> None:
+    """Replace `path` atomically. A `private` file is readable by its owner only."""
     version = content.format_needed() if isinstance(content, MultiFormat) else FORMAT
     text = json.dumps({"format": version, **content.model_dump()}, indent=1)
     with writing(path):
@@ -35,6 +36,7 @@ def write(path: Path, content: BaseModel, private: bool = False) -> None:
 
 
 def read(path: Path, kind: type[Model], what: str) -> Model:
+    """Read and validate a document. `what` describes it in errors."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -58,13 +60,14 @@ JsonLine = dict[str, Any]
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def append_line(path: Path, line: JsonLine) -> None:
+    """Append a line and sync it. If a crash left the last line unfinished, start a new one."""
     with writing(path), path.open("a+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -73,8 +76,10 @@ def append_line(path: Path, line: JsonLine) -> None:
 
 
 def read_lines(path: Path) -> list[JsonLine]:
+    if not path.exists():
+        return []
     lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    for text in path.read_bytes().splitlines():
         try:
             lines.append(json.loads(text))
         except ValueError:
@@ -83,6 +88,8 @@ def read_lines(path: Path) -> list[JsonLine]:
 
 
 class Audit:
+    """The audit log: changes of membership, and who contributed to which model."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / "audit.jsonl"
 

@@ -1,4 +1,7 @@
-"""Why an update cannot be used. Each check returns its complaint, or None."""
+"""Validate a silo's update, and open it for reading. Each check returns a complaint, or None if all is well.
+
+The coordinator checks what it receives. A silo checks its own update before clipping, compressing or masking it.
+"""
 
 import math
 from collections.abc import Mapping
@@ -24,11 +27,12 @@ _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 1 << 16, 256
 
 
 def weight_of(result: TrainResult, weighting: Weighting) -> float:
+    """The silo's weight in the mean, before normalising."""
     return {"size": result.size, "counted": result.counted, "uniform": 1.0}[weighting]
 
 
 def check_header(header: UpdateHeader, run_config: RunConfig, max_weight: float) -> str | None:
-    """Before any of its bytes are taken."""
+    """Check what the silo announces, before receiving any of the update's bytes."""
     if header.work.failure:
         return header.work.failure
     if not 0 < (weight := weight_of(header.work, run_config.weighting)) <= max_weight:
@@ -46,6 +50,7 @@ def check_header(header: UpdateHeader, run_config: RunConfig, max_weight: float)
 
 
 def check_size(manifest: FileManifest, due: Mapping[str, TensorSpec]) -> str | None:
+    """Refuse a file that is larger than its tensors and a generous safetensors header."""
     header = _HEADER_BYTES + sum(6 * len(name) + _HEADER_BYTES_A_TENSOR for name in due)
     if manifest.bytes > (most := flat_files.size_of(due) + header):
         return f"it has {manifest.bytes:,} bytes, and its tensors need {most:,} at most"
@@ -53,6 +58,7 @@ def check_size(manifest: FileManifest, due: Mapping[str, TensorSpec]) -> str | N
 
 
 def compressor_of(run_config: RunConfig, upward: bool = True) -> DeltaCompressor | None:
+    """The compressor for updates, or for global models if not `upward`. None if that direction is uncompressed."""
     compression, schema = (
         run_config.packed_updates if upward else run_config.packed_models,
         run_config.outline,
@@ -65,6 +71,7 @@ def compressor_of(run_config: RunConfig, upward: bool = True) -> DeltaCompressor
 
 
 def readable(path: Path, model: FlatFile, run_config: RunConfig) -> Readable:
+    """Open an update, decompressing it if need be."""
     compressor = compressor_of(run_config)
     return Decompressed(compressor, model, FlatFile(path)) if compressor else FlatFile(path)
 
@@ -77,6 +84,7 @@ def check_specs(path: Path, due: Mapping[str, TensorSpec]) -> str | None:
 
 
 def check_file(path: Path, model: FlatFile, run_config: RunConfig, max_value: float) -> str | None:
+    """Check a received update's tensors and values."""
     if complaint := check_specs(
         path, compressor.specs if (compressor := compressor_of(run_config)) else model.specs
     ):
@@ -92,13 +100,14 @@ def check_file(path: Path, model: FlatFile, run_config: RunConfig, max_value: fl
 def check_values(
     update: Readable, model: FlatFile, buffers: Mapping[str, TensorSpec], max_value: float
 ) -> str | None:
+    """Refuse changed values that are not finite, or that exceed `max_value` outside buffers."""
     for name, spec in model.specs.items():
         limit = math.inf if name in buffers else max_value
         for block in flat_files.blocks(spec):
             values = _real(update.read(name, block))
             if not values.is_floating_point() or all(abs(float(each)) < limit for each in values.aminmax()):
                 continue
-            # A mask may hold infinities, as long as it is the model's own.
+            # An attention mask may hold infinities, so values that equal the global model's pass.
             before = _real(model.read(name, block))
             changed = values[(values != before) & ~(values.isnan() & before.isnan())]
             if not changed.isfinite().all():

@@ -213,16 +213,18 @@ def test_with_a_quorum_the_rounds_go_on_without_a_silo_that_has_spent_its_budget
     assert [list(line["silos"]) for line in real.rounds()] == [["b"]] * 4
 
 
-def test_a_silo_sends_nothing_below_its_floor(federation):
+def test_a_silo_sends_nothing_below_its_policy(federation):
     real = federation("a,b,c,d")
     real.serve("Site", update_clip=1, update_noise=5, sample_noise=1)
-    floors = {
+    policies = {
         "a": ({"require_secure_aggregation": True}, "does not use --secure-aggregation"),
         "b": ({"least_sample_noise": 1.5}, "has --sample-noise 1, below"),
         "c": ({"least_update_noise": 1}, "has --update-noise 0 with --noise-at silos"),
     }
-    for silo, process in [(silo, real.join(silo, "Site", **floor)) for silo, (floor, _) in floors.items()]:
-        assert real.exit_code(process) == 2 and floors[silo][1] in real.log(silo)
+    for silo, process in [
+        (silo, real.join(silo, "Site", **policy)) for silo, (policy, _) in policies.items()
+    ]:
+        assert real.exit_code(process) == 2 and policies[silo][1] in real.log(silo)
     assert not real.audit("joined")
 
 

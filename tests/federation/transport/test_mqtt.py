@@ -49,7 +49,7 @@ def on_mqtt(services):
 
 @pytest.fixture
 def wired(on_mqtt):
-    """In this process: a federation, a known desk that answers for it, and a silo's link."""
+    """In this process: a federation, a known service that answers for it, and a silo's link."""
     made, auth = on_mqtt(f"{contract.SILO},other"), contract.auth_in("f")
     link = join.transport_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
     with serve.accepting_silos(auth), contextlib.closing(link):
@@ -183,7 +183,7 @@ def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, s
     )
 
 
-def test_only_a_members_own_signature_reaches_the_desk(wired):
+def test_only_a_members_own_signature_reaches_the_service(wired):
     made, service, link = wired
     link.authenticate()
     own, stranger = link.credentials(), certificates.new_key(Path("stranger.key"))

@@ -1,1 +1,1 @@
-"""The coordinator: it runs the rounds, and sees named tensors only."""
+"""The coordinator: it runs the rounds, and aggregates the silos' updates as named tensors."""

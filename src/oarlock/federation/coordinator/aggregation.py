@@ -1,4 +1,9 @@
-"""Make the next global model from the updates on disk, tensor by tensor and in the order of the silos' names."""
+"""Aggregate a round's updates into the next global model.
+
+Updates are streamed from disk block by block and summed in float64, in the order of the silos' names, so the result
+does not depend on who answered first. Parameters go through the algorithm's server optimizer; buffers take the
+weighted mean.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,30 +32,34 @@ MODEL, STATE = "model.safetensors", "state.safetensors"
 
 @dataclass(frozen=True)
 class Update:
+    """One input to the aggregation: a silo's trained model, or the combined model of all silos."""
+
     silo: str
     weight: float
     distance: float
     file: Readable
     scale: float = 1.0
-    """Of its change."""
+    """The factor on its change from the global model, as from clipping."""
 
 
 @dataclass(frozen=True)
 class Guards:
+    """The clipping, noise and robust rule that the coordinator applies."""
+
     clip: float | None = None
     private: bool = False
-    """Only what is clipped may change."""
+    """Under differential privacy, only the tensors that are clipped may change."""
     noise: float = 0.0
     """The standard deviation of the noise on the sum."""
     divisor: float | None = None
-    """In place of the sum of the weights. Under noise it must not depend on who took part."""
+    """Replaces the sum of the weights. Under noise, the divisor must not depend on who took part."""
     robust: str | None = None
     faulty: int = 0
 
 
 @dataclass(frozen=True)
 class ControlShares:
-    """Scaffold's global control variate is `kept` times the old one, plus each silo's change times its share."""
+    """SCAFFOLD's new global control variate is `kept` times the old one, plus each silo's change times its share."""
 
     kept: float
     shares: Mapping[str, float]
@@ -59,9 +68,10 @@ class ControlShares:
 def control_shares(
     before: Mapping[str, float], after: Mapping[str, float], members: Sequence[int]
 ) -> ControlShares:
-    """It stays the weighted mean of all silos' variates, in which those that have not yet taken part are zeros.
+    """The shares that keep the global control variate the weighted mean of all silos' variates.
 
-    `before` and `after` the round: the first weight of each silo that has, and the number of `members`.
+    A silo that has not yet taken part has a variate of zeros. `before` and `after` hold the first weight of each
+    silo that had taken part before and after this round, and `members` the number of silos at those two times.
     """
 
     def total(weights: Mapping[str, float], silos: int) -> float:
@@ -72,6 +82,7 @@ def control_shares(
 
 
 def state_specs(schema: ModelSchema, aggregator: Aggregator) -> dict[str, TensorSpec]:
+    """The tensors of the server optimizer's state, named "parameter/state_name"."""
     return {
         f"{name}/{key}": TensorSpec(
             dtype=spec.dtype if spec.dtype in ("F64", "C64") else "F32", shape=spec.shape
@@ -82,6 +93,8 @@ def state_specs(schema: ModelSchema, aggregator: Aggregator) -> dict[str, Tensor
 
 
 class Aggregation:
+    """One round's aggregation, from the model and optimizer state in the folder `before` to those in `after`."""
+
     def __init__(
         self,
         before: Path,
@@ -103,7 +116,7 @@ class Aggregation:
                 for each in self._updates
             ]
         self.chosen: str | None = None
-        """By krum."""
+        """The silo that Krum has chosen."""
         if guards.robust == "krum":
             self.chosen = self._updates[krum(self._rows_of_changes(), len(updates), guards.faulty)].silo
         self._total = total = guards.divisor or sum(update.weight for update in self._updates)
@@ -117,10 +130,11 @@ class Aggregation:
 
     @property
     def used(self) -> list[Update]:
-        """With the factors that clipping gave them."""
+        """The updates, with the scales that clipping gave them."""
         return self._updates
 
     def _rows_of_changes(self) -> Iterator[Tensor]:
+        """For Krum: each block's changes, as a matrix with a row for each silo."""
         for name in self._covered:
             for block in flat_files.blocks(self._model.specs[name]):
                 current = wide(self._model.read(name, block))
@@ -141,6 +155,7 @@ class Aggregation:
             yield Change(update.silo, share, change if update.scale == 1 else change.mul_(update.scale))
 
     def _combined(self, changes: Iterable[Change], mean: Callable[[Iterable[Change]], Tensor]) -> Tensor:
+        """Combine one block's changes by the robust rule, or else by `mean`, plus any noise."""
         guards = self._guards
         if guards.robust:
             # Krum does not measure buffers, so they take the median.
@@ -152,6 +167,7 @@ class Aggregation:
         )
 
     def run(self, control: ControlShares) -> None:
+        """Write the new model and the server optimizer's new state."""
         for name, spec in self._model.specs.items():
             role = self._schema.roles.get(name)
             in_full = role == "parameter" and not self._aggregator.element_wise
@@ -196,7 +212,7 @@ class Aggregation:
         values = narrow(current + step, spec)
         if not (wide(values).sum().isfinite() or values.isfinite().all()):
             raise TrainingFailed(
-                f"{name} is not finite after the outer step; the last round's model is whole"
+                f"{name} is not finite after the outer step; the last round's model is intact"
             )
         return values
 
@@ -208,6 +224,7 @@ class Aggregation:
         )
 
     def _private_buffer(self, name: str, block: slice) -> Tensor:
+        """Under noise, treat normalisation statistics like parameters, and leave other buffers unchanged."""
         if name not in self._covered:
             return self._model.read(name, block)
         before = wide(self._model.read(name, block))

@@ -1,4 +1,7 @@
-"""What the coordinator does alike on every wire: tie the desk to the roster, enrol, and word its troubles."""
+"""What every transport's server shares: silos' enrolment, certificate renewal, and errors as refusals.
+
+It stands apart from service.py, which knows nothing of the roster, so that transports can be served by any service.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -20,6 +23,11 @@ class _Enrolment(BaseModel):
 
 
 class Authenticator:
+    """Connects a `CoordinatorService` to the roster, which says who may call it.
+
+    A transport's server is built on one.
+    """
+
     def __init__(self, service: "CoordinatorService", roster: Roster, say: Callable[[str], None]) -> None:
         self.service, self.roster, self.say = service, roster, say
         self._troubles: set[str] = set()
@@ -27,13 +35,16 @@ class Authenticator:
         service.key_of = lambda silo: roster.current().silos[silo].key
 
     def enrol(self, content: Any) -> dict[str, str]:
+        """Exchange an invite's token and a certificate signing request for a certificate."""
         asked = parsed(_Enrolment, content)
         return {"certificate": self.roster.enrol(asked.silo, asked.token, asked.request)}
 
     def prolong(self, certificate: bytes | None) -> dict[str, str]:
+        """Issue a fresh certificate for the caller's key."""
         return {"certificate": self.roster.prolong(certificate or b"")}
 
     def refusal_for(self, error: OSError | OarlockError) -> dict[str, str]:
+        """Turn an error into the refusal that the silo is sent."""
         if isinstance(error, Refused):
             return {"reason": error.reason, "error": str(error)}
         if isinstance(error, FileNotFoundError):
@@ -42,6 +53,7 @@ class Authenticator:
         return {"reason": "again", "error": "the coordinator cannot use its folder at the moment"}
 
     def report(self, trouble: str) -> None:
+        """Tell the coordinator's user of a problem, once."""
         if trouble not in self._troubles:
             self._troubles.add(trouble)
             self.say(f"{trouble}; the silos will try again")

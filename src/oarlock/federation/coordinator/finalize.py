@@ -1,4 +1,4 @@
-"""From a round's updates to the next global model, and to the round's line in the records."""
+"""Finalize a round: aggregate its updates, and commit the next global model with the round's records."""
 
 import secrets
 import shutil
@@ -27,6 +27,7 @@ _SUM = "all silos"
 
 
 def selection_seed(settings: FederationSettings) -> int:
+    """The seed for sampling silos. Under noise it is secret and fresh, so that nobody can predict the selection."""
     return secrets.randbits(63) if settings.update_noise else settings.seed
 
 
@@ -43,12 +44,12 @@ class RoundFinalizer:
         self._store, self._service, self._settings, self._algorithm = store, service, settings, algorithm
         self._run_config, self._members, self._say = service.run_config, members, say
         self.combine: Callable[[Path, list[tuple[float, str]], int, Path], None] | None = None
-        """The user's own way from the model and all weighted updates to one update."""
+        """The user's FedML aggregator, if any. It turns the model and all weighted updates into one update."""
         noise = settings.update_noise if settings.noise_at == "coordinator" else None
         self.budget = CentralBudget(Ledgers(store.folder), noise, self._run_config.privacy) if noise else None
 
     def finalize(self) -> ClosedRound:
-        """A round without accepted updates is void, and leaves the model as it was."""
+        """Aggregate and commit the open round. One without accepted updates is void, and leaves the model as it was."""
         state, store = self._service.state, self._store
         before, number = state.closed, state.round.number
         model = FlatFile(store.round_folder(before.number) / MODEL)
@@ -87,8 +88,9 @@ class RoundFinalizer:
                 )
                 made.run(control)
                 # Under noise the factors would give each update's norm away.
-                for update in made.used if guards.clip and not guards.private else ():
-                    line["silos"][update.silo]["clipped_to"] = update.scale
+                if guards.clip and not guards.private:
+                    for update in made.used:
+                        line["silos"][update.silo]["clipped_to"] = update.scale
                 line["chosen"] = made.chosen
             else:
                 for name in (
@@ -137,6 +139,7 @@ class RoundFinalizer:
         weights: Mapping[str, float],
         unmasked: Readable | None,
     ) -> list[Update]:
+        """One input for each silo, or a single one under secure aggregation or the user's own aggregator."""
         number, total = self._service.state.round.number, sum(weights.values())
         files = {silo: self._store.update_file(number, silo) for silo in results}
         if self.combine:
@@ -177,7 +180,7 @@ class RoundFinalizer:
         )
 
     def _compress(self, before: FlatFile, folder: Path) -> CompressedModel | None:
-        """The global model becomes what the silos will unpack, so that all hold the same bits."""
+        """Compress the new model, and replace it with its decompressed form, so that all hold the same bits."""
         if (compressor := update_checks.compressor_of(self._run_config, upward=False)) is None:
             return None
         compressed = compressor.compress(
@@ -189,6 +192,7 @@ class RoundFinalizer:
         )
 
     def _line(self, results: Mapping[str, TrainResult], weights: Mapping[str, float]) -> JsonLine:
+        """The round's line in metrics.jsonl. This also resets the silos' byte counters."""
         service, state, silos = self._service, self._service.state, {}
         tracker, earlier = state.round, state.closed.line or {}
         seconds = time.monotonic() - tracker.opened_at

@@ -1,4 +1,8 @@
-"""Close rounds until the run is over. The coordinator sees named tensors only."""
+"""The coordinator's main loop: wait until a round can close, finalize it, and open the next.
+
+The transport's threads answer the silos meanwhile, through the `CoordinatorService`. The loop sees named tensors
+only.
+"""
 
 import math
 import time
@@ -21,10 +25,13 @@ from oarlock.federation.strategies.server import Algorithm
 
 Scorer = Callable[[Path], Metrics | None]
 DEAD_AFTER = 20.0
+"""Seconds of silence after which a silo counts as dead."""
 _TICK_SECONDS, _STATUS_SECONDS = 0.25, 1.0
 
 
 class Coordinator:
+    """Runs the rounds after `closed`, and keeps status.json up to date."""
+
     def __init__(
         self,
         store: Store,
@@ -36,7 +43,7 @@ class Coordinator:
         written: Records,
         simulated: bool,
     ) -> None:
-        """Simulated silos never die, and nobody is there to mend one."""
+        """`simulated` silos never count as dead. Nobody can mend one, so a round that is stuck is an error."""
         self._simulated = simulated
         self._store, self._settings = store, settings
         self._members, self._records = members, written
@@ -65,7 +72,10 @@ class Coordinator:
         self.service.open(closed)
 
     def run(self, score: Scorer | None, publish: Callable[[Path], None]) -> None:
-        """`score` tries a model on the coordinator's own data, and `publish` writes the last one out."""
+        """Run to the last round.
+
+        `score` evaluates a model on the coordinator's own data, and `publish` exports the final one.
+        """
         outcome = "stopped"
         scoring = ThreadPoolExecutor(1)
         try:
@@ -94,6 +104,7 @@ class Coordinator:
     def _wait(
         self, own: "Future[Metrics | None] | None", is_over: Callable[[RoundState, list[str]], bool]
     ) -> None:
+        """Block until `is_over`, and until `own`, the coordinator's evaluation of the current model, is done."""
         service, state = self.service, self.service.state
         while state.is_open:
             if self.failures:
@@ -117,6 +128,7 @@ class Coordinator:
                     service.changed.wait(0.02 if own else _TICK_SECONDS)
 
     def _note_deaths(self, members: list[str]) -> list[str]:
+        """Report silos that have just stopped answering, and return those that are alive."""
         alive = [silo for silo in members if self.service.is_alive(silo)]
         dead = set(members).difference(alive)
         for silo in sorted(dead - self._dead):
@@ -126,6 +138,10 @@ class Coordinator:
         return alive
 
     def _round_can_close(self, state: RoundState, alive: list[str]) -> bool:
+        """Apply changes of the roster and of budgets to the open round, and say whether it can be finalized.
+
+        In a secure round, enough headers only begin the secure phases.
+        """
         tracker, now, settings = state.round, time.monotonic(), self._settings
         disowned = {
             silo for silo in tracker.accepted if state.accepted[silo].key != self.service.key_of(silo)
@@ -158,6 +174,7 @@ class Coordinator:
     def _is_unmasked(
         self, state: RoundState, secagg: SecAggServer, alive: list[str], counting: set[str]
     ) -> bool:
+        """Advance a secure round's phases, or restart it. True once the sum can be unmasked, or the round is void."""
         tracker, now, phase = state.round, time.monotonic(), secagg.phase
         if shortfall := secagg.shortfall(alive, counting):
             outcome = (
@@ -187,9 +204,10 @@ class Coordinator:
         self._hindrance = hindrance
 
     def _all_have_finished(self, state: RoundState, alive: list[str]) -> bool:
+        """Whether the coordinator may exit: no live silo is still to fetch the final model."""
         if self._was_finished:
             return True
-        # Only a silo that is still in a round which has closed is given up on.
+        # Give up only on a silo that is overdue and still training for a round that has closed.
         is_overdue = state.round.is_overdue(time.monotonic())
         return all(is_overdue and self.service.silos[silo].heartbeat.phase == "training" for silo in alive)
 

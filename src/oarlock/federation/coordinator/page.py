@@ -1,4 +1,4 @@
-"""The read-only status page. Its three files are served from the package, and it loads nothing else."""
+"""Serve the read-only status page. Its three files come from the package, and it loads nothing from elsewhere."""
 
 import asyncio
 from collections.abc import Iterator
@@ -37,11 +37,11 @@ def _view(folder: Path) -> dict[str, object]:
 
 @contextmanager
 def served(folder: Path, address: str | None) -> Iterator[str]:
-    """Yields its URL."""
+    """Serve the page for the run in `folder`, by default on a free loopback port, and yield its URL."""
     host, port = web_thread.split_address(address or "0", "127.0.0.1")
 
     async def answer(request: web.Request) -> web.Response:
-        # Otherwise any web site could read it, by pointing its own name at this machine.
+        # Against DNS rebinding: any web site could otherwise read it, by pointing its name at this machine.
         if is_loopback(host) and not is_loopback(request.url.host or ""):
             raise web.HTTPForbidden
         if (name := request.match_info["name"]) == "status.json":

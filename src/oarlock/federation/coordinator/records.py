@@ -1,4 +1,4 @@
-"""What the coordinator writes down and prints: metrics.jsonl, the boards and the audit log."""
+"""The coordinator's output: the terminal, metrics.jsonl, the metric loggers and the audit log."""
 
 import json
 import math
@@ -19,7 +19,7 @@ METRICS = "metrics.jsonl"
 
 
 class Records:
-    """Writing the same line twice, as may happen after a crash, writes it once."""
+    """Logs a run's events. A line that is written twice, as may happen after a crash, is recorded once."""
 
     def __init__(
         self, folder: Path, closed: int, rounds: int, quiet_joins: bool, boards: Sequence["Board"]
@@ -38,6 +38,7 @@ class Records:
         self._boards = boards
 
     def has(self, on: str | None, number: int) -> bool:
+        """Whether the round has its training line (`on` is None), or its validation line from `on`."""
         return (on, number) in self._written
 
     def remark(self, text: str) -> None:
@@ -49,6 +50,7 @@ class Records:
             print(f"{silo} has joined: {layout}; {system}", flush=True)
 
     def refused(self, silo: str, number: int, complaint: str) -> str:
+        """Record a refused update, and return the message for its silo."""
         self.audit.write("refused", silo=silo, round=number, reason=printable(complaint))
         self.remark(message := f"the update of {silo} for round {number} is refused: {complaint}")
         return message
@@ -58,6 +60,7 @@ class Records:
         self.remark(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
 
     def closed(self, line: JsonLine, entry: JsonLine) -> None:
+        """Record a finished round: `line` in metrics.jsonl, and `entry` in the audit log."""
         if (key := (entry["round"], entry["model"])) not in self._audited:
             self._audited.add(key)
             self.audit.write("round", **entry)
@@ -66,6 +69,7 @@ class Records:
         self._write(line, "  ".join(filter(None, shown)))
 
     def scored(self, number: int, on: str, scores: Mapping[str, Metrics]) -> None:
+        """Record the validation of the model after round `number`."""
         line = {"split": "val", "on": on, "round": number, "step": number, **pooled(scores)}
         if on == "silos":
             line["silos"] = {silo: metrics_line(metrics) for silo, metrics in sorted(scores.items())}

@@ -1,4 +1,4 @@
-"""A coordinator's settings: those given now, over those that its run remembers."""
+"""Resolve a coordinator's settings: explicit ones over those saved with its run, refusing conflicts."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ REMEMBERED = (
     | resolve.names(TaskSettings, SimulationSettings)
     | {"init_from", "init_partial", "aggregator"}
 )
-# The state on both sides means nothing under other values of these.
+# These cannot change on resuming, since the saved state on both sides depends on them.
 _FIXED = sorted(
     resolve.names(SimulationSettings)
     | {"algorithm", "weighting", "seed", "init_from", "init_partial"}
@@ -33,6 +33,8 @@ _OWN = "own:"
 
 @dataclass(frozen=True)
 class RunSettings:
+    """A run's resolved settings and algorithm. `continued` is the saved run that it resumes, if any."""
+
     values: Values
     settings: FederationSettings
     algorithm: Algorithm
@@ -45,17 +47,21 @@ class RunSettings:
 
 
 def split_off_aggregator(flags: dict[str, Any]) -> tuple[dict[str, Any], Aggregator | None]:
-    """From Python, `algorithm` may be an object, which is not a setting that can be checked and stored."""
+    """Take an `Aggregator` object out of `algorithm`, where Python callers may put it.
+
+    It cannot be stored as a setting.
+    """
     if isinstance(named := flags.get("algorithm"), str | None):
         return flags, None
     return flags | {"algorithm": None}, naming.own_aggregator(named)
 
 
 def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> str | None:
+    """Why the saved run cannot resume with this task and these settings, or None."""
     if run.task != (task := source.task_class().__name__):
         return f"is of {run.task}, and cannot go on with {task}"
     before = FederationSettings(**run.defaults | saved)
-    # Epsilon would leave out the rounds so far.
+    # Noise cannot be switched on later, since epsilon would leave out the rounds so far.
     accounts = [name for name in ("sample_noise", "update_noise") if not getattr(before, name)]
     for name in (*_FIXED, *accounts, *["noise_at"] * bool(before.update_noise)):
         if name in explicit and explicit[name] != (old := getattr(before, name)):
@@ -69,6 +75,10 @@ def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> 
 
 
 def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator | None) -> RunSettings:
+    """Resolve the settings for a run in `folder`.
+
+    A conflicting saved run is replaced only if it has closed no round.
+    """
     if own := own or naming.own_aggregator(explicit.get("algorithm", "")):
         # Only its name is stored, since opening a folder must never import code.
         explicit = explicit | {"algorithm": _OWN + type(own).__name__}
@@ -101,6 +111,7 @@ def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator |
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:
+    """Check that the quorum, the silos per round and the aggregation rule fit the number of silos."""
     if (settings.silos_per_round or 1) > members:
         raise BadInput(
             f"each round needs {settings.silos_per_round or 1} silos, and there are {members}; "

@@ -1,4 +1,7 @@
-"""Begin a coordinator's run in a folder, or take up the one that is there."""
+"""Begin or resume a run in a folder, and put its coordinator together.
+
+`fed serve`, `simulate` and `mpi` all start here.
+"""
 
 import secrets
 import shutil
@@ -55,7 +58,10 @@ def _run_config(run: Run, choice: RunSettings) -> RunConfig:
 
 
 class CoordinatorRun:
-    """Get it from `running`."""
+    """A run that is ready to coordinate: its store, server model, records and `Coordinator`.
+
+    Get one from `open_run`.
+    """
 
     def __init__(
         self,
@@ -116,7 +122,11 @@ class CoordinatorRun:
         return run, closed
 
     def _begin(self, source: TaskSource, members: list[str]) -> tuple[Run, ClosedRound]:
-        """Until a round has closed, each start makes the first weights again. Work on the same ones is kept."""
+        """Commit round 0.
+
+        Until a round has closed, each start makes the initial weights again. If they come out the same, the run
+        keeps its id, and the updates that it has received.
+        """
         store, earlier = self._store, self._choice.continued
         closed = store.commit(0, partial(self._first_round, members))
         frozen = manifest_of(store.folder / FROZEN)
@@ -136,6 +146,7 @@ class CoordinatorRun:
         return {"frozen": str(self._store.folder / FROZEN), "model": str(model)}
 
     def _first_round(self, members: list[str], folder: Path) -> ClosedRound:
+        """Write the initial weights, with zeros for any control variates and the server optimizer's state."""
         settings, algorithm = self._choice.settings, self._choice.algorithm
         self._server_model("write_first", files=self._files(folder / MODEL))
         if algorithm.local_rule == "scaffold":
@@ -156,6 +167,7 @@ class CoordinatorRun:
         )
 
     def summary(self) -> str:
+        """Describe the algorithm, the traffic and the privacy measures, for the start of the run's output."""
         settings = self._choice.settings
         sent = self._schema.round_tensors(self._choice.algorithm.local_rule)
         local = (
@@ -181,6 +193,7 @@ class CoordinatorRun:
         )
 
     def coordinate(self) -> Result:
+        """Run the rounds, and print where the results are."""
         request, folder = signals.Request(), self._store.folder
         self.coordinator.stop_wanted = lambda: bool(request.received)
         with signals.handled(request):
@@ -239,6 +252,10 @@ def open_run(
     members: Callable[[], list[str]],
     simulated: bool = False,
 ) -> Iterator[CoordinatorRun]:
+    """Lock `folder`, start the server model's process, and yield the run.
+
+    `members` lists the silos that rounds wait for.
+    """
     loggers.check(choice.settings.wandb)
     run_settings.check_numbers(choice.settings, len(members()))
     of_the_task = resolve.only(

@@ -1,4 +1,4 @@
-"""`oarlock fed serve`: a coordinator on HTTPS or MQTT, with its status page."""
+"""`oarlock fed serve`: run a coordinator over HTTPS or MQTT, with its status page."""
 
 import socket
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from oarlock.training.reports import Result
 
 
 def _addresses(federation: Federation, listen: str | None) -> list[tuple[str, int]]:
-    """Loopback only if that is all that silos may dial, and otherwise every interface."""
+    """Where to listen: on loopback if the invites name only loopback hosts, and otherwise on every interface."""
     host, port = web_thread.split_address(listen, "") if listen else ("", federation.port)
     if host or not all(map(is_loopback, federation.hosts)):
         return [(host, port)]
@@ -30,7 +30,7 @@ def _addresses(federation: Federation, listen: str | None) -> list[tuple[str, in
 
 @contextmanager
 def accepting_silos(auth: Authenticator, listen: str | None = None) -> Iterator[str]:
-    """Answer the silos on the federation's wire. Gives the address at which they reach it."""
+    """Answer silos on the federation's transport, and yield the address at which they reach it."""
     federation = auth.roster.current()
     if federation.mqtt:
         from oarlock.federation.transport.mqtt.server import MqttServer
@@ -51,7 +51,7 @@ def accepting_silos(auth: Authenticator, listen: str | None = None) -> Iterator[
 
 
 def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Result:
-    """Coordinate until the last round is over. Called again, it goes on where it was."""
+    """Coordinate until the last round is over. Called again, it resumes the run."""
     roster = Roster(folder)
     flags, own = run_settings.split_off_aggregator(settings)
     source, explicit = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")

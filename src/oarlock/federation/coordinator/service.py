@@ -1,4 +1,8 @@
-"""The coordinator's answers to the silos. A transport calls these from any thread, and tells who is asking."""
+"""The coordinator's request handlers, which are the same on every transport.
+
+A transport authenticates the silo, and calls `answer` or the chunk methods from any thread. The handlers record
+what arrives in the `RoundState`, and the main loop in loop.py decides when a round closes.
+"""
 
 import threading
 import time
@@ -40,6 +44,8 @@ from oarlock.federation.transport.chunks import ChunkWriter, IncomingFile
 
 @dataclass
 class SiloSession:
+    """What the coordinator knows of a silo's process. `id` is None until it has joined."""
+
     last_seen: float
     id: str | None = None
     system: str = ""
@@ -48,13 +54,13 @@ class SiloSession:
     left: str | None = None
     out_of_budget: str | None = None
     bytes_down: int = 0
-    """Since the last round closed, as is `bytes_up`."""
+    """Counted since the last round closed, as is `bytes_up`."""
     bytes_up: int = 0
 
 
 @dataclass
 class RoundState:
-    """All that belongs to one global model: its scores, and the round that begins from it."""
+    """All that belongs to one global model, `closed`: the silos' scores of it, and the round that trains from it."""
 
     closed: ClosedRound
     round: RoundTracker
@@ -62,7 +68,10 @@ class RoundState:
     accepted: dict[str, Accepted]
     wants_scores: bool
     secagg: SecAggServer | None
-    """Under secure aggregation, where `round` is only the phase in which silos train and announce their keys."""
+    """Set under secure aggregation.
+
+    `round` then tracks only the first phase, in which silos train and send their keys.
+    """
     is_open: bool = True
     incoming: dict[str, IncomingFile] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
@@ -86,9 +95,9 @@ class CoordinatorService:
         self._dead_after, self._recipe, self.last_round = dead_after, run_config.recipe, run_config.rounds
         self.run_config, self._settings, self._store, self._records = run_config, settings, store, records
         self.changed = threading.Condition()
-        """Guards all state. No file is read or summed under it."""
+        """Guards all state, and wakes the main loop. No update is read or summed while it is held."""
         self.listeners: list[Callable[[], object]] = []
-        """Told when there are new orders."""
+        """Called when there are new instructions, so that transports can end their long polls."""
         started = time.monotonic()
         self.silos: dict[str, SiloSession] = defaultdict(lambda: SiloSession(started))
         self._upload_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -96,9 +105,10 @@ class CoordinatorService:
         self.on_join: Callable[[str], None] = lambda silo: None
         self.key_of: Callable[[str], str | None] = lambda silo: None
         self.authority = ""
-        """The certificate that vouches for the silos' signatures."""
+        """The CA certificate against which the silos' signatures are checked."""
 
     def open(self, closed: ClosedRound) -> None:
+        """Open the round after `closed`, with any updates and scores that arrived for it before a restart."""
         number, settings = closed.number + 1, self._settings
         selected = closed.selected if number <= self.last_round else []
         sent = self._store.accepted(number)
@@ -134,11 +144,12 @@ class CoordinatorService:
             listener()
 
     def is_alive(self, silo: str) -> bool:
-        """For a while after the start, so is a silo that has not been heard from."""
+        """Whether the silo was heard from lately. For a while after the start, every silo counts as alive."""
         session = self.silos[silo]
         return session.left is None and time.monotonic() - session.last_seen < self._dead_after
 
     def answer(self, silo: str, session_id: str, request: str, content: Any) -> dict[str, Any]:
+        """Handle one request of an authenticated silo, and return the reply. Raises `Refused`."""
         if request == "plan":
             return self.run_config.model_dump()
         handlers: dict[str, tuple[type[BaseModel], Callable[[str, Any], BaseModel | None]]] = {
@@ -236,7 +247,10 @@ class CoordinatorService:
             self._records.remark(f"{silo} has left: {leave.reason}")
 
     def _receive_header(self, silo: str, header: UpdateHeader) -> UploadAck:
-        """Asked before the chunks and after them. Asking once more changes nothing."""
+        """Check an update's header and ask for the next missing chunk, or accept the update once it is complete.
+
+        A silo sends the header before the chunks and after them. Sending it once more changes nothing.
+        """
         key = self.key_of(silo)
         with self._upload_locks[silo]:
             if (state := self._state_for(silo, header)) is None:
@@ -278,7 +292,7 @@ class CoordinatorService:
         return incoming
 
     def _fault_of_advert(self, silo: str, key: str | None, header: UpdateHeader) -> str | None:
-        """Found here, it cannot make the other silos stop."""
+        """Check a silo's signed keys here, so that bad ones never reach the other silos, which would stop."""
         author = header.advert and keys.author_of(header.advert, self.authority)
         if not (header.advert and author and author.name == silo and key in (None, author.fingerprint)):
             return "it has no keys for secure aggregation that are signed by this silo"
@@ -293,7 +307,7 @@ class CoordinatorService:
         return None
 
     def _secagg_for(self, silo: str, answer: Answer, phase: Phase | None) -> SecAggServer | None:
-        """None for an answer that has come already, or too late. The silo's next order tells it what is due."""
+        """None if the answer is a duplicate or too late. The silo's next instruction tells it what is due."""
         secagg = self.state.secagg
         return secagg if secagg and self.state.is_open and secagg.awaits(silo, answer, phase) else None
 
@@ -339,7 +353,10 @@ class CoordinatorService:
             return UploadAck(next_chunk=None)
 
     def _state_for(self, silo: str, header: UpdateHeader) -> RoundState | None:
-        """None if the silo's update for that round has been accepted already."""
+        """The round that this update is for, or None if it has been accepted already.
+
+        Raises `Refused` if it is not wanted.
+        """
         with self.changed:
             state, tracker = self.state, self.state.round
             if state.closed.last_counted.get(silo) == header.round or (
@@ -375,7 +392,7 @@ class CoordinatorService:
         raise Refused("update", message)
 
     def chunk_to_send(self, silo: str, session_id: str, digest: str, chunk: int) -> tuple[Path, int, int]:
-        """The file, and the offset and length in it."""
+        """Locate a chunk of a model that a silo downloads: its file, offset and length."""
         self._check_session(silo, session_id)
         closed = self.state.closed
         files = {
@@ -391,6 +408,7 @@ class CoordinatorService:
         raise Refused("stale", "that model has been replaced by a newer one")
 
     def chunk_to_receive(self, silo: str, session_id: str, digest: str, chunk: int) -> ChunkWriter:
+        """Begin receiving a chunk of the update that the silo has announced."""
         self._check_session(silo, session_id)
         incoming = self.state.incoming.get(silo)
         if incoming is None or incoming.manifest.digest != digest:

@@ -1,4 +1,7 @@
-"""Where a federation stands, read from its folder, so that it can be asked whether or not the coordinator runs."""
+"""A federation's status.
+
+It is read from the folder, so `fed status` works whether or not the coordinator is running.
+"""
 
 import contextlib
 import json
@@ -20,6 +23,8 @@ _STALE_SECONDS = 30
 
 
 class Status(BaseModel):
+    """The content of status.json."""
+
     state: str = "not started"
     time: float = 0
     algorithm: str = ""
@@ -39,6 +44,7 @@ def write(folder: Path, content: Status) -> None:
 
 
 def had_finished(folder: Path, rounds: int) -> bool:
+    """Whether an earlier start completed these rounds, and every silo fetched the final model."""
     try:
         found = stored.read(folder / _FILE, Status, "a federation's status")
     except BadInput:
@@ -48,7 +54,7 @@ def had_finished(folder: Path, rounds: int) -> bool:
 
 
 def status(folder: str | os.PathLike[str], /) -> dict[str, Any]:
-    """The run's state, each silo's, and the lines of metrics.jsonl."""
+    """Return the run's state, each silo's state, and the lines of metrics.jsonl."""
     path = Path(folder).expanduser()
     begun = (path / _FILE).is_file()
     found = stored.read(path / _FILE, Status, "a federation's status") if begun else Status()

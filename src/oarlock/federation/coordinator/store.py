@@ -1,4 +1,9 @@
-"""The coordinator's run on disk. One rename closes a round, so a crash leaves it open or closed, never between."""
+"""The coordinator's run on disk. One rename commits a round, so a crash leaves it open or closed, never in between.
+
+run.json, frozen.safetensors
+rounds/N/   the global model and the server optimizer's state after round N
+inbox/N/    what has arrived for round N
+"""
 
 import contextlib
 import shutil
@@ -20,6 +25,8 @@ RUN, FROZEN = "run.json", "frozen.safetensors"
 
 
 class Run(BaseModel):
+    """The content of run.json."""
+
     id: str
     task: str
     outline: ModelSchema
@@ -27,32 +34,37 @@ class Run(BaseModel):
     first_model: str
     settings: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    """The task's, as they were when the run began."""
+    """The task's default settings, as they were when the run began."""
 
 
 class ClosedRound(BaseModel):
-    """The state after a round. Round 0 is the first weights."""
+    """The state after a round, in its round.json. Round 0 is the initial weights."""
 
     number: int
     model: FileManifest
     state: FileManifest
     selected: list[str]
-    """For the next round."""
+    """The silos selected for the next round."""
     members: int
     last_counted: dict[str, int] = {}
     first_weights: dict[str, float] = {}
     line: dict[str, Any] | None = None
-    """Its line in metrics.jsonl, and `entry` that in the audit log, for a crash before they are written."""
+    """The round's line in metrics.jsonl.
+
+    It and the audit `entry` are kept here, in case of a crash before they are logged.
+    """
     entry: dict[str, Any] | None = None
     packed: CompressedModel | None = None
 
 
 class Accepted(BaseModel):
+    """The record of an accepted update."""
+
     offer: UpdateHeader
     key: str | None
-    """Of the silo that sent it. Once that is revoked or replaced, the update does not count."""
+    """The fingerprint of the sender's key. Once that key is revoked or replaced, the update does not count."""
     seconds: dict[str, float]
-    """Since the round opened, when the silo had "offered" its update, and when it had "sent" it."""
+    """When the silo had "offered" its update, and when it had "sent" it, in seconds since the round opened."""
 
 
 class Store:
@@ -67,7 +79,7 @@ class Store:
         return self.folder / "rounds" / str(number)
 
     def inbox(self, number: int) -> Path:
-        """Updates for this round, and scores of the model that it begins from."""
+        """The folder for this round's updates, and for the scores of the model that it begins from."""
         return self.folder / "inbox" / str(number)
 
     def rounds_closed(self) -> int:
@@ -76,6 +88,7 @@ class Store:
         )
 
     def newest(self, run: Run) -> ClosedRound:
+        """The last closed round, with its files verified against their checksums."""
         folder = self.round_folder(number := self.rounds_closed())
         closed = stored.read(folder / "round.json", ClosedRound, "a round's record")
         for path, manifest in [
@@ -97,7 +110,10 @@ class Store:
         return closed
 
     def commit(self, number: int, make: Callable[[Path], ClosedRound]) -> ClosedRound:
-        """`make` writes the model and the outer optimizer's state into the folder that it gets."""
+        """Commit a round atomically.
+
+        `make` writes the model and the server optimizer's state into the folder that it gets.
+        """
         final = self.round_folder(number)
         partial = final.with_suffix(".partial")
         try:
@@ -113,7 +129,7 @@ class Store:
         return closed
 
     def tidy(self, closed: int) -> None:
-        """Keep the last two rounds, and the open one's inbox."""
+        """Delete all but the last two rounds and the open round's inbox."""
         kept = (self.round_folder(closed), self.round_folder(closed - 1), self.inbox(closed + 1))
         for path in (*self.folder.glob("rounds/*"), *self.folder.glob("inbox/*")):
             if path not in kept:
@@ -123,18 +139,26 @@ class Store:
         return self.inbox(number) / f"{silo}.safetensors"
 
     def note(self, number: int, silo: str, content: Accepted | Score) -> None:
+        """Save a silo's record in the inbox.
+
+        The file's suffix is the class's name, so those classes must keep their names.
+        """
         stored.write(self.inbox(number) / f"{silo}.{type(content).__name__.lower()}", content)
 
     def noted(self, number: int, kind: type[stored.Model]) -> dict[str, stored.Model]:
+        """The inbox's records of one kind, by silo."""
         found = {}
         for path in self.inbox(number).glob(f"*.{kind.__name__.lower()}"):
-            # Its silo still has it, and will be asked again.
+            # A damaged record is skipped: its silo will be asked again.
             with contextlib.suppress(BadInput):
                 found[path.stem] = stored.read(path, kind, "a note")
         return found
 
     def accepted(self, number: int) -> dict[str, Accepted]:
-        """Updates are not synced to the disk, so they are checked after a restart."""
+        """The accepted updates that are still intact.
+
+        Updates are not synced to disk, so they are verified after a restart.
+        """
         return {
             silo: each
             for silo, each in self.noted(number, Accepted).items()

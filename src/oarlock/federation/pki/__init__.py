@@ -1,1 +1,1 @@
-"""Who belongs to a federation: its certificate authority, roster and invites."""
+"""Who belongs to a federation, and how they prove it: its certificate authority, roster and invites."""

@@ -1,4 +1,4 @@
-"""The federation's certificate authority, the keys that it vouches for, and TLS on both sides."""
+"""The federation's X.509 certificate authority, its P-256 keys, and the TLS contexts of both sides."""
 
 import hashlib
 import ipaddress
@@ -55,12 +55,13 @@ def _name(name: str) -> x509.Name:
 
 
 def request_for(key: Key) -> str:
-    """Shows the public key, and proves that the sender has the private one."""
+    """Make a certificate signing request, which shows the public key and proves possession of the private one."""
     request = x509.CertificateSigningRequestBuilder().subject_name(_name("silo")).sign(key, hashes.SHA256())
     return request.public_bytes(_PEM).decode()
 
 
 def requested_key(request: str) -> ec.EllipticCurvePublicKey | None:
+    """The public key in a certificate signing request, or None unless it is a P-256 key with a valid signature."""
     try:
         parsed = x509.load_pem_x509_csr(request.encode())
         key = parsed.public_key()
@@ -80,7 +81,7 @@ def name_in(certificate: x509.Certificate) -> str:
 
 
 def holder_of(der: bytes) -> tuple[str, ec.EllipticCurvePublicKey]:
-    """The name and key in a certificate that has been verified."""
+    """The name and key in a certificate, which the caller must have verified."""
     certificate = x509.load_der_x509_certificate(der)
     key = certificate.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
@@ -96,6 +97,8 @@ def time_left(certificate: str) -> timedelta:
 
 
 class Authority:
+    """Issues the federation's certificates, as PEM."""
+
     def __init__(self, key: Key, federation: str) -> None:
         self._key, self._name = key, _name(f"Oarlock federation {federation}")
 
@@ -140,7 +143,7 @@ def _general_name(host: str) -> x509.GeneralName:
 
 
 def tls(authority: str, own: tuple[Path, Path] | None, serving: bool = False) -> ssl.SSLContext:
-    """Trusts the federation's authority, and no other. `own` is a certificate and its key."""
+    """A TLS 1.3 context that trusts the federation's authority, and no other. `own` is a certificate and its key."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serving else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=authority)

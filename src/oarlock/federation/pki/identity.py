@@ -1,4 +1,4 @@
-"""A silo's key and certificate, in its folder: enrolment and renewal, over any wire."""
+"""A silo's key and certificate, kept in its folder. Enrolment and renewal work over any transport."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -24,12 +24,13 @@ class Identity:
         self.credentials: Credentials | None = None
 
     def is_in_date(self) -> bool:
+        """Whether the silo has a certificate that has not expired."""
         if self.credentials is None and self._certificate.exists():
             self._load()
         return bool(self.credentials and certificates.time_left(self.credentials.certificate) > timedelta(0))
 
     def establish(self, ask: Callable[[str, Any], dict[str, Any]]) -> None:
-        """Enrol the first time, and renew once half of the certificate's life has passed."""
+        """Enrol on first use, and renew the certificate once half of its life has passed. `ask` sends a request."""
         is_in_date = self.is_in_date()
         if self.credentials is None:
             self._keep(ask("enrol", self._enrolment()))

@@ -1,4 +1,4 @@
-"""Make a federation, and invite, renew and revoke its silos."""
+"""`oarlock fed init`, `invite`, `renew` and `revoke`: create a federation, and change who belongs to it."""
 
 import ipaddress
 import re
@@ -60,6 +60,7 @@ def invite_path(folder: Path, silo: str) -> Path:
 
 
 def _write_invite(folder: Path, federation: Federation, silo: str, hours: float) -> Path:
+    """Write an invite with a new one-time token. The roster keeps only the token's hash."""
     if not 0 < hours < 1e6:
         raise BadInput(f"--invite-hours should be above 0, not {hours:g}")
     token, member = secrets.token_urlsafe(32), federation.silos[silo]
@@ -93,7 +94,7 @@ def init(
     region: str | None = None,
     ca_file: StrPath | None = None,
 ) -> list[Path]:
-    """Make a federation, and return its invites. They name the first host; the certificate covers all."""
+    """Create a federation, and return its invites. They name the first host; the certificate covers all."""
     if mqtt := endpoints.chosen(broker, bucket, region, ca_file):
         if host is not None or port is not None:
             raise BadInput("with --broker nobody dials the coordinator; leave out --host and --port")
@@ -145,7 +146,7 @@ def _member(federation: Federation, silo: str) -> RosterEntry:
 
 
 def renew(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) -> Path:
-    """A new invite for a known silo. Its old key, unless revoked, works until the invite is used."""
+    """Write a new invite for a known silo. Its old key, unless revoked, works until the invite is used."""
     with (roster := Roster(folder)).changing() as federation:
         _member(federation, silo)
         return _write_invite(roster.folder, federation, silo, invite_hours)

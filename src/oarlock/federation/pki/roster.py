@@ -1,4 +1,4 @@
-"""Who belongs to a federation: the roster in its folder, and what an invite holds."""
+"""The roster, federation.json, which lists a federation's silos and their keys; and the invites that admit them."""
 
 import fcntl
 import hashlib
@@ -34,13 +34,15 @@ StrPath = str | os.PathLike[str]
 class _WithTransport(stored.MultiFormat):
     newest_format = 2
     mqtt: Endpoints | None = None
-    """None on HTTPS."""
+    """None for a federation on HTTPS."""
 
     def format_needed(self) -> int:
         return 2 if self.mqtt else 1
 
 
 class Invite(_WithTransport):
+    """What a silo needs to enrol: the coordinator's address, the CA certificate and a one-time token."""
+
     federation: Name
     silo: Name
     host: HostName
@@ -52,15 +54,18 @@ class Invite(_WithTransport):
 
 class RosterEntry(BaseModel):
     expected: bool
-    """Rounds wait for it. A silo that is invited later is expected once it has joined."""
+    """Whether rounds wait for it. A silo that is invited after `fed init` is expected once it has joined."""
     token_hash: str | None = None
     expires: float = 0
     token_used: bool = False
     key: str | None = None
+    """The fingerprint of its public key, once it has enrolled."""
     revoked: bool = False
 
 
 class Federation(_WithTransport):
+    """The content of federation.json."""
+
     id: Name
     hosts: Annotated[list[HostName], Field(min_length=1)]
     port: Port
@@ -69,7 +74,10 @@ class Federation(_WithTransport):
 
 
 def numbered_silos(count: int) -> list[str]:
-    """The same in a simulation and under MPI, since a silo's name seeds its samples and decides its rounds."""
+    """Generate silo names.
+
+    Simulations and MPI use the same ones, since a name seeds a silo's data order and selection.
+    """
     return [f"silo-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
@@ -78,7 +86,10 @@ def hash_of(token: str) -> str:
 
 
 class Roster:
-    """Commands may change it while the coordinator runs, so it is read again whenever the file changes."""
+    """Reads and edits the roster.
+
+    Commands may edit it while the coordinator runs, so it is reread whenever the file changes.
+    """
 
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder).expanduser()
@@ -96,6 +107,7 @@ class Roster:
 
     @contextmanager
     def changing(self) -> Iterator[Federation]:
+        """Edit the roster under a file lock, and save it."""
         with writing(self._path), (self.folder / ".roster-lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield (federation := stored.read(self._path, Federation, "a federation's roster"))
@@ -115,7 +127,7 @@ class Roster:
         return certificates.Authority(certificates.read_key(self.folder / AUTHORITY_KEY), self.current().id)
 
     def coordinator_credentials(self) -> Credentials:
-        """New at each start, for the hosts that the roster names now."""
+        """Make a new key and certificate, as at each start, for the hosts that the roster names now."""
         federation, key = self.current(), certificates.new_key(self.folder / "coordinator.key")
         certificate = self._authority().for_coordinator(federation.hosts, key.public_key())
         return Credentials(key, certificate, federation.authority)
@@ -126,7 +138,10 @@ class Roster:
         return certificates.tls(own.authority, (path, self.folder / "coordinator.key"), serving=True)
 
     def enrol(self, silo: str, token: str, request: str) -> str:
-        """A certificate for a silo's own key. The same key may ask again, since an answer can get lost."""
+        """Redeem an invite's token for a certificate for the silo's own key.
+
+        The same key may ask again, since an answer can get lost.
+        """
         again = f"ask for a new one, from oarlock fed renew DIR {silo}"
         with self.changing() as federation:
             member, key = federation.silos.get(silo), certificates.requested_key(request)
@@ -144,6 +159,10 @@ class Roster:
         return self._authority().for_silo(silo, key)
 
     def identify(self, certificate: bytes | None) -> str:
+        """The name of the silo that holds this verified certificate.
+
+        Raises `Refused` unless its key is the current one.
+        """
         if certificate:
             silo, key = certificates.holder_of(certificate)
             member = self.current().silos.get(silo)
@@ -152,5 +171,5 @@ class Roster:
         raise Refused("denied", "this certificate is unknown, revoked or replaced; ask for a new invite")
 
     def prolong(self, certificate: bytes) -> str:
-        """A new certificate for the same key."""
+        """Issue a new certificate for the same key."""
         return self._authority().for_silo(self.identify(certificate), certificates.holder_of(certificate)[1])

@@ -1,4 +1,4 @@
-"""Statements signed with a party's key, which anyone who has the federation's authority can check."""
+"""Sign statements with a party's key, so that anyone who has the federation's CA certificate can verify them."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +16,8 @@ _SCHEME = ec.ECDSA(hashes.SHA256())
 
 @dataclass(frozen=True)
 class Credentials:
+    """A party's private key and certificate, with the CA's certificate."""
+
     key: certificates.Key
     certificate: str
     authority: str
@@ -25,7 +27,7 @@ class Credentials:
         return certificates.name_in(x509.load_pem_x509_certificate(self.certificate.encode()))
 
     def sign(self, purpose: str, content: bytes) -> bytes:
-        """The purpose keeps a signature of one kind from passing for another."""
+        """Sign `content`. `purpose` is signed too, so that a signature of one kind cannot pass for another."""
         return self.key.sign(_statement(purpose, content), _SCHEME)
 
 
@@ -43,7 +45,10 @@ def _statement(purpose: str, content: bytes) -> bytes:
 def signer_of(
     purpose: str, content: bytes, signature: bytes, certificate: str, authority: str
 ) -> Signer | None:
-    """None unless the signature is good, and the certificate is the authority's and in date."""
+    """Verify a signature, and return who made it.
+
+    None unless it is valid, and its certificate is the CA's and in date.
+    """
     try:
         found = x509.load_pem_x509_certificate(certificate.encode())
         found.verify_directly_issued_by(x509.load_pem_x509_certificate(authority.encode()))

@@ -1,4 +1,7 @@
-"""Who has spent how much privacy. Each record is on the disk before what it paid for leaves its owner."""
+"""Privacy accounting over rounds, and the policy by which a silo refuses a run that protects it too little.
+
+A cost is written to disk before the update or model that it pays for leaves its owner.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -24,6 +27,8 @@ class _LedgerFile(BaseModel):
 
 
 class Ledgers:
+    """The privacy ledgers in a folder's privacy.json, by name."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "privacy.json"
 
@@ -36,10 +41,12 @@ class Ledgers:
         return {name: Ledger(entries) for name, entries in found.ledgers.items()}
 
     def after(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
+        """What the ledgers would be after these costs. Nothing is written."""
         ledgers = self.read()
         return ledgers | {name: ledgers.get(name, Ledger()).plus(*cost) for name, cost in costs.items()}
 
     def charge(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
+        """Add these costs, and save the ledgers."""
         ledgers = self.after(costs)
         stored.write(self._path, _LedgerFile(ledgers={name: each.entries for name, each in ledgers.items()}))
         return ledgers
@@ -47,7 +54,10 @@ class Ledgers:
 
 @dataclass(frozen=True)
 class CentralBudget:
-    """Of the coordinator's noise. A silo pays for the rounds in which its update counted."""
+    """Accounts for the noise that the coordinator adds.
+
+    A silo is charged for the rounds in which its update counted.
+    """
 
     ledgers: Ledgers
     noise: float
@@ -60,11 +70,12 @@ class CentralBudget:
         return max((each.epsilon(self.settings.privacy_delta) for each in ledgers.values()), default=0.0)
 
     def shortfall(self, silos: Collection[str]) -> str | None:
-        """Why there cannot be another round, if there cannot."""
+        """Why another round would exceed the budget, or None."""
         budget, due = self.settings.privacy_budget, self._highest(self.ledgers.after(self._costs(silos)))
         return _over(UPDATES, due, "--privacy-budget", budget)
 
     def charge(self, silos: Collection[str]) -> float:
+        """Charge these silos for a round, and return the highest epsilon of any silo."""
         return self._highest(self.ledgers.charge(self._costs(silos)))
 
 
@@ -77,6 +88,7 @@ def _over(name: str, due: float, limit: str, budget: float | None) -> str | None
 
 
 def check_policy(run_config: RunConfig, policy: SiloPolicySettings) -> None:
+    """Refuse a run that does not meet this silo's policy."""
     sample_noise, own_noise = (
         run_config.privacy.sample_noise,
         run_config.clipping.noise if run_config.clipping else None,
@@ -115,7 +127,7 @@ def check_policy(run_config: RunConfig, policy: SiloPolicySettings) -> None:
 
 
 class SiloBudget:
-    """Of the noise that a silo adds by itself, over all runs in its folder."""
+    """Accounts for the noise that a silo adds itself, over all the runs in its folder."""
 
     def __init__(
         self,
@@ -124,7 +136,7 @@ class SiloBudget:
         policy: SiloPolicySettings,
         sampling: tuple[float, int] | None,
     ) -> None:
-        """`sampling` is DP-SGD's rate, and its steps in a round."""
+        """`sampling` is DP-SGD's sampling rate, and its steps in a round."""
         self._ledgers, self._privacy, self._policy = Ledgers(folder), run_config.privacy, policy
         self._costs: dict[str, tuple[Mechanism, int]] = {}
         if noise := self._privacy.sample_noise:
@@ -134,6 +146,7 @@ class SiloBudget:
             self._costs[UPDATES] = Mechanism(run_config.clipping.noise), 1
 
     def shortfall(self) -> str | None:
+        """Why another round would exceed the coordinator's budget or the silo's own, or None."""
         privacy, policy, ledgers = self._privacy, self._policy, self._ledgers.after(self._costs)
         complaints = (
             _over(name, ledgers[name].epsilon(delta), limit, budget)
@@ -146,5 +159,6 @@ class SiloBudget:
         return next(filter(None, complaints), None)
 
     def charge(self) -> dict[str, float]:
+        """Charge one round, and return the epsilons so far."""
         ledgers = self._ledgers.charge(self._costs) if self._costs else {}
         return {name: ledgers[name].epsilon(self._privacy.privacy_delta) for name in self._costs}

@@ -1,4 +1,4 @@
-"""The norm of a silo's change, and which tensors a private update may change."""
+"""Clip a silo's change to an L2 norm, and add Gaussian noise to it, for silo-level differential privacy."""
 
 import math
 from collections.abc import Collection
@@ -13,13 +13,16 @@ from oarlock.federation.protocol import Clipping, ModelSchema
 
 
 def covered(schema: ModelSchema, private: bool) -> list[str]:
-    """What is clipped. Under noise that is all that may change, so it takes in the statistics of normalisation."""
+    """The names of the tensors that are clipped.
+
+    Under noise nothing else may change, so the running statistics of normalisation layers are then included.
+    """
     statistics = [name for name in schema.of("buffer") if name.endswith(("running_mean", "running_var"))]
     return [*schema.of("parameter"), *(statistics if private else ())]
 
 
 def factor(update: Readable, model: FlatFile, names: Collection[str], limit: float) -> float:
-    """What brings the change within the limit."""
+    """The scale, at most 1, that brings the norm of `update - model` within `limit`."""
     squares = sum(
         float((wide(update.read(name, block)) - wide(model.read(name, block))).square_().sum())
         for name in names
@@ -29,15 +32,17 @@ def factor(update: Readable, model: FlatFile, names: Collection[str], limit: flo
 
 
 def noise_like(change: Tensor, deviation: float) -> Tensor:
+    """Gaussian noise from a cryptographic generator."""
     return secret_random.normal(change.numel()).view(change.shape).mul_(deviation)
 
 
 def kept_valid(name: str, values: Tensor, before: Tensor) -> Tensor:
-    """Noise must not take a variance to zero, or below it."""
+    """Keep noise from taking a running variance to zero, or below it."""
     return torch.maximum(values, before / 10) if name.endswith("running_var") else values
 
 
 def clip_in_place(update: FlatFile, model: FlatFile, schema: ModelSchema, clipping: Clipping) -> None:
+    """Clip an update's file at the silo, and add the silo's noise, if any."""
     names = set(covered(schema, clipping.private))
     scale = factor(update, model, names, clipping.norm)
     for name, spec in schema.of("parameter", "buffer").items():
@@ -54,7 +59,7 @@ def clip_in_place(update: FlatFile, model: FlatFile, schema: ModelSchema, clippi
 
 
 def _no_farther(after: Tensor, before: Tensor, change: Tensor) -> Tensor:
-    """Rounding to a narrow dtype must not undo the clipping."""
+    """Step back by one unit in the last place wherever rounding to a narrow dtype would undo the clipping."""
     if after.is_complex():
         return torch.view_as_complex(
             _no_farther(torch.view_as_real(after), torch.view_as_real(before), change)

@@ -1,4 +1,4 @@
-"""Which of masks, noise, robust rules and compression go together, and what each asks of the silos."""
+"""Which of secure aggregation, noise, robust rules and compression can be combined, and what each asks of the silos."""
 
 import math
 from collections.abc import Set
@@ -15,7 +15,10 @@ from oarlock.federation.strategies.server import Aggregator, Algorithm
 
 
 def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm) -> None:
-    """`settings` have the task's defaults in them."""
+    """Refuse flags that lack their prerequisite, and combinations that cannot work.
+
+    `settings` include the task's defaults.
+    """
     secure, noise, rule = settings.secure_aggregation, settings.update_noise, algorithm.local_rule
     for name, met, need in [
         ("secure_range", secure, "--secure-aggregation"),
@@ -59,7 +62,7 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
             and (
                 secure or own_rule or settings.compress_updates != "none" or rule in ("scaffold", "fednova")
             ),
-            "--aggregator takes each silo's whole model, with no mask, packing, scaffold, fednova or other rule",
+            "--aggregator takes each silo's full model, with no mask, compression, scaffold, fednova or other rule",
         ),
         (
             settings.aggregator and settings.update_clip and settings.noise_at != "silos",
@@ -68,7 +71,7 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
         (settings.robust and combines, "--robust would replace your aggregator's combine()"),
         (
             (settings.robust or settings.update_clip) and rule in ("scaffold", "fednova"),
-            f"{rule} trusts figures from each silo that neither --robust nor --update-clip bounds",
+            f"{rule} trusts numbers from each silo that neither --robust nor --update-clip bounds",
         ),
         (
             unweighted and "weighting" in explicit and settings.weighting != "uniform",
@@ -92,7 +95,7 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
 
 
 def least_updates(settings: FederationSettings) -> tuple[int, str]:
-    """That a round can be closed with, and the flag that says so."""
+    """The fewest updates with which a round can close, and the flags that demand them."""
     if settings.robust:
         named = f"--robust {settings.robust} with --faulty-silos {settings.faulty_silos}"
         return server.least_robust_silos(settings.robust, settings.faulty_silos), named
@@ -100,10 +103,12 @@ def least_updates(settings: FederationSettings) -> tuple[int, str]:
 
 
 def silos_clip(settings: FederationSettings) -> bool:
+    """Whether silos clip their own updates, as they must if they mask them or add the noise."""
     return settings.secure_aggregation or settings.noise_at == "silos"
 
 
 def run_config_fields(settings: FederationSettings) -> dict[str, Any]:
+    """The fields of the `RunConfig` that these settings decide."""
     fields: dict[str, Any] = {}
     if settings.secure_aggregation:
         fields["secure_range"] = settings.secure_range
@@ -125,6 +130,7 @@ def run_config_fields(settings: FederationSettings) -> dict[str, Any]:
 
 
 def summary(settings: FederationSettings) -> list[str]:
+    """A phrase for each measure that is switched on."""
     said = {
         "secure aggregation": settings.secure_aggregation,
         f"DP-SGD with noise {settings.sample_noise}": settings.sample_noise,

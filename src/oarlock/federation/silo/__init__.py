@@ -1,1 +1,1 @@
-"""A silo: it trains on its own data, and sends updates."""
+"""A silo: it trains the global model on its own data, and sends back updates."""

@@ -1,4 +1,4 @@
-"""A silo for any framework: named NumPy arrays in, named arrays out."""
+"""Run a user's `ArraySilo` for the silo's loop."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +28,8 @@ from oarlock.federation.silo.loop import UPDATE
 
 
 class ArrayLearner:
+    """Adapts an `ArraySilo` to the calls that a `TaskLearner` answers, which are described there."""
+
     _run_config: RunConfig
 
     def __init__(self, silo: ArraySilo, name: str) -> None:
@@ -46,6 +48,7 @@ class ArrayLearner:
         return join_request.model_dump() | {"scores": type(self._silo).score is not ArraySilo.score}
 
     def _as_due(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Convert back to bfloat16 the tensors that NumPy had to hold as float32."""
         halved = {name for name, spec in self._run_config.outline.forms.items() if spec.dtype == "BF16"}
         return {
             name: each.bfloat16() if name in halved and each.dtype == torch.float32 else each
@@ -68,7 +71,7 @@ class ArrayLearner:
                 arrays_in(files, run_config.outline), Round(number, seed, settings)
             )
         if not (isinstance(returned, tuple) and len(returned) in (2, 3)):
-            raise BadInput("train() should return the arrays and a count, and may add a dict of figures")
+            raise BadInput("train() should return the arrays and a count, and may add a dict of metrics")
         metrics = checked_metrics(returned[2] if len(returned) == 3 else {}, returned[1], "train()")
         staying = run_config.outline.of("frozen").keys() | run_config.outline.aliases.keys()
         sent = {

@@ -1,4 +1,8 @@
-"""`oarlock fed join`: a silo. A thread of its first rank talks to the coordinator, and all ranks do the work."""
+"""`oarlock fed join`: run a silo, on one rank or many.
+
+A thread on rank 0 runs the silo's loop, and talks to the coordinator. Each call that the loop makes to its learner
+is broadcast to all ranks, whose main threads run it together.
+"""
 
 import contextlib
 import queue
@@ -49,7 +53,7 @@ class _Owner(BaseModel):
 
 
 def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
-    """Be a silo until the last round is over, and return the path of the final model."""
+    """Run a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
     source, explicit = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
     extra = resolve.only(explicit, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
@@ -66,14 +70,14 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
 
 
 def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, SiloPolicySettings]:
-    """Those of the silo's job, and what it insists on."""
+    """Split the explicit settings into those for the silo's training, and its policy."""
     policy = SiloPolicySettings(**resolve.only(explicit, federation_settings.OF_POLICY))
     explicit = resolve.only(
         explicit, federation_settings.FOR_JOIN - federation_settings.OF_POLICY - federation_settings.OF_FEDML
     )
     if issubclass(source.task_class(), ArraySilo):
-        for name in sorted(explicit.keys() - _FOR_ARRAYS):
-            raise BadInput(f"{resolve.flag(name)} applies to a Task; an ArraySilo trains by itself")
+        if unfit := explicit.keys() - _FOR_ARRAYS:
+            raise BadInput(f"{resolve.flag(min(unfit))} applies to a Task; an ArraySilo trains by itself")
         explicit = explicit | {"device": "cpu"}
     return explicit, policy
 
@@ -87,6 +91,7 @@ def transport_for(invite: Invite, folder: Path) -> RemoteTransport:
 
 
 def _claim(folder: Path, invite: Invite, cleanup: ExitStack) -> None:
+    """Lock the output folder and mark it as this silo's. Refuse one that holds anything else's results."""
     cleanup.enter_context(run_folder.lock(folder, api.say))
     mine, path = _Owner(federation=invite.federation, silo=invite.silo), folder / "silo.json"
     if path.exists() and (owner := stored.read(path, _Owner, "a silo's record")) != mine:
@@ -116,6 +121,7 @@ def run_silo(
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
 ) -> None:
+    """Each rank's entry point: make the learner, and run the calls that rank 0 broadcasts."""
     world, folder, request = trainer.join(explicit), explicit["output_dir"], signals.Request()
 
     def stop_if_asked() -> None:
@@ -137,7 +143,7 @@ def run_silo(
             learner = learner_for(made, explicit, extra, world, stop_if_asked)
             learner.become(invite.silo, narrow)
         cleanup.callback(learner.close)
-        # Nothing can be saved of the middle of an ArraySilo's train().
+        # An ArraySilo stops at once, since nothing can be saved from the middle of its train().
         cleanup.enter_context(signals.handled(stop if isinstance(made, ArraySilo) else request))
         client: list[_ClientThread] = []
         world.on_first_rank(
@@ -157,7 +163,10 @@ def run_silo(
 
 
 class _ClientThread:
-    """Runs the silo's part in a thread. The ranks must not wait in one collective for as long as a round can take."""
+    """Runs the silo's loop and heartbeats in threads on rank 0, and queues learner calls for the main thread.
+
+    The ranks poll that queue, since they must not wait in one collective for as long as a round can take.
+    """
 
     def __init__(
         self,
@@ -216,7 +225,7 @@ class _ClientThread:
         return self._result.result()
 
     def next_call(self) -> Any:
-        """None if there is none yet."""
+        """The next [method, arguments] for the learner, "done" at the end, or None if there is none yet."""
         try:
             call = self._calls.get(timeout=_TICK_SECONDS)
         except queue.Empty:

@@ -1,4 +1,8 @@
-"""A silo's part in the rounds, on any link and with any learner. Whatever is cut short is taken up again."""
+"""A silo's main loop: ask the coordinator for an instruction, carry it out, and repeat.
+
+It works with any transport and any learner. Each update is saved before it is sent, so whatever a crash or a lost
+connection cuts short is resumed.
+"""
 
 import contextlib
 import math
@@ -47,6 +51,8 @@ Learner = Callable[..., Any]
 
 
 class Silo:
+    """The silo's side of the protocol: joining, fetching models, training, evaluating and uploading."""
+
     _run_config: RunConfig
 
     def __init__(
@@ -59,7 +65,7 @@ class Silo:
         ended: threading.Event,
         policy: SiloPolicySettings,
     ) -> None:
-        """It gives up after `patience` seconds without the coordinator, or once `ended` is set."""
+        """The silo gives up after `timeout` seconds without the coordinator, or once `ended` is set."""
         self._ended, self._policy = ended, policy
         self._transport = transport
         self._learner = learner
@@ -73,7 +79,10 @@ class Silo:
         self.has_joined = False
 
     def run(self, keeps_model: bool) -> None:
-        """Until the run is over."""
+        """Follow instructions until the run is over, retrying with backoff.
+
+        With `keeps_model`, write the final model.
+        """
         failures, since, told = 0, 0.0, False
         while not self._ended.is_set():
             moved, had_joined = self._transport.chunks_moved, self.has_joined
@@ -106,6 +115,7 @@ class Silo:
         raise Interrupted("the silo was stopped")
 
     def _handle_refusal(self, refusal: Refused) -> str | None:
+        """Raise if the refusal is final. Return its text if the request should be retried after a pause."""
         if refusal.reason in ("denied", "invalid"):
             raise BadInput(f"the coordinator refuses this silo: {refusal}")
         if refusal.reason == "rejoin":
@@ -115,6 +125,7 @@ class Silo:
         return str(refusal) if refusal.reason == "again" else None
 
     def _next(self, keeps_model: bool) -> bool:
+        """Fetch one instruction and carry it out. Return whether the run is over."""
         self._transport.authenticate()
         if not self.has_joined:
             self._join()
@@ -134,13 +145,17 @@ class Silo:
         return instruction.do == "finish"
 
     def _leave(self) -> None:
-        """The link may have idled out meanwhile, and the coordinator may go as soon as it has heard this."""
+        """Say goodbye.
+
+        Try twice at most: the connection may have idled out, or the coordinator have heard and exited.
+        """
         for _ in range(2):
             with contextlib.suppress(Unreachable):
                 self._transport.ask("leave", {})
                 return
 
     def _join(self) -> None:
+        """Fetch the `RunConfig`, check it against the silo's policy, prepare the learner, and join."""
         content = self._transport.ask("plan", {})
         if content.get("protocol") not in (PROTOCOL, EXTENDED_PROTOCOL):
             raise Refused("invalid", "it speaks another protocol than this silo; use its version of Oarlock")
@@ -161,8 +176,9 @@ class Silo:
         return self._home / f"run-{self._run_config.run}"
 
     def _files(self, instruction: Instruction) -> dict[str, str]:
+        """Download the frozen tensors and the global model, unless they are here already, and return their paths."""
         if instruction.parcel is None:
-            raise Refused("invalid", "its order names no model")
+            raise Refused("invalid", "its instruction names no model")
         self.phase, files = "receiving", {}
         for name, manifest in (("frozen", self._run_config.frozen), ("model", instruction.parcel)):
             held = self._held.pop(path := self._folder / f"{name}.safetensors", None)
@@ -172,7 +188,10 @@ class Silo:
         return files
 
     def _apply_compressed(self, instruction: Instruction, path: Path, held: FileManifest | None) -> bool:
-        """Make the model from the one before, if this silo has that."""
+        """Try to build the new global model from the previous one and a compressed change.
+
+        Return whether that worked.
+        """
         compressor, compressed = (
             update_checks.compressor_of(self._run_config, upward=False),
             instruction.packed,
@@ -216,6 +235,10 @@ class Silo:
         return self._saved_update(folder, instruction)
 
     def _train(self, instruction: Instruction) -> None:
+        """Train the round, unless its update exists already, and send it.
+
+        A secure round sends only its keys for now.
+        """
         folder = self._round_folder(instruction)
         header = self._existing_update(instruction) or self._run_local_round(folder, instruction)
         self._last_update, self.phase = (folder, instruction.parcel, header), "sending"
@@ -224,7 +247,7 @@ class Silo:
             header = header.model_copy(update={"work": bare})
         if self._run_config.secure_range:
             advert = None if header.work.failure else self._secagg(instruction, header).advertise()
-            # Not even the plain update's checksums leave.
+            # Not even the unmasked update's checksums leave the silo.
             header = UpdateHeader(
                 round=header.round, model=header.model, recipe=header.recipe, work=header.work, advert=advert
             )
@@ -237,14 +260,15 @@ class Silo:
             raise
 
     def _send(self, request: str, content: Any, manifest: FileManifest, path: Path) -> None:
+        """Announce a file, and upload the chunks that the coordinator asks for until it wants no more."""
         while (chunk := parsed(UploadAck, self._transport.ask(request, content)).next_chunk) is not None:
             if not manifest.chunks:
-                raise Refused("invalid", "it asks for an update that is not on offer")
+                raise Refused("invalid", "it asks for an update that was not announced")
             self._transport.send(manifest, path, chunk)
 
     def _secagg(self, instruction: Instruction, header: UpdateHeader) -> SecAggClient:
         if instruction.briefing is None or not self._run_config.secure_range:
-            raise Refused("invalid", "its order does not fit its plan")
+            raise Refused("invalid", "its instruction does not fit its run's settings")
         return SecAggClient(
             self._run_config,
             self._transport.credentials(),
@@ -254,9 +278,9 @@ class Silo:
         )
 
     def _secagg_phase(self, instruction: Instruction) -> None:
-        """Of a secure round."""
+        """Answer the share, mask or unmask phase of a secure round, or drop out of the round."""
         if (briefing := instruction.briefing) is None:
-            raise Refused("invalid", "its order lacks the round's keys")
+            raise Refused("invalid", "its instruction lacks the round's keys")
         about, folder = (
             {"round": instruction.model + 1, "attempt": briefing.attempt},
             self._round_folder(instruction),
@@ -283,8 +307,9 @@ class Silo:
             self._transport.ask("decline", about | {"reason": str(declined)})
 
     def _saved_update(self, folder: Path, instruction: Instruction) -> UpdateHeader | None:
+        """The header of an intact update on disk, if that was trained from this model under these settings."""
         with contextlib.suppress(BadInput, OSError):
-            header = stored.read(folder / "offer.json", UpdateHeader, "an offer")
+            header = stored.read(folder / "offer.json", UpdateHeader, "an update's header")
             if (
                 instruction.parcel
                 and (header.model, header.recipe) == (instruction.parcel.digest, self._run_config.recipe)
@@ -294,6 +319,7 @@ class Silo:
         return None
 
     def _run_local_round(self, folder: Path, instruction: Instruction) -> UpdateHeader:
+        """Check the privacy budget, delete old local state, train, filter the update, and save its header."""
         files, before, run_config = (
             self._files(instruction),
             folder.with_name(str(instruction.last_counted)),
@@ -312,7 +338,7 @@ class Silo:
             return header.model_copy(update={"work": TrainResult(failure=shortfall, out_of_budget=True)})
         with writing(folder):
             numbers = [int(each.name) for each in folder.parent.glob("*") if each.name.isdecimal()]
-            # Two earlier states, since the coordinator can go back by a round.
+            # Keep two earlier states, since the coordinator can go back by a round.
             kept = sorted(number for number in numbers if number <= instruction.last_counted)[-2:]
             begun = folder / f"from-{instruction.parcel.digest[:16]}-{self._run_config.recipe[:16]}"
             kept += [instruction.model + 1] * begun.exists()
@@ -346,7 +372,10 @@ class Silo:
 def filter_update(
     run_config: RunConfig, model: FlatFile, update: FlatFile, earlier: Path | None
 ) -> str | None:
-    """Changes the update's file. Returns why it cannot be sent, if it cannot."""
+    """Check, clip, noise and compress an update's file in place, as the run demands, before it leaves the silo.
+
+    Returns why it cannot be sent, or None.
+    """
     if not (run_config.clipping or run_config.packed_updates or run_config.secure_range):
         return None
     # Masks would hide such faults from the coordinator, and the norm and the residual would spread them.

@@ -1,4 +1,4 @@
-"""What a silo tells of its machine."""
+"""What a silo reports about its machine, for `fed status`. The learners and the heartbeat thread both use it."""
 
 import contextlib
 import platform
@@ -13,11 +13,13 @@ from oarlock.version import __version__
 
 
 def description(device: torch.device) -> str:
+    """The system, the processor or GPU, and the versions of torch and Oarlock, in one line."""
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{host.cores()} cores"
     return f"{platform.system()} {platform.machine()}, {processor}, torch {torch.__version__}, Oarlock {__version__}"
 
 
 def usage(on_gpu: bool) -> Usage:
+    """The current CPU and memory load, and the GPUs' if nvidia-smi gives it."""
     memory = psutil.virtual_memory()
     found = Usage(cpu=psutil.cpu_percent(), memory=memory.total - memory.available, memory_total=memory.total)
     query = ["nvidia-smi", "--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits"]

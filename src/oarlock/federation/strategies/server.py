@@ -1,4 +1,9 @@
-"""The algorithms. Each is a rule for the silos' steps, and an outer optimizer on the mean of their changes."""
+"""The coordinator's half of the federated algorithms: how the silos' changes are combined and applied.
+
+An algorithm is a server optimizer on the weighted mean of the changes, plus a rule for the silos' steps (local.py).
+The Byzantine-robust rules at the end replace that mean. Under them all silos weigh the same, since a faulty one can
+claim any weight.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,29 +19,29 @@ from oarlock.federation.protocol import LocalRule
 
 @dataclass(frozen=True)
 class Change:
-    """What one silo did to one parameter in a round."""
+    """One silo's change to one parameter in a round."""
 
     silo: str
     share: float
-    """Its weight. The shares of a round add up to 1."""
+    """The silo's weight. The shares of a round add up to 1."""
     tensor: Tensor
-    """Its value less the global model's, in float64."""
+    """The silo's value minus the global model's, in float64."""
 
 
 class Aggregator:
-    """Subclass this for a rule of your own. It sees parameters only; buffers take the weighted mean."""
+    """Subclass this for an aggregation rule of your own. It sees parameters only; buffers take the weighted mean."""
 
     state_names: ClassVar[tuple[str, ...]] = ()
-    """Tensors to keep for each parameter. They start as zeros, and outlast a restart."""
+    """The names of the state tensors to keep for each parameter. They start as zeros, and outlast a restart."""
     element_wise: ClassVar[bool] = False
-    """If true, large parameters come in flat pieces, which bounds the memory."""
+    """If true, parameters come as flat blocks, which bounds the memory."""
 
     def combine(self, name: str, changes: Iterable[Change]) -> Tensor:
-        """One change from the silos'. They are read one at a time, in the order of the silos' names."""
+        """Combine the silos' changes into one. They are read one at a time, in the order of the silos' names."""
         return weighted_sum(changes)
 
     def step(self, name: str, change: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """What to add to the parameter. Change `state` in place, or assign to it."""
+        """Return what to add to the parameter. Change the tensors in `state` in place, or assign new ones."""
         return change
 
 
@@ -50,6 +55,8 @@ def weighted_sum(changes: Iterable[Change]) -> Tensor:
 
 @dataclass(frozen=True)
 class Averaging(Aggregator):
+    """FedAvg: apply the mean change, times the server's learning rate."""
+
     element_wise = True
     lr: float
 
@@ -59,6 +66,8 @@ class Averaging(Aggregator):
 
 @dataclass(frozen=True)
 class Momentum(Aggregator):
+    """FedAvgM, and with Nesterov momentum DiLoCo's outer optimizer."""
+
     state_names, element_wise = ("momentum",), True
     lr: float
     momentum: float
@@ -71,7 +80,7 @@ class Momentum(Aggregator):
 
 @dataclass(frozen=True)
 class Adaptive(Aggregator):
-    """As in Reddi et al., "Adaptive Federated Optimization": without Adam's correction of the bias."""
+    """FedAdam and FedYogi, as in Reddi et al., "Adaptive Federated Optimization": without Adam's bias correction."""
 
     state_names, element_wise = ("mean", "variance"), True
     lr: float
@@ -91,6 +100,11 @@ class Adaptive(Aggregator):
 
 @dataclass(frozen=True)
 class Algorithm:
+    """Both halves of an algorithm.
+
+    `keeps_optimizer` is whether silos keep their optimizer's state between rounds by default.
+    """
+
     aggregator: Aggregator
     local_rule: LocalRule = "plain"
     prox_mu: float = 0.0
@@ -119,29 +133,35 @@ _OPTIONS = {*_ADAPTIVE, "prox_mu"}
 
 
 def choose(name: str, explicit: Mapping[str, Any], own: Aggregator | None) -> Algorithm:
+    """Build the named algorithm, or one around the user's aggregator. Refuse options that it does not take."""
     if own is None and name not in _BUILT_IN:
         raise BadInput(
             f"--algorithm {name} is neither built in nor file.py:Class{suggest(name.lower(), _BUILT_IN)}"
         )
     defaults, make = ({}, lambda: Algorithm(own)) if own else _BUILT_IN[name]
-    for option in sorted(_OPTIONS & explicit.keys() - defaults.keys()):
+    if unfit := _OPTIONS & explicit.keys() - defaults.keys():
+        option = min(unfit)
         users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
         raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
     return make(*(explicit.get(option, default) for option, default in defaults.items()))
 
 
 def least_robust_silos(rule: str, faulty: int) -> int:
+    """The fewest updates with which a robust rule withstands `faulty` silos."""
     return 2 * faulty + (3 if rule == "krum" else 1)
 
 
 def trimmed_mean(rule: str, values: Sequence[Tensor], faulty: int) -> Tensor:
-    """Position by position: the median, or the mean without the `faulty` highest and lowest."""
+    """The coordinate-wise mean without the `faulty` highest and lowest values.
+
+    The "median" rule trims all but the middle.
+    """
     cut = (len(values) - 1) // 2 if rule == "median" else faulty
     return torch.stack(list(values), -1).sort(-1).values[..., cut : len(values) - cut].mean(-1)
 
 
 def krum(blocks: Iterable[Tensor], silos: int, faulty: int) -> int:
-    """The place of the silo that lies nearest to its neighbours (Blanchard et al., 2017). Each is a row."""
+    """The index of the silo nearest to its neighbours (Blanchard et al., 2017). Each block has a row for each silo."""
     distances = torch.zeros(silos, silos, dtype=torch.float64)
     for block in blocks:
         products = block @ block.T

@@ -1,1 +1,1 @@
-"""How requests get from a silo to the coordinator."""
+"""How a silo's requests reach the coordinator: over HTTPS, MQTT or MPI."""

@@ -1,4 +1,4 @@
-"""Files in checksummed chunks. A transfer that was cut goes on after its last whole chunk."""
+"""Transfer files in checksummed chunks, so that an interrupted transfer resumes after its last complete chunk."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ BUFFER_BYTES = 256 << 10
 
 
 def read_range(path: Path, offset: int, length: int) -> Iterator[bytes]:
-    """Small enough that many transfers at once take little memory."""
+    """Read a range of a file in buffers small enough that many transfers at once take little memory."""
     with path.open("rb", buffering=0) as file:
         for start in range(offset, offset + length, BUFFER_BYTES):
             yield os.pread(file.fileno(), min(BUFFER_BYTES, offset + length - start), start)
@@ -33,7 +33,7 @@ def manifest_of(path: Path) -> FileManifest:
 
 
 class IncomingFile:
-    """A file that is arriving. Whatever lies at its path already is checked, and kept as far as it is right."""
+    """A file that is being received. Whatever is at its path already is verified, and kept as far as it is right."""
 
     def __init__(self, path: Path, manifest: FileManifest) -> None:
         self.path, self.manifest = path, manifest
@@ -54,7 +54,10 @@ class IncomingFile:
         return self.next_chunk == len(self.manifest.chunks)
 
     def begin(self, chunk: int) -> "ChunkWriter":
-        """An earlier writer, whose link may be dead without its knowing, can write no more."""
+        """Start receiving the next chunk.
+
+        Any earlier writer, whose connection may be dead without its knowing, is cut off.
+        """
         self.abandon()
         if chunk != self.next_chunk or self.is_complete:
             raise Refused("again", f"chunk {chunk} came where chunk {self.next_chunk} is due")
@@ -67,6 +70,8 @@ class IncomingFile:
 
 
 class ChunkWriter:
+    """Writes one chunk as its bytes arrive. `finish` verifies the checksum, and only then counts the chunk."""
+
     def __init__(self, incoming: IncomingFile, chunk: int) -> None:
         self._incoming, self._chunk, self._digest = incoming, chunk, hashlib.sha256()
         self._offset, self._left = incoming.manifest.span(chunk)

@@ -1,4 +1,7 @@
-"""What a silo needs of a transport. The coordinator's side of each calls `desk.Desk`."""
+"""The silo's side of a transport: the interface, and what its implementations share.
+
+The coordinator's side of each transport calls a `CoordinatorService`.
+"""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -16,7 +19,10 @@ from oarlock.federation.transport import chunks, framing
 
 
 class ClientTransport(Protocol):
-    """Any call may raise `Unreachable`, or the coordinator's `Refused`."""
+    """What a silo's loop needs of a transport. Any call may raise `Unreachable`, or the coordinator's `Refused`.
+
+    `ask` sends a JSON request and returns the reply. `fetch` and `send` download and upload a file, chunk by chunk.
+    """
 
     address: str
     chunks_moved: int
@@ -32,7 +38,10 @@ Write = Callable[[bytes], None]
 
 
 class RemoteTransport(ABC):
-    """A `Link` that several threads may use at once."""
+    """The base of transports to another process: it handles identity and chunking.
+
+    Several threads may use it at once.
+    """
 
     def __init__(self, invite: Invite, folder: Path, address: str) -> None:
         self._invite, self._identity = invite, Identity(invite, folder)
@@ -50,7 +59,7 @@ class RemoteTransport(ABC):
     def _put(self, route: str, chunk: bytes) -> None: ...
 
     def disconnect(self) -> None:  # noqa: B027
-        """Drop the calling thread's own connection, on a wire that has one for each."""
+        """Drop the calling thread's connection, on a transport that has one for each thread."""
 
     def close(self) -> None:
         self.disconnect()
@@ -89,7 +98,7 @@ class RemoteTransport(ABC):
 
 
 class FramedTransport(RemoteTransport):
-    """On a wire that carries whole frames to a `Switchboard`, and its answers back."""
+    """The base of message-based transports, which exchange frames with the coordinator's `Dispatcher`."""
 
     @abstractmethod
     def _exchange(self, request: str, frame: bytes) -> bytes: ...
@@ -108,6 +117,7 @@ class FramedTransport(RemoteTransport):
 
 
 def answer_in(frame: bytes) -> tuple[dict[str, Any], bytes]:
+    """Decode a reply's frame into its JSON and its payload, or raise the refusal in it."""
     match framing.decode_frame(frame):
         case {"answer": dict(answer)}, payload:
             return answer, payload

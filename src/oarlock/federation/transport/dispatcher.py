@@ -1,4 +1,4 @@
-"""The coordinator's side of a wire that carries whole frames. It answers them off the wire's own thread."""
+"""The coordinator's side of MQTT and MPI: route each frame to the service, in a thread pool."""
 
 import logging
 import re
@@ -19,16 +19,23 @@ _WORKERS, _MOST_HELD = 8, 4096
 
 @dataclass(frozen=True)
 class RpcCall:
+    """One request, as a transport hands it to the `Dispatcher`."""
+
     certificate: bytes | None
-    """In DER. The wire vouches that the caller holds its key."""
+    """The caller's certificate, in DER. The transport has verified that the caller holds its key."""
     session: str
     request: str
     read: Callable[[], bytes]
-    """Gives the request's frame. It may be slow, as may `reply`."""
+    """Returns the request's frame. It may be slow, as may `reply`."""
     reply: Callable[[bytes], None]
 
 
 class Dispatcher:
+    """Answers calls off the transport's thread.
+
+    Long polls and heartbeats have their own pool, so no upload delays them.
+    """
+
     def __init__(self, auth: Authenticator) -> None:
         self._auth, self._service = auth, auth.service
         self._slow = ThreadPoolExecutor(_WORKERS, "oarlock-answer")
@@ -37,12 +44,16 @@ class Dispatcher:
         self._service.listeners.append(self._wake)
 
     def take(self, call: RpcCall) -> None:
+        """Queue a call, without blocking."""
         with self._guard:
             if self._is_open:
                 (self._prompt if call.request in framing.PROMPT else self._slow).submit(self._handle, call)
 
     def close(self) -> None:
-        """Answers that are under way still go out: the last silo's leave is what ends a run."""
+        """Stop taking calls.
+
+        Answers that are under way still go out, since the last silo's "leave" is what ends a run.
+        """
         with self._guard:
             self._is_open = False
         self._service.listeners.remove(self._wake)

@@ -1,4 +1,4 @@
-"""Where the broker and the bucket of a federation on MQTT are. These go into invites, so they hold no secret."""
+"""The addresses of an MQTT federation's broker and S3 bucket. They go into invites, so they hold no secret."""
 
 import os
 import re
@@ -22,7 +22,7 @@ class Endpoints(BaseModel):
     bucket: Annotated[str, Field(pattern=_BUCKET)]
     region: Annotated[str, Field(pattern=_REGION)]
     ca: str | None = None
-    """Certificates that vouch for the two, beside the system's."""
+    """CA certificates for the broker and the bucket, trusted beside the system's."""
 
     def broker_address(self) -> tuple[str, int]:
         found = re.match(_BROKER, self.broker)
@@ -51,7 +51,7 @@ def _certificates_in(path: Path) -> str:
 def chosen(
     broker: str | None, bucket: str | None, region: str | None, ca_file: str | os.PathLike[str] | None
 ) -> Endpoints | None:
-    """None for a federation on HTTPS."""
+    """Validate the MQTT flags of `fed init`. Returns None for a federation on HTTPS."""
     if broker is None and bucket is None and region is None and ca_file is None:
         return None
     if broker is None or bucket is None:

@@ -1,4 +1,8 @@
-"""What all wires agree on: the limits of a request, and how bytes travel beside JSON."""
+"""What both ends of every transport agree on: the limits and timeouts of requests, and the frame format.
+
+A frame is a 4-byte big-endian length, that many bytes of JSON, and then an optional binary payload. HTTPS needs no
+frames; its route prefix, session header and status codes are at the end.
+"""
 
 import json
 from typing import Any
@@ -8,12 +12,15 @@ from oarlock.federation.protocol import PROTOCOL, Refused
 ENROL_BYTES, MESSAGE_BYTES = 16 << 10, 32 << 20
 POLL_SECONDS, MESSAGE_SECONDS, CHUNK_SECONDS = 10.0, 60.0, 300.0
 PROMPT = ("order", "heartbeat")
-"""These touch no file, and never queue behind a request that does."""
+"""Requests that touch no file, and so never queue behind one that does."""
 _BRIEF = (*PROMPT, "enrol", "prolong", "plan", "join", "score", "leave")
 
 
 def timeout_for(request: str) -> float:
-    """An offer's answer, for one, waits until the whole update has been checked."""
+    """Seconds to wait for a reply.
+
+    Some take long: that to an "offer" comes only once the full update has been checked.
+    """
     return MESSAGE_SECONDS if request in _BRIEF else CHUNK_SECONDS
 
 

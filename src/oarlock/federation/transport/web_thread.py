@@ -1,4 +1,4 @@
-"""Serve an aiohttp application from a thread of its own."""
+"""Serve an aiohttp application from a background thread."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from oarlock.errors import BadInput
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Anyone can send a malformed request or drop a link, and that is not worth a traceback."""
+    """Anyone can send a malformed request or drop a connection, and that is not worth a traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionError | HttpProcessingError))
 
 
@@ -30,7 +30,7 @@ def split_address(address: str, default_host: str) -> tuple[str, int]:
 
 
 def listen(host: str, port: int, advice: str) -> socket.socket:
-    """An empty host is every interface."""
+    """Open a listening socket. An empty host means every interface. `advice` goes into the error if that fails."""
     both = not host and socket.has_dualstack_ipv6()
     try:
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
@@ -49,6 +49,7 @@ def serving(
     tls: ssl.SSLContext | None = None,
     meanwhile: Callable[[web.Server], AbstractAsyncContextManager[None]] = lambda _: nullcontext(),
 ) -> Iterator[None]:
+    """Serve `app` until the block ends. `meanwhile` is entered on the server's event loop for as long as it serves."""
     started: Future[Callable[[], object]] = Future()
 
     async def serve() -> None:

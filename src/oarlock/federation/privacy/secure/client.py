@@ -1,4 +1,7 @@
-"""A silo's side of a secure round. Its secrets lie beside its update, so that a restart goes on in the same phase."""
+"""A silo's side of secure aggregation.
+
+Its secrets are saved beside its update, so a restart resumes in the same phase.
+"""
 
 import contextlib
 import hashlib
@@ -27,12 +30,12 @@ class Declined(Exception):
 class _Secrets(BaseModel):
     advert: Advert
     update: str
-    """The digest of the one update that these may mask: two under one mask would show their difference."""
+    """The digest of the only update that these secrets may mask. Two under one mask would reveal their difference."""
     mask_key: str
     seal_key: str
     seed: str
     cohort: str | None = None
-    """A digest. Like `sharers`, it is fixed by its first use."""
+    """The cohort's digest. Like `sharers`, it is fixed by its first use."""
     sharers: list[str] | None = None
 
 
@@ -47,6 +50,8 @@ def _breach(what: str) -> TrainingFailed:
 
 
 class SecAggClient:
+    """Answers each phase of one attempt at a secure round, after checking that the coordinator follows the protocol."""
+
     def __init__(
         self,
         run_config: RunConfig,
@@ -55,7 +60,7 @@ class SecAggClient:
         header: UpdateHeader,
         attempt: str,
     ) -> None:
-        """`folder` is the round's, and `offer` describes the plain update in it."""
+        """`folder` is the round's, and `header` describes the unmasked update in it."""
         self._run_config, self._credentials, self._folder, self._header = (
             run_config,
             credentials,
@@ -75,6 +80,7 @@ class SecAggClient:
         stored.write(self._folder / SECRETS, secrets, private=True)
 
     def advertise(self) -> Advert:
+        """Make this attempt's secrets, unless they exist, and return the signed public keys."""
         with contextlib.suppress(Declined):
             # Signed afresh, since the silo may have a new identity by now.
             return keys.advertised(self._secrets().advert.claim, self._credentials)
@@ -103,6 +109,7 @@ class SecAggClient:
         return advert
 
     def _cohort(self, briefing: Briefing) -> tuple[_Secrets, dict[str, Claim]]:
+        """Verify the cohort's signatures the first time, and later that it is still the same cohort."""
         secrets, claims = self._secrets(), {each.claim.silo: each.claim for each in briefing.cohort}
         own = secrets.advert.claim
         digest = hashlib.sha256(b"\n".join(each.claim.signed_bytes() for each in briefing.cohort)).hexdigest()
@@ -123,6 +130,7 @@ class SecAggClient:
         return secrets, claims
 
     def share(self, briefing: Briefing) -> dict[str, str]:
+        """Split the seed and the mask key into shares, and encrypt a pair for each silo of the cohort."""
         secrets, cohort = self._cohort(briefing)
         of_seed, of_key = (
             keys.split_secret(bytes.fromhex(each), len(cohort), threshold(len(cohort)))
@@ -139,7 +147,7 @@ class SecAggClient:
             raise _breach(f"it would sum the updates of {listing(map(repr, silos), 12) or 'no silo'} alone")
 
     def mask(self, briefing: Briefing, update: FlatFile, model: FlatFile) -> Path:
-        """The same bytes each time."""
+        """Write the masked update, and return its path. Repeating it gives the same bytes."""
         (secrets, cohort), sharers = self._cohort(briefing), sorted(briefing.sealed)
         self._check_enough(sharers, list(cohort), len(cohort))
         if secrets.sharers not in (None, sharers):
@@ -154,7 +162,11 @@ class SecAggClient:
         return self._folder / MASKED
 
     def reveal(self, briefing: Briefing, record: Path) -> dict[str, str]:
-        """`record` outlasts the round. Sums over two sets of silos would show the updates in which they differ."""
+        """For each silo, reveal the share of its seed if it survived, or else of its mask key; never both.
+
+        The survivors are saved in `record`, which outlasts the round, and no other set is ever unmasked: sums over
+        two sets of silos would reveal the updates in which they differ.
+        """
         (secrets, cohort), survivors = self._cohort(briefing), sorted(briefing.survivors)
         if secrets.sharers != sorted(briefing.sealed):
             raise Declined("it has masked its update for other silos")

@@ -1,4 +1,7 @@
-"""The keys that pairs of silos agree on, and the signature that says whose a public key is."""
+"""The cryptography of secure aggregation: key agreement, encryption, signatures and Shamir's secret sharing.
+
+Only the secret sharing is written out here, since `cryptography` lacks it.
+"""
 
 import functools
 import hashlib
@@ -33,7 +36,10 @@ def _agreed(private: bytes, theirs: str, purpose: bytes) -> bytes:
 
 
 def pair_mask(mask_key: bytes, own: Claim, other: Claim) -> tuple[bytes, int]:
-    """Its seed, and its sign in the upload of `own`. The other silo has the opposite sign."""
+    """The seed of the mask that two silos share, and its sign in the upload of `own`.
+
+    The other has the opposite sign.
+    """
     return _agreed(mask_key, other.mask_key, b"mask " + own.context), 1 if own.silo < other.silo else -1
 
 
@@ -42,11 +48,13 @@ def _cipher(seal_key: bytes, theirs: str, sender: Claim, receiver: Claim) -> AES
 
 
 def seal(content: bytes, seal_key: bytes, own: Claim, receiver: Claim) -> str:
+    """Encrypt shares for `receiver`, so that the coordinator can relay them without reading them."""
     nonce = secrets.token_bytes(12)
     return (nonce + _cipher(seal_key, receiver.seal_key, own, receiver).encrypt(nonce, content, None)).hex()
 
 
 def unseal(sealed: str, seal_key: bytes, own: Claim, sender: Claim) -> bytes | None:
+    """Decrypt shares from `sender`, or return None if they are not genuine."""
     content = bytes.fromhex(sealed)
     try:
         return _cipher(seal_key, sender.seal_key, sender, own).decrypt(content[:12], content[12:], None)
@@ -60,7 +68,7 @@ def advertised(claim: Claim, credentials: Credentials) -> Advert:
 
 
 def author_of(advert: Advert, authority: str) -> Signer | None:
-    """None unless the silo that it names has signed it."""
+    """The advert's signer, or None unless that is the silo that it names."""
     claim, signature = advert.claim, bytes.fromhex(advert.signature)
     signer = signer_of(_PURPOSE, claim.signed_bytes(), signature, advert.certificate, authority)
     return signer if signer and not signer.is_coordinator and signer.name == claim.silo else None
@@ -71,7 +79,7 @@ SHARE_BYTES = 66
 
 
 def split_secret(secret: bytes, holders: int, threshold: int) -> list[bytes]:
-    """Fewer shares than `threshold` say nothing of the secret."""
+    """Split 32 bytes into one share for each holder. Fewer than `threshold` shares reveal nothing."""
     terms = [*(secrets.randbelow(_PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
 
     def at(point: int) -> int:
@@ -92,7 +100,10 @@ def _lagrange_weights(points: tuple[int, ...]) -> list[int]:
 
 
 def recover_secret(shares: Mapping[int, bytes]) -> bytes:
-    """From shares under their holders' places. Too few, or a wrong one, give other bytes."""
+    """Recover a secret from shares, keyed by their holders' indices.
+
+    Too few shares, or a wrong one, give other bytes.
+    """
     weights = _lagrange_weights(tuple(place + 1 for place in shares))
     value = sum(
         weight * int.from_bytes(share) for weight, share in zip(weights, shares.values(), strict=True)

@@ -1,4 +1,7 @@
-"""Changes as whole numbers that wrap, under masks that cancel in their sum. All of it works a block at a time."""
+"""Encode changes as fixed-point integers that wrap, under masks that cancel in their sum.
+
+All of it works block by block.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -19,18 +22,21 @@ from oarlock.federation.privacy.secure.messages import Claim
 from oarlock.federation.protocol import CONTROL, RunConfig, TensorSpec
 
 Mask = tuple[bytes, int]
-"""A seed and a sign."""
+"""A mask's seed, and the sign with which it is added."""
 BUFFER_RANGE = 2.0**30
 _TOP = {"I32": 2.0**30, "I64": 2.0**60}
 
 
 def _unsigned(words: Tensor) -> NDArray[Any]:
-    """Only unsigned numbers are sure to wrap."""
+    """A view as unsigned integers, since only those are sure to wrap."""
     return words.numpy().view(np.uint32 if words.itemsize == 4 else np.uint64)
 
 
 class FixedPoint:
-    """Each silo sends its share of the cohort's mean change, so no sum of them can leave the range."""
+    """The fixed-point encoding of a run's updates. `specs` describes a masked file.
+
+    Each silo encodes its change times its share of the cohort's weight, so no sum of them can leave the range.
+    """
 
     def __init__(self, run_config: RunConfig) -> None:
         assert run_config.secure_range
@@ -55,13 +61,18 @@ class FixedPoint:
         return BUFFER_RANGE if name in self._buffers else self._range
 
     def unit(self, name: str) -> float:
+        """The value of the integer 1."""
         return self._limit(name) / _TOP[self.specs[name].dtype]
 
     def words(self, name: str, block: slice) -> slice:
+        """Where a block of values lies in the masked tensor. A complex value takes two integers."""
         return slice(block.start * self._width(name), block.stop * self._width(name))
 
     def share(self, name: str, some: Collection[Claim], cohort: Collection[Claim]) -> float:
-        """Of the cohort's weight. Under fednova, a parameter's change weighs less the farther its silo has stepped."""
+        """The fraction of the cohort's weight that `some` have.
+
+        Under FedNova, a parameter's weight is divided by the silo's distance.
+        """
         by_distance = self._run_config.local_rule == "fednova" and name not in self._buffers
 
         def total(claims: Collection[Claim]) -> float:
@@ -77,10 +88,11 @@ class FixedPoint:
         before = wide(model.read(name, block)).view(-1)
         if name not in self._buffers:
             return after.sub_(before)
-        # A mask's infinities stay as they are.
+        # Unchanged infinities, as in an attention mask, are a change of 0.
         return torch.where((after == before) | (after.isnan() & before.isnan()), 0, after - before)
 
     def out_of_range(self, update: FlatFile, model: FlatFile) -> str | None:
+        """A complaint if a change is too large to encode, or None."""
         for name, spec in self._plain.items():
             for block in flat_files.blocks(spec):
                 low, high = map(float, self._change(update, model, name, block).aminmax())
@@ -105,7 +117,7 @@ class FixedPoint:
         claims: tuple[Claim, Sequence[Claim]],
         masks: Sequence[Mask],
     ) -> None:
-        """`claims` are this silo's, and the cohort's."""
+        """Encode and mask `update - model` into `path`. `claims` are this silo's claim, and those of the cohort."""
         masked = FlatFile.create(path, self.specs)
         for name, spec in self._plain.items():
             scale = self.share(name, claims[:1], claims[1]) / self.unit(name)
@@ -117,7 +129,7 @@ class FixedPoint:
 
 @dataclass(frozen=True)
 class Unmasked:
-    """Reads like one update, in float64, that is the survivors' weighted mean."""
+    """A view of the masked uploads that reads like one update in float64: the survivors' weighted mean."""
 
     fixed: FixedPoint
     model: FlatFile
@@ -125,7 +137,7 @@ class Unmasked:
     survivors: Sequence[Claim]
     cohort: Sequence[Claim]
     masks: Sequence[Mask]
-    """Those that take off what has not cancelled."""
+    """The masks that remove what has not cancelled: survivors' own masks, and their pairwise ones with dropouts."""
 
     def read(self, name: str, span: slice) -> Tensor:
         starts = range(span.start, span.stop, flat_files.BLOCK)
@@ -136,7 +148,7 @@ class Unmasked:
         if before.is_complex():
             change = torch.view_as_complex(change.view(-1, 2))
         elif not before.is_floating_point():
-            # A whole number must not be rounded up for the fixed point's own error.
+            # An integer must not be rounded up for the fixed point's own error.
             return flat_files.apply_integer_change(before, change.round_(decimals=6))
         return change if name.startswith(CONTROL) else change.add_(before)
 

@@ -1,4 +1,4 @@
-"""What is said in a secure round, after each silo has announced its keys with its offer."""
+"""The messages of a secure round, which begins with each silo's `Advert` in its update's header."""
 
 from typing import Annotated
 
@@ -12,12 +12,16 @@ AttemptId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
 
 def threshold(cohort: int) -> int:
-    """Shares that make a secret. Over half, since each silo gives a share of only one of another's two secrets."""
+    """How many shares recover a secret.
+
+    It is over half of the cohort, and each silo reveals a share of only one of another's two secrets, so the
+    coordinator cannot recover both.
+    """
     return cohort // 2 + 1
 
 
 class Claim(BaseModel):
-    """What a silo signs."""
+    """What a silo signs: its public keys and its weight, for one attempt at one round."""
 
     run: str
     round: int
@@ -41,31 +45,38 @@ class Claim(BaseModel):
 
 
 class Advert(BaseModel):
+    """A `Claim`, with its signature and the signer's certificate."""
+
     claim: Claim
     signature: Hex
     certificate: Annotated[str, Field(max_length=8192)]
 
 
 class Briefing(BaseModel):
-    """All that a silo needs for its next phase. Each list is empty until its phase has closed."""
+    """What the coordinator relays to a silo for its next phase.
+
+    Each field is empty until the phase that fills it has closed.
+    """
 
     attempt: AttemptId
     cohort: list[Advert] = []
     sealed: dict[str, Hex] = {}
-    """To this silo, from each one that has shared its secrets."""
+    """The encrypted shares for this silo, by sender."""
     survivors: list[str] = []
 
 
 class Answer(BaseModel):
+    """The base of a silo's answers in the secure phases."""
+
     round: int
     attempt: AttemptId
 
 
 class Shares(Answer):
     sealed: dict[str, Hex]
-    """For each silo of the cohort."""
+    """The encrypted shares, by receiver: one for each silo of the cohort."""
 
 
 class Reveal(Answer):
     shares: dict[str, Hex]
-    """Of each survivor's seed, and of the mask key of each silo that dropped out."""
+    """A share of each survivor's seed, and of the mask key of each silo that dropped out."""

@@ -1,7 +1,8 @@
-"""The coordinator's side of a secure round: share, mask, unmask. The desk's lock guards it, and it has no clock.
+"""The coordinator's side of secure aggregation: a state machine over the share, mask and unmask phases.
 
-An attempt that falls short before its survivors are fixed has revealed nothing, and the round begins again with new
-keys. After that, silos unmask for no other survivors, so the round can only finish or be void.
+The service's lock guards it, and callers pass in the time. An attempt that loses too many silos before its
+survivors are fixed has revealed nothing, and the round begins again with new keys. After that, silos unmask for no
+other set of survivors, so the round can only finish or be void.
 """
 
 import contextlib
@@ -27,6 +28,8 @@ Phase = Literal["share", "mask", "unmask"]
 
 
 class _AttemptState(BaseModel):
+    """The content of attempt.json, from which a restarted coordinator resumes."""
+
     recipe: str
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     cohort: dict[str, Advert] = {}
@@ -54,7 +57,7 @@ class SecAggServer:
             ):
                 self._attempt = found
         self.step: RoundTracker | None = None
-        """Of the phase, once there is a cohort."""
+        """Tracks who has answered in the current phase. None until there is a cohort."""
         self._enter(now)
 
     @property
@@ -78,6 +81,7 @@ class SecAggServer:
         return self._attempt.uploads
 
     def _enter(self, now: float) -> None:
+        """Save the attempt, and start tracking the phase that it is in."""
         attempt, settings, shares = self._attempt, self._settings, threshold(len(self._attempt.cohort))
         stored.write(self._path, attempt)
         if attempt.survivors:
@@ -100,6 +104,7 @@ class SecAggServer:
             self.step = None
 
     def begin(self, cohort: Mapping[str, Advert], now: float) -> None:
+        """Fix the cohort, and enter the share phase."""
         self._attempt.cohort = dict(sorted(cohort.items()))
         self._enter(now)
 
@@ -118,6 +123,7 @@ class SecAggServer:
         )
 
     def awaits(self, silo: str, answer: Answer, phase: Phase | None = None) -> bool:
+        """Whether this answer is for the current attempt and phase, and the silo has not answered yet."""
         is_current = (answer.round, answer.attempt) == (self._number, self.attempt) and phase in (
             None,
             self.phase,
@@ -147,20 +153,20 @@ class SecAggServer:
         self.step.accepted.add(silo)
 
     def shortfall(self, alive: Collection[str], counting: Collection[str]) -> str | None:
-        """Why this attempt cannot finish, if it cannot. Only silos that are `counting` may be in the sum."""
+        """Why this attempt cannot finish, or None. Only silos in `counting` may be in the sum."""
         step = self.step
         assert step
         if barred := [silo for silo in self.survivors if silo not in counting]:
             return f"the update of {listing(barred)} is in the sum, and no longer counts"
         step.accepted &= set(counting)
         step.refused |= {silo: "it no longer counts" for silo in step.selected if silo not in counting}
-        # Without a quorum, a round waits for the dead as a plain one does. So does one that has its survivors.
+        # Without a quorum, wait for dead silos to return, as a plain round does; also once survivors are fixed.
         waits = not self._settings.quorum or self.phase == "unmask"
         left = len(step.accepted) + sum(waits or silo in alive for silo in step.missing)
         return f"{left} of the {step.needed} silos that it needs are left" if left < step.needed else None
 
     def advance(self, now: float, alive: Collection[str]) -> bool:
-        """Close the phase if it can be, and return whether it was."""
+        """Close the current phase if it can be closed, and return whether it was."""
         step = self.step
         assert step
         if self.phase == "unmask":
@@ -172,7 +178,10 @@ class SecAggServer:
         return True
 
     def unmasked(self, model: FlatFile) -> Unmasked | None:
-        """None if the shares do not make the secrets that were announced."""
+        """Recover the secrets, and return the survivors' mean.
+
+        None if the shares do not give the secrets that were announced.
+        """
         attempt = self._attempt
         claims = {silo: advert.claim for silo, advert in attempt.cohort.items()}
         places, survivors = list(claims), [claims[silo] for silo in attempt.survivors]

@@ -1,4 +1,7 @@
-"""A silo's side of the wire. It only dials out, directly or through the proxy that the environment names."""
+"""The silo's side of the HTTPS transport.
+
+It only dials out, directly or through the proxy that the environment names.
+"""
 
 import base64
 import contextlib
@@ -43,7 +46,7 @@ def _proxy_for(host: str) -> urllib.parse.SplitResult | None:
 
 
 class HttpsTransport(RemoteTransport):
-    """Each thread has a connection of its own."""
+    """Keeps one persistent connection for each thread that uses it."""
 
     def __init__(self, invite: Invite, folder: Path) -> None:
         super().__init__(invite, folder, f"{invite.host}:{invite.port}")
@@ -89,6 +92,7 @@ class HttpsTransport(RemoteTransport):
         return answer
 
     def _trouble(self, error: Exception) -> Exception:
+        """Classify a network error: `BadInput` if the user must mend it, or `Unreachable` if a retry may work."""
         if isinstance(error, ssl.SSLCertVerificationError):
             return BadInput(
                 f"{self.address} is not this invite's coordinator, or its certificate is not valid: "

@@ -1,4 +1,4 @@
-"""The coordinator's side of the wire: HTTPS with mutual TLS. A silo is known by its certificate alone."""
+"""The coordinator's side of the HTTPS transport, with mutual TLS. A silo is identified by its certificate alone."""
 
 import asyncio
 import contextlib
@@ -50,6 +50,8 @@ def _certificate(request: web.Request) -> Any:
 
 
 class Routes:
+    """The aiohttp application that maps HTTP requests to the `CoordinatorService`."""
+
     def __init__(self, auth: Authenticator) -> None:
         self._auth, self._service, self._roster = auth, auth.service, auth.roster
         self._news = asyncio.Event()
@@ -68,6 +70,7 @@ class Routes:
 
     @contextlib.asynccontextmanager
     async def background_tasks(self, server: web.Server) -> AsyncIterator[None]:
+        """While the server runs, wake long polls on new instructions, and drop idle connections."""
         loop = asyncio.get_running_loop()
         self._service.listeners.append(listener := lambda: loop.call_soon_threadsafe(self._wake))
         sweeper = loop.create_task(self._drop_idle_connections(server))
@@ -82,7 +85,7 @@ class Routes:
         self._news = asyncio.Event()
 
     async def _drop_idle_connections(self, server: web.Server) -> None:
-        """aiohttp would wait for ever for a request's first line."""
+        """aiohttp itself would wait for ever for a request's first line."""
         while True:
             await asyncio.sleep(IDLE_SECONDS / 6)
             now = time.monotonic()
@@ -100,7 +103,7 @@ class Routes:
         try:
             return await handler(request)
         except (TimeoutError, ConnectionError, asyncio.IncompleteReadError):
-            refusal = {"reason": "again", "error": "the request did not arrive whole in time"}
+            refusal = {"reason": "again", "error": "the request did not arrive in full in time"}
         except (OSError, OarlockError) as error:
             refusal = self._auth.refusal_for(error)
         finally:
@@ -123,6 +126,10 @@ class Routes:
         return _reply(self._auth.prolong(_certificate(request)))
 
     async def _ask(self, request: web.Request) -> web.Response:
+        """Answer a JSON request.
+
+        A "wait" instruction is long-polled: held until there is news, or for `POLL_SECONDS`.
+        """
         sender, name = self._sender(request), request.match_info["request"]
         content = await _message(request, MESSAGE_BYTES)
         if name not in PROMPT:

@@ -1,4 +1,4 @@
-"""A silo's side of the MPI wire. It needs no time-outs: when a rank dies, mpirun ends the others."""
+"""The silo's side of the MPI transport. It needs no timeouts: when a rank dies, mpirun ends the others."""
 
 import itertools
 from concurrent.futures import Future
@@ -15,7 +15,7 @@ BRIEFING, INVITE, NEW_INVITE, DONE = "mpi/briefing", "mpi/invite", "mpi/new-invi
 
 
 class MpiConnection:
-    """To rank 0, for any number of threads."""
+    """Sends requests to rank 0, and matches the replies to them. Any number of threads may use it."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._progress, self._numbers = (
@@ -47,7 +47,11 @@ class MpiConnection:
         return answer_in(self.exchange(request, framing.encode_frame({})))[0]
 
     def invite_for(self, folder: Path) -> Invite:
-        """The earlier one while its key is here, since an update counts only as long as its sender's key does."""
+        """Get this silo's invite from rank 0.
+
+        The earlier invite is reused while its key is in `folder`, since an update counts only as long as its
+        sender's key does.
+        """
         invite = Invite(**self.ask(INVITE))
         return invite if Identity(invite, folder).is_in_date() else Invite(**self.ask(NEW_INVITE))
 

@@ -1,4 +1,4 @@
-"""`oarlock fed mpi`: a whole federation under one mpirun."""
+"""`oarlock fed mpi`: run the coordinator and all silos under one mpirun."""
 
 import os
 from contextlib import ExitStack
@@ -54,6 +54,8 @@ def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
 
 
 def _filled(explicit: Values, ranks: Ranks) -> Values:
+    """Fill in {silo} and {rank} in `--data-dir` and `--set`."""
+
     def fill(value: Any) -> Any:
         if not isinstance(value, str | Path):
             return value
@@ -70,6 +72,7 @@ def _as_json(explicit: Values) -> Values:
 
 
 def _roster(folder: Path, silos: list[str]) -> membership.Roster:
+    """Open the federation in `folder`, or create it. Its silos must be this job's ranks."""
     if not (folder / membership.ROSTER).exists():
         if folder.is_file() or any(folder.glob("*")):
             raise BadInput(f"{folder} holds other files than a federation's; choose another --output-dir")
@@ -118,7 +121,10 @@ def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggrega
 
 
 def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
-    """Each silo is a job of its own, and would take the first GPU and all cores."""
+    """Give this silo its share of the host.
+
+    Each is a job of its own, and would otherwise take the first GPU and all cores.
+    """
     threads = max(1, min(host.cores(), (os.cpu_count() or 1) // ranks.silos_on_host))
     share: Values = {} if "OMP_NUM_THREADS" in os.environ else {"threads": threads}
     if explicit.get("device", "auto") in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
@@ -127,6 +133,8 @@ def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
 
 
 def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
+    """Get the shared settings and an invite from rank 0, and run this rank's silo."""
+
     def say(text: str) -> None:
         # One write, or the ranks' lines run into each other.
         print(f"{ranks.name}: {text}\n", end="", flush=True)

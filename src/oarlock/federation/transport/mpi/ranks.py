@@ -1,4 +1,4 @@
-"""The ranks that mpirun has started, and how one of them ends all."""
+"""The MPI job: its ranks, how one of them aborts all, and the thread that moves bytes between them."""
 
 import queue
 import sys
@@ -14,6 +14,8 @@ from oarlock.federation.pki.roster import numbered_silos
 
 
 class Ranks:
+    """Starts MPI, and holds this process's rank, name and place on its host."""
+
     def __init__(self) -> None:
         extras.require("mpi", "a federation on MPI")
         try:
@@ -40,14 +42,15 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error that merely rose would leave the other ranks waiting for ever."""
+        """Abort the job if the block raises. An error on one rank alone would leave the others waiting for ever."""
         try:
             yield
         except BaseException as error:
             self.end_all(error)
 
     def end_all(self, cause: BaseException) -> NoReturn:
-        # It brings torch, which the wire itself does not need.
+        """Print the error, and abort every rank with its exit code."""
+        # Imported late, since it brings torch, which the transport itself does not need.
         from oarlock.launch import exit_status
 
         error = exit_status.described(cause, self.name)
@@ -65,15 +68,20 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 VERSION = 1
-"""It is each message's tag."""
+"""The transport's version, which is sent as each message's tag."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _FLUSH_SECONDS = 1e-4, 0.02, 2.0
 
 
 class ProgressThread:
+    """Sends and receives byte buffers.
+
+    One thread makes all the MPI calls, and sleeps where MPI's own waits would spin.
+    """
+
     def __init__(
         self, ranks: "MPI.Comm", deliver: Callable[[int, bytes], None], fail: Callable[[BaseException], None]
     ) -> None:
-        """`deliver` gets each message and its sender, on the post's thread."""
+        """`deliver` is called on this thread with each message's sender and content, and `fail` with any error."""
         self._ranks, self._deliver, self._fail = ranks, deliver, fail
         self._outgoing: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._sending: list[tuple[MPI.Request, bytes]] = []

@@ -1,4 +1,4 @@
-"""Rank 0's side of the MPI wire. The ranks of one job trust each other, so it hands out the invites itself."""
+"""Rank 0's side of the MPI transport. The ranks of one job trust each other, so it hands out the invites itself."""
 
 import threading
 from functools import partial
@@ -13,6 +13,12 @@ from oarlock.federation.transport.mpi.ranks import ProgressThread, Ranks
 
 
 class MpiServer:
+    """Answers the silos' start-up requests itself, and passes all others to a `Dispatcher`.
+
+    `briefing` holds the settings that rank 0 shares with the silos. On a clean exit it waits until every silo is
+    done.
+    """
+
     def __init__(self, ranks: Ranks, auth: Authenticator, briefing: dict[str, Any]) -> None:
         self._ranks, self._folder, self._briefing = ranks, auth.roster.folder, briefing
         self._dispatcher, self._done = Dispatcher(auth), threading.Semaphore(0)
@@ -24,8 +30,9 @@ class MpiServer:
 
     def __exit__(self, kind: object, *_: object) -> None:
         # A silo that the rounds did not wait for still needs its answers.
-        for _silo in range(1, self._ranks.size if kind is None else 0):
-            self._done.acquire()
+        if kind is None:
+            for _silo in range(1, self._ranks.size):
+                self._done.acquire()
         self._dispatcher.close()
         self._progress.__exit__()
 

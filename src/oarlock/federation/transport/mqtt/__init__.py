@@ -1,1 +1,1 @@
-"""The wire for parties that cannot open a port: messages through an MQTT broker, large ones through S3."""
+"""The transport for parties that cannot open a port: messages go through an MQTT broker, and large ones through S3."""

@@ -1,4 +1,4 @@
-"""One party's connection to the broker. The broker is trusted with nothing, and need keep nothing."""
+"""One party's connection to the MQTT broker. The broker is not trusted, and need not store anything."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _BAD_PASSWORD, _NOT_AUTHORISED = 134, 135
 
 class _DirectClient(Client):
     def _get_proxy(self) -> None:
-        """With PySocks installed, paho would take one from the environment."""
+        """Use no proxy. With PySocks installed, paho would take one from the environment."""
 
 
 def _tls(endpoints: Endpoints) -> ssl.SSLContext:
@@ -56,7 +56,7 @@ class Broker:
         on_loss: Callable[[], None],
         will: tuple[str, bytes] | None = None,
     ) -> None:
-        """The callbacks run on the network's thread. The broker publishes `will` if this party dies."""
+        """The callbacks run on paho's network thread. The broker publishes `will` if this party dies."""
         self._url, self._address, self._tls = endpoints.broker, endpoints.broker_address(), _tls(endpoints)
         self._topics, self._on_message, self._on_loss, self._will = topics, on_message, on_loss, will
         self._user, self._password = os.environ.get(USER), os.environ.get(PASSWORD)
@@ -67,10 +67,13 @@ class Broker:
         self._last: MQTTMessageInfo | None = None
 
     def connect(self) -> None:
-        """Returns once the topics are subscribed to. Each connection starts clean, with nothing left to resend."""
+        """Connect if need be, and return once the topics are subscribed to.
+
+        Each session starts clean, with nothing to resend.
+        """
         with self._connecting:
             if self._is_closed:
-                raise Unreachable("the link is closed")
+                raise Unreachable("the connection is closed")
             if self._client and self._client.is_connected():
                 return
             self._drop()

@@ -1,4 +1,7 @@
-"""The federation's corner of an S3 bucket. An object is written once, and removed by whoever reads it."""
+"""The federation's prefix in an S3 bucket, for frames too large for MQTT.
+
+An object is written once, and deleted by its reader.
+"""
 
 import contextlib
 import os
@@ -24,7 +27,7 @@ _PASSING = ("RequestTimeout", "IncompleteBody", "BadDigest", "SlowDown", "Operat
 
 
 def _isolated_session() -> boto3.Session:
-    """It reads no AWS_ variable and no file of ~/.aws, either of which could send it to another host."""
+    """A session that ignores AWS_ variables and ~/.aws, either of which could send it to another host."""
     variables = {
         name: (None, None, os.devnull if name in ("config_file", "credentials_file") else default, convert)
         for name, (_, _, default, convert) in BOTOCORE_DEFAUT_SESSION_VARIABLES.items()
@@ -33,7 +36,7 @@ def _isolated_session() -> boto3.Session:
 
 
 def _trusted(endpoints: Endpoints, folder: Path) -> str | bool:
-    """boto3 takes its authorities from one file."""
+    """boto3's `verify` argument. It takes one CA file, so the system's and the federation's certificates are joined."""
     system = ssl.get_default_verify_paths().cafile
     if not endpoints.ca:
         return system or True
@@ -73,6 +76,7 @@ class S3Bucket:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Translate boto3's errors into `BadInput`, `Unreachable` or `Refused`."""
         try:
             yield
         except failures.ClientError as error:
@@ -99,7 +103,7 @@ class S3Bucket:
         )
 
     def check(self, silo: str) -> None:
-        """Small models never use the bucket, so wrong keys could otherwise lie hidden."""
+        """Try the access keys now. Small models never use the bucket, so wrong keys could otherwise go unnoticed."""
         with self._explained():
             self._client.list_objects_v2(Bucket=self._name, Prefix=f"{self._prefix}{silo}/", MaxKeys=1)
 
@@ -108,6 +112,7 @@ class S3Bucket:
             self._client.put_object(Bucket=self._name, Key=self._prefix + name, Body=content)
 
     def take(self, name: str, most: int) -> bytes:
+        """Read an object, stopping once it exceeds `most` bytes, and delete it."""
         key = self._prefix + name
         try:
             with self._explained():
@@ -127,7 +132,7 @@ class S3Bucket:
             self._client.delete_object(Bucket=self._name, Key=key)
 
     def sweep(self, age: float) -> None:
-        """Remove what was first seen here this long ago, so that no two clocks need agree."""
+        """Delete objects that this process first saw at least `age` seconds ago, so that no two clocks need agree."""
         with self._explained():
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._name, Prefix=self._prefix

@@ -1,4 +1,4 @@
-"""A silo's side of the MQTT wire."""
+"""The silo's side of the MQTT transport: signed, encrypted requests, answered on the silo's own topic."""
 
 import contextlib
 import itertools
@@ -43,14 +43,14 @@ class MqttTransport(FramedTransport):
 
     def close(self) -> None:
         self._broker.close()
-        self._give_up("the link is closed")
+        self._give_up("the connection is closed")
 
     def _receive(self, _topic: str, packet: bytes) -> None:
         is_our_version, kind, name, rest = envelopes.parts_of(packet)
         # Neither of the first two is signed. All that they can do is to make the silo ask again.
         if not is_our_version:
             self._give_up(
-                f"it does not speak version {envelopes.VERSION} of the wire; use its version of Oarlock"
+                f"it does not speak version {envelopes.VERSION} of the transport; use its version of Oarlock"
             )
         elif kind == envelopes.NOTICE:
             self._give_up("the coordinator has left the broker, or has just come back")
@@ -58,7 +58,10 @@ class MqttTransport(FramedTransport):
             inbox.put(rest)
 
     def _give_up(self, why: str) -> None:
-        """A request or its answer may have been lost, and the coordinator may have a new key."""
+        """Fail all pending requests.
+
+        A request or its answer may have been lost, and the coordinator may have a new key.
+        """
         self._coordinator = None
         for inbox in list(self._inboxes.values()):
             inbox.put(Unreachable(why))
@@ -72,6 +75,7 @@ class MqttTransport(FramedTransport):
             del self._inboxes[name]
 
     def _first_genuine(self, inbox: Inbox, timeout: float, opened: Callable[[bytes], Opened]) -> Opened:
+        """Wait for the first packet that `opened` accepts, ignoring forged ones."""
         deadline = time.monotonic() + timeout
         why = "it is not at the broker, or the broker drops the messages"
         with contextlib.suppress(queue.Empty):
@@ -85,7 +89,7 @@ class MqttTransport(FramedTransport):
         raise Unreachable(why)
 
     def _greet(self) -> bytes:
-        """The key that the coordinator has made for this start of it."""
+        """Ask for the coordinator's X25519 public key, which is new at each of its starts."""
         name, invite = os.urandom(32), self._invite
 
         def opened(rest: bytes) -> bytes:

@@ -1,4 +1,7 @@
-"""The packets of the MQTT wire: signed by their sender, and encrypted with keys that serve one exchange only."""
+"""The packets of the MQTT transport.
+
+Each is signed by its sender, and encrypted with a key that serves one exchange only.
+"""
 
 import hashlib
 import os
@@ -26,7 +29,7 @@ Way = Literal["request", "answer"]
 
 
 class Forged(Exception):
-    """Not from the party that it should be from, or not for this exchange."""
+    """A packet is not from the party that it should be from, or not for this exchange."""
 
 
 def topic(federation: str, *levels: str) -> str:
@@ -38,7 +41,7 @@ def packet(kind: bytes, exchange: bytes = b"", rest: bytes = b"") -> bytes:
 
 
 def parts_of(content: bytes) -> tuple[bool, bytes, bytes, bytes]:
-    """Whether it has this version, its kind, its exchange, and the rest."""
+    """Split a packet into: whether it has this version, its kind, its exchange's name, and the rest."""
     return content[:1] == bytes([VERSION]), content[1:2], content[2:34], content[34:]
 
 
@@ -49,7 +52,7 @@ class _Signed(BaseModel):
 
 
 def signed(own: Credentials | None, context: str, statement: str, payload: bytes = b"") -> bytes:
-    """A silo has nothing to sign its enrolment with."""
+    """Frame a statement with its signature. `own` is None only for enrolment, when a silo has no certificate yet."""
     content = _Signed(statement=statement)
     if own:
         content.certificate, content.signature = own.certificate, own.sign(context, statement.encode()).hex()
@@ -65,6 +68,7 @@ class Checked:
 
 
 def checked(frame: bytes, context: str, authority: str) -> Checked:
+    """Parse a signed frame. Its `signer` is None unless the signature is valid."""
     try:
         head, payload = framing.decode_frame(frame)
         found = _Signed.model_validate(head)
@@ -79,6 +83,8 @@ def welcome_context(federation: str, exchange: bytes) -> str:
 
 
 class EnvelopeHeader(BaseModel):
+    """The signed part of an envelope. Its checksum covers the frame, wherever that is sent."""
+
     session: Annotated[str, Field(max_length=64)]
     number: Unsigned
     request: Annotated[str, Field(max_length=200)]
@@ -92,11 +98,14 @@ class Envelope:
     certificate: str
     header: EnvelopeHeader
     inline: bytes
-    """Empty if the frame is in the bucket."""
+    """The frame, or empty if that is in the bucket."""
 
 
 class Exchange:
-    """A request and its answer. It is named by the public half of a key that the silo makes for it alone."""
+    """Encrypts one request and its answer.
+
+    Its name is the public half of an X25519 key that the silo makes for it alone.
+    """
 
     def __init__(
         self, federation: str, silo: str, name: bytes, coordinator: bytes, own: X25519PrivateKey
@@ -126,7 +135,10 @@ class Exchange:
     def seal(
         self, way: Way, own: Credentials | None, header: EnvelopeHeader, frame: bytes, bucket: S3Bucket
     ) -> bytes:
-        """The packet to publish. A large frame is in the bucket when this returns."""
+        """Sign and encrypt a frame, and return the packet to publish.
+
+        A large frame is in the bucket when this returns.
+        """
         header = header.model_copy(update={"bytes": len(frame), "sha256": hashlib.sha256(frame).hexdigest()})
         if len(frame) > INLINE_BYTES:
             bucket.put(self._object(way), self._encrypt(self._object(way), frame))
@@ -135,6 +147,7 @@ class Exchange:
         return packet(REQUEST if way == "request" else ANSWER, self.name, self._encrypt(way, content))
 
     def open(self, way: Way, sealed: bytes, authority: str) -> Envelope:
+        """Decrypt a packet, and check its signature. The caller decides whether the signer is the right one."""
         found = checked(self._decrypt(way, sealed), f"{self._context} {way}", authority)
         try:
             header = EnvelopeHeader.model_validate_json(found.statement)
@@ -143,6 +156,7 @@ class Exchange:
         return Envelope(found.signer, found.certificate, header, found.payload)
 
     def frame_of(self, way: Way, envelope: Envelope, bucket: S3Bucket) -> bytes:
+        """The envelope's frame, fetched from the bucket if need be, and verified against the signed checksum."""
         name, header = self._object(way), envelope.header
         try:
             frame = envelope.inline or self._decrypt(name, bucket.take(name, _NONCE + header.bytes + _TAG))

@@ -1,4 +1,4 @@
-"""The coordinator's side of the MQTT wire. Like the silos, it only dials out."""
+"""The coordinator's side of the MQTT transport. Like the silos, it only dials out."""
 
 import collections
 import contextlib
@@ -27,6 +27,8 @@ _NO_BUCKET = "the coordinator cannot use the bucket at the moment"
 
 
 class MqttServer:
+    """Verifies the silos' packets for a `Dispatcher`, reconnects to the broker, and sweeps the bucket of orphans."""
+
     def __init__(self, auth: Authenticator) -> None:
         self._auth, roster = auth, auth.roster
         self._federation = federation = roster.current()
@@ -70,7 +72,7 @@ class MqttServer:
             self._auth.say(f"{error}; any objects that are left go at the next fed serve")
 
     def _arrive(self) -> None:
-        """The notice makes the silos repeat what they asked while nobody was listening."""
+        """Connect, and publish a notice that makes the silos repeat what they asked while nobody was listening."""
         self._broker.connect()
         self._broker.publish(*self._notice)
 
@@ -120,6 +122,7 @@ class MqttServer:
                 self._admit(exchange, exchange.open("request", rest, self._federation.authority))
 
     def _admit(self, exchange: Exchange, envelope: Envelope) -> None:
+        """Drop replayed requests, and dispatch the others with their signer's certificate, if they have a valid one."""
         header, signer, certificate = envelope.header, envelope.signer, None
         if signer and not signer.is_coordinator and signer.name == exchange.silo:
             if not self._replays.is_new(signer.name, header.session, header.number):
@@ -133,7 +136,7 @@ class MqttServer:
             return
         else:
             self._unsigned.append(exchange.name)
-        # Without a certificate, the switchboard refuses all but an enrolment.
+        # Without a certificate, the dispatcher refuses all but an enrolment.
         read, reply = partial(self._read, exchange, envelope), partial(self._reply, exchange, envelope)
         self._dispatcher.take(RpcCall(certificate, header.session, header.request, read, reply))
 
@@ -161,7 +164,10 @@ _WINDOW = 4096
 
 
 class ReplayFilter:
-    """A silo numbers its requests. They can overtake each other, since several threads make them."""
+    """Detects replayed requests, and a join that was held back until its sender had been replaced.
+
+    A silo numbers its requests. Several threads make them, so they can arrive out of order, within a window.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], set[int]] = defaultdict(set)
@@ -170,7 +176,10 @@ class ReplayFilter:
         self._last_joined: dict[str, int] = defaultdict(int)
 
     def is_superseded(self, silo: str, session: str, request: str) -> bool:
-        """A silo asks for the plan before it joins, so its sessions are first seen in their true order."""
+        """Whether this is a join from an older session than one that has joined.
+
+        A silo asks for the run's configuration before it joins, so its sessions are first seen in their true order.
+        """
         arrival = self._arrival.setdefault((silo, session), len(self._arrival))
         if request != "join":
             return False
