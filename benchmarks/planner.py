@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from workloads import Gpt, IdleGpt, LargeGpt
 
 from oarlock.launch import plan as planning
-from oarlock.planner.choice import settings_of
+from oarlock.planner.search import settings_of
 
 TORCHTITAN = 5762
 

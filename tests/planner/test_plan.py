@@ -12,7 +12,7 @@ from toys import Masked, Noisy
 import oarlock
 from oarlock import cli
 from oarlock.launch import plan as planning
-from oarlock.planner.choice import settings_of
+from oarlock.planner.search import settings_of
 from oarlock.tasks.gpt import GPT
 
 
@@ -62,7 +62,7 @@ def test_a_model_far_beyond_this_machine_is_measured_without_its_memory():
     )
     parameters = 12 * 3 * 32_768**2 + 52_048 * 32_768
     assert plan.workload.parameters == pytest.approx(parameters, rel=1e-3)
-    flops = sum(piece.flops.over(1) for piece in plan.workload.pieces)
+    flops = sum(module.flops.per_rank(1) for module in plan.workload.modules)
     assert flops == pytest.approx(6 * parameters * 2048, rel=0.02)
     assert {each.variant.layout.tp for each in plan.estimates} == {1, 2, 4}
     assert {each.variant.layout.pp for each in plan.estimates} == {1, 2, 4}
@@ -152,6 +152,6 @@ class Recurrent(oarlock.Task):
 
 def test_a_recurrent_layers_products_are_counted():
     work = planning.plan(f"{__file__}:Recurrent", {"devices": 1, "gpu": "a100"})[0].workload
-    assert sum(piece.flops.over(1) for piece in work.pieces) == pytest.approx(
+    assert sum(module.flops.per_rank(1) for module in work.modules) == pytest.approx(
         6 * 10 * 4 * 32 * (16 + 32), rel=0.2
     )

@@ -6,18 +6,18 @@ from oarlock.errors import TrainingFailed
 
 if TYPE_CHECKING:
     from oarlock.launch.verify import Verdict
-    from oarlock.planner.choice import Plan
     from oarlock.planner.costs import Estimate
+    from oarlock.planner.search import LayoutPlan
 
 _PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "a", "working": "+"}
 _BAR = 24
 
 
-def plan_json(plan: "Plan") -> list[dict[str, Any]]:
+def plan_json(plan: "LayoutPlan") -> list[dict[str, Any]]:
     return [_plan_row(plan, each) for each in plan.estimates]
 
 
-def _plan_row(plan: "Plan", each: "Estimate") -> dict[str, Any]:
+def _plan_row(plan: "LayoutPlan", each: "Estimate") -> dict[str, Any]:
     layout, memory, work = each.variant.layout, each.memory, plan.workload
     # Under --batch-size-per-rank, a layout with fewer data-parallel ranks takes more steps.
     epoch = work.steps_per_epoch and work.steps_per_epoch * work.batch_size / each.batch_size * each.seconds
@@ -67,7 +67,7 @@ def _bar(row: dict[str, Any], full: float) -> str:
     return f"{bar[:_BAR]:<{_BAR}}{'>' if len(bar) > _BAR else '|'}"
 
 
-def plan_text(plan: "Plan", command: str | None) -> str:
+def plan_text(plan: "LayoutPlan", command: str | None) -> str:
     rows, machines, work = plan_json(plan), plan.hardware, plan.workload
     full = min(machines.memory, max(row["peak_bytes"] for row in rows))
     wide = max(len(row["layout"]) for row in rows)

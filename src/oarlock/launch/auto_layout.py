@@ -8,23 +8,23 @@ from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.planner import choice, measuring, of_task
-from oarlock.planner.choice import Plan
+from oarlock.planner import dry_run, microbenchmarks, search
 from oarlock.planner.hardware import Hardware
+from oarlock.planner.search import LayoutPlan
 from oarlock.task import Task
 from oarlock.training import resolved_config
 
 
-def planned_for(task: Task, explicit: Values, hardware: Hardware) -> Plan:
+def planned_for(task: Task, explicit: Values, hardware: Hardware) -> LayoutPlan:
     settings = Settings(**resolve.layered(resolved_config.defaults_of(task), explicit))
-    return choice.plan(of_task.workload_of(task, settings, hardware.devices), hardware, settings)
+    return search.plan(dry_run.workload_of(task, settings, hardware.devices), hardware, settings)
 
 
 def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | None) -> Values:
     """The settings to add. A resumed run keeps its batch sizes, which are part of its recipe."""
     threads = torch.get_num_threads()
     host.share_cores(world.local_size, explicit.get("threads"))
-    hardware = measuring.measure(world)
+    hardware = microbenchmarks.measure(world)
     torch.set_num_threads(threads)
     if resumed:
         kept = resolve.only(resumed.training["resolved"], frozenset({"batch_size", "micro_batch_size"}))
@@ -39,7 +39,7 @@ def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | Non
         world.say(
             f"--layout auto takes {plan.chosen.variant.layout}, at an estimated {plan.chosen.seconds:.3g} s a step"
         )
-        return choice.settings_of(plan.chosen)
+        return search.settings_of(plan.chosen)
 
     values: Values = world.on_first_rank(choose)
     return values

@@ -18,7 +18,7 @@ from oarlock.comm.world import World, launched_size
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.launch import launcher
-from oarlock.planner import measuring
+from oarlock.planner import microbenchmarks
 from oarlock.training import consistency
 from oarlock.training.trainer import join
 from oarlock.version import __version__
@@ -52,7 +52,7 @@ def _examine(explicit: Values) -> dict[str, Any]:
         "machines": machines,
         "links": links,
         "all_reduce": _all_reduce(world),
-        "hardware": asdict(measuring.measure(world)),
+        "hardware": asdict(microbenchmarks.measure(world)),
         "transport": world.transport,
         "problems": problems,
     }
@@ -105,7 +105,7 @@ def _link(world: World, peer: int) -> dict[str, Any]:
             group.send(tensor, 0)
 
     small, large = (
-        measuring.seconds(
+        microbenchmarks.seconds(
             partial(echo, torch.zeros(size, dtype=torch.uint8, device=world.device)), world.device, repeats
         )
         / 2
@@ -119,7 +119,7 @@ def _all_reduce(world: World) -> dict[str, float] | None:
     if world.size == 1:
         return None
     small, large = (
-        measuring.seconds(
+        microbenchmarks.seconds(
             partial(world.everyone.all_reduce, torch.zeros(size // 4, device=world.device)),
             world.device,
             repeats,

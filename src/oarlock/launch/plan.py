@@ -19,17 +19,17 @@ from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import api, launcher, ssh
 from oarlock.launch.auto_layout import planned_for
-from oarlock.planner import choice, hardware, measuring, of_task, workload
-from oarlock.planner.choice import Plan
+from oarlock.planner import dry_run, hardware, microbenchmarks, search, workload
 from oarlock.planner.costs import Estimate
 from oarlock.planner.hardware import Hardware
+from oarlock.planner.search import LayoutPlan
 from oarlock.training.trainer import join
 
 _OF_TRAINING = resolve.names(Settings)
 _MOST_CPU_RANKS = 16
 
 
-def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
+def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
     """The plan, and the command that trains by its choice."""
     asked = QuestionSettings(**resolve.only(flags, resolve.names(QuestionSettings)))
     own = resolve.only(flags, _OF_TRAINING)
@@ -59,7 +59,7 @@ def plan(task: str | None, flags: Values) -> tuple[Plan, str | None]:
     return found, _command(task, own, found.hardware, found.chosen) if found.chosen else None
 
 
-def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
+def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> LayoutPlan:
     assert asked.params
     settings = Settings(**resolve.layered({"optimizer": "adamw", "batch_size": machines.devices}, own))
     batch_size = (
@@ -68,10 +68,10 @@ def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Plan:
         else settings.batch_size
     )
     made = workload.transformer(
-        asked.params, asked.context, settings.precision or "bf16", of_task.states_of(settings), batch_size
+        asked.params, asked.context, settings.precision or "bf16", dry_run.states_of(settings), batch_size
     )
     steps = settings.steps or (asked.tokens and max(1, round(asked.tokens / batch_size / asked.context)))
-    return choice.plan(
+    return search.plan(
         dataclasses.replace(made, total_steps=int(steps) if steps else None), machines, settings
     )
 
@@ -120,7 +120,7 @@ _HARDWARE = TypeAdapter(Hardware)
 def _measure(explicit: Values) -> dict[str, Any]:
     world = join(explicit, remark_on_device=False)
     host.share_cores(world.local_size, explicit.get("threads"))
-    return dataclasses.asdict(measuring.measure(world))
+    return dataclasses.asdict(microbenchmarks.measure(world))
 
 
 def _read_speeds(path: Path) -> Hardware:
@@ -140,5 +140,5 @@ def _command(task: str | None, own: Values, machines: Hardware, chosen: Estimate
         {"nnodes": str(hosts), "rdzv_endpoint": own.get("rdzv_endpoint", "FIRST_HOST")} if hosts > 1 else {}
     )
     recipe = {} if task else {"batch_size": chosen.batch_size, "optimizer": "adamw", "precision": "bf16"}
-    values = resolve.layered(recipe, own, where, choice.settings_of(chosen))
+    values = resolve.layered(recipe, own, where, search.settings_of(chosen))
     return shlex.join(["oarlock", "train", task or "TASK", *ssh.flags_for(values)])

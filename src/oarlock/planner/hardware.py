@@ -1,34 +1,36 @@
-"""The devices and links that a plan is for: from a table, or as measured."""
+"""Describe the devices and links to plan for, and look up known GPUs and networks in a table."""
 
 from dataclasses import dataclass, replace
 
 from oarlock.errors import BadInput, suggest
 
-# What large matrix products, streaming kernels and NCCL commonly reach of the data sheets' figures.
+# The share of a data sheet's peak that large matmuls, memory-bound kernels and NCCL commonly reach.
 _OF_PEAK_FLOPS, _OF_PEAK_BANDWIDTH, _OF_PEAK_LINK = 0.65, 0.8, 0.8
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one device, while all work. In operations, bytes and seconds."""
+    """One device's speeds while all devices are busy, in FLOPs, bytes and seconds."""
 
     flops: float
     half_flops: float
     bandwidth: float
-    """Of its memory."""
+    """Memory bandwidth."""
     call: float
-    """The cost of starting one operation."""
+    """Seconds to dispatch one operation."""
     within_host: float
-    """What a rank sends in a second of an all-reduce."""
+    """Bytes a second that one rank sends in an all-reduce inside its host."""
     between_hosts: float
-    """The same for all ranks of a host together."""
+    """Bytes a second that all ranks of a host together send to other hosts."""
     latency: float
     first_touch: float = 0.0
-    """Seconds for a byte of memory that is fresh from the system. GPUs keep what they free."""
+    """Seconds of page faults for a byte of newly mapped memory. 0 on GPUs, whose allocator caches."""
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A cluster of equal devices. `memory` is one device's, in bytes."""
+
     source: str
     is_gpu: bool
     devices: int
@@ -37,7 +39,10 @@ class Hardware:
     speeds: Speeds
 
     def link(self, members: int, stride: int) -> float:
-        """For a group of ranks that lie `stride` apart. Groups that share a host share its network."""
+        """Return a rank's bytes a second in a group of `members` ranks that lie `stride` apart.
+
+        Groups on one host share its network.
+        """
         if members * stride <= self.per_host:
             return self.speeds.within_host
         on_a_host = max(1, self.per_host // stride)
@@ -65,6 +70,7 @@ NETWORKS = {"ndr": 3200, "hdr": 1600, "400gbe": 400, "100gbe": 100, "25gbe": 25,
 
 
 def from_table(gpu: str, devices: int, per_host: int) -> Hardware:
+    """Describe a cluster of GPUs from `GPUS`, on the network that such GPUs usually have."""
     if gpu.lower() not in GPUS:
         raise BadInput(f"--gpu {gpu} is not in the table{suggest(gpu.lower(), GPUS)}")
     memory, single, half, bandwidth, link = GPUS[gpu.lower()]
@@ -84,6 +90,7 @@ def from_table(gpu: str, devices: int, per_host: int) -> Hardware:
 
 
 def on_network(hardware: Hardware, network: str) -> Hardware:
+    """Return `hardware` with another network between hosts: a name from `NETWORKS`, or a number of Gbit/s."""
     try:
         gigabits = NETWORKS.get(network.lower()) or float(network)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Run a task's forward and backward pass on tensors that hold no values, and note what each piece costs."""
+"""Count FLOPs, memory traffic and saved activations for each top-level module, in one forward and backward pass."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from oarlock.parallel.spec import is_within, tensors_of
 from oarlock.parallel.tensor.rules import Rule
-from oarlock.planner.workload import Piece
+from oarlock.planner.workload import ModuleCost
 from oarlock.torch_private import TorchDispatchMode, cast_leaf, current_node, storage_id, tree_flatten
 
 
@@ -20,6 +20,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _flops(operation: Any, args: Any, kwargs: Any, output: Any) -> float:
+    """Count one operation's FLOPs: by torch's formula, or by ours where torch's is missing or wrong."""
     name = operation.overloadpacket.__name__
     if "scaled_dot_product" in name:
         # torch's counter lacks the CPU's kernel, and counts the half that a causal mask skips.
@@ -36,38 +37,49 @@ def _flops(operation: Any, args: Any, kwargs: Any, output: Any) -> float:
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that charges each ATen operation to the top-level module that ran it.
+
+    It also notes which costs tensor parallelism would shard: those from a column-parallel layer up to the next
+    row-parallel one.
+    """
+
     def __init__(
-        self, model: nn.Module, pieces: Mapping[str, bool], rules: Mapping[str, Rule], samples: int
+        self, model: nn.Module, modules: Mapping[str, bool], rules: Mapping[str, Rule], samples: int
     ) -> None:
-        """`pieces` tells of each whether it is a block. Work between pieces counts with the one before."""
+        """`modules` maps each top-level module's name to whether it is a block.
+
+        Work between two modules is charged to the earlier one.
+        """
         super().__init__()
         self._model, self._rules, self._samples = model, rules, samples
-        self._pieces = {name: Piece(name, is_block) for name, is_block in pieces.items()} or {"": Piece("")}
+        self._modules = {name: ModuleCost(name, is_block) for name, is_block in modules.items()} or {
+            "": ModuleCost("")
+        }
         self._order: dict[str, None] = {}
-        self._piece, self._is_split = next(iter(self._pieces.values())), False
+        self._current, self._is_sharded = next(iter(self._modules.values())), False
         self._weights = {storage_id(each) for each in tensors_of(model).values()}
         self._shapes = {tuple(sorted(each.shape)) for each in model.parameters() if each.ndim > 1}
         self._kept: dict[int, Tensor] = {}
         self._made: list[Tensor] = []
 
-    def run(self, loss: Callable[[], Tensor]) -> list[Piece]:
-        """The pieces, in the order that they ran."""
+    def run(self, loss: Callable[[], Tensor]) -> list[ModuleCost]:
+        """Trace `loss()` and its backward pass. Return the modules' costs in the order that they ran."""
         with self._hooked(), self:
-            with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda saved: saved):
+            with torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda saved: saved):
                 total = loss()
             self._label_nodes()
             total.backward()
-        pieces = [self._pieces[name] for name in self._order | dict.fromkeys(self._pieces)]
-        self._weigh(pieces)
-        return pieces
+        modules = [self._modules[name] for name in self._order | dict.fromkeys(self._modules)]
+        self._count_parameters(modules)
+        return modules
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name in filter(None, self._pieces):
+            for name in filter(None, self._modules):
                 module = self._model.get_submodule(name)
                 hooks.enter_context(
-                    module.register_forward_pre_hook(partial(self._enter_piece, name), with_kwargs=True)
+                    module.register_forward_pre_hook(partial(self._enter_module, name), with_kwargs=True)
                 )
             for name, rule in self._rules.items():
                 module = self._model.get_submodule(name)
@@ -75,46 +87,46 @@ class Tracer(TorchDispatchMode):
                 hooks.enter_context(module.register_forward_hook(partial(self._leave_layer, rule.kind)))
             yield
 
-    def _enter_piece(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter_module(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         self._label_nodes()
-        self._order[name], self._piece = None, self._pieces[name]
-        self._piece.taken = (
+        self._order[name], self._current = None, self._modules[name]
+        self._current.input_bytes = (
             sum(each.nbytes for each in _tensors((args, kwargs)) if each.requires_grad) / self._samples
         )
 
     def _enter_layer(self, kind: str, _: nn.Module, args: Any) -> None:
-        if kind in ("column", "head") and not self._is_split and args:
-            self._exchange(args[0])
-            # The layer keeps its input, which is whole, unless autocast gives it a copy.
+        if kind in ("column", "head") and not self._is_sharded and args:
+            self._count_all_reduce(args[0])
+            # The layer keeps its input, which is unsharded, unless autocast gives it a copy.
             if not torch.is_autocast_enabled("cpu"):
-                self._keep(args[0])
+                self._count_saved(args[0])
         self._label_nodes()
-        self._is_split = self._is_split or kind != "partial"
+        self._is_sharded = self._is_sharded or kind != "partial"
 
     def _leave_layer(self, kind: str, _: nn.Module, _args: Any, output: Tensor) -> None:
         if kind not in ("column", "partial"):
             self._label_nodes()
-            self._is_split = False
-            self._exchange(output)
+            self._is_sharded = False
+            self._count_all_reduce(output)
 
-    def _exchange(self, values: Tensor) -> None:
-        self._piece.exchanged += values.nbytes / self._samples
-        self._piece.exchanges += 1
+    def _count_all_reduce(self, values: Tensor) -> None:
+        self._current.tp_bytes += values.nbytes / self._samples
+        self._current.tp_all_reduces += 1
 
     def _label_nodes(self) -> None:
-        """So that the backward pass knows whose work it is doing."""
+        """Tag new autograd nodes with the current module, so that their backward work is charged to it."""
         for made in self._made:
             if node := cast(Any, made.grad_fn):
-                node.metadata.setdefault("place", (self._piece, self._is_split))
+                node.metadata.setdefault("place", (self._current, self._is_sharded))
         self._made.clear()
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._weights or cast_leaf(tensor) is not None
 
-    def _keep(self, saved: Tensor) -> Tensor:
+    def _count_saved(self, saved: Tensor) -> Tensor:
         if not self._is_weight(saved) and storage_id(saved) not in self._kept:
             self._kept[storage_id(saved)] = saved
-            self._piece.saved.add(saved.untyped_storage().nbytes() / self._samples, self._is_split)
+            self._current.saved.add(saved.untyped_storage().nbytes() / self._samples, self._is_sharded)
         return saved
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,44 +134,45 @@ class Tracer(TorchDispatchMode):
         if (node := current_node()) is None:
             self._made += _tensors(output)
         else:
-            self._piece, self._is_split = node.metadata.get("place", (self._piece, self._is_split))
+            self._current, self._is_sharded = node.metadata.get("place", (self._current, self._is_sharded))
         if operation.namespace != "aten":
             return output
-        piece, inputs = self._piece, _tensors((args, kwargs))
-        piece.calls += 1
+        cost, inputs = self._current, _tensors((args, kwargs))
+        cost.calls += 1
         if operation.overloadpacket.__name__ == "_to_copy" and storage_id(args[0]) in self._weights:
             self._weights.add(storage_id(output))
             self._kept[storage_id(output)] = output
         sizes = [self._bytes_that_grow(tensors) for tensors in (inputs, _tensors(output))]
         if flops := _flops(operation, args, kwargs, output):
-            piece.flops.add(flops / self._samples, self._is_split)
+            cost.flops.add(flops / self._samples, self._is_sharded)
         elif not operation.is_view and operation.overloadpacket.__name__ != "_unsafe_view":
-            piece.moved.add(sum(map(sum, sizes)) / self._samples, self._is_split)
-        piece.largest = max(piece.largest, max(sizes[1], default=0) / self._samples)
+            cost.memory_traffic.add(sum(map(sum, sizes)) / self._samples, self._is_sharded)
+        cost.largest_output = max(cost.largest_output, max(sizes[1], default=0) / self._samples)
         return output
 
     def _bytes_that_grow(self, tensors: list[Tensor]) -> list[int]:
-        """With the batch. What has a weight's shape is counted with the weights."""
+        """Return the sizes of the tensors that scale with the batch. Weight-shaped ones count as weights."""
         return [
             min(each.nbytes, each.untyped_storage().nbytes())
             for each in tensors
             if each.layout == torch.strided and tuple(sorted(each.shape)) not in self._shapes
         ]
 
-    def _weigh(self, pieces: list[Piece]) -> None:
-        seen: dict[int, Piece] = {}
+    def _count_parameters(self, modules: list[ModuleCost]) -> None:
+        seen: dict[int, ModuleCost] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            piece = next((piece for piece in pieces if is_within(name, piece.name)), pieces[0])
+            cost = next((cost for cost in modules if is_within(name, cost.name)), modules[0])
             rule = self._rules.get(name.rpartition(".")[0].removesuffix(".base_layer"))
-            is_split = (
+            is_sharded = (
                 rule is not None and rule.kind != "partial" and (parameter.ndim > 1 or rule.kind == "column")
             )
             if id(parameter) in seen:
-                piece.tied.add(
-                    parameter.numel() * parameter.requires_grad * (seen[id(parameter)] is not piece), is_split
+                cost.tied.add(
+                    parameter.numel() * parameter.requires_grad * (seen[id(parameter)] is not cost),
+                    is_sharded,
                 )
             elif parameter.requires_grad:
-                piece.trainable.add(parameter.numel(), is_split)
+                cost.trainable.add(parameter.numel(), is_sharded)
             else:
-                piece.frozen_bytes.add(parameter.nbytes, is_split)
-            seen.setdefault(id(parameter), piece)
+                cost.frozen_bytes.add(parameter.nbytes, is_sharded)
+            seen.setdefault(id(parameter), cost)

@@ -1,4 +1,4 @@
-"""What a model costs, piece by piece: as traced from a task, or for a transformer of a given size."""
+"""What a model costs, independent of hardware and layout: traced from a task, or derived from a transformer's size."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,89 +9,103 @@ from oarlock.config.training import Precision
 
 
 @dataclass
-class Amount:
-    """The part that every tensor-parallel rank has, and the part that they divide."""
+class TPAmount:
+    """A cost in two parts: one that every tensor-parallel rank pays in full, and one that they divide."""
 
-    whole: float = 0
-    split: float = 0
+    replicated: float = 0
+    sharded: float = 0
 
-    def add(self, amount: float, is_split: bool) -> None:
-        self.whole, self.split = self.whole + amount * (not is_split), self.split + amount * is_split
+    def add(self, amount: float, is_sharded: bool) -> None:
+        self.replicated, self.sharded = (
+            self.replicated + amount * (not is_sharded),
+            self.sharded + amount * is_sharded,
+        )
 
-    def over(self, ranks: int) -> float:
-        return self.whole + self.split / ranks
+    def per_rank(self, ranks: int) -> float:
+        return self.replicated + self.sharded / ranks
 
     @classmethod
-    def sum(cls, amounts: Sequence["Amount"]) -> Self:
-        return cls(math.fsum(each.whole for each in amounts), math.fsum(each.split for each in amounts))
+    def sum(cls, amounts: Sequence["TPAmount"]) -> Self:
+        return cls(
+            math.fsum(each.replicated for each in amounts), math.fsum(each.sharded for each in amounts)
+        )
 
 
 @dataclass
-class Piece:
-    """A block, or a module with weights beside the blocks. All but its weights and calls are for one sample."""
+class ModuleCost:
+    """The costs of one top-level module: a repeated block, or a module with weights outside the blocks.
+
+    FLOPs and activation bytes are for one sample. FLOPs, traffic and operation counts cover forward and
+    backward.
+    """
 
     name: str
     is_block: bool = False
-    trainable: Amount = field(default_factory=Amount)
-    frozen_bytes: Amount = field(default_factory=Amount)
-    tied: Amount = field(default_factory=Amount)
-    """Trainable parameters that it shares with an earlier piece, and needs its own copy of on another stage."""
-    flops: Amount = field(default_factory=Amount)
-    """Forward and backward, as are `moved`, `exchanged` and `calls`."""
-    moved: Amount = field(default_factory=Amount)
-    """Bytes that operations other than matrix products read and write."""
-    saved: Amount = field(default_factory=Amount)
-    """Bytes kept for the backward pass."""
-    largest: float = 0
-    """Bytes of its largest result."""
-    taken: float = 0
-    """Bytes of its input."""
-    exchanged: float = 0
-    """Bytes that tensor parallelism sums."""
-    exchanges: int = 0
+    trainable: TPAmount = field(default_factory=TPAmount)
+    frozen_bytes: TPAmount = field(default_factory=TPAmount)
+    tied: TPAmount = field(default_factory=TPAmount)
+    """Trainable parameters shared with an earlier module. A later pipeline stage needs its own copy."""
+    flops: TPAmount = field(default_factory=TPAmount)
+    memory_traffic: TPAmount = field(default_factory=TPAmount)
+    """Bytes read and written by operations other than matmuls."""
+    saved: TPAmount = field(default_factory=TPAmount)
+    """Bytes of activations saved for the backward pass."""
+    largest_output: float = 0
+    """Bytes of the largest tensor that one of its operations returns."""
+    input_bytes: float = 0
+    tp_bytes: float = 0
+    """Bytes that tensor parallelism all-reduces."""
+    tp_all_reduces: int = 0
     calls: int = 0
+    """The number of ATen operations."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """All that the cost model needs to know about a model and its training recipe."""
+
     description: str
-    pieces: Sequence[Piece]
+    modules: Sequence[ModuleCost]
     precision: Precision
     optimizer_states: float
     """Values that the optimizer keeps for each parameter."""
     batch_size: int
     takes_tp: Callable[[int], bool]
+    """Whether the model can be split over this many tensor-parallel ranks."""
     stages: Callable[[int], list[int] | None]
-    """For a number of stages: the places of the pieces that begin them, if the model can be cut so."""
+    """For a number of pipeline stages, the index of each one's first module. None if there is no such split."""
     least_micro_batch: int = 1
     steps_per_epoch: int | None = None
     total_steps: int | None = None
     tokens: int | None = None
-    """In a sample."""
+    """Tokens in a sample, for a language model."""
 
     @property
     def parameters(self) -> float:
-        return Amount.sum([piece.trainable for piece in self.pieces]).over(1)
+        return TPAmount.sum([module.trainable for module in self.modules]).per_rank(1)
 
 
 def transformer(
     parameters: float, context: int, precision: Precision, states: float, batch_size: int
 ) -> Workload:
-    """Of the usual proportions, a width of 128 for each layer, with fused attention (Korthikanti et al., 2022)."""
+    """Derive the workload of a typical transformer from its parameter count.
+
+    Its width is 128 times its number of layers, and its attention is fused (Korthikanti et al., 2022).
+    """
     layers = max(1, round((parameters / 12 / 128**2) ** (1 / 3)))
     width, size = math.sqrt(parameters / layers / 12), {"fp32": 4, "fp64": 8}.get(precision, 2)
     hidden = context * width * size
-    block = Piece(
+    block = ModuleCost(
         "block",
         is_block=True,
-        trainable=Amount(split=parameters / layers),
-        flops=Amount(split=context * (6 * parameters / layers + 7 * context * width)),
-        moved=Amount(40 * hidden, 30 * hidden),
-        saved=Amount(5 * hidden, 12 * hidden),
-        largest=4 * hidden,
-        taken=hidden,
-        exchanged=4 * hidden,
-        exchanges=4,
+        trainable=TPAmount(sharded=parameters / layers),
+        flops=TPAmount(sharded=context * (6 * parameters / layers + 7 * context * width)),
+        memory_traffic=TPAmount(40 * hidden, 30 * hidden),
+        saved=TPAmount(5 * hidden, 12 * hidden),
+        largest_output=4 * hidden,
+        input_bytes=hidden,
+        tp_bytes=4 * hidden,
+        tp_all_reduces=4,
         calls=80,
     )
     return Workload(

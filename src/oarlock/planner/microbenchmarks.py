@@ -1,4 +1,4 @@
-"""Measure the ranks that are running, all at once, as they would be in training."""
+"""Measure the running ranks' compute, memory and network speeds. All ranks measure at once, as they would train."""
 
 import contextlib
 import mmap
@@ -20,6 +20,7 @@ _SUM_BYTES, _FRESH_BYTES = 16 << 20, 32 << 20
 
 
 def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """Return the median time of `work`, after one warm-up call."""
     times = []
     for _ in range(repeats + 1):
         started = time.perf_counter()
@@ -43,6 +44,8 @@ def _bandwidth(world: World, values: int) -> float:
 
 
 def _first_touch(world: World) -> float:
+    """Measure the seconds a byte that page faults cost in newly mapped memory."""
+
     def touch() -> None:
         with mmap.mmap(-1, _FRESH_BYTES, mmap.MAP_PRIVATE) as fresh:
             # As sharded ranks do.
@@ -54,7 +57,8 @@ def _first_touch(world: World) -> float:
     return seconds(touch, world.device, 5) / _FRESH_BYTES
 
 
-def _call(world: World) -> float:
+def _op_overhead(world: World) -> float:
+    """Measure the seconds that it takes to dispatch one operation."""
     weight = torch.ones(1, device=world.device, requires_grad=True)
 
     def chain() -> None:
@@ -63,31 +67,31 @@ def _call(world: World) -> float:
             value = value.sin()
         value.backward()
 
-    # Each link is one operation forward, and two backward.
+    # Each sin() is one operation forward, and two backward.
     return seconds(chain, world.device, 5) / 300
 
 
-def _link(group: Group, device: torch.device) -> float:
-    taken = seconds(partial(group.all_reduce, torch.zeros(_SUM_BYTES // 4, device=device)), device, 3)
-    return bytes_of_all_reduce(_SUM_BYTES, max(2, group.size)) / taken
+def _all_reduce_rate(group: Group, device: torch.device) -> float:
+    elapsed = seconds(partial(group.all_reduce, torch.zeros(_SUM_BYTES // 4, device=device)), device, 3)
+    return bytes_of_all_reduce(_SUM_BYTES, max(2, group.size)) / elapsed
 
 
 def measure(world: World) -> Hardware:
-    """The slowest rank's figures, on every rank."""
+    """Run the benchmarks on every rank, and return the worst result of each. All ranks call it together."""
     device, on_gpu = world.device, world.device.type == "cuda"
     hosts = [
         [rank for rank, each in enumerate(world.hosts) if each == host] for host in dict.fromkeys(world.hosts)
     ]
-    # A CPU without half-precision units takes seconds over a large product.
+    # A CPU without half-precision units takes seconds over a large matmul.
     half, sides = (torch.float16, (4096, 8192)) if on_gpu else (torch.bfloat16, (768, 256))
     mine = Speeds(
         _flops(world, torch.float32, sides[0], 40),
         _flops(world, half, sides[1], 7),
         # Together, the ranks of a host must overflow its caches.
         _bandwidth(world, 1 << 26 if on_gpu else max(1 << 22, (1 << 26) // world.local_size)),
-        _call(world),
-        within := _link(world.group("host", hosts), device),
-        _link(world.everyone, device) if len(hosts) > 1 else within,
+        _op_overhead(world),
+        within := _all_reduce_rate(world.group("host", hosts), device),
+        _all_reduce_rate(world.everyone, device) if len(hosts) > 1 else within,
         seconds(partial(world.everyone.all_reduce, torch.zeros(1, device=device)), device, 20),
         0.0 if on_gpu else _first_touch(world),
     )

@@ -1,4 +1,4 @@
-"""Every layout that can work, each at its best micro-batch size, and the one to take."""
+"""Try every layout that the model and the settings allow, each at its best micro-batch size, and choose one."""
 
 import math
 from collections.abc import Iterator
@@ -11,27 +11,30 @@ from oarlock.planner.costs import Estimate, Variant, estimate
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Workload
 
-# Within this, estimates cannot tell layouts apart, and the plainer one is taken.
-_AS_FAST = 1.1
+# Estimates within this ratio count as a tie, which the simpler layout wins.
+_TIE = 1.1
 
 
 @dataclass(frozen=True)
-class Plan:
+class LayoutPlan:
+    """The planner's result: an estimate for each layout, and the chosen one (None if none fits in memory)."""
+
     workload: Workload
     hardware: Hardware
     estimates: list[Estimate]
-    """Those that fit come first, from the fastest. The others follow, from the smallest."""
+    """Layouts that fit in memory, fastest first; then the others, smallest first."""
     chosen: Estimate | None
 
 
 def _layouts(work: Workload, hardware: Hardware, settings: Settings) -> Iterator[Layout]:
-    devices, whole_gradients = hardware.devices, bool(settings.sample_noise)
+    """Yield each dp, tp, pp and ZeRO stage that fills the devices and suits the model and the settings."""
+    devices, needs_full_gradients = hardware.devices, bool(settings.sample_noise)
     for tp in (tp for tp in divisors(math.gcd(devices, hardware.per_host)) if tp == 1 or work.takes_tp(tp)):
         for pp in (pp for pp in divisors(devices // tp) if pp == 1 or work.stages(pp)):
             dp = devices // tp // pp
             for zero in range(4 if dp > 1 else 1):
                 unmet = [
-                    whole_gradients and (tp * pp > 1 or zero > 1),
+                    needs_full_gradients and (tp * pp > 1 or zero > 1),
                     (settings.compress or settings.all_reduce == "ring") and (zero or dp == 1),
                     settings.offload == "parameters" and zero < 2,
                     settings.sequence_parallel and tp == 1,
@@ -42,6 +45,7 @@ def _layouts(work: Workload, hardware: Hardware, settings: Settings) -> Iterator
 
 
 def _variants(work: Workload, layout: Layout, settings: Settings, batch_size: int) -> Iterator[Variant]:
+    """Yield the micro-batch sizes to try, largest first: without recomputation, then with it if that is allowed."""
     passes = (layout.dp or 1) * (2 * layout.pp if layout.pp > 1 else 1)
     sizes = [
         min(
@@ -52,12 +56,13 @@ def _variants(work: Workload, layout: Layout, settings: Settings, batch_size: in
     while not settings.micro_batch_size and sizes[-1] > work.least_micro_batch:
         sizes.append(max(work.least_micro_batch, math.ceil(sizes[-1] / 2)))
     free = "activation_checkpointing" not in settings.model_fields_set and not settings.sample_noise
-    has_blocks = any(piece.is_block for piece in work.pieces)
+    has_blocks = any(module.is_block for module in work.modules)
     for recomputes in (False, True) if free and has_blocks else (settings.activation_checkpointing,):
         yield from (Variant(layout, size, recomputes) for size in sizes)
 
 
 def _best(work: Workload, hardware: Hardware, layout: Layout, settings: Settings) -> Estimate:
+    """Return the layout's first variant that fits and ties with the fastest, or else its smallest."""
     per_rank = settings.batch_size_per_rank
     batch_size = per_rank * (layout.dp or 1) if per_rank else work.batch_size
     tried = [
@@ -65,12 +70,11 @@ def _best(work: Workload, hardware: Hardware, layout: Layout, settings: Settings
     ]
     if not (fitting := [each for each in tried if each.fits]):
         return min(tried, key=lambda each: each.memory.peak)
-    return next(
-        each for each in fitting if each.seconds <= _AS_FAST * min(other.seconds for other in fitting)
-    )
+    return next(each for each in fitting if each.seconds <= _TIE * min(other.seconds for other in fitting))
 
 
-def plan(work: Workload, hardware: Hardware, settings: Settings) -> Plan:
+def plan(work: Workload, hardware: Hardware, settings: Settings) -> LayoutPlan:
+    """Estimate every layout, or only the one in `settings`, and choose the simplest that ties with the fastest."""
     layouts = list(_layouts(work, hardware, settings))
     if settings.layout not in ("", AUTO):
         if (asked := Layout.parse(settings.layout).over(hardware.devices)).shard:
@@ -92,16 +96,17 @@ def plan(work: Workload, hardware: Hardware, settings: Settings) -> Plan:
     estimates = [_best(work, hardware, layout, settings) for layout in layouts]
     fitting = sorted((each for each in estimates if each.fits), key=per_sample)
     others = sorted((each for each in estimates if not each.fits), key=lambda each: each.memory.peak)
-    close = (each for each in fitting if per_sample(each) <= _AS_FAST * per_sample(fitting[0]))
-    return Plan(work, hardware, [*fitting, *others], min(close, key=_intricacy, default=None))
+    close = (each for each in fitting if per_sample(each) <= _TIE * per_sample(fitting[0]))
+    return LayoutPlan(work, hardware, [*fitting, *others], min(close, key=_complexity, default=None))
 
 
-def _intricacy(each: Estimate) -> tuple[int, ...]:
+def _complexity(each: Estimate) -> tuple[int, ...]:
     layout = each.variant.layout
     return (layout.pp > 1) + (layout.tp > 1), layout.zero, each.variant.recomputes
 
 
 def settings_of(chosen: Estimate) -> Values:
+    """Return the training settings that select this estimate's layout and variant."""
     variant = chosen.variant
     values = {"layout": str(variant.layout), "micro_batch_size": variant.micro_batch_size}
     return values | ({"activation_checkpointing": True} if variant.recomputes else {})

@@ -1,4 +1,4 @@
-"""A task's workload. Its model is built from fake tensors, so its size does not matter."""
+"""Find a task's workload by running one micro-batch on fake tensors, so that a model of any size can be planned."""
 
 import contextlib
 import functools
@@ -29,15 +29,17 @@ from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
 from oarlock.training.metrics import as_mean
 
 _CPU = torch.device("cpu")
-# A model that looks at its values cannot run on fake ones. Up to this size it is run for real.
+# A model with data-dependent control flow cannot run on fake tensors. Up to this size it is run on real ones.
 _MOST_REAL_PARAMETERS = 250e6
 
 
 def states_of(settings: Settings) -> float:
+    """Return how many values the built-in optimizer keeps for each parameter."""
     return float(bool(settings.momentum)) if settings.optimizer == "sgd" else 2.0 + settings.amsgrad
 
 
 def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
+    """Trace the task on its first two samples: on fake tensors, or on real ones if that fails and it is small."""
     with seeds.seeded(settings.seed):
         dataset: Any = task.dataset("train")
         if dataset is None:
@@ -50,19 +52,19 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
             raise BadInput('the "train" data set is empty')
         example = task.collate(samples)
     length = None if is_stream else len(dataset)
-    trace = _Trace(task, settings, example, len(samples))
+    dry_run = _DryRun(task, settings, example, len(samples))
     try:
         with _quiet_fakes():
-            return trace.workload(length, devices)
+            return dry_run.workload(length, devices)
     except OarlockError:
         raise
     except Exception as error:
-        if trace.parameters > _MOST_REAL_PARAMETERS:
+        if dry_run.parameters > _MOST_REAL_PARAMETERS:
             raise BadInput(
                 f"the task cannot run on fake tensors ({type(error).__name__}: {str(error).partition(chr(10))[0]}), "
                 "and is too large to try for real; plan a smaller version, or its size with --params"
             ) from None
-    return trace.workload(length, devices)
+    return dry_run.workload(length, devices)
 
 
 @contextlib.contextmanager
@@ -75,12 +77,15 @@ def _quiet_fakes() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-class _Trace:
+class _DryRun:
+    """Builds the model and traces it. `parameters` is set first, so that it is known even if tracing fails."""
+
     def __init__(self, task: Task, settings: Settings, example: Any, samples: int) -> None:
         self._task, self._settings, self._example, self._samples = task, settings, example, samples
         self.parameters = 0
 
     def _model(self) -> tuple[nn.Module, Precision]:
+        """Build the model, with its weights in the dtypes that training would keep them in."""
         model = build.build_model(self._task, self._settings.seed, _CPU)
         self.parameters = sum(each.numel() for each in model.parameters())
         precision = "bf16" if self._settings.amp else self._settings.precision or build.own_precision(model)
@@ -129,10 +134,12 @@ class _Trace:
             return total
 
         with seeds.generators_preserved():
-            pieces = Tracer(model, {name: name in found for name in names}, rules(1), self._samples).run(loss)
+            modules = Tracer(model, {name: name in found for name in names}, rules(1), self._samples).run(
+                loss
+            )
         states, probed = self._states(model), None
         if devices > 1 and type(task).forward is Task.forward:
-            # As in training, any failure of the trial means that the model takes no pipeline.
+            # As in training, any failure of the trace means that the model cannot be pipelined.
             with contextlib.suppress(Exception):
                 probed = stage_probe.probe(
                     model, Stubs(model, names), lambda: task.forward(model, data), score
@@ -142,7 +149,7 @@ class _Trace:
         def starts(count: int) -> list[int] | None:
             with contextlib.suppress(BadInput):
                 planned = stages.plan(probed, names, count, splits.stages) if probed else []
-                return [[piece.name for piece in pieces].index(stage.first) for stage in planned] or None
+                return [[module.name for module in modules].index(stage.first) for stage in planned] or None
             return None
 
         least = 1 + any(isinstance(module, BatchNorm) for module in model.modules())
@@ -155,7 +162,7 @@ class _Trace:
         )
         return Workload(
             f"{type(task).__name__}, with {self.parameters:,} parameters",
-            pieces,
+            modules,
             precision,
             states,
             batch_size,
@@ -168,9 +175,10 @@ class _Trace:
         )
 
     def _states(self, model: nn.Module) -> float:
+        """Return the optimizer's values for each parameter. A task's own optimizer takes a step to show them."""
         if (optimizer := self._task.optimizer(model)) is None:
             return states_of(self._settings)
-        # Optimizers read their count of steps as a number, which a fake tensor may not give.
+        # Optimizers call item() on their step count, which can fail on a fake tensor.
         with contextlib.suppress(Exception):
             optimizer.step()
             kept = (
