@@ -1,4 +1,4 @@
-"""Write a checkpoint while training goes on."""
+"""Asynchronous checkpoints: copy the state to host memory, and write it in a thread while training goes on."""
 
 import copy
 import threading
@@ -10,7 +10,7 @@ from oarlock.shards import Part
 
 
 def frozen(snapshot: Snapshot) -> Snapshot:
-    """A copy, in the host's memory, of what this rank is to write."""
+    """Copy the shards that this rank owns to host memory, so that later steps cannot change them."""
 
     def copies(parts: dict[str, Part]) -> dict[str, Part]:
         owned = {key: part for key, part in parts.items() if part.owned}
@@ -29,7 +29,7 @@ def frozen(snapshot: Snapshot) -> Snapshot:
 
 
 class Background:
-    """One piece of work at a time. Its error is raised by the next `wait` or `check`."""
+    """Runs one save at a time in a thread. Its error is raised by the next `wait` or `check`."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None

@@ -1,4 +1,4 @@
-"""Write plain weights, one tensor at a time, from the ranks or from a checkpoint."""
+"""Export unsharded weights from running ranks or from a checkpoint, holding one full tensor in memory at a time."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ from oarlock.shards import ModelState, Region
 
 
 class Gatherer:
-    """Brings whole tensors to the first rank. All ranks make it, and ask for the same keys, together."""
+    """Gathers full tensors on rank 0. All ranks construct it, and ask for the same keys, together."""
 
     def __init__(self, state: ModelState, group: Group) -> None:
         self._state, self._group = state, group
@@ -41,19 +41,19 @@ class Gatherer:
         for key, shape in state.shapes.items():
             first = state.aliases.get(key, key)
             parts = {rank: each[first] for rank, each in enumerate(held) if first in each}
-            whole_here = 0 in parts and parts[0][2]
+            full_on_rank_0 = 0 in parts and parts[0][2]
             self._holders[key] = holders = {
                 rank: Region(shape, tuple(tuple(map(tuple, along)) for along in spans))
                 for rank, (_, spans, _, is_owned) in parts.items()
-                if (rank == 0 if whole_here else is_owned)
+                if (rank == 0 if full_on_rank_0 else is_owned)
             }
             count = sum(math.prod(region.local_shape) for region in holders.values())
             if not parts or count != math.prod(shape):
                 raise TrainingFailed(f"the ranks hold {count} of the {math.prod(shape)} values of {key}")
             self.specs[key] = (DTYPES[next(iter(parts.values()))[0]], shape)
 
-    def wholes(self, keys: Iterable[str]) -> Iterator[Tensor]:
-        """Yields on the first rank only; the others send as they iterate."""
+    def full_tensors(self, keys: Iterable[str]) -> Iterator[Tensor]:
+        """Yield each full tensor on rank 0. The other ranks yield nothing, but must iterate to send their shards."""
         for key in keys:
             part, holders = self._state.parts.get(self._state.aliases.get(key, key)), self._holders[key]
             if self._group.rank == 0:
@@ -63,24 +63,27 @@ class Gatherer:
 
     def _assemble(self, key: str) -> Tensor:
         dtype, shape = self.specs[key]
-        whole = torch.empty(tuple(shape), dtype=dtype)
+        full = torch.empty(tuple(shape), dtype=dtype)
         for rank, region in self._holders[key].items():
             if rank == 0:
                 local = self._state.parts[self._state.aliases.get(key, key)].tensor.detach().cpu()
             elif (local := torch.empty(region.local_shape, dtype=dtype)).numel():
                 self._group.receive(local, rank)
-            for there, here in region.boxes():
-                whole[there] = local[here]
-        return whole
+            for in_full, in_local in region.boxes():
+                full[in_full] = local[in_local]
+        return full
 
 
 def export_live(
     state: ModelState, group: Group, path: Path, metadata: Mapping[str, str], assets: Assets | None = None
 ) -> None:
-    """To a .safetensors file; or to a folder, for a model with `assets`."""
+    """Write the running model to a .safetensors file or, with `assets`, to a Hugging Face folder.
+
+    All ranks call it together, and rank 0 writes.
+    """
     gatherer = Gatherer(state, group)
     keys = _keys(path, gatherer.specs, state.aliases, assets)
-    wholes = gatherer.wholes(keys.values())
+    full_tensors = gatherer.full_tensors(keys.values())
 
     def write() -> None:
         try:
@@ -88,13 +91,13 @@ def export_live(
                 _write(
                     path,
                     {key: gatherer.specs[source] for key, source in keys.items()},
-                    wholes,
+                    full_tensors,
                     metadata,
                     assets,
                 )
         finally:
             # The others are still sending, even if the disk is full.
-            for _ in wholes:
+            for _ in full_tensors:
                 pass
 
     together(group, write)
@@ -105,10 +108,11 @@ def export_checkpoint(checkpoint: folder.Checkpoint, path: Path) -> None:
 
 
 def export_stored(tensors: Tensors, aliases: Mapping[str, str], assets: Assets | None, path: Path) -> None:
+    """Like `export_live`, for tensors on disk, in one process."""
     specs = tensors.specs | {alias: tensors.specs[key] for alias, key in aliases.items()}
     keys = _keys(path, specs, aliases, assets)
-    wholes = (read_whole(tensors, aliases.get(source, source)) for source in keys.values())
-    _write(path, {key: specs[source] for key, source in keys.items()}, wholes, {}, assets)
+    full_tensors = (read_whole(tensors, aliases.get(source, source)) for source in keys.values())
+    _write(path, {key: specs[source] for key, source in keys.items()}, full_tensors, {}, assets)
 
 
 def _is_file(path: Path) -> bool:
@@ -118,7 +122,7 @@ def _is_file(path: Path) -> bool:
 def _keys(
     path: Path, specs: Mapping[str, Spec], aliases: Mapping[str, str], assets: Assets | None
 ) -> dict[str, str]:
-    """The keys to write, in order, each with the model's key that it comes from."""
+    """Map each key to write, in the file's order, to the model's key that it comes from."""
     if _is_file(path):
         keys = {key: key for key in specs}
     elif assets is None or path.is_file():
@@ -132,12 +136,12 @@ def _keys(
 def _write(
     path: Path,
     specs: Mapping[str, Spec],
-    wholes: Iterable[Tensor],
+    full_tensors: Iterable[Tensor],
     metadata: Mapping[str, str],
     assets: Assets | None,
 ) -> None:
     with writing(path):
-        files = {path: serialised(specs, wholes, metadata)}
+        files = {path: serialised(specs, full_tensors, metadata)}
         if assets and not _is_file(path):
             files = {path / assets.weights_file: files[path]}
             files |= {path / name: iter([content]) for name, content in assets.files.items()}

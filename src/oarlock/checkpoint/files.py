@@ -10,7 +10,9 @@ from typing import TypedDict
 from oarlock.errors import TrainingFailed
 
 
-class Receipt(TypedDict):
+class FileChecksum(TypedDict):
+    """A file's size and CRC-32, as the checkpoint's manifest lists them."""
+
     bytes: int
     crc32: int
 
@@ -22,7 +24,8 @@ def _write_synced(path: Path, chunks: Iterable[bytes | memoryview], mode: int) -
         os.fsync(file.fileno())
 
 
-def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> Receipt:
+def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> FileChecksum:
+    """Write and fsync a file, and return its checksum."""
     checksum = 0
 
     def summed() -> Iterator[bytes | memoryview]:
@@ -35,7 +38,7 @@ def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> Receipt:
     return {"bytes": path.stat().st_size, "crc32": checksum}
 
 
-def receipt_of(path: Path) -> Receipt:
+def checksum_of(path: Path) -> FileChecksum:
     size = checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
@@ -44,6 +47,7 @@ def receipt_of(path: Path) -> Receipt:
 
 
 def replace_file(path: Path, chunks: Iterable[bytes | memoryview], private: bool = False) -> None:
+    """Replace a file atomically, through a temporary file and a rename. If `private`, only its owner can read it."""
     partial = path.with_name(path.name + ".partial")
     try:
         _write_synced(partial, chunks, 0o600 if private else 0o666)
@@ -54,6 +58,7 @@ def replace_file(path: Path, chunks: Iterable[bytes | memoryview], private: bool
 
 
 def sync_folder(folder: Path) -> None:
+    """Fsync a folder, so that new and renamed entries in it survive a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -63,7 +68,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def writing(what: Path) -> Iterator[None]:
-    """Turn a full or read-only disk into a plain message."""
+    """Turn an OSError, such as a full or read-only disk, into a `TrainingFailed` that names `what`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Read a checkpoint folder, check that it is whole, and find the newest one of a run."""
+"""Open and verify a checkpoint folder, and find, prune and set aside the checkpoints of a run."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint.files import receipt_of
+from oarlock.checkpoint.files import checksum_of
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.errors import BadInput
@@ -22,54 +22,59 @@ _SECTIONS = {"files": dict, "aliases": dict, "extra_state": dict, "optimizer_val
 
 
 class NewerFormat(BadInput):
-    """Not damage: it must never be passed over."""
+    """The checkpoint is from a newer Oarlock. Unlike a damaged one, it must never be skipped."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint folder and its parsed manifest, checkpoint.json."""
+
     path: Path
     manifest: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Read the manifest alone; `verify` reads the rest."""
+        """Read and check the manifest only. `verify` checks the other files."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
         except FileNotFoundError:
-            raise _torn(path, f"it has no {MANIFEST}, so its save was not finished") from None
+            raise _incomplete(path, f"it has no {MANIFEST}, so its save was not finished") from None
         except (OSError, ValueError, RecursionError):
-            raise _torn(path, f"its {MANIFEST} is not readable JSON") from None
+            raise _incomplete(path, f"its {MANIFEST} is not readable JSON") from None
         version = manifest.get("format") if isinstance(manifest, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise NewerFormat(f"{path} has format {version}, from a newer Oarlock than this; upgrade Oarlock")
         if version != FORMAT or not all(isinstance(manifest.get(k), kind) for k, kind in _SECTIONS.items()):
-            raise _torn(path, f"its {MANIFEST} is not an Oarlock manifest")
+            raise _incomplete(path, f"its {MANIFEST} is not an Oarlock manifest")
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest["files"]):
-            raise _torn(path, f"its {MANIFEST} names files outside it")
+            raise _incomplete(path, f"its {MANIFEST} names files outside it")
         return cls(path, manifest)
 
     @property
     def training(self) -> dict[str, Any]:
-        """The engine's own state."""
+        """The trainer's state, as in `Snapshot.training`."""
         training: dict[str, Any] = self.manifest["training"]
         return training
 
     def verify(self) -> "Checkpoint":
+        """Check every file's size and checksum against the manifest."""
+
         def check(name: str) -> None:
             expected, file = self.manifest["files"][name], self.path / name
             try:
                 if (size := file.stat().st_size) != expected["bytes"]:
-                    raise _torn(self.path, f"{name} has {size:,} bytes of {expected['bytes']:,}")
-                if receipt_of(file) != expected:
-                    raise _torn(self.path, f"{name} does not match its checksum")
+                    raise _incomplete(self.path, f"{name} has {size:,} bytes of {expected['bytes']:,}")
+                if checksum_of(file) != expected:
+                    raise _incomplete(self.path, f"{name} does not match its checksum")
             except OSError as error:
-                raise _torn(self.path, f"{name} cannot be read ({error.strerror})") from None
+                raise _incomplete(self.path, f"{name} cannot be read ({error.strerror})") from None
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(check, self.manifest["files"]))
         return self
 
     def assets(self) -> Assets | None:
+        """Read the Hugging Face files that were saved with the model, if any."""
         if not (described := self.manifest.get("hugging_face")):
             return None
         names = [name for name in self.manifest["files"] if name.startswith("assets/")]
@@ -77,11 +82,11 @@ class Checkpoint:
         return Assets(files, Path(described["weights_file"]).name, described["keys"])
 
     def tensors(self, kind: str) -> TensorFiles:
-        """`kind` is "model", "optimizer" or "compression"."""
+        """Open the tensors of one `kind`: "model", "optimizer" or "compression"."""
         return TensorFiles(self.path / name for name in self.manifest["files"] if name.startswith(f"{kind}/"))
 
 
-def _torn(path: Path, reason: str) -> BadInput:
+def _incomplete(path: Path, reason: str) -> BadInput:
     return BadInput(f"the checkpoint {path} is not whole: {reason}")
 
 
@@ -95,6 +100,7 @@ def steps_saved(run: Path) -> list[int]:
 
 
 def newest_whole(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
+    """Return the run's newest checkpoint that verifies, and `say` why each newer one is skipped."""
     for unfinished in (run / "checkpoints").glob(f"step-*{PARTIAL}"):
         say(f"passing over {unfinished}: its save was not finished")
     for step in reversed(steps_saved(run)):
@@ -108,7 +114,7 @@ def newest_whole(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
 
 
 def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one if that is a run's folder."""
+    """Return the verified checkpoint at `path`, or the newest intact one if `path` is a run's folder."""
     if not path.is_dir():
         what = (
             "is a file; to start from its weights alone, use --init-from"
@@ -133,20 +139,26 @@ def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
 
 
 def remove(path: Path) -> None:
-    """Rename first, so that a crash cannot leave half a checkpoint under a real name."""
-    doomed = path.with_name(path.name + ".removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    """Delete a checkpoint. It is renamed first, so that a crash cannot leave half of it under a real name."""
+    renamed = path.with_name(path.name + ".removed")
+    shutil.rmtree(renamed, ignore_errors=True)
+    shutil.rmtree(path.rename(renamed))
 
 
 def prune(run: Path, keep: int, best_step: int | None) -> None:
-    for step in steps_saved(run)[:-keep] if keep else ():
+    """Delete all but the newest `keep` checkpoints and the best one. 0 keeps them all."""
+    if not keep:
+        return
+    for step in steps_saved(run)[:-keep]:
         if step != best_step:
             remove(step_folder(run, step))
 
 
 def set_aside_after(run: Path, step: int, say: Callable[[str], None]) -> None:
-    """A run that goes on from `step` must not later resume from what lay beyond it."""
+    """Rename the checkpoints after `step`, so that a run that goes on from there never resumes from them.
+
+    What unfinished saves and removals left behind is deleted.
+    """
     for pattern in (f"step-*{PARTIAL}", "step-*.removed"):
         for leftover in (run / "checkpoints").glob(pattern):
             shutil.rmtree(leftover)
@@ -157,6 +169,7 @@ def set_aside_after(run: Path, step: int, say: Callable[[str], None]) -> None:
 
 
 def set_aside(path: Path) -> Path:
+    """Rename `path` to the first free name with "old-" prefixes, and return that."""
     target = path
     while target.exists():
         target = target.with_name(f"old-{target.name}")

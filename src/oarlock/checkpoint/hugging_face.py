@@ -1,4 +1,7 @@
-"""What a Hugging Face folder needs beside the weights. transformers and peft are used only if the model is theirs."""
+"""Read and write Hugging Face model folders: the config and tokenizer files that go beside the weights.
+
+transformers and peft are used only if the model is one of theirs.
+"""
 
 import copy
 import json
@@ -20,20 +23,26 @@ CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 @dataclass(frozen=True)
 class Assets:
+    """A Hugging Face folder's files other than the weights, held in memory, and where its weights go."""
+
     files: dict[str, bytes]
     weights_file: str
     keys: dict[str, str] | None
-    """For an adapter: the keys of its file, each with the model's key. None for all of the model, as it is."""
+    """For a peft adapter, each key of the adapter file mapped to the model's key. None saves the entire model."""
 
     @property
     def lora_alpha(self) -> float | None:
-        """It scales the adapters, and no tensor shows it."""
+        """LoRA's alpha, which scales the adapters and is in no tensor."""
         alpha: float | None = json.loads(self.files.get(ADAPTER_CONFIG, "{}")).get("lora_alpha")
         return alpha
 
 
 def assets_of(model: nn.Module, save_more: Callable[[Path], None]) -> Assets | None:
-    """None for any other kind of model. Call it before a layout changes the model."""
+    """Collect the assets of a transformers or peft model, or return None for any other model.
+
+    Call it before the model is parallelized. `save_more` adds the task's own files, such as a tokenizer, to a
+    folder.
+    """
     plain: Any = model
     peft, transformers = sys.modules.get("peft"), sys.modules.get("transformers.modeling_utils")
     is_adapted = peft is not None and isinstance(model, peft.PeftModel)
@@ -73,7 +82,7 @@ def _save_config(model: Any, folder: str) -> None:
 
 
 def weight_files(folder: Path) -> list[Path] | None:
-    """None unless this is a Hugging Face folder."""
+    """List the weight files of a Hugging Face folder, or return None if `folder` is not one."""
     if not any((folder / name).is_file() for name in CONFIGS) or (folder / "checkpoints").is_dir():
         return None
     if (index := folder / f"{WEIGHTS}.index.json").is_file():

@@ -1,4 +1,4 @@
-"""Each rank writes the pieces that it owns; one rename then makes the checkpoint real."""
+"""Save a checkpoint atomically: each rank writes its own shards into a temporary folder, and rank 0 renames it."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from oarlock.checkpoint import folder, values
-from oarlock.checkpoint.files import Receipt, sync_folder, write_durably, writing
+from oarlock.checkpoint.files import FileChecksum, sync_folder, write_durably, writing
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import SHARDING_KEY, serialised, widest_first
 from oarlock.comm.group import Group
@@ -23,19 +23,20 @@ from oarlock.version import __version__
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that this rank adds to a checkpoint."""
+    """The state that this rank contributes to a checkpoint."""
 
     model: ModelState
     optimizer: dict[str, Part]
     optimizer_values: dict[str, Any]
-    """The optimizer's state that is not tensors."""
+    """The optimizer's non-tensor state."""
     training: dict[str, Any]
-    """JSON, the same on every rank."""
+    """The trainer's state as JSON, the same on every rank."""
     assets: Assets | None = None
     compression: dict[str, Part] = field(default_factory=dict)
 
 
 def save(path: Path, snapshot: Snapshot, group: Group) -> None:
+    """Write a checkpoint at `path`. All ranks call it together, and an error on one is raised on all."""
     partial = path.with_name(path.name + folder.PARTIAL)
 
     def prepare() -> None:
@@ -57,9 +58,10 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
             files = _write_parts(partial, "model", snapshot.model.parts, group.rank)
             files |= _write_parts(partial, "optimizer", snapshot.optimizer, group.rank)
             files |= _write_parts(partial, "compression", snapshot.compression, group.rank)
-            for name, content in snapshot.assets.files.items() if snapshot.assets and group.rank == 0 else ():
-                (partial / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
-                files[f"assets/{name}"] = write_durably(partial / "assets" / name, [content])
+            if snapshot.assets and group.rank == 0:
+                for name, content in snapshot.assets.files.items():
+                    (partial / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
+                    files[f"assets/{name}"] = write_durably(partial / "assets" / name, [content])
         return {
             "files": files,
             "extra_state": {key: values.encode(item, key) for key, item in snapshot.model.extra.items()},
@@ -94,7 +96,7 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
         written = together(group, write)
         together(group, lambda: commit(written))
     except OarlockError as error:
-        # Give a full disk its space back. After a death, what is left tells a resume what happened.
+        # Give a full disk its space back. After a lost rank, the folder stays so that a resume can report it.
         if group.rank == 0 and not isinstance(error, LostRank):
             shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -110,18 +112,23 @@ def _swap_in(partial: Path, path: Path) -> None:
     shutil.rmtree(previous, ignore_errors=True)
 
 
-def _write_parts(root: Path, kind: str, parts: Mapping[str, Part], rank: int) -> dict[str, Receipt]:
-    """A file holds one piece of a tensor, so a tensor in several pieces spreads over several files."""
+def _write_parts(root: Path, kind: str, parts: Mapping[str, Part], rank: int) -> dict[str, FileChecksum]:
+    """Write the shards that this rank owns, and return each file's checksum.
+
+    A file holds one chunk of each tensor, so a shard made of several chunks spreads over several files.
+    """
     files: dict[int, dict[str, tuple[Tensor, list[int]]]] = defaultdict(dict)
     for key, part in parts.items():
-        for number, (there, here) in enumerate(part.region.boxes() if part.owned else ()):
-            files[number][key] = (part.tensor.detach()[here], [span.start for span in there])
-    receipts = {}
-    for number, pieces in files.items():
-        specs = widest_first({key: (tensor.dtype, tensor.shape) for key, (tensor, _) in pieces.items()})
-        sharding = json.dumps({key: {"saved_offsets": offsets} for key, (_, offsets) in pieces.items()})
+        if not part.owned:
+            continue
+        for number, (in_full, in_local) in enumerate(part.region.boxes()):
+            files[number][key] = (part.tensor.detach()[in_local], [span.start for span in in_full])
+    checksums = {}
+    for number, chunks in files.items():
+        specs = widest_first({key: (tensor.dtype, tensor.shape) for key, (tensor, _) in chunks.items()})
+        sharding = json.dumps({key: {"saved_offsets": offsets} for key, (_, offsets) in chunks.items()})
         name = f"{kind}/rank-{rank}{f'-{number}' if number else ''}.safetensors"
-        content = serialised(specs, (pieces[key][0] for key in specs), {SHARDING_KEY: sharding})
+        content = serialised(specs, (chunks[key][0] for key in specs), {SHARDING_KEY: sharding})
         (root / kind).mkdir(exist_ok=True)
-        receipts[name] = write_durably(root / name, content)
-    return receipts
+        checksums[name] = write_durably(root / name, content)
+    return checksums

@@ -1,6 +1,6 @@
-"""Named tensors, whole or in pieces, in safetensors files.
+"""Read and write named tensors, full or sharded, in safetensors files.
 
-Pieces carry their offsets as torch.distributed.checkpoint writes them, so its Hugging Face reader opens
+Each chunk's offsets are stored as torch.distributed.checkpoint stores them, so its Hugging Face reader opens
 these files. Its own save and load are not used, because they send their plans between ranks as pickles.
 """
 
@@ -45,6 +45,7 @@ Spec = tuple[torch.dtype, Sequence[int]]
 
 
 def code_of(key: str, dtype: torch.dtype) -> str:
+    """Return safetensors' name for a dtype. `key` names the tensor in the error if there is none."""
     if dtype not in _CODES:
         raise BadInput(f"{key} has the dtype {dtype}, which safetensors cannot store; use another")
     return _CODES[dtype]
@@ -53,7 +54,7 @@ def code_of(key: str, dtype: torch.dtype) -> str:
 def serialised(
     specs: Mapping[str, Spec], tensors: Iterable[Tensor], metadata: Mapping[str, str]
 ) -> Iterator[bytes | memoryview]:
-    """A safetensors file, one tensor at a time; the library's own writer needs them all in memory."""
+    """Yield a safetensors file's bytes, one tensor at a time. The library's own writer needs all in memory."""
     yield header_of(specs, metadata)
     for (dtype, shape), tensor in zip(specs.values(), tensors, strict=True):
         assert (tensor.dtype, tuple(tensor.shape)) == (dtype, tuple(shape))
@@ -73,12 +74,12 @@ def header_of(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
 
 
 def widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """In this order every tensor in the file is aligned."""
+    """Sort by element size, largest first, so that every tensor in the file is aligned."""
     return dict(sorted(specs.items(), key=lambda item: -item[1][0].itemsize))
 
 
 class Tensors(Protocol):
-    """Whole named tensors that can be read region by region."""
+    """A source of named tensors, from which a rank can read just its own shard."""
 
     specs: dict[str, Spec]
 
@@ -86,23 +87,28 @@ class Tensors(Protocol):
 
 
 def read_whole(tensors: Tensors, key: str) -> Tensor:
+    """Read one full tensor."""
     dtype, shape = tensors.specs[key]
-    whole = torch.empty(tuple(shape), dtype=dtype)
-    tensors.read_into(key, Region.whole(shape), whole)
-    return whole
+    full = torch.empty(tuple(shape), dtype=dtype)
+    tensors.read_into(key, Region.whole(shape), full)
+    return full
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Chunk:
+    """A rectangular part of a tensor, stored in one file."""
+
     file: Path
     offsets: Sequence[int]
     shape: Sequence[int]
 
 
 class TensorFiles:
+    """The `Tensors` in a set of safetensors files. Only their headers are read up front."""
+
     def __init__(self, files: Iterable[Path]) -> None:
         self.specs: dict[str, Spec] = {}
-        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
         for file in files:
             try:
                 self._index(file)
@@ -116,31 +122,34 @@ class TensorFiles:
                 stored = content.get_slice(key)
                 shape = stored.get_shape()
                 offsets = sharding[key]["saved_offsets"] if sharding else [0] * len(shape)
-                self._pieces[key].append(_Piece(file, offsets, shape))
+                self._chunks[key].append(_Chunk(file, offsets, shape))
                 ends = [offset + size for offset, size in zip(offsets, shape, strict=True)]
                 known = self.specs[key][1] if key in self.specs else ends
                 self.specs[key] = (DTYPES[stored.get_dtype()], tuple(map(max, zip(known, ends, strict=True))))
 
     def holds(self, key: str, shape: Sequence[int]) -> bool:
-        """Whether every value of such a tensor is here."""
-        values = sum(math.prod(piece.shape) for piece in self._pieces.get(key, ()))
+        """Return whether the files hold a complete tensor of this key and shape."""
+        values = sum(math.prod(chunk.shape) for chunk in self._chunks.get(key, ()))
         return key in self.specs and tuple(self.specs[key][1]) == tuple(shape) and values == math.prod(shape)
 
     def read_into(self, key: str, region: Region, local: Tensor) -> None:
+        """Fill `local` with `region` of the full tensor, from every stored chunk that overlaps it."""
         filled = 0
-        for piece in self._pieces[key]:
-            for there, here in region.boxes():
+        for chunk in self._chunks[key]:
+            for in_full, in_local in region.boxes():
                 source, target = [], []
-                for wanted, place, start, size in zip(there, here, piece.offsets, piece.shape, strict=True):
+                for wanted, place, start, size in zip(
+                    in_full, in_local, chunk.offsets, chunk.shape, strict=True
+                ):
                     low, high = max(wanted.start, start), min(wanted.stop, start + size)
                     source.append(slice(low - start, high - start))
                     target.append(slice(low - wanted.start + place.start, high - wanted.start + place.start))
                 if all(span.start < span.stop for span in source):
                     # Opened for each read, so that the pages read do not stay in this process.
-                    with safe_open(piece.file, "pt") as content:
+                    with safe_open(chunk.file, "pt") as content:
                         values = content.get_slice(key)[tuple(source)] if source else content.get_tensor(key)
                         local.detach()[tuple(target)].copy_(values)
                         filled += values.numel()
         if filled != local.numel():
-            folder = self._pieces[key][0].file.parent
+            folder = self._chunks[key][0].file.parent
             raise BadInput(f"the files in {folder} do not hold each value of {key} exactly once")

@@ -1,4 +1,4 @@
-"""Small Python values as JSON, keeping the types that JSON would lose."""
+"""Store small Python values as JSON, without pickle, keeping tuples, non-string dict keys and tensors."""
 
 import base64
 from typing import Any
@@ -12,6 +12,7 @@ from oarlock.errors import BadInput
 
 
 def encode(value: Any, owner: str) -> Any:
+    """Convert `value` to JSON types. `owner` names it in the error if it cannot be stored."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | int | float | None):

@@ -1,4 +1,4 @@
-"""Open weights wherever they lie, and load them into a laid-out model."""
+"""Open weights from a checkpoint, a Hugging Face folder, or a safetensors or .pt file, and load each rank's shards."""
 
 import pickle
 import warnings
@@ -23,12 +23,14 @@ _NO_LONGER_STORED = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq
 
 @dataclass(frozen=True)
 class Weights:
+    """Stored weights, opened for reading. `aliases` and `extra` are as in `ModelState`."""
+
     path: Path
     tensors: Tensors
     aliases: dict[str, str] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     pretrained: bool = False
-    """From a Hugging Face folder, which may spell keys its own way, and hold more than the model has."""
+    """Whether they are from a Hugging Face folder, whose keys may be spelled differently or be unused."""
 
     @classmethod
     def of(cls, checkpoint: folder.Checkpoint) -> "Weights":
@@ -37,6 +39,8 @@ class Weights:
 
 
 class _InMemory:
+    """The `Tensors` of a loaded state dict."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self.specs: dict[str, Spec] = {
@@ -44,12 +48,12 @@ class _InMemory:
         }
 
     def read_into(self, key: str, region: Region, local: Tensor) -> None:
-        for there, here in region.boxes():
-            local.detach()[here].copy_(self._tensors[key].detach()[there])
+        for in_full, in_local in region.boxes():
+            local.detach()[in_local].copy_(self._tensors[key].detach()[in_full])
 
 
 def locate(path: Path, say: Callable[[str], None]) -> Path:
-    """The file, or the checked checkpoint folder, that `path` stands for."""
+    """Resolve a user's path to a file, a Hugging Face folder or a verified checkpoint: a run's newest, for a run."""
     if not path.exists():
         raise BadInput(
             f"{path} does not exist; name a safetensors or .pt file, a checkpoint or a run's folder"
@@ -58,7 +62,7 @@ def locate(path: Path, say: Callable[[str], None]) -> Path:
 
 
 def open_weights(path: Path) -> Weights:
-    """`path` comes from `locate`."""
+    """Open a path that `locate` returned."""
     if path.is_dir() and (files := hugging_face.weight_files(path)):
         tensors = TensorFiles(files) if files[0].suffix == ".safetensors" else open_weights(files[0]).tensors
         return Weights(path, tensors, pretrained=True)
@@ -84,6 +88,7 @@ def open_weights(path: Path) -> Weights:
 
 
 def _load_restricted(path: Path) -> Any:
+    """`torch.load` with `weights_only`, so that the file cannot run code."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -98,32 +103,36 @@ def _load_restricted(path: Path) -> Any:
         raise BadInput(f"{path} is neither safetensors nor a whole .pt file ({reason})") from None
 
 
-def _plain(key: str) -> str:
-    """A key without what DDP and torch.compile add to it."""
+def _unwrapped(key: str) -> str:
+    """Strip the wrapper names that DDP and torch.compile add to a key."""
     *modules, name = key.split(".")
     return ".".join([*(module for module in modules if module not in _WRAPPER_NAMES), name])
 
 
-def _published(key: str) -> list[str]:
-    """How a Hugging Face folder may spell a key: without peft's wrappers, and without the model's prefix."""
+def _hugging_face_spellings(key: str) -> list[str]:
+    """List how a Hugging Face folder may spell a key: without peft's wrappers, or the model's prefix."""
     bare = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
     return [key.replace(".default.", "."), bare, bare.partition(".")[2]]
 
 
 def left_over(state: ModelState, weights: Weights) -> list[str]:
-    """What a Hugging Face folder holds and the model does not take, but for masks that models no longer store."""
-    taken = {spelling for key in state.shapes for spelling in (key, *_published(key))}
+    """List the stored keys that the model does not use, apart from buffers that models no longer store."""
+    taken = {spelling for key in state.shapes for spelling in (key, *_hugging_face_spellings(key))}
     return [key for key in weights.tensors.specs if key not in taken and not key.endswith(_NO_LONGER_STORED)]
 
 
 def load_into(state: ModelState, weights: Weights, partial: bool = False, advice: str = "") -> list[str]:
-    """Check everything first, then fill this rank's parts. Returns the keys that `partial` left alone."""
+    """Check all keys and shapes, and only then load this rank's shards.
+
+    With `partial`, missing and misshapen keys are skipped and returned; otherwise they are an error, which ends
+    in `advice`.
+    """
     stored = {key: key for key in weights.tensors.specs} | weights.aliases
-    unwrapped = {_plain(key): source for key, source in stored.items()}
+    unwrapped = {_unwrapped(key): source for key, source in stored.items()}
     sources: dict[str, str] = {}
     for key in state.shapes:
-        spellings = [key, *(_published(key) if weights.pretrained else ())]
-        if source := next(filter(None, map(stored.get, spellings)), None) or unwrapped.get(_plain(key)):
+        spellings = [key, *(_hugging_face_spellings(key) if weights.pretrained else ())]
+        if source := next(filter(None, map(stored.get, spellings)), None) or unwrapped.get(_unwrapped(key)):
             sources.setdefault(state.aliases.get(key, key), source)
     misshapen = {
         key: f"{key} is {list(shape)} there and {list(state.shapes[key])} in the model"
@@ -131,10 +140,10 @@ def load_into(state: ModelState, weights: Weights, partial: bool = False, advice
         if tuple(shape := weights.tensors.specs[source][1]) != state.shapes[key]
     }
     missing = [key for key in state.shapes if key not in sources and key not in state.aliases]
-    known = {_plain(key) for key in (*state.shapes, *state.extra)}
-    unknown = [key for key in stored if _plain(key) not in known]
+    known = {_unwrapped(key) for key in (*state.shapes, *state.extra)}
+    unknown = [key for key in stored if _unwrapped(key) not in known]
     if weights.pretrained:
-        # New adapters keep their first values, and a model may leave out a pretrained head.
+        # New adapters keep their initial values, and a model may leave out a pretrained head.
         missing, unknown = [key for key in missing if ".lora_" not in key], []
     faults = [
         *([f"it lacks {listing(missing)}"] if missing else []),
