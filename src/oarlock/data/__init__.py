@@ -1,1 +1,5 @@
-"""The order of the samples, and loading them."""
+"""Load a task's data, so that each step has the same samples on any number of ranks.
+
+`order` splits an epoch into steps and micro-batches. A loader (`MapLoader`, `PoissonLoader` or `StreamLoader`)
+gives micro-batch i to data-parallel rank i mod n, and yields one `Batch` for each step.
+"""

@@ -1,4 +1,4 @@
-"""One step's data, as this rank sees it."""
+"""One step's data as this rank sees it, and moving nested data to a device."""
 
 import copy
 import dataclasses
@@ -14,12 +14,15 @@ from oarlock.errors import BadInput
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The collated samples of one forward and backward pass."""
+
     index: int
-    """Its place among the step's micro-batches, on whichever rank they run."""
+    """Its position among the step's micro-batches, over all ranks."""
     samples: int
-    """0 for a filler, which only keeps this rank in step with the others."""
+    """0 for a dummy micro-batch, which exists only so that this rank joins the collectives."""
     data: Any
     bad_samples: tuple[str, ...] = ()
+    """The errors of the unreadable samples that were left out."""
 
     def pin_memory(self) -> "MicroBatch":
         return dataclasses.replace(
@@ -36,18 +39,20 @@ class Batch:
 
     epoch: int
     number: int
-    """Its place in the epoch, from 0."""
+    """Its position in the epoch, from 0."""
     samples: int
-    """Over all ranks."""
+    """The number of samples over all ranks."""
     ends_epoch: bool
     rounds: list[MicroBatch]
-    """This rank's micro-batch for each round of passes; one with no samples where it has none."""
+    """This rank's micro-batches, padded with dummy ones so that every rank has equally many."""
     full_rounds: int
-    """In this many of the first rounds, every rank is sure to have samples."""
+    """How many of the first `rounds` are sure to be real on every rank."""
     dummy: Callable[[], Any]
+    """Returns the data to run in place of a dummy micro-batch."""
     hand_out: Callable[["Batch", int], Any] | None = None
+    """Set by the engine: prepares one of `rounds` for a user's own loop, and returns its data."""
     is_fresh_draw: bool = False
-    """Drawn for DP-SGD, and not yet used."""
+    """Whether it was Poisson-sampled for DP-SGD, and no step has used it yet."""
 
     def micro_batches(self) -> Iterator[Any]:
         """For a loop of your own: each of this rank's micro-batches, on its device."""
@@ -76,10 +81,10 @@ class Batch:
 
 
 def to_device(data: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Move a batch, and give its floating-point tensors the dtype of the weights."""
+    """Move nested data to `device`, and cast its floating-point tensors to `dtype`, that of the weights."""
 
     def move(tensor: Tensor) -> Tensor:
-        # Towards the CPU, nothing would wait for the copy.
+        # A non-blocking copy to the CPU could be read before it is done.
         return tensor.to(
             device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda"
         )
@@ -88,7 +93,7 @@ def to_device(data: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], data: Any, method: str = "", *arguments: Any) -> Any:
-    """Apply `change` throughout nested data. An object of any other kind is asked to `method` itself."""
+    """Apply `change` to each tensor in nested data. On an object that has `method`, call that instead."""
 
     def visit(item: Any) -> Any:
         if isinstance(item, Tensor):

@@ -1,4 +1,4 @@
-"""Feed a map-style data set: each rank loads only the micro-batches that are dealt to it."""
+"""The loader for a map-style data set. Each rank reads only the samples of its own micro-batches."""
 
 import itertools
 import zlib
@@ -22,16 +22,18 @@ from oarlock.shards import raw_bytes
 
 @dataclass(frozen=True)
 class _Request:
+    """The samples to read for one micro-batch."""
+
     epoch: int
     index: int
     position: int
-    """Of its first sample, in the epoch."""
+    """The position of its first sample in the epoch, which seeds the augmentation."""
     indices: list[int]
 
 
 @dataclass(frozen=True)
-class Planned:
-    """One step's samples, over all ranks."""
+class StepIndices:
+    """The data set indices of one step, over all ranks."""
 
     number: int
     position: int
@@ -40,12 +42,12 @@ class Planned:
     is_fresh_draw: bool = False
 
 
-class _Reader:
-    """Runs in the workers, so it holds no group."""
+class _MapReader:
+    """Reads and collates one micro-batch. It runs in the loader workers, so it holds no process group."""
 
-    def __init__(self, dataset: Any, loading: LoaderConfig) -> None:
-        self._dataset, self._collate = dataset, loading.collate
-        self._key, self._skip = (loading.seed, loading.split), loading.skip_bad_samples
+    def __init__(self, dataset: Any, config: LoaderConfig) -> None:
+        self._dataset, self._collate = dataset, config.collate
+        self._key, self._skip = (config.seed, config.split), config.skip_bad_samples
         self._epoch: int | None = None
 
     def __call__(self, request: _Request) -> MicroBatch:
@@ -70,7 +72,7 @@ class _Reader:
 
 
 def outline(dataset: Any) -> int:
-    """A checksum of what can be seen of a data set without reading a sample, such as a random split."""
+    """Checksum what is known of a data set without loading samples, such as a random split's indices."""
     if isinstance(dataset, Subset):
         return zlib.crc32(np.asarray(dataset.indices).tobytes(), outline(dataset.dataset))
     if isinstance(dataset, TensorDataset):
@@ -79,47 +81,49 @@ def outline(dataset: Any) -> int:
 
 
 class MapLoader:
+    """Yields the batches of a map-style data set: in order, shuffled, or in the order of `sampler`."""
+
     def __init__(
-        self, dataset: Any, loading: LoaderConfig, shuffle: bool, sampler: Iterable[int] | None
+        self, dataset: Any, config: LoaderConfig, shuffle: bool, sampler: Iterable[int] | None
     ) -> None:
-        self._loading, self._shuffle, self._size = loading, shuffle, len(dataset)
+        self._config, self._shuffle, self._size = config, shuffle, len(dataset)
         if self._size == 0:
-            raise BadInput(f'the "{loading.split}" data set is empty')
-        self._sampler = None if sampler is None else order.SeededSampler(sampler, self._size, loading.seed)
+            raise BadInput(f'the "{config.split}" data set is empty')
+        self._sampler = None if sampler is None else order.SeededSampler(sampler, self._size, config.seed)
         self.samples: int | None = len(self._order(0)) if self._sampler else self._size
-        self._reader = _Reader(dataset, loading)
-        batching = loading.batching
-        rounds = -(-len(batching.cut(batching.batch_size)) // loading.group.size)
-        self._prefetcher = Prefetcher(self._reader, loading.workers, loading.pin, ahead=2 * rounds)
-        self._filler: Any = None
+        self._reader = _MapReader(dataset, config)
+        batching = config.batching
+        rounds = -(-len(batching.cut(batching.batch_size)) // config.group.size)
+        self._prefetcher = Prefetcher(self._reader, config.workers, config.pin, ahead=2 * rounds)
+        self._dummy: Any = None
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if self._sampler:
             return self._sampler.order(epoch)
         if self._shuffle:
-            return order.shuffled(self._size, self._loading.seed, epoch)
+            return order.shuffled(self._size, self._config.seed, epoch)
         return np.arange(self._size)
 
-    def _planned(self, epoch: int, first: int) -> Iterator[Planned]:
-        indices, batching = self._order(epoch), self._loading.batching
+    def _steps(self, epoch: int, first: int) -> Iterator[StepIndices]:
+        indices, batching = self._order(epoch), self._config.batching
         steps = batching.steps(len(indices))
         for number in range(first, steps):
             start = number * batching.batch_size
             taken = indices[start : start + batching.take(len(indices) - start)]
-            yield Planned(number, start, taken.tolist(), number == steps - 1)
+            yield StepIndices(number, start, taken.tolist(), number == steps - 1)
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
-        """The batches of an epoch, from number `first` on."""
-        batching, rank, ranks = self._loading.batching, self._loading.group.rank, self._loading.group.size
-        ahead, steps = itertools.tee(self._planned(epoch, first))
+        """Yield an epoch's batches, from number `first` on."""
+        batching, rank, ranks = self._config.batching, self._config.group.rank, self._config.group.size
+        ahead, steps = itertools.tee(self._steps(epoch, first))
 
         def requests() -> Iterator[_Request]:
             for step in ahead:
-                for index, piece in itertools.islice(
+                for index, span in itertools.islice(
                     enumerate(batching.cut(len(step.indices))), rank, None, ranks
                 ):
                     yield _Request(
-                        epoch, index, step.position + piece.start, step.indices[piece.start : piece.stop]
+                        epoch, index, step.position + span.start, step.indices[span.start : span.stop]
                     )
 
         loaded = self._prefetcher.answers(requests())
@@ -127,7 +131,7 @@ class MapLoader:
             cut = batching.cut(len(step.indices))
             mine = range(rank, -(-len(cut) // ranks) * ranks, ranks)
             rounds = [next(loaded) if index < len(cut) else MicroBatch(index, 0, None) for index in mine]
-            full_rounds = 0 if self._loading.skip_bad_samples else len(cut) // ranks
+            full_rounds = 0 if self._config.skip_bad_samples else len(cut) // ranks
             batch = Batch(
                 epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.dummy
             )
@@ -135,16 +139,16 @@ class MapLoader:
             yield batch
 
     def dummy(self) -> Any:
-        """Any real micro-batch."""
-        size = min(self._size, self._loading.batching.micro_batch_size, 2)
+        """Return the data to run as a dummy micro-batch: the first one or two readable samples."""
+        size = min(self._size, self._config.batching.micro_batch_size, 2)
         starts = iter(range(self._size - size + 1))
-        while self._filler is None:
+        while self._dummy is None:
             if (start := next(starts, None)) is None:
-                raise BadInput(f'the "{self._loading.split}" data set has too few readable samples')
+                raise BadInput(f'the "{self._config.split}" data set has too few readable samples')
             with seeds.generators_preserved():
                 micro = self._reader(_Request(0, 0, start, list(range(start, start + size))))
-            self._filler = micro.data if micro.samples == size else None
-        return self._filler
+            self._dummy = micro.data if micro.samples == size else None
+        return self._dummy
 
     def close(self) -> None:
         self._prefetcher.close()

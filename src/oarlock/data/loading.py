@@ -1,4 +1,4 @@
-"""What both kinds of feed need to know about a split."""
+"""The configuration that all loaders share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,12 @@ from oarlock.data.order import Batching
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """How to load one split, such as "train"."""
+
     split: str
     batching: Batching
     collate: Callable[[list[Any]], Any] | None
-    """None for torch's default."""
+    """None for `default_collate`."""
     seed: int
     group: Group
     """The data-parallel ranks."""
@@ -23,5 +25,6 @@ class LoaderConfig:
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:
+    """Call the data set's `set_epoch`, if it has one."""
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)

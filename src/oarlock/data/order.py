@@ -1,4 +1,4 @@
-"""Which samples make up each step and each micro-batch. Nothing here depends on the hardware."""
+"""Decide which samples make up each step and each micro-batch. Nothing here depends on the hardware."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from oarlock.errors import BadInput
 
 @dataclass(frozen=True)
 class Batching:
+    """How an epoch is split into steps, and a step into micro-batches."""
+
     batch_size: int
     micro_batch_size: int
     drop_last: bool = False
@@ -21,12 +23,13 @@ class Batching:
     """BatchNorm cannot normalise one sample, so a one-sample tail joins the micro-batch before it."""
 
     def take(self, remaining: int) -> int:
-        """How many of the `remaining` samples the next step takes. 0 ends the epoch."""
+        """Return how many of the `remaining` samples the next step takes. 0 ends the epoch."""
         if self.drop_last:
             return self.batch_size if remaining >= self.batch_size else 0
         return remaining if self._joins(remaining, self.batch_size) else min(remaining, self.batch_size)
 
     def steps(self, samples: int) -> int:
+        """Count the steps in an epoch of `samples`."""
         full = max(0, samples // self.batch_size - 1)
         remaining = samples - full * self.batch_size
         while taken := self.take(remaining):
@@ -34,26 +37,27 @@ class Batching:
         return full
 
     def cut(self, samples: int) -> list[range]:
-        """A step's consecutive micro-batches, as offsets into it."""
-        pieces, start = [], 0
+        """Split a step of `samples` into micro-batches, as ranges of offsets."""
+        spans, start = [], 0
         while remaining := samples - start:
             size = self.micro_batch_size
             stop = samples if remaining <= size or self._joins(remaining, size) else start + size
-            pieces.append(range(start, stop))
+            spans.append(range(start, stop))
             start = stop
-        return pieces
+        return spans
 
     def _joins(self, remaining: int, size: int) -> bool:
         return self.join_lone_sample and self.micro_batch_size > 1 and size > 1 and remaining == size + 1
 
 
 def shuffled(length: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Return the epoch's permutation of the indices."""
     # RandomState's stream is frozen, so an upgrade of NumPy or torch cannot change a resumed run.
     return np.random.RandomState(seeds.derive(seed, "order", epoch) % 2**32).permutation(length)
 
 
 class SeededSampler:
-    """Makes any sampler's draws a function of (seed, epoch)."""
+    """Wraps a task's sampler, so that its order depends only on the seed and the epoch."""
 
     def __init__(self, sampler: Iterable[int], length: int, seed: int) -> None:
         if isinstance(sampler, DistributedSampler):

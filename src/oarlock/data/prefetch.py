@@ -1,4 +1,4 @@
-"""Answer requests for data in order, in this process or ahead of time in persistent workers."""
+"""Run a loader's reads in order, in this process or ahead of time in persistent DataLoader workers."""
 
 import os
 import signal
@@ -18,13 +18,15 @@ from oarlock.errors import BadInput
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class _WorkerError:
     """Carries a worker's BadInput, which DataLoader would bury in a traceback."""
 
     error: BadInput
 
 
-class _Answers(Dataset[Any]):
+class _RequestDataset(Dataset[Any]):
+    """Lets a DataLoader run any function: each index is a request, and the item is its answer."""
+
     def __init__(self, answer: Callable[[Any], Any]) -> None:
         self._answer = answer
 
@@ -32,17 +34,17 @@ class _Answers(Dataset[Any]):
         try:
             return self._answer(request)
         except BadInput as error:
-            return _Refusal(error)
+            return _WorkerError(error)
         except RuntimeError as error:
             if "CUDA in forked subprocess" not in str(error):
                 raise
-            return _Refusal(
+            return _WorkerError(
                 BadInput("the data set uses the GPU, which loader workers cannot; add --workers 0")
             )
 
 
-class _Requests:
-    """The loader keeps one sampler for life; this one is refilled for each epoch."""
+class _RequestSampler:
+    """Yields the pending requests. A DataLoader keeps one sampler for life, so each epoch refills this one."""
 
     pending: Iterable[Any] = ()
 
@@ -54,8 +56,8 @@ def _unchanged(answer: Any) -> Any:
     return answer
 
 
-def _end_when_the_rank_says() -> None:
-    """Schedulers send SIGTERM to every process of a job. Only the rank's own may end its worker."""
+def _exit_on_sigterm_from_parent() -> None:
+    """Ignore SIGTERM unless the rank sent it. Schedulers send it to every process of a job."""
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
         pass
     os._exit(0)
@@ -67,21 +69,23 @@ def _set_up_worker(parent: int | None, _worker: int) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_when_the_rank_says, daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from_parent, daemon=True).start()
     if parent is not None:
         host.die_with_parent(parent)
 
 
 class Prefetcher:
+    """Maps `answer` over requests, in order. With `workers`, at least `ahead` requests are in flight."""
+
     def __init__(self, answer: Callable[[Any], Any], workers: int, pin: bool, ahead: int) -> None:
         self._answer, self._pin = answer, pin
-        self._requests = _Requests()
+        self._requests = _RequestSampler()
         self._loader: DataLoader[Any] | None = None
         if workers:
             # The kernel would end the workers with the thread that forked them, not with its process.
             parent = os.getpid() if threading.current_thread() is threading.main_thread() else None
             self._loader = DataLoader(
-                _Answers(answer),
+                _RequestDataset(answer),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
@@ -103,10 +107,10 @@ class Prefetcher:
             return
         self._requests.pending = requests
         for answer in self._loader:
-            if isinstance(answer, _Refusal):
+            if isinstance(answer, _WorkerError):
                 raise answer.error
             yield answer
 
     def close(self) -> None:
-        """End the workers, which the loader does once nothing refers to it."""
+        """Stop the workers, by dropping the last reference to the DataLoader."""
         self._loader = None

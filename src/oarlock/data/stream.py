@@ -1,7 +1,8 @@
-"""Feed an IterableDataset.
+"""The loader for an IterableDataset.
 
-A stream that is the same on every rank is dealt like a map-style data set, and gives the one-process
-result. One that differs is each rank's own: ranks go on until the longest has ended.
+If the stream is the same on every rank, each rank reads all of it and keeps its own micro-batches, which gives
+the one-process result. If it differs, each rank uses all of its own stream, and the epoch lasts until the
+longest has ended.
 """
 
 import contextlib
@@ -36,6 +37,7 @@ def _is_hugging_face(dataset: Any) -> bool:
 
 
 def _same_in_any_process(hugging_face_stream: Any) -> Any:
+    """Return a copy of a Hugging Face stream that yields the same samples in a rank and in a loader worker."""
     if torch.utils.data.get_worker_info():
         # It would reseed its shuffle on finding itself in a worker. This worker reads nothing else.
         torch.utils.data.get_worker_info = lambda: None
@@ -46,6 +48,7 @@ def _same_in_any_process(hugging_face_stream: Any) -> Any:
 
 
 def _samples(dataset: Any, epoch: int, *key: int | str) -> Iterator[Any]:
+    """Iterate over one epoch, seeding the random generators by position before each sample."""
     if _is_hugging_face(dataset):
         dataset = _same_in_any_process(dataset)
     tell_epoch(dataset, epoch)
@@ -69,6 +72,7 @@ def _bytes_of(item: Any) -> Iterator[bytes]:
 
 
 def _fingerprint(samples: Iterator[Any]) -> str:
+    """Hash the start of a stream, for the ranks to compare."""
     digest, size = hashlib.blake2b(digest_size=16), 0
     for sample in itertools.islice(samples, PROBE_SAMPLES):
         content = b"".join(_bytes_of(sample))
@@ -79,31 +83,34 @@ def _fingerprint(samples: Iterator[Any]) -> str:
 
 
 @dataclass(frozen=True)
-class _Read:
-    """One step's worth of a stream."""
+class _StepData:
+    """What this rank read for one step. `mine` is what it keeps; the counts cover all that it read."""
 
     mine: list[MicroBatch]
     samples: int
-    pieces: int
+    micro_batches: int
     last: bool
 
-    def pin_memory(self) -> "_Read":
+    def pin_memory(self) -> "_StepData":
         return replace(self, mine=[micro.pin_memory() for micro in self.mine])
 
 
-class _Reader:
-    """Answers (epoch, step) requests in order. It runs in one worker, which keeps the stream's place."""
+class _StreamReader:
+    """Reads one step for each (epoch, step) request. It runs in a single worker, which keeps the stream's position.
 
-    def __init__(self, dataset: Any, loading: LoaderConfig, batching: Batching, per_rank: bool) -> None:
+    A request out of order, as after a resume, restarts the epoch and skips ahead.
+    """
+
+    def __init__(self, dataset: Any, config: LoaderConfig, batching: Batching, per_rank: bool) -> None:
         self._dataset, self._batching, self._per_rank = dataset, batching, per_rank
-        self._rank, self._ranks = loading.group.rank, loading.group.size
-        self._key: tuple[int | str, ...] = (loading.seed, loading.split, *([self._rank] if per_rank else []))
-        self._collate = loading.collate or default_collate
+        self._rank, self._ranks = config.group.rank, config.group.size
+        self._key: tuple[int | str, ...] = (config.seed, config.split, *([self._rank] if per_rank else []))
+        self._collate = config.collate or default_collate
         self._next: tuple[int, int] | None = None
         self._stream: Iterator[Any] = iter(())
         self._ahead: deque[Any] = deque()
 
-    def __call__(self, request: tuple[int, int]) -> _Read:
+    def __call__(self, request: tuple[int, int]) -> _StepData:
         epoch, number = request
         if request != self._next:
             self._stream, self._ahead = _samples(self._dataset, epoch, *self._key), deque()
@@ -111,14 +118,16 @@ class _Reader:
                 self._take()
         self._next = (epoch, number + 1)
         samples = self._take()
-        pieces = self._batching.cut(len(samples))
+        micro_batches = self._batching.cut(len(samples))
         mine = []
-        for place, piece in enumerate(pieces):
+        for place, span in enumerate(micro_batches):
             index = place * self._ranks + self._rank if self._per_rank else place
             if index % self._ranks == self._rank:
                 seeds.seed_generators(seeds.derive(*self._key, epoch, number, index, "collate"))
-                mine.append(MicroBatch(index, len(piece), self._collate(samples[piece.start : piece.stop])))
-        return _Read(mine, len(samples), len(pieces), last=not self._batching.take(len(self._ahead)))
+                mine.append(MicroBatch(index, len(span), self._collate(samples[span.start : span.stop])))
+        return _StepData(
+            mine, len(samples), len(micro_batches), last=not self._batching.take(len(self._ahead))
+        )
 
     def _take(self) -> list[Any]:
         # Reading a step ahead tells whether this step is the last.
@@ -128,97 +137,105 @@ class _Reader:
 
 
 class StreamLoader:
-    def __init__(self, dataset: Any, loading: LoaderConfig, fresh: Callable[[], Any]) -> None:
-        self._group, self._split, batching = loading.group, loading.split, loading.batching
-        self.per_rank = self._group.size > 1 and self._differs_by_rank(dataset, loading, fresh)
+    """Yields the batches of an IterableDataset. `fresh` opens it anew, to compare it between ranks."""
+
+    def __init__(self, dataset: Any, config: LoaderConfig, fresh: Callable[[], Any]) -> None:
+        self._group, self._split, batching = config.group, config.split, config.batching
+        self.per_rank = self._group.size > 1 and self._differs_by_rank(dataset, config, fresh)
         self.samples: int | None = None
         if self.per_rank:
-            pieces = batching.cut(batching.batch_size)
-            if len(pieces) < self._group.size:
+            micro_batches = batching.cut(batching.batch_size)
+            if len(micro_batches) < self._group.size:
                 raise BadInput(
                     f"each of the {self._group.size} ranks reads its own stream, but a batch has only "
-                    f"{len(pieces)} micro-batches; raise --batch-size or lower --micro-batch-size"
+                    f"{len(micro_batches)} micro-batches; raise --batch-size or lower --micro-batch-size"
                 )
             batching = replace(
-                batching, batch_size=sum(map(len, pieces[self._group.rank :: self._group.size]))
+                batching, batch_size=sum(map(len, micro_batches[self._group.rank :: self._group.size]))
             )
         elif isinstance(dataset, Sized):
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.samples = len(dataset)
-        reader = _Reader(dataset, loading, batching, self.per_rank)
-        self._prefetcher = Prefetcher(reader, min(loading.workers, 1), loading.pin, ahead=2)
-        self._filler: Any = None
-        self._fillers_shared = False
+        reader = _StreamReader(dataset, config, batching, self.per_rank)
+        self._prefetcher = Prefetcher(reader, min(config.workers, 1), config.pin, ahead=2)
+        self._dummy: Any = None
+        self._dummy_is_set = False
 
     @classmethod
-    def of_one_pass(cls, dataset: Any, loading: LoaderConfig) -> "StreamLoader":
-        """For a stream that cannot be opened again: what the comparison reads is kept."""
-        if loading.group.size == 1 or getattr(dataset, "per_rank", None) is not None:
-            return cls(dataset, loading, lambda: dataset)
+    def of_one_pass(cls, dataset: Any, config: LoaderConfig) -> "StreamLoader":
+        """Load a stream that can be read only once. The samples read to compare the ranks are buffered."""
+        if config.group.size == 1 or getattr(dataset, "per_rank", None) is not None:
+            return cls(dataset, config, lambda: dataset)
         readers = list(itertools.tee(dataset))
-        return cls(readers.pop(), replace(loading, workers=0), readers.pop)
+        return cls(readers.pop(), replace(config, workers=0), readers.pop)
 
-    def _differs_by_rank(self, dataset: Any, loading: LoaderConfig, fresh: Callable[[], Any]) -> bool:
+    def _differs_by_rank(self, dataset: Any, config: LoaderConfig, fresh: Callable[[], Any]) -> bool:
         if (stated := getattr(dataset, "per_rank", None)) is not None:
             return bool(stated)
 
         def fingerprint() -> str:
             with seeds.generators_preserved():
-                return _fingerprint(_samples(fresh(), 0, loading.seed, loading.split))
+                return _fingerprint(_samples(fresh(), 0, config.seed, config.split))
 
         differs = len(set(self._group.all_gather_json(mine := fingerprint()))) > 1
         # Unseeded, its shuffle draws from the system, and each rank would take all samples for its own.
         if differs and _is_hugging_face(dataset) and any(self._group.all_gather_json(fingerprint() != mine)):
             raise BadInput(
-                f'the "{loading.split}" stream changes each time it is made, so the ranks cannot divide it; '
+                f'the "{config.split}" stream changes each time it is made, so the ranks cannot divide it; '
                 "give its shuffle() a seed, or set per_rank = True on it if each rank has its own data"
             )
         return differs
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
-        """The batches of an epoch, from number `first` on. All ranks take each batch together."""
+        """Yield an epoch's batches, from number `first` on. All ranks take each batch together."""
         rank, ranks = self._group.rank, self._group.size
         requests = ((epoch, number) for number in itertools.count(first))
         for number, read in enumerate(self._prefetcher.answers(requests), first):
             if self.per_rank:
-                states = self._group.all_gather_json([read.samples, read.pieces, read.last])
-                counts, pieces, lasts = zip(*states, strict=True)
-                samples, rounds, full_rounds, last = sum(counts), max(pieces), min(pieces), all(lasts)
+                states = self._group.all_gather_json([read.samples, read.micro_batches, read.last])
+                counts, micro_batches, lasts = zip(*states, strict=True)
+                samples, rounds, full_rounds, last = (
+                    sum(counts),
+                    max(micro_batches),
+                    min(micro_batches),
+                    all(lasts),
+                )
             else:
                 samples, last = read.samples, read.last
-                rounds, full_rounds = -(-read.pieces // ranks), read.pieces // ranks
+                rounds, full_rounds = -(-read.micro_batches // ranks), read.micro_batches // ranks
             if samples == 0:
                 return
-            self._keep_filler(read, every_rank_has_data=full_rounds > 0)
+            self._set_dummy(read, every_rank_has_data=full_rounds > 0)
             absent = [MicroBatch(turn * ranks + rank, 0, None) for turn in range(len(read.mine), rounds)]
             yield Batch(epoch, number, samples, last, read.mine + absent, full_rounds, self.dummy)
             if last:
                 return
 
-    def _keep_filler(self, read: _Read, every_rank_has_data: bool) -> None:
-        """A rank whose stream is empty has nothing to run a filler pass on, unless a peer gives it some."""
-        if self._fillers_shared:
+    def _set_dummy(self, read: _StepData, every_rank_has_data: bool) -> None:
+        """Keep the first micro-batch as the dummy one. A rank whose stream is empty gets a peer's."""
+        if self._dummy_is_set:
             return
-        self._fillers_shared = True
-        self._filler = read.mine[0].data if read.mine else None
+        self._dummy_is_set = True
+        self._dummy = read.mine[0].data if read.mine else None
         if every_rank_has_data:
             return
         donor = self._group.announce(len(read.mine) > 0)().index(1)
         message = b""
         with contextlib.suppress(serialization.Unsupported):
-            message = serialization.encode(self._filler) if self._group.rank == donor else b""
+            message = serialization.encode(self._dummy) if self._group.rank == donor else b""
         message = self._group.all_gather_bytes(message)[donor]
-        if self._filler is None and message:
+        if self._dummy is None and message:
             with contextlib.suppress(serialization.Unsupported):
-                self._filler = serialization.decode(message, torch.device("cpu"))
+                self._dummy = serialization.decode(message, torch.device("cpu"))
 
     def dummy(self) -> Any:
-        if self._filler is None:
+        """Return the data to run as a dummy micro-batch."""
+        if self._dummy is None:
             raise BadInput(
                 f'this rank has no "{self._split}" data to keep step with, and a batch cannot be sent to it; '
                 "make collate() return tensors and plain data"
             )
-        return self._filler
+        return self._dummy
 
     def close(self) -> None:
         self._prefetcher.close()
