@@ -1,1 +1,1 @@
-"""The built-in tasks. They use the public surface only, so each is also an example."""
+"""The built-in tasks. They use only the public API, so each is also an example of a `Task`."""

@@ -1,4 +1,4 @@
-"""The embedded default: 1,797 handwritten digits of 8x8 pixels. Credit and licence: digits.LICENSE."""
+"""The built-in task `digits`: 1,797 handwritten digits of 8x8 pixels. Credit and licence: digits.LICENSE."""
 
 import gzip
 from importlib import resources

@@ -1,4 +1,4 @@
-"""What FedML's files call the model lr."""
+"""FedML's model `lr`, logistic regression. `oarlock convert` writes this module's path into settings files."""
 
 from torch import nn
 

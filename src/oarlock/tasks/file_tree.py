@@ -1,4 +1,4 @@
-"""List data folders in one order on every platform, without the clutter that file managers leave."""
+"""List data folders in the same order on every platform, skipping the files that file managers leave behind."""
 
 import os
 import unicodedata
@@ -15,12 +15,12 @@ _CLUTTER = frozenset(
 
 
 def composed(name: str) -> str:
-    """One spelling of a name. macOS stores "é" as two code points, and most other systems as one."""
+    """Normalise a name to NFC. macOS stores "é" as two code points, and most other systems as one."""
     return unicodedata.normalize("NFC", name)
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, sorted, without hidden files and clutter."""
+    """List a folder, sorted, without hidden files and clutter."""
     try:
         with os.scandir(folder) as found:
             visible = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _CLUTTER]
@@ -30,7 +30,7 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """Whether this is a folder or a link to one. A link that leads nowhere counts as a file."""
+    """Return whether this is a folder or a link to one. A broken link counts as a file."""
     try:
         return entry.is_dir()
     except OSError:
@@ -38,7 +38,7 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def walk(folder: str | Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The paths of all files under a folder, through links. Strings, as a million `Path`s are slow."""
+    """Yield the paths of all files under a folder, following links. As strings, since a million `Path`s are slow."""
     real = Path(folder).resolve()
     if any(ancestor.is_relative_to(real) for ancestor in above):
         raise oarlock.BadInput(f"{folder} links back to {real}, which contains it; remove the link")
@@ -50,7 +50,7 @@ def walk(folder: str | Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 
 def find_split(root: Path, split: str, suffixes: Iterable[str] = ("",)) -> Path | None:
-    """The entry of `root` that is named for a split, in any letter case."""
+    """Find the entry of `root` that is named for a split, in any letter case."""
     names = {name + suffix for suffix in suffixes for name in SPLIT_NAMES[split]}
     found = [entry.name for entry in entries(root) if entry.name.lower() in names]
     if len(found) > 1:

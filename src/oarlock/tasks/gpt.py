@@ -1,4 +1,4 @@
-"""A small decoder-only transformer. Its forward pass knows nothing of parallelism."""
+"""A small decoder-only transformer, in plain PyTorch. Only `GPT.tensor_plan` concerns parallelism."""
 
 from typing import ClassVar
 
@@ -19,7 +19,7 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         batch, length, _ = hidden.shape
-        # The head count is whatever qkv yields, so that a share of the heads works as the whole does.
+        # The head count follows from qkv's output, since a tensor-parallel rank has only some of the heads.
         query, key, value = self.qkv(hidden).view(batch, length, 3, -1, self.head_dim).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout if self.training else 0.0, is_causal=True
@@ -57,7 +57,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """Maps token ids (batch x length) to the logits of each next token (batch x length x vocabulary)."""
 
-    # How each layer may be cut. "column:3" is three fused outputs, each cut on its own.
+    # How tensor parallelism splits each layer. "column:3" is three fused outputs, each split on its own.
     tensor_plan: ClassVar[dict[str, str]] = {
         "tokens": "embedding",
         "blocks.*.attention.qkv": "column:3",
@@ -82,7 +82,7 @@ class GPT(nn.Module):
         self.apply(self._init_weights)
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Fill one module's own parameters, so that a model on the meta device can be filled in pieces."""
+        """Initialise one module's own parameters, so that a meta-device model can be filled module by module."""
         if isinstance(module, nn.Linear | nn.Embedding):
             nn.init.normal_(module.weight, std=0.02)
         elif isinstance(module, nn.LayerNorm):
@@ -91,7 +91,7 @@ class GPT(nn.Module):
             nn.init.zeros_(module.bias)
 
     def forward(self, ids: Tensor) -> Tensor:
-        # A row for each sample, as DP-SGD needs.
+        # Positions are expanded over the batch, because DP-SGD needs per-sample gradients.
         hidden = self.tokens(ids) + self.positions(
             torch.arange(ids.shape[1], device=ids.device).expand(ids.shape)
         )

@@ -163,7 +163,7 @@ def test_only_a_frozen_base_stays_in_half_precision(saved):
 
 
 def test_pieces_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, tokenizer, monkeypatch):
-    monkeypatch.setattr(text_tokens, "PIECE", 40)
+    monkeypatch.setattr(text_tokens, "CHUNK", 40)
     data = text(val_fraction=0).dataset("train")
     assert data.tokens.tolist() == tokenizer.encode(PROSE)
     assert data.tokens.itemsize == 2
@@ -171,7 +171,7 @@ def test_pieces_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, token
 
 
 def test_each_document_ends_in_one_end_of_text_token(saved, tokenizer, monkeypatch):
-    monkeypatch.setattr(text_tokens, "PIECE", 40)
+    monkeypatch.setattr(text_tokens, "CHUNK", 40)
     documents = ["On we row", PROSE, "划" * 100]
     Path("a.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in documents))
     tokens = text(data_dir="a.jsonl", val_fraction=0).dataset("train").tokens.tolist()

@@ -1,4 +1,8 @@
-"""Image classification on class folders, IDX files, or a well-known data set by name."""
+"""The built-in task `images`: classify images from class folders, IDX files, or a well-known data set.
+
+`classification` holds the task, `sources` recognises the data, `samples` prepares the images, and `models`
+builds the classifier.
+"""
 
 from oarlock.tasks.images.classification import Images
 

@@ -107,6 +107,7 @@ class Images(oarlock.Task):
 
     @property
     def _shape(self) -> sources.Shape:
+        """The (channels, height, width) of the model's input."""
         usual = models.usual_size(self._model)
         channels, height, width = self._source.stored_shape or (3, usual, usual)
         own = self._model in models.OWN

@@ -1,7 +1,7 @@
-"""Class folders through NVIDIA DALI, on the CPU.
+"""Decode and augment class folders with NVIDIA DALI, on the CPU.
 
-DALI gets one image at a time, since a file that fails would take its whole batch along and could not be
-skipped. The crops come from torch's generator: DALI's own would depend on what a worker has loaded before.
+DALI gets one image at a time, since a bad file would fail its entire batch and could not be skipped. Crops are
+drawn from torch's generator: DALI's own would depend on what a worker has loaded before.
 """
 
 import os
@@ -31,7 +31,7 @@ def check_installed() -> None:
 
 
 class DaliImages(Dataset[tuple[Tensor, int]]):
-    """Image files, prepared as `FolderImages` does."""
+    """Image files, with the same preprocessing as `FolderImages`."""
 
     def __init__(self, index: Index, size: int, augment: bool) -> None:
         self.index, self._size, self._augment = index, size, augment
@@ -73,12 +73,12 @@ class DaliImages(Dataset[tuple[Tensor, int]]):
         return torch.from_numpy(np.array(prepared[0]))
 
     def _box(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The top, left, height and width of the part that the model sees."""
+        """Choose the crop, as top, left, height and width."""
         from torchvision.transforms import RandomResizedCrop
 
         if self._augment:
-            outline = torch.empty(height, width, device="meta")
-            top, left, height, width = RandomResizedCrop.get_params(outline, (0.08, 1), (3 / 4, 4 / 3))
+            placeholder = torch.empty(height, width, device="meta")
+            top, left, height, width = RandomResizedCrop.get_params(placeholder, (0.08, 1), (3 / 4, 4 / 3))
             return top, left, height, width
         side = max(1, round(min(height, width) * self._size / samples.side_before_crop(self._size)))
         return round((height - side) / 2), round((width - side) / 2), side, side

@@ -1,4 +1,4 @@
-"""Tell image files from others, and turn any of them into upright 8-bit RGB."""
+"""Tell image files from other files, and decode any of them to upright 8-bit RGB."""
 
 import io
 import warnings
@@ -40,7 +40,7 @@ _UPRIGHT = {
 
 
 def kind(path: str) -> Kind:
-    """What a file is: by its extension, or by its first bytes where the extension does not say."""
+    """Classify a file by its extension or, if that is unknown, by its first bytes."""
     if known := _KINDS.get(path.rpartition(".")[2].lower()):
         return known
     try:
@@ -58,7 +58,7 @@ def kind(path: str) -> Kind:
 
 
 def load(path: Path, enough: int | None = None) -> Image.Image:
-    """The picture as a viewer shows it. A large JPEG may come back reduced, to `enough` pixels a side."""
+    """Decode an image as a viewer shows it. A large JPEG may be downscaled, to no less than `enough` pixels a side."""
     try:
         with warnings.catch_warnings():
             # Damaged metadata is common and harmless, and Pillow's warning does not name the file.
@@ -68,7 +68,7 @@ def load(path: Path, enough: int | None = None) -> Image.Image:
                 if enough:
                     image.draft(None, (enough, enough))
                 image.load()
-                turn = _turn(image)
+                turn = _exif_rotation(image)
         rgb = _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
     except MemoryError:
@@ -80,7 +80,7 @@ def load(path: Path, enough: int | None = None) -> Image.Image:
 
 
 def plain_jpeg(path: Path) -> tuple[bytes, int, int] | None:
-    """The content, height and width of a JPEG that any decoder shows as `load` does; None for other files."""
+    """Return the bytes, height and width of a JPEG that any decoder reads as `load` does; None for other files."""
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore", UserWarning)
@@ -89,7 +89,7 @@ def plain_jpeg(path: Path) -> tuple[bytes, int, int] | None:
             if not content.endswith(b"\xff\xd9"):
                 return None
             image = Image.open(io.BytesIO(content), formats=["JPEG"])
-            is_plain = image.mode in ("RGB", "L") and _turn(image) is None
+            is_plain = image.mode in ("RGB", "L") and _exif_rotation(image) is None
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
     return (content, image.height, image.width) if is_plain else None
@@ -104,11 +104,11 @@ def _is_heic(head: bytes) -> bool:
     return head[4:12] in (b"ftypheic", b"ftypheix")
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _exif_rotation(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also rewrites the metadata, and fails on tags that it cannot write.
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # the pixels are whole, and viewers show them as stored
+    except Exception:  # the pixels are intact, and viewers show them as stored
         return None
 
 

@@ -1,4 +1,4 @@
-"""Fetch MNIST, Fashion-MNIST and CIFAR-10 through torchvision, once for all ranks."""
+"""Download MNIST, Fashion-MNIST and CIFAR-10 through torchvision. A file lock lets one rank do it for all."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ import oarlock
 from oarlock.tasks.images import idx
 
 _FAILURES = (OSError, RuntimeError, HTTPException)
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def cache_folder() -> Path:
@@ -23,7 +23,7 @@ def cache_folder() -> Path:
 
 
 def idx_files(name: str, root: Path) -> dict[str, idx.Pair]:
-    """The files of "mnist" or "fashion-mnist", by split."""
+    """Return each split's files of "mnist" or "fashion-mnist", downloading them if needed."""
     from torchvision import datasets
 
     sources = {"mnist": datasets.MNIST, "fashion-mnist": datasets.FashionMNIST}
@@ -59,7 +59,7 @@ def idx_files(name: str, root: Path) -> dict[str, idx.Pair]:
 
 
 def cifar10(root: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The images (count x height x width x colour) and labels of one split."""
+    """Return one split's images (count x height x width x colour) and labels, downloading them if needed."""
     from torchvision import datasets
 
     source = datasets.CIFAR10
@@ -82,13 +82,14 @@ def cifar10(root: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64
 
 @contextmanager
 def _downloading(name: str, root: Path, by_hand: str) -> Iterator[None]:
+    """Hold the download lock, and turn a failure into an error that says which files to copy `by_hand`."""
     timeout = socket.getdefaulttimeout()
     try:
         root.mkdir(parents=True, exist_ok=True)
         with (root / f".{name}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             # torchvision sets no limit, and a cluster's firewall often drops packets without an answer.
-            socket.setdefaulttimeout(_PATIENCE_SECONDS)
+            socket.setdefaulttimeout(_TIMEOUT_SECONDS)
             yield
     except _FAILURES as error:
         raise oarlock.BadInput(

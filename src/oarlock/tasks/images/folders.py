@@ -1,4 +1,4 @@
-"""Index a split that is kept as one folder of images per class."""
+"""Index a split that is stored as one folder of images for each class."""
 
 import difflib
 import os
@@ -12,10 +12,10 @@ from oarlock.tasks.images.decoding import kind
 
 
 class Index:
-    """Paths and labels in three flat buffers.
+    """A sequence of (path, label), stored in three flat buffers.
 
-    A list of strings is several times larger, and every loader worker ends up with its own copy,
-    because reading an item writes to its reference count.
+    A list of strings is several times larger, and every loader worker ends up with its own copy, because
+    reading an item writes to its reference count.
     """
 
     def __init__(self, root: Path) -> None:
@@ -40,7 +40,7 @@ class Index:
 
 
 def class_names(train: Path) -> list[str]:
-    """The classes, in the order of their labels."""
+    """Return the class names, in the order of their labels."""
     names = sorted({composed(entry.name) for entry in _class_folders(train)})
     if len(names) < 2:
         found = f"only the class folder {names[0]}" if names else "no class folders"
@@ -51,7 +51,10 @@ def class_names(train: Path) -> list[str]:
 
 
 def scan(folder: Path, classes: Sequence[str], *, every_class: bool) -> Index:
-    """All images of one split, labelled by the place of their class folder in `classes`."""
+    """Index one split's images, labelled by their folder's position in `classes`.
+
+    With `every_class`, a class without images is an error.
+    """
     labels = {name: label for label, name in enumerate(classes)}
     index = Index(folder)
     unreadable = []

@@ -1,4 +1,4 @@
-"""IDX files, the format of MNIST and its relatives: find them and read them."""
+"""Find and read IDX files, the format of MNIST and its relatives."""
 
 import gzip
 import math
@@ -26,7 +26,7 @@ _AGAIN = "download or copy it again"
 
 @dataclass(frozen=True)
 class Pair:
-    """The two files of one split."""
+    """The image file and the label file of one split."""
 
     images: Path
     labels: Path
@@ -57,7 +57,7 @@ class Pair:
 
 
 def find(root: Path) -> dict[str, Pair]:
-    """The IDX files in `root` or in torchvision's `NAME/raw` below it, by split. Empty if there are none."""
+    """Find each split's files in `root`, or in torchvision's `NAME/raw` below it. Empty if there are none."""
     if pairs := find_in(root):
         return pairs
     folders = [root / "raw", *(Path(entry.path, "raw") for entry in entries(root) if is_folder(entry))]
@@ -70,7 +70,7 @@ def find(root: Path) -> dict[str, Pair]:
 
 
 def find_in(folder: Path) -> dict[str, Pair]:
-    """The IDX files directly in a folder, by split."""
+    """Find each split's files directly in `folder`."""
     files: dict[tuple[str, str], Path] = {}
     prefixes = set()
     # A packed file wins over its unpacked copy, since gzip has a checksum.
@@ -105,7 +105,7 @@ def read(path: Path) -> NDArray[Any]:
 
 
 def parse(data: bytes, name: str) -> NDArray[Any]:
-    """The array in an IDX file's bytes, packed or not."""
+    """Parse an IDX file's bytes, gzipped or not. `name` names it in errors."""
     # By content, since browsers unpack a download and keep its name.
     if data.startswith(b"\x1f\x8b"):
         try:

@@ -1,4 +1,4 @@
-"""The image classifiers by name, and the image sizes that each can take."""
+"""Build image classifiers by name, and say which image sizes each can take."""
 
 import difflib
 import math
@@ -31,20 +31,20 @@ _SIDES = {
 
 
 def fitting_size(name: str, size: int) -> int:
-    """The smallest image side, from `size` up, that the model takes."""
+    """Return the smallest image side, from `size` up, that the model takes."""
     least, multiple = next((sides for start, sides in _SIDES.items() if name.startswith(start)), (1, 1))
     return math.ceil(max(size, least) / multiple) * multiple
 
 
 def usual_size(name: str) -> int:
-    """The side that photographs are cut to, unless the user sets one."""
+    """Return the side that photographs are cropped to, unless the user sets one."""
     if name in OWN:
         return 64
     return 299 if name.startswith("inception") else 224
 
 
 def build(name: str, shape: tuple[int, int, int], classes: int) -> nn.Module:
-    """A classifier with random weights, for images of `shape` (channels, height, width)."""
+    """Build a classifier with random weights, for images of `shape` (channels, height, width)."""
     if name == "cnn":
         return _small_cnn(*shape, classes)
     if name == "logistic":

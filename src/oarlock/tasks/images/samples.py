@@ -1,4 +1,4 @@
-"""Data sets of (image, label): resizing, augmentation and normalisation."""
+"""Data sets of (image, label) that resize, augment and normalise the images."""
 
 import numpy as np
 import torch
@@ -17,16 +17,17 @@ _SHIFT = 4
 
 
 def enough_detail(size: int) -> int:
-    """The smallest random crop is over a quarter of a side, so finer detail would never be seen."""
+    """Return the side to decode at. The smallest random crop is over a quarter of a side, so more is wasted."""
     return 4 * size
 
 
 def side_before_crop(size: int) -> int:
+    """Return the side to resize to before a centre crop, in ImageNet's ratio."""
     return round(size * 256 / 224)
 
 
 class FolderImages(Dataset[tuple[Tensor, int]]):
-    """Image files, prepared as for ImageNet."""
+    """Image files, with the usual ImageNet preprocessing."""
 
     def __init__(self, index: Index, size: int, augment: bool) -> None:
         from torchvision import transforms
@@ -48,7 +49,7 @@ class FolderImages(Dataset[tuple[Tensor, int]]):
 
 
 class ArrayImages(Dataset[tuple[Tensor, int]]):
-    """Images held in memory as bytes, and enlarged one at a time."""
+    """Images held in memory as uint8, and augmented and resized one at a time."""
 
     def __init__(self, pixels: Tensor, labels: Tensor, shape: tuple[int, int, int], augment: bool) -> None:
         self._pixels = pixels
@@ -70,7 +71,7 @@ class ArrayImages(Dataset[tuple[Tensor, int]]):
 def from_arrays(
     images: NDArray[np.uint8], labels: NDArray[np.int64], shape: tuple[int, int, int], augment: bool
 ) -> TensorDataset | ArrayImages:
-    """A data set of `shape` from grey images, or from colour images with the colour last."""
+    """Make a data set of `shape` from grey images, or from channels-last colour images."""
     pixels = torch.from_numpy(images)
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
     if augment or pixels.shape[2:] != shape[1:]:

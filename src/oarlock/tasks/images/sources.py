@@ -1,4 +1,4 @@
-"""Recognise what a data folder holds, and give each layout one interface."""
+"""Recognise which format a data folder is in, and put each format behind the `Source` interface."""
 
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,8 @@ Shape = tuple[int, int, int]
 
 
 class Source(Protocol):
+    """An image data set with its splits."""
+
     @property
     def classes(self) -> int: ...
 
@@ -27,6 +29,8 @@ class Source(Protocol):
 
 
 class ClassFolders:
+    """train/CLASS/ folders of images and, optionally, val/CLASS/."""
+
     stored_shape = None
 
     def __init__(self, train: Path, val: Path | None) -> None:
@@ -48,6 +52,8 @@ class ClassFolders:
 
 
 class IdxFiles:
+    """The user's own IDX files."""
+
     def __init__(self, pairs: dict[str, idx.Pair]) -> None:
         self._pairs = pairs
 
@@ -77,6 +83,8 @@ class IdxFiles:
 
 
 class NamedIdx:
+    """MNIST or Fashion-MNIST, downloaded on first use."""
+
     classes = 10
     stored_shape = (1, 28, 28)
 
@@ -110,11 +118,13 @@ class Cifar10:
 
 
 def by_name(name: str, root: Path | None) -> Source:
+    """Return the source for one of `NAMES`, kept in `root` or else in the user's cache."""
     root = root or downloads.cache_folder()
     return Cifar10(root) if name == "cifar10" else NamedIdx(name, root)
 
 
 def in_folder(root: Path) -> Source:
+    """Return the source that suits the folder's content, or explain what the folder should hold."""
     if not root.is_dir():
         fault = "is a file, not a folder" if root.exists() else "does not exist"
         raise oarlock.BadInput(f"the data folder {root} {fault}; check --data-dir")

@@ -1,16 +1,16 @@
-"""Read a file or a folder of text or JSON Lines for training and validation, however an editor saved it."""
+"""Read training and validation text from plain or JSON Lines files, detecting encodings and skipping binary files."""
 
 import codecs
+import json
 import logging
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
 from oarlock.tasks.file_tree import entries, find_split, walk
-from oarlock.tasks.text import json_lines
 
 _log = logging.getLogger(__name__)
 
@@ -22,11 +22,14 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _HEAD_BYTES = 8192
 _CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1a\x1b")
 
 
 class Passage(NamedTuple):
+    """The text of one file, or of one JSON Lines record."""
+
     text: str
     is_document: bool
     """Whether a separator follows it. Plain text runs on into the next file."""
@@ -35,12 +38,12 @@ class Passage(NamedTuple):
 def read_splits(
     path: Path, encoding: str | None = None, field: str | None = None
 ) -> dict[str, Iterator[Passage]]:
-    """The text for "train", and for "val" if there are files for it. Files are read as it is consumed."""
+    """Return the passages for "train", and for "val" if it has files. Files are read lazily."""
     if not path.exists():
         raise oarlock.BadInput(f"{path} does not exist; give --data-dir a text file or a folder of them")
     train = val = None
     if path.is_dir():
-        suffixes = ("", ".txt", *json_lines.SUFFIXES)
+        suffixes = ("", ".txt", *_JSON_LINES_SUFFIXES)
         train, val = (find_split(path, split, suffixes) for split in ("train", "val"))
     if train and (unused := [path / e.name for e in entries(path) if path / e.name not in (train, val)]):
         _log.warning("training on %s, and leaving out %s", train, _some(unused))
@@ -57,14 +60,15 @@ def read_splits(
 
 
 def _read(root: Path, files: list[Path], encoding: str | None, field: str | None) -> Iterator[Passage]:
-    """Each file's text, ending in a newline. Given a `field`, each record and each file is a document."""
+    """Yield each file's text, ending in a newline. With a `field`, each record and each file is a document."""
     empty, binary = True, []
     for file in files:
         try:
             encodings = _encodings_of(file, encoding)
-            for text in _texts(file, encodings, field) if encodings else ():
-                empty = False
-                yield Passage(text, is_document=field is not None)
+            if encodings:
+                for text in _texts(file, encodings, field):
+                    empty = False
+                    yield Passage(text, is_document=field is not None)
         except OSError as error:
             raise oarlock.BadInput(f"cannot read {file}: {error.strerror}; repair or remove it") from error
         if not encodings:
@@ -82,12 +86,12 @@ def _read(root: Path, files: list[Path], encoding: str | None, field: str | None
 
 
 def _is_json_lines(file: Path) -> bool:
-    return file.suffix.lower() in json_lines.SUFFIXES
+    return file.suffix.lower() in _JSON_LINES_SUFFIXES
 
 
 def _texts(file: Path, encodings: list[str], field: str | None) -> Iterator[str]:
     if field is not None and _is_json_lines(file):
-        yield from filter(None, map(_tidy, json_lines.documents(file, _lines(file, encodings), field)))
+        yield from filter(None, map(_tidy, _documents(file, _lines(file, encodings), field)))
     elif text := _tidy(_decode(file.read_bytes(), encodings, file)):
         yield text if text.endswith("\n") else text + "\n"
 
@@ -122,7 +126,7 @@ def _encodings_of(file: Path, fallback: str | None) -> list[str]:
 
 
 def _encodings(head: bytes, fallback: str | None) -> list[str]:
-    """The encodings to try on a file that starts with `head`. There are none for a binary file."""
+    """Return the encodings to try on a file that starts with `head`: none for a binary file."""
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return [encoding]
@@ -142,6 +146,7 @@ def _encodings(head: bytes, fallback: str | None) -> list[str]:
 
 
 def _is_prose(head: bytes, encoding: str) -> bool:
+    """Return whether `head` decodes to text with at most 2% control characters."""
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(head)
     except UnicodeError:
@@ -150,6 +155,7 @@ def _is_prose(head: bytes, encoding: str) -> bool:
 
 
 def _tidy(text: str) -> str:
+    """Normalise line ends and Unicode, and drop byte-order marks."""
     # Marks turn up inside files too, where several were joined. DOS tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     for line_end in ("\r\r\n", "\r\n", "\r"):
@@ -159,3 +165,38 @@ def _tidy(text: str) -> str:
 
 def _some(files: Sequence[Path]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
+
+
+def _documents(file: Path, lines: Iterable[str], field: str) -> Iterator[str]:
+    """Yield `field` of each record in a JSON Lines file."""
+    for number, line in enumerate(lines, 1):
+        # Byte-order marks turn up on any line, where files were joined.
+        if record := line.lstrip("\ufeff").strip():
+            yield _field_of(record, field, f"{file}, line {number}")
+
+
+def _field_of(line: str, field: str, where: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
+        raise oarlock.BadInput(f"{where}: not valid JSON{cause}; put one whole object on each line") from None
+    if not isinstance(record, dict):
+        raise oarlock.BadInput(f'{where}: not a JSON object; write each line as {{"{field}": "..."}}')
+    if field not in record:
+        raise oarlock.BadInput(
+            f"{where}: no field {field!r} among {list(record)[:8]}; name the text's with --set field=NAME"
+        )
+    text = record[field]
+    if not isinstance(text, str):
+        raise oarlock.BadInput(
+            f"{where}: {field!r} is {json.dumps(text)[:40]}, not a string; repair the line, or name another "
+            "field with --set field=NAME"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise oarlock.BadInput(
+            f"{where}: {text[error.start]!a} is half of a character; repair or remove the line"
+        ) from None
+    return text

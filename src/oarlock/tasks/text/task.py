@@ -1,4 +1,4 @@
-"""A language model on text files: our own GPT over bytes, or a Hugging Face model with its tokenizer."""
+"""The text task: a small GPT over bytes, or a Hugging Face model with its tokenizer."""
 
 import math
 from functools import cached_property
@@ -109,7 +109,7 @@ class Text(oarlock.Task):
                 raise oarlock.BadInput(f"encoding={encoding} is unknown; use a name such as cp1252") from None
         self._path = Path(data_dir).expanduser() if data_dir else None
         self._size = (layers, width, heads)
-        self._given_context = context
+        self._explicit_context = context
         self._dropout = dropout
         self._val_fraction = val_fraction
         self._encoding = encoding
@@ -145,7 +145,7 @@ class Text(oarlock.Task):
         return {"accuracy": oarlock.Mean((guesses == labels).sum(), (labels != IGNORED).sum())}
 
     def predictions(self, output: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
-        """The likeliest next token at each position. All the logits would be thousands of times as large."""
+        """Return the likeliest next token at each position. The logits would be thousands of times as large."""
         return _logits(output).argmax(-1)
 
     def defaults(self) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Text(oarlock.Task):
 
     @cached_property
     def _context(self) -> int:
-        explicit = self._given_context
+        explicit = self._explicit_context
         if self._huggingface is None:
             return explicit or 128
         limit = self._huggingface.context_limit
@@ -202,9 +202,9 @@ class Text(oarlock.Task):
         }
         fraction = HELD_OUT if self._val_fraction is None else self._val_fraction
         if fraction and "val" not in ids:
-            whole = ids["train"]
-            cut = len(whole) - round(len(whole) * fraction)
-            ids = {"train": whole[:cut], "val": whole[cut:]}
+            tokens = ids["train"]
+            cut = len(tokens) - round(len(tokens) * fraction)
+            ids = {"train": tokens[:cut], "val": tokens[cut:]}
         if len(ids["train"]) <= context:
             raise oarlock.BadInput(
                 f"{self._path} has too little text: {len(ids['train'])} {'tokens' if tokenizer else 'bytes'} "
@@ -225,6 +225,7 @@ def _logits(output: Any) -> Tensor:
 
 
 def _refuse(reason: str, **settings: object) -> None:
+    """Raise for the first of `settings` that is set, since it would have no effect."""
     for name, value in settings.items():
         if value is not None:
             raise oarlock.BadInput(f"{name}={value} has no use {reason}")

@@ -1,4 +1,4 @@
-"""Turn passages of text into one compact array of token ids, a piece at a time."""
+"""Turn passages of text into one compact array of token ids, tokenizing a chunk at a time to bound memory."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,8 +12,8 @@ from oarlock.tasks.text.files import Passage
 # Not a tensor: torch cannot unpickle uint16, and a data set may be sent to another process.
 Ids = NDArray[np.integer[Any]]
 
-# A tokenizer needs some hundred bytes for each token while it works.
-PIECE = 2**16
+# In characters. A tokenizer needs some hundred bytes for each token while it works.
+CHUNK = 2**16
 # Tokens do not span the start of the space after a word. Scripts without spaces still have lines.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 
@@ -28,6 +28,7 @@ class Tokenizer(Protocol):
 
 
 def byte_ids(passages: Iterable[Passage]) -> Ids:
+    """Use the UTF-8 bytes as ids. A blank line follows each document."""
     data = bytearray()
     for text, is_document in passages:
         data += (text.rstrip("\n") + "\n\n" if is_document else text).encode()
@@ -35,6 +36,7 @@ def byte_ids(passages: Iterable[Passage]) -> Ids:
 
 
 def token_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Ids:
+    """Tokenize the passages. The end-of-text token follows each document."""
     dtype = np.uint16 if tokenizer.vocabulary <= 2**16 else np.int32
     data = bytearray()
     for batch in _batches(passages):
@@ -44,7 +46,7 @@ def token_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Ids:
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[tuple[str, bool]]]:
-    """Pieces, each with whether it ends a document. Short ones are gathered, to save calls."""
+    """Yield batches of (chunk, whether it ends a document). Short chunks share a batch, to save tokenizer calls."""
     batch, size = [], 0
     for text, is_document in passages:
         start = 0
@@ -53,7 +55,7 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[tuple[str, bool]]]:
             batch.append((text[start:end], is_document and end == len(text)))
             size += end - start
             start = end
-            if size >= PIECE:
+            if size >= CHUNK:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -61,7 +63,8 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[tuple[str, bool]]]:
 
 
 def _cut(text: str, start: int) -> int:
-    limit = start + PIECE
+    """Return the end of the chunk that begins at `start`: where no token is split, if there is such a place."""
+    limit = start + CHUNK
     if limit >= len(text):
         return len(text)
     return next((found.end() for cut in _CUTS if (found := cut.match(text, start, limit))), limit)

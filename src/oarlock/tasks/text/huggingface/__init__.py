@@ -1,1 +1,1 @@
-"""Hugging Face language models for the text task. Import its modules late: they need the extra."""
+"""Hugging Face models for the text task. Import these modules lazily: they need the `huggingface` extra."""

@@ -1,14 +1,22 @@
-"""Find a model's files, in a local folder or on the hub, and download no more than is needed."""
+"""Find a model's files in a local folder or on the hub, and download no more than is needed.
+
+Every rank calls the Hugging Face libraries at once, so `quiet` and `refusing` keep their logs and tracebacks
+off the screen.
+"""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub import utils as hub
 from safetensors import safe_open
+from transformers.utils import logging
 
 import oarlock
-from oarlock.tasks.text.huggingface.quiet import refusing
 
 _CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 _TOKENIZER = [
@@ -28,13 +36,15 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model's local folder. For a hub model it is a snapshot, into which weights are downloaded on demand."""
+
     name: str
     """The hub name, or the absolute folder."""
     folder: Path
     on_hub: bool
 
     def weights(self) -> list[Path]:
-        """The files of the best format that the model has. There are none if it has no weights."""
+        """Return the weight files in the best format that the model has: none if it has no weights."""
         for single in _WEIGHTS:
             index = f"{single}.index.json"
             self._fetch([single, index])
@@ -59,7 +69,7 @@ class ModelFiles:
 
 
 def locate(model: str | Path) -> ModelFiles:
-    """The config and the tokenizer, without the weights. A folder wins over a hub name."""
+    """Find or download a model's config and tokenizer, but not its weights. A folder wins over a hub name."""
     name, path = str(model), Path(model).expanduser()
     if path.is_dir():
         files = ModelFiles(str(path.absolute()), path.absolute(), on_hub=False)
@@ -78,7 +88,7 @@ def locate(model: str | Path) -> ModelFiles:
 
 
 def stored_shapes(weights: list[Path]) -> dict[str, tuple[int, ...]]:
-    """What safetensors files hold, from their headers alone."""
+    """Read the tensors' shapes from the headers of safetensors files."""
     shapes: dict[str, tuple[int, ...]] = {}
     for path in weights:
         with refusing(f"cannot read {path}", "copy or download it again"), safe_open(path, "pt") as file:
@@ -98,3 +108,34 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
                 name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
             )
         )
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Turn off the libraries' progress bars and warnings, and restore the user's settings afterwards."""
+    with ExitStack() as undo:
+        for library in (logging, hub.logging):
+            undo.callback(library.set_verbosity, library.get_verbosity())
+            library.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            if not hub.are_progress_bars_disabled():
+                undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        # Each rank would start a thread for every core, and warn when it forks loader workers.
+        if "TOKENIZERS_PARALLELISM" not in os.environ:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+            undo.callback(os.environ.pop, "TOKENIZERS_PARALLELISM")
+        yield
+
+
+@contextmanager
+def refusing(what: str, fix: str) -> Iterator[None]:
+    """Run quietly, and turn any failure into a one-line `BadInput`. A bad file can raise even a bare Exception."""
+    try:
+        with quiet():
+            yield
+    except (oarlock.BadInput, MemoryError):
+        raise
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        raise oarlock.BadInput(f"{what} ({lines[0].split('. ')[0].rstrip('.: ')}); {fix}") from error

@@ -1,4 +1,4 @@
-"""Freeze a model and add LoRA adapters, which are real tensors even where the model is not yet."""
+"""Freeze a model and add LoRA adapters. The adapters are real tensors, even if the model is on the meta device."""
 
 import warnings
 
@@ -10,12 +10,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import oarlock
-from oarlock.tasks.text.huggingface.quiet import refusing
+from oarlock.tasks.text.huggingface.files import refusing
 
 ALL_LINEAR = "all-linear"
 
 
 def adapt(model: PreTrainedModel, rank: int, alpha: float, targets: list[str] | None) -> nn.Module:
+    """Wrap `model` with peft. Without `targets`, use peft's usual layers for the model, or else all linear ones."""
     chosen: list[str] | str | None = targets
     if targets == [ALL_LINEAR] or (not targets and model.config.model_type not in USUAL_TARGETS):
         chosen = ALL_LINEAR
@@ -36,7 +37,7 @@ def adapt(model: PreTrainedModel, rank: int, alpha: float, targets: list[str] | 
 
 
 def _check_targets(model: nn.Module, targets: list[str]) -> None:
-    """peft passes over a name that matches nothing, as long as another one matches."""
+    """Refuse a target that matches no layer. peft ignores it, as long as another one matches."""
     modules = dict(model.named_modules())
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in modules):
@@ -51,7 +52,7 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
 
 
 def _draw_adapters(model: nn.Module) -> None:
-    """peft moves adapters to the base layer's device, and on the meta device that loses their values."""
+    """Initialise the adapters again. peft moves them to the base layer's device, and meta loses their values."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.requires_grad and weight.is_meta:

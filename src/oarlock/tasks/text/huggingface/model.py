@@ -1,4 +1,4 @@
-"""A causal language model and its tokenizer, built without weights wherever they can be filled in later."""
+"""Build a Hugging Face causal language model: on the meta device, if each rank can load its own shards later."""
 
 import copy
 from collections import defaultdict
@@ -11,15 +11,14 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oarlock
-from oarlock.tasks.text.huggingface.files import ModelFiles, locate, stored_shapes
-from oarlock.tasks.text.huggingface.quiet import quiet, refusing
+from oarlock.tasks.text.huggingface.files import ModelFiles, locate, quiet, refusing, stored_shapes
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class LanguageModel:
-    """Reads the config at once, and the tokenizer and the weights when they are first needed."""
+    """A model by hub name or folder. Its config is read at once, its tokenizer and weights on first use."""
 
     def __init__(self, model: str | Path, pretrained: bool, dropout: float | None) -> None:
         self._files = locate(model)
@@ -72,7 +71,7 @@ class LanguageModel:
 
     @cached_property
     def init_from(self) -> Path | None:
-        """The folder that fills the meta model. None from scratch, or if transformers must load it."""
+        """The folder to load the meta model from. None from scratch, or if transformers must load it."""
         if not self._pretrained:
             return None
         weights = self._files.weights()
@@ -86,7 +85,7 @@ class LanguageModel:
         return self._files.folder if _fits(self._empty(torch.float32), stored_shapes(weights)) else None
 
     def build(self, frozen: bool) -> PreTrainedModel:
-        """A frozen model keeps its stored precision. One that trains is float32."""
+        """Build the model in float32 or, if it is to be `frozen`, in its stored precision."""
         dtype = (
             self._config.dtype if frozen and isinstance(self._config.dtype, torch.dtype) else torch.float32
         )
@@ -182,7 +181,7 @@ def _set_dropout(config: PreTrainedConfig, probability: float, name: str) -> Non
 
 
 def _fits(model: PreTrainedModel, stored: dict[str, tuple[int, ...]]) -> bool:
-    """Whether each tensor is stored in its shape under one of its names, with or without the prefix."""
+    """Return whether every tensor is stored in its shape, under one of its keys, with or without the model's prefix."""
     found: dict[int, bool] = defaultdict(bool)
     for key, tensor in model.state_dict(keep_vars=True).items():
         shape = stored.get(key, stored.get(key.removeprefix(f"{model.base_model_prefix}.")))
