@@ -1,10 +1,10 @@
-"""`oarlock convert`: another tool's file as Oarlock's settings."""
+"""`oarlock convert`: turn a DeepSpeed or FedML configuration into an Oarlock settings file."""
 
 from pathlib import Path
 
 import yaml
 
-from oarlock.compat.deepspeed import config
+from oarlock.compat.deepspeed import config as deepspeed
 from oarlock.compat.fedml import config as fedml
 from oarlock.compat.fedml import files as fedml_files
 from oarlock.compat.keys import Conversion
@@ -14,10 +14,11 @@ from oarlock.errors import BadInput
 
 
 def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -> Conversion:
+    """Read `path` as FedML's if it has a settings file's suffix, and otherwise as DeepSpeed's."""
     if path.suffix.lower() not in files.SUFFIXES:
         if rank is not None:
             raise BadInput("--rank applies to FedML's files; for DeepSpeed's, give --nproc")
-        return config.read(path, {"nproc": nproc} if nproc else {}, nproc)
+        return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
     if not fedml_files.is_one(path):
         raise BadInput(
             f"{path} is not a FedML configuration, which has sections such as train_args; name that file"
@@ -34,6 +35,7 @@ def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -
 
 
 def as_yaml(conversion: Conversion, task: str | None) -> str:
+    """Write the converted settings as the text of a settings file."""
     named = task or conversion.task
     values = resolve.as_json(conversion.values, FederationSettings)
     content = ({"task": named} if named else {}) | {name: values[name] for name in conversion.values}

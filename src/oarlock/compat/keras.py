@@ -1,6 +1,6 @@
-"""A Keras 3 model as a plain PyTorch module.
+"""Wrap a Keras 3 model as a plain PyTorch module.
 
-On the torch backend a Keras model is an `nn.Module` already, but not one to train as it is: it ignores
+On the torch backend a Keras model is an `nn.Module` already, but it cannot be trained as one: it ignores
 `train()`, its moving statistics and seeds count as parameters, and its names change with each model built.
 """
 
@@ -50,7 +50,7 @@ class KerasModule(nn.Module):
         _check_precision(weights)
         if any(hasattr(tensor, "grad_sample") for tensor in tensors):
             raise BadInput("DP-SGD cannot see into Keras's layers; use torch's, or leave out --sample-noise")
-        # A layout may have put other tensors in the place of the variables' own.
+        # Sharding may have replaced the variables' tensors, so Keras is given this module's.
         with (
             keras.device(str(tensors[0].device)),
             keras.StatelessScope([*weights, *_seeds(model)], collect_losses=True) as scope,
@@ -69,6 +69,7 @@ class KerasModule(nn.Module):
         return output
 
     def _keep_changes(self, before: dict[int, Tensor], after: dict[int, Tensor]) -> None:
+        """Copy what the stateless call assigned, such as moving statistics, into this module's buffers."""
         if after.keys() - before.keys():
             raise BadInput(
                 f"{self.keras_model.name} draws random numbers or changes variables outside its layers; "
@@ -92,7 +93,10 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _seeds(model: Any) -> list[tuple[Any, Tensor]]:
-    """Each seed generator keeps its seed, and counts on from a draw of torch's, which Oarlock seeds."""
+    """Return this call's state for each Keras seed generator: its own seed, and a counter drawn from torch's RNG.
+
+    Oarlock seeds torch's RNG, so Keras's draws do not depend on the rank.
+    """
     weights = {id(each) for each in model.weights}
     states = [each for each in model.variables if id(each) not in weights]
     start = int(torch.randint(2**30, ())) if states else 0
@@ -137,6 +141,7 @@ def _check_model(model: Any) -> None:
 
 
 def _fault(layer: Any) -> str | None:
+    """Return why this layer cannot be trained here, or None if it can."""
     import keras
 
     if getattr(layer, "stateful", False):

@@ -1,4 +1,4 @@
-"""A foreign file's keys, each of which must end up applied, named as having no effect, or refused."""
+"""Account for every key of another tool's configuration: each is applied, reported as having no effect, or refused."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,12 +15,15 @@ Kind = TypeVar("Kind")
 
 @dataclass(frozen=True)
 class Conversion:
+    """The settings that a file converts to, remarks for the user, and the task if the file names one."""
+
     values: Values
     remarks: list[str] = field(default_factory=list)
     task: str | None = None
 
 
 def flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested mappings, under dotted keys."""
     for key, value in content.items():
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}.")
@@ -29,14 +32,16 @@ def flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 class Keys:
+    """A file's keys. A converter consumes them one by one, and `left` holds those that remain."""
+
     def __init__(self, source: str, values: Mapping[str, Any]) -> None:
         self._source, self.left = source, dict(values)
-        self._idle: list[str] = []
+        self._ignored: list[str] = []
         self._refusals: list[str] = []
         self.remarks: list[str] = []
 
     def take(self, key: str, kind: type[Kind]) -> Kind | None:
-        """None if it is absent or empty."""
+        """Consume a key, and return its value validated as `kind`: None if it is absent or null."""
         if (value := self.left.pop(key, None)) is None:
             return None
         number = Annotated[kind, BeforeValidator(as_number)]  # type: ignore[valid-type]
@@ -49,17 +54,18 @@ class Keys:
         return [key for key in self.left if key == section or key.startswith(f"{section}.")]
 
     def no_effect(self, *sections: str) -> None:
-        """Keys, or whole sections, that do not change the result."""
+        """Consume keys, or entire sections, that do not change the result."""
         for key in (key for section in sections for key in self.within(section)):
-            self._idle.append(key)
+            self._ignored.append(key)
             del self.left[key]
 
     def refuse(self, key: str, reason: str) -> None:
+        """Consume a key as an error, which `finish` raises."""
         self.left.pop(key, None)
         self._refusals.append(f"{key} {reason}")
 
     def only_if(self, key: str, harmless: Any, reason: str) -> None:
-        """A key that is fine at one value, and refused at any other."""
+        """Consume a key that has no effect at the value `harmless`, and refuse it at any other."""
         value = self.left.get(key, harmless)
         if value is None or str(value).lower() == str(harmless).lower() or value == harmless:
             self.no_effect(key)
@@ -67,9 +73,9 @@ class Keys:
             self.refuse(key, f"is {value!r}, {reason}")
 
     def finish(self, unknown: str) -> list[str]:
-        """The remarks. All refusals come in one error, with `unknown` said of each key that is left."""
+        """Return the remarks, or raise one error for all refused and remaining keys. `unknown` describes the latter."""
         if faults := [*self._refusals, *(f"{key} {unknown}" for key in self.left)]:
             listed = faults[0] if len(faults) == 1 else "".join(f"\n  {fault}" for fault in faults)
             raise BadInput(f"{self._source} cannot be followed as it is: {listed}")
-        idle = [f"no effect on the result: {', '.join(self._idle)}"] if self._idle else []
-        return [f"{self._source}: {remark}" for remark in (*self.remarks, *idle)]
+        ignored = [f"no effect on the result: {', '.join(self._ignored)}"] if self._ignored else []
+        return [f"{self._source}: {remark}" for remark in (*self.remarks, *ignored)]

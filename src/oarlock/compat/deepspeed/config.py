@@ -1,4 +1,4 @@
-"""A DeepSpeed configuration as settings. What it leaves "auto" comes from the flags and the task."""
+"""Convert a DeepSpeed configuration to settings. Values that it leaves "auto" come from the flags and the task."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from oarlock.compat.deepspeed import recipe
+from oarlock.compat.deepspeed import optimization
 from oarlock.compat.keys import Conversion, Keys, flattened
 from oarlock.config import files, resolve
 from oarlock.config.layout import AUTO, Layout
@@ -41,7 +41,7 @@ _WITHOUT_EFFECT = """
 def expanded(
     explicit: Values, ranks: Callable[[], int], owns: tuple[bool, bool], say: Callable[[str], None]
 ) -> Values:
-    """`given`, with the settings of its `deepspeed` file beneath it in place of that."""
+    """Replace the `deepspeed` setting with its file's settings. The other explicit settings win over them."""
     if "deepspeed" not in explicit:
         return explicit
     rest = {name: value for name, value in explicit.items() if name != "deepspeed"}
@@ -54,7 +54,7 @@ def expanded(
 def read(
     path: Path, flags: Values, ranks: int | None, owns: tuple[bool, bool] = (False, False)
 ) -> Conversion:
-    """`owns` tells whether the task has its own optimizer, and its own schedule. Flags win over the file."""
+    """Convert the file, and lay `flags` over it. `owns` says whether the task has its own optimizer and schedule."""
     content = dict(flattened(_parse(path)))
     automatic = [key for key, value in content.items() if value == "auto"]
     keys = Keys(str(path), {key: value for key, value in content.items() if key not in automatic})
@@ -62,10 +62,10 @@ def read(
         keys.remarks.append(f"left to the flags, the task and the defaults: {', '.join(automatic)}")
     layout = Layout.parse(flags.get("layout", ""))
     values = _batches(keys, flags, ranks and max(1, ranks // (layout.tp * layout.pp)), layout.dp)
-    ranks = values.pop("copies") * layout.tp * layout.pp
+    ranks = values.pop("dp_ranks") * layout.tp * layout.pp
     values |= _sharding(keys, flags, layout, ranks)
-    values |= recipe.precision(keys, flags)
-    values |= recipe.optimizer_and_schedule(keys, flags, automatic, owns)
+    values |= optimization.precision(keys, flags)
+    values |= optimization.optimizer_and_schedule(keys, flags, automatic, owns)
     values |= {
         "clip_norm": keys.take("gradient_clipping", float),
         "print_freq": keys.take("steps_per_print", int),
@@ -93,8 +93,9 @@ def read(
 
 def _parse(path: Path) -> dict[str, Any]:
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key in (key for place, (key, _) in enumerate(pairs) if key in dict(pairs[:place])):
-            raise BadInput(f"{path} gives {key} twice; remove one")
+        for place, (key, _) in enumerate(pairs):
+            if key in dict(pairs[:place]):
+                raise BadInput(f"{path} gives {key} twice; remove one")
         return dict(pairs)
 
     try:
@@ -109,37 +110,38 @@ def _parse(path: Path) -> dict[str, Any]:
     return content
 
 
-def _batches(keys: Keys, flags: Values, copies: int | None, stated: int | None) -> Values:
-    """The batch is the micro-batch, times the accumulation, times the data-parallel ranks."""
+def _batches(keys: Keys, flags: Values, dp_ranks: int | None, stated: int | None) -> Values:
+    """Solve batch = micro-batch x accumulation steps x data-parallel ranks for the sizes that the file omits."""
     names = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     batch, micro, steps = sizes = [keys.take(name, int) for name in names]
     for name, size in zip(names, sizes, strict=True):
         if size is not None and size < 1:
             keys.refuse(name, f"is {size}, and should be 1 or more")
-    if not (copies or stated or (batch and micro and steps)):
+    if not (dp_ranks or stated or (batch and micro and steps)):
         keys.remarks.append("the batch sizes are those for one rank; for more, give --nproc")
-    copies = copies or stated or (max(1, batch // (micro * steps)) if batch and micro and steps else 1)
+    dp_ranks = dp_ranks or stated or (max(1, batch // (micro * steps)) if batch and micro and steps else 1)
     is_replaced = bool(flags.keys() & {"batch_size", "batch_size_per_rank", "micro_batch_size"})
     if not (batch or micro) and steps:
-        batch = flags.get("batch_size") or flags.get("batch_size_per_rank", 0) * copies
+        batch = flags.get("batch_size") or flags.get("batch_size_per_rank", 0) * dp_ranks
         micro = None if batch else flags.get("micro_batch_size")
     if batch and (micro or steps):
-        micro = micro or max(1, batch // (copies * (steps or 1)))
-        if not is_replaced and batch != micro * (steps or max(1, batch // (copies * micro))) * copies:
+        micro = micro or max(1, batch // (dp_ranks * (steps or 1)))
+        if not is_replaced and batch != micro * (steps or max(1, batch // (dp_ranks * micro))) * dp_ranks:
             product = (
-                f"{micro} a micro-batch, times {steps or 'a whole number of'} steps, times {copies} ranks"
+                f"{micro} a micro-batch, times {steps or 'a whole number of'} steps, times {dp_ranks} ranks"
             )
             keys.refuse(
                 names[0], f"is {batch}, which is not {product}; change --nproc, or one of the three sizes"
             )
     elif micro:
-        batch = micro * (steps or 1) * copies
+        batch = micro * (steps or 1) * dp_ranks
     elif steps and steps > 1:
         keys.refuse(names[2], "needs a batch size to go with it; give --batch-size or --micro-batch-size")
-    return {"batch_size": batch or None, "micro_batch_size": micro, "copies": copies}
+    return {"batch_size": batch or None, "micro_batch_size": micro, "dp_ranks": dp_ranks}
 
 
 def _sharding(keys: Keys, flags: Values, layout: Layout, ranks: int) -> Values:
+    """Convert `zero_optimization` to the `layout` and `offload` settings."""
     stage = keys.take(f"{_ZERO}.stage", int) or int(bool(keys.take(_ZERO, bool)))
     if stage not in range(4):
         keys.refuse(f"{_ZERO}.stage", f"is {stage}, and should be 0, 1, 2 or 3")

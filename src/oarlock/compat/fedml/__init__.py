@@ -1,19 +1,24 @@
 """Base classes for code that was written against FedML's. Name yours with --trainer and --aggregator."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-from torch import Tensor, nn
+# The readers of FedML's files are in this package, and must load without torch.
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 __all__ = ["ClientTrainer", "ServerAggregator"]
 
-Weighted = Sequence[tuple[float, Mapping[str, Tensor]]]
+Weighted = Sequence[tuple[float, Mapping[str, "Tensor"]]]
 
 
 class _Party(ABC):
+    """What FedML's trainer and aggregator have in common."""
+
     def __init__(self, model: nn.Module, args: Any) -> None:
         self.model, self.args, self.id = model, args, 0
 
@@ -21,6 +26,8 @@ class _Party(ABC):
         self.id = number
 
     def is_main_process(self) -> bool:
+        import torch.distributed as dist
+
         return not dist.is_initialized() or dist.get_rank() == 0
 
     @abstractmethod

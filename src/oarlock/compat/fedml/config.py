@@ -1,4 +1,4 @@
-"""A FedML configuration as a task and a federation's settings."""
+"""Convert a FedML cross-silo configuration to a task and a federation's settings."""
 
 import math
 from pathlib import Path
@@ -35,8 +35,8 @@ _BACKENDS = {
     "MQTT_S3": "is chosen by oarlock fed init --broker --bucket; without those, the federation uses HTTPS",
     "MPI": "is oarlock fed mpi under mpirun; fed serve and fed join use HTTPS",
 }
-# What a silo's own file may change of the recipe, and under which name.
-_OWN_RECIPE = {"learning_rate": "lr", "batch_size": "batch_size"}
+# The hyperparameters that a silo's own file may override, and their names in Oarlock.
+_SILO_OVERRIDES = {"learning_rate": "lr", "batch_size": "batch_size"}
 OF_A_TRAINER = ("epochs", "client_optimizer", "weight_decay")
 _OF_NOISE = "dp_solution_type mechanism_type epsilon delta sensitivity max_grad_norm"
 _OF_THE_COORDINATOR = f"""
@@ -49,7 +49,11 @@ _OF_RANKS = ("n_node_in_silo", "n_proc_per_node", "master_address", "launcher_rd
 def read(
     path: Path, rank: int | None, own_task: bool = False, own_trainer: bool = False, own_keys: bool = False
 ) -> Conversion:
-    """Keys that Oarlock does not know are refused, unless `own_keys` says that a user's class may read them."""
+    """Convert the file as `rank` sees it: 0 is the coordinator, silos count from 1, and None is the main file alone.
+
+    `own_task` and `own_trainer` say that the user supplies those. Unknown keys are refused, unless `own_keys`
+    says that a user's class may read them.
+    """
     remarks: list[str] = []
     keys = Keys(str(path), flat := files.keys_of(path, rank, remarks))
     keys.remarks += remarks
@@ -60,9 +64,13 @@ def read(
     if own_task:
         keys.no_effect("dataset", "model", "data_cache_dir")
     values |= _silos(keys) | _training(keys, own_trainer) | _silo_ranks(keys, path, flat, rank)
-    values |= _algorithm(keys, values["silos"]) | _protection(keys, values["silos"]) | _surroundings(keys)
+    values |= (
+        _algorithm(keys, values["silos"])
+        | _privacy_and_defence(keys, values["silos"])
+        | _backend_and_logging(keys)
+    )
     if rank:
-        values |= _floor(values)
+        values |= _silo_policy(values)
     _check_own_files(keys, path, rank, own_trainer)
     keys.no_effect(*_WITHOUT_EFFECT.split())
     if own_keys and keys.left:
@@ -75,10 +83,11 @@ def read(
 
 
 def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool) -> None:
+    """Refuse overrides in the ranks' own files that would not be followed."""
     if rank is None:
-        idle = {*_WITHOUT_EFFECT.split(), *_OF_RANKS, "using_gpu"}
+        ignored = {*_WITHOUT_EFFECT.split(), *_OF_RANKS, "using_gpu"}
         for file, changed in files.changes_by_file(path).items():
-            for key in sorted(changed - idle):
+            for key in sorted(changed - ignored):
                 keys.refuse(
                     key, f"differs in {file}, which only fed serve, fed join and convert --rank follow"
                 )
@@ -93,8 +102,8 @@ def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool
         )
 
 
-def _floor(values: Values) -> Values:
-    """In FedML a silo protects itself by its copy of the file, whatever the coordinator's copy says."""
+def _silo_policy(values: Values) -> Values:
+    """Make the file's privacy settings this silo's minimum. In FedML its own copy of the file protects a silo."""
     return {
         "least_update_noise": values["update_noise"] if values.get("noise_at") == "silos" else None,
         "require_secure_aggregation": values.get("secure_aggregation"),
@@ -102,9 +111,12 @@ def _floor(values: Values) -> Values:
 
 
 def own_recipe(path: Path, rank: int | None) -> Values:
-    """What FedML lets a silo decide, and Oarlock otherwise does not. Its batch size is that of one process."""
+    """Return the hyperparameters that FedML lets a silo choose, and Oarlock otherwise does not.
+
+    In the hierarchical scenario, FedML's batch size is that of one process.
+    """
     flat, changed = files.keys_of(path, rank, []), files.own_keys(path, rank)
-    own = {name: changed[key] for key, name in _OWN_RECIPE.items() if key in changed}
+    own = {name: changed[key] for key, name in _SILO_OVERRIDES.items() if key in changed}
     if flat.get("scenario") == "hierarchical":
         own = {"lr": own.get("lr"), "batch_size_per_rank": flat.get("batch_size")}
     return resolve.checked(own, str(path))
@@ -185,6 +197,7 @@ def _training(keys: Keys, own_trainer: bool) -> Values:
 
 
 def _silo_ranks(keys: Keys, path: Path, flat: dict[str, Any], rank: int | None) -> Values:
+    """Convert the hierarchical scenario's keys, which spread one silo over processes and nodes."""
     if (scenario := keys.take("scenario", str) or "horizontal") not in ("horizontal", "hierarchical"):
         keys.refuse(
             "scenario",
@@ -248,7 +261,7 @@ def _algorithm(keys: Keys, silos: int) -> Values:
     return values
 
 
-def _protection(keys: Keys, silos: int) -> Values:
+def _privacy_and_defence(keys: Keys, silos: int) -> Values:
     noise, defence = _noise(keys), _defence(keys, silos)
     if not (noise and "update_clip" in defence):
         return noise | defence
@@ -306,7 +319,7 @@ def _defence(keys: Keys, silos: int) -> Values:
     return values
 
 
-def _surroundings(keys: Keys) -> Values:
+def _backend_and_logging(keys: Keys) -> Values:
     if backend := keys.take("backend", str):
         keys.remarks.append(f"the backend {backend} {_BACKENDS.get(backend.upper(), 'becomes HTTPS')}")
     values: Values = {"device": "cpu" if keys.take("using_gpu", bool) is False else None}

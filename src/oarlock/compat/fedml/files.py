@@ -1,4 +1,4 @@
-"""FedML's files, read as it reads them: sections mean nothing, and the last key of a name wins."""
+"""Read FedML's YAML files as FedML does: sections are flattened, and the last key of a name wins."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ OF_OWN_FILES = ("server_config_path", "client_silo_config_paths", "data_silo_con
 
 
 def is_one(path: Path) -> bool:
+    """Return whether the file is a FedML configuration, and not an Oarlock settings file."""
     content = files.parse(path)
     return isinstance(content, dict) and "task" not in content and bool(_SECTIONS & content.keys())
 
@@ -30,14 +31,14 @@ def _flat(path: Path, remarks: list[str]) -> dict[str, Any]:
 
 
 def beside(config: Path, named: Any) -> Path | None:
-    """FedML's paths start from the current folder, which is usually the one above the file's."""
+    """Find a file that `config` names. FedML's paths are relative to the current folder, usually one above it."""
     folder = config.resolve().parent
     places = (start / Path(str(named)).expanduser() for start in (Path(), folder.parent, folder))
     return next((place for place in places if place.is_file()), None)
 
 
 def keys_of(config: Path, rank: int | None, remarks: list[str]) -> dict[str, Any]:
-    """With the files of this rank laid over it: 0 is the coordinator, and silos count from 1."""
+    """Return the flat keys, overlaid with this rank's own files. 0 is the coordinator; silos count from 1."""
     flat = _flat(config, remarks)
     wanted = [("server_config_path", flat.get("server_config_path"))] if rank == 0 else []
     for key in OF_OWN_FILES[1:]:
@@ -55,13 +56,13 @@ def keys_of(config: Path, rank: int | None, remarks: list[str]) -> dict[str, Any
 
 
 def own_keys(config: Path, rank: int | None) -> dict[str, Any]:
-    """Those that this rank's own files change."""
+    """Return the keys that this rank's own files change."""
     base = _flat(config, [])
     return {key: value for key, value in keys_of(config, rank, []).items() if value != base.get(key)}
 
 
 def changes_by_file(config: Path) -> dict[str, set[str]]:
-    """The keys that each rank's own file changes. Files that are on other machines are passed over."""
+    """Return the keys that each rank's own file changes. Files that are not on this machine are skipped."""
     base, changes = _flat(config, []), {}
     for listed in filter(None, map(base.get, OF_OWN_FILES)):
         for named in listed if isinstance(listed, list) else [listed]:
@@ -73,7 +74,7 @@ def changes_by_file(config: Path) -> dict[str, set[str]]:
 
 
 def mapped_processes(config: Path, flat: dict[str, Any]) -> int | None:
-    """On a silo's first host, by its GPU mapping."""
+    """Count the processes on a silo's first host, from its GPU mapping file."""
     if (path := beside(config, flat.get("gpu_mapping_file"))) is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""DeepSpeed's precision, optimizer and scheduler, with its own defaults, which are not Oarlock's."""
+"""Convert DeepSpeed's precision, optimizer and scheduler sections, with its defaults, which differ from Oarlock's."""
 
 from collections.abc import Collection
 from typing import TypeVar
@@ -20,6 +20,7 @@ def _or(value: Value | None, default: Value) -> Value:
 
 
 def precision(keys: Keys, flags: Values) -> Values:
+    """Convert the `fp16` and `bf16` sections, with their loss scaling."""
     fp16 = keys.take("fp16.enabled", bool)
     bf16 = any([keys.take(f"{name}.enabled", bool) for name in ("bf16", "bfloat16")])  # noqa: C419 (takes both)
     if fp16 and bf16:
@@ -52,6 +53,7 @@ def precision(keys: Keys, flags: Values) -> Values:
 def optimizer_and_schedule(
     keys: Keys, flags: Values, automatic: Collection[str], owns: tuple[bool, bool]
 ) -> Values:
+    """Convert the `optimizer` and `scheduler` sections. `automatic` lists the keys that are "auto"."""
     for section, own in zip(("optimizer", "scheduler"), owns, strict=True):
         if own and keys.within(section):
             keys.remarks.append(
