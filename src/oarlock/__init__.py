@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `oarlock --help` does not wait for torch.
-_HOMES = {
+_LAZY_IMPORTS = {
     "Engine": "oarlock.training.engine",
     "Mean": "oarlock.task",
     "Report": "oarlock.training.reports",
@@ -53,9 +53,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("comm", "fed"):
         return import_module(f"oarlock.{name}")
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(import_module(_LAZY_IMPORTS[name]), name)
     return value
 
 

@@ -1,4 +1,4 @@
-"""The errors that users see. Each is shown as its message alone, and carries the command's exit code."""
+"""The errors that users see. The command prints an error's message without a traceback, and exits with its code."""
 
 import difflib
 import sysconfig
@@ -12,7 +12,7 @@ class OarlockError(Exception):
 
     exit_code = 1
     was_told = False
-    """Another process has shown it to the user."""
+    """Whether another process has already shown it to the user."""
 
 
 class BadInput(OarlockError, ValueError):
@@ -30,11 +30,11 @@ class TrainingFailed(OarlockError, RuntimeError):
 
 
 class Diverged(TrainingFailed):
-    """Step after step was not finite. All ranks raise it together."""
+    """The loss or gradients were not finite for many steps in a row. All ranks raise it together."""
 
 
 class LostRank(TrainingFailed):
-    """Another rank went away. Its own error, if it had one, is the one to show."""
+    """Another rank has exited. Its own error, if it had one, is the one to show."""
 
 
 class Interrupted(OarlockError):
@@ -44,7 +44,7 @@ class Interrupted(OarlockError):
 
 
 def trace_of(error: BaseException) -> str:
-    """Its traceback, from where we called the user's code. All of it if that code has no part in it."""
+    """Format a traceback from where Oarlock called the user's code, or in full if their code is not in it."""
     ours = f"{Path(__file__).parent}/"
     libraries = (ours, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
     place, is_inside = error.__traceback__, False
@@ -57,7 +57,7 @@ def trace_of(error: BaseException) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: its nearest match, or else a short list of choices."""
+    """Return the end of a message about an unknown name: its nearest match, or else a short list of choices."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"; did you mean {nearest[0]}?"
@@ -67,6 +67,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[object], most: int = 4) -> str:
+    """Join the first `most` names with commas, and count the rest."""
     words = [str(name) for name in names]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest

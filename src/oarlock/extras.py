@@ -1,4 +1,4 @@
-"""Optional packages. A missing one is named, with the command that installs it."""
+"""Check that an optional dependency is installed, and name the command that installs it if it is not."""
 
 from importlib.util import find_spec
 
@@ -14,7 +14,10 @@ _MODULES = {
 
 
 def require(extra: str, user: str) -> None:
-    for module in (module for module in _MODULES[extra] if find_spec(module) is None):
-        raise BadInput(
-            f"{user} needs {module}, which is not installed; run pip install '.[{extra}]' in Oarlock's folder"
-        )
+    """Raise if a module of `extra` is missing. `user` names the feature that needs it."""
+    for module in _MODULES[extra]:
+        if find_spec(module) is None:
+            raise BadInput(
+                f"{user} needs {module}, which is not installed; "
+                f"run pip install '.[{extra}]' in Oarlock's folder"
+            )

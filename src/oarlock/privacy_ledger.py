@@ -1,4 +1,4 @@
-"""What noisy steps have cost in privacy, by Opacus's Rényi accountant."""
+"""Differential privacy accounting: count noisy steps, and compute epsilon with Opacus's Rényi accountant."""
 
 import functools
 import warnings
@@ -15,14 +15,16 @@ def check_installed() -> None:
 
 @dataclass(frozen=True)
 class Mechanism:
+    """One subsampled Gaussian mechanism. The unit of privacy is a sample in DP-SGD, or a silo in a federation."""
+
     noise: float
-    """Its standard deviation, over the most that one member can change the sum."""
+    """The noise multiplier: the standard deviation over the most that one unit can change the sum."""
     rate: float = 1.0
-    """The chance, for each member by itself, of being in a step."""
+    """The probability with which each unit, independently, is in a step."""
 
 
 Entries = list[tuple[float, float, int]]
-"""Noise, rate, and the number of such steps."""
+"""A ledger as it is stored: noise multiplier, sampling rate, and the number of such steps."""
 
 
 def _orders() -> list[float]:
@@ -32,13 +34,15 @@ def _orders() -> list[float]:
 
 
 @functools.cache
-def _cost_of_a_step(mechanism: Mechanism) -> Any:
+def _rdp_of_a_step(mechanism: Mechanism) -> Any:
     from opacus.accountants.analysis import rdp
 
     return rdp.compute_rdp(q=mechanism.rate, noise_multiplier=mechanism.noise, steps=1, orders=_orders())
 
 
 class Ledger:
+    """An immutable count of the steps taken with each mechanism."""
+
     def __init__(self, entries: Iterable[tuple[float, float, int]] = ()) -> None:
         self._steps = {Mechanism(noise, rate): steps for noise, rate, steps in entries}
 
@@ -52,7 +56,7 @@ class Ledger:
         )
 
     def at_least(self, other: "Ledger") -> "Ledger":
-        """Of two records of one run, each kind of step as often as either has it."""
+        """Merge two records of one run, taking the higher count for each mechanism."""
         return Ledger(sorted([*self.entries, *other.entries], key=lambda entry: entry[2]))
 
     def epsilon(self, delta: float) -> float:
@@ -60,7 +64,7 @@ class Ledger:
 
         if not any(self._steps.values()):
             return 0.0
-        cost = sum(steps * _cost_of_a_step(each) for each, steps in self._steps.items())
+        cost = sum(steps * _rdp_of_a_step(each) for each, steps in self._steps.items())
         with warnings.catch_warnings():
             # That the best order lies at an end of the range makes the bound looser, never wrong.
             warnings.simplefilter("ignore")

@@ -1,6 +1,7 @@
-"""Randomness that nobody can work out from the run's seed: AES in counter mode, under a key from the system.
+"""Cryptographically secure random tensors: AES in counter mode, under a key from the operating system.
 
-torch's and NumPy's generators will not do for noise or masks, as their state can be found from their output.
+Privacy noise and masks must not follow from the run's seed. torch's and NumPy's generators will not do either,
+as their state can be recovered from their output.
 """
 
 import secrets
@@ -19,7 +20,7 @@ def new_key() -> bytes:
 
 
 def stream(key: bytes, place: tuple[int, int], count: int, dtype: torch.dtype) -> Tensor:
-    """Uniform integers. Each place, a pair of numbers below 2^48, has a stream of its own."""
+    """Return `count` uniform integers. Each `place`, a pair of numbers below 2^48, selects an independent stream."""
     counter = b"".join(number.to_bytes(6) for number in place) + bytes(4)
     cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
     values = torch.empty(count, dtype=dtype)
@@ -30,7 +31,7 @@ def stream(key: bytes, place: tuple[int, int], count: int, dtype: torch.dtype) -
 
 
 def normal(count: int, device: torch.device | None = None) -> Tensor:
-    """Standard normal values in float64, of 52 random bits each."""
+    """Return standard normal values in float64, of 52 random bits each, under a new key."""
     bits = stream(new_key(), (0, 0), count, torch.int64).to(device) & (2**52 - 1)
     values: Tensor = torch.special.ndtri(bits.double().add_(0.5).div_(2**52))
     return values

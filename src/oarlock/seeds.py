@@ -1,4 +1,4 @@
-"""Seeds derived from names and positions, so that no random draw depends on the rank that makes it."""
+"""Derive seeds from names and positions, so that no random draw depends on the rank that makes it."""
 
 import hashlib
 import random
@@ -13,11 +13,12 @@ CPU = torch.device("cpu")
 
 
 def derive(*key: int | str) -> int:
-    """A 64-bit seed. Stored runs depend on this function, so it must never change."""
+    """Hash `key` to a 64-bit seed. Stored runs depend on this function, so it must never change."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:
+    """Return torch's default generators for the CPU and, if it is a GPU, for `device`."""
     on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
 
@@ -34,7 +35,7 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
 @contextmanager
 def generators_preserved(device: torch.device = CPU) -> Iterator[None]:
-    """Leave the caller's random state as it was."""
+    """Restore the random state of torch, NumPy and Python on exit."""
     generators = torch_generators(device)
     states = [generator.get_state() for generator in generators]
     numpy_state, python_state = np.random.get_state(), random.getstate()

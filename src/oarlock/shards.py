@@ -1,4 +1,8 @@
-"""How a rank's tensor relates to the whole tensor of the plain model."""
+"""Describe which part of a full, unsharded tensor a rank holds.
+
+Every layout presents its model and optimizer as `Part`s under the unwrapped model's keys, so that checkpoints
+and exports need to know nothing of layouts.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +17,7 @@ Box = tuple[slice, ...]
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """In row-major order. Not a copy, if the tensor lies so on the CPU already."""
+    """Return a tensor's bytes in row-major order: a view if it is contiguous on the CPU, and otherwise a copy."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     # A tensor of one value counts as contiguous with any stride, but cannot be viewed as bytes so.
     return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
@@ -21,13 +25,18 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 @dataclass(frozen=True)
 class Region:
-    """Some spans along each dimension of a whole tensor. The local tensor holds them end to end."""
+    """The part of a full tensor of `shape` that a local tensor holds.
+
+    `spans` lists (start, stop) ranges for each dimension, which the local tensor holds end to end. A rank's
+    share of a fused QKV weight, for example, is three spans of rows.
+    """
 
     shape: tuple[int, ...]
     spans: tuple[tuple[Span, ...], ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Region":
+        """Return the region that covers the full tensor."""
         return cls(tuple(shape), tuple(((0, size),) for size in shape))
 
     @property
@@ -39,7 +48,7 @@ class Region:
         return self == Region.whole(self.shape)
 
     def take(self, dim: int, wanted: Iterable[Span]) -> "Region":
-        """The region that is left after keeping the `wanted` spans of the local tensor."""
+        """Shard further: return the region left after keeping the `wanted` spans of the local tensor along `dim`."""
         kept = []
         for low, high in wanted:
             for (start, _), local in _laid_end_to_end(self.spans[dim]):
@@ -49,15 +58,15 @@ class Region:
         return Region(self.shape, (*self.spans[:dim], tuple(kept), *self.spans[dim + 1 :]))
 
     def boxes(self) -> Iterator[tuple[Box, Box]]:
-        """Each rectangular piece, as its place in the whole tensor and in the local one."""
+        """Yield each rectangular chunk, as its index in the full tensor and its index in the local one."""
         for corner in itertools.product(*(_laid_end_to_end(spans) for spans in self.spans)):
             yield tuple(slice(*span) for span, _ in corner), tuple(local for _, local in corner)
 
     def cut(self, whole: Tensor) -> Tensor:
-        """The local tensor, as a copy of its pieces of `whole`."""
+        """Copy this region out of the full tensor."""
         local = whole.new_empty(self.local_shape)
-        for there, here in self.boxes():
-            local[here] = whole[there]
+        for in_full, in_local in self.boxes():
+            local[in_local] = whole[in_full]
         return local
 
 
@@ -70,23 +79,23 @@ def _laid_end_to_end(spans: Iterable[Span]) -> Iterator[tuple[Span, slice]]:
 
 @dataclass(frozen=True)
 class Part:
-    """What this rank holds of one named tensor."""
+    """This rank's shard of one named tensor."""
 
     tensor: Tensor
     region: Region
     owned: bool
-    """Of the ranks that hold the same values, one owns them: it saves them and counts them in norms."""
+    """Of the ranks that hold the same values, one owns them: it saves them, and counts them in norms."""
 
 
 @dataclass(frozen=True)
 class ModelState:
-    """A laid-out model, in the plain model's state-dict keys."""
+    """This rank's view of a parallelized model, under the unwrapped model's state-dict keys."""
 
     shapes: dict[str, tuple[int, ...]]
-    """Every tensor of the plain model, in its order, on this rank or not."""
+    """The full shape of every tensor, in state-dict order, whether or not this rank holds any of it."""
     aliases: dict[str, str]
-    """For tied tensors: each further key, and the first key of the same tensor."""
+    """For tied tensors, each later key mapped to the first key of the same tensor."""
     parts: dict[str, Part]
-    """What this rank holds, under first keys."""
+    """This rank's shards. A tied tensor is listed once, under its first key."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Modules' `get_extra_state()` values."""
