@@ -211,6 +211,13 @@ def test_help_does_not_import_torch():
     assert "--micro-batch-size" in shown
 
 
+def test_convert_does_not_import_torch(tmp_path):
+    (file := tmp_path / "fedml.yaml").write_text("data_args: {dataset: mnist}\nmodel_args: {model: lr}\n")
+    code = "import sys; from oarlock import cli; cli.run(sys.argv[1:]); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "convert", file]
+    assert "Logistic" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 class Typed(oarlock.Task):
     model = dataset = loss = None
 
