@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oarlock.cli.commands import app
 from oarlock.cli.flags import TITLES, choices_of
-from oarlock.config.resolve import flag, names
+from oarlock.config.resolve import aliases_of, flag, names
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = ("oarlock", "oarlock.fed", "oarlock.compat.fedml", "oarlock.compat.keras")
@@ -22,7 +22,8 @@ OPENING = """# Reference
 OF_SETTINGS = """## Settings
 
 In a [settings file](training.md#settings) and in Python, `--batch-size` is `batch_size`. A switch is turned off as in
-`--no-shuffle`. A task's `defaults()` win over the defaults here.
+`--no-shuffle`. A task's `defaults()` win over the defaults here. Where a setting has two names, either works in all of
+these places; the first is the one that runs store.
 """
 
 
@@ -112,7 +113,7 @@ def of_settings():
         for name, field in section.model_fields.items():
             default, meaning = default_and_meaning(field.default, field.description)
             choices = f" One of {codes(known)}." if (known := choices_of(field.annotation)) else ""
-            rows.append([f"`{flag(name)}`", default, meaning + choices])
+            rows.append([codes(map(flag, [name, *aliases_of(name)])), default, meaning + choices])
         heading = ["Setting", "Default", "Meaning"]
         parts += [f"### {TITLES[section]}\n", takers_of(section, by_command), table(heading, rows)]
     return parts

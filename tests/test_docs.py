@@ -114,6 +114,7 @@ def test_the_architecture_names_files_that_exist():
 
 def test_flags_in_the_prose_exist():
     known = {name for _, _, arguments in reference.commands() for each in arguments for name in each.names}
+    known |= set(map(resolve.flag, resolve.ALIASES))
     known |= {"--help", "--default-allocator"}  # the second is a benchmark's
     pages = {name: manual.prose(path) for name, path in PAGES.items() if name != "benchmarks.md"}
     named = {(name, flag) for name, text in pages.items() for flag in re.findall(r"`(--[\w-]+)", text)}
@@ -129,7 +130,7 @@ def check_command(words):
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
-    given = flags.explicit(resolve.only(bound.arguments, resolve.names(kind)), kind)
+    given = flags.explicit(resolve.only(bound.arguments, resolve.names(kind).union(resolve.ALIASES)), kind)
     if "nproc" in given and not given.keys() & {"hosts", "nnodes"}:
         Layout.parse(given.get("layout", "")).over(given["nproc"])
     if allowed:

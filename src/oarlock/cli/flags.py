@@ -64,14 +64,16 @@ def with_settings(
         own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
         flags = [
             inspect.Parameter(
-                name,
+                spelling,
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
-                annotation=_annotation(name, field, section, shown=name not in hidden),
+                annotation=_annotation(name, field, section, shown=spelling == name and name not in hidden),
             )
             for section in sections
             for name, field in section.model_fields.items()
             if name not in without
+            # An alias is a flag of its own, so that `resolve.checked` sees which spellings were typed.
+            for spelling in (name, *resolve.aliases_of(name))
         ]
         command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
@@ -82,6 +84,7 @@ def with_settings(
 
 def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bool) -> Any:
     description = field.description or ""
+    description += "".join(f" Alias: {resolve.flag(alias)}." for alias in resolve.aliases_of(name))
     options: dict[str, Any] = {"group": _GROUPS[section], "show_default": False, "show": shown}
     if field.annotation is bool:
         return Annotated[

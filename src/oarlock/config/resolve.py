@@ -25,6 +25,18 @@ _ALTERNATIVES = [
 ]
 
 
+ALIASES = {
+    "min_loss_scale": "least_loss_scale",
+    "noise_multiplier": "sample_noise",
+    "max_sample_grad_norm": "sample_clip",
+}
+"""Other accepted names of settings. `checked` replaces them, so none reaches a checkpoint or the wire."""
+
+
+def aliases_of(name: str) -> list[str]:
+    return [alias for alias, target in ALIASES.items() if target == name]
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -46,21 +58,31 @@ def _without_negation(item: tuple[str, Any], kind: type[Settings]) -> tuple[str,
 
 
 def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settings] = Settings) -> Values:
-    """The given settings, converted to their types. None stands for a setting that was not given."""
+    """Validate one layer of settings, and return them converted to their types, with aliases replaced.
+
+    None stands for a setting that was not given. Errors name `source`, such as a file; without one they name the
+    flag.
+    """
     where = f"{source}: " if source else ""
     raw = dict(_without_negation(item, kind) for item in raw.items())
-    for key in raw:
-        if key not in kind.model_fields:
-            raise BadInput(f"{where}unknown setting {key}{suggest(str(key), kind.model_fields)}")
-    explicit = {key: value for key, value in raw.items() if value is not None}
+    explicit: Values = {}
+    spellings: dict[str, str] = {}  # for messages: each setting as the user wrote it
+    for key, value in raw.items():
+        if (name := ALIASES.get(key, key)) not in kind.model_fields:
+            raise BadInput(f"{where}unknown setting {key}{suggest(str(key), [*kind.model_fields, *ALIASES])}")
+        if value is None:
+            continue
+        spelling = key if source else flag(key)
+        if name in explicit:
+            raise BadInput(f"{where}{spellings[name]} and {spelling} are the same setting; give one of them")
+        explicit[name], spellings[name] = value, spelling
     try:
         settings = kind(**explicit)
     except ValidationError as error:
         if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), BadInput):
             raise BadInput(f"{where}{cause}") from None
-        key = str(error.errors()[0]["loc"][0])
-        name = key if source else flag(key)
-        raise BadInput(f"{where}{name} {complaint(error)}, not {explicit[key]!r}") from None
+        name = str(error.errors()[0]["loc"][0])
+        raise BadInput(f"{where}{spellings[name]} {complaint(error)}, not {explicit[name]!r}") from None
     values = {key: getattr(settings, key) for key in explicit}
     for first, second in _ALTERNATIVES:
         if values.get(first, False) is not False and values.get(second, False) is not False:

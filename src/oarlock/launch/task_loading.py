@@ -169,7 +169,8 @@ def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
         if key not in named and not takes_any:
             if key == "data_dir":
                 raise BadInput(f"{kind.__name__} has no argument named data_dir; leave out --data-dir")
-            hint = f"; did you mean {resolve.flag(key)}?" if key in Settings.model_fields else ""
+            is_setting = key in Settings.model_fields or key in resolve.ALIASES
+            hint = f"; did you mean {resolve.flag(key)}?" if is_setting else ""
             raise BadInput(f"{kind.__name__} has no argument {key}{hint or suggest(key, named)}")
         default = named[key].default if key in named else None
         annotation = hints.get(key, type(default) if isinstance(default, str | int | float) else Any)
