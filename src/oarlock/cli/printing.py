@@ -153,12 +153,14 @@ def doctor_text(found: dict[str, Any]) -> str:
     lines = []
     for machine in found["machines"]:
         gpu = f" with {_gib(machine['device_memory'])}, NCCL {machine['nccl']}" if machine["nccl"] else ""
+        free = machine["shared_memory"]
+        shared = "" if free is None else f"{_gib(free)} of shared memory free, "
         lines += [
             f"{machine['name']}: {machine['ranks']} rank(s) from rank {machine['first_rank']}, "
             f"on {machine['device']}{gpu}",
             f"  Python {machine['python']}, torch {machine['torch']}, Oarlock {machine['oarlock']}",
-            f"  {machine['cores']} cores, {_gib(machine['memory'])} of memory, {_gib(machine['shared_memory'])} of "
-            f"shared memory free, interface {machine['interface'] or 'not used'}",
+            f"  {machine['cores']} cores, {_gib(machine['memory'])} of memory, {shared}"
+            f"interface {machine['interface'] or 'not used'}",
         ]
     lines += [f"Rank 0 to rank {link['peer']}: {_speed(link)}" for link in found["links"]]
     if found["all_reduce"]:

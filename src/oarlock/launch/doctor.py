@@ -1,10 +1,10 @@
 """Check a job's machines and the links between them, with the ranks that the job would have."""
 
-import contextlib
 import os
 import platform
 import shutil
 import socket
+import sys
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -59,9 +59,7 @@ def _examine(explicit: Values) -> dict[str, Any]:
 
 
 def _machine(world: World) -> dict[str, Any]:
-    on_gpu, free = world.device.type == "cuda", 0
-    with contextlib.suppress(OSError):
-        free = shutil.disk_usage(shared_memory.FOLDER).free
+    on_gpu = world.device.type == "cuda"
     return {
         "name": socket.gethostname(),
         "ranks": world.local_size,
@@ -69,13 +67,23 @@ def _machine(world: World) -> dict[str, Any]:
         "device_memory": torch.cuda.get_device_properties(world.device).total_memory if on_gpu else None,
         "cores": host.cores(),
         "memory": psutil.virtual_memory().total,
-        "shared_memory": free,
+        "shared_memory": _free_shared_memory(),
         "interface": os.environ.get("GLOO_SOCKET_IFNAME"),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "oarlock": __version__,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
     }
+
+
+def _free_shared_memory() -> int | None:
+    """Free bytes in /dev/shm. None on other systems than Linux, which have no such folder and need none."""
+    if sys.platform != "linux":
+        return None
+    try:
+        return shutil.disk_usage(shared_memory.FOLDER).free
+    except OSError:
+        return 0
 
 
 def _problems(machines: list[dict[str, Any]]) -> list[str]:
@@ -88,7 +96,7 @@ def _problems(machines: list[dict[str, Any]]) -> list[str]:
         f"{machine['name']} has {machine['shared_memory'] / 2**20:,.0f} MiB free in {shared_memory.FOLDER}, too little "
         "for ranks and loader workers; in Docker, raise --shm-size"
         for machine in machines
-        if machine["shared_memory"] < _LEAST_SHARED_BYTES
+        if machine["shared_memory"] is not None and machine["shared_memory"] < _LEAST_SHARED_BYTES
     ]
 
 

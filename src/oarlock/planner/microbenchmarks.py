@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -48,9 +49,10 @@ def _first_touch(world: World) -> float:
 
     def touch() -> None:
         with mmap.mmap(-1, _FRESH_BYTES, mmap.MAP_PRIVATE) as fresh:
-            # As sharded ranks do.
-            with contextlib.suppress(OSError):
-                fresh.madvise(mmap.MADV_HUGEPAGE)
+            if sys.platform == "linux":
+                # As sharded ranks do.
+                with contextlib.suppress(OSError):
+                    fresh.madvise(mmap.MADV_HUGEPAGE)
             fresh[:: mmap.PAGESIZE] = bytes(_FRESH_BYTES // mmap.PAGESIZE)
 
     world.everyone.barrier()
