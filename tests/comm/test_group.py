@@ -96,7 +96,7 @@ def test_the_timeout_names_the_rank_that_is_waited_for():
 
 
 @pytest.mark.parametrize(
-    ("room", "remark"), [(0, "ranks communicate by gloo"), (1 << 20, "gradients travel by gloo")]
+    ("room", "remark"), [(0, "ranks communicate by gloo"), (1 << 20, "gradients are sent by gloo")]
 )
 def test_too_little_shared_memory_on_one_rank_falls_back_to_gloo(room, remark, monkeypatch, capfd):
     def allocate(descriptor, offset, size):

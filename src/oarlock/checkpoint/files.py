@@ -73,5 +73,5 @@ def writing(what: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise TrainingFailed(
-            f"cannot write {what}: {error.strerror or error}; what was saved earlier is whole"
+            f"cannot write {what}: {error.strerror or error}; what was saved earlier is intact"
         ) from None

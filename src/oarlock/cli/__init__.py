@@ -1,4 +1,7 @@
-"""The `oarlock` command: parse, call, print. It imports torch only when a command runs."""
+"""The `oarlock` command. It parses flags, calls the Python API, and prints the result or the error.
+
+torch is imported only when a command runs, so that `--help` is quick.
+"""
 
 import os
 import re
@@ -18,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code. An `OarlockError` is printed without a traceback."""
     try:
         try:
             app(prepared(arguments))
@@ -30,12 +34,13 @@ def run(arguments: Sequence[str]) -> int:
             print(f"oarlock: {label}{error}", file=sys.stderr, flush=True)
         return error.exit_code
     except KeyboardInterrupt:
-        print("oarlock: stopped at once; what was saved earlier is whole", file=sys.stderr)
+        print("oarlock: stopped at once; what was saved earlier is intact", file=sys.stderr)
         return 130
     return 0
 
 
 def _first_to_tell(error: OarlockError) -> bool:
+    """Whether this process should print the error. Of ranks that another launcher started, only one does."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         return True
     from oarlock.launch.exit_status import first_to_tell

@@ -1,4 +1,7 @@
-"""The commands."""
+"""The top-level commands. Their docstrings are their `--help`, and `with_settings` adds their flags.
+
+Each imports what it runs inside its body, to keep torch out of `--help`.
+"""
 
 import json
 import sys
@@ -75,7 +78,7 @@ def train(task: str = "digits", /, **flags: Any) -> None:
 @app.command(name="eval", sort_key=2)
 @with_settings(*OF_EVALUATION, without=NOT_FOR_EVALUATION)
 def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None:
-    """Score a checkpoint on the task's validation data, and print the figures as JSON.
+    """Score a checkpoint on the task's validation data, and print the metrics as JSON.
 
     Parameters
     ----------

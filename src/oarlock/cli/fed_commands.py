@@ -1,4 +1,4 @@
-"""The commands under `oarlock fed`."""
+"""The commands under `oarlock fed`. As in `commands.py`, their docstrings are their `--help`."""
 
 import json
 import shlex
@@ -19,7 +19,10 @@ InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts."
 
 
 def _with(allowed: Set[str]) -> Callable[[Command], Command]:
-    """The other flags are taken too, so that the error can say where they belong."""
+    """Show only the `allowed` flags in the help.
+
+    The others are still parsed, so that the error can say where they belong.
+    """
     return with_settings(*SECTIONS, hidden=resolve.names(own.FederationSettings) - allowed)
 
 

@@ -1,4 +1,8 @@
-"""Make a command's flags from the settings' definition."""
+"""Generate a command's flags and their help from the settings' definitions in `config/`.
+
+The parser only collects text. `resolve.checked` converts and validates it, as it does for files and Python
+keywords.
+"""
 
 import inspect
 import typing
@@ -57,7 +61,11 @@ _GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in 
 def with_settings(
     *sections: type[BaseModel], without: Collection[str] = (), hidden: Collection[str] = ()
 ) -> Callable[[Command], Command]:
-    """Stand flags in for the command's `**flags`. Values arrive as text, and only if they were given."""
+    """Replace a command's `**flags` with a flag for each field of `sections`, except those in `without`.
+
+    Only the flags that were typed reach the command, as text or as switches. `hidden` ones are left out of the
+    help.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -83,6 +91,7 @@ def with_settings(
 
 
 def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bool) -> Any:
+    """The annotation that tells cyclopts a flag's type, group and help."""
     description = field.description or ""
     description += "".join(f" Alias: {resolve.flag(alias)}." for alias in resolve.aliases_of(name))
     options: dict[str, Any] = {"group": _GROUPS[section], "show_default": False, "show": shown}
@@ -103,13 +112,14 @@ def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bo
 
 
 def choices_of(annotation: Any) -> list[str]:
+    """The values of any `Literal` within a type."""
     if typing.get_origin(annotation) is Literal:
         return list(typing.get_args(annotation))
     return [choice for inner in typing.get_args(annotation) for choice in choices_of(inner)]
 
 
 def prepared(arguments: Sequence[str]) -> list[str]:
-    """`--resume` may come without a value, which the parser has no notion of."""
+    """Rewrite a bare `--resume` as `--resume=true`, because the parser has no flags with an optional value."""
     following = [*arguments[1:], "-"]
     return [
         "--resume=true" if word == "--resume" and after.startswith("-") else word
@@ -118,6 +128,7 @@ def prepared(arguments: Sequence[str]) -> list[str]:
 
 
 def explicit(flags: Mapping[str, Any], kind: type[Settings] = Settings) -> Values:
+    """Validate the parsed flags, and return them as explicit settings."""
     pairs = [pair.partition("=") for pair in flags.get("set") or ()]
     for key, equals, _ in pairs:
         if not key or not equals:

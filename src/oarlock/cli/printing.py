@@ -14,6 +14,7 @@ _BAR = 24
 
 
 def plan_json(plan: "LayoutPlan") -> list[dict[str, Any]]:
+    """One dict for each layout, in bytes and seconds."""
     return [_plan_row(plan, each) for each in plan.estimates]
 
 
@@ -60,6 +61,7 @@ def _time(seconds: float | None) -> str:
 
 
 def _bar(row: dict[str, Any], full: float) -> str:
+    """A stacked bar of a layout's memory, with a letter for each part, on a scale of `full` bytes."""
     bar, filled = "", 0.0
     for part, letter in _PARTS.items():
         filled += row[f"{part}_bytes"]
@@ -68,6 +70,7 @@ def _bar(row: dict[str, Any], full: float) -> str:
 
 
 def plan_text(plan: "LayoutPlan", command: str | None) -> str:
+    """The table of layouts, and the command that trains in the chosen one."""
     rows, machines, work = plan_json(plan), plan.hardware, plan.workload
     full = min(machines.memory, max(row["peak_bytes"] for row in rows))
     wide = max(len(row["layout"]) for row in rows)
@@ -105,7 +108,7 @@ def plan_text(plan: "LayoutPlan", command: str | None) -> str:
 
 
 def print_verdict(verdict: "Verdict") -> None:
-    """Raises if the layout is off."""
+    """Print the differences step by step. Raises `TrainingFailed` if one exceeds the tolerance."""
     print(f"{verdict.layout} against one process, in {verdict.precision}. Largest relative differences:\n")
     print(f"{'step':>4}  {'loss':>8}  {'gradients':>9}  {'weights':>8}  furthest off")
     for step in sorted({each.step for each in verdict.differences}):
@@ -150,6 +153,7 @@ def _speed(measured: dict[str, float]) -> str:
 
 
 def doctor_text(found: dict[str, Any]) -> str:
+    """Each machine and link. The caller reports any problems, as an error."""
     lines = []
     for machine in found["machines"]:
         gpu = f" with {_gib(machine['device_memory'])}, NCCL {machine['nccl']}" if machine["nccl"] else ""
@@ -169,6 +173,7 @@ def doctor_text(found: dict[str, Any]) -> str:
 
 
 def status_text(found: dict[str, Any]) -> str:
+    """A federation's progress, a table of its silos, and its latest metrics."""
     # Imported here, so that --help does not load the federation.
     from oarlock.federation.metrics import format_metrics
 

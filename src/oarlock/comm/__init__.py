@@ -1,5 +1,11 @@
-"""Collectives for use in a task, where they span the data-parallel ranks, or in any torch.distributed
-program. In one process they are harmless."""
+"""Differentiable collectives.
+
+In a task they span the data-parallel ranks; they also work in any torch.distributed program, and in a single
+process, where the group has one rank.
+
+`api/` implements them. The rest of the package is what the trainer communicates through: `world.py` joins the ranks
+and makes each `Group`, `shm/` and `compression/` are faster ways to reduce, and `watchdog.py` reports hangs.
+"""
 
 from oarlock.comm.api.collectives import (
     all_gather,

@@ -1,4 +1,4 @@
-"""pdb in one rank."""
+"""`oarlock.breakpoint`: open pdb in one rank of a running job."""
 
 import inspect
 import pdb
@@ -24,7 +24,7 @@ def breakpoint(rank: int = 0) -> None:
     if size == 1:
         debugger = pdb.Pdb()
     else:
-        # multiprocessing has pointed sys.stdin away from the terminal.
+        # multiprocessing replaces sys.stdin in its children, so reopen the terminal.
         debugger = pdb.Pdb(stdin=open(0, closefd=False), stdout=sys.stdout, nosigint=True)  # noqa: SIM115
         debugger.prompt = f"(Pdb rank {rank}) "
     debugger.set_trace(frame)

@@ -1,4 +1,8 @@
-"""A set of ranks and their in-place collectives, on torch.distributed."""
+"""`Group`: a set of ranks and their in-place collectives, as a thin layer over a torch.distributed process group.
+
+The trainer communicates only through this interface, so that `shm/` can put faster back ends behind it. A `start_*`
+method is asynchronous, and returns the function that waits for it.
+"""
 
 import json
 import weakref
@@ -17,18 +21,18 @@ Wait = Callable[[], object]
 
 
 def done() -> None:
-    """The wait of an operation that is already complete."""
+    """The `Wait` of an operation that is already complete."""
 
 
 class Group:
-    """Tensors must be contiguous. A group of one needs no process group."""
+    """Collectives over `process_group`, on contiguous tensors. Without a process group, it is a group of one rank."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | None = None):
         self._process_group: Callable[[], dist.ProcessGroup | None] = lambda: process_group
         self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
         self.rank = dist.get_rank(process_group) if process_group else 0
         self.size = len(self.ranks)
-        # Where small messages travel. Only a user's NCCL-only process group needs a GPU for them.
+        # Small control messages are sent from this device: the CPU, unless a user's process group has only NCCL.
         self.message_device = device or torch.device("cpu")
 
     @property
@@ -36,22 +40,22 @@ class Group:
         return self._process_group()
 
     def hold_weakly(self) -> None:
-        """Let the process group go when its owner destroys it."""
+        """Keep only a weak reference to the process group, so that it is freed when its owner destroys it."""
         if process_group := self.process_group:
             self._process_group = weakref.ref(process_group)
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A zeroed buffer whose slices this group reduces at its best speed. All ranks call it together."""
+        """Allocate a zeroed buffer whose slices this group reduces fastest. All ranks must call it together."""
         return torch.zeros(numel, dtype=dtype, device=device)
 
     @communicating
     def all_reduce(self, tensor: Tensor) -> None:
-        """Sum. Every rank gets the same bits."""
+        """Sum `tensor` over the ranks, in place. Every rank gets the same bits."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.process_group)
 
     def all_reduce_into(self, total: Tensor, term: Tensor) -> None:
-        """As `all_reduce`, but leaves the flat `term` as it is."""
+        """Sum the flat `term` over the ranks into `total`, leaving `term` unchanged."""
         self.all_reduce(copy_into(total, term))
 
     @communicating
@@ -68,7 +72,7 @@ class Group:
 
     @communicating
     def all_gather(self, parts: Sequence[Tensor]) -> None:
-        """Each rank has filled its own of `parts`, and gets the others. Their sizes may differ."""
+        """Fill `parts[i]` from rank i, which has filled that entry itself. The sizes may differ."""
         if self.size == 1:
             return
         if parts[0].is_cuda or all(part.shape == parts[0].shape for part in parts):
@@ -81,11 +85,11 @@ class Group:
 
     @communicating
     def reduce_scatter(self, parts: Sequence[Tensor]) -> None:
-        """Leave in each rank's own of `parts` its sum over the ranks. Their sizes may differ."""
+        """Replace `parts[rank]` with its sum over the ranks. The parts' sizes may differ."""
         self.start_reduce_scatter(parts)()
 
     def reduce_scatter_into(self, total: Tensor, parts: Sequence[Tensor]) -> None:
-        """As `reduce_scatter`, but leaves `parts` as they are."""
+        """As `reduce_scatter`, but write the sum into `total` and leave `parts` unchanged."""
         copy_into(total, parts[self.rank])
         self.reduce_scatter([*parts[: self.rank], total, *parts[self.rank + 1 :]])
 
@@ -117,7 +121,7 @@ class Group:
 
     @communicating
     def all_to_all(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
-        """Each of `sent` fills one of its rank's `received`. All are flat, and their sizes may differ."""
+        """Send `sent[i]` to rank i, and fill `received[i]` from rank i. All are flat, and their sizes may differ."""
         if self.size == 1:
             received[0].copy_(sent[0])
             return
@@ -138,7 +142,10 @@ class Group:
         dist.recv(tensor, group=self.process_group, group_src=source)
 
     def announce(self, number: int) -> Callable[[], list[int]]:
-        """Tell all ranks a number without waiting. Call the result, for theirs, before the next collective."""
+        """Start an all-gather of one integer from each rank.
+
+        The returned function waits for the list. Call it before this group's next collective.
+        """
         if self.size == 1:
             return lambda: [number]
         numbers = torch.zeros(self.size, dtype=torch.int64, device=self.message_device)
@@ -170,6 +177,7 @@ class Group:
 
 
 def all_reduce_coalesced(tensors: Sequence[Tensor], all_reduce: Callable[[Tensor], object]) -> None:
+    """Reduce `tensors` in place with one call of `all_reduce`, on a flat copy of them all."""
     if tensors:
         all_reduce(flat := torch_private.flatten_all(tensors).contiguous())
         for tensor, part in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):

@@ -1,4 +1,8 @@
-"""This machine: its devices and cores, and how a rank's process is set up on it."""
+"""The local machine: choosing a rank's device, dividing the cores, and tuning the process's memory allocation.
+
+The tuning uses glibc and Linux. Elsewhere it does nothing, except `advise` and `give_back_pages`, which only Linux
+may call.
+"""
 
 import ctypes
 import math
@@ -21,7 +25,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def identity() -> str:
-    """Equal for processes that can share memory and Unix sockets."""
+    """An id that is equal for processes that can share memory and Unix sockets.
+
+    It is made of the boot, the network namespace and the user. Without /proc it is the host's name.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/net').readlink()} {os.geteuid()}"
@@ -30,7 +37,10 @@ def identity() -> str:
 
 
 def choose_device(asked: str, local_rank: int, local_size: int) -> tuple[torch.device, str | None]:
-    """This rank's device, and a remark if the user should hear of the choice. It does not start CUDA."""
+    """This rank's device for `--device`, and a remark if the user should hear of the choice.
+
+    It does not initialise CUDA.
+    """
     if asked == "cpu":
         return torch.device("cpu"), None
     gpus = torch.cuda.device_count()
@@ -48,7 +58,7 @@ def choose_device(asked: str, local_rank: int, local_size: int) -> tuple[torch.d
 
 
 def cores() -> int:
-    """The processors that this process may use, within a container's quota."""
+    """How many processors this process may use, given its affinity mask and its container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -58,6 +68,7 @@ def cores() -> int:
 
 
 def share_cores(local_size: int, threads: int | None) -> None:
+    """Set torch's thread count to `threads`, or else, unless OMP_NUM_THREADS is set, to this rank's share."""
     if threads is None and local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         # torch's own default counts physical cores, which is the better limit where there are fewer.
         threads = min(torch.get_num_threads(), max(1, _physical_cores() // local_size))
@@ -70,7 +81,7 @@ def _physical_cores() -> int:
 
 
 def _glibc() -> ctypes.CDLL | None:
-    """glibc, unless the user has tuned its allocator already."""
+    """A handle on glibc. None for another libc, or if the user has already tuned the allocator."""
     tuned = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
     if platform.libc_ver()[0] != "glibc" or tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return None
@@ -78,7 +89,10 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def keep_freed_memory() -> None:
-    """Each step frees and allocates the same blocks. Keeping them saves thousands of page faults a step."""
+    """Make malloc keep freed blocks.
+
+    Every step allocates the same ones again, so this saves thousands of page faults.
+    """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -86,7 +100,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory(smallest: int = 32 << 20) -> None:
-    """Give blocks from this size up back to the system when they are freed, and what is free now."""
+    """Make malloc give freed blocks of `smallest` bytes or more back to the system, and give back what is free now."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_MMAP_THRESHOLD, smallest)
@@ -96,13 +110,19 @@ def return_freed_memory(smallest: int = 32 << 20) -> None:
 
 
 def ask_for_huge_pages() -> None:
-    """They make fresh memory far cheaper to touch. torch reads this before its first tensor, or never."""
+    """Make torch allocate transparent huge pages, which are far cheaper to touch for the first time.
+
+    Call it early: torch reads the variable once, when it allocates its first tensor.
+    """
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
-    """On one thread, libc copies a third faster than torch, because it does not read what it overwrites."""
+    """`target.copy_(source)`, by memmove where that is faster.
+
+    On one thread libc copies a third faster than torch, because it does not read the memory that it overwrites.
+    """
     alike = target.is_contiguous() and source.is_contiguous() and target.dtype == source.dtype
     plain = target.is_cpu and source.is_cpu and not (source.is_conj() or source.is_neg())
     if (
@@ -118,7 +138,7 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
 
 
 def advise(dense: Tensor, advice: int) -> None:
-    """`madvise`, on the whole pages within a tensor."""
+    """Call `madvise` on the pages that lie entirely within a dense tensor."""
     start = -(-dense.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (dense.data_ptr() + dense.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
@@ -126,11 +146,12 @@ def advise(dense: Tensor, advice: int) -> None:
 
 
 def give_back_pages(unneeded: Tensor) -> None:
-    """Free the whole pages within a dense stretch of shared memory. They read as zeros afterwards."""
+    """Free the pages that lie entirely within a dense tensor in shared memory. They read as zeros afterwards."""
     advise(unneeded, mmap.MADV_REMOVE)
 
 
 def die_with_parent(parent: int) -> None:
+    """Have Linux kill this process when its parent dies, and exit now if `parent` has died already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

@@ -1,4 +1,7 @@
-"""Wait, for a bounded time, until all ranks are there, and choose the network interface between them."""
+"""What precedes `init_process_group`: connect all ranks to a TCPStore, and choose the network interface.
+
+The wait has a timeout, and its error names the ranks that are missing. The ranks also compare their versions here.
+"""
 
 import contextlib
 import os
@@ -19,13 +22,18 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 @dataclass(frozen=True)
 class InitConfig:
+    """The values of `--join-timeout`, `--rdzv-endpoint` and `--interface`."""
+
     timeout: float = 300
     endpoint: str | None = None
     interface: str | None = None
 
 
 def _set_rank_variables(endpoint: str | None) -> str:
-    """Put it into torch's variables. Returns what was read."""
+    """Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from a scheduler's variables, unless they are set already.
+
+    Returns the variables that were read, for error messages.
+    """
     if "RANK" not in os.environ and (slot := schedulers.slot()):
         os.environ.update(
             zip(_RANK_VARIABLES, map(str, (slot.rank, slot.size, *slot.endpoint(endpoint))), strict=True)
@@ -37,6 +45,7 @@ def _set_rank_variables(endpoint: str | None) -> str:
 
 
 def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.Store | None:
+    """Host the store, or connect to it. None if nobody listens there by the deadline."""
     timeout = timedelta(days=7)
     if hosting:
         try:
@@ -58,6 +67,7 @@ def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.St
 
 
 def connect_store(config: InitConfig) -> dist.Store:
+    """Return the job's store once all ranks have connected to it, and set gloo's and NCCL's interface."""
     read, started = _set_rank_variables(config.endpoint), time.monotonic()
     rank, size, host, port = (os.environ[name] for name in _RANK_VARIABLES)
     address, deadline = network.resolved(host), started + config.timeout
@@ -101,7 +111,10 @@ def connect_store(config: InitConfig) -> dist.Store:
 
 
 def _await_others(store: dist.Store, size: int, deadline: float) -> list[int]:
-    """The first rank to give up tells the others, since the store may go with it."""
+    """Wait for all ranks, and return those that missed the deadline.
+
+    The first rank to time out publishes that list and lingers, because the store may exit with it.
+    """
     pause = 0.002
     while store.add("arrived", 0) < size:
         if time.monotonic() > deadline:
@@ -120,5 +133,5 @@ def _use_interface(asked: str | None, address: str) -> None:
     if asked or not os.environ.get("GLOO_SOCKET_IFNAME"):
         os.environ["GLOO_SOCKET_IFNAME"] = asked or network.interface_towards(address)
     if asked or "NCCL_SOCKET_IFNAME" not in os.environ:
-        # Without the sign, NCCL takes it for a prefix.
+        # Without the "=", NCCL matches the name as a prefix.
         os.environ["NCCL_SOCKET_IFNAME"] = f"={os.environ['GLOO_SOCKET_IFNAME']}"

@@ -1,4 +1,4 @@
-"""Which of this machine's addresses the other machines can reach."""
+"""Addresses and network interfaces: find the ones through which other machines can reach this one."""
 
 import ipaddress
 import socket
@@ -9,6 +9,7 @@ from oarlock.errors import BadInput, suggest
 
 
 def resolved(host: str) -> str:
+    """The IP address of `host`, preferring IPv4."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -19,7 +20,10 @@ def resolved(host: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone. A machine's own name often resolves to loopback there, and nowhere else."""
+    """Whether `host` is spelled as loopback.
+
+    Names are not resolved: a machine's own often means loopback only there.
+    """
     try:
         address = ipaddress.ip_address(host.removeprefix("::ffff:"))
     except ValueError:
@@ -32,13 +36,17 @@ def family_of(address: str) -> socket.AddressFamily:
 
 
 def source_towards(address: str) -> str:
-    """Asks the routing table. Nothing is sent."""
+    """The local address from which the kernel would send to `address`.
+
+    This reads the routing table and sends nothing.
+    """
     with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
         return str(probe.getsockname()[0])
 
 
 def interface_towards(address: str) -> str:
+    """The name of the interface that is routed to `address`."""
     adapters = {
         name: [each.address.partition("%")[0] for each in found]
         for name, found in psutil.net_if_addrs().items()
@@ -61,7 +69,11 @@ def checked_interface(name: str) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """At this host's address; or on all interfaces, if its name means loopback here and something else outside."""
+    """Open a listening socket at `host`'s address.
+
+    If the name resolves to loopback here, other machines may resolve it differently, so it listens on all
+    interfaces.
+    """
     address = resolved(host)
     everywhere = is_loopback(address) and not is_loopback(host)
     return socket.create_server(

@@ -1,4 +1,4 @@
-"""Read a rank's place from the variables of srun and mpirun."""
+"""Read this process's rank and the world size from the environment that `srun` or `mpirun` has set."""
 
 import os
 import re
@@ -15,6 +15,8 @@ _ALONE = "OARLOCK_STANDS_ALONE"
 
 @dataclass(frozen=True)
 class Slot:
+    """This process's position among those that a scheduler started together."""
+
     launcher: str
     rank: int
     size: int
@@ -22,10 +24,13 @@ class Slot:
     first_host: str | None
     job: str
     read: str
-    """The variables that it comes from, for messages."""
+    """The variables that were read, for error messages."""
 
     def endpoint(self, explicit: str | None) -> tuple[str, int]:
-        """The port comes from the job's number, so that jobs on one host do not meet."""
+        """The address of rank 0's store.
+
+        The default port is a hash of the job's id, so jobs on one host do not collide.
+        """
         host, port = (
             split_endpoint(explicit) if explicit else (os.environ.get("MASTER_ADDR") or self.first_host, None)
         )
@@ -39,19 +44,20 @@ class Slot:
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int | None]:
+    """Split a validated HOST, HOST:PORT or [IPV6]:PORT."""
     found = re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d+))?", endpoint)
     assert found
     return found[1].strip("[]"), int(found[2]) if found[2] else None
 
 
 def first_of(node_list: str) -> str:
-    """Of Slurm's notation, such as gpu[07-09,12],login1."""
+    """The first host of a Slurm node list: gpu07 for gpu[07-09,12],login1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
 @contextmanager
 def standing_alone() -> Iterator[None]:
-    """This process and its children are a job of their own, whatever started them."""
+    """Make this process and its children ignore the scheduler's variables, and so be a job of their own."""
     os.environ[_ALONE] = "1"
     try:
         yield
@@ -60,7 +66,7 @@ def standing_alone() -> Iterator[None]:
 
 
 def slot(variables: Mapping[str, str] = os.environ) -> Slot | None:
-    """None unless this process is one of several that were started together."""
+    """This process's slot, or None unless a scheduler started it as one of several."""
     if _ALONE in variables:
         return None
     read: dict[str, str] = {}

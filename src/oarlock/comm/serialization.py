@@ -1,4 +1,7 @@
-"""Plain data, tensors and arrays as bytes, read back by torch's restricted unpickler."""
+"""Serialise plain data, tensors and NumPy arrays for other ranks.
+
+Decoding uses torch's restricted unpickler (`weights_only=True`), so a message cannot run code.
+"""
 
 import io
 import pickle
@@ -31,7 +34,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(message: bytes, device: torch.device) -> Any:
-    """Tensors that were on any GPU arrive on `device`."""
+    """Read what `encode` wrote. Tensors that were on any GPU are put on `device`."""
 
     def place(storage: Any, location: str) -> Any:
         return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device)

@@ -1,4 +1,7 @@
-"""Where a thread stands, and what the standings of all ranks add up to."""
+"""Diagnose a hang: read one rank's status off its Python stack, and summarise the statuses of all ranks.
+
+The watchdog calls these functions. They keep no state and do not communicate.
+"""
 
 import sysconfig
 import traceback
@@ -22,17 +25,25 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class RankStatus:
+    """What a rank's training thread is doing, as its watchdog publishes it."""
+
     since_progress: float
-    """Seconds since its last pass."""
+    """Seconds since its last forward or backward pass."""
     waiting_in: str | None
     waiting: float
+    """Seconds that it has spent in the collective `waiting_in`."""
     location: str
     exemption: str | None
+    """Why it may stand still: "debugger" suspends the timeout, and "disk" (checkpoint I/O) lengthens it."""
     is_stepping: bool
 
 
 def inspect_stack(frame: FrameType, inside: str | None) -> tuple[str | None, object, str, str | None]:
-    """The collective that it waits in, what tells that call from the next, its place, and any excuse."""
+    """Read a thread's stack. `inside` names the Oarlock collective that the thread is in, if any.
+
+    Returns the collective that it waits in (also a direct torch.distributed call), a token that tells this call
+    from the next, its source location (in the user's code if possible), and its exemption.
+    """
     stack = [(each, line, each.f_globals.get("__name__", "")) for each, line in traceback.walk_stack(frame)]
     modules = {module for *_, module in stack}
     calls = [each for each, _, module in stack if module == "torch.distributed.distributed_c10d"]
@@ -77,7 +88,10 @@ def _ranks(ranks: list[int]) -> str:
 
 
 def stalled_for(statuses: Mapping[int, RankStatus]) -> float:
-    """0 if any rank moves, or if all are simply busy outside the training loop."""
+    """For how many seconds the job has stalled.
+
+    0 if any rank advances, or if all are busy outside the training loop.
+    """
     since_progress = min(each.since_progress for each in statuses.values())
     if any(each.is_stepping for each in statuses.values()):
         return since_progress
@@ -85,11 +99,13 @@ def stalled_for(statuses: Mapping[int, RankStatus]) -> float:
 
 
 def is_deadlock(statuses: Mapping[int, RankStatus], size: int, seconds: float) -> bool:
+    """Whether all ranks have waited for `seconds`, and not all in the same collective."""
     waiting = [each for each in statuses.values() if each.waiting_in and each.waiting >= seconds]
     return len(waiting) == size and len({(each.waiting_in, each.location) for each in waiting}) > 1
 
 
 def describe(statuses: Mapping[int, RankStatus], size: int) -> str:
+    """A summary of who waits for whom, and then a line for each set of ranks at the same location."""
     rank_groups: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     for rank, each in sorted(statuses.items()):
         rank_groups[each.waiting_in, each.location].append(rank)

@@ -1,4 +1,7 @@
-"""Each thread's account of its time in collectives, for the watchdog, the profile and the search for slow ranks."""
+"""Per-thread counters of the time spent in collectives.
+
+The watchdog, the profiler and straggler detection read them.
+"""
 
 import functools
 import threading
@@ -13,24 +16,28 @@ Result = TypeVar("Result")
 
 @dataclass
 class CommStats:
+    """One thread's seconds in collectives, how many it has finished, and the name of the one that it is inside."""
+
     waited: float = 0.0
     collectives: int = 0
     inside: str | None = None
     progress: int = 0
-    """Rises with each pass, and each call of the engine that all ranks have reached."""
+    """Rises with each forward or backward pass, and with each `Engine` call that all ranks have reached."""
     is_stepping: bool = False
-    """In a loop that should never stand still, even if no rank waits for another."""
+    """True in a loop where a pause is a stall, even if no rank waits for another."""
 
 
 _threads = threading.local()
 
 
 def current() -> CommStats:
+    """The calling thread's counters."""
     found: CommStats = vars(_threads).get("stats") or vars(_threads).setdefault("stats", CommStats())
     return found
 
 
 def communicating(function: Callable[Arguments, Result], name: str = "") -> Callable[Arguments, Result]:
+    """Wrap a function that waits for other ranks, so that it is counted as one collective. Nested calls count once."""
     name = name or function.__name__.removeprefix("start_").strip("_")
 
     @functools.wraps(function)

@@ -1,6 +1,7 @@
-"""A thread in each rank that notices when the job stands still, says why, and ends it at the timeout.
+"""The watchdog: a thread in each rank that notices a stall, says where each rank is, and exits at `--timeout`.
 
-It is the only timekeeper. Collectives have no limit of their own, so a debugger or a slow disk can take its time.
+It samples the training thread's stack and publishes a `RankStatus` in the job's store. It is the only timeout: the
+process groups have none of their own, so that a debugger or a slow disk can take its time.
 """
 
 import atexit
@@ -31,12 +32,12 @@ def _print_error(error: TrainingFailed) -> None:
 
 
 on_timeout: Callable[[TrainingFailed], None] = _print_error
-"""A launcher puts its own way of reporting here."""
+"""Reports the error just before the process exits. A launcher replaces it."""
 _running: list["Watchdog"] = []
 
 
 def watch(timeout: float) -> None:
-    """Over the calling thread."""
+    """Start watching the calling thread, or change the timeout if it is watched already."""
     if _running and _running[0].watched != threading.get_ident():
         stop()
     if not _running:
@@ -51,7 +52,11 @@ def watch(timeout: float) -> None:
 
 
 def disconnect_clients() -> None:
-    """Before the store's rank exits: torch prints a stack trace for each client that it cuts off."""
+    """Tell all watchdogs to stop using the store, and give them time to.
+
+    The rank that hosts the store calls this before it exits, because torch prints a stack trace for each client
+    that is cut off.
+    """
     if dist.is_initialized():
         torch_private.default_store().set("oarlock/watchdog/closing", "")
         time.sleep(1.2 * POLL_SECONDS)
@@ -63,6 +68,8 @@ def stop() -> None:
 
 
 class Watchdog:
+    """Watches the thread that constructs it. `store` is None in a job of one rank."""
+
     timeout = float("inf")
 
     def __init__(self, store: dist.Store | None) -> None:
@@ -106,13 +113,14 @@ class Watchdog:
             if (own := self._own_status()) is None:
                 return
             stalled = own.since_progress if own.is_stepping else own.waiting
-            # Two ranks judge, so that one of them can be the one that is lost. The others only back them up.
+            # Ranks 0 and 1 both check, in case one of them is the lost one. The others join in only after the timeout.
             listens = stalled > (min(2, self.timeout / 4) if self._rank < 2 else self.timeout + 5)
             statuses = self._exchange(own, listens)
             if listens:
                 self._check(statuses)
 
     def _own_status(self) -> RankStatus | None:
+        """Sample the watched thread. None once it has ended."""
         if (frame := torch_private.frame_of(self.watched)) is None:
             return None
         counters, now = self._counters, time.monotonic()
@@ -132,7 +140,10 @@ class Watchdog:
         )
 
     def _exchange(self, own: RankStatus, listens: bool) -> dict[int, RankStatus]:
-        """In a further thread, since a store behind a cut link never answers."""
+        """Publish this rank's status and, if `listens`, read the others'. Returns those that are recent.
+
+        A second thread talks to the store, because a call over a cut link never returns.
+        """
 
         def request(store: dist.Store) -> None:
             try:
@@ -166,6 +177,7 @@ class Watchdog:
         return heard | {self._rank: own}
 
     def _check(self, statuses: dict[int, RankStatus]) -> None:
+        """Warn of a long stall or a deadlock, and exit the process at the timeout."""
         exemptions, now = {each.exemption for each in statuses.values()}, time.monotonic()
         stalled = stalls.stalled_for(statuses)
         if "debugger" in exemptions or (
@@ -177,7 +189,7 @@ class Watchdog:
             stalled = min(stalled, now - self._exempt_at)
         if stalled >= self.timeout:
             report = stalls.describe(statuses, self._size)
-            # The first of those that judge gets to speak.
+            # Let the lowest rank that still answers report first.
             time.sleep(0 if self._rank == min(statuses) else 3)
             with contextlib.suppress(Exception):
                 on_timeout(

@@ -1,4 +1,9 @@
-"""All the ranks of a job: joining them, and making groups among them."""
+"""`World`: all the ranks of a job.
+
+It initialises torch.distributed, picks each rank's device, and makes the groups. A group gets the fastest back end
+that its ranks allow: shared memory for CPU ranks on one Linux host, a hierarchical reduction for several such
+hosts, and otherwise gloo or NCCL.
+"""
 
 import atexit
 import functools
@@ -18,14 +23,14 @@ from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
 from oarlock.comm.shm.hierarchical import HierarchicalGroup
 from oarlock.errors import BadInput, OarlockError, TrainingFailed
 
-# The watchdog keeps the time.
+# Process groups get no real timeout, because the watchdog enforces --timeout.
 _NO_LIMIT = timedelta(days=7)
 _started_here: list[object] = []
 _jobs: list[object] = []
 
 
 def launched_size() -> int | None:
-    """How many ranks a launcher such as torchrun has started, if this process is one of them."""
+    """The world size, if torchrun, a scheduler or the user has started this process as a rank. Otherwise None."""
     if dist.is_initialized():
         return dist.get_world_size()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -34,7 +39,7 @@ def launched_size() -> int | None:
 
 
 class World:
-    """Get it from `join`. All ranks make the same groups in the same order."""
+    """This rank's view of the job; get it from `join`. All ranks must make the same groups in the same order."""
 
     def __init__(self, device: str, shared_memory: bool) -> None:
         self._groups: dict[tuple[str, str], Group] = {}
@@ -60,7 +65,7 @@ class World:
         self.everyone = self.group("everyone")
 
     def _has_own_gpu(self, asked: str) -> bool:
-        """Schedulers such as Slurm can show each rank one GPU, a different one for each."""
+        """Whether each rank sees exactly one GPU, and a different one, as schedulers such as Slurm can arrange."""
         sees_one = asked in ("auto", "cuda") and torch.cuda.device_count() == 1
         gpu = str(torch.cuda.get_device_properties(0).uuid) if sees_one else None
         # Every rank takes part, since nodes may have been given different devices.
@@ -69,6 +74,7 @@ class World:
 
     @property
     def transport(self) -> str:
+        """How the ranks communicate, in words for the user."""
         if isinstance(self.everyone, SharedMemoryGroup):
             return "shared memory"
         between = "NCCL" if self.device.type == "cuda" else "gloo"
@@ -77,11 +83,15 @@ class World:
         return between
 
     def group(self, purpose: str, rank_groups: Sequence[Sequence[int]] | None = None) -> Group:
-        """This rank's team, out of `teams` that cover all ranks. Each purpose has channels of its own."""
+        """The group that this rank belongs to, out of `rank_groups`, which partition the ranks. Default: all ranks.
+
+        Groups are cached by `purpose`, and each purpose has its own process group, so their collectives cannot
+        interleave.
+        """
         return self._cached(purpose, rank_groups or [range(self.size)], self._shares_memory)
 
     def plain_group(self, purpose: str, rank_groups: Sequence[Sequence[int]]) -> Group:
-        """For sending and receiving, which shared memory has no part in."""
+        """As `group`, but never on shared memory, which point-to-point sends do not use."""
         return self._cached(purpose, rank_groups, shares_memory=False)
 
     def _cached(self, purpose: str, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
@@ -128,7 +138,7 @@ class World:
         return mine
 
     def say(self, remark: str) -> None:
-        """Tell the user, through the first rank only."""
+        """Print a remark for the user, on rank 0 only."""
         if self.rank == 0:
             print(f"oarlock: {remark}", file=sys.stderr, flush=True)
 
@@ -138,12 +148,12 @@ class World:
             self.say(remark)
 
     def on_first_rank(self, work: Callable[[], Any]) -> Any:
-        """Run `work` on rank 0. All ranks get its result, through JSON, or its error."""
+        """Run `work` on rank 0. All ranks return its result, sent as JSON, or raise its `OarlockError`."""
         return together(self.everyone, work if self.rank == 0 else lambda: None)[0]
 
 
 def together(group: Group, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result of `work`, through JSON. If it fails on any rank, all raise that error."""
+    """Run `work` on every rank and all-gather the results as JSON. An `OarlockError` on any rank is raised on all."""
     try:
         reply = {"result": work()}
     except OarlockError as error:
@@ -158,12 +168,12 @@ def together(group: Group, work: Callable[[], Any]) -> list[Any]:
 def join(
     device: str, shared_memory: bool, timeout: float, init_config: init.InitConfig | None = None
 ) -> World:
-    """Join the ranks that a launcher has started, or be the only one. Later calls reuse the groups."""
+    """Join the ranks that a launcher has started, or form a world of one. Later calls reuse the same groups."""
     if not dist.is_initialized() and (size := launched_size() or 1) > 1:
         store, level = init.connect_store(init_config or init.InitConfig()), dist.get_debug_level()
         # With NCCL beside gloo, a task's own torch.distributed calls work on either kind of tensor.
         backend = "gloo" if device == "cpu" or not torch.cuda.device_count() else "cpu:gloo,cuda:nccl"
-        # Only those calls use the default group. So checked, a mismatch is an error, where gloo would abort.
+        # Only those calls use the default group. DETAIL turns a mismatch into an error, where gloo would abort.
         dist.set_debug_level(dist.DebugLevel.DETAIL if backend == "gloo" else level)
         try:
             dist.init_process_group(backend, None, _NO_LIMIT, size, int(os.environ["RANK"]), store)
@@ -171,7 +181,7 @@ def join(
             dist.set_debug_level(level)
         _started_here.append(dist.group.WORLD)
         atexit.register(leave)
-    # A lone rank is watched only under a launcher. Otherwise it is the user's own process, such as a notebook's.
+    # Watch a single rank only under a launcher: otherwise it is the user's own process, such as a notebook.
     if (launched_size() or 1) > 1 or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
         watchdog.watch(timeout)
     if not dist.is_initialized():
@@ -186,7 +196,10 @@ def _world_of(_default_group: object, device: str, shared_memory: bool) -> World
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """After the last job, a process group that the user made is left to its own timeout."""
+    """Mark a job as running.
+
+    When the last one ends, stop watching a process group that the user made: it has its own timeout.
+    """
     _jobs.append(None)
     try:
         yield
@@ -197,6 +210,7 @@ def in_use() -> Iterator[None]:
 
 
 def leave() -> None:
+    """Stop the watchdog and destroy the process group that `join` made. It runs at exit."""
     watchdog.stop()
     if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         watchdog.disconnect_clients()

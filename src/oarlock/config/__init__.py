@@ -1,1 +1,4 @@
-"""Settings: their definitions, the files that hold them, and how layers of them combine."""
+"""Settings: their definitions, the files that hold them, and how layers of them combine.
+
+Nothing here imports torch.
+"""

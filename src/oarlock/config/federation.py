@@ -1,4 +1,8 @@
-"""The settings of a federation, and which side decides each training setting."""
+"""The settings of a federation, and which side decides each one.
+
+The coordinator decides whatever changes the model, and sends it to the silos. Each silo decides its own data,
+hardware and layout. The `FOR_*` sets list the settings that each `fed` command takes.
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -78,7 +82,7 @@ class UpdatePrivacySettings(Section):
     update_clip: Positive | None = None
     """Limit on the norm of each silo's change in a round."""
     update_noise: Noise | None = None
-    """Differential privacy for whole silos: noise of this many times --update-clip."""
+    """Differential privacy for entire silos: noise of this many times --update-clip."""
     noise_at: Literal["coordinator", "silos"] = "coordinator"
     """Who adds --update-noise: the coordinator once, or each silo to its own update."""
     robust: Literal["median", "trimmed-mean", "krum"] | None = None
@@ -159,24 +163,24 @@ class FederationSettings(
     RoundSettings,
     Settings,
 ):
-    """All of them."""
+    """All the settings of a federation, with those of training."""
 
 
 BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
-"""These would make the model depend on each silo's layout."""
+"""Refused in a federation, because they would make the model depend on each silo's layout."""
 SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {"epochs", "steps"} - BY_RANKS
 """Training settings that the coordinator sends to the silos. None of them is a path."""
 OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, UpdatePrivacySettings, TrafficSettings)
-"""What a coordinator remembers, beside its task's arguments."""
+"""What a coordinator stores with its run, beside its task's arguments."""
 _TASK = resolve.names(TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
 
 OF_BUDGETS = {"privacy_budget", "privacy_delta"}
-"""A federation keeps its budgets round by round, outside the silos' jobs."""
+"""Not passed to a silo's trainer: a federation accounts for privacy itself, round by round."""
 OF_FEDML = resolve.names(FedMLSettings)
 OF_PARTITIONS = resolve.names(SimulationSettings)
 OF_POLICY = resolve.names(SiloPolicySettings)
-"""What a silo insists on, whatever the coordinator says."""
+"""A silo's policy: what it requires, whatever the coordinator's settings are."""
 FOR_SERVE = (
     OF_THE_RUN
     | _TASK

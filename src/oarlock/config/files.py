@@ -1,4 +1,7 @@
-"""Read a YAML settings file: its keys are the flags' names, and `task` names what to train."""
+"""Read a YAML settings file: its keys are the flags' names, and `task` names what to train.
+
+A file may come from anyone, so its size and nesting are limited.
+"""
 
 import re
 from pathlib import Path
@@ -15,6 +18,8 @@ MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that refuses duplicate keys, and reads scalars as the command line would."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -25,7 +30,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """As on the command line: 2:4 is not 124, 010 is not 8, and a date is text."""
+        """Keep as text what YAML 1.1 would convert: 2:4 is not 124, 010 is not 8, and a date is not parsed."""
         tag = super().resolve(kind, value, implicit)
         is_number = tag.endswith((":int", ":float")) and not re.fullmatch(r"[-+]?0\d+|.*:.*", value)
         return (
@@ -36,7 +41,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
-    """The task that the file names, and its settings."""
+    """The task that the file names, and its validated settings. A task's file is looked for beside it first."""
     content = parse(path)
     if not isinstance(content, dict):
         raise BadInput(f"{path} should hold `key: value` lines, starting with `task: NAME`")
@@ -51,7 +56,10 @@ def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
 
 
 def text_of(path: Path, what: str) -> str:
-    """However an editor has saved it: with a byte-order mark, as UTF-16, or with any kind of line end."""
+    """Read a small text file, in UTF-8 or UTF-16, with any byte-order mark and line ends.
+
+    `what` names it in errors.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -69,6 +77,7 @@ def text_of(path: Path, what: str) -> str:
 
 
 def parse(path: Path) -> Any:
+    """Load a YAML file. Any fault in it raises `BadInput`."""
     try:
         content = yaml.load(text_of(path, "settings file"), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -94,7 +103,7 @@ def _too_deep(path: Path) -> BadInput:
 
 
 def check_nesting(content: Any, path: Path) -> None:
-    """Aliases can make a short file endless."""
+    """Refuse content that is too deep or too large. YAML's aliases can make a short file endless."""
     level, count = [content], 0
     for _ in range(MOST_DEPTH + 1):
         containers = [

@@ -1,4 +1,4 @@
-"""How the ranks divide the work: `dp=2,tp=2,pp=2,zero=3`."""
+"""`Layout`: the size of each axis of parallelism, as in `dp=2,tp=2,pp=2,zero=3`, and each rank's coordinates."""
 
 import math
 import re
@@ -9,11 +9,13 @@ from oarlock.errors import BadInput, suggest
 
 RankGroups = list[list[int]]
 AUTO = "auto"
-"""Until the planner has chosen, it reads as plain data parallelism."""
+"""Asks the planner for a layout. Until it has chosen, this parses as plain data parallelism."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of data, tensor and pipeline parallelism, and the ZeRO stage."""
+
     dp: int | None = None
     """Data-parallel ranks. None takes all that the other axes leave."""
     tp: int = 1
@@ -24,6 +26,7 @@ class Layout:
 
     @classmethod
     def parse(cls, spec: str | Mapping[str, object]) -> "Layout":
+        """Read the flag's text, or a settings file's mapping."""
         if spec == AUTO:
             return cls()
         if isinstance(spec, str):
@@ -58,7 +61,7 @@ class Layout:
         return (self.dp or self.shard or 1) * self.tp * self.pp
 
     def over(self, ranks: int) -> "Layout":
-        """With dp filled in for this many ranks."""
+        """This layout with `dp` filled in for so many ranks. Raises if it does not fit them."""
         dp = self.dp or max(1, ranks // (self.tp * self.pp))
         if dp * self.tp * self.pp != ranks:
             needed = f"{self.least_ranks}" if self.dp else f"a multiple of {self.tp * self.pp}"
@@ -72,24 +75,25 @@ class Layout:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """From the slowest axis to the fastest, so that the busiest links join neighbouring ranks."""
+        """The mesh's axes from outermost to innermost, so that the busiest ones join neighbouring ranks."""
         dp = self.dp or 1
         shard = self.shard or dp
         return {"pp": self.pp, "replica": dp // shard, "shard": shard, "tp": self.tp}
 
     @property
     def copies(self) -> int:
-        """Of the model, or of its shards. They sum all their gradients once a step."""
+        """How many replicas there are of the model, or of its shards. They all-reduce their gradients once a step."""
         return self.sizes["replica"] if self.zero else self.dp or 1
 
     def place(self, rank: int) -> dict[str, int]:
+        """A rank's coordinate on each axis of the mesh."""
         place = {}
         for axis, size in reversed(self.sizes.items()):
             rank, place[axis] = divmod(rank, size)
         return place
 
     def rank_groups(self, *axes: str) -> RankGroups:
-        """The sets of ranks that differ along these axes only."""
+        """Partition the ranks into groups whose members differ only along these axes."""
         rank_groups: dict[tuple[int, ...], list[int]] = {}
         for rank in range(math.prod(self.sizes.values())):
             others = tuple(index for axis, index in self.place(rank).items() if axis not in axes)
@@ -102,5 +106,6 @@ def divisors(number: int) -> list[int]:
 
 
 def choices(sizes: list[int]) -> str:
+    """The first few sizes, for an error message: "1, 2 or 4"."""
     *first, last = sizes[:6]
     return f"{', '.join(map(str, first))} or {last}" if first else str(last)

@@ -1,4 +1,4 @@
-"""What `oarlock plan` is asked."""
+"""The settings of `oarlock plan`: the model size and the hardware to plan for."""
 
 import re
 from pathlib import Path
@@ -42,11 +42,11 @@ class QuestionSettings(Section):
 
 
 class PlanSettings(QuestionSettings, Settings):
-    """With the settings of the run that is planned."""
+    """The planner's own settings, with those of the run that it plans."""
 
 
 WITHOUT_ESTIMATE = (
     *("sequence_parallel", "pipeline_schedule", "stages_per_rank", "offload", "towers"),
     *("shared_memory", "workers", "bucket_mb", "compile", "save_in_background", "timeout"),
 )
-"""Flags that the estimates do not take in."""
+"""Settings that the estimates do not model, so `plan` has no flags for them."""

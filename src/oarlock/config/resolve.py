@@ -1,4 +1,7 @@
-"""Check settings, and merge layers of them: flags over a file over a task's defaults."""
+"""Validate settings, and merge layers of them: flags over a file over a task's defaults.
+
+Flags, files, `defaults()` and Python keywords all pass through `checked`, so they accept the same names and values.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +15,7 @@ from pydantic import (
 from oarlock.config.training import SWITCHES, Settings, Values
 from oarlock.errors import BadInput, suggest
 
-# Each pair says one thing in two ways.
+# Pairs of settings that exclude each other, such as two units for one quantity.
 _ALTERNATIVES = [
     ("epochs", "steps"),
     ("batch_size", "batch_size_per_rank"),
@@ -42,11 +45,12 @@ def flag(name: str) -> str:
 
 
 def names(*sections: type[BaseModel]) -> frozenset[str]:
+    """The names of all settings in these sections."""
     return frozenset(name for section in sections for name in section.model_fields)
 
 
 def _without_negation(item: tuple[str, Any], kind: type[Settings]) -> tuple[str, Any]:
-    """`no_shuffle: true` is the flag --no-shuffle."""
+    """Read `no_shuffle: true` as `shuffle: false`, like the flag --no-shuffle."""
     key, value = item
     field = kind.model_fields.get(name := str(key).removeprefix("no_"))
     switch = SWITCHES.get(str(value).lower())
@@ -91,13 +95,13 @@ def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settin
 
 
 def complaint(error: ValidationError) -> str:
-    """pydantic's first message, worded to follow a name."""
+    """pydantic's first error message, reworded to follow a setting's name."""
     message = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return message.split(", unable to")[0]
 
 
 def layered(*layers: Values) -> Values:
-    """Merge checked settings. Later layers win, over the same setting and over its alternative."""
+    """Merge validated layers. A later one overrides the same setting and its alternative; `set` merges key by key."""
     merged: Values = {}
     for layer in layers:
         for pair in _ALTERNATIVES:
@@ -118,7 +122,7 @@ def only(values: Values, allowed: frozenset[str]) -> Values:
 
 
 def as_json(values: Values, kind: type[Settings] = Settings) -> Values:
-    """What can be stored of these settings. Task arguments that JSON cannot hold are left out."""
+    """The settings as JSON data, for storing or sending. Task arguments that JSON cannot hold are left out."""
 
     def storable(value: Any) -> bool:
         if isinstance(value, list | tuple):

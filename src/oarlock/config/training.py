@@ -1,4 +1,9 @@
-"""The one definition of the settings: it gives the flags, the file keys, their checks and their help."""
+"""The settings of a training run, defined once as pydantic models.
+
+The flags, the keys of settings files, the Python keywords, their validation, `--help` and docs/reference.md all
+come from these fields and their docstrings. Checkpoints store the field names, so never rename one: add an alias in
+`resolve.py`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +23,7 @@ from oarlock.config.layout import AUTO, Layout
 
 
 def as_number(value: Any) -> Any:
-    """1e3 is a whole number too, and YAML reads it as text."""
+    """Let an integer setting be written as 1e3, which YAML reads as text. Refuse a bool."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     is_short = isinstance(value, str) and re.fullmatch(r"\s*\d+\.?\d*[eE]\+?\d\s*", value)
@@ -26,6 +31,8 @@ def as_number(value: Any) -> Any:
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
+    """A validator that requires a full match of `pattern`. Its error says what was `expected`."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"should be {expected}")
@@ -48,6 +55,8 @@ Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
 
 class Section(BaseModel):
+    """A group of settings, which `--help` shows under one heading."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
@@ -89,7 +98,7 @@ class HardwareSettings(Section):
 
 
 def as_text(value: Any) -> Any:
-    """A settings file may have a number or a list where a flag has text."""
+    """Turn a settings file's integer or list into the text that the flag would have."""
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return str(value) if type(value) is int else value
@@ -149,7 +158,7 @@ class LayoutSettings(Section):
     """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding.
     For train, auto takes the choice of oarlock plan."""
     sequence_parallel: bool = False
-    """With tp: also split the sequence, in the parts of each block that tp leaves whole."""
+    """With tp: also split the sequence, in the parts of each block that tp leaves unsharded."""
     pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
     """With pp: the order of the passes."""
     stages_per_rank: Count | None = None
@@ -220,7 +229,7 @@ class TrainingSettings(Section):
     weight_decay: PositiveOrZero | None = None
     """Of every parameter. Default: 0, or 0.01 for AdamW."""
     clip_norm: PositiveOrZero | None = None
-    """Limit on the norm of the whole gradient; 0 for none."""
+    """Limit on the norm of the full gradient; 0 for none."""
     schedule: Literal["constant", "linear", "cosine", "step", "one-cycle", "noam"] = "constant"
     """How the learning rate moves, once per update."""
     warmup_steps: CountOrZero | None = None
@@ -268,7 +277,7 @@ class StartSettings(Section):
     output_dir: Path | None = None
     """Folder for metrics, checkpoints and the model. Default: a new one under runs/."""
     resume: bool | Path = False
-    """Continue the newest whole checkpoint in the output folder, or the one at this path."""
+    """Continue the newest complete checkpoint in the output folder, or the one at this path."""
     init_from: Path | None = None
     """Start from the weights in a safetensors or .pt file, a checkpoint, a run or a Hugging Face folder."""
     init_partial: bool = False
@@ -302,7 +311,7 @@ class LoopSettings(Section):
     eval_steps: Count | None = None
     """Also validate every this many steps."""
     best_metric: Annotated[str, matching(r".+:(max|min)", "NAME:max or NAME:min")] = "loss:min"
-    """The validation figure that chooses best.safetensors, as NAME:max or NAME:min."""
+    """The validation metric that chooses best.safetensors, as NAME:max or NAME:min."""
 
 
 class Settings(
@@ -318,17 +327,20 @@ class Settings(
     FileSettings,
     TaskSettings,
 ):
-    """All of them. `model_fields_set` tells which were given."""
+    """All the settings of a run. `model_fields_set` names the explicit ones."""
 
     @property
     def arrival_timeout(self) -> float:
+        """`--join-timeout`, with its default filled in."""
         return self.join_timeout or min(300.0, self.timeout)
 
     @property
     def first_device(self) -> str:
+        """`--device`, or under `--towers` the first tower's."""
         return self.towers.partition(",")[0] if self.towers else self.device
 
 
 Values = dict[str, Any]
+"""One layer of settings by name: only those that were set, already validated."""
 OF_EVALUATION = (TaskSettings, BatchSettings, LayoutSettings, HardwareSettings, MachineSettings)
 NOT_FOR_EVALUATION = ("bucket_mb", "activation_checkpointing", "save_in_background", "sync_batch_norm")

@@ -1,4 +1,7 @@
-"""Whole jobs, from a script, a notebook or the command line."""
+"""`oarlock.train`, `evaluate`, `predict` and `export`: complete jobs, from Python or the command line.
+
+This runs in the caller's process. It resolves the task and the settings, and hands a function to the launcher.
+"""
 
 import os
 import shlex
@@ -29,7 +32,8 @@ _FOR_EVALUATION = names(*OF_EVALUATION) - set(NOT_FOR_EVALUATION)
 
 
 def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
-    """Run a whole job. `task` is a Task, its class, or anything that `oarlock train` takes.
+    """Train a task to the end, starting any ranks that it needs. `task` is a Task, its class, or anything that
+    `oarlock train` takes.
 
     Each callback is called on every rank as `callback(engine, report)`, after each step and evaluation.
     """
@@ -51,9 +55,10 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
 
 
 def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
+    """The task and the settings that apply to an evaluation. Others are ignored in a file, and refused as flags."""
     flags = checked(settings)
-    for name in flags.keys() - _FOR_EVALUATION:
-        raise BadInput(f"{flag(name)} has no meaning in an evaluation; leave it out")
+    if unused := flags.keys() - _FOR_EVALUATION:
+        raise BadInput(f"{flag(min(unused))} has no meaning in an evaluation; leave it out")
     source, from_file = resolve(task)
     return source, layered(only(from_file, _FOR_EVALUATION), flags)
 
@@ -74,7 +79,10 @@ def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: V
 
 
 def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
-    """A checkpoint may name a built-in task, and no other: opening data must never import code."""
+    """The built-in task that the checkpoint at `named` was trained with, and its path, for a command given no task.
+
+    Only a built-in task is looked up this way, because opening data must never import code.
+    """
     path = Path(named)
     if not path.exists() or path.suffix in (".py", *files.SUFFIXES):
         raise BadInput(
@@ -89,6 +97,10 @@ def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
 
 
 def export(checkpoint: Path, output: Path | None) -> Path:
+    """Write a checkpoint's unsharded weights to `output`, by default step-N in the current folder.
+
+    Returns that path.
+    """
     found = folder.find(checkpoint, say)
     suffix = "" if found.manifest.get("hugging_face") else ".safetensors"
     output = output or Path(f"step-{found.training['progress']['steps']}{suffix}")
@@ -99,6 +111,7 @@ def export(checkpoint: Path, output: Path | None) -> Path:
 
 
 def is_first_rank() -> bool:
+    """Whether this process should print the job's results: not another rank, nor a launcher that `--hosts` started."""
     return os.environ.get("RANK", "0") == "0" and agent.OWNED not in os.environ
 
 
@@ -107,7 +120,7 @@ def say(remark: str) -> None:
 
 
 def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, Values]:
-    """The task, and the settings of the file that named it, if one did."""
+    """The task and, if `task` is a settings file, that file's settings."""
     named = os.fspath(task) if isinstance(task, os.PathLike) else task
     if isinstance(named, str) and named.lower().endswith(files.SUFFIXES):
         name, values = files.read(Path(named).expanduser(), kind)
@@ -116,7 +129,7 @@ def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, V
 
 
 def with_files(explicit: Values, source: TaskSource, ranks: int | None = None) -> Values:
-    """Other tools' files are read once, here. Ranks and other hosts get plain settings."""
+    """Replace `--deepspeed` with the settings that its file means, so that ranks and other hosts need not read it."""
     count = partial(launcher.planned_ranks, explicit) if ranks is None else lambda: ranks
     return config.expanded(
         explicit, count, own_parts(source.task_class()), say if is_first_rank() else lambda _: None
@@ -126,7 +139,11 @@ def with_files(explicit: Values, source: TaskSource, ranks: int | None = None) -
 def on_ranks(
     work: Callable[[], Any], source: TaskSource, explicit: Values, words: Sequence[Any] | None = None
 ) -> Any:
-    """`words` are the command's own, with the task, for doing the same on other hosts."""
+    """Check the task and its arguments, run `work` on every rank, and return the first rank's result.
+
+    `words` is the subcommand with its positional arguments, from which `--hosts` builds the command for other
+    hosts.
+    """
     # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
     source.task_class()
     source.arguments(explicit)

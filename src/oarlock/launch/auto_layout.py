@@ -1,4 +1,7 @@
-"""`--layout auto`: the ranks measure themselves, and the first one plans."""
+"""`--layout auto`: the running ranks measure their hardware, and rank 0 asks the planner for a layout.
+
+This is apart from `plan.py`, which imports `api.py`, because the entry points use it.
+"""
 
 import torch
 
@@ -16,12 +19,16 @@ from oarlock.training import resolved_config
 
 
 def planned_for(task: Task, explicit: Values, hardware: Hardware) -> LayoutPlan:
+    """Estimate every layout of the task on this hardware."""
     settings = Settings(**resolve.layered(resolved_config.defaults_of(task), explicit))
     return search.plan(dry_run.workload_of(task, settings, hardware.devices), hardware, settings)
 
 
 def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | None) -> Values:
-    """The settings to add. A resumed run keeps its batch sizes, which are part of its recipe."""
+    """The settings of the planner's choice, on every rank.
+
+    A resumed run keeps its batch sizes, which decide its result.
+    """
     threads = torch.get_num_threads()
     host.share_cores(world.local_size, explicit.get("threads"))
     hardware = microbenchmarks.measure(world)

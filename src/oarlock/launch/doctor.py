@@ -1,4 +1,4 @@
-"""Check a job's machines and the links between them, with the ranks that the job would have."""
+"""`oarlock doctor`: start the ranks that a job would have, check their machines, and measure their links."""
 
 import os
 import platform
@@ -27,6 +27,7 @@ _LARGE_BYTES, _LEAST_SHARED_BYTES = 16 << 20, 256 << 20
 
 
 def examine(explicit: Values) -> dict[str, Any]:
+    """Start the ranks, by default one for each GPU or two on the CPU, and return their findings as JSON data."""
     if not explicit.keys() & {"nproc", "nnodes", "hosts", "hostfile"} and not launched_size():
         gpus = 0 if explicit.get("device") == "cpu" else torch.cuda.device_count()
         explicit = explicit | {"nproc": gpus or 2}
@@ -35,6 +36,7 @@ def examine(explicit: Values) -> dict[str, Any]:
 
 
 def _examine(explicit: Values) -> dict[str, Any]:
+    """What each rank runs."""
     world = join(explicit)
     host.share_cores(world.local_size, explicit.get("threads"))
     ranks = world.everyone.all_gather_json(_machine(world))
@@ -87,6 +89,7 @@ def _free_shared_memory() -> int | None:
 
 
 def _problems(machines: list[dict[str, Any]]) -> list[str]:
+    """Versions or devices that differ between hosts, and hosts that are short of shared memory."""
     problems = [
         f"the hosts differ in {name}: {', '.join(sorted(found))}"
         for name in ("python", "torch", "nccl", "device")
@@ -101,7 +104,7 @@ def _problems(machines: list[dict[str, Any]]) -> list[str]:
 
 
 def _link(world: World, peer: int) -> dict[str, Any]:
-    """There and back between rank 0 and one other, while the rest are silent."""
+    """Measure latency and bandwidth by a ping-pong between rank 0 and `peer`, while the other ranks are idle."""
     group = world.everyone
 
     def echo(tensor: torch.Tensor) -> None:

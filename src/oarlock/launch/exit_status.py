@@ -1,4 +1,8 @@
-"""How a rank ended, as JSON, and which of several failures to show."""
+"""How each rank ended, and which of several failures is the root cause.
+
+A rank writes its `ExitStatus` as a JSON file for its launcher: {"result": ...}, or an error's kind, message and
+time. One failure makes other ranks fail too, and the user should see only the first.
+"""
 
 import json
 import os
@@ -21,7 +25,11 @@ _LESS_MEMORY = "lower --micro-batch-size, or use a higher ZeRO stage, such as --
 
 
 def described(error: BaseException, who: str) -> OarlockError:
-    """An error in the user's code keeps its traceback, at the top."""
+    """Turn any exception into an `OarlockError`.
+
+    One from the user's code keeps its traceback, at the top of the message. A broken connection becomes `LostRank`,
+    since it only shows that another rank has failed.
+    """
     if isinstance(error, OarlockError):
         return error
     trace = trace_of(error)
@@ -47,13 +55,14 @@ def error_of(status: ExitStatus) -> OarlockError:
 
 
 def write(status: ExitStatus, rank: int, folder: Path) -> None:
+    """Write a rank's status file atomically."""
     partial = folder / f"{rank}.partial"
     partial.write_text(json.dumps(status))
     partial.rename(folder / f"{rank}.json")
 
 
 def record(work: Callable[[], Any], rank: int, folder: Path) -> bool:
-    """Run `work`, and write how it went. True if it went well."""
+    """Run `work`, and write its result or error as this rank's status. Returns whether it succeeded."""
     status: ExitStatus
     try:
         status = {"result": work()}
@@ -69,7 +78,10 @@ def read(folder: Path) -> dict[int, ExitStatus]:
 
 
 def root_cause(statuses: Mapping[int, ExitStatus], silent_exits: Mapping[int, int]) -> OarlockError:
-    """Others fail because one did: a rank that died without a word, or else the first to fail."""
+    """The error to show: that of a rank that died without writing a status, or else of the first to fail.
+
+    `silent_exits` has the exit codes of the former. `LostRank` errors come last.
+    """
     for rank, code in silent_exits.items():
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = (
@@ -84,7 +96,11 @@ def root_cause(statuses: Mapping[int, ExitStatus], silent_exits: Mapping[int, in
 
 
 def first_to_tell(error: OarlockError) -> bool:
-    """Under torchrun or srun no launcher of ours picks one message, so the ranks ask the store who has spoken."""
+    """Whether this rank should print `error`.
+
+    Under torchrun or srun no launcher of ours picks one message, so the ranks use their store to print each error
+    once.
+    """
     is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if not (is_torchruns or (dist.is_initialized() and isinstance(error, BadInput | Interrupted))):
         return True
@@ -98,6 +114,6 @@ def first_to_tell(error: OarlockError) -> bool:
     except (KeyError, ValueError, dist.DistError):
         return True
     if not (first and is_torchruns):
-        # torchrun ends all ranks once one exits, and the one that speaks must get its turn.
+        # torchrun ends all ranks once one exits, so give the one that prints the time to.
         time.sleep(0.5)
     return first

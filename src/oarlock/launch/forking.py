@@ -1,4 +1,4 @@
-"""Fork where that is safe, and spawn where it is not."""
+"""Choose multiprocessing's start method: fork on Linux while CUDA has not been initialised, and otherwise spawn."""
 
 import contextlib
 import ctypes
@@ -19,8 +19,11 @@ from oarlock.errors import BadInput
 
 @contextlib.contextmanager
 def start_method(work: object) -> Iterator[Literal["fork", "spawn"]]:
-    """Start processes for `work` inside. Forked ones start at once, share torch's memory, and can run a task
-    defined in a notebook."""
+    """Yield the start method for processes that will run `work`. Start them inside the block.
+
+    Forked processes start at once, share torch's memory, and can run a task defined in a notebook. Under spawn,
+    `work` that cannot be pickled raises `BadInput`.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     with warnings.catch_warnings():
@@ -33,7 +36,7 @@ def start_method(work: object) -> Iterator[Literal["fork", "spawn"]]:
 def _cuda_has_started() -> bool:
     if torch.cuda.is_initialized() or not torch.cuda.device_count():
         return bool(torch.cuda.is_initialized())
-    # is_available(), a backward pass on the CPU or another library wakes the driver too. Only a child can tell.
+    # is_available(), a backward pass on the CPU or another library also starts the driver. Only a child can tell.
     if (child := os.fork()) == 0:
         try:
             torch.cuda.init()
@@ -49,7 +52,7 @@ def _ready_to_fork() -> Iterator[None]:
     # A child would wait for ever for OpenMP threads that only its parent has.
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(1)
-    # Otherwise each child's collector writes to every inherited object, and so copies its page.
+    # Otherwise each child's garbage collector writes to every inherited object, and so copies its page.
     gc.freeze()
     try:
         yield
@@ -60,7 +63,7 @@ def _ready_to_fork() -> Iterator[None]:
 @contextlib.contextmanager
 def _ready_to_spawn(work: object) -> Iterator[None]:
     if not hasattr(sys.modules["__main__"], "__file__"):
-        # Such objects as queues can be pickled only by the start itself.
+        # Some objects, such as queues, can be pickled only while a process starts, so ignore other errors here.
         with contextlib.suppress(RuntimeError, *_UNPICKLABLE):
             _NotebookCheck(io.BytesIO()).dump(work)
     try:
@@ -73,7 +76,10 @@ _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 
 
 class _NotebookCheck(pickle.Pickler):
-    """What a notebook defines is pickled by name without complaint, and the new process then cannot find it."""
+    """Finds classes and functions defined in a notebook.
+
+    They pickle by name without an error, but cannot be loaded.
+    """
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, type | FunctionType) and item.__module__ == "__main__":

@@ -1,4 +1,11 @@
-"""Choose how a job's ranks come about: here, by another launcher, node by node, or over a list of hosts."""
+"""Choose how a job's ranks are started. `start` picks one of five ways:
+
+- torchrun, srun or mpirun has started this process as a rank: run here.
+- `--hosts`: start a launcher on each host over ssh (`ssh.py`).
+- `--nnodes` or `--max-restarts`: be one node's elastic agent (`elastic/`).
+- Several ranks on this machine: start them as processes (`local.py`).
+- One rank: run here.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -23,12 +30,10 @@ _OF_NODES = ("nnodes", "node_rank", "max_restarts")
 
 
 def _refuse(explicit: Values, names: Sequence[str], reason: str) -> None:
-    for name in (
-        name
-        for name in names
-        if explicit.get(name) not in (None, 0) or (name == "node_rank" and name in explicit)
-    ):
-        raise BadInput(f"{flag(name)} {reason}")
+    """Raise if any of these settings was given. 0 counts as not given, except for `node_rank`."""
+    for name in names:
+        if explicit.get(name) not in (None, 0) or (name == "node_rank" and name in explicit):
+            raise BadInput(f"{flag(name)} {reason}")
 
 
 def _rendezvous(explicit: Values, nodes: int, address: tuple[str, int]) -> RendezvousClient:
@@ -59,12 +64,13 @@ def _explicit_endpoint(settings: Settings) -> tuple[str, int] | None:
 
 
 def _nproc(settings: Settings, nodes: int) -> int:
+    """Ranks on each node: `--nproc`, or one for each GPU under `--layout auto`, or what the layout needs."""
     gpus = torch.cuda.device_count() if settings.layout == AUTO and settings.device in ("auto", "cuda") else 0
     return settings.nproc or gpus or max(1, Layout.parse(settings.layout).least_ranks // nodes)
 
 
 def planned_ranks(explicit: Values) -> int:
-    """How many `start` will have, at the most."""
+    """The largest number of ranks that `start` will run with these settings."""
     settings = Settings(**explicit)
     if settings.hosts or settings.hostfile:
         return sum(each.slots or settings.nproc or 1 for each in ssh.hosts_of(settings))
@@ -76,7 +82,7 @@ def planned_ranks(explicit: Values) -> int:
 
 
 def _launches(settings: Settings, slot: schedulers.Slot | None) -> bool:
-    """A scheduler's task can be a rank, or a launcher of ranks."""
+    """Whether this process, started by a scheduler, is a launcher of ranks and not itself a rank."""
     return bool(
         slot
         and (settings.nnodes or settings.max_restarts or (slot.alone_on_host and (settings.nproc or 1) > 1))
@@ -84,8 +90,10 @@ def _launches(settings: Settings, slot: schedulers.Slot | None) -> bool:
 
 
 def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None) -> Any:
-    """The first rank's result, or this rank's if another launcher started it. `words` are the command that does
-    the same work on another host, if there is one."""
+    """Run `work` on every rank. Returns the first rank's result, or this rank's if another launcher started it.
+
+    `words` is the `oarlock` command that does the same work on another host, or None if there is none.
+    """
     settings, layout = Settings(**explicit), Layout.parse(explicit.get("layout", ""))
     slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched_size() or 1) > 1 and not _launches(settings, slot):
@@ -131,9 +139,10 @@ def _over_hosts(explicit: Values, words: Sequence[str] | None) -> Any:
             "--hosts starts a command on each host, so name the task as file.py:Class, and give no callbacks"
         )
     _refuse(explicit, ["node_rank"], "comes from the order of the hosts; leave it out")
-    for key in explicit.get("set", {}).keys() - resolve.as_json(explicit).get("set", {}).keys():
+    if unsendable := explicit.get("set", {}).keys() - resolve.as_json(explicit).get("set", {}).keys():
         raise BadInput(
-            f"the task's argument {key} cannot be sent to other hosts; give text, numbers, lists or dicts"
+            f"the task's argument {min(unsendable)} cannot be sent to other hosts; "
+            "give text, numbers, lists or dicts"
         )
     hosts = ssh.hosts_of(settings := Settings(**explicit))
     if settings.nproc and all(each.slots for each in hosts):

@@ -1,4 +1,7 @@
-"""Start ranks on this machine through torchelastic, and watch over them."""
+"""Start ranks on this machine through torchelastic's `start_processes`, and supervise them.
+
+The launcher hosts the ranks' TCPStore, passes Ctrl-C on as a request to save, and kills all ranks when one fails.
+"""
 
 import contextlib
 import logging
@@ -27,12 +30,15 @@ _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
 LAUNCH = "OARLOCK_LAUNCH"
-"""The same in every attempt of one launch, so that a restart knows its own run from another's."""
+"""The variable with the launch's id. It outlasts restarts, so that a restart can tell its own run from another."""
 
 
 @dataclass(frozen=True)
 class WorkerEnv:
-    """This node's place in the job. The node with rank 0 keeps the ranks' store, at `address` and `port`."""
+    """What this node's ranks must know of the job.
+
+    The node that has rank 0 hosts the store, at `address` and `port`.
+    """
 
     first_rank: int
     world_size: int
@@ -42,7 +48,10 @@ class WorkerEnv:
 
 
 def run(work: Callable[[], Any], nproc: int) -> list[Any]:
-    """Each rank's result of `work`, through JSON. Raises the error that started any trouble, once."""
+    """Run `work` on `nproc` ranks of a one-node job.
+
+    Returns each one's result, sent as JSON, or raises the root cause.
+    """
     request, passed_on = signals.Request(), set[int]()
 
     def wants_save() -> bool:
@@ -67,7 +76,11 @@ def run_workers(
     listener: socket.socket,
     wants_save: Callable[[], bool],
 ) -> list[Any]:
-    """`wants_save` is asked all the time. If it raises, the ranks are killed."""
+    """Run `work` on this node's ranks, and return their results. The store takes over `listener`, on rank 0's node.
+
+    `wants_save` is polled. When it returns True the ranks are asked to save and stop; if it raises, they are
+    killed.
+    """
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _quiet_torchelastic():
         # torchelastic installs handlers of its own, and never takes them out.
         with signals.handlers_kept(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
@@ -105,8 +118,9 @@ def _start(work: Callable[[], Any], nproc: int, env: WorkerEnv, folder: Path) ->
 
 
 def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) -> None:
+    """The main function of a rank's process."""
     host.die_with_parent(launcher)
-    # The launcher hears Ctrl-C, and passes it on.
+    # The launcher handles Ctrl-C, and passes it on as SIGUSR1.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
@@ -123,6 +137,7 @@ def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) 
 
 
 def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Callable[[], bool]) -> list[Any]:
+    """Wait until all ranks have a result, or one exits without, and then raise the root cause."""
     processes, asked = dict(enumerate(torch_private.processes_of(ranks), first_rank)), False
     while True:
         exited = any(process.exitcode is not None for process in processes.values())
@@ -137,7 +152,7 @@ def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Calla
             asked = True
             _send(ranks, signal.SIGUSR1)
         time.sleep(_POLL_SECONDS)
-    # The first to exit may only be a witness, and the rank that saves may still be tidying up.
+    # The first rank to exit may not be the cause, and the rank that saves may still be finishing.
     interrupted = any(each.get("kind") == "Interrupted" for each in ended.values())
     deadline = time.monotonic() + (60 if interrupted else _GRACE_SECONDS)
     for process in processes.values():
@@ -149,7 +164,7 @@ def _supervise(ranks: PContext, first_rank: int, folder: Path, wants_save: Calla
         if rank not in ended and each.exitcode is not None
     }
     if asked and -signal.SIGUSR1 in codes.values():
-        raise Interrupted("interrupted outside the training loop; what was saved earlier is whole")
+        raise Interrupted("interrupted outside the training loop; what was saved earlier is intact")
     raise exit_status.root_cause(ended, codes)
 
 

@@ -1,4 +1,4 @@
-"""`oarlock plan`: find out the hardware, plan for it, and spell out the command."""
+"""`oarlock plan`: measure or look up the hardware, run the planner, and write the `oarlock train` command it chose."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,10 @@ _MOST_CPU_RANKS = 16
 
 
 def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
-    """The plan, and the command that trains by its choice."""
+    """Plan for a task or for `--params`.
+
+    Returns the plan, and the command that trains in its chosen layout if any fits.
+    """
     asked = QuestionSettings(**resolve.only(flags, resolve.names(QuestionSettings)))
     own = resolve.only(flags, _OF_TRAINING)
     if (task is None) == (asked.params is None):
@@ -60,6 +63,7 @@ def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
 
 
 def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> LayoutPlan:
+    """Plan for a generic transformer of `--params` parameters."""
     assert asked.params
     settings = Settings(**resolve.layered({"optimizer": "adamw", "batch_size": machines.devices}, own))
     batch_size = (
@@ -77,6 +81,7 @@ def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Layout
 
 
 def _hardware(asked: QuestionSettings, explicit: Values, may_measure: bool) -> Hardware:
+    """The hardware to plan for: from `--speeds`, measured on this machine, or from the table of GPUs."""
     gpus = 0 if explicit.get("device") == "cpu" else torch.cuda.device_count()
     devices, per_host = asked.devices or explicit.get("nproc"), asked.devices_per_host
     if (hosts := int(explicit.get("nnodes", "1").rpartition(":")[2])) > 1:

@@ -1,4 +1,8 @@
-"""Start a launcher on each host of a list, over ssh or pdsh, and stand in for all of them."""
+"""`--hosts` and `--hostfile`: start an elastic agent on each host over ssh or pdsh, and follow the job from here.
+
+This process runs no rank. It connects to the rendezvous server as the job's owner, prints its messages, passes
+Ctrl-C on, and reports how the job ended.
+"""
 
 import contextlib
 import fnmatch
@@ -42,6 +46,8 @@ _HOST = r"(?:\w[\w.-]*@)?\w[\w.:-]*"
 
 @dataclass(frozen=True)
 class RemoteHost:
+    """A host's name as ssh takes it, and how many ranks it runs if the host file says so."""
+
     name: str
     slots: int | None = None
 
@@ -49,13 +55,15 @@ class RemoteHost:
 def hosts_of(settings: Settings) -> list[RemoteHost]:
     if not settings.hostfile:
         names = [name.strip() for name in (settings.hosts or "").split(",")]
-        for name in (name for name in names if not re.fullmatch(_HOST, name)):
-            raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
+        for name in names:
+            if not re.fullmatch(_HOST, name):
+                raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
         return list(map(RemoteHost, names))
     return parse_host_file(files.text_of(settings.hostfile, "host file"), str(settings.hostfile))
 
 
 def parse_host_file(text: str, source: str) -> list[RemoteHost]:
+    """Parse lines of `HOST` or `HOST slots=N`. `source` names the file in errors."""
     hosts: list[RemoteHost] = []
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
@@ -83,7 +91,10 @@ def _ssh_options(settings: Settings) -> list[str]:
 
 
 def endpoint_on(first: RemoteHost, settings: Settings) -> tuple[str, int]:
-    """A host's name may be an alias that only ssh knows."""
+    """The default rendezvous endpoint: a random port on the first host.
+
+    ssh resolves its name, which may be an alias.
+    """
     for program in {"ssh", settings.remote_shell}:
         if not shutil.which(program):
             raise BadInput(f"--hosts needs {program}, which is not installed here")
@@ -96,6 +107,7 @@ def endpoint_on(first: RemoteHost, settings: Settings) -> tuple[str, int]:
 
 
 def flags_for(values: Values, kind: type[Settings] = Settings) -> list[str]:
+    """Spell settings as command-line flags."""
     flags = []
     for name, value in resolve.as_json(values, kind).items():
         if name == "set":
@@ -111,10 +123,11 @@ def flags_for(values: Values, kind: type[Settings] = Settings) -> list[str]:
 
 
 def script_for(words: Sequence[str], exported: str | None) -> str:
-    """For the remote shell: the same Python, in the same folder."""
+    """The remote shell's command: `oarlock WORDS` with the same Python, folder and exported variables as here."""
     asked = [name.strip() for name in (exported or "").split(",") if name.strip()]
-    for name in (name for name in asked if not fnmatch.filter(os.environ, name)):
-        raise BadInput(f"--export names {name}, which is not set here")
+    for name in asked:
+        if not fnmatch.filter(os.environ, name):
+            raise BadInput(f"--export names {name}, which is not set here")
     names = sorted(
         {name for pattern in (*ALWAYS_EXPORTED, *asked) for name in fnmatch.filter(os.environ, pattern)}
     )
@@ -146,6 +159,7 @@ def _start(host: RemoteHost, script: str, settings: Settings) -> "subprocess.Pop
 def run(
     words: Sequence[str], explicit: Values, hosts: Sequence[RemoteHost], rendezvous: RendezvousClient
 ) -> Any:
+    """Run the command `words` on all hosts, and return the job's result or raise its error."""
     settings, params = Settings(**explicit), rendezvous.params
     address = f"[{rendezvous.host}]" if ":" in rendezvous.host else rendezvous.host
     shared = {key: value for key, value in explicit.items() if key not in OWN_SETTINGS}
@@ -170,9 +184,10 @@ def run(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 shell.wait(max(0, deadline - time.monotonic()))
     finally:
-        for shell in (shell for shell in shells if shell.poll() is None):
-            os.killpg(shell.pid, signal.SIGKILL)
-            shell.wait()
+        for shell in shells:
+            if shell.poll() is None:
+                os.killpg(shell.pid, signal.SIGKILL)
+                shell.wait()
     if "result" in status:
         return status["result"]
     raise exit_status.error_of(status)
@@ -181,18 +196,20 @@ def run(
 def _follow(
     shells: "dict[subprocess.Popen[bytes], RemoteHost]", rendezvous: RendezvousClient
 ) -> exit_status.ExitStatus:
+    """Relay the rendezvous server's messages until the job ends. Raises if the server or too many shells are lost."""
     request, passed_on, deadline = signals.Request(), False, time.monotonic() + rendezvous.params.join_timeout
     connection: JsonConnection | None = None
     with signals.handled(request), contextlib.ExitStack() as cleanup:
         while True:
-            # Looked at first: a launcher that ends in the ordinary way does so after the hub's last message.
+            # Poll the shells before reading: an agent that exits normally does so after the server's last message.
             failed = [(host, code) for shell, host in shells.items() if (code := shell.poll())]
             if not connection and (connection := rendezvous.connect(None)):
                 cleanup.callback(connection.close)
-            for message in connection.receive(0.1) if connection else ():
-                if message["kind"] == "end":
-                    return dict(message["outcome"])
-                print(f"oarlock: {message['text']}", file=sys.stderr, flush=True)
+            if connection:
+                for message in connection.receive(0.1):
+                    if message["kind"] == "end":
+                        return dict(message["outcome"])
+                    print(f"oarlock: {message['text']}", file=sys.stderr, flush=True)
             is_lost = connection is not None and connection.is_lost(rendezvous.heartbeat_timeout)
             if failed and (
                 len(shells) - len(failed) < rendezvous.params.min_nodes

@@ -1,4 +1,4 @@
-"""From a task's name and `--set` values to a Task."""
+"""Import the task that the user named, convert the `--set` values to its constructor's types, and instantiate it."""
 
 import importlib
 import importlib.util
@@ -32,12 +32,16 @@ BUILT_IN = {
 
 @dataclass(frozen=True)
 class TaskSource:
-    """A task as the user named it. Each rank makes its own from this."""
+    """A task as the user named it: by a string, as a class, or as an instance.
+
+    Each rank makes its own task from this.
+    """
 
     named: str | type[Task] | Task
     kinds: tuple[type[Any], ...] = (Task,)
 
     def task_class(self) -> type[Task]:
+        """Import the class if need be, and check that it is a complete subclass of one of `kinds`."""
         found: Any = find(self.named, self.kinds) if isinstance(self.named, str) else self.named
         found = type(found) if isinstance(found, self.kinds) else found
         if not (isinstance(found, type) and issubclass(found, self.kinds)):
@@ -49,6 +53,7 @@ class TaskSource:
         return found
 
     def arguments(self, values: Values) -> dict[str, Any]:
+        """The constructor's arguments, from `--set` and `--data-dir`, converted to their annotated types."""
         explicit = dict(values.get("set", {}))
         if "data_dir" in values:
             explicit["data_dir"] = str(values["data_dir"])
@@ -61,6 +66,7 @@ class TaskSource:
         return {}
 
     def make(self, values: Values) -> Task:
+        """Instantiate the task, with the random generators seeded by `--seed`."""
         arguments = self.arguments(values)
         if not isinstance(self.named, str | type):
             return _checked(self.named)
@@ -74,8 +80,11 @@ class TaskSource:
 
 
 def _checked(task: Task) -> Task:
+    """Refuse a task that has overwritten its `model` or `dataset` method with an attribute."""
+    if not isinstance(task, Task):  # an ArraySilo
+        return task
     kind = type(task).__name__
-    for name in ("model", "dataset") if isinstance(task, Task) else ():
+    for name in ("model", "dataset"):
         if not callable(held := getattr(task, name)) or (
             isinstance(held, nn.Module) and list(held.parameters())
         ):
@@ -86,6 +95,7 @@ def _checked(task: Task) -> Task:
 
 
 def find(spec: str, kinds: tuple[type[Any], ...]) -> object:
+    """Import what `spec` names: a built-in task, file.py:Name, module:Name, or a file.py with one of `kinds`."""
     place, colon, name = BUILT_IN.get(spec, spec).rpartition(":")
     if not colon:
         place, name = name, ""
@@ -117,6 +127,7 @@ def find(spec: str, kinds: tuple[type[Any], ...]) -> object:
 
 
 def _where(error: BaseException) -> str:
+    """The location of an import error, in the user's own code if possible."""
     ours = ("<frozen", str(Path(__file__)), str(Path(importlib.__file__)))
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
@@ -179,6 +190,7 @@ def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _convert(key: str, value: Any, annotation: Any) -> Any:
+    """Validate `value` as the annotated type, trying each of its readings in turn."""
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
     except PydanticUserError:  # a model or dataclass, which has a config of its own
@@ -199,7 +211,10 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
 
 
 def _readings(text: str, text_first: bool) -> list[Any]:
-    """What a word on the command line can mean. Where text will do, it stays text."""
+    """The values that a command-line word can stand for, in order of preference.
+
+    `text_first` prefers the text itself.
+    """
     others: list[Any] = [None] if text.lower() in ("none", "null") else []
     try:
         others.append(json.loads(text))

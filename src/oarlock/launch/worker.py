@@ -1,4 +1,7 @@
-"""An object in a process of its own, called through JSON."""
+"""`Worker`: an object that lives in a child process, and whose methods are called over a pipe, in JSON.
+
+A federation uses it to run a task's code outside the process that has the coordinator's threads.
+"""
 
 import contextlib
 import json
@@ -18,7 +21,10 @@ from oarlock.training import signals
 
 
 class Worker:
-    """Make it before any thread is started, and call it from one thread at a time."""
+    """`worker("method", **arguments)` calls a method of the object that the child gets from `make()`.
+
+    Construct it before any thread is started, since it may fork, and call it from one thread at a time.
+    """
 
     def __init__(self, make: Callable[[], Any], name: str) -> None:
         self._name = name

@@ -1,5 +1,7 @@
-"""Run a collective's moves under one autograd node, so that every rank has one backward step for it,
-whichever of the tensors its own loss uses."""
+"""Run a public collective under a single autograd node, however many tensors it carries.
+
+Every rank then runs exactly one backward collective for the call, whichever of the results its own loss uses.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +22,10 @@ _TensorMeta = tuple[torch.Size, torch.dtype, torch.device]
 def run(
     call: CollectiveCall, make_op: Callable[[str], CollectiveOp], senders: Sequence[int]
 ) -> dict[str, list[Tensor]]:
-    """The results at each path. They require a gradient on all ranks if an input does on one of `senders`."""
+    """Run `make_op(path)` for each path of the call's pytree, and return the results by path.
+
+    A result requires a gradient on all ranks if its input does on any of `senders`.
+    """
     ops = {path: make_op(path) for path in call.kinds}
     if call.group.size == 1:
         return {path: [tensor.clone() for tensor in call.tensors[path]] for path in ops}
@@ -44,7 +49,7 @@ def run(
 def _forward(
     op: CollectiveOp, inputs: list[Tensor], is_dummy: bool
 ) -> tuple[list[Tensor], list[_TensorMeta]]:
-    """The results, and the form of the gradients that the move's backward step takes."""
+    """Run one op. Returns its results, and the metadata of the gradients that its backward function takes."""
     results = op.forward(inputs)
     metas = _metas(results)
     return op.for_dummy(inputs, results) if is_dummy else results, metas
@@ -59,12 +64,13 @@ def _zeros(metas: Iterable[_TensorMeta]) -> list[Tensor]:
 
 
 def _regrouped(tensors: Iterable[Tensor], like: Sequence[Sequence[object]]) -> list[list[Tensor]]:
+    """Split a flat sequence into lists with the lengths of those in `like`."""
     rest = iter(tensors)
     return [list(itertools.islice(rest, len(each))) for each in like]
 
 
 class _Node:
-    """What the backward step needs, which is none of the inputs."""
+    """The state of one differentiable call. It keeps the inputs' shapes and dtypes, but not the inputs."""
 
     def __init__(self, call: CollectiveCall, ops: list[CollectiveOp], inputs: list[list[Tensor]]) -> None:
         self._group, self._ops, self._is_filler = call.group, ops, call.is_dummy
@@ -93,7 +99,7 @@ class _Node:
         returned = []
         for index, own in enumerate(_regrouped(gradients, self.outputs)):
             if self._is_filler:
-                # Its gradients are zero times something, which may be NaN.
+                # A dummy micro-batch's gradients are zero times something, which may be NaN, so send true zeros.
                 self._ops[index].backward(_zeros(self.outputs[index]))
                 returned += _zeros(self._inputs[index])
             else:

@@ -1,7 +1,7 @@
-"""The public collectives for tensors, and nested lists, tuples and dicts of them.
+"""The public collectives for tensors, and for pytrees of them: nested lists, tuples and dicts.
 
-They return new tensors, and a mistake on one rank raises on every rank. Gradients are those of the sum of
-all ranks' losses.
+They return new tensors, and a bad argument on one rank raises on every rank. Their gradients are those of the sum
+of all ranks' losses.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 def rank(group: ProcessGroup | None = None) -> int:
-    """This process's place in the group; by default, among the data-parallel ranks."""
+    """This process's rank in the group; by default, among the data-parallel ranks."""
     return scope.current(group).group.rank
 
 
@@ -44,7 +44,7 @@ def size(group: ProcessGroup | None = None) -> int:
 
 @no_compile
 def barrier(*, group: ProcessGroup | None = None) -> None:
-    """Wait until all ranks have come here."""
+    """Wait until all ranks have called this."""
     with CollectiveCall("barrier", group):
         pass
 
@@ -58,9 +58,9 @@ def all_reduce(
     compress: Compression | None = None,
     group: ProcessGroup | None = None,
 ) -> PyTree:
-    """Combine the ranks' tensors element by element. All ranks get the same bits, and gradients flow back.
+    """Reduce the ranks' tensors element by element. All ranks get the same bits, and gradients flow back.
 
-    `compress` rounds what travels, forward and backward, and implies the ring.
+    `compress` rounds the values that are sent, forward and backward, and implies `algorithm="ring"`.
     """
     with CollectiveCall("all_reduce", group, op=op, algorithm=algorithm, compress=compress) as call:
         call.add_inputs([tensor])
@@ -75,7 +75,7 @@ def all_reduce(
 def reduce(
     tensor: PyTree, destination: int = 0, op: Op = "sum", *, group: ProcessGroup | None = None
 ) -> PyTree | None:
-    """As `all_reduce`, on `destination`. None on the other ranks."""
+    """As `all_reduce`, but only `destination` gets the result. The other ranks get None."""
     with CollectiveCall("reduce", group, destination=destination, op=op) as call:
         call.check_rank("destination", destination)
         call.add_inputs([tensor])
@@ -89,9 +89,9 @@ def reduce(
 def reduce_scatter(
     tensor: PyTree, op: Op = "sum", *, rows: int | None = None, group: ProcessGroup | None = None
 ) -> PyTree:
-    """This rank's rows of what `all_reduce` gives. Gradients flow back.
+    """Reduce as `all_reduce` does, and return this rank's rows of the result. Gradients flow back.
 
-    Each rank takes the next `rows` rows. By default they are shared out as by `tensor_split`.
+    In rank order, each rank takes the next `rows` rows. By default they are divided as by `tensor_split`.
     """
     with CollectiveCall("reduce_scatter", group, op=op) as call:
         call.add_inputs([_with_rows(tensor)])
@@ -112,7 +112,7 @@ def all_gather(tensor: PyTree, *, group: ProcessGroup | None = None) -> PyTree:
 
 @no_compile
 def gather(tensor: PyTree, destination: int = 0, *, group: ProcessGroup | None = None) -> PyTree | None:
-    """As `all_gather`, on `destination`. None on the other ranks."""
+    """As `all_gather`, but only `destination` gets the result. The other ranks get None."""
     with CollectiveCall("gather", group, destination=destination) as call:
         call.check_rank("destination", destination)
         call.add_inputs([_with_rows(tensor)])
@@ -123,7 +123,7 @@ def gather(tensor: PyTree, destination: int = 0, *, group: ProcessGroup | None =
 
 @no_compile
 def broadcast(tensor: PyTree | None = None, source: int = 0, *, group: ProcessGroup | None = None) -> PyTree:
-    """The source's tensors. The other ranks may pass None. Gradients flow back to the source."""
+    """Return the source's tensors on every rank. The others may pass None. Gradients flow back to the source."""
     with CollectiveCall("broadcast", group, source=source) as call:
         call.check_rank("source", source)
         if tensor is not None or call.group.rank == source:
@@ -139,7 +139,7 @@ def broadcast(tensor: PyTree | None = None, source: int = 0, *, group: ProcessGr
 def scatter(
     tensors: Sequence[PyTree] | None = None, source: int = 0, *, group: ProcessGroup | None = None
 ) -> PyTree:
-    """This rank's entry of the source's list. The other ranks may pass None. Gradients flow back."""
+    """Return entry i of the source's list on rank i. The other ranks may pass None. Gradients flow back."""
     with CollectiveCall("scatter", group, source=source) as call:
         call.check_rank("source", source)
         if tensors is not None or call.group.rank == source:
@@ -168,12 +168,13 @@ def all_to_all(tensors: Sequence[PyTree], *, group: ProcessGroup | None = None) 
 
 
 def _like(tree: PyTree, results: dict[str, list[Tensor]], index: int = 0) -> PyTree:
+    """Rebuild `tree` with the results as its leaves."""
     filled: PyTree = pytree.tree_map_with_path(tree, lambda path, _: results[path][index])
     return filled
 
 
 def _with_rows(tree: Any) -> Any:
-    """A scalar is one row."""
+    """Give each scalar a dimension 0, so that it counts as one row."""
     return pytree.tree_map_with_path(
         tree, lambda _, leaf: leaf[None] if isinstance(leaf, Tensor) and not leaf.ndim else leaf
     )
@@ -195,7 +196,7 @@ def _check_dtypes(call: CollectiveCall, user: str, dtypes: Sequence[torch.dtype]
 
 
 def _codec(call: CollectiveCall, op: str, algorithm: str, compress: str | None) -> codecs.Codec | None:
-    """None, unless the ring is asked for."""
+    """Check `algorithm` and `compress`. Returns the ring's codec, or None if the ring is not asked for."""
     if algorithm not in get_args(Algorithm):
         raise BadInput(f"there is no algorithm {algorithm!r}{suggest(str(algorithm), get_args(Algorithm))}")
     if compress not in (None, *get_args(Compression)):

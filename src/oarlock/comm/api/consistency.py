@@ -1,4 +1,8 @@
-"""Ranks agree on a collective before any data moves, because gloo and NCCL abort or hang on a mismatch."""
+"""Compare the ranks' arguments before any data moves, because gloo and NCCL abort or hang on a mismatch.
+
+Each rank describes its call in a `Fingerprint`. The ranks all-gather a hash of it, and the fingerprints themselves
+only if the hashes differ.
+"""
 
 import hashlib
 import weakref
@@ -20,22 +24,23 @@ _calls_so_far: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary
 
 @dataclass
 class Fingerprint:
-    """What one rank brings to a collective."""
+    """One rank's description of a collective call: its arguments and tensors, or the error that they caused."""
 
     call: str
     error_message: str = ""
     dummy: bool = False
     grad_enabled: bool = True
     kinds: dict[str, list[str]] | None = None
-    """The dtype and device type at each path. None from a rank that only receives."""
+    """The dtype and device type at each path of the pytree. None on a rank that only receives."""
     shapes: dict[str, list[list[int]]] = field(default_factory=dict)
-    """At each path, one shape for each part that the rank brings."""
+    """At each path, one shape for each pytree that the rank passed."""
     requires_grad: list[str] = field(default_factory=list)
     detail: Any = None
+    """What else this collective must tell the other ranks, such as row counts or a treespec."""
 
 
 def check_consistent(group: Group, local: Fingerprint) -> list[Fingerprint]:
-    """Every rank's offer. If one has a mistake, or is for another call, all ranks raise."""
+    """Return every rank's fingerprint. All ranks raise if one reports an error, or is in a different call."""
     fingerprints = [local] * group.size
     if group.size > 1:
         digest = hashlib.blake2b(repr(vars(local)).encode(), digest_size=7).digest()
@@ -55,7 +60,7 @@ def check_consistent(group: Group, local: Fingerprint) -> list[Fingerprint]:
 
 
 def no_compile(collective: Function) -> Function:
-    """torch.compile cannot trace the ranks' talk."""
+    """Keep a collective out of torch.compile's graphs, which cannot trace the exchange of fingerprints."""
     return cast(Function, torch.compiler.disable(collective))
 
 
@@ -64,7 +69,12 @@ def message_of(error: BaseException) -> str:
 
 
 class CollectiveCall:
-    """One collective. Check this rank's arguments in its `with` block: what that raises, all ranks raise."""
+    """One call of a public collective, as a context manager.
+
+    Check this rank's arguments inside the `with` block. On exit the ranks exchange fingerprints, so an error on one
+    is raised on all. After that, `fingerprints` has every rank's, and `real_ranks` lists those that are not running
+    a dummy micro-batch.
+    """
 
     def __init__(self, name: str, process_group: dist.ProcessGroup | None, **arguments: object) -> None:
         current = scope.for_collective(process_group)
@@ -91,13 +101,13 @@ class CollectiveCall:
             _calls_so_far[self.group] = 0
             raise refusal from None
         ranks = range(self.group.size)
-        # Among fillers alone nothing counts, so they may as well serve each other.
+        # If every rank has a dummy micro-batch, no result counts, so treat them all as real.
         self.real_ranks = [rank for rank in ranks if not self.fingerprints[rank].dummy] or list(ranks)
         self.is_dummy = self.group.rank not in self.real_ranks
         self.kinds = self._common_kinds()
 
     def add_inputs(self, parts: Sequence[Any]) -> None:
-        """This rank's tensors: one nest, or one for each rank."""
+        """Record this rank's tensors: one pytree, or one for each rank."""
         for index, tensors in enumerate(map(pytree.flatten_with_paths, parts)):
             kinds = {path: [str(tensor.dtype), tensor.device.type] for path, tensor in tensors.items()}
             if self.local.kinds is not None:
@@ -132,7 +142,10 @@ class CollectiveCall:
             )
 
     def common_shape(self, path: str, first_may_differ: bool = False) -> list[int]:
-        """The real ranks' shape. A filler's is its own affair: what it gathered has more rows than theirs."""
+        """The real ranks' shape at `path`. Raises if they disagree.
+
+        A rank with a dummy micro-batch is not compared, because what it gathered earlier has more rows than theirs.
+        """
         shapes = {rank: self.fingerprints[rank].shapes[path][0] for rank in self.real_ranks}
         if first_may_differ:
             # As in torch.cat, a bare empty tensor goes with any rows.

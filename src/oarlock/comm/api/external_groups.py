@@ -1,4 +1,7 @@
-"""Groups on top of the process groups that a user started with torch alone."""
+"""Wrap a process group that the user made with torch.distributed in a `Group`.
+
+This is how the public collectives work outside a task, or with `group=`.
+"""
 
 import sys
 import weakref
@@ -22,7 +25,7 @@ def backends(process_group: dist.ProcessGroup | None) -> dict[str, str]:
 
 
 def plain(process_group: dist.ProcessGroup) -> Group:
-    """One rank can make this alone."""
+    """Wrap the process group without communicating, so one rank can call this alone."""
     if "cpu" in backends(process_group):
         return Group(process_group)
     gpu = process_group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
@@ -30,7 +33,10 @@ def plain(process_group: dist.ProcessGroup) -> Group:
 
 
 def fastest(process_group: dist.ProcessGroup) -> Group:
-    """With shared memory if it can be had. All ranks make the first call together."""
+    """Wrap the process group, on shared memory if possible.
+
+    The result is cached; all ranks make the first call together.
+    """
     if process_group not in _fastest:
         group = plain(process_group)
         if group.size > 1 and backends(process_group).get("cpu") == "gloo":

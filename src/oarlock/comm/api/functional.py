@@ -1,4 +1,7 @@
-"""A Group's in-place collectives, made to take any dense tensor on any device, and to return a new one."""
+"""Out-of-place collectives: wrappers of `Group`'s in-place ones that take any dense tensor on any device.
+
+They neither check their arguments nor record gradients.
+"""
 
 import math
 import mmap
@@ -19,7 +22,7 @@ _HUGE_BYTES = 32 << 20
 
 
 def _route(group: Group, device: torch.device) -> tuple[Group, torch.device]:
-    """The group that carries tensors of `device`, and the device that they are on meanwhile."""
+    """The group that can send tensors of `device`, and the device on which they must be staged for it."""
     if device.type == "cpu" or group.message_device.type != "cpu":
         return group, group.message_device
     if external_groups.backends(group.process_group).get("cuda", "").startswith("nccl"):
@@ -33,7 +36,7 @@ def _dense(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _empty(like: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """In small pages, a large result's page faults would take longer than the collective."""
+    """Allocate a result; a large one in huge pages, or its page faults would take longer than the collective."""
     tensor = like.new_empty(shape, device=device)
     if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu and sys.platform == "linux":
         advise(tensor, mmap.MADV_HUGEPAGE)
@@ -47,7 +50,7 @@ def _flat_real(dense: Tensor) -> Tensor:
 
 
 def _bytes(dense: Tensor) -> Tensor:
-    """The backends know only some dtypes."""
+    """View as bytes, because the back ends support only some dtypes."""
     return _flat_real(dense).view(torch.uint8)
 
 
@@ -57,7 +60,7 @@ def _by_rows(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
 
 
 def all_reduce(group: Group, term: Tensor, codec: Codec | None = None) -> Tensor:
-    """With a wire, around the ring."""
+    """The sum of `term` over the ranks. With a codec it is computed on the ring."""
     carrier, device = _route(group, term.device)
     total = _empty(term, term.shape, device)
     if total.numel() and codec is not None:
@@ -68,7 +71,7 @@ def all_reduce(group: Group, term: Tensor, codec: Codec | None = None) -> Tensor
 
 
 def reduce_scatter(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
-    """This rank's rows of the sum."""
+    """This rank's rows of the sum of `term`. Rank i gets `lengths[i]` rows."""
     carrier, device = _route(group, term.device)
     share = _empty(term, (lengths[group.rank], *term.shape[1:]), device)
     if term.numel():
@@ -77,6 +80,7 @@ def reduce_scatter(group: Group, term: Tensor, lengths: list[int]) -> Tensor:
 
 
 def all_gather(group: Group, rows: Tensor, lengths: list[int]) -> Tensor:
+    """The ranks' rows, concatenated. Rank i has `lengths[i]` of them."""
     carrier, device = _route(group, rows.device)
     full = _empty(rows, (sum(lengths), *rows.shape[1:]), device)
     if full.numel():
@@ -97,7 +101,7 @@ def broadcast(group: Group, tensor: Tensor, source: int) -> Tensor:
 
 
 def all_to_all(group: Group, sent: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Send one tensor to each rank, and get one of the given shape from each."""
+    """Send `sent[i]` to rank i, and receive a tensor of `shapes[i]` from it."""
     carrier, device = _route(group, sent[0].device)
     received = [_empty(sent[0], shape, device) for shape in shapes]
     carrier.all_to_all([_bytes(_dense(part, device)) for part in sent], [_bytes(part) for part in received])
@@ -105,7 +109,7 @@ def all_to_all(group: Group, sent: Sequence[Tensor], shapes: Sequence[Sequence[i
 
 
 def even_shares(rows: int, takers: Sequence[int], size: int) -> list[int]:
-    """How many rows each of `size` ranks gets, if `takers` share them as `tensor_split` does."""
+    """How many rows each of `size` ranks gets, if the ranks in `takers` divide them as `tensor_split` does."""
     lengths = [0] * size
     for turn, rank in enumerate(takers):
         lengths[rank] = math.ceil((rows - turn) / len(takers))

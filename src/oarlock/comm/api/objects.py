@@ -1,4 +1,7 @@
-"""The public collectives for plain data, tensors and NumPy arrays, nested in any way. They carry no gradients."""
+"""The public collectives for Python objects: plain data, tensors and NumPy arrays, nested in any way.
+
+They carry no gradients, and nothing is unpickled without restriction.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from oarlock.comm.api.consistency import CollectiveCall, Fingerprint, check_cons
 from oarlock.errors import BadInput
 
 MOST_BYTES = 1 << 30
-"""The limit on one encoded value."""
+"""The largest size of one serialised value."""
 
 
 @no_compile
@@ -25,7 +28,7 @@ def all_gather_object(value: Any, *, group: ProcessGroup | None = None) -> list[
     messages = call.group.all_gather_bytes(message if is_real else b"")
     values = _decoded(call, {rank: messages[rank] for rank in call.real_ranks})
     if not is_real:
-        # The code of a filler pass expects to find its own value, at its own place.
+        # The task's code expects its own value at its own rank, also in a dummy micro-batch.
         by_rank = dict(zip(call.real_ranks, values, strict=True))
         return [by_rank.get(rank, value) for rank in range(call.group.size)]
     return values
@@ -90,7 +93,7 @@ def _encoded(call: CollectiveCall, value: Any) -> bytes:
 
 
 def _all_to_all(call: CollectiveCall, messages: list[bytes], senders: list[int]) -> dict[int, bytes]:
-    """The messages for this rank, by sender."""
+    """Send `messages[i]` to rank i. Returns the messages that this rank received, by sender."""
     group = call.group
     if group.size == 1:
         return {0: messages[0]}
@@ -105,7 +108,10 @@ def _all_to_all(call: CollectiveCall, messages: list[bytes], senders: list[int])
 
 
 def _decoded(call: CollectiveCall, messages: Mapping[int, bytes]) -> list[Any]:
-    """Only a receiver can tell what it is allowed to read, so the ranks agree once more."""
+    """Decode the messages.
+
+    Only a receiver can tell that one holds a forbidden class, so the ranks compare errors again.
+    """
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     values, error_message = [], ""

@@ -1,6 +1,7 @@
-"""What each collective does with the tensors at one path, and the adjoint of that for the backward pass.
+"""The forward and backward functions of each collective, for the tensors at one path of a pytree.
 
-Making a move checks the shapes, alike on all ranks, so that every refusal comes before any transfer.
+Building an op checks the shapes in the same way on all ranks, so every error is raised before any data moves. A
+rank with a dummy micro-batch takes part, but adds no rows and no terms.
 """
 
 import math
@@ -20,10 +21,12 @@ Step = Callable[[list[Tensor]], list[Tensor]]
 
 @dataclass(frozen=True)
 class CollectiveOp:
+    """A collective and its adjoint. Each maps a list of tensors to a list of tensors."""
+
     forward: Step
     backward: Step
     for_dummy: Callable[[list[Tensor], list[Tensor]], list[Tensor]] = lambda own, results: results
-    """A filler's loss counts for nothing, but the code that computes it expects results that fit its inputs."""
+    """Adapts the results for a dummy micro-batch. Its loss has no weight, but its code needs shapes that fit."""
 
 
 def all_reduce(call: CollectiveCall, path: str, op: str, codec: Codec | None = None) -> CollectiveOp:
@@ -42,6 +45,7 @@ def all_reduce(call: CollectiveCall, path: str, op: str, codec: Codec | None = N
 def _adding(
     call: CollectiveCall, shape: list[int], op: str, sum_over_ranks: Callable[[Tensor], Tensor]
 ) -> Step:
+    """The function for "sum" or "mean" over the real ranks."""
     count, is_dummy = len(call.real_ranks), call.is_dummy
 
     def add_up(terms: list[Tensor]) -> list[Tensor]:
@@ -56,7 +60,10 @@ def _adding(
 
 
 def _max_or_min(call: CollectiveCall, path: str, shape: list[int], op: str) -> tuple[Step, Step]:
-    """Each rank compares one share. The backends' own maximum may lose a NaN."""
+    """Forward and backward of "max" or "min".
+
+    Each rank compares one shard of all ranks' values itself, because the back ends' own maximum may lose a NaN.
+    """
     group, real_ranks, is_dummy = call.group, call.real_ranks, call.is_dummy
     lengths = functional.even_shares(math.prod(shape), range(group.size), group.size)
     needs_grad = any(path in fingerprint.requires_grad for fingerprint in call.fingerprints)
@@ -112,6 +119,7 @@ def reduce_scatter(call: CollectiveCall, path: str, op: str) -> CollectiveOp:
 
 
 def _shares(call: CollectiveCall, path: str, rows: int) -> list[int]:
+    """How many rows each rank gets from a reduce-scatter."""
     asked = [call.fingerprints[rank].detail for rank in call.real_ranks]
     if all(each is None for each in asked):
         return functional.even_shares(rows, call.real_ranks, call.group.size)
@@ -127,7 +135,7 @@ def _shares(call: CollectiveCall, path: str, rows: int) -> list[int]:
 
 
 def _rows(call: CollectiveCall, path: str) -> tuple[list[int], Callable[[Tensor], Tensor]]:
-    """How many rows each rank adds, and a function that takes this rank's from its input."""
+    """How many rows each rank adds to a gather, and a function that takes this rank's from its input."""
     row, is_dummy = call.common_shape(path, first_may_differ=True)[1:], call.is_dummy
     lengths = [
         fingerprint.shapes[path][0][0] if rank in call.real_ranks else 0
@@ -147,7 +155,7 @@ def all_gather(call: CollectiveCall, path: str) -> CollectiveOp:
     def for_dummy(own: list[Tensor], results: list[Tensor]) -> list[Tensor]:
         if own[0].shape[1:] != results[0].shape[1:]:
             return [own[0].clone()]
-        # Its own rows stand in for every filler's, so that places worked out from rank() are in range.
+        # Its own rows replace those of every dummy rank, so that indices computed from rank() are in range.
         parts = results[0].split(lengths)
         return [torch.cat([part if rank in real_ranks else own[0] for rank, part in enumerate(parts)])]
 
@@ -197,7 +205,7 @@ def broadcast(call: CollectiveCall, path: str, source: int) -> CollectiveOp:
 
 
 def all_to_all(call: CollectiveCall, path: str, senders: list[int]) -> CollectiveOp:
-    """A scatter has one sender. What comes from a rank that does not send has no rows."""
+    """An all-to-all in which only `senders` send; a scatter has one. What comes from any other rank has no rows."""
     group, nothing, own_shapes = call.group, _nothing(call, path), call.local.shapes.get(path, [])
     sends, row = group.rank in senders, call.fingerprints[senders[0]].shapes[path][group.rank][1:]
     shapes = [

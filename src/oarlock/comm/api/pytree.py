@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts of tensors. A tensor's path, such as `['a'][0]`, pairs it across ranks."""
+"""Pytrees: nested lists, tuples and dicts of tensors. A leaf's path, such as `['a'][0]`, pairs it across ranks."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from oarlock.errors import BadInput
 
 
 def tree_map_with_path(tree: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:
-    """The same nesting, with `function(path, leaf)` for each leaf."""
+    """Rebuild the tree with `function(path, leaf)` in place of each leaf."""
     if isinstance(tree, Mapping):
         if odd := [key for key in tree if type(key) not in (str, int)]:
             raise BadInput(f"the key {odd[0]!r} cannot be paired across ranks; use strings or integers")
@@ -21,6 +21,7 @@ def tree_map_with_path(tree: Any, function: Callable[[str, Any], Any], path: str
 
 
 def flatten_with_paths(tree: Any) -> dict[str, Tensor]:
+    """The leaves by path. Raises unless all are plain dense tensors."""
     tensors = {}
 
     def note(path: str, leaf: Any) -> None:
@@ -40,11 +41,12 @@ def flatten_with_paths(tree: Any) -> dict[str, Tensor]:
 
 
 def named(path: str) -> str:
+    """A path as error messages spell it."""
     return f"the input{path}"
 
 
 def treespec(tree: Any) -> Any:
-    """The nesting alone, in a form that survives JSON."""
+    """The tree's structure without its leaves, in a form that survives JSON."""
     if isinstance(tree, Mapping):
         return ["dict", [[key, treespec(item)] for key, item in tree.items()]]
     if isinstance(tree, list | tuple):
@@ -53,7 +55,7 @@ def treespec(tree: Any) -> Any:
 
 
 def from_treespec(spec: Any) -> Any:
-    """The nesting, with None for each leaf."""
+    """A tree of that structure, with None for each leaf."""
     if spec is None:
         return None
     kind, items = spec

@@ -1,4 +1,8 @@
-"""Which ranks the public collectives span at this moment, and whether this rank's rows are real."""
+"""Which ranks a public collective spans when the caller names no group.
+
+The trainer enters a `Scope` of the data-parallel ranks around the task's code. Outside any scope the default is
+torch's default process group, or else this process alone.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +17,11 @@ from oarlock.errors import BadInput
 
 @dataclass
 class Scope:
+    """The default group, and the state of the micro-batch that is running."""
+
     group: Group
     dummy: bool = False
-    """This rank is only keeping step with the others, so it adds no rows."""
+    """This rank runs a dummy micro-batch, only to join the collectives, so it adds no rows to them."""
     before_collective: Callable[[], None] | None = None
 
 
@@ -23,13 +29,13 @@ _active: list[Scope] = []
 
 
 def current(process_group: dist.ProcessGroup | None = None) -> Scope:
-    """This waits for no other rank."""
+    """The scope for `process_group`, or the default one. It does not communicate."""
     return _on(process_group, external_groups.plain)
 
 
 def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
-    """All ranks of the group call this together."""
-    # First, because a rank without samples comes only once it has heard of the collective.
+    """As `current`, for a collective that is about to run. It may communicate, so all ranks call it together."""
+    # This comes first: a rank without samples joins only once it is told that there is a collective.
     if _active and (before_collective := _active[-1].before_collective):
         before_collective()
     return _on(process_group, external_groups.fastest)
@@ -45,7 +51,7 @@ def _on(process_group: dist.ProcessGroup | None, wrap: Callable[[dist.ProcessGro
             f"group={process_group!r} is not a process group that this rank belongs to; pass one from "
             "torch.distributed.new_group, on its members only"
         )
-    # A filler is one in every group.
+    # Keep `dummy`: it holds in every group.
     return replace(_active[-1], group=wrap(process_group)) if _active else Scope(wrap(process_group))
 
 

@@ -1,1 +1,1 @@
-"""Reduce gradients over a slow link, in fewer bytes."""
+"""Gradient compression: all-reduce over a slow link in fewer bytes. Start with `compressor.py`."""

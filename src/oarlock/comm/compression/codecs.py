@@ -1,4 +1,4 @@
-"""How a stretch of numbers is written as bytes for a link. A value that is not finite stays so."""
+"""Codecs: how a flat tensor is encoded as bytes for sending. A value that is not finite decodes as not finite."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,17 +10,19 @@ from torch.nn import functional
 
 class Codec(Protocol):
     def size(self, like: Tensor) -> int:
-        """The bytes that values of this length and dtype take."""
+        """The encoded size in bytes of values with the length and dtype of `like`."""
 
     def encode(self, values: Tensor) -> Tensor:
-        """From one contiguous dimension to bytes, which may share its memory."""
+        """Encode a contiguous 1-D tensor as uint8. The result may share its memory."""
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
-        """Values of the length and dtype of `like`. Equal bytes give equal bits on any machine."""
+        """Decode to the length and dtype of `like`. Equal bytes give equal bits on any machine."""
 
 
 @dataclass(frozen=True)
 class Cast:
+    """Send the values cast to `dtype`, or unchanged if that is None."""
+
     dtype: torch.dtype | None
 
     def size(self, like: Tensor) -> int:
@@ -35,7 +37,7 @@ class Cast:
 
 @dataclass(frozen=True)
 class Scaled:
-    """A float32 scale for each block, then the values over it, the largest of which is `top`."""
+    """Block-wise quantisation: each block's float32 scale, then the values, scaled so that its largest is `top`."""
 
     dtype: torch.dtype
     top: float

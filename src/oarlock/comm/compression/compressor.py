@@ -1,4 +1,8 @@
-"""Sum gradients over a slow link, in fewer bytes. What a step leaves out is added to the next."""
+"""All-reduce gradients in fewer bytes: as fp16, bf16 or int8 on the ring, or as PowerSGD's low-rank factors.
+
+int8 and PowerSGD use error feedback: what one step's compression leaves out is kept as a residual, and added to the
+next step's gradient.
+"""
 
 from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +19,10 @@ from oarlock.comm.stats import communicating
 
 @dataclass(frozen=True)
 class Method:
+    """The compression settings."""
+
     name: str | None
-    """None sends every bit."""
+    """The value of `--compress`. None is lossless."""
     on_ring: bool
     powersgd_rank: int
     powersgd_start: int
@@ -24,17 +30,21 @@ class Method:
 
 
 def bytes_of_all_reduce(size: float, ranks: int) -> float:
-    """What a rank sends, on average, in any all-reduce that makes the best use of its links."""
+    """The bytes that each rank sends, on average, in a bandwidth-optimal all-reduce of `size` bytes."""
     return 2 * size * (ranks - 1) / ranks
 
 
 class Compressor:
-    """Sums sets of gradients that each keep their members from step to step."""
+    """Reduces sets of gradients, such as buckets, and keeps their residuals.
+
+    A set has the same members in every step. Register each set with `add_set`. A step is `begin_step`, `start` for
+    each set, and `end_step`.
+    """
 
     def __init__(self, group: Group, method: Method, device: torch.device) -> None:
         self.group, self.method = group, method
         self.residuals: dict[str, Tensor] = {}
-        """What this rank still owes of each gradient, in units of the loss's true gradient."""
+        """What this rank has not yet sent of each gradient, in units of the true gradient."""
         self.bases: dict[str, Tensor] = {}
         self.sent = 0.0
         self._exact: set[str] = set()
@@ -52,7 +62,10 @@ class Compressor:
         return self._thread is not None
 
     def add_set(self, gradients: Mapping[str, Tensor], exact: Set[str]) -> None:
-        """Make the state for a set, from any tensors of its gradients' kinds. The `exact` ones lose nothing."""
+        """Allocate a set's state, from tensors with its gradients' shapes and dtypes.
+
+        The `exact` names are not compressed.
+        """
         method = self.method
         self._exact |= {name for name, each in gradients.items() if name in exact or each.is_complex()}
         kept = {name: each for name, each in gradients.items() if name not in self._exact}
@@ -69,11 +82,11 @@ class Compressor:
                 self.residuals[name] = part.view(gradient.shape)
 
     def begin_step(self, step: int, units: float) -> None:
-        """The step's gradients will be about `units` times the true ones."""
+        """Begin a step whose gradients will be about `units` times the true ones, as under loss scaling."""
         self._step, self._units, self.sent = step, units, 0.0
 
     def start(self, gradients: Mapping[str, Tensor]) -> Wait:
-        """Leave their sums in `gradients`."""
+        """Start summing a set over the ranks, in place. On CPUs this runs in a background thread."""
         if self._thread is None:
             self._sum(gradients)
             return done
@@ -108,17 +121,21 @@ class Compressor:
             self.sent += bytes_of_all_reduce(flat.nbytes, self.group.size)
 
     def take_back(self, name: str, unused_sum: Tensor) -> None:
-        """A parameter that the step did not use is not updated, so what was sent of its debt is owed again."""
+        """Return to the residual what was sent for a parameter that no rank used, since it will not be updated."""
         self.residuals[name].add_(unused_sum, alpha=1 / self.group.size)
 
     def end_step(self, correction: float | None) -> None:
-        """`correction` turns the step's sums into true gradients. None for a skipped step, which may have left NaN."""
+        """Rescale the residuals by `correction`, the factor that turns the step's sums into true gradients.
+
+        None means that the step was skipped. The residuals may then hold NaN, and are zeroed.
+        """
         if correction is None:
             self._forget_residuals()
         elif self._flat_residuals:
             torch_private.multiply_all(list(self._flat_residuals.values()), correction)
 
     def start_afresh(self) -> None:
+        """Reset the residuals and PowerSGD's bases to those of a new run."""
         self._forget_residuals()
         for name, basis in self.bases.items():
             basis.copy_(

@@ -1,4 +1,4 @@
-"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019): sum two thin factors of each gradient in place of the gradient."""
+"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019): all-reduce two low-rank factors in place of each gradient."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,13 +10,14 @@ from oarlock.comm.group import all_reduce_coalesced
 
 
 def is_worth_factoring(gradient: Tensor, rank: int) -> bool:
+    """Whether the factors have at most half as many values as the gradient."""
     if gradient.ndim < 2 or not gradient.numel():
         return False
     return 2 * rank * (len(gradient) + gradient[0].numel()) <= gradient.numel()
 
 
 def first_basis(name: str, gradient: Tensor, rank: int, seed: int) -> Tensor:
-    """The same on every rank."""
+    """The random right factor that the power iteration starts from. It is the same on every rank."""
     generator = torch.Generator().manual_seed(seeds.derive(seed, "powersgd", name))
     return torch.randn(gradient[0].numel(), rank, generator=generator).to(gradient)
 
@@ -27,7 +28,10 @@ def sum_low_rank(
     bases: Mapping[str, Tensor],
     all_reduce: Callable[[Tensor], object],
 ) -> None:
-    """One power iteration from the last step's `bases`. Gradients that have none are summed exactly."""
+    """Replace each gradient with a low-rank estimate of its sum, by one power iteration from `bases`.
+
+    Updates `residuals` and `bases` in place. Gradients without a basis are summed exactly.
+    """
     matrices = {name: residuals[name].add_(gradients[name]).view(len(gradients[name]), -1) for name in bases}
     lefts = {name: matrices[name] @ basis for name, basis in bases.items()}
     all_reduce_coalesced(

@@ -1,7 +1,7 @@
-"""All-reduce round a ring of point-to-point sends, with a narrow format on the wire and wide sums.
+"""Ring all-reduce from point-to-point sends, with compressed messages and sums in full precision.
 
-Each piece goes once round the ring collecting terms, and once more as its finished bytes. Every rank decodes those
-same bytes, so all end with the same bits.
+Each segment goes round the ring once to collect the ranks' terms, and once more as its final bytes. Every rank
+decodes those same bytes, so all end with the same bits.
 """
 
 from collections import deque
@@ -17,14 +17,14 @@ from oarlock.comm.group import Group
 from oarlock.comm.stats import communicating
 
 SEGMENT = 1 << 18
-"""Values in one message."""
-# Some chunks travel while another is summed. More would only take memory.
+"""The number of values in one message."""
+# Some chunks are being sent while another is summed. More would only take memory.
 _CHUNKS_IN_FLIGHT = 4
 
 
 @dataclass
 class _Chunk:
-    """A piece for each rank."""
+    """A slice of the tensor, cut into one segment for each rank."""
 
     segments: tuple[Tensor, ...]
     residuals: tuple[Tensor, ...] | None
@@ -33,9 +33,9 @@ class _Chunk:
 
 @communicating
 def all_reduce(group: Group, flat: Tensor, codec: Codec = EXACT, residual: Tensor | None = None) -> int:
-    """Sum in place, and return the bytes sent.
+    """Sum `flat` over the ranks in place, and return the bytes that this rank sent.
 
-    A rank rounds each position once. `residual` is added first, and then holds what the rounding left out.
+    A rank rounds each element once. `residual` is added before that, and then holds the rounding error.
     """
     if group.size == 1 or not len(flat):
         return 0
@@ -60,7 +60,7 @@ def all_reduce(group: Group, flat: Tensor, codec: Codec = EXACT, residual: Tenso
 
 
 class _Ring:
-    """All ranks start their messages in one order, which is how gloo and NCCL pair them."""
+    """The chunks in flight. All ranks start their messages in the same order, which is how gloo and NCCL pair them."""
 
     def __init__(self, group: Group, codec: Codec) -> None:
         self._group, self._codec = group, codec
@@ -68,13 +68,14 @@ class _Ring:
         self.sent = 0
 
     def _segment_index(self, hops: int) -> int:
-        """The piece that this rank holds after so many hops."""
+        """The segment that this rank holds after so many hops."""
         return (self._group.rank - hops) % self._group.size
 
     def enter(self, chunk: _Chunk) -> None:
         self._pass_on(chunk, self._encoded(chunk))
 
     def advance(self) -> None:
+        """Wait for the oldest chunk's segment, add this rank's term or store the final sum, and pass it on."""
         chunk, _, payload, transfers = self.in_flight.popleft()
         for transfer in transfers:
             transfer.wait()

@@ -1,6 +1,7 @@
-"""Collectives through shared memory, for CPU ranks on one host.
+"""`SharedMemoryGroup`: collectives for CPU ranks on one host, which read and write each other's memory directly.
 
-The segments are files without a name, so the kernel frees them however the ranks end.
+The segments are unnamed files in /dev/shm, so the kernel frees them however the ranks end. Messages over Unix
+sockets (`sockets.py`) order the accesses.
 """
 
 import functools
@@ -30,11 +31,14 @@ _MOST_STARTED = 32
 
 
 class NoSharedMemory(Exception):
-    """Raised on all ranks of a group together."""
+    """A segment could not be allocated. It is raised on all ranks of the group together."""
 
 
 class SharedMemoryGroup(Group):
-    """Any tensor can pass through the staging slots. Buffers from `empty` are worked on where they lie."""
+    """Buffers from `empty` are in shared memory, and are reduced in place.
+
+    Other tensors are copied through staging slots.
+    """
 
     def __init__(
         self, process_group: dist.ProcessGroup, say: Callable[[str], None], timeout: float | None = None
@@ -44,7 +48,7 @@ class SharedMemoryGroup(Group):
         self._sockets = PeerSockets(self._gloo, timeout)
         self._collect_announced = communicating(self._sockets.collect, "a barrier")
         self._say = say
-        # Two sets of slots take turns: whoever has passed a meeting knows that the older set has been read.
+        # Double buffering: a rank that has passed a barrier knows that all have read the older set of slots.
         staging = self._segments(2 * SLOT_BYTES)
         self._slots = functools.cache(
             lambda turn, dtype: [segment.view(2, -1)[turn].view(dtype) for segment in staging]
@@ -60,7 +64,10 @@ class SharedMemoryGroup(Group):
 
     @contextmanager
     def _files(self, size: int, ranks_with_one: int) -> Iterator[list[int]]:
-        """A new file from each of the first ranks, open on all."""
+        """Have the first `ranks_with_one` ranks each allocate a file of `size` bytes.
+
+        Yields every rank's descriptor.
+        """
         with ExitStack() as cleanup:
             try:
                 mine = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
@@ -77,12 +84,15 @@ class SharedMemoryGroup(Group):
             yield cleanup.enter_context(self._sockets.exchange_fds(mine))
 
     def _segments(self, size: int) -> list[Tensor]:
-        """One new segment for each rank, all mapped here."""
+        """Allocate one segment for each rank, and map them all into this process."""
         with self._files(size, self.size) as descriptors:
             return [torch.frombuffer(mmap.mmap(each, size), dtype=torch.uint8) for each in descriptors]
 
     def one_copy(self, numel: int, dtype: torch.dtype) -> CopyOnWriteTensor | None:
-        """None, on all ranks, where it cannot be had."""
+        """Allocate one copy-on-write tensor for all ranks.
+
+        None, on every rank, if memory is short or writes go unnoticed.
+        """
         try:
             with self._files(numel * dtype.itemsize, 1) as descriptors:
                 copy = CopyOnWriteTensor(descriptors[0], numel, dtype)
@@ -95,7 +105,7 @@ class SharedMemoryGroup(Group):
             peers = [segment.view(dtype) for segment in self._segments(max(numel, 1) * dtype.itemsize)]
             buffer = peers.pop(self.rank)[:numel]
         except NoSharedMemory as shortage:
-            self._say(f"{shortage}, so gradients travel by gloo, which is slower")
+            self._say(f"{shortage}, so gradients are sent by gloo, which is slower")
             return super().empty(numel, dtype, device)
         storage = buffer.untyped_storage()
         self._peers_of_buffer[storage.data_ptr()] = peers
@@ -103,18 +113,19 @@ class SharedMemoryGroup(Group):
         return buffer
 
     def is_shared(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a view of a shared buffer from `empty`."""
         return tensor.untyped_storage().data_ptr() in self._peers_of_buffer
 
     def _theirs(self, place: Tensor) -> list[Tensor]:
-        """The same place in each other rank's buffer."""
+        """The same view of each other rank's buffer."""
         peers = self._peers_of_buffer[place.untyped_storage().data_ptr()]
         return [peer.as_strided(place.shape, place.stride(), place.storage_offset()) for peer in peers]
 
     def _start(self, work: Callable[[], None]) -> Wait:
-        """Do `work` once all ranks have got here, and meanwhile go on.
+        """Queue `work`, to be run once all ranks have got here, and return without waiting for them.
 
-        A thread would only take the cores from the backward pass, so each later start does what has become
-        possible. No other collective may come between a start and its wait.
+        A thread would only take cores from the backward pass, so each later start runs the work that has become
+        ready. No other collective may come between a start and its wait.
         """
         self._sockets.post(b"buffer", 0)
         self._started.append(work)
@@ -135,9 +146,10 @@ class SharedMemoryGroup(Group):
             self._sockets.barrier(b"finish", 0)
 
     def start_adding(self, pairs: Mapping[str, tuple[Tensor, Tensor]], squares: dict[str, float]) -> Wait:
-        """For each (total, place), add to `total` what the other ranks' shared buffers hold at `place`.
+        """For each (total, place), start adding to `total` what the other ranks' shared buffers hold at `place`.
 
-        Its sum of squares goes into `squares`: that costs little while each block is still in the cache.
+        The sum of squares of each contiguous floating-point total goes into `squares`: that costs little while its
+        blocks are still in the cache.
         """
 
         def add() -> None:
@@ -255,7 +267,7 @@ class SharedMemoryGroup(Group):
 
 
 def _in_steps(flats: list[Tensor], step: int) -> Iterable[list[Tensor]]:
-    """The next `step` values of each, until the longest ends; and at least once."""
+    """Yield the next `step` values of each tensor until the longest is exhausted, and at least once."""
     if (longest := max(flat.numel() for flat in flats)) <= step:
         return [flats]
     return ([flat[start : start + step] for flat in flats] for start in range(0, longest, step))

@@ -1,4 +1,8 @@
-"""CPU ranks on several hosts: sum within each host first, so that each host sends its data once."""
+"""Hierarchical reduction for CPU ranks on several hosts, so that each host sends its data only once.
+
+Ranks sum within their host through shared memory, the hosts' first ranks sum over gloo, and each broadcasts the
+result within its host.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,7 +23,7 @@ class HierarchicalGroup(Group):
     def __init__(
         self, process_group: dist.ProcessGroup, hosts: Sequence[Sequence[int]], local: Group, leaders: Group
     ):
-        """`hosts` has this group's ranks host by host. `leaders` joins the first rank of each."""
+        """`hosts` lists this group's ranks by host. `local` spans this host, and `leaders` each host's first rank."""
         super().__init__(process_group)
         self._local, self._leaders = local, leaders
         self._hosts = [[self.ranks.index(rank) for rank in host] for host in hosts]

@@ -1,5 +1,8 @@
-"""Unix sockets between the ranks of one host. They order accesses to shared memory, hand over its file
-descriptors, and close when a rank dies, so that nobody waits for the dead."""
+"""Unix sockets between the ranks of one host: the control channel of the shared-memory back end.
+
+They order accesses to shared memory, pass its file descriptors, and close when a rank dies, so that nobody waits
+for a dead rank.
+"""
 
 import os
 import secrets
@@ -19,8 +22,10 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class PeerSockets:
+    """A socket to every other rank of a group. Only processes of the same user may connect."""
+
     def __init__(self, group: Group, timeout: float | None = None) -> None:
-        """Without a `timeout`, in seconds, the watchdog keeps the time."""
+        """Connect all ranks. `timeout` limits each wait, in seconds; without one, that is left to the watchdog."""
         self._rank, self._ranks, self._timeout = group.rank, group.ranks, timeout
         self._peers: dict[int, socket.socket] = {}
         # An abstract address leaves no file behind.
@@ -47,6 +52,7 @@ class PeerSockets:
             self._poll.register(connection, select.POLLIN)
 
     def post(self, operation: bytes, number: int) -> None:
+        """Send a tagged number to every other rank, without waiting for them."""
         message = _MESSAGE.pack(operation, number)
         for peer, connection in self._peers.items():
             try:
@@ -55,10 +61,14 @@ class PeerSockets:
                 raise self._lost(peer) from None
 
     def all_posted(self) -> bool:
+        """Whether `collect` would return without waiting."""
         return len(self._poll.poll(0)) == len(self._peers)
 
     def collect(self, operation: bytes, number: int) -> list[int]:
-        """Every rank's posted number, with `number` as this rank's own."""
+        """Wait for every rank's posted number, with `number` as this rank's own.
+
+        Raises if one posted another operation.
+        """
         # Waking from sleep takes longer than most waits do. Yielding lets any other work have the core.
         deadline = time.perf_counter() + _SPIN_SECONDS
         while not self.all_posted() and time.perf_counter() < deadline:
@@ -79,7 +89,7 @@ class PeerSockets:
         return numbers
 
     def barrier(self, operation: bytes, size: int) -> None:
-        """Wait until all ranks have come here, for the same operation on the same number of bytes."""
+        """Wait for all ranks, and check that they are in the same operation on the same number of bytes."""
         self.post(operation, size)
         for peer, theirs in enumerate(self.collect(operation, size)):
             if theirs != size:
@@ -87,7 +97,7 @@ class PeerSockets:
 
     @contextmanager
     def exchange_fds(self, descriptor: int) -> Iterator[list[int]]:
-        """Every rank's file descriptor, in rank order, open until the block ends."""
+        """All-gather file descriptors. Yields them in rank order, open until the block ends."""
         received = {}
         try:
             for connection in self._peers.values():

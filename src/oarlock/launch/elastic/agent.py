@@ -1,4 +1,8 @@
-"""One node's launcher in a job of several nodes, or in one that restarts."""
+"""The elastic agent: one node's launcher in a job of several nodes, or in one that restarts.
+
+It connects to the rendezvous server, hosting it if it can, starts this node's ranks when told to, and reports how
+they ended. It repeats that until the server ends the job.
+"""
 
 import contextlib
 import errno
@@ -20,12 +24,14 @@ from oarlock.launch.elastic.rendezvous import RendezvousParameters
 from oarlock.training import signals
 
 OWNED = "OARLOCK_OWNED"
-"""Set for launchers that `--hosts` has started. The command that did so reports the outcome."""
+"""The variable that is set for agents that `--hosts` has started. That command, not they, reports the result."""
 HEARTBEAT_TIMEOUT = 15.0
 
 
 @dataclass(frozen=True)
 class RendezvousClient:
+    """Where the rendezvous server is, and how to connect to it. `timeout` is the job's `--timeout`."""
+
     host: str
     port: int
     params: RendezvousParameters
@@ -36,12 +42,16 @@ class RendezvousClient:
 
     @property
     def heartbeat_timeout(self) -> float:
-        """A job that cannot regroup gains nothing by giving up on a node early."""
+        """Seconds of silence after which a node is lost.
+
+        A job that cannot regroup gains nothing by giving up early.
+        """
         return (
             min(HEARTBEAT_TIMEOUT, self.timeout) if self.params.regroups else self.timeout + HEARTBEAT_TIMEOUT
         )
 
     def connect(self, node: dict[str, Any] | None, **known: Any) -> JsonConnection | None:
+        """Connect as `node`, or as the job's owner if that is None. Returns None if nobody answers."""
         with contextlib.suppress(OSError):
             connection = JsonConnection(socket.create_connection((self.host, self.port), 2))
             connection.send("hello", terms=server.terms(self.params), node=node, **known)
@@ -68,6 +78,7 @@ class Agent:
         self._passed_on = False
 
     def run(self) -> Any:
+        """Take part in the job until it ends. Returns the first rank's result, or raises the job's error."""
         torch_private.preload()
         try:
             with signals.handled(self._request):
@@ -94,6 +105,7 @@ class Agent:
         raise error
 
     def _connect(self) -> JsonConnection:
+        """Connect to the server within `--join-timeout`, trying to host it where this node may."""
         deadline, told = time.monotonic() + self._rendezvous.params.join_timeout, False
         while time.monotonic() < deadline:
             if self._request.received:
@@ -119,7 +131,10 @@ class Agent:
         raise self._rendezvous.unreachable()
 
     def _try_hosting(self) -> None:
-        """Whoever can listen at the endpoint does. Node 0 must, even if the address reaches it through a NAT."""
+        """Host the server if this node can listen at the endpoint.
+
+        Node 0 must, even if the address reaches it by NAT.
+        """
         rendezvous = self._rendezvous
         try:
             try:
@@ -143,6 +158,7 @@ class Agent:
         )
 
     def _next(self, connection: JsonConnection, seconds: float) -> Message | None:
+        """Peek at the server's next message, waiting up to `seconds`. Also passes Ctrl-C on, and prints remarks."""
         if self._request.received and not self._passed_on:
             self._passed_on = True
             connection.send("interrupt")
@@ -152,11 +168,14 @@ class Agent:
             print(f"oarlock: {self._inbox.pop(0)['text']}", file=sys.stderr, flush=True)
         if self._inbox:
             return self._inbox[0]
-        # Sooner than the hub, so that these ranks are gone before others take over their folder.
+        # Give up sooner than the server does, so that these ranks are gone before others take over their folder.
         return {"kind": "lost"} if connection.is_lost(self._rendezvous.heartbeat_timeout * 2 / 3) else None
 
     def _serve(self, connection: JsonConnection) -> exit_status.ExitStatus | None:
-        """Returns how the job ended, or None if the line is lost."""
+        """Run the ranks each time the server says so.
+
+        Returns the job's exit status, or None if the connection is lost.
+        """
         while True:
             with network.listen(
                 self._rendezvous.host

@@ -1,4 +1,4 @@
-"""JSON messages, one to a line, between the launchers of a job."""
+"""The connection between an agent and the rendezvous server: newline-delimited JSON over TCP, with heartbeats."""
 
 import contextlib
 import json
@@ -15,6 +15,8 @@ Message = dict[str, Any]
 
 
 class JsonConnection:
+    """Sends and receives messages, which are dicts with a "kind". It raises no network errors: poll `is_lost`."""
+
     def __init__(self, connected: socket.socket) -> None:
         connected.settimeout(2)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -28,12 +30,15 @@ class JsonConnection:
         return self._socket.fileno()
 
     def send(self, kind: str, **content: Any) -> None:
-        """A failure shows on the receiving side."""
+        """Send a message, from any thread. A failure shows later, in `is_lost`."""
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(json.dumps({"kind": kind, **content}).encode() + b"\n")
 
     def receive(self, seconds: float = 0) -> list[Message]:
-        """All that has come, but for heartbeats. Anything that is not this protocol closes the line."""
+        """Return the messages that have arrived, without heartbeats, waiting up to `seconds` for data.
+
+        Anything that is not this protocol marks the connection as closed.
+        """
         messages = []
         try:
             while self.is_open and select.select([self], [], [], seconds)[0]:
@@ -46,7 +51,11 @@ class JsonConnection:
         return messages
 
     def is_lost(self, heartbeat_timeout: float) -> bool:
-        """Ask often. Time in which this process was itself suspended does not count."""
+        """Whether the connection is closed, or has been silent for `heartbeat_timeout` seconds.
+
+        Call it often: a long gap between calls is taken to mean that this process was suspended, and does not
+        count.
+        """
         now = time.monotonic()
         if now - self._asked_at > _SUSPENDED_SECONDS:
             self.heard_at = now

@@ -1,6 +1,7 @@
-"""Which nodes run a job, and what follows when one fails, leaves or arrives. There are no sockets or clocks here.
+"""The rendezvous state machine: which nodes run a job, and what happens when one fails, leaves or joins.
 
-torchelastic's own rendezvous is not used, because it unpickles what other machines send.
+It has no sockets or clocks: `server.py` feeds it events and the time. torchelastic's own rendezvous is not used,
+because it unpickles what other machines send.
 """
 
 import secrets
@@ -18,31 +19,36 @@ LAST_CALL_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class RendezvousParameters:
+    """The settings that govern the rendezvous."""
+
     min_nodes: int
     max_nodes: int
     max_restarts: int
     join_timeout: float
     layout: str
     job: dict[str, Any]
-    """What tells this job from another at the same endpoint."""
+    """Settings that all nodes must share. They tell this job from another at the same endpoint."""
 
     @property
     def regroups(self) -> bool:
+        """Whether the job can go on after a failure, with other nodes or by a restart."""
         return self.min_nodes < self.max_nodes or self.max_restarts > 0
 
 
 @dataclass(eq=False)
 class Node:
+    """A connected agent, as the server sees it. `send` sends it a message."""
+
     send: Callable[..., None]
     name: str
     rank: int | None
     nproc: int
     address: str
     via: str
-    """The hub's own address, as this node dialled it."""
+    """The server's own address, as this node reached it."""
     hosts_server: bool = False
     port: int | None = None
-    """Set while it is ready: where its ranks' store would listen."""
+    """Set while the node is ready: the port at which it would host the ranks' store."""
     status: ExitStatus | None = None
     leaving: bool = False
 
@@ -52,6 +58,8 @@ class Node:
 
 @dataclass
 class _JobAttempt:
+    """One run of the ranks on a fixed set of nodes. `told` is the last order sent to them: "save" or "kill"."""
+
     participants: list[Node]
     failures: list[ExitStatus] = field(default_factory=list)
     lost: list[Node] = field(default_factory=list)
@@ -60,10 +68,17 @@ class _JobAttempt:
 
 
 def failure(message: str, kind: str = "TrainingFailed") -> ExitStatus:
+    """The exit status for an error. `kind` names its class."""
     return {"kind": kind, "message": message}
 
 
 class RendezvousState:
+    """The job's nodes and its current attempt.
+
+    `arrive`, `lose`, `report` and `interrupt` record events, and `advance` acts on them. The server relays
+    `remarks` to the user, and stops once `final_status` is set.
+    """
+
     def __init__(self, params: RendezvousParameters, now: float, has_owner: bool) -> None:
         self._params, self._since, self._arrived_at = params, now, now
         self.nodes: list[Node] = []
@@ -73,7 +88,7 @@ class RendezvousState:
         self.final_status: ExitStatus | None = None
         self._attempt: _JobAttempt | None = None
         self._before_growth: list[Node] = []
-        """The crew before the job last grew, to fall back on."""
+        """The participants before the job last grew, to fall back on if the new nodes are unfit."""
         self._interrupted = self._has_run = False
 
     def arrive(self, node: Node, now: float) -> None:
@@ -106,12 +121,16 @@ class RendezvousState:
                 self._attempt.lost.append(node)
 
     def report(self, node: Node, status: ExitStatus) -> None:
+        """Record how a node's ranks ended."""
         node.status = status
         if self._attempt and "result" not in status:
             self._attempt.failures.append(status)
 
     def interrupt(self, node: Node | None) -> None:
-        """A node of an elastic job may leave alone."""
+        """Handle Ctrl-C on a node, or on the owner if None.
+
+        A node that the job can spare leaves alone; otherwise all stop.
+        """
         staying = [each for each in self.nodes if each is not node and not each.leaving]
         if node and not node.hosts_server and len(staying) >= self._params.min_nodes:
             node.leaving = True
@@ -119,6 +138,7 @@ class RendezvousState:
             self._interrupted = True
 
     def advance(self, now: float) -> None:
+        """Take the next step, if one is due: start an attempt, stop it, or conclude it."""
         if self.final_status:
             return
         for node in [
@@ -150,8 +170,9 @@ class RendezvousState:
         self.nodes.remove(node)
 
     def _tell(self, attempt: _JobAttempt, order: str) -> None:
-        for node in attempt.participants if attempt.told not in (order, "kill") else ():
-            node.send(order)
+        if attempt.told not in (order, "kill"):
+            for node in attempt.participants:
+                node.send(order)
         attempt.told = order
 
     def _ready(self) -> list[Node]:
@@ -165,12 +186,13 @@ class RendezvousState:
         return None
 
     def _select_participants(self, nodes: list[Node]) -> list[Node]:
-        """As many as the layout can use."""
+        """The longest prefix of the nodes, in rank order, that the layout can use. Empty if there is none."""
         nodes = sorted(nodes, key=lambda node: (node.rank is None, node.rank or 0, not node.hosts_server))
         sizes = range(min(len(nodes), self._params.max_nodes), self._params.min_nodes - 1, -1)
         return next((nodes[:size] for size in sizes if not self._layout_error(nodes[:size])), [])
 
     def _gather(self, now: float) -> None:
+        """Between attempts: start once `max_nodes` are ready, or enough are and no more arrive; or else time out."""
         params, ready = self._params, self._ready()
         complete = len(ready) >= params.max_nodes or (
             len(ready) == len(self.nodes) and now - self._arrived_at > LAST_CALL_SECONDS
@@ -216,10 +238,11 @@ class RendezvousState:
         self._attempt, self._has_run = _JobAttempt(participants), True
 
     def _conclude(self, attempt: _JobAttempt) -> None:
+        """After all nodes of an attempt have ended: finish the job, regroup, or spend a restart."""
         if "result" in (first := attempt.participants[0].status or {}):
             self.final_status = first
             return
-        # Others fail because one did.
+        # One failure causes others, so report the kind that is most likely to be the cause.
         order = ["BadInput", "TrainingFailed", "Interrupted", "LostRank"]
         cause = min(attempt.failures, key=lambda each: order.index(each["kind"]), default=None)
         if attempt.lost or cause is None:

@@ -1,4 +1,7 @@
-"""The rendezvous: a thread in one node's launcher, to which every launcher keeps a line."""
+"""The rendezvous server: a thread in one node's agent, to which all agents stay connected.
+
+It turns their messages and lost connections into events for `RendezvousState`, which makes the decisions.
+"""
 
 import contextlib
 import selectors
@@ -14,7 +17,7 @@ _HELLO_SECONDS, _FAREWELL_SECONDS = 10.0, 2.0
 
 
 def terms(params: RendezvousParameters) -> dict[str, object]:
-    """What all launchers of a job must agree on."""
+    """What all agents of a job must agree on, by the names that an error shows."""
     nnodes = (
         f"{params.min_nodes}:{params.max_nodes}"
         if params.min_nodes < params.max_nodes
@@ -32,7 +35,10 @@ class RendezvousServer:
     def __init__(
         self, listener: socket.socket, params: RendezvousParameters, heartbeat_timeout: float, has_owner: bool
     ) -> None:
-        """An owner is a command that started the nodes from outside. The job ends with it."""
+        """Start serving.
+
+        An owner is the `--hosts` command that started the agents: the job waits for it, and ends with it.
+        """
         self._listener, self._params, self._heartbeat_timeout = listener, params, heartbeat_timeout
         self._state = RendezvousState(params, time.monotonic(), has_owner)
         self._connections: dict[JsonConnection, Node | None] = {}
@@ -57,12 +63,14 @@ class RendezvousServer:
                     text = self._state.remarks.pop(0)
                     for connection in [self._owner] if self._owner else self._connections:
                         connection.send("say", text=text)
-                for connection in self._connections if now - beat_at > BEAT_SECONDS else ():
+                if self._connections and now - beat_at > BEAT_SECONDS:
                     beat_at = now
-                    connection.send("beat")
-            for connection in self._connections if self._state.final_status else ():
-                connection.send("end", outcome=self._state.final_status)
-            # Closing a line with unread heartbeats could destroy the last message on it.
+                    for connection in self._connections:
+                        connection.send("beat")
+            if self._state.final_status:
+                for connection in self._connections:
+                    connection.send("end", outcome=self._state.final_status)
+            # Closing a socket with unread heartbeats could destroy the last message on it.
             deadline = time.monotonic() + (_FAREWELL_SECONDS if self._state.final_status else 0)
             while self._connections and time.monotonic() < deadline:
                 self._listen()
@@ -70,6 +78,7 @@ class RendezvousServer:
                 connection.close()
 
     def _listen(self) -> None:
+        """Accept connections, handle their messages, and drop those that are lost."""
         for key, _ in self._selector.select(0.05):
             if isinstance(connection := key.fileobj, JsonConnection):
                 for message in connection.receive():
@@ -107,6 +116,7 @@ class RendezvousServer:
             self._state.report(node, message["outcome"])
 
     def _greet(self, connection: JsonConnection, hello: Message) -> None:
+        """Admit a node or the owner, unless its terms differ from the job's."""
         for name, ours in terms(self._params).items():
             if (theirs := hello["terms"].get(name)) != ours:
                 connection.send(
@@ -130,7 +140,7 @@ class RendezvousServer:
             via=connection.local_address,
             hosts_server=who["hosts_hub"],
         )
-        # After the hub's own death, the nodes still know which run is theirs.
+        # If the previous server died, the nodes still know their launch's id and how often it has restarted.
         self._state.launch = hello["launch"] or self._state.launch
         self._state.restarts = max(self._state.restarts, hello["restarts"])
         self._state.arrive(node, time.monotonic())
