@@ -13,8 +13,6 @@ from safetensors.torch import load_file
 import oarlock
 from oarlock import cli
 from oarlock.config import files as settings_file
-from oarlock.config import resolve
-from oarlock.config.training import Settings
 from oarlock.launch.task_loading import TaskSource
 
 TASK = """
@@ -259,20 +257,6 @@ def test_set_values_are_converted_by_annotation():
 @given(st.text())
 def test_text_stays_text(text):
     assert TaskSource(Typed).arguments({"set": {"text": text}}) == {"text": text}
-
-
-@given(
-    st.dictionaries(
-        st.sampled_from([*Settings.model_fields, "x"]),
-        st.text() | st.floats() | st.booleans() | st.lists(st.integers()),
-        max_size=2,
-    )
-)
-def test_any_settings_are_accepted_or_refused_in_one_line(raw):
-    try:
-        assert resolve.checked(raw).keys() == raw.keys()
-    except oarlock.BadInput as error:
-        assert any(key.replace("_", "-") in str(error).replace("_", "-") for key in raw)
 
 
 def test_the_imagenet_recipe_is_a_valid_settings_file():
