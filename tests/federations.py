@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import final_weights, in_background, lines, wait_until
+from safetensors.torch import save_file
 from torch.utils.data import TensorDataset
 from toys import Masked, tensors
 
 import oarlock
 from oarlock import cli, fed
+from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.pki import membership
 from oarlock.federation.protocol import Unreachable
 from oarlock.federation.transport.https.client import HttpsTransport
@@ -293,3 +295,9 @@ class Classes(Masked):
 
     def metrics(self, output, batch):
         return {}
+
+
+def flat_file(path, **tensors):
+    Path(path).parent.mkdir(exist_ok=True)
+    save_file(tensors, path)
+    return FlatFile(Path(path))

@@ -1,4 +1,4 @@
-"""Noise, robust rules and packed changes."""
+"""Clipping, noise and its accounting, and robust aggregation."""
 
 import json
 from pathlib import Path
@@ -6,15 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from federations import EXACT, Site
-from harness import difference, final_weights, lines
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from federations import EXACT, Site, flat_file
+from harness import final_weights, lines
 from opacus.accountants import RDPAccountant
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from oarlock import BadInput, cli, fed
-from oarlock.federation import compression, flat_files
+from oarlock.federation import flat_files
 from oarlock.federation.coordinator.aggregation import (
     MODEL,
     STATE,
@@ -23,9 +21,8 @@ from oarlock.federation.coordinator.aggregation import (
     Guards,
     Update,
 )
-from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.privacy import clipping
-from oarlock.federation.protocol import Clipping, CompressionConfig, ModelSchema
+from oarlock.federation.protocol import Clipping, ModelSchema
 from oarlock.federation.strategies.server import Algorithm, Averaging
 
 
@@ -35,18 +32,12 @@ def accounted(noise, rate, steps):
     return accountant.get_epsilon(1e-5)
 
 
-def saved(path, **tensors):
-    Path(path).parent.mkdir(exist_ok=True)
-    save_file(tensors, path)
-    return FlatFile(Path(path))
-
-
 def aggregated(changes, **guards):
     """From a model of zeros. The parameter spans two blocks."""
-    model = saved(f"before/{MODEL}", w=torch.zeros_like(changes[0]), mean=torch.zeros(1))
-    saved(f"before/{STATE}"), Path("after").mkdir(exist_ok=True)
+    model = flat_file(f"before/{MODEL}", w=torch.zeros_like(changes[0]), mean=torch.zeros(1))
+    flat_file(f"before/{STATE}"), Path("after").mkdir(exist_ok=True)
     updates = [
-        Update(f"s{n}", 1, 0, saved(f"{n}.st", w=each, mean=each[:1].float()))
+        Update(f"s{n}", 1, 0, flat_file(f"{n}.st", w=each, mean=each[:1].float()))
         for n, each in enumerate(changes)
     ]
     schema = ModelSchema(forms=model.specs, roles={"w": "parameter", "mean": "buffer"})
@@ -77,8 +68,8 @@ def test_robust_rules_and_clipping_follow_their_definitions(silos):
 
 def test_rounding_to_half_precision_does_not_undo_the_clipping():
     model, update = (
-        saved("m/m", w=torch.ones(10_000).half()),
-        saved("m/u", w=torch.full([10_000], 2.0).half()),
+        flat_file("m/m", w=torch.ones(10_000).half()),
+        flat_file("m/u", w=torch.full([10_000], 2.0).half()),
     )
     schema = ModelSchema(forms=model.specs, roles={"w": "parameter"})
     clipping.clip_in_place(update, model, schema, Clipping(norm=0.16, private=True, noise=None))
@@ -91,49 +82,6 @@ def test_noise_cannot_begin_after_rounds_that_its_account_would_leave_out():
     with pytest.raises(BadInput, match="began without --update-noise"):
         fed.simulate(Site, rounds=2, update_clip=1, update_noise=1, **options)
     assert fed.simulate(Site, rounds=2, compress_updates="int8", **options).steps == 2
-
-
-@settings(max_examples=12)
-@given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
-def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, length):
-    model = before = saved("0/m", w=torch.zeros(length), steps=torch.zeros(1, dtype=torch.int64))
-    compressor = compression.DeltaCompressor(
-        CompressionConfig(kind=kind, share=0.1), model.specs, ["steps"], upward=True
-    )
-    changes = torch.randn(3, length, generator=torch.Generator().manual_seed(length))
-    for number, change in enumerate(changes, 1):
-        after = saved(f"{number}/after", w=before.read_full("w") + change, steps=torch.tensor([number]))
-        packed = compressor.compress(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
-        compression.Decompressed(compressor, before, packed).write_to(Path(f"{number}/m"))
-        before = FlatFile(Path(f"{number}/m"))
-    owed = load_file(f"3/{compression.RESIDUAL}")["w"]
-    torch.testing.assert_close(before.read_full("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
-    assert before.read_full("steps").item() == 3
-    assert packed.specs["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
-
-
-def test_packed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
-    def run(folder, *lengths):
-        real = federation("a,b", folder=folder)
-        for rounds in lengths:
-            real.serve(
-                "Drawn", rounds=rounds, compress_updates="int8", compress_models="topk", topk_share=0.25
-            )
-            real.join("a", "Drawn"), real.join("b", "Drawn", set={"site": 1})
-            weights = real.finish()
-        assert difference(weights, final_weights(f"{folder}-b")) == 0
-        return weights, real.rounds()[-1]
-
-    (unbroken, line), (restarted, _) = run("f", 3), run("g", 1, 3)
-    assert difference(unbroken, restarted) == 0
-    plain = 2 * 4 * 140_000
-    assert line["bytes_up"] < plain / 3.8 and line["bytes_down"] < plain / 2.6
-    owed = [
-        load_file(next(Path().glob(f"{each}/{compression.RESIDUAL}")))["w"]
-        for each in ("f/rounds/3", "f-a/*/rounds/3", "f-b/*/rounds/3")
-    ]
-    due = sum(1.5 * np.random.default_rng(site).normal(0, 0.5, 140_000) for site in (0, 1))
-    np.testing.assert_allclose(unbroken["w"] + owed[0] + (owed[1] + owed[2]) / 2, due, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,9 @@
+"""Requests that an MQTT broker delivers late."""
+
+import pytest
+
+
+def test_a_join_that_a_broker_held_back_does_not_bring_a_replaced_session_back():
+    replays = pytest.importorskip("oarlock.federation.transport.mqtt.server").ReplayFilter()
+    asked = [("old", "plan"), ("new", "plan"), ("new", "join"), ("old", "join"), ("new", "join")]
+    assert [replays.is_superseded("a", *each) for each in asked] == [False, False, False, True, False]
