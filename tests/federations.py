@@ -72,7 +72,7 @@ class Federation:
     def change_invite(self, silo, **changes):
         self.invite(silo).write_text(json.dumps(json.loads(self.invite(silo).read_text()) | changes))
 
-    def link(self, silo, folder=None):
+    def transport(self, silo, folder=None):
         """For a test that speaks as a silo itself."""
         self.wait_for("Status page")
         return HttpsTransport(
@@ -118,13 +118,13 @@ class Federation:
             process.join()
 
 
-def next_order(link, wanted):
+def next_instruction(transport, wanted):
     while True:
         with contextlib.suppress(Unreachable):
-            if (order := link.ask("order", {"phase": "waiting"}))["do"] == wanted:
-                return order
-            if order["do"] == "score":
-                link.ask("score", {"model": order["model"], "figures": None})
+            if (instruction := transport.ask("order", {"phase": "waiting"}))["do"] == wanted:
+                return instruction
+            if instruction["do"] == "score":
+                transport.ask("score", {"model": instruction["model"], "figures": None})
 
 
 def passing(name):

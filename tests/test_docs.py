@@ -82,7 +82,7 @@ def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run python docs/write_reference.py"
 
 
-def test_the_chart_shows_the_benchmarks_figures():
+def test_the_chart_shows_the_benchmarks_results():
     drawn = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]()
     assert (ROOT / "docs/speed.svg").read_text() == drawn, "run python benchmarks/chart.py"
 
@@ -134,11 +134,11 @@ def check_command(words):
     if "nproc" in given and not given.keys() & {"hosts", "nnodes"}:
         Layout.parse(given.get("layout", "")).over(given["nproc"])
     if allowed:
-        source, given = naming.resolve(task, given, allowed, words[1])
-        source.arguments(given)
+        source, explicit = naming.resolve(task, explicit, allowed, words[1])
+        source.arguments(explicit)
     elif task and not task.endswith(WITH_EXTRAS):
         source, from_file = api.resolve(task)
-        source.arguments(resolve.layered(from_file, given))
+        source.arguments(resolve.layered(from_file, explicit))
 
 
 def scripts():
@@ -230,8 +230,8 @@ def test_the_federation_page(reviews):
     np.save("x.npy", np.eye(3))
     np.save("y.npy", np.full(3, 3.0))
     silo = array_silo.run(oarlock=oarlock, np=np)["Linear"]()
-    arrays, count, figures = silo.train(silo.arrays(), fed.Round(1, 0, {}))
-    assert (arrays["w"], count, figures) == (pytest.approx([0.1] * 3), 3, {"loss": 9})
+    arrays, count, metrics = silo.train(silo.arrays(), fed.Round(1, 0, {}))
+    assert (arrays["w"], count, metrics) == (pytest.approx([0.1] * 3), 3, {"loss": 9})
 
 
 @pytest.mark.slow
@@ -291,18 +291,18 @@ def test_the_migration_page_gives_the_same_weights_before_and_after(reviews, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "length", "figure", "least"),
+    ("example", "length", "metric", "least"),
     [
         ("contrastive.py", "--epochs=3", "matched", 0.03),
         ("fedml_classes.py", "--rounds=3", "accuracy", 0.7),
         ("fedml_config.yaml", "--rounds=3", "accuracy", 0.3),
     ],
 )
-def test_an_examples_own_command_learns(example, length, figure, least):
+def test_an_examples_own_command_learns(example, length, metric, least):
     # The last one, since the FedML file's first downloads MNIST.
     *_, words = manual.commands(EXAMPLES[example].read_text())
     assert cli.run([*words, length, "--output-dir=run"]) == 0
-    assert lines("run", "val")[-1][figure] > least
+    assert lines("run", "val")[-1][metric] > least
 
 
 def test_the_demos_task_keeps_a_silos_own_digits():

@@ -1,4 +1,4 @@
-"""What every transport promises, as checks that a silo runs against a service whose answers are known.
+"""What every transport promises, as checks that a silo runs against a coordinator service whose answers are known.
 
 Run as a program under mpirun, rank 1 writes the outcomes to outcomes.json.
 """
@@ -91,83 +91,85 @@ def auth_in(folder):
     return Authenticator(KnownService(folder), membership.Roster(folder), print)
 
 
-def any_request_passes_unchanged_and_the_service_learns_who_asks(link, _folder):
+def any_request_passes_unchanged_and_the_service_learns_who_asks(transport, _folder):
     contents = [None, {"π": [1.5, 2**62, "\n"]}, "x" * 90_000, "y" * 1_000_000]
-    answers = [link.ask("echo", content) for content in contents]
+    answers = [transport.ask("echo", content) for content in contents]
     assert [answer["content"] for answer in answers] == contents
     ((silo, session),) = {(answer["silo"], answer["session"]) for answer in answers}
     assert silo == SILO and session
 
 
-def each_refusal_keeps_its_reason_and_its_words(link, _folder):
+def each_refusal_keeps_its_reason_and_its_words(transport, _folder):
     for reason in ("denied", "invalid", "rejoin", "stale", "update", "again"):
         with pytest.raises(Refused, match=f"^because of {reason}$") as caught:
-            link.ask("refuse", reason)
+            transport.ask("refuse", reason)
         assert caught.value.reason == reason
 
 
-def _asking(link, *request):
+def _asking(transport, *request):
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(link.disconnect)
-        return link.ask(*request)
+        cleanup.callback(transport.disconnect)
+        return transport.ask(*request)
 
 
-def threads_get_their_own_answers(link, _folder):
+def threads_get_their_own_answers(transport, _folder):
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda n: _asking(link, "echo", n)["content"], range(24))) == list(range(24))
+        assert list(pool.map(lambda n: _asking(transport, "echo", n)["content"], range(24))) == list(
+            range(24)
+        )
 
 
-def a_slow_request_holds_up_no_other(link, _folder):
+def a_slow_request_holds_up_no_other(transport, _folder):
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(_asking, link, "stall", {})
-        while not link.ask("heartbeat", {})["stalled"]:
+        slow = pool.submit(_asking, transport, "stall", {})
+        while not transport.ask("heartbeat", {})["stalled"]:
             assert not slow.done()
-        link.ask("release", {})
+        transport.ask("release", {})
         assert slow.result()["released"]
 
 
-def an_order_to_wait_is_held_until_there_is_news(link, _folder):
+def an_instruction_to_wait_is_held_until_there_is_news(transport, _folder):
     with ThreadPoolExecutor(1) as pool:
-        order = pool.submit(_asking, link, "order", {})
-        while "order" not in link.ask("facts", {})["asked"]:
-            assert not order.done()
-        link.ask("announce", {})
-        assert order.result(5)["do"] == "anything"
+        instruction = pool.submit(_asking, transport, "order", {})
+        while "order" not in transport.ask("facts", {})["asked"]:
+            assert not instruction.done()
+        transport.ask("announce", {})
+        assert instruction.result(5)["do"] == "anything"
 
 
-def waiting_takes_no_processor(link, _folder):
-    link.ask("echo", {})
+def waiting_takes_no_processor(transport, _folder):
+    transport.ask("echo", {})
     before = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - before < 0.1
 
 
-def the_silo_signs_with_a_key_that_the_service_knows(link, _folder):
-    own, facts = link.credentials(), link.ask("facts", {})
+def the_silo_signs_with_a_key_that_the_service_knows(transport, _folder):
+    own, facts = transport.credentials(), transport.ask("facts", {})
     signer = signer_of("test", b"words", own.sign("test", b"words"), own.certificate, facts["authority"])
     assert (signer.name, signer.fingerprint, own.authority) == (SILO, facts["key"], facts["authority"])
-    assert link.ask("prolong", {})["certificate"] not in ("", own.certificate)
+    assert transport.ask("prolong", {})["certificate"] not in ("", own.certificate)
 
 
-def a_download_goes_on_after_its_last_whole_chunk(link, folder):
+def a_download_goes_on_after_its_last_whole_chunk(transport, folder):
     (path := folder / "model").write_bytes(CONTENT[: CHUNK_BYTES + 100])
-    link.fetch(FileManifest(**link.ask("facts", {})["parcel"]), path)
-    assert path.read_bytes() == CONTENT and link.ask("facts", {})["sent"] == [1, 2]
+    transport.fetch(FileManifest(**transport.ask("facts", {})["parcel"]), path)
+    assert path.read_bytes() == CONTENT and transport.ask("facts", {})["sent"] == [1, 2]
     with pytest.raises(Refused, match="no such file"):
-        link.fetch(FileManifest(bytes=1, chunks=["0" * 64]), folder / "unknown")
+        transport.fetch(FileManifest(bytes=1, chunks=["0" * 64]), folder / "unknown")
 
 
-def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(link, folder):
+def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(transport, folder):
     (path := folder / "update").write_bytes(CONTENT)
     manifest = chunks.manifest_of(path)
-    link.ask("expect", manifest.model_dump())
+    transport.ask("expect", manifest.model_dump())
     path.write_bytes(CONTENT[:-1] + bytes([CONTENT[-1] ^ 1]))
     with pytest.raises(Refused, match="chunk 2 does not match"):
-        link.send(manifest, path, 0)
+        transport.send(manifest, path, 0)
     path.write_bytes(CONTENT)
-    assert link.ask("expect", manifest.model_dump())["next"] == 2
-    link.send(manifest, path, 2)
-    assert link.ask("expect", manifest.model_dump())["next"] == 3
+    assert transport.ask("expect", manifest.model_dump())["next"] == 2
+    transport.send(manifest, path, 2)
+    assert transport.ask("expect", manifest.model_dump())["next"] == 3
 
 
 CHECKS = [
@@ -175,7 +177,7 @@ CHECKS = [
     each_refusal_keeps_its_reason_and_its_words,
     threads_get_their_own_answers,
     a_slow_request_holds_up_no_other,
-    an_order_to_wait_is_held_until_there_is_news,
+    an_instruction_to_wait_is_held_until_there_is_news,
     waiting_takes_no_processor,
     the_silo_signs_with_a_key_that_the_service_knows,
     a_download_goes_on_after_its_last_whole_chunk,
@@ -183,13 +185,13 @@ CHECKS = [
 ]
 
 
-def outcomes_on(link, folder):
+def outcomes_on(transport, folder):
     """For each check, its failure or an empty text."""
-    link.authenticate()
+    transport.authenticate()
     outcomes = dict.fromkeys((check.__name__ for check in CHECKS), "")
     for check in CHECKS:
         try:
-            check(link, folder)
+            check(transport, folder)
         except (Exception, pytest.fail.Exception):
             outcomes[check.__name__] = traceback.format_exc()
     return outcomes

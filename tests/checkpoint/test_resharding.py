@@ -124,7 +124,7 @@ def test_a_hugging_face_model_exports_a_folder_that_from_pretrained_loads(family
     assert oarlock.evaluate(Task(family), "exported").loss == pytest.approx(lines(run)[-1]["loss"])
 
 
-def test_a_sharded_adapter_exports_whole_and_gives_the_same_outputs():
+def test_a_sharded_adapter_exports_unsharded_and_gives_the_same_outputs():
     import peft
 
     task, ids = Language("llama", lora=True), torch.tensor([[3, 1, 4, 1, 5]])

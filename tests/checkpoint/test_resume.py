@@ -223,7 +223,7 @@ def test_a_checkpoint_can_start_a_branch_in_another_folder():
     assert (run / "checkpoints/step-12").is_dir()
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(monkeypatch):
+def test_a_full_disk_leaves_the_earlier_checkpoint_intact(monkeypatch):
     oarlock.train(Masked(), output_dir="run")
 
     def full(path, chunks):

@@ -53,16 +53,16 @@ def regions(draw, shape):
 
 
 @given(st.permutations([(0, 2), (2, 3), (3, 7)]), st.permutations([(0, 1), (1, 5)]), regions((7, 5)))
-def test_any_region_can_be_read_from_any_pieces(rows, columns, wanted):
-    whole = torch.arange(35.0).view(7, 5)
+def test_any_region_can_be_read_from_any_shards(rows, columns, wanted):
+    full = torch.arange(35.0).view(7, 5)
     written = Region((7, 5), (tuple(rows), tuple(columns)))
-    state = ModelState({"w": (7, 5)}, {}, {"w": Part(written.cut(whole), written, owned=True)})
+    state = ModelState({"w": (7, 5)}, {}, {"w": Part(written.cut(full), written, owned=True)})
     with tempfile.TemporaryDirectory() as scratch:
         save.save(Path(scratch, "saved"), save.Snapshot(state, {}, {}, {}), Group())
         stored = folder.Checkpoint.open(Path(scratch, "saved")).tensors("model")
         stored.read_into("w", wanted, local := torch.empty(wanted.local_shape))
     picked = [[index for start, stop in spans for index in range(start, stop)] for spans in wanted.spans]
-    assert torch.equal(local, whole[picked[0]][:, picked[1]])
+    assert torch.equal(local, full[picked[0]][:, picked[1]])
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

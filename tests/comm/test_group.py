@@ -63,11 +63,11 @@ def test_collectives_match_a_local_computation_with_the_same_bits_on_every_rank(
     )
 
 
-def test_a_tally_sums_names_that_only_some_ranks_know():
+def test_a_scalar_reducer_sums_names_that_only_some_ranks_know():
     def work():
         everyone = world.join("cpu", True, 60).everyone
-        tally = ScalarReducer(everyone, torch.device("cpu"))
-        return tally.sum({"all": 1, f"only {everyone.rank}": torch.tensor(2.5)}), tally.sum(
+        reducer = ScalarReducer(everyone, torch.device("cpu"))
+        return reducer.sum({"all": 1, f"only {everyone.rank}": torch.tensor(2.5)}), reducer.sum(
             {"all": everyone.rank}
         )
 

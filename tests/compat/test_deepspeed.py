@@ -117,7 +117,7 @@ def test_adam_without_bias_correction_takes_its_first_step_uncorrected():
     assert weights["weight"].item() == pytest.approx(1 + 0.1 * 0.1 / 0.001**0.5)
 
 
-def test_the_loss_scale_waits_out_its_hysteresis_and_keeps_to_its_floor():
+def test_the_loss_scale_waits_out_its_hysteresis_and_keeps_to_its_minimum():
     content = {
         "fp16": {"enabled": True, "initial_scale_power": 40, "hysteresis": 2, "min_loss_scale": 2**38.5}
     }

@@ -77,7 +77,7 @@ def test_keys_mean_what_they_do_in_fedml(sections, expected, capfd):
         assert {key: found[key] for key in expected} == expected and "GRPC becomes HTTPS" in said
 
 
-def test_a_silos_own_file_is_followed_or_refused_and_local_noise_is_its_floor(capfd):
+def test_a_silos_own_file_is_followed_or_refused_and_local_noise_is_its_policy(capfd):
     assert converted(capfd, config(dp_args=NOISE), "--rank=1")[0]["least_update_noise"] > 4
     Path("own.yaml").write_text(yaml.safe_dump({"dp_args": NOISE}))
     path = config(client_specific_args={"data_silo_config": ["own.yaml", "elsewhere.yaml"]})

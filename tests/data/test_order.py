@@ -20,11 +20,11 @@ def test_steps_and_micro_batches_cover_each_sample_once(samples, batch_size, mic
     batching, covered, steps = Batching(batch_size, micro, drop_last, join), [], 0
     while taken := batching.take(samples - len(covered)):
         assert len(covered) == steps * batch_size
-        pieces = batching.cut(taken)
-        assert all(len(piece) <= micro + join for piece in pieces)
+        micro_batches = batching.cut(taken)
+        assert all(len(micro_batch) <= micro + join for micro_batch in micro_batches)
         if join and min(micro, batch_size, samples) > 1:
-            assert min(map(len, pieces)) > 1
-        covered += [len(covered) + offset for piece in pieces for offset in piece]
+            assert min(map(len, micro_batches)) > 1
+        covered += [len(covered) + offset for micro_batch in micro_batches for offset in micro_batch]
         steps += 1
     assert covered == list(range(samples - samples % batch_size * drop_last))
     assert steps == batching.steps(samples)

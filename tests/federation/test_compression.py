@@ -17,7 +17,7 @@ from oarlock.federation.protocol import CompressionConfig
 
 @settings(max_examples=12)
 @given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
-def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, length):
+def test_what_is_decompressed_and_what_is_still_owed_add_up_to_the_changes(kind, length):
     model = before = flat_file("0/m", w=torch.zeros(length), steps=torch.zeros(1, dtype=torch.int64))
     compressor = compression.DeltaCompressor(
         CompressionConfig(kind=kind, share=0.1), model.specs, ["steps"], upward=True
@@ -25,16 +25,16 @@ def test_what_is_unpacked_and_what_is_still_owed_add_up_to_the_changes(kind, len
     changes = torch.randn(3, length, generator=torch.Generator().manual_seed(length))
     for number, change in enumerate(changes, 1):
         after = flat_file(f"{number}/after", w=before.read_full("w") + change, steps=torch.tensor([number]))
-        packed = compressor.compress(before, after, Path(f"{number}/packed"), Path(str(number - 1)))
-        compression.Decompressed(compressor, before, packed).write_to(Path(f"{number}/m"))
+        compressed = compressor.compress(before, after, Path(f"{number}/compressed"), Path(str(number - 1)))
+        compression.Decompressed(compressor, before, compressed).write_to(Path(f"{number}/m"))
         before = FlatFile(Path(f"{number}/m"))
     owed = load_file(f"3/{compression.RESIDUAL}")["w"]
     torch.testing.assert_close(before.read_full("w") + owed, changes.sum(0), rtol=0, atol=1e-5)
     assert before.read_full("steps").item() == 3
-    assert packed.specs["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
+    assert compressed.specs["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
 
 
-def test_packed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
+def test_compressed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
     def run(folder, *lengths):
         real = federation("a,b", folder=folder)
         for rounds in lengths:

@@ -90,7 +90,7 @@ def test_accumulation_weighs_each_labelled_token_alike():
     assert difference(weights, plain_loop(Tokens(), 4, 1, sgd(1.0))[0]) < 1e-12
 
 
-def test_clipping_uses_the_norm_of_the_whole_gradient():
+def test_clipping_uses_the_norm_of_the_full_gradient():
     class Slope(Regression):
         def model(self):
             return nn.Linear(2, 1, bias=False)
@@ -292,7 +292,7 @@ def test_compiled_training_matches_and_keeps_plain_keys():
         task.model().load_state_dict(weights, strict=True)
 
 
-def test_a_filler_finds_its_own_rows_in_a_gather():
+def test_a_dummy_micro_batch_finds_its_own_rows_in_a_gather():
     class Local(Contrastive):
         def loss(self, output, batch):
             before = sum(oarlock.comm.all_gather_object(len(output))[: oarlock.comm.rank()])

@@ -22,13 +22,13 @@ EXACT = {"precision": "fp64", "batch_size": 10, "epochs": 2, "shuffle": False}
 def test_each_stage_holds_less_than_the_one_before():
     def held(stage):
         with oarlock.Engine(Masked(), layout=f"zero={stage}", optimizer="adam") as engine:
-            whole, first_block = [], engine.model[1]
+            unsharded, first_block = [], engine.model[1]
             engine.model[2].up.register_forward_hook(
-                lambda *_: whole.append(type(first_block.up.weight) is nn.Parameter)
+                lambda *_: unsharded.append(type(first_block.up.weight) is nn.Parameter)
             )
             engine.step(next(engine.batches()))
             state = sum(each["exp_avg"].numel() for each in engine.optimizer.state.values())
-            return state, sum(fsdp.local(each).numel() for each in engine.model.parameters()), whole[0]
+            return state, sum(fsdp.local(each).numel() for each in engine.model.parameters()), unsharded[0]
 
     first, second = on_ranks(2, lambda: [held(stage) for stage in range(4)])
     assert [ours[0] + theirs[0] for ours, theirs in zip(first, second, strict=True)] == [
@@ -41,7 +41,7 @@ def test_each_stage_holds_less_than_the_one_before():
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(2, "zero=3"), (4, "zero=3,shard=2"), (4, "zero=1,shard=2")])
-def test_a_gradient_in_shards_is_clipped_by_its_whole_norm(ranks, layout):
+def test_a_gradient_in_shards_is_clipped_by_its_full_norm(ranks, layout):
     class Slope(Regression):
         def model(self):
             model = nn.Linear(1, 2, bias=False)
@@ -263,6 +263,6 @@ def test_each_axis_partitions_the_ranks_and_a_layout_reads_back(replicas, shards
     assert Layout.parse(str(layout)) == layout and layout.dp == replicas * shards
     for axis, size in layout.sizes.items():
         rank_groups = layout.rank_groups(axis)
-        assert {len(team) for team in rank_groups} == {size}
-        assert sorted(rank for team in rank_groups for rank in team) == list(range(ranks))
-    assert all(team == list(range(team[0], team[0] + tp)) for team in layout.rank_groups("tp"))
+        assert {len(group) for group in rank_groups} == {size}
+        assert sorted(rank for group in rank_groups for rank in group) == list(range(ranks))
+    assert all(group == list(range(group[0], group[0] + tp)) for group in layout.rank_groups("tp"))

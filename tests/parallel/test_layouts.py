@@ -172,7 +172,7 @@ def test_dropout_batch_norm_and_augmentation_match_one_process():
         assert difference(weights, expected) < 1e-9, layout
 
 
-def test_transformer_dropout_matches_one_process_wherever_tensors_are_whole():
+def test_transformer_dropout_matches_one_process_wherever_tensors_are_unsharded():
     everywhere, outside_attention = Language(dropout=0.2), Language("gpt2", resid_pdrop=0.2, embd_pdrop=0.2)
     cases = [(everywhere, "zero=3"), (everywhere, "pp=2"), (outside_attention, "tp=2")]
     expected = [run_engine(task, **RECIPE)[0] for task, _ in cases]
@@ -183,7 +183,7 @@ def test_transformer_dropout_matches_one_process_wherever_tensors_are_whole():
 
 
 @pytest.mark.parametrize("extra", [{}, SEQUENCE])
-def test_dropout_on_tensor_shards_is_independent_and_whole_weights_stay_equal(extra):
+def test_dropout_on_tensor_shards_is_independent_and_replicated_weights_stay_equal(extra):
     def work():
         results = []
         for recomputed in (False, True):

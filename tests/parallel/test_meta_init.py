@@ -72,9 +72,9 @@ def test_no_rank_ever_holds_more_than_its_shards_and_one_block(monkeypatch):
             return made
 
         monkeypatch.setattr(meta_init.MetaInit, "_make", watched)
-        task.model, whole = lambda: model, sum(each.numel() for each in model.parameters())
+        task.model, full = lambda: model, sum(each.numel() for each in model.parameters())
         oarlock.Engine(task, layout="zero=3").close()
-        return max(peaks) / whole
+        return max(peaks) / full
 
     assert max(on_ranks(4, work)) < 0.45
 

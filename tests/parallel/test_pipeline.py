@@ -198,7 +198,7 @@ def test_a_gather_in_the_loss_keeps_idle_pipelines_in_step():
 
 
 class Unusual(nn.Module):
-    """Does one thing that stand-ins for other stages' blocks could get wrong."""
+    """Does one thing that stubs for other stages' blocks could get wrong."""
 
     class Storing(Block):
         def forward(self, x):

@@ -17,7 +17,7 @@ class Activated(nn.BatchNorm2d):
 
 
 class Normed(Masked):
-    """13 samples on 3 ranks: micro-batches of 4, 4 and 2; then 3 and two fillers. Their means lie far apart."""
+    """13 samples on 3 ranks: micro-batches of 4, 4 and 2; then 3 and two dummies. Their means lie far apart."""
 
     def __init__(self, last=nn.BatchNorm1d):
         super().__init__(13)
@@ -45,7 +45,7 @@ class ItsPlainTwin(Normed):
         return nn.Sequential(model[1], *model[5:])
 
 
-def test_synchronised_batch_norm_on_unequal_batches_is_that_of_the_joined_batch():
+def test_sync_batch_norm_on_unequal_batches_is_that_of_the_joined_batch():
     variants = [{}, {"layout": "zero=3"}, {"activation_checkpointing": True}, {"precision": "fp32"}]
 
     def work():

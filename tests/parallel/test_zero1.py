@@ -34,7 +34,7 @@ def test_the_result_is_a_plain_loops(ranks):
     assert difference(results[0][1], plain_loop(DenseBranches(), 23, 2, sgd(**SGD), 0.5)[0]) < 1e-9
 
 
-def test_a_checkpoint_moves_between_split_and_whole_updates():
+def test_a_checkpoint_moves_between_sharded_and_unsharded_optimizers():
     settings = EXACT | {"optimizer": "adamw", "lr": 0.01, "epochs": None}
     for nproc, steps in [(3, 2), (1, 4), (2, 6)]:
         oarlock.train(Noisy(), nproc=nproc, steps=steps, resume=True, output_dir="run", **settings)

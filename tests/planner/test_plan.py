@@ -21,7 +21,7 @@ def planned(capfd, words):
     return json.loads(capfd.readouterr().out)
 
 
-def test_a_bare_size_gives_the_zero_papers_figures_and_a_choice_that_fits(capfd):
+def test_a_bare_size_gives_the_zero_papers_sizes_and_a_choice_that_fits(capfd):
     words = "--params 7.5e9 --devices 64 --device-memory 80GB --precision fp16"
     rows = planned(capfd, words)
     plain = sorted((row for row in rows if row["dp"] == 64), key=lambda row: row["zero"])

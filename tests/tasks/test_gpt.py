@@ -20,19 +20,19 @@ def test_the_head_is_tied_to_the_tokens():
     assert model.head.weight is model.tokens.weight
 
 
-def test_attention_split_by_heads_sums_to_the_whole():
-    whole, hidden = Attention(16, 4, 0.0), torch.randn(2, 8, 16)
-    total = whole.out.bias
+def test_attention_split_by_heads_sums_to_the_unsharded_one():
+    full, hidden = Attention(16, 4, 0.0), torch.randn(2, 8, 16)
+    total = full.out.bias
     for columns in torch.arange(16).chunk(2):
         rows = torch.cat([columns + 16 * part for part in range(3)])
-        half = copy.deepcopy(whole)
+        half = copy.deepcopy(full)
         half.qkv.weight, half.qkv.bias = (
-            nn.Parameter(whole.qkv.weight[rows]),
-            nn.Parameter(whole.qkv.bias[rows]),
+            nn.Parameter(full.qkv.weight[rows]),
+            nn.Parameter(full.qkv.bias[rows]),
         )
-        half.out.weight, half.out.bias = nn.Parameter(whole.out.weight[:, columns]), None
+        half.out.weight, half.out.bias = nn.Parameter(full.out.weight[:, columns]), None
         total = total + half(hidden)
-    torch.testing.assert_close(total, whole(hidden))
+    torch.testing.assert_close(total, full(hidden))
 
 
 def test_init_weights_fills_exactly_one_modules_own_parameters():

@@ -109,9 +109,9 @@ def test_a_resume_in_mid_epoch_gives_the_same_weights(root):
         for batch in engine.batches():
             if engine.step(batch).step == 2:
                 checkpoint = engine.save("saved")
-        whole = weights_of(engine)
+        unbroken = weights_of(engine)
     resumed, reports = run_engine(task(root), resume=checkpoint, workers=1, **RECIPE)
-    assert len(reports) == 4 and difference(resumed, whole) == 0
+    assert len(reports) == 4 and difference(resumed, unbroken) == 0
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>", encoded(picture())[:-40], broken_inside()], ids=len)

@@ -76,9 +76,9 @@ def test_a_shuffled_stream_resumes_in_mid_epoch():
         for batch in engine.batches():
             if engine.step(batch).step == 4:
                 checkpoint = engine.save("saved")
-        whole = weights_of(engine)
+        unbroken = weights_of(engine)
     resumed, reports = run_engine(Given(shuffled_stream), resume=checkpoint, workers=1, **RECIPE)
-    assert len(reports) == 2 and difference(resumed, whole) == 0
+    assert len(reports) == 2 and difference(resumed, unbroken) == 0
 
 
 def test_a_stream_shuffled_without_a_seed_is_refused_and_not_read_once_by_each_rank():

@@ -111,9 +111,9 @@ def test_a_resume_gives_the_same_weights():
         for batch in engine.batches():
             if engine.step(batch).step == 2:
                 checkpoint = engine.save("saved")
-        whole = weights_of(engine)
+        unbroken = weights_of(engine)
     resumed, reports = run_engine(Around(noisy_layers), resume=checkpoint, **RECIPE)
-    assert len(reports) == 4 and difference(resumed, whole) == 0
+    assert len(reports) == 4 and difference(resumed, unbroken) == 0
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02)])

@@ -46,8 +46,8 @@ def test_with_a_loader_of_ones_own_losses_are_averaged_as_in_ddp():
     def work():
         with oarlock.Engine(Regression(), lr=0.1, precision="fp64") as engine:
             x = torch.arange(20.0, dtype=torch.float64).view(2, 2, 5, 1)[engine.rank]
-            for piece in x:
-                engine.backward(F.mse_loss(engine.model(piece), 2 * piece) / 100)
+            for micro_batch in x:
+                engine.backward(F.mse_loss(engine.model(micro_batch), 2 * micro_batch) / 100)
             engine.update()
             return engine.model.state_dict()
 

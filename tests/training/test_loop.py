@@ -55,8 +55,8 @@ def test_the_output_folder_holds_what_the_design_says(capfd):
         (10, 7),
     ]
     assert (result.steps, result.validation.as_dict()) == (10, validation[-1])
-    board = EventAccumulator("run/logs").Reload()
-    assert [event.value for event in board.Scalars("val/loss")] == pytest.approx(
+    events = EventAccumulator("run/logs").Reload()
+    assert [event.value for event in events.Scalars("val/loss")] == pytest.approx(
         [v["loss"] for v in validation]
     )
     Masked().model().load_state_dict(load_file(result.model_path), strict=True)

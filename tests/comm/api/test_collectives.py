@@ -125,10 +125,10 @@ def check_against_plain_pytorch(group, seeds):
                 torch.testing.assert_close(got, wanted, **close, **tolerance)
 
 
-def check_nests(rank):
+def check_pytrees(rank):
     used, unused = torch.ones(2, requires_grad=True), torch.ones(rank, requires_grad=rank > 0)
-    nest = {"a": Pair(used, [torch.tensor(rank)]), "b": unused, 3: ()}
-    gathered = comm.all_gather(dict(reversed(nest.items())) if rank == 1 else nest)
+    tree = {"a": Pair(used, [torch.tensor(rank)]), "b": unused, 3: ()}
+    gathered = comm.all_gather(dict(reversed(tree.items())) if rank == 1 else tree)
     assert gathered["a"].second[0].tolist() == [0, 1, 2] and len(gathered["b"]) == 3 and gathered[3] == ()
     (gathered["b"] if rank == 0 else gathered["a"].first).mul_(2).sum().backward()
     assert used.grad.tolist() == [4, 4] and (rank == 0 or unused.grad.tolist() == [2] * rank)
@@ -214,10 +214,10 @@ def check_mistakes(rank):
         assert comm.all_reduce(x).tolist() == [3, 3, 3]
 
 
-def check_fillers(rank):
-    """Rank 1 is a filler, with NaN for its data and its gradients."""
-    is_filler, calls = rank == 1, []
-    x = torch.full((4,), torch.nan if is_filler else rank + 1.0, requires_grad=True)
+def check_dummy_micro_batches(rank):
+    """Rank 1 has a dummy micro-batch, with NaN for its data and its gradients."""
+    is_dummy, calls = rank == 1, []
+    x = torch.full((4,), torch.nan if is_dummy else rank + 1.0, requires_grad=True)
     expected = [
         (lambda: comm.all_reduce(x, "mean"), [2] * 4, 1),
         (lambda: comm.all_reduce(x, "mean", algorithm="ring", group=dist.group.WORLD), [2] * 4, 1),
@@ -230,20 +230,20 @@ def check_fillers(rank):
         (lambda: torch.cat(comm.all_to_all([x, 5 * x, x])), [1] * 4 + [3] * 4, 2),
     ]
     group = external_groups.fastest(dist.group.WORLD)
-    with scope.entered(scope.Scope(group, is_filler, lambda: calls.append(None))):
+    with scope.entered(scope.Scope(group, is_dummy, lambda: calls.append(None))):
         for call, values, gradient in expected:
             x.grad, result = None, call()
-            result.backward(torch.full_like(result, torch.nan if is_filler else 1))
-            assert len(result) if is_filler else result.tolist() == values
-            assert x.grad.tolist() == [0 if is_filler else gradient] * 4
+            result.backward(torch.full_like(result, torch.nan if is_dummy else 1))
+            assert len(result) if is_dummy else result.tolist() == values
+            assert x.grad.tolist() == [0 if is_dummy else gradient] * 4
         calls.clear()
         reduced, gathered = comm.reduce(x.detach(), 2), comm.gather(x.detach(), 2)
         assert rank != 2 or (reduced.tolist(), gathered.tolist()) == ([4] * 4, [1] * 4 + [3] * 4)
         assert comm.gather_object(rank) == ([0, 2] if rank == 0 else None)
-        assert comm.all_gather_object(rank) == ([0, 1, 2] if is_filler else [0, 2])
-        for from_filler in (comm.broadcast, comm.scatter, comm.broadcast_object, comm.scatter_object):
+        assert comm.all_gather_object(rank) == ([0, 1, 2] if is_dummy else [0, 2])
+        for from_dummy in (comm.broadcast, comm.scatter, comm.broadcast_object, comm.scatter_object):
             with pytest.raises(oarlock.BadInput, match="rank 1, has no samples"):
-                from_filler([x] * 3, 1)
+                from_dummy([x] * 3, 1)
         comm.barrier()
     assert len(calls) == 9
     with scope.entered(scope.Scope(group, dummy=rank > 0)):
@@ -270,7 +270,13 @@ def test_collectives_and_gradients_match_plain_pytorch_and_mistakes_raise_on_eve
         else:
             with pytest.raises(oarlock.BadInput, match="that this rank belongs to"):
                 comm.barrier(group=without_first)
-        for check in (check_nests, check_compression, check_objects, check_mistakes, check_fillers):
+        for check in (
+            check_pytrees,
+            check_compression,
+            check_objects,
+            check_mistakes,
+            check_dummy_micro_batches,
+        ):
             check(rank)
         dist.all_reduce(users_own := torch.ones(1))
         return isinstance(

@@ -46,7 +46,7 @@ def test_the_gradient_on_any_number_of_ranks_is_that_of_the_whole_batch(ranks, s
     assert difference(weights, model.state_dict()) < 1e-12
 
 
-def test_a_filler_is_left_out_of_a_group_that_the_task_names():
+def test_a_dummy_micro_batch_is_left_out_of_a_group_that_the_task_names():
     class Centred(Regression):
         def loss(self, output, batch):
             group = dist.group.WORLD

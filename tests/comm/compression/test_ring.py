@@ -18,20 +18,20 @@ def values(length, seed):
 
 
 @given(st.sampled_from(list(ERRORS)), st.integers(1, 700), st.integers(-30, 30), st.booleans())
-def test_a_wire_keeps_values_of_any_size_within_its_bound(name, length, exponent, double):
-    wire, plain = codecs.BY_NAME[name], values(length, length).to(torch.float64 if double else torch.float32)
-    payload = wire.encode(plain := plain * 10.0**exponent)
-    assert payload.dtype == torch.uint8 and len(payload) == wire.size(plain)
-    assert (wire.decode(payload, plain) - plain).abs().max() <= 1.001 * ERRORS[name] * plain.abs().max()
+def test_a_codec_keeps_values_of_any_size_within_its_bound(name, length, exponent, double):
+    codec, plain = codecs.BY_NAME[name], values(length, length).to(torch.float64 if double else torch.float32)
+    payload = codec.encode(plain := plain * 10.0**exponent)
+    assert payload.dtype == torch.uint8 and len(payload) == codec.size(plain)
+    assert (codec.decode(payload, plain) - plain).abs().max() <= 1.001 * ERRORS[name] * plain.abs().max()
 
 
-@pytest.mark.parametrize("wire", codecs.BY_NAME.values())
-def test_a_wire_keeps_zeros_and_hides_no_nan_or_infinity(wire):
+@pytest.mark.parametrize("codec", codecs.BY_NAME.values())
+def test_a_codec_keeps_zeros_and_hides_no_nan_or_infinity(codec):
     zeros = torch.zeros(300)
-    assert torch.equal(wire.decode(wire.encode(zeros), zeros), zeros)
+    assert torch.equal(codec.decode(codec.encode(zeros), zeros), zeros)
     for bad in (math.nan, math.inf):
         zeros[290] = bad
-        assert not wire.decode(wire.encode(zeros), zeros)[290].isfinite()
+        assert not codec.decode(codec.encode(zeros), zeros)[290].isfinite()
 
 
 @pytest.mark.parametrize("ranks", [2, 5])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federations import Adder, Site, next_order, passes
+from federations import Adder, Site, next_instruction, passes
 from harness import difference, wait_until
 from safetensors.numpy import save_file
 
@@ -135,24 +135,24 @@ def test_bad_updates_are_refused_by_silo_and_tensor_and_the_run_goes_on(federati
 def test_an_update_counts_once_and_must_be_what_was_announced(federation):
     made = federation("a")
     made.serve("Adder", rounds=2)
-    link = made.link("a")
-    link.authenticate()
-    schema = link.ask("plan", {})["outline"]
+    transport = made.transport("a")
+    transport.authenticate()
+    schema = transport.ask("plan", {})["outline"]
 
     def offer(path, number=1, **changes):
-        link.ask("join", {"outline": schema, "system": "", "layout": ""})
-        digest = FileManifest(**next_order(link, "train")["parcel"]).digest
+        transport.ask("join", {"outline": schema, "system": "", "layout": ""})
+        digest = FileManifest(**next_instruction(transport, "train")["parcel"]).digest
         message = {
             "round": number,
             "model": digest,
-            "recipe": RunConfig(**link.ask("plan", {})).recipe,
+            "recipe": RunConfig(**transport.ask("plan", {})).recipe,
             "work": {"size": 1},
             "forms": schema["forms"],
             "parcel": manifest_of(Path(path)).model_dump(),
         } | changes
-        if link.ask("offer", message)["next_chunk"] is not None:
-            link.send(manifest_of(Path(path)), Path(path), 0)
-        assert link.ask("offer", message) == {"next_chunk": None}
+        if transport.ask("offer", message)["next_chunk"] is not None:
+            transport.send(manifest_of(Path(path)), Path(path), 0)
+        assert transport.ask("offer", message) == {"next_chunk": None}
         return message
 
     good = {"w": np.ones((2, 2)), "long": np.ones(4, np.float32)}
@@ -172,7 +172,7 @@ def test_an_update_counts_once_and_must_be_what_was_announced(federation):
             offer(path, **changes)
     message = offer("good")
     wait_until(made.rounds)
-    assert link.ask("offer", message) == {"next_chunk": None}
+    assert transport.ask("offer", message) == {"next_chunk": None}
     assert len(made.rounds()) == 1 and not Path("f/inbox/2/a.accepted").exists()
 
 

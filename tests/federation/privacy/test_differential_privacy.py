@@ -161,7 +161,7 @@ def test_with_a_quorum_the_rounds_go_on_without_a_silo_that_has_spent_its_budget
     assert [list(line["silos"]) for line in real.rounds()] == [["b"]] * 4
 
 
-def test_a_silo_sends_nothing_below_its_policy(federation):
+def test_a_silo_sends_nothing_that_its_policy_forbids(federation):
     real = federation("a,b,c,d")
     real.serve("Site", update_clip=1, update_noise=5, sample_noise=1)
     policies = {

@@ -36,9 +36,9 @@ def outcomes(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "*")
         (invite,) = fed.init(folder / "f", contract.SILO, **options_of(request.param, patch))
-        link = join.transport_for(membership.read_invite(invite), folder)
-        with serve.accepting_silos(contract.auth_in(folder / "f")), contextlib.closing(link):
-            return contract.outcomes_on(link, folder)
+        transport = join.transport_for(membership.read_invite(invite), folder)
+        with serve.accepting_silos(contract.auth_in(folder / "f")), contextlib.closing(transport):
+            return contract.outcomes_on(transport, folder)
 
 
 @pytest.mark.parametrize("promise", [check.__name__ for check in contract.CHECKS])

@@ -24,7 +24,7 @@ from oarlock.federation.protocol import FileManifest, Refused
 def test_an_invite_works_once_and_the_key_stays_in_the_silo(federation):
     made = federation("a,b")
     made.serve("Adder")
-    made.link("a").authenticate()
+    made.transport("a").authenticate()
     (key,) = Path("f-a").glob("identity/*/key.pem")
     assert {
         stat.S_IMODE(path.stat().st_mode) for path in (key, made.invite("a"), Path("f/authority.key"))
@@ -35,16 +35,16 @@ def test_an_invite_works_once_and_the_key_stays_in_the_silo(federation):
 
     # As if the answer had been lost.
     key.with_name("certificate.pem").unlink()
-    (again := made.link("a")).authenticate()
+    (again := made.transport("a")).authenticate()
     assert again.ask("plan", {})["rounds"] == 10
     with pytest.raises(Refused, match="has been used"):
-        made.link("a", "elsewhere").authenticate()
+        made.transport("a", "elsewhere").authenticate()
     made.change_invite("b", token="guess")
     with pytest.raises(Refused, match="unknown"):
-        made.link("b").authenticate()
+        made.transport("b").authenticate()
     fed.renew("f", "b", invite_hours=1e-9)
     with pytest.raises(Refused, match="has expired; ask for a new one, from oarlock fed renew DIR b"):
-        made.link("b").authenticate()
+        made.transport("b").authenticate()
     assert fed.status("f")["silos"]["b"]["state"] == "invite expired"
 
 
@@ -70,8 +70,8 @@ def test_unknown_and_revoked_certificates_get_nothing_and_requests_have_limits(f
     monkeypatch.setattr("oarlock.federation.transport.https.server.IDLE_SECONDS", 0.6)
     made, other = federation("a,b"), federation("a", folder="other")
     made.serve("Adder"), other.serve("Adder")
-    for link in (made.link("a"), made.link("b"), other.link("a")):
-        link.authenticate()
+    for transport in (made.transport("a"), made.transport("b"), other.transport("a")):
+        transport.authenticate()
     fed.revoke("f", "b")
     model = json.loads(Path("f/rounds/0/round.json").read_text())["model"]
     chunk = f"{FileManifest(**model).digest}/0"
@@ -106,7 +106,7 @@ def test_certificates_cover_names_and_addresses_and_a_wrong_or_expired_one_fails
     )
     made.serve("Adder"), by_address.serve("Adder", listen=f"127.0.0.1:{by_address.port}")
     made.change_invite("b", host="127.0.0.1")
-    made.link("a").authenticate(), made.link("b").authenticate()
+    made.transport("a").authenticate(), made.transport("b").authenticate()
     by_address.change_invite("a", host="localhost")
     assert by_address.exit_code(by_address.join("a", "Adder")) == 2
     assert "Hostname mismatch" in by_address.log("a")
@@ -115,13 +115,13 @@ def test_certificates_cover_names_and_addresses_and_a_wrong_or_expired_one_fails
         patch.setattr(certificates, "LIFE", timedelta(days=-1))
         (expired := federation("a", folder="old")).serve("Adder")
     with pytest.raises(oarlock.BadInput, match="certificate has expired"):
-        expired.link("a").authenticate()
+        expired.transport("a").authenticate()
 
 
 def test_a_silos_certificate_is_prolonged_in_time_and_an_expired_one_says_what_to_do(federation):
     made = federation("a")
     made.serve("Adder")
-    made.link("a").authenticate()
+    made.transport("a").authenticate()
     certificate, key = identity_in("f-a")
     authority = certificates.Authority(
         certificates.read_key(Path("f/authority.key")), membership.Roster("f").current().id
@@ -131,7 +131,7 @@ def test_a_silos_certificate_is_prolonged_in_time_and_an_expired_one_says_what_t
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(certificates, "LIFE", timedelta(days=days))
             certificate.write_text(authority.for_silo("a", certificates.read_key(key).public_key()))
-        made.link("a").authenticate()
+        made.transport("a").authenticate()
 
     with_days_left(30)
     assert certificates.time_left(certificate.read_text()).days > 360
@@ -168,7 +168,7 @@ def test_a_model_that_differs_is_refused_on_both_sides_and_one_identity_runs_onc
     assert all("long is F32 [5] where F32 [4] is due" in log for log in (made.log(), made.log("a")))
     first = made.join("a", "Adder")
     made.wait_for("a has joined")
-    second = made.link("a")
+    second = made.transport("a")
     second.authenticate()
     second.ask("join", {"outline": second.ask("plan", {})["outline"], "system": "", "layout": ""})
     fed.revoke("f", "b")
@@ -201,7 +201,7 @@ def test_a_transfer_that_is_cut_again_and_again_goes_on_where_it_was(federation,
     made.join("a", "Adder", set={"size": size})
     with relay:
         assert torch.equal(made.finish()["long"], torch.arange(float(size)))
-    # It travels three times: out, back, and out as the final model.
+    # It is sent three times: out, back, and out as the final model.
     assert relay.cuts > 20 and relay.bytes < 1.5 * 3 * 4 * size
 
 
@@ -227,7 +227,7 @@ def test_a_round_contacts_the_coordinator_and_nothing_else(federation):
 
 
 @pytest.mark.slow
-def test_a_tensor_of_over_2_gigabytes_arrives_whole(federation, monkeypatch):
+def test_a_tensor_of_over_2_gigabytes_arrives_intact(federation, monkeypatch):
     monkeypatch.setattr("oarlock.federation.coordinator.loop.DEAD_AFTER", 20.0)
     made, size = federation("a"), 2**29 + 2**23
     made.serve("Adder", rounds=1, set={"size": size}), made.join("a", "Adder", set={"size": size})

@@ -48,12 +48,12 @@ def on_mqtt(services):
 
 
 @pytest.fixture
-def wired(on_mqtt):
-    """In this process: a federation, a known service that answers for it, and a silo's link."""
+def connected(on_mqtt):
+    """In this process: a federation, a known service that answers for it, and a silo's transport."""
     made, auth = on_mqtt(f"{contract.SILO},other"), contract.auth_in("f")
-    link = join.transport_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
-    with serve.accepting_silos(auth), contextlib.closing(link):
-        yield made, auth.service, link
+    transport = join.transport_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
+    with serve.accepting_silos(auth), contextlib.closing(transport):
+        yield made, auth.service, transport
 
 
 def heard_until(heard, topic, kind):
@@ -130,18 +130,18 @@ def test_links_that_are_cut_in_the_middle_of_an_upload_lose_nothing(on_mqtt, ser
 
 def test_objects_go_once_they_are_read_and_orphans_while_the_run_goes_on(request, services, monkeypatch):
     monkeypatch.setattr("oarlock.federation.transport.mqtt.server.SWEEP_SECONDS", 0.05)
-    made, _, link = request.getfixturevalue("wired")
-    link.authenticate()
+    made, _, transport = request.getfixturevalue("connected")
+    transport.authenticate()
     services.s3.put_object(Bucket="models", Key=(orphan := f"trials/oarlock-{made.id}/a/orphan"), Body=b"old")
-    assert link.ask("echo", "x" * 200_000) and services.objects(made.id) == [orphan]
+    assert transport.ask("echo", "x" * 200_000) and services.objects(made.id) == [orphan]
     monkeypatch.setattr("oarlock.federation.transport.mqtt.server.OBJECT_SECONDS", 0.1)
     wait_until(lambda: not services.objects(made.id))
 
 
 @pytest.mark.parametrize("way", ["request", "answer"])
-def test_the_bucket_can_neither_read_nor_change_an_object(wired, way, monkeypatch):
-    _, service, link = wired
-    link.authenticate()
+def test_the_bucket_can_neither_read_nor_change_an_object(connected, way, monkeypatch):
+    _, service, transport = connected
+    transport.authenticate()
     put, stored, content = envelopes.S3Bucket.put, [], "confidential " * 10_000
 
     def changed(bucket, name, body):
@@ -153,21 +153,21 @@ def test_the_bucket_can_neither_read_nor_change_an_object(wired, way, monkeypatc
         pytest.raises(Refused, match="not the one that its sender signed") as caught,
     ):
         patch.setattr(envelopes.S3Bucket, "put", changed)
-        link.ask("echo", content)
+        transport.ask("echo", content)
     assert caught.value.reason == "again" and service.asked == ["echo"] * (way == "answer")
     assert stored and not any(b"confidential" in body for body in stored)
-    assert link.ask("echo", content)["content"] == content
+    assert transport.ask("echo", content)["content"] == content
 
 
-def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, services):
-    made, service, link = wired
+def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(connected, services):
+    made, service, transport = connected
     with services.tapped(made.id) as (tap, heard), ThreadPoolExecutor(1) as pool:
-        link.authenticate(), link.ask("echo", "confidential")
+        transport.authenticate(), transport.ask("echo", "confidential")
         recorded = heard_until(heard, "down", envelopes.ANSWER) + heard_until(heard, "down", envelopes.ANSWER)
         token = membership.read_invite(made.invite(contract.SILO)).token.encode()
         assert not any(token in packet or b"confidential" in packet for _, packet in recorded)
 
-        order = pool.submit(link.ask, "order", {})
+        instruction = pool.submit(transport.ask, "order", {})
         waiting = envelopes.parts_of(heard_until(heard, "up", envelopes.REQUEST)[-1][1])[2]
         for topic, packet in recorded:
             tap.publish(topic, packet)
@@ -176,17 +176,17 @@ def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(wired, s
             tap.publish(topic.replace(contract.SILO, "other"), packet)
         tap.publish(f"oarlock/{made.id}/end", envelopes.packet(envelopes.NOTICE))
         heard_until(heard, "end", envelopes.NOTICE)
-        link.ask("announce", {})
-        assert order.result()["do"] == "anything"
+        transport.ask("announce", {})
+        assert instruction.result()["do"] == "anything"
     assert (
         sorted(service.asked) == ["announce", "echo", "order", "order"] and len(made.audit("enrolled")) == 1
     )
 
 
-def test_only_a_members_own_signature_reaches_the_service(wired):
-    made, service, link = wired
-    link.authenticate()
-    own, stranger = link.credentials(), certificates.new_key(Path("stranger.key"))
+def test_only_a_members_own_signature_reaches_the_service(connected):
+    made, service, transport = connected
+    transport.authenticate()
+    own, stranger = transport.credentials(), certificates.new_key(Path("stranger.key"))
     look_alike = certificates.Authority(stranger, made.id).for_silo(contract.SILO, stranger.public_key())
     with contextlib.closing(
         join.transport_for(membership.read_invite(made.invite("other")), Path("other"))
@@ -198,13 +198,13 @@ def test_only_a_members_own_signature_reaches_the_service(wired):
         Credentials(stranger, look_alike, own.authority),
         other.credentials(),
     ):
-        link._identity.credentials = forged
+        transport._identity.credentials = forged
         with pytest.raises(Refused, match="certificate is unknown"):
-            link.ask("echo", {})
-    link._identity.credentials = own
+            transport.ask("echo", {})
+    transport._identity.credentials = own
     fed.revoke("f", contract.SILO)
     with pytest.raises(Refused, match="revoked"):
-        link.ask("echo", {})
+        transport.ask("echo", {})
     assert not service.asked
 
 
@@ -213,8 +213,8 @@ def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt,
     made, key = on_mqtt("a"), certificates.new_key(Path("member.key"))
     authority = certificates.Authority(certificates.read_key(Path("f/authority.key")), made.id)
     member = Credentials(key, authority.for_silo("coordinator", key.public_key()), "")
-    link = join.transport_for(membership.read_invite(made.invite("a")), Path("silo"))
-    with services.tapped(made.id) as (tap, heard), contextlib.closing(link):
+    transport = join.transport_for(membership.read_invite(made.invite("a")), Path("silo"))
+    with services.tapped(made.id) as (tap, heard), contextlib.closing(transport):
 
         def pose():
             name = envelopes.parts_of(heard.get(timeout=20)[1])[2]
@@ -223,7 +223,7 @@ def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt,
 
         threading.Thread(target=pose).start()
         with pytest.raises(Unreachable, match="lacked the valid signature"):
-            link.authenticate()
+            transport.authenticate()
         assert heard.get()[1][1:2] == envelopes.WELCOME and heard.empty()
 
 
@@ -252,9 +252,9 @@ def test_a_wrong_login_authority_or_bucket_fails_at_once_on_both_sides(
         pytest.fail("it serves")
     with (
         pytest.raises(BadInput, match=complaint),
-        contextlib.closing(join.transport_for(membership.read_invite(invite), Path("silo"))) as link,
+        contextlib.closing(join.transport_for(membership.read_invite(invite), Path("silo"))) as transport,
     ):
-        link.authenticate()
+        transport.authenticate()
 
 
 def test_the_settings_of_other_aws_programs_and_proxies_have_no_effect(request, services, monkeypatch):
@@ -275,5 +275,5 @@ def test_the_settings_of_other_aws_programs_and_proxies_have_no_effect(request, 
             "AWS_CA_BUNDLE",
         ):
             monkeypatch.setenv(name, "aws-config")
-        (link := request.getfixturevalue("wired")[2]).authenticate()
-        assert len(link.ask("echo", "x" * 200_000)["content"]) == 200_000 and not elsewhere.bytes
+        (transport := request.getfixturevalue("connected")[2]).authenticate()
+        assert len(transport.ask("echo", "x" * 200_000)["content"]) == 200_000 and not elsewhere.bytes

@@ -162,7 +162,7 @@ def test_only_a_frozen_base_stays_in_half_precision(saved):
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
 
-def test_pieces_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, tokenizer, monkeypatch):
+def test_chunks_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, tokenizer, monkeypatch):
     monkeypatch.setattr(text_tokens, "CHUNK", 40)
     data = text(val_fraction=0).dataset("train")
     assert data.tokens.tolist() == tokenizer.encode(PROSE)
