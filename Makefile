@@ -7,13 +7,17 @@ ON_CPU := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=
 TEST := $(ON_CPU) $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 TEST_TOOLS := $(ON_CPU) $(TOOLS)/bin/python -m pytest -q -m tools
 
-.PHONY: demo fed-demo test slow gpu tools lint bench
+.PHONY: demo fed-demo unit test slow gpu tools lint bench
 
 demo: .venv/installed
 	$(BIN)/oarlock train digits --nproc 2 --device cpu
 
 fed-demo: .venv/installed
 	$(BIN)/python examples/fed_demo.py
+
+# Files without a unit test are not even imported.
+unit: .venv/installed
+	$(TEST) -m unit $$(grep -rlF --include='test_*.py' mark.unit tests)
 
 test: .venv/installed
 	$(TEST)

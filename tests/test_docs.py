@@ -78,15 +78,18 @@ def reviews():
     return runpy.run_path("reviews.py")["Reviews"]
 
 
+@pytest.mark.unit
 def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run python docs/write_reference.py"
 
 
+@pytest.mark.unit
 def test_the_chart_shows_the_benchmarks_results():
     drawn = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]()
     assert (ROOT / "docs/speed.svg").read_text() == drawn, "run python benchmarks/chart.py"
 
 
+@pytest.mark.unit
 def test_links_lead_to_files_and_headings():
     broken = []
     for page in PAGES.values():
@@ -100,18 +103,21 @@ def test_links_lead_to_files_and_headings():
     assert broken == []
 
 
+@pytest.mark.unit
 def test_every_example_and_every_page_with_python_has_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     assert [name for name in EXAMPLES if name.removesuffix(".py") not in tests] == []
     assert [page for page in PAGES if blocks(page) and f'= blocks("{page}")' not in tests] == []
 
 
+@pytest.mark.unit
 def test_the_architecture_names_files_that_exist():
     named = re.findall(r"`([\w/]+\.py)`", manual.prose(PAGES["architecture.md"]))
     files = [path.as_posix() for folder in ("src", "tests", "docs") for path in (ROOT / folder).rglob("*.py")]
     assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
+@pytest.mark.unit
 def test_flags_in_the_prose_exist():
     known = {name for _, _, arguments in reference.commands() for each in arguments for name in each.names}
     known |= set(map(resolve.flag, resolve.ALIASES))
@@ -175,6 +181,7 @@ def test_the_readmes_commands_run_one_after_another(capfd):
     assert lines("runs/fed-circle", "val")[-1]["accuracy"] > 0.9
 
 
+@pytest.mark.unit
 def test_the_collectives_page():
     [calls] = blocks("collectives.md")
     model, images = nn.Linear(2, 2), torch.randn(3, 2)
@@ -183,6 +190,7 @@ def test_the_collectives_page():
     assert difference(made["weights"], model.state_dict()) == 0
 
 
+@pytest.mark.unit
 def test_the_tasks_page(reviews):
     scoring, sampling, predicting = blocks("tasks.md")
     context = {"oarlock": oarlock, "F": F, "WeightedRandomSampler": torch_data.WeightedRandomSampler}
@@ -305,6 +313,7 @@ def test_an_examples_own_command_learns(example, length, metric, least):
     assert lines("run", "val")[-1][metric] > least
 
 
+@pytest.mark.unit
 def test_the_demos_task_keeps_a_silos_own_digits():
     task = runpy.run_path(str(EXAMPLES["digit_silos.py"]))["SomeDigits"]((3, 7))
     assert task.dataset("train").tensors[1].unique().tolist() == [3, 7]

@@ -87,12 +87,14 @@ def test_a_resume_keeps_what_the_first_layout_decided():
     assert difference(final_weights("run"), final_weights(expected)) < 1e-9
 
 
+@pytest.mark.unit
 def test_a_resume_remembers_the_tasks_arguments_and_takes_new_lengths_and_rates():
     oarlock.train(Regression, set={"samples": 8}, batch_size=4, output_dir="run", print_freq=1)
     oarlock.train(Regression, output_dir="run", resume=True, epochs=2, lr=0.5)
     assert [(line["step"], line["lr"]) for line in lines("run")] == [(1, 0.01), (2, 0.01), (3, 0.5), (4, 0.5)]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "change", [{"seed": 1}, {"batch_size": 3}, {"optimizer": "adam"}, {"shuffle": False}]
 )
@@ -102,6 +104,7 @@ def test_a_resume_refuses_what_would_spoil_its_position_or_state(change):
         oarlock.train(Regression(), output_dir="run", resume=True, **change)
 
 
+@pytest.mark.unit
 def test_resuming_a_finished_run_changes_nothing():
     run = unbroken()
     shutil.copytree(run, "copy")
@@ -110,6 +113,7 @@ def test_resuming_a_finished_run_changes_nothing():
     assert_same_run(run, "copy")
 
 
+@pytest.mark.unit
 def test_own_schedules_rates_set_by_hand_and_extra_state_survive():
     class Layer(nn.Linear):
         calls = (0, "none")
@@ -182,6 +186,7 @@ def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("file", "damage", "reason"),
     [
@@ -207,6 +212,7 @@ def test_a_torn_checkpoint_is_refused_by_path_and_passed_over_otherwise(file, da
     assert Counted.loads == 0
 
 
+@pytest.mark.unit
 def test_a_checkpoint_is_json_and_safetensors_only_and_a_newer_format_is_refused():
     checkpoint = unbroken() / "checkpoints/step-12"
     assert {path.suffix for path in checkpoint.rglob("*") if path.is_file()} == {".json", ".safetensors"}
@@ -216,6 +222,7 @@ def test_a_checkpoint_is_json_and_safetensors_only_and_a_newer_format_is_refused
         oarlock.train(Noisy(), resume=True)
 
 
+@pytest.mark.unit
 def test_a_checkpoint_can_start_a_branch_in_another_folder():
     run = unbroken()
     oarlock.train(Noisy(), resume=run / "checkpoints/step-8", output_dir="branch")
@@ -297,6 +304,7 @@ def crash_at(step):
     return lambda engine, report: 1 / (report.step - step)
 
 
+@pytest.mark.unit
 def test_what_a_callback_changes_after_validation_survives_a_crash_and_yields_to_a_new_flag():
     def halve(engine, report):
         engine.optimizer.param_groups[0]["lr"] /= 1 + (report.split == "val")
@@ -326,6 +334,7 @@ def test_a_crash_before_the_first_checkpoint_still_resumes_the_same_recipe():
     assert difference(final_weights("run"), final_weights(expected)) < 1e-9
 
 
+@pytest.mark.unit
 def test_going_back_by_path_sets_the_later_best_model_aside():
     oarlock.train(Masked(), batch_size=8, epochs=3, lr=0.1, output_dir="run")
     result = oarlock.train(Masked(), resume="run/checkpoints/step-3", epochs=2)

@@ -23,6 +23,7 @@ from oarlock.shards import ModelState, Part, Region
 shapes = st.lists(st.integers(0, 5), max_size=3)
 
 
+@pytest.mark.unit
 @given(
     st.dictionaries(
         st.text("abé/. ", min_size=1), st.tuples(st.sampled_from(list(tensor_files.DTYPES.values())), shapes)
@@ -52,6 +53,7 @@ def regions(draw, shape):
     return region
 
 
+@pytest.mark.unit
 @given(st.permutations([(0, 2), (2, 3), (3, 7)]), st.permutations([(0, 1), (1, 5)]), regions((7, 5)))
 def test_any_region_can_be_read_from_any_shards(rows, columns, wanted):
     full = torch.arange(35.0).view(7, 5)
@@ -68,6 +70,7 @@ def test_any_region_can_be_read_from_any_shards(rows, columns, wanted):
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 
 
+@pytest.mark.unit
 @given(
     st.recursive(leaves, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(leaves, inner))
 )
@@ -89,6 +92,7 @@ def started_from(path, task=None, **settings):
         return weights_of(engine)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -107,6 +111,7 @@ def test_init_from_unwraps_pt_files(wrap, zipped):
     assert difference(started_from("old.pt"), state) == 0
 
 
+@pytest.mark.unit
 def test_init_from_takes_safetensors_checkpoints_and_runs():
     run = oarlock.train(Masked(), lr=1).output_dir
     for path in (run, run / "model.safetensors", run / "checkpoints/step-1"):
@@ -123,6 +128,7 @@ class Harmless:
         Harmless.loads += 1
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "write", "complaint"),
     [
@@ -146,6 +152,7 @@ def test_weights_that_cannot_be_used_are_refused(name, write, complaint):
     assert Harmless.loads == 0
 
 
+@pytest.mark.unit
 def test_a_new_head_needs_init_partial(capfd):
     state = Masked().model().state_dict() | {"4.bias": torch.ones(5)}
     save_file(state, "old.safetensors")

@@ -87,6 +87,7 @@ def test_the_demo_trains_and_its_result_can_be_scored_and_exported(capfd):
     assert run("export runs/digits") == 2
 
 
+@pytest.mark.unit
 def test_flags_override_a_settings_file_which_overrides_the_task():
     text = "\ufefftask: mine.py:Mine  # beside this file\r\n"
     text += "batch-size: '2'\r\nlr: 1e-3\r\nepochs: 9\r\nset: {size: 4}\r\n"
@@ -173,6 +174,7 @@ def test_an_error_in_the_users_code_shows_that_ranks_traceback_and_exits_1(capfd
     assert printed.count('File "') == 1 and "mine.py" in printed
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("fault", ["reads", "fixed"])
 def test_what_a_task_leaves_without_effect_is_remarked_on(fault, capfd):
     assert run(f"train 'my code/mine.py:Cycling' --batch-size 2 --lr 0.5 --set fault={fault}") == 0
@@ -181,6 +183,7 @@ def test_what_a_task_leaves_without_effect_is_remarked_on(fault, capfd):
     assert "does not call the task's metric(); did you mean metrics()?" in printed
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("size", [4, 24])
 def test_a_schedule_ends_with_a_run_that_was_resumed_on_other_data(size):
     line = "train 'my code/mine.py:Cycling' --batch-size 2 --output-dir run --print-freq 1"

@@ -34,6 +34,7 @@ def test_each_public_sample_converts_to_a_settings_file_that_trains(capfd):
         capfd.readouterr()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("content", "nproc", "expected"),
     [
@@ -108,6 +109,7 @@ def test_a_file_trains_with_deepspeeds_rates_and_flags_fill_in_what_is_auto(capf
     assert "no effect on the result: zero_optimization.overlap_comm" in capfd.readouterr().err
 
 
+@pytest.mark.unit
 def test_adam_without_bias_correction_takes_its_first_step_uncorrected():
     content = {
         "optimizer": {"type": "Adam", "params": {"lr": 0.1, "bias_correction": False}},
@@ -117,6 +119,7 @@ def test_adam_without_bias_correction_takes_its_first_step_uncorrected():
     assert weights["weight"].item() == pytest.approx(1 + 0.1 * 0.1 / 0.001**0.5)
 
 
+@pytest.mark.unit
 def test_the_loss_scale_waits_out_its_hysteresis_and_keeps_to_its_minimum():
     content = {
         "fp16": {"enabled": True, "initial_scale_power": 40, "hysteresis": 2, "min_loss_scale": 2**38.5}

@@ -8,6 +8,8 @@ from fedml_files import config, converted
 
 from oarlock import cli
 
+pytestmark = pytest.mark.unit
+
 SAMPLES = Path(__file__).parents[3] / "shared" / "formats" / "fedml"
 
 

@@ -7,6 +7,8 @@ import pytest
 import oarlock
 from oarlock.config import files, resolve
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize(
     "text",

@@ -1,11 +1,14 @@
 """Checking settings, wherever they come from."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import oarlock
 from oarlock.config import resolve
 from oarlock.config.training import Settings
+
+pytestmark = pytest.mark.unit
 
 
 @given(

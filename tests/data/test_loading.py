@@ -63,6 +63,7 @@ def test_streams_of_their_own_resume_only_on_as_many_ranks():
     assert difference(final_weights("run"), final_weights(expected)) == 0
 
 
+@pytest.mark.unit
 def test_an_empty_stream_and_a_schedule_without_a_length_are_refused():
     with pytest.raises(oarlock.BadInput, match="gave no batch"):
         oarlock.train(Uneven((0,)), steps=3)
@@ -121,6 +122,7 @@ def test_skipped_images_are_named_and_counted_and_ranks_stay_in_step(damaged_ima
     )
 
 
+@pytest.mark.unit
 def test_batches_keep_their_structure_on_the_way_to_the_device():
     @dataclass(frozen=True)
     class Graph:
@@ -134,6 +136,7 @@ def test_batches_keep_their_structure_on_the_way_to_the_device():
     assert (moved["a"][0].nodes.dtype, moved["a"][1][0].dtype) == (torch.float64, torch.int64)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [

@@ -15,6 +15,7 @@ from oarlock import seeds
 from oarlock.data.order import Batching, shuffled
 
 
+@pytest.mark.unit
 @given(st.integers(1, 200), st.integers(1, 20), st.integers(1, 20), st.booleans(), st.booleans())
 def test_steps_and_micro_batches_cover_each_sample_once(samples, batch_size, micro, drop_last, join):
     batching, covered, steps = Batching(batch_size, micro, drop_last, join), [], 0
@@ -30,6 +31,7 @@ def test_steps_and_micro_batches_cover_each_sample_once(samples, batch_size, mic
     assert steps == batching.steps(samples)
 
 
+@pytest.mark.unit
 @given(st.integers(20, 200), st.integers(0, 2**63 - 1), st.integers(0, 99))
 def test_an_order_is_a_permutation_that_changes_with_the_epoch(length, seed, epoch):
     order = shuffled(length, seed, epoch).tolist()
@@ -37,6 +39,7 @@ def test_an_order_is_a_permutation_that_changes_with_the_epoch(length, seed, epo
     assert order == shuffled(length, seed, epoch).tolist() != shuffled(length, seed, epoch + 1).tolist()
 
 
+@pytest.mark.unit
 def test_the_order_and_the_seeds_of_stored_runs_never_change():
     assert seeds.derive(0, "order", 0) == 4188667365335418757
     assert shuffled(8, 0, 0).tolist() == [7, 4, 6, 1, 5, 3, 0, 2]
@@ -88,6 +91,7 @@ def test_each_epoch_has_a_new_order_that_a_rerun_repeats_on_any_ranks():
     assert order == joined([seen(Recording(), **settings)]) != joined([seen(Recording(), seed=1, **settings)])
 
 
+@pytest.mark.unit
 def test_drop_last_leaves_out_the_short_batch():
     assert joined([seen(Recording(), batch_size=8, drop_last=True, shuffle=False)]) == list(range(16))
 
@@ -104,6 +108,7 @@ def test_the_ranks_shares_of_a_weighted_sampler_are_the_one_process_draws(genera
     assert draws.count(3) > 40 and draws[:30] != draws[30:]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "make",
     [lambda: DistributedSampler(range(4), 2, 0), lambda: iter([1]), lambda: [4], lambda: [[0, 1]], list],

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from federations import flat_file
 from harness import difference, final_weights
@@ -15,6 +16,7 @@ from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.protocol import CompressionConfig
 
 
+@pytest.mark.unit
 @settings(max_examples=12)
 @given(st.sampled_from(["bf16", "int8", "topk"]), st.sampled_from([1, 300, flat_files.BLOCK + 77]))
 def test_what_is_decompressed_and_what_is_still_owed_add_up_to_the_changes(kind, length):

@@ -1,10 +1,13 @@
 """Dividing one data set among simulated silos."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from oarlock.federation import partitions
+
+pytestmark = pytest.mark.unit
 
 
 @given(

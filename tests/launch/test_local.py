@@ -75,6 +75,7 @@ def test_ranks_can_use_threads_after_their_parent_has():
         torch.set_num_threads(1)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("asked", "gpus", "expected"),
     [

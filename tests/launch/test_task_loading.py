@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import oarlock
 from oarlock.config import files as settings_file
 from oarlock.launch.task_loading import TaskSource
+
+pytestmark = pytest.mark.unit
 
 
 class Typed(oarlock.Task):

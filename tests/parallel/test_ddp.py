@@ -162,6 +162,7 @@ def test_batch_norm_statistics_are_averaged_by_sample_count_and_a_lone_sample_jo
     )
 
 
+@pytest.mark.unit
 def test_an_epoch_that_would_end_on_one_sample_trains_with_batch_norm():
     _, reports = run_engine(Normalised(7), batch_size=3)
     assert [report["samples"] for report in reports] == [3, 4]
@@ -208,6 +209,7 @@ class Twice(nn.Module):
         return self.last(self.views[0] * self.views[1])
 
 
+@pytest.mark.unit
 def test_recomputation_repeats_dropout_and_leaves_buffers_alone():
     def trained(reentrant=None, **settings):
         class Task(Masked):
@@ -226,6 +228,7 @@ def test_recomputation_repeats_dropout_and_leaves_buffers_alone():
     assert difference(trained(reentrant=True), expected) < 1e-12
 
 
+@pytest.mark.unit
 def test_activation_checkpointing_keeps_fewer_tensors_for_backward():
     def kept(**settings):
         sizes = []
@@ -315,6 +318,7 @@ def test_hundreds_of_buckets_do_not_block_while_a_rank_lags():
     assert reports[0]["samples"] == 23
 
 
+@pytest.mark.unit
 def test_a_running_minimum_can_start_at_infinity():
     class Least(nn.Module):
         def __init__(self):

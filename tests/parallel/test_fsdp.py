@@ -240,6 +240,7 @@ def test_half_precision_copies_of_sharded_weights_are_not_kept_for_backward():
     assert difference(replicated[1], sharded[1]) < 1e-7
 
 
+@pytest.mark.unit
 def test_units_are_the_repeated_blocks_or_else_chosen_by_size():
     from torchvision.models import resnet18
 
@@ -256,6 +257,7 @@ def test_units_are_the_repeated_blocks_or_else_chosen_by_size():
     assert fsdp.find_units(nested, blocks.find_blocks(nested, None), explicit=False) == ["h.0", "h.1"]
 
 
+@pytest.mark.unit
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
 def test_each_axis_partitions_the_ranks_and_a_layout_reads_back(replicas, shards, tp, pp, zero):
     ranks = replicas * shards * tp * pp

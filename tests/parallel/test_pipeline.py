@@ -18,6 +18,7 @@ from oarlock.parallel.pipeline import schedules, stages
 EXACT = {"precision": "fp64", "batch_size": 8, "micro_batch_size": 2, "shuffle": False, "lr": 0.1}
 
 
+@pytest.mark.unit
 @settings(max_examples=300)
 @given(st.integers(2, 6), st.integers(1, 4), st.integers(0, 20), st.booleans())
 def test_every_schedule_finishes_with_messages_taken_in_the_order_sent(ranks, per_rank, micro_batches, gpipe):
@@ -45,6 +46,7 @@ def test_every_schedule_finishes_with_messages_taken_in_the_order_sent(ranks, pe
     assert len(done) == 2 * (last + 1) * micro_batches
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("micro_batches", "gpipe", "most_held"), [(16, False, 4), (16, True, 16), (3, False, 3)]
 )
@@ -54,6 +56,7 @@ def test_1f1b_holds_few_micro_batches_and_too_few_select_gpipe(micro_batches, gp
     assert last[1].backward == (most_held == 4)
 
 
+@pytest.mark.unit
 @given(st.lists(st.integers(0, 99), min_size=4, max_size=8), st.integers(2, 4))
 def test_stages_are_as_balanced_as_they_can_be(costs, count):
     def dearest(starts):

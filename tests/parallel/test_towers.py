@@ -20,6 +20,7 @@ class Reusing(Masked):
         return nn.Sequential(nn.Linear(6, 8), twice, nn.Tanh(), twice, nn.Linear(8, 12))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("task", "plain"), [(Reusing, Reusing), (Masked, Masked), (Branches, DenseBranches), (Language, Language)]
 )
@@ -67,6 +68,7 @@ class Named(Regression):
         return output.mean()
 
 
+@pytest.mark.unit
 def test_each_tower_has_its_own_weights_and_its_part_of_the_batchs_lists_in_the_callers_thread():
     with oarlock.Engine(Named(), towers="cpu,cpu", batch_size=4, shuffle=False) as engine:
         engine.step(next(engine.batches()))
@@ -75,6 +77,7 @@ def test_each_tower_has_its_own_weights_and_its_part_of_the_batchs_lists_in_the_
     assert len(set(weights)) == 2 and set(threads) == {threading.current_thread()}
 
 
+@pytest.mark.unit
 def test_an_error_in_a_tower_leaves_the_model_its_own_weights():
     with oarlock.Engine(Named("a,fail"), towers="cpu,cpu", batch_size=2, shuffle=False) as engine:
         own = engine.model.weight
@@ -85,6 +88,7 @@ def test_an_error_in_a_tower_leaves_the_model_its_own_weights():
             engine.update()
 
 
+@pytest.mark.unit
 def test_a_breakpoint_inside_forward_stops_there(monkeypatch, capsys):
     monkeypatch.setattr("sys.breakpointhook", oarlock.breakpoint)
     monkeypatch.setattr("sys.stdin", io.StringIO("p names * 2\ncontinue\n"))
@@ -93,6 +97,7 @@ def test_a_breakpoint_inside_forward_stops_there(monkeypatch, capsys):
     assert "forward()" in shown and "['stop', 'stop']" in shown
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("words", "message"),
     [

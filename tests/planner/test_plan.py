@@ -21,6 +21,7 @@ def planned(capfd, words):
     return json.loads(capfd.readouterr().out)
 
 
+@pytest.mark.unit
 def test_a_bare_size_gives_the_zero_papers_sizes_and_a_choice_that_fits(capfd):
     words = "--params 7.5e9 --devices 64 --device-memory 80GB --precision fp16"
     rows = planned(capfd, words)
@@ -35,6 +36,7 @@ def test_a_bare_size_gives_the_zero_papers_sizes_and_a_choice_that_fits(capfd):
     assert "Estimates" in text and f"--layout={chosen['layout']}" in text.splitlines()[-1]
 
 
+@pytest.mark.unit
 def test_a_slow_network_moves_the_choice_to_less_traffic(capfd):
     fast, slow = (
         next(
@@ -55,6 +57,7 @@ class Huge(Language):
         return [torch.ones(2049, dtype=torch.int64)] * 64
 
 
+@pytest.mark.unit
 def test_a_model_far_beyond_this_machine_is_measured_without_its_memory():
     before = psutil.Process().memory_info().rss
     plan, _ = planning.plan(
@@ -112,6 +115,7 @@ def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(
     assert "--layout auto takes" in capfd.readouterr().err
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -130,6 +134,7 @@ def test_a_question_that_cannot_be_answered_is_refused(words, message, capfd):
     assert message in capfd.readouterr().err
 
 
+@pytest.mark.unit
 def test_the_command_has_as_many_ranks_as_the_plan_and_spells_out_a_deepspeed_file():
     assert "--nproc=6 --nnodes=2" in planning.plan(None, {"params": 1e9, "devices": 12})[1]
     Path("hosts.yaml").write_text("task: digits\nnproc: 2\nnnodes: 3")
@@ -150,6 +155,7 @@ class Recurrent(oarlock.Task):
         return output[0].mean()
 
 
+@pytest.mark.unit
 def test_a_recurrent_layers_products_are_counted():
     work = planning.plan(f"{__file__}:Recurrent", {"devices": 1, "gpu": "a100"})[0].workload
     assert sum(module.flops.per_rank(1) for module in work.modules) == pytest.approx(

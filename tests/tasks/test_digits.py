@@ -1,11 +1,13 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from oarlock.tasks.digits import Digits
 
 
+@pytest.mark.unit
 def test_the_split_covers_all_digits_and_ignores_the_seed():
     train, val = Digits().dataset("train"), Digits().dataset("val")
     torch.manual_seed(1)
@@ -15,6 +17,7 @@ def test_the_split_covers_all_digits_and_ignores_the_seed():
     assert val.tensors[1].unique().tolist() == list(range(10))
 
 
+@pytest.mark.unit
 def test_the_default_recipe_reaches_97_percent(fit):
     recipe = Digits().defaults()
     assert fit(Digits(), recipe["epochs"], recipe["batch_size"], recipe["lr"]) >= 0.97

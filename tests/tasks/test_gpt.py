@@ -1,9 +1,12 @@
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 from oarlock.tasks.gpt import GPT, Attention
+
+pytestmark = pytest.mark.unit
 
 
 def small():

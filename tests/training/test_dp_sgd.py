@@ -88,11 +88,13 @@ def test_ranks_share_one_poisson_draw_clip_each_sample_and_divide_by_the_expecte
     assert found[0][1] != found[1][1]
 
 
+@pytest.mark.unit
 def test_the_built_in_gpt_gets_each_samples_gradient(without_noise):
     weights, _ = run_engine(Language(samples=4), steps=2, batch_size=4, **CLIPPED)
     assert difference(weights, plain_private_steps(Language(samples=4), [range(4)] * 2, 4)) < 1e-9
 
 
+@pytest.mark.unit
 def test_each_sample_is_drawn_at_the_rate_and_by_itself():
     drawn = torch.zeros(4000, 50)
     for step in range(4000):
@@ -164,6 +166,7 @@ class Marking(Masked):
         return model(batch[0])
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("task", "settings", "message"),
     [
@@ -182,6 +185,7 @@ def test_what_would_break_the_guarantee_is_refused(task, settings, message):
         oarlock.train(task, **{"sample_noise": 1} | settings)
 
 
+@pytest.mark.unit
 def test_an_own_loop_can_neither_step_one_draw_twice_nor_go_round_the_clipping():
     with oarlock.Engine(Masked(), sample_noise=1, precision="bf16") as engine:
         batch = next(engine.batches())

@@ -54,12 +54,14 @@ def test_with_a_loader_of_ones_own_losses_are_averaged_as_in_ddp():
     assert difference(on_ranks(2, work)[1], plain_loop(Regression(), 20, 1, sgd())[0]) < 1e-12
 
 
+@pytest.mark.unit
 def test_the_model_runs_in_the_chosen_precision_in_ones_own_loop():
     with oarlock.Engine(Regression(), precision="bf16") as engine:
         assert engine.model(torch.ones(1, 1)).dtype == torch.bfloat16
     assert engine.model(torch.ones(1, 1)).dtype == torch.float32
 
 
+@pytest.mark.unit
 def test_going_round_the_engine_is_an_error():
     with oarlock.Engine(Regression(), micro_batch_size=4) as engine:
         engine.model(torch.ones(1, 1)).sum().backward()
@@ -92,6 +94,7 @@ def test_a_call_on_one_rank_alone_fails_at_once_and_names_the_absent_rank(call, 
     assert time.monotonic() - started < 60
 
 
+@pytest.mark.unit
 def test_the_engine_leaves_the_callers_generators_alone():
     def draws():
         return torch.rand(1).item(), np.random.rand(), random.random()
@@ -109,12 +112,14 @@ def test_the_engine_leaves_the_callers_generators_alone():
     assert draws() == expected
 
 
+@pytest.mark.unit
 def test_without_a_length_each_call_of_batches_is_one_more_epoch():
     with oarlock.Engine(Regression(), batch_size=10) as engine:
         epochs = [[engine.step(batch).epoch for batch in engine.batches()] for _ in range(3)]
     assert epochs == [[1, 1], [2, 2], [3, 3]]
 
 
+@pytest.mark.unit
 def test_load_moves_a_running_loop_back():
     with oarlock.Engine(Noisy(), micro_batch_size=3, output_dir="run", **EXACT) as engine:
         steps = []
@@ -128,6 +133,7 @@ def test_load_moves_a_running_loop_back():
         assert difference(weights_of(engine), run_engine(Noisy(), micro_batch_size=3, **EXACT)[0]) == 0
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "settings", [{"nproc": 2}, {"print_freq": 1}, {"set": {"samples": 3}}, {"resume": True}]
 )
@@ -136,6 +142,7 @@ def test_engine_refuses_what_it_cannot_honour(settings):
         oarlock.Engine(Regression(), **settings)
 
 
+@pytest.mark.unit
 def test_batches_of_mappings_become_keyword_arguments():
     class Model(nn.Linear):
         def forward(self, features, names):
@@ -176,6 +183,7 @@ def test_clipping_by_hand_is_an_error_and_update_can_clip(layout):
     assert difference(on_ranks(2, work)[0], plain_loop(Masked(), 10, 2, sgd(), 0.1)[0]) < 1e-9
 
 
+@pytest.mark.unit
 def test_a_step_over_two_batches_moves_past_both_and_unstepped_batches_end():
     with oarlock.Engine(task := Regression(), batch_size=5, steps=3) as engine:
         for batch, _ in zip(engine.batches(), range(2), strict=False):
@@ -184,6 +192,7 @@ def test_a_step_over_two_batches_moves_past_both_and_unstepped_batches_end():
         assert [batch.number for batch in engine.batches()] == [2, 3]
 
 
+@pytest.mark.unit
 def test_an_engine_neither_replaces_another_run_nor_outruns_its_schedule():
     oarlock.train(Regression(), output_dir="run")
     with oarlock.Engine(Regression(), output_dir="run", schedule="cosine", no_shuffle=True) as engine:

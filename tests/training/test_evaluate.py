@@ -53,6 +53,7 @@ def test_one_sample_on_three_ranks():
         assert (report["samples"], report["accuracy"], report["in_order"]) == (1, 0, 1)
 
 
+@pytest.mark.unit
 def test_evaluation_runs_in_eval_mode_and_gives_each_module_its_mode_back():
     class Task(FirstIsWrong):
         def model(self):
@@ -63,6 +64,7 @@ def test_evaluation_runs_in_eval_mode_and_gives_each_module_its_mode_back():
         assert [module.training for module in engine.model] == [True, True, False]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("metrics", "complaint"),
     [({"loss": 1.0}, "rename it"), ({"rows": torch.ones(2)}, r"shape \[2\]"), (0.5, "dict of names")],
@@ -76,6 +78,7 @@ def test_metrics_of_the_wrong_kind_are_refused(metrics, complaint):
         engine.evaluate()
 
 
+@pytest.mark.unit
 def test_a_best_metric_that_counted_nothing_is_not_an_improvement():
     class Task(FirstIsWrong):
         def metrics(self, output, batch):

@@ -22,6 +22,7 @@ def saved_steps(run):
     return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
 
 
+@pytest.mark.unit
 def test_workers_are_refused_for_data_that_is_on_a_gpu():
     class AsIfOnGpu(torch.Tensor):
         is_cuda = True
@@ -65,6 +66,7 @@ def test_the_output_folder_holds_what_the_design_says(capfd):
     assert "micro-batch size 3" in printed and "\x1b" not in printed
 
 
+@pytest.mark.unit
 def test_the_last_checkpoints_and_the_best_are_kept():
     settings = {"batch_size": 12, "epochs": 6, "lr": 1.5, "keep_checkpoints": 2, "output_dir": "run"}
     oarlock.train(Masked(), best_metric="loss:min", **settings)
@@ -76,6 +78,7 @@ def test_the_last_checkpoints_and_the_best_are_kept():
     assert oarlock.evaluate(Masked(), "run/best.safetensors").loss == pytest.approx(best["loss"])
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [({"save_freq": 2}, [4, 8, 10]), ({"save_freq": 0, "save_steps": 3}, [3, 6, 9, 10])],
@@ -85,6 +88,7 @@ def test_checkpoints_come_when_asked_for(settings, expected):
     assert saved_steps("run") == expected
 
 
+@pytest.mark.unit
 def test_one_process_runs_callbacks_in_the_calling_process():
     seen = []
     oarlock.train(
@@ -108,6 +112,7 @@ def test_a_callback_on_one_rank_stops_all_and_the_run_can_go_on(split):
     )
 
 
+@pytest.mark.unit
 def test_a_run_never_replaces_another_unasked():
     first, second = (oarlock.train(Regression(), epochs=epochs).output_dir for epochs in (1, 2))
     assert (first, second) == (Path("runs/regression"), Path("runs/regression-2"))
@@ -127,6 +132,7 @@ def test_a_run_never_replaces_another_unasked():
     assert (saved_steps(second), len(lines(second)), (second / "notes.txt").read_text()) == ([1], 1, "mine")
 
 
+@pytest.mark.unit
 def test_a_folder_of_another_programs_files_is_never_touched():
     Path("theirs").mkdir()
     Path("theirs/config.json").write_text("{}")
@@ -146,6 +152,7 @@ def test_a_folder_in_use_is_refused(monkeypatch):
         running.kill()
 
 
+@pytest.mark.unit
 def test_a_run_that_never_started_leaves_no_folder():
     with pytest.raises(oarlock.BadInput, match="needs validation data"):
         oarlock.train(Regression(), eval_steps=2, output_dir="run")

@@ -56,6 +56,7 @@ def test_every_rank_gets_each_samples_output_once_in_order_in_any_layout():
     torch.testing.assert_close(predicted(Noisy(), towers="cpu,cpu"), plain_outputs(Noisy(), inputs[0]))
 
 
+@pytest.mark.unit
 def test_an_output_without_a_row_for_each_sample_is_refused():
     class Summed(Masked):
         def predictions(self, output, batch):
@@ -85,6 +86,7 @@ def test_the_command_writes_what_the_exported_model_gives(capfd):
     assert not list(Path().glob("p.*"))
 
 
+@pytest.mark.unit
 def test_a_models_list_of_heads_is_not_taken_for_a_list_of_samples():
     class TwoHeads(Regression):
         def forward(self, model, batch):

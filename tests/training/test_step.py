@@ -29,6 +29,7 @@ def test_half_precision_computes_in_half_and_keeps_float32_weights(settings, hal
     assert 0 < difference(weights, plain_loop(Masked(), 10, 1, sgd(), dtype=torch.float32)[0]) < 0.01
 
 
+@pytest.mark.unit
 def test_loss_scaling_keeps_gradients_that_fp16_would_lose():
     class Faint(Regression):
         def loss(self, output, batch):
@@ -92,6 +93,7 @@ def test_a_short_run_that_learnt_nothing_fails():
         oarlock.train(Poisoned(range(99)), nproc=2, batch_size=10)
 
 
+@pytest.mark.unit
 def test_a_batch_with_no_labels_changes_nothing():
     class Unlabelled(Masked):
         def loss(self, output, batch):
@@ -125,6 +127,7 @@ def test_a_schedule_moves_once_per_update_on_any_ranks_with_any_accumulation():
     assert on_ranks(1, work)[0] == on_ranks(2, work)[1] == [expected, expected]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -149,6 +152,7 @@ def test_each_schedule_follows_its_formula(settings, expected):
     assert rates(batch_size=8, epochs=2, **settings) == pytest.approx(expected)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
 def test_one_cycle_copes_with_very_short_runs(steps):
     assert 0.001 < max(rates(schedule="one-cycle", steps=steps)) <= 0.01
@@ -182,6 +186,7 @@ def test_the_tasks_own_optimizer_and_schedule_are_used():
     assert difference(weights, expected) < 1e-9
 
 
+@pytest.mark.unit
 def test_flags_reach_the_tasks_own_optimizer_or_are_refused():
     with oarlock.Engine(Own(), lr=0.2, momentum=0.5) as engine:
         assert [(group["lr"], group["momentum"]) for group in engine.optimizer.param_groups] == [
@@ -193,6 +198,7 @@ def test_flags_reach_the_tasks_own_optimizer_or_are_refused():
             oarlock.Engine(Own(), **settings)
 
 
+@pytest.mark.unit
 def test_an_optimizer_made_for_another_copy_of_the_model_is_refused():
     class Stale(Masked):
         def optimizer(self, model):
@@ -202,12 +208,14 @@ def test_an_optimizer_made_for_another_copy_of_the_model_is_refused():
         oarlock.Engine(Stale())
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
 def test_built_in_optimizers_are_fused(name):
     with oarlock.Engine(Masked(), optimizer=name) as engine:
         assert engine.optimizer.param_groups[0]["fused"]
 
 
+@pytest.mark.unit
 def test_thawing_a_parameter_after_the_layout_is_refused():
     class Frozen(Masked):
         def model(self):

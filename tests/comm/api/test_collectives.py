@@ -286,6 +286,7 @@ def test_collectives_and_gradients_match_plain_pytorch_and_mistakes_raise_on_eve
     assert on_ranks(3, work) == [(transport == "shared memory", 3)] * 3
 
 
+@pytest.mark.unit
 def test_collectives_are_harmless_in_one_process():
     check_against_plain_pytorch(None, range(12))
     assert comm.gather_object("x") == ["x"] and comm.scatter_object([comm.broadcast_object(1)]) == 1

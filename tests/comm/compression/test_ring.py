@@ -17,6 +17,7 @@ def values(length, seed):
     return torch.randn(length, generator=torch.Generator().manual_seed(seed))
 
 
+@pytest.mark.unit
 @given(st.sampled_from(list(ERRORS)), st.integers(1, 700), st.integers(-30, 30), st.booleans())
 def test_a_codec_keeps_values_of_any_size_within_its_bound(name, length, exponent, double):
     codec, plain = codecs.BY_NAME[name], values(length, length).to(torch.float64 if double else torch.float32)
@@ -25,6 +26,7 @@ def test_a_codec_keeps_values_of_any_size_within_its_bound(name, length, exponen
     assert (codec.decode(payload, plain) - plain).abs().max() <= 1.001 * ERRORS[name] * plain.abs().max()
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("codec", codecs.BY_NAME.values())
 def test_a_codec_keeps_zeros_and_hides_no_nan_or_infinity(codec):
     zeros = torch.zeros(300)

@@ -13,6 +13,8 @@ from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.protocol import ModelSchema
 from oarlock.federation.strategies import server
 
+pytestmark = pytest.mark.unit
+
 
 def aggregated(model, sent, roles, order=1):
     for folder in ("before", "after"):

@@ -1,9 +1,12 @@
 """Which silos a round selects, and when it closes."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from oarlock.federation import rounds
+
+pytestmark = pytest.mark.unit
 
 SILOS = st.sets(st.sampled_from("abcde"))
 

@@ -47,6 +47,7 @@ def aggregated(changes, **guards):
     return load_file(f"after/{MODEL}")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("silos", [7, 8])
 def test_robust_rules_and_clipping_follow_their_definitions(silos):
     rows = np.random.default_rng(silos).normal(size=(silos, flat_files.BLOCK + 9))
@@ -66,6 +67,7 @@ def test_robust_rules_and_clipping_follow_their_definitions(silos):
         assert "clip" in guards or found["mean"].item() == pytest.approx(of_buffer)
 
 
+@pytest.mark.unit
 def test_rounding_to_half_precision_does_not_undo_the_clipping():
     model, update = (
         flat_file("m/m", w=torch.ones(10_000).half()),

@@ -18,6 +18,7 @@ from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.client import Declined, SecAggClient
 
 
+@pytest.mark.unit
 @given(st.binary(min_size=32, max_size=32), st.integers(3, 12), st.randoms(use_true_random=False))
 def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, holders, random):
     threshold = holders // 2 + 1

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from oarlock.federation.protocol import Refused
 from oarlock.federation.transport.chunks import IncomingFile, manifest_of
 
+pytestmark = pytest.mark.unit
+
 
 @given(st.binary(min_size=1, max_size=50), st.binary(max_size=60), st.integers(0, 50))
 def test_chunks_repair_whatever_lies_there_and_a_damaged_one_is_refused(content, junk, intact):

@@ -47,6 +47,7 @@ def test_every_transport_keeps_the_contract(outcomes, promise):
     assert not outcomes[promise], outcomes[promise]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
@@ -65,6 +66,7 @@ def test_init_refuses_endpoints_that_are_unsafe_or_incomplete(flags, complaint, 
     assert not Path("f").exists()
 
 
+@pytest.mark.unit
 def test_only_files_that_an_older_version_would_misread_have_a_newer_format():
     both = brokers.authority_in(Path()).read_text() + Path("ca.key").read_text()
     Path("both.pem").write_text(both)
@@ -76,6 +78,7 @@ def test_only_files_that_an_older_version_would_misread_have_a_newer_format():
     assert membership.read_invite("f/invites/b.json").mqtt.broker_address() == ("127.0.0.1", 8883)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("module", "words", "extra"),
     [

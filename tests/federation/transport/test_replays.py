@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.unit
+
 
 def test_a_join_that_a_broker_held_back_does_not_bring_a_replaced_session_back():
     replays = pytest.importorskip("oarlock.federation.transport.mqtt.server").ReplayFilter()

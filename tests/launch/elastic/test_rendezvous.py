@@ -128,6 +128,7 @@ def test_slurm_ranks_that_never_start_are_listed_with_what_was_read(launchers):
         )
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -154,6 +155,7 @@ def test_a_schedulers_variables_are_read(variables, expected):
     assert (slot and (slot.rank, slot.size, slot.alone_on_host, slot.first_host)) == expected
 
 
+@pytest.mark.unit
 def test_the_interface_is_the_one_routed_to_the_rendezvous(monkeypatch):
     adapters = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ens5": "192.0.2.7"}
     monkeypatch.setattr(
@@ -291,6 +293,7 @@ def test_words_reach_the_remote_command_as_they_are(words):
     assert printed.decode().split("\0")[1:-1] == words
 
 
+@pytest.mark.unit
 def test_a_host_file_may_have_comments_and_windows_line_ends():
     text = "# ours\r\nnode1 slots=8\r\n\r\n  me@node2\tslots = 4 max_slots=8 # old\r\n10.0.0.3\r\n"
     assert ssh.parse_host_file(text, "") == [

@@ -15,6 +15,8 @@ import torch
 import oarlock
 from oarlock.tasks.images import Images
 
+pytestmark = pytest.mark.unit
+
 
 def md5(path):
     return hashlib.md5(path.read_bytes()).hexdigest()

@@ -9,6 +9,8 @@ from PIL import Image, ImageOps
 import oarlock
 from oarlock.tasks.images import Images, decoding, folders
 
+pytestmark = pytest.mark.unit
+
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 HEIC = b"\0\0\0\x18ftypheic" + bytes(20)
 

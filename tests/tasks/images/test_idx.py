@@ -11,6 +11,8 @@ from hypothesis.extra import numpy as arrays
 import oarlock
 from oarlock.tasks.images import Images, idx
 
+pytestmark = pytest.mark.unit
+
 CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0x0E}
 ARRAYS = arrays.arrays(st.sampled_from(list(CODES)), arrays.array_shapes(max_dims=4, max_side=3))
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)

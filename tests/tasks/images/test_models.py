@@ -5,6 +5,7 @@ import oarlock
 from oarlock.tasks.images import Images, models
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("size", [8, 9, 17, 28, 63, 224])
 def test_the_small_cnn_takes_any_size_and_stays_small(tmp_path, write_idx, size):
     write_idx(tmp_path)
@@ -16,6 +17,7 @@ def test_the_small_cnn_takes_any_size_and_stays_small(tmp_path, write_idx, size)
     assert sum(parameter.numel() for parameter in model.parameters()) < 1.5e6
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
@@ -49,6 +51,7 @@ def test_every_torchvision_classifier_takes_the_smallest_size_that_we_allow():
             assert model.to("meta")(torch.empty(2, 3, size, size, device="meta")).shape == (2, 3), name
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -65,6 +68,7 @@ def test_a_wrong_argument_names_its_fix(options, message):
         Images(**{"dataset": "mnist", **options}).model()
 
 
+@pytest.mark.unit
 def test_top5_counts_the_five_likeliest_classes_or_all_of_fewer():
     task, labels = Images(dataset="mnist"), torch.tensor([0, 4, 5])
     metrics = task.metrics(-torch.arange(7.0).expand(3, 7), (None, labels))

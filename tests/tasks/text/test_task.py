@@ -10,6 +10,8 @@ import torch
 import oarlock
 from oarlock.tasks.text.task import Text
 
+pytestmark = pytest.mark.unit
+
 PROSE = "The café’s oars dip and rise.\n\nOn we row, past the mill.\n" * 4  # noqa: RUF001
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256))
 
