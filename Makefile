@@ -15,9 +15,8 @@ demo: .venv/installed
 fed-demo: .venv/installed
 	$(BIN)/python examples/fed_demo.py
 
-# Files without a unit test are not even imported.
 unit: .venv/installed
-	$(TEST) -m unit $$(grep -rlF --include='test_*.py' mark.unit tests)
+	$(TEST) -m unit
 
 test: .venv/installed
 	$(TEST)

@@ -1,22 +1,50 @@
 """The tests' tree mirrors src/oarlock, and tests/gpu/ has those of the CUDA path.
 
-Mark a test `unit` if it starts no process and takes well under a second; `slow` if it takes many seconds, or needs
-root or a server. `make unit` runs the former, and `make test` all but the latter.
+Mark a test `unit` if it starts no process and takes under a second, with what it imports (transformers takes several).
+Mark it `slow` if it takes many seconds, or needs root or a server. `make test` runs all that are not slow.
 """
 
+import gc
 import multiprocessing.process
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
-import torch
-from hypothesis import settings
+from hypothesis import configuration, settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
-torch.set_num_threads(1)
+# Its tables take seconds to build, and would otherwise be lost with a test's scratch folder.
+configuration.set_hypothesis_home_dir(Path(__file__).parents[1] / ".hypothesis")
 
 _STARTS_A_PROCESS = "this test starts a process, so it must not be marked unit"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """For `-m unit`, files without such a test are not even imported."""
+    if config.option.markexpr == "unit" and collection_path.match("test_*.py"):
+        return "mark.unit" not in collection_path.read_text() or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """Imports make a million objects that stay, which the garbage collector would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    # Imported here, so that xdist's controller, which runs no test, starts the workers at once.
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +55,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def on_cpu_unless_marked(request, monkeypatch):
     """The references are computed on the CPU, so `--device auto` must not find a GPU."""
+    import torch
+
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     elif not torch.cuda.device_count():

@@ -78,7 +78,6 @@ def reviews():
     return runpy.run_path("reviews.py")["Reviews"]
 
 
-@pytest.mark.unit
 def test_the_reference_is_up_to_date():
     assert reference.PAGE.read_text() == reference.text(), "run python docs/write_reference.py"
 

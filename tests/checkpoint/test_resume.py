@@ -186,7 +186,6 @@ def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("file", "damage", "reason"),
     [

@@ -53,7 +53,6 @@ def regions(draw, shape):
     return region
 
 
-@pytest.mark.unit
 @given(st.permutations([(0, 2), (2, 3), (3, 7)]), st.permutations([(0, 1), (1, 5)]), regions((7, 5)))
 def test_any_region_can_be_read_from_any_shards(rows, columns, wanted):
     full = torch.arange(35.0).view(7, 5)

@@ -183,7 +183,6 @@ def test_what_a_task_leaves_without_effect_is_remarked_on(fault, capfd):
     assert "does not call the task's metric(); did you mean metrics()?" in printed
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize("size", [4, 24])
 def test_a_schedule_ends_with_a_run_that_was_resumed_on_other_data(size):
     line = "train 'my code/mine.py:Cycling' --batch-size 2 --output-dir run --print-freq 1"

@@ -209,7 +209,6 @@ class Twice(nn.Module):
         return self.last(self.views[0] * self.views[1])
 
 
-@pytest.mark.unit
 def test_recomputation_repeats_dropout_and_leaves_buffers_alone():
     def trained(reentrant=None, **settings):
         class Task(Masked):

@@ -31,7 +31,6 @@ def test_seeded_first_weights_are_the_same_in_every_layout(family):
     assert difference(first(task, seed=1), expected) > 0
 
 
-@pytest.mark.unit
 def test_the_models_own_initialiser_is_used_and_ties_are_kept():
     weights = first(Language("gpt2", meta=True, hidden_size=128))
     assert torch.equal(weights["lm_head.weight"], weights["transformer.wte.weight"])
@@ -102,7 +101,6 @@ def test_a_tensor_that_nothing_fills_is_refused(kind):
         oarlock.train(Task(), nproc=2, layout="zero=3")
 
 
-@pytest.mark.unit
 def test_adapters_on_a_meta_model_start_as_peft_starts_them(capfd):
     import peft
 

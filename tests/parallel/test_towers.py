@@ -97,7 +97,6 @@ def test_a_breakpoint_inside_forward_stops_there(monkeypatch, capsys):
     assert "forward()" in shown and "['stop', 'stop']" in shown
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -36,7 +36,6 @@ def test_a_bare_size_gives_the_zero_papers_sizes_and_a_choice_that_fits(capfd):
     assert "Estimates" in text and f"--layout={chosen['layout']}" in text.splitlines()[-1]
 
 
-@pytest.mark.unit
 def test_a_slow_network_moves_the_choice_to_less_traffic(capfd):
     fast, slow = (
         next(
@@ -57,7 +56,6 @@ class Huge(Language):
         return [torch.ones(2049, dtype=torch.int64)] * 64
 
 
-@pytest.mark.unit
 def test_a_model_far_beyond_this_machine_is_measured_without_its_memory():
     before = psutil.Process().memory_info().rss
     plan, _ = planning.plan(
@@ -115,7 +113,6 @@ def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(
     assert "--layout auto takes" in capfd.readouterr().err
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -134,7 +131,6 @@ def test_a_question_that_cannot_be_answered_is_refused(words, message, capfd):
     assert message in capfd.readouterr().err
 
 
-@pytest.mark.unit
 def test_the_command_has_as_many_ranks_as_the_plan_and_spells_out_a_deepspeed_file():
     assert "--nproc=6 --nnodes=2" in planning.plan(None, {"params": 1e9, "devices": 12})[1]
     Path("hosts.yaml").write_text("task: digits\nnproc: 2\nnnodes: 3")

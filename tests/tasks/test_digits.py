@@ -17,7 +17,6 @@ def test_the_split_covers_all_digits_and_ignores_the_seed():
     assert val.tensors[1].unique().tolist() == list(range(10))
 
 
-@pytest.mark.unit
 def test_the_default_recipe_reaches_97_percent(fit):
     recipe = Digits().defaults()
     assert fit(Digits(), recipe["epochs"], recipe["batch_size"], recipe["lr"]) >= 0.97

@@ -7,7 +7,6 @@ import pytest
 import torch
 from harness import difference, final_weights, lines, on_ranks, run_engine, weights_of
 from language_models import Language
-from opacus.accountants import RDPAccountant
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import Masked, Regression, tensors
@@ -20,6 +19,8 @@ CLIPPED = {"sample_noise": 1, "sample_clip": 0.7, "precision": "fp64", "lr": 0.5
 
 
 def accounted(noise, rate, steps, delta=1e-5):
+    from opacus.accountants import RDPAccountant
+
     accountant = RDPAccountant()
     accountant.history = [(noise, rate, steps)]
     return accountant.get_epsilon(delta)

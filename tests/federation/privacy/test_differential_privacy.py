@@ -8,7 +8,6 @@ import pytest
 import torch
 from federations import EXACT, Site, flat_file
 from harness import final_weights, lines
-from opacus.accountants import RDPAccountant
 from safetensors.torch import load_file
 
 from oarlock import BadInput, cli, fed
@@ -27,6 +26,8 @@ from oarlock.federation.strategies.server import Algorithm, Averaging
 
 
 def accounted(noise, rate, steps):
+    from opacus.accountants import RDPAccountant
+
     accountant = RDPAccountant()
     accountant.history = [(noise, rate, steps)]
     return accountant.get_epsilon(1e-5)
@@ -47,7 +48,6 @@ def aggregated(changes, **guards):
     return load_file(f"after/{MODEL}")
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize("silos", [7, 8])
 def test_robust_rules_and_clipping_follow_their_definitions(silos):
     rows = np.random.default_rng(silos).normal(size=(silos, flat_files.BLOCK + 9))

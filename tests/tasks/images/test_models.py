@@ -17,7 +17,6 @@ def test_the_small_cnn_takes_any_size_and_stays_small(tmp_path, write_idx, size)
     assert sum(parameter.numel() for parameter in model.parameters()) < 1.5e6
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "shape"),
     [

@@ -93,7 +93,6 @@ def strip_prefix(model):
     save_file({**model.transformer.state_dict(), "h.0.attn.bias": torch.ones(1)}, f"tiny/{WEIGHTS}")
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize("store", [lambda model: None, shard, strip_prefix])
 def test_weights_that_fit_are_left_for_init_from(saved, store):
     store(saved)
@@ -105,7 +104,6 @@ def test_weights_that_fit_are_left_for_init_from(saved, store):
     assert model.generation_config.max_new_tokens == 7
 
 
-@pytest.mark.unit
 def test_pickled_weights_are_loaded_at_once_and_quietly(saved, capfd):
     pickle_only(saved.state_dict())
     capfd.readouterr()
@@ -118,7 +116,6 @@ def test_pickled_weights_are_loaded_at_once_and_quietly(saved, capfd):
     assert transformers.utils.logging.is_progress_bar_enabled()
 
 
-@pytest.mark.unit
 def test_keys_that_need_conversion_are_loaded_by_transformers(saved):
     config = transformers.MixtralConfig(
         vocab_size=280, hidden_size=32, intermediate_size=8, num_hidden_layers=1, head_dim=2
@@ -130,7 +127,6 @@ def test_keys_that_need_conversion_are_loaded_by_transformers(saved):
     torch.testing.assert_close(text().model().state_dict(), experts.state_dict())
 
 
-@pytest.mark.unit
 def test_the_loss_is_the_one_that_transformers_computes(saved):
     task = text(context=8)
     ids, labels = batch = task.collate([task.dataset("train")[0], task.dataset("train")[1]])
@@ -139,13 +135,11 @@ def test_the_loss_is_the_one_that_transformers_computes(saved):
     torch.testing.assert_close(loss.total / loss.count, saved(whole, labels=whole).loss)
 
 
-@pytest.mark.unit
 def test_a_loaded_model_learns_repeated_text(saved, fit):
     pickle_only(saved.state_dict())
     assert fit(text(dropout=0), epochs=15, batch_size=8, lr=0.02) > 0.7
 
 
-@pytest.mark.unit
 def test_a_folder_without_weights_trains_from_scratch_only_when_asked(saved):
     remove(WEIGHTS)
     with pytest.raises(oarlock.BadInput, match=r"has no weights .* pretrained=false"):
@@ -155,14 +149,12 @@ def test_a_folder_without_weights_trains_from_scratch_only_when_asked(saved):
     assert all(weight.is_meta for weight in task.model().parameters())
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(("dropout", "expected"), [(None, 0.1), (0, 0), (0.3, 0.3)])
 def test_dropout_is_the_models_own_unless_it_is_given(saved, dropout, expected):
     modules = text(dropout=dropout).model().modules()
     assert {module.p for module in modules if isinstance(module, torch.nn.Dropout)} == {expected}
 
 
-@pytest.mark.unit
 def test_only_a_frozen_base_stays_in_half_precision(saved):
     saved.bfloat16().save_pretrained("tiny")
     assert {weight.dtype for weight in text().model().parameters()} == {torch.float32}
@@ -170,7 +162,6 @@ def test_only_a_frozen_base_stays_in_half_precision(saved):
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
 
-@pytest.mark.unit
 def test_chunks_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, tokenizer, monkeypatch):
     monkeypatch.setattr(text_tokens, "CHUNK", 40)
     data = text(val_fraction=0).dataset("train")
@@ -179,7 +170,6 @@ def test_chunks_give_the_tokens_of_the_whole_text_in_two_bytes_each(saved, token
     assert data[0][0].shape == (16,)
 
 
-@pytest.mark.unit
 def test_each_document_ends_in_one_end_of_text_token(saved, tokenizer, monkeypatch):
     monkeypatch.setattr(text_tokens, "CHUNK", 40)
     documents = ["On we row", PROSE, "划" * 100]
@@ -188,7 +178,6 @@ def test_each_document_ends_in_one_end_of_text_token(saved, tokenizer, monkeypat
     assert tokenizer.decode(tokens) == "".join(each + tokenizer.eos_token for each in documents)
 
 
-@pytest.mark.unit
 def test_the_tokenizer_is_saved_beside_an_export(saved, tokenizer):
     Path("export").mkdir()
     Text().save_assets(Path("export"))
@@ -197,7 +186,6 @@ def test_the_tokenizer_is_saved_beside_an_export(saved, tokenizer):
     assert transformers.AutoTokenizer.from_pretrained("export").encode(PROSE) == tokenizer.encode(PROSE)
 
 
-@pytest.mark.unit
 @pytest.mark.filterwarnings("error")
 def test_adapters_are_real_and_the_same_on_a_meta_base_as_on_a_loaded_one(saved):
     def adapters(seed):
@@ -221,20 +209,17 @@ def adapted(model):
     return {name.rpartition(".")[2] for name in model.targeted_module_names}
 
 
-@pytest.mark.unit
 def test_lora_takes_its_alpha_and_targets(saved):
     model = text(lora=2, lora_alpha=3, lora_targets="c_fc, attn.c_proj").model()
     assert adapted(model) == {"c_fc", "c_proj"}
     assert model.transformer.h[0].mlp.c_fc.scaling == {"default": 1.5}
 
 
-@pytest.mark.unit
 def test_lora_adapts_all_linear_layers_of_a_model_that_peft_does_not_know(saved, monkeypatch):
     monkeypatch.delitem(peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING, "gpt2")
     assert adapted(text(lora=2).model()) == {"c_attn", "c_fc", "c_proj"}
 
 
-@pytest.mark.unit
 def test_a_name_fetches_one_format_of_weights_and_stays_the_adapters_base(saved, hub):
     shard(saved)
     for unneeded in ("pytorch_model.bin", "consolidated.safetensors", "modeling_tiny.py"):
@@ -248,7 +233,6 @@ def test_a_name_fetches_one_format_of_weights_and_stays_the_adapters_base(saved,
     assert left == {"pytorch_model.bin", "consolidated.safetensors", "modeling_tiny.py"}
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize(
     ("spoil", "options", "message"),
     [
@@ -288,7 +272,6 @@ def test_bad_input_names_its_cause_in_one_line(hub, spoil, options, message):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.unit
 @pytest.mark.parametrize("package", ["transformers", "peft"])
 def test_a_missing_package_names_the_install_command(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)

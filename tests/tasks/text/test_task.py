@@ -10,8 +10,6 @@ import torch
 import oarlock
 from oarlock.tasks.text.task import Text
 
-pytestmark = pytest.mark.unit
-
 PROSE = "The café’s oars dip and rise.\n\nOn we row, past the mill.\n" * 4  # noqa: RUF001
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256))
 
@@ -36,6 +34,7 @@ def test_a_small_model_learns_repeated_text(tmp_path, fit):
     assert fit(task, epochs=20, batch_size=16, lr=0.01) > 0.7
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("context", [1, 7, len(PROSE.encode()) - 1])
 def test_every_byte_but_the_first_is_a_label_once(tmp_path, context):
     task = Text(write(tmp_path, {"a.txt": PROSE}), context=context, val_fraction=0)
@@ -45,6 +44,7 @@ def test_every_byte_but_the_first_is_a_label_once(tmp_path, context):
     assert task.dataset("val") is None
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 def test_the_loss_is_a_sum_over_real_tokens_in_enough_precision(dtype):
     labels = torch.zeros(2, 8000, dtype=torch.long)
@@ -54,6 +54,7 @@ def test_the_loss_is_a_sum_over_real_tokens_in_enough_precision(dtype):
     assert loss.total.item() == pytest.approx(15000 * np.log(256), rel=1e-12 if dtype.itemsize == 8 else 1e-4)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "data",
     [
@@ -74,16 +75,19 @@ def test_however_a_file_is_saved_it_gives_the_same_text(tmp_path, data):
     assert texts(write(tmp_path, {"a.txt": data}) / "a.txt", 0) == (PROSE, None)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["Мы гребём дальше.\n", "我们继续划船。\n", "हम नाव चलाते हैं\n"])
 def test_other_scripts_are_recognised_without_a_mark(tmp_path, text, encoding):
     assert texts(write(tmp_path, {"a.txt": (text * 9).encode(encoding)}), 0) == (text * 9, None)
 
 
+@pytest.mark.unit
 def test_a_stray_nul_does_not_pass_for_utf16(tmp_path):
     assert texts(write(tmp_path, {"a.txt": "row on\0 and on\n"}), 0) == ("row on\0 and on\n", None)
 
 
+@pytest.mark.unit
 def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path):
     write(tmp_path, {"new.txt": PROSE, "old.txt": ("Title\n" + PROSE).encode("cp1252")})
     with pytest.raises(oarlock.BadInput, match=r"old.txt, line 2: byte 0xe9 .* encoding=cp1252"):
@@ -91,6 +95,7 @@ def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path):
     assert texts(tmp_path, 0, "cp1252") == (PROSE + "Title\n" + PROSE, None)
 
 
+@pytest.mark.unit
 def test_a_folder_is_joined_in_name_order_without_hidden_and_binary_files(tmp_path, caplog):
     binary = {"c.png": PNG, "d.bin": np.arange(32, 4000, dtype="<u2").tobytes(), "e.pdf": b"%PDF-1.4 \xe2"}
     write(tmp_path, {"b.md": "two", "a/z": "one\n", "empty.txt": "", ".git/config": "no", **binary})
@@ -98,12 +103,14 @@ def test_a_folder_is_joined_in_name_order_without_hidden_and_binary_files(tmp_pa
     assert all(name in caplog.text for name in binary)
 
 
+@pytest.mark.unit
 def test_the_tail_is_held_out(tmp_path):
     train, val = texts(write(tmp_path, {"a.txt": PROSE}))
     assert train + val == PROSE
     assert len(val.encode()) == round(len(PROSE.encode()) / 10)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "files",
     [
@@ -116,6 +123,7 @@ def test_validation_files_stay_out_of_training(tmp_path, files):
     assert texts(write(tmp_path, files)) == ("one\n", "two\n")
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["a.jsonl", "a.NDJSON"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
@@ -126,15 +134,18 @@ def test_json_lines_are_documents_with_a_blank_line_between(tmp_path, name, enco
     assert texts(tmp_path, 0) == ("one\u2028é\n\ntwo\nthree\n\nfour\n\n", None)
 
 
+@pytest.mark.unit
 def test_json_lines_take_another_field_and_files_for_each_split(tmp_path):
     write(tmp_path, {"train.jsonl": '{"body": "one", "text": "no"}', "valid.ndjson": '{"body": "two"}'})
     assert texts(tmp_path, field="body") == ("one\n\n", "two\n\n")
 
 
+@pytest.mark.unit
 def test_a_text_file_beside_json_lines_is_one_document(tmp_path):
     assert texts(write(tmp_path, {"a.txt": "one", "b.jsonl": '{"text": "two"}'}), 0)[0] == "one\n\ntwo\n\n"
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -151,6 +162,7 @@ def test_a_bad_json_line_is_named_by_file_and_number(tmp_path, line, message):
         texts(write(tmp_path, {"a.jsonl": b'{"text": "fine"}\n\n' + line}))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
