@@ -5,9 +5,8 @@ Mark it `slow` if it takes many seconds, or needs root or a server. `make test` 
 """
 
 import gc
-import multiprocessing.process
-import os
-import subprocess
+import multiprocessing.util
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,9 @@ settings.load_profile("quick")
 configuration.set_hypothesis_home_dir(Path(__file__).parents[1] / ".hypothesis")
 
 _STARTS_A_PROCESS = "this test starts a process, so it must not be marked unit"
+_PROCESS_EVENTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+_attempts = None
+"""During a unit test, a list of its attempts to start a process."""
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -68,19 +70,23 @@ def shard_tiny_blocks_too(monkeypatch):
     monkeypatch.setattr("oarlock.parallel.fsdp._LEAST_BLOCK", 0)
 
 
-@pytest.fixture(autouse=True)
-def no_process_in_a_unit_test(request, monkeypatch):
-    attempts = []
-
-    def refuse(*_, **__):
-        attempts.append(None)
+def _audit(event, _arguments):
+    if event in _PROCESS_EVENTS and _attempts is not None:
+        _attempts.append(event)
         pytest.fail(_STARTS_A_PROCESS)
 
+
+sys.addaudithook(_audit)
+
+
+@pytest.fixture(autouse=True)
+def no_process_in_a_unit_test(request, monkeypatch):
+    global _attempts
     if request.node.get_closest_marker("unit"):
-        for name in ("fork", "forkpty", "posix_spawn", "system"):
-            monkeypatch.setattr(os, name, refuse)
-        monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
-        monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", refuse)
+        _attempts = []
+        # multiprocessing's spawn raises no audit event of its own.
+        monkeypatch.setattr(multiprocessing.util, "spawnv_passfds", lambda *_: _audit("os.posix_spawn", ()))
     yield
+    attempts, _attempts = _attempts, None
     # The code under test may have caught the failure, or met it in another thread.
     assert not attempts, _STARTS_A_PROCESS

@@ -135,9 +135,9 @@ def check_command(words):
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
-    given = flags.explicit(resolve.only(bound.arguments, resolve.names(kind).union(resolve.ALIASES)), kind)
-    if "nproc" in given and not given.keys() & {"hosts", "nnodes"}:
-        Layout.parse(given.get("layout", "")).over(given["nproc"])
+    explicit = flags.explicit(resolve.only(bound.arguments, resolve.names(kind).union(resolve.ALIASES)), kind)
+    if "nproc" in explicit and not explicit.keys() & {"hosts", "nnodes"}:
+        Layout.parse(explicit.get("layout", "")).over(explicit["nproc"])
     if allowed:
         source, explicit = naming.resolve(task, explicit, allowed, words[1])
         source.arguments(explicit)
