@@ -106,12 +106,12 @@ class Task(ABC):
         """The indices of one training epoch, for example a `WeightedRandomSampler`. None shuffles."""
         return None
 
-    def optimizer(self, model: nn.Module) -> Optimizer | None:
-        """An optimizer over the laid-out model's parameters. None takes it from the settings."""
+    def optimizer(self, model: nn.Module) -> Optimizer | Sequence[Optimizer] | None:
+        """An optimizer over the laid-out model's parameters, or a list that divides them. None follows the settings."""
         return None
 
     def schedule(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
-        """A scheduler, stepped once per update. None takes it from the settings."""
+        """A scheduler for each optimizer, stepped once per update. None follows the settings."""
         return None
 
     def splits(self, model: nn.Module) -> Splits | None:

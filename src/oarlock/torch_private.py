@@ -1,7 +1,7 @@
 """Every private torch name that Oarlock uses, so that an upgrade touches one file."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -72,9 +72,93 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def cast_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
     """The parameter that this tensor, or the one that it is a view of, is a cast of."""
-    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    node: Any = base_of(tensor).grad_fn
     is_cast = node is not None and node.name() == "ToCopyBackward0"
     return getattr(node.next_functions[0][0], "variable", None) if is_cast else None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [table for name, table in vars(module).items() if "_hooks" in name and isinstance(table, dict)]
+
+
+def hook_ids(module: torch.nn.Module) -> list[int]:
+    return [number for table in _hook_tables(module) for number in table]
+
+
+def remove_hooks(module: torch.nn.Module, ids: set[int]) -> None:
+    """For hooks whose handles nobody kept, such as FSDP's."""
+    for table in _hook_tables(module):
+        for number in ids & table.keys():
+            del table[number]
+
+
+def reduce_unused_parameters_too(unit: Any) -> None:
+    """Give an FSDP unit's unused parameters zero gradients, or ranks that use different ones would mix them up."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # from torch 2.13 on
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    reduce = group.post_backward
+
+    def post_backward(*arguments: Any) -> None:
+        for gathered in (each.unsharded_param for each in group.fsdp_params):
+            if gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        reduce(*arguments)
+
+    group.post_backward = post_backward
+
+
+def has_kernel(operator: str, dispatch_key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator, dispatch_key))
+
+
+def grouped_mm(*args: Any, **kwargs: Any) -> Any:
+    return torch._grouped_mm(*args, **kwargs)
+
+
+def dynamo_options(**options: Any) -> Callable[[], Callable[[], None]]:
+    """A function that sets these options and returns the function that resets them. Faster than `config.patch`."""
+    import torch._dynamo
+
+    return torch._dynamo.config._make_closure_patcher(**options)  # type: ignore[no-any-return]
+
+
+def compiler_backend(name: str) -> Callable[..., Any]:
+    import torch._dynamo
+
+    return torch._dynamo.lookup_backend(name)
+
+
+def compiler_errors() -> tuple[type[Exception], type[Exception]]:
+    """The class of all that the compiler raises, and that of its back end's failures."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.ShortenTraceback
+
+
+def recompile_limit_error() -> type[Exception]:
+    from torch._dynamo import exc
+
+    return exc.FailOnRecompileLimitHit
+
+
+def prefer_oldest_graph() -> bool:
+    """Make Dynamo try a function's graphs in the order in which it made them. False if this torch cannot."""
+    set_lru_cache = getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None)
+    if set_lru_cache:
+        set_lru_cache(False)
+    return set_lru_cache is not None
+
+
+def fake_mode_of(values: Any) -> Any:
+    return torch._guards.detect_fake_mode(values)
 
 
 def changes_in_place(operation: Any) -> bool:

@@ -121,7 +121,7 @@ def test_buckets_leave_during_backward_and_once_a_step():
     def work():
         events = []
         with oarlock.Engine(Masked(), batch_size=12, micro_batch_size=2, bucket_mb=1e-4, steps=1) as engine:
-            group = engine._job.mesh.gradients
+            group = engine._trainer.mesh.gradients
             start = group.start_all_reduce
             group.start_all_reduce = lambda flat: (events.append(flat.data_ptr()), start(flat))[1]
             engine.model[0].weight.register_hook(lambda _: events.append("first layer"))

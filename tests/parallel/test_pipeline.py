@@ -70,7 +70,7 @@ def test_stages_are_as_balanced_as_they_can_be(costs, count):
 def first_modules(task, **options):
     with oarlock.Engine(task, layout="pp=2", **options) as engine:
         held = [name for name, parameter in engine.model.named_parameters() if parameter.numel()]
-        return [stage.first for stage in engine._job.laid_out.pipeline.stages], held
+        return [stage.first for stage in engine._trainer.model.pipeline.stages], held
 
 
 def test_a_rank_holds_its_stage_only_and_tied_weights_are_on_both():

@@ -14,7 +14,7 @@ SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 
 @pytest.fixture(autouse=True, params=["one copy", "a copy each"])
 def split_small_models_too(monkeypatch, request):
-    monkeypatch.setattr("oarlock.parallel.model.WORTH_SPLITTING_BYTES", 0)
+    monkeypatch.setattr("oarlock.parallel.optimizer_sharding.WORTH_SPLITTING_BYTES", 0)
     if request.param == "a copy each":
         monkeypatch.setattr(CopyOnWriteTensor, "works", lambda self: False)
 

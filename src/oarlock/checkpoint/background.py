@@ -23,9 +23,8 @@ def frozen(snapshot: Snapshot) -> Snapshot:
         snapshot.model, parts=copies(snapshot.model.parts), extra=copy.deepcopy(snapshot.model.extra)
     )
     values, training = copy.deepcopy((snapshot.optimizer_values, snapshot.training))
-    return Snapshot(
-        model, copies(snapshot.optimizer), values, training, snapshot.assets, copies(snapshot.compression)
-    )
+    tensors = {kind: copies(parts) for kind, parts in snapshot.tensors.items()}
+    return Snapshot(model, snapshot.assets, tensors, values, training)
 
 
 class Background:

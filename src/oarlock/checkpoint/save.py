@@ -26,13 +26,13 @@ class Snapshot:
     """The state that this rank contributes to a checkpoint."""
 
     model: ModelState
-    optimizer: dict[str, Part]
-    optimizer_values: dict[str, Any]
-    """The optimizer's non-tensor state."""
-    training: dict[str, Any]
-    """The trainer's state as JSON, the same on every rank."""
     assets: Assets | None = None
-    compression: dict[str, Part] = field(default_factory=dict)
+    tensors: dict[str, dict[str, Part]] = field(default_factory=dict)
+    """Other tensors, such as the optimizer's, by the folder that they go into."""
+    optimizer_values: dict[str, Any] = field(default_factory=dict)
+    """The optimizer's non-tensor state."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """The trainer's state as JSON, the same on every rank."""
 
 
 def save(path: Path, snapshot: Snapshot, group: Group) -> None:
@@ -56,8 +56,8 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
     def write() -> dict[str, Any]:
         with writing(path):
             files = _write_parts(partial, "model", snapshot.model.parts, group.rank)
-            files |= _write_parts(partial, "optimizer", snapshot.optimizer, group.rank)
-            files |= _write_parts(partial, "compression", snapshot.compression, group.rank)
+            for kind, parts in snapshot.tensors.items():
+                files |= _write_parts(partial, kind, parts, group.rank)
             if snapshot.assets and group.rank == 0:
                 for name, content in snapshot.assets.files.items():
                     (partial / "assets" / name).parent.mkdir(parents=True, exist_ok=True)

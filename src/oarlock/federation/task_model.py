@@ -13,17 +13,19 @@ from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
 from oarlock.federation.protocol import Metrics, ModelSchema, TensorSpec
 from oarlock.shards import ModelState, Part
-from oarlock.training import evaluate
-from oarlock.training.trainer import Job
+from oarlock.training.evaluator import Evaluator
 
 
-def schema_of(job: Job) -> ModelSchema:
+def schema_of(evaluator: Evaluator) -> ModelSchema:
     """Describe the model. Tensors are sent in the master weights' dtype, or in half precision if `model()` made
     them so.
     """
-    plain, layouts = job.laid_out.plain, export.Gatherer(job.laid_out.state(), job.world.everyone).specs
+    plain, layouts = (
+        evaluator.model.spec,
+        export.Gatherer(evaluator.model.state(), evaluator.world.everyone).specs,
+    )
     layouts = {
-        key: (job.half_tensors.get(key, dtype), shape)
+        key: (evaluator.half_tensors.get(key, dtype), shape)
         for key, (dtype, shape) in layouts.items()
         if key not in plain.aliases
     }
@@ -33,31 +35,31 @@ def schema_of(job: Job) -> ModelSchema:
 
 
 def write_tensors(
-    job: Job, specs: Mapping[str, TensorSpec], path: Path, more: Mapping[str, Part] | None = None
+    evaluator: Evaluator, specs: Mapping[str, TensorSpec], path: Path, more: Mapping[str, Part] | None = None
 ) -> None:
     """Gather the tensors named in `specs`, from the model or from `more`, and write them unsharded to `path`."""
-    held = job.laid_out.state().parts | dict(more or {})
+    held = evaluator.model.state().parts | dict(more or {})
     parts = {
         key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
         for key, part in held.items()
         if key in specs
     }
     shapes = {key: tuple(spec.shape) for key, spec in specs.items()}
-    export.export_live(ModelState(shapes, {}, parts), job.world.everyone, path, {})
+    export.export_live(ModelState(shapes, {}, parts), evaluator.world.everyone, path, {})
 
 
-def load_tensors(job: Job, path: str) -> TensorFiles:
+def load_tensors(evaluator: Evaluator, path: str) -> TensorFiles:
     """Copy this rank's shard of each tensor in the file into the model, and return the open file."""
     tensors = TensorFiles([Path(path)])
-    for key, part in job.laid_out.state().parts.items():
+    for key, part in evaluator.model.state().parts.items():
         if key in tensors.specs:
             tensors.read_into(key, part.region, part.tensor)
     return tensors
 
 
-def scored(job: Job) -> dict[str, Any] | None:
+def scored(evaluator: Evaluator) -> dict[str, Any] | None:
     """Evaluate on the validation data. Returns `Metrics` as JSON, or None without such data."""
-    if (report := evaluate.evaluate(job)) is None:
+    if (report := evaluator.evaluate()) is None:
         return None
     return Metrics(
         samples=report.samples, means={"loss": report.loss, **report.metrics}, counts=report.counts

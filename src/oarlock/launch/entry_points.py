@@ -23,13 +23,13 @@ from oarlock.errors import BadInput
 from oarlock.launch import auto_layout, local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
-from oarlock.training import checkpointer, consistency, prediction_files, resolved_config, run_folder
-from oarlock.training import evaluate as evaluation
+from oarlock.training import checkpointer, consistency, resolved_config, run_folder
 from oarlock.training import predict as prediction
+from oarlock.training.evaluator import Evaluator
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
-from oarlock.training.state import TrainState
-from oarlock.training.trainer import Job, join
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.trainer import Trainer, join
 from oarlock.version import __version__
 
 
@@ -74,81 +74,92 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
             trial = _make_task(source, explicit, resumed.training if resumed else begun)
             explicit = explicit | auto_layout.chosen(trial, explicit, world, resumed)
-        job = Job(task, explicit, world, resumed, begun=begun)
-        cleanup.callback(job.close)
-        checkpointer.begin_training(job, resumed)
-        _check_data(job)
-        if job.account and not job.progress.steps and not job.account.affords():
+        trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
+        cleanup.callback(trainer.close)
+        _check_data(trainer)
+        if trainer.account and not trainer.state.steps and not trainer.account.affords():
             raise BadInput("--privacy-budget does not pay for one step; raise it, or --sample-noise")
 
         def begin() -> None:
             with writing(path):
                 run.begin(
-                    _config(job) | {"launch": launch}, job.progress.steps if resumed else None, overwrite
+                    _config(trainer) | {"launch": launch}, trainer.state.steps if resumed else None, overwrite
                 )
                 if isinstance(resume, Path):
-                    run.set_aside_later_best(job.progress.steps, job.settings.best_metric)
+                    run.set_aside_later_best(trainer.state.steps, trainer.settings.best_metric)
 
         world.on_first_rank(begin)
-        checkpointer.keep_account_in(job, path)
+        if trainer.account:
+            trainer.account.keep_in(path)
         cleanup.enter_context(rank_log.kept(path, world.rank, world.size))
         if world.rank == 0:
-            print(_introduction(job, name, resumed), flush=True)
+            print(_introduction(trainer, name, resumed), flush=True)
         saved_here = resumed is not None and resumed.path.resolve().parent == path.resolve() / "checkpoints"
-        result = Loop(job, path, callbacks, saved_here).run()
+        result = Loop(trainer, path, callbacks, saved_here).run()
     return dataclasses.asdict(result) | {"output_dir": str(path)}
 
 
-def _check_data(job: Job) -> None:
+def _check_data(trainer: Trainer) -> None:
     """Fail now, not after the first epoch, if the data is unusable or a setting needs a missing validation set."""
-    job.loaders.train()
-    for name in job.explicit & {"eval_steps", "best_metric"} if job.loaders.of("val") is None else ():
-        raise BadInput(f'{resolve.flag(name)} needs validation data, and dataset("val") returned None')
+    trainer.loaders.train()
+    wanting = trainer.config.explicit & {"eval_steps", "best_metric"}
+    if trainer.loaders.of("val") is None and wanting:
+        raise BadInput(
+            f'{resolve.flag(min(wanting))} needs validation data, and dataset("val") returned None'
+        )
 
 
-def _config(job: Job) -> dict[str, Any]:
+def _config(trainer: Trainer) -> dict[str, Any]:
     """The run's `config.json`: every setting, what it resolved to, and the hardware used."""
-    settings = job.settings.model_dump(mode="json", exclude={"set"}) | resolve.as_json(job.values)
-    begun = checkpointer.recipe_of(job, resolved_config.SAVED | {"init_from", "init_partial"})
+    settings = trainer.settings.model_dump(mode="json", exclude={"set"}) | resolve.as_json(
+        trainer.config.values
+    )
+    begun = trainer.config.described(resolved_config.SAVED | {"init_from", "init_partial"})
     used = {
-        "layout": str(job.mesh.layout),
-        "world_size": job.world.size,
-        "device": job.world.device.type,
-        "transport": job.world.transport,
+        "layout": str(trainer.mesh.layout),
+        "world_size": trainer.world.size,
+        "device": trainer.world.device.type,
+        "transport": trainer.world.transport,
     }
-    return {"oarlock": __version__, **settings, **dataclasses.asdict(job.resolved), **used, "recipe": begun}
+    return {
+        "oarlock": __version__,
+        **settings,
+        **dataclasses.asdict(trainer.config.resolved),
+        **used,
+        "recipe": begun,
+    }
 
 
-def _introduction(job: Job, name: str, resumed: Checkpoint | None) -> str:
+def _introduction(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
     """The lines that rank 0 prints before the first step."""
-    world, resolved = job.world, job.resolved
+    world, resolved = trainer.world, trainer.config.resolved
     where = (
         f"{world.size} {world.device.type} ranks ({world.transport})" if world.size > 1 else str(world.device)
     )
-    if job.settings.towers:
-        where = f"the towers {job.settings.towers}"
-    steps = f"{job.total_steps:,} steps" if job.total_steps else "steps"
+    if trainer.settings.towers:
+        where = f"the towers {trainer.settings.towers}"
+    steps = f"{trainer.total_steps:,} steps" if trainer.total_steps else "steps"
     lines = [
-        f"Training {name} on {where} in {resolved.precision}, into {job.settings.output_dir}",
-        f"{job.laid_out.plain.parameter_count:,} parameters; {steps} at batch size {resolved.batch_size}, "
+        f"Training {name} on {where} in {resolved.precision}, into {trainer.settings.output_dir}",
+        f"{trainer.model.spec.parameter_count:,} parameters; {steps} at batch size {resolved.batch_size}, "
         f"micro-batch size {resolved.micro_batch_size}",
     ]
-    if job.settings.layout:
-        lines.append(f"Layout {job.mesh.layout}{_stages(job)}")
-    if job.account and job.total_steps:
-        lines.append(job.account.forecast(max(0, job.total_steps - job.progress.steps)))
+    if trainer.settings.layout:
+        lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
+    if trainer.account and trainer.total_steps:
+        lines.append(trainer.account.forecast(max(0, trainer.total_steps - trainer.state.steps)))
     if resumed:
         lines.append(f"Resuming from {resumed.path}")
     return "\n".join(lines)
 
 
-def _stages(job: Job) -> str:
-    if (pipeline := job.laid_out.pipeline) is None:
+def _stages(trainer: Trainer) -> str:
+    if (pipeline := trainer.model.pipeline) is None:
         return ""
-    resolved = job.resolved
-    micro_batches = math.ceil(resolved.batch_size / resolved.micro_batch_size / job.mesh.data.size)
+    resolved = trainer.config.resolved
+    micro_batches = math.ceil(resolved.batch_size / resolved.micro_batch_size / trainer.mesh.data.size)
     schedule = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "interleaved 1F1B"}[
-        job.settings.pipeline_schedule
+        trainer.settings.pipeline_schedule
     ]
     if micro_batches < pipeline.ranks:
         schedule = "GPipe, as there are too few for 1F1B" if micro_batches > 1 else "one stage after another"
@@ -157,8 +168,8 @@ def _stages(job: Job) -> str:
 
 
 @contextmanager
-def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> Iterator[Job]:
-    """Yield a job without an optimizer, holding the weights at `path`: a checkpoint, a run's folder or a weights
+def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> Iterator[Evaluator]:
+    """Yield an evaluator that holds the weights at `path`: a checkpoint, a run's folder or a weights
     file.
     """
     located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
@@ -173,17 +184,18 @@ def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> 
             del as_trained["micro_batch_size"]
         saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
     task = _make_task(source, explicit, checkpoint.training if checkpoint else None)
-    with closing(Job(task, resolve.layered(saved, explicit), world, scores_only=True)) as job:
-        checkpointer.fill_model(job, stored := weights.open_weights(located))
+    config = ResolvedConfig(task, resolve.layered(saved, explicit))
+    with closing(Evaluator(task, config, world, scores_only=True)) as evaluator:
+        evaluator.load_weights(stored := weights.open_weights(located))
         if checkpoint and stored.path == checkpoint.path:
-            job.progress = TrainState(**checkpoint.training["progress"])
-        yield job
+            evaluator.state.load(checkpoint)
+        yield evaluator
 
 
 def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]:
     """Score the weights at `path` on the validation data. Returns `Report`'s fields."""
-    with _trained(source, explicit, path, join(explicit)) as job:
-        if (report := evaluation.evaluate(job)) is None:
+    with _trained(source, explicit, path, join(explicit)) as evaluator:
+        if (report := evaluator.evaluate()) is None:
             raise BadInput('there is nothing to score: dataset("val") returned None')
         return dataclasses.asdict(report)
 
@@ -191,14 +203,14 @@ def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]
 def predict(source: TaskSource, explicit: Values, path: Path, split: str, output: Path) -> int:
     """Run the model over a split, and write its outputs from rank 0. Returns the number of samples."""
     world = join(explicit)
-    world.on_first_rank(lambda: prediction_files.check(output))
+    world.on_first_rank(lambda: prediction.check_file(output))
     with (
-        _trained(source, explicit, path, world) as job,
-        closing(prediction.predictions(job, split)) as batches,
+        _trained(source, explicit, path, world) as evaluator,
+        closing(evaluator.predict(split)) as batches,
     ):
         if world.rank == 0:
             with writing(output):
-                samples = prediction_files.write(batches, output)
+                samples = prediction.write_file(batches, output)
         else:
             deque(batches, maxlen=0)
         return int(world.on_first_rank(lambda: samples))

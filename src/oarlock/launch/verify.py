@@ -25,8 +25,9 @@ from oarlock.config.training import (
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
-from oarlock.training import checkpointer, resolved_config, verification
-from oarlock.training.trainer import Job, join
+from oarlock.training import resolved_config, verification
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.trainer import Trainer, join
 from oarlock.training.verification import Difference
 
 _USED = (
@@ -119,20 +120,22 @@ def _record(
     world = join(explicit)
     pinned = resolved_config.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers
-    with closing(Job(source.make(explicit), explicit, world, resolved=pinned)) as job:
-        if job.settings.sample_noise:
-            raise BadInput(
-                "DP-SGD's batches and noise are secret, so no two runs agree; verify without sample_noise"
-            )
-        no_dropout = like["no_dropout"] if like else gathers or job.mesh.layout.tp > 1
-        if gathers and not job.settings.sync_batch_norm:
-            verification.freeze_batch_norm(job.laid_out.model)
-        checkpointer.begin_training(job, None)
-        if job.loaders.train_streams > 1:
+    config = ResolvedConfig(task := source.make(explicit), explicit, pinned=pinned)
+    if config.settings.sample_noise:
+        raise BadInput(
+            "DP-SGD's batches and noise are secret, so no two runs agree; verify without sample_noise"
+        )
+    with closing(Trainer(task, config, world)) as trainer:
+        no_dropout = like["no_dropout"] if like else gathers or trainer.mesh.layout.tp > 1
+        if gathers and not trainer.settings.sync_batch_norm:
+            verification.freeze_batch_norm(trainer.model.module)
+        if trainer.loaders.train_streams > 1:
             raise BadInput("each rank reads a stream of its own, so no one-process run sees the same batches")
         with verification.without_dropout() if no_dropout else nullcontext():
-            record, resolved = verification.record(job, folder, steps), job.resolved
-        gathered = job.mesh.data.size > 1 and any(world.everyone.announce(job.passes.saw_collective)())
+            record, resolved = verification.record(trainer, folder, steps), trainer.config.resolved
+        gathered = trainer.mesh.data.size > 1 and any(
+            world.everyone.announce(trainer.executor.saw_collective)()
+        )
     if gathered and not gathers:
         world.say(
             "the task has a collective, so one process takes the ranks' micro-batches as one; "
@@ -141,7 +144,7 @@ def _record(
         return _record(source, explicit, folder, steps, None, gathers=True)
     if gathered:
         resolved = dataclasses.replace(
-            resolved, micro_batch_size=resolved.micro_batch_size * job.mesh.data.size
+            resolved, micro_batch_size=resolved.micro_batch_size * trainer.mesh.data.size
         )
     elif no_dropout and not like:
         world.say(
@@ -149,7 +152,9 @@ def _record(
         )
     return record | {
         "resolved": dataclasses.asdict(resolved),
-        "layout": f"towers {job.settings.towers}" if job.settings.towers else str(job.mesh.layout),
+        "layout": f"towers {trainer.settings.towers}"
+        if trainer.settings.towers
+        else str(trainer.mesh.layout),
         "no_dropout": no_dropout,
         "gathers": gathers,
     }

@@ -1,8 +1,8 @@
-"""Find a model's blocks: the units of dropout seeding, recomputation and compilation."""
+"""Find a model's blocks, such as a transformer's layers: the units of sharding, recomputation and compilation."""
 
 import fnmatch
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from oarlock.errors import BadInput, suggest
+from oarlock.parallel.wrapping import Forward, wrap_forward
 from oarlock.torch_private import NormWithStatistics
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -92,12 +93,15 @@ def callable_children(module: nn.Module, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def find_pieces(model: nn.Module, blocks: Sequence[str], prefix: str = "") -> Iterator[str]:
-    """The blocks, and the largest modules with state beside them. Each is seeded, and can begin a stage."""
+def top_level_modules(model: nn.Module, blocks: Sequence[str], prefix: str = "") -> Iterator[str]:
+    """The blocks, and the largest modules with state beside them, such as the embedding and the head.
+
+    Each gets its own dropout seeds and its own compiled graph, and can begin a pipeline stage.
+    """
     for child in callable_children(model):
         name, module = prefix + child, model.get_submodule(child)
         if name not in blocks and (is_chain(module) or any(block.startswith(f"{name}.") for block in blocks)):
-            yield from find_pieces(module, blocks, f"{name}.")
+            yield from top_level_modules(module, blocks, f"{name}.")
         elif name in blocks or _has_state(module):
             yield name
 
@@ -111,38 +115,18 @@ def _has_state(module: nn.Module) -> bool:
 
 
 def recompute_activations(model: nn.Module, names: Sequence[str]) -> None:
+    """Keep only the inputs of the named modules, and run them again in the backward pass."""
     if not names:
         raise BadInput("--activation-checkpointing finds no blocks in this model; name them in splits()")
-
-    def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return forward(module, *args, **kwargs)
-            # torch keeps the generator of each GPU that it finds among the positional arguments.
-            return checkpoint(lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False)
-
-        return run
-
     for name in names:
-        wrap_forward(model.get_submodule(name), recomputed)
+        wrap_forward(model.get_submodule(name), _recomputed)
 
 
-def compile_blocks(model: nn.Module, names: Sequence[str]) -> None:
-    """Block by block, so that equal blocks compile once and gradients still travel during backward."""
-    for name in names:
-        wrap_forward(model.get_submodule(name), _compiled)
-
-
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    # Dynamo skips frames that belong to torch.nn, so it needs one of ours to start from.
+def _recomputed(forward: Forward) -> Forward:
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return forward(module, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            return forward(module, *args, **kwargs)
+        # torch keeps the generator of each GPU that it finds among the positional arguments.
+        return checkpoint(lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False)
 
-    return torch.compile(run)
-
-
-def wrap_forward(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """A subclass keeps the state-dict keys, and survives `copy.deepcopy`, as a bound closure would not."""
-    original = type(module)
-    members = {"forward": wrap(original.forward), "__module__": original.__module__}
-    module.__class__ = type(original.__name__, (original,), members)
+    return run

@@ -3,8 +3,7 @@
 Each micro-batch of a step starts from the same values, and their changes are averaged by sample count.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,17 +65,19 @@ class _Bundle:
 
 class Buffers:
     def __init__(self, model: nn.Module, keys: Collection[str], group: Group) -> None:
-        """Only the buffers among the state-dict `keys` are kept alike; the others are caches."""
+        """Only the buffers among the state-dict `keys` are kept alike; the others are caches, or another stage's."""
         self._group = group
-        kinds = defaultdict(list)
+        kinds: dict[tuple[torch.dtype, bool], list[tuple[str, nn.Module, str]]] = {}
         for name, buffer in model.named_buffers():
             path, _, attribute = name.rpartition(".")
             module = model.get_submodule(path)
+            # Constants stay apart from statistics, so that they are never sent.
+            slots = kinds.setdefault((buffer.dtype, isinstance(module, torch_private.NormWithStatistics)), [])
             if name in keys:
-                # Constants stay apart from statistics, so that they never travel.
-                is_statistic = isinstance(module, torch_private.NormWithStatistics)
-                kinds[f"buffers/{buffer.dtype}/{is_statistic}"].append((name, module, attribute))
-        self._bundles = {kind: _Bundle(slots) for kind, slots in kinds.items()}
+                slots.append((name, module, attribute))
+        self.kinds = len(kinds)
+        """The length of `changes`, which is the same on every pipeline stage."""
+        self._bundles = {kind: _Bundle(slots) for kind, slots in enumerate(kinds.values()) if slots}
 
     def begin_step(self) -> None:
         for bundle in self._bundles.values():
@@ -87,21 +88,23 @@ class Buffers:
             bundle.restore()
 
     def count_forward(self, samples: int) -> None:
-        for bundle in self._bundles.values() if samples else ():
-            bundle.count(samples)
+        if samples:
+            for bundle in self._bundles.values():
+                bundle.count(samples)
 
     def absorb(self, other: "Buffers") -> None:
         """Count the passes of another tower too."""
         for kind, bundle in self._bundles.items():
             bundle.change.add_(other._bundles[kind].change.to(bundle.change.device, non_blocking=True))
 
-    def changes(self) -> dict[str, Tensor]:
-        """To be summed over the ranks and given to `commit`. A sum is not finite if a change is not."""
-        return {kind: bundle.change.abs().sum() for kind, bundle in self._bundles.items()}
+    def changes(self) -> list[Tensor | float]:
+        """How much each kind of buffer has changed. Sum these over the ranks, and pass the sums to `commit`."""
+        bundles = self._bundles
+        return [bundles[kind].change.abs().sum() if kind in bundles else 0.0 for kind in range(self.kinds)]
 
-    def commit(self, sums: Mapping[str, float], samples: float) -> None:
+    def commit(self, changes: Sequence[float], samples: float) -> None:
         for kind, bundle in self._bundles.items():
-            if kind in sums:
+            if changes[kind]:
                 self._group.all_reduce(bundle.change)
                 bundle.advance(samples)
         self.restore()

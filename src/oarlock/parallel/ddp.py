@@ -44,7 +44,7 @@ class Bucket:
         return whole if rows is None else whole[rows[0] : rows[1]]
 
 
-class Replicas:
+class BucketReducer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],

@@ -1,9 +1,14 @@
-"""ZeRO stages 2 and 3, on torch's `fully_shard`."""
+"""ZeRO stages 2 and 3, on torch's FSDP2 (`fully_shard`).
+
+Each block is a unit: its weights are all-gathered for its forward and backward passes, and its gradients are
+reduce-scattered. All other weights belong to a root unit around the task's forward pass and loss. Stage 2 keeps the
+gathered weights until the step's last backward pass; stage 3 frees them after each use.
+"""
 
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,14 +16,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 
 from oarlock import torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import TrainingFailed
-from oarlock.parallel.blocks import callable_children, wrap_forward
-from oarlock.parallel.spec import is_within
+from oarlock.parallel.blocks import callable_children
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.precision import FindWideUses, PrecisionPolicy, WeightCasts, gathered_in_half
+from oarlock.parallel.spec import first_names, is_within
 from oarlock.shards import Span
 
 # A unit costs three collectives a pass, which anything smaller does not repay.
@@ -58,18 +71,20 @@ def _by_size(module: nn.Module, prefix: str, most: int) -> Iterator[str]:
 
 
 def local(tensor: Tensor) -> Tensor:
+    """This rank's shard as a plain tensor."""
     return torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-class _Holder(nn.Module):
+class _Root(nn.Module):
     """The root unit. Whatever runs inside its call, such as the task's loss, finds the weights gathered."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return _without_views(work())
+    def forward(self, work: Callable[[], Any], casts: Callable[[], AbstractContextManager[Any]]) -> Any:
+        with casts():
+            return _without_views(work())
 
 
 def _without_views(output: Any) -> Any:
@@ -94,6 +109,8 @@ def _with_advice() -> Iterator[None]:
 
 
 class _OurCollective:
+    """Lets FSDP communicate through a `Group`, and so through shared memory."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
 
@@ -120,24 +137,30 @@ class _ReduceScatter(_OurCollective, torch_private.ReduceScatter):
         input_tensor.untyped_storage().resize_(0)
 
 
-class Sharding:
-    """Shard each unit as soon as its weights exist, then `close_root`."""
+class FSDP:
+    """Call `add_unit` for each unit as soon as its weights exist, and then `add_root`."""
 
     def __init__(
-        self, model: nn.Module, group: Group, device: torch.device, stage: int, offload: bool
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        precision: PrecisionPolicy,
+        casts: WeightCasts | None,
+        offload: bool,
     ) -> None:
-        assert isinstance(group.process_group, dist.ProcessGroup)
-        self._model, self._group, self._device, self._stage = model, group, device, stage
-        self._mesh = DeviceMesh.from_group(group.process_group, device.type)
+        self._group, device = mesh.gradients, mesh.world.device
+        assert isinstance(self._group.process_group, dist.ProcessGroup)
+        self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
+        self._precision, self._casts = precision, casts
+        self._mesh = DeviceMesh.from_group(self._group.process_group, device.type)
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
-        self._holder = _Holder(model)
+        self._root = _Root(model)
         self._units: list[FSDPModule] = []
         self.parameters: dict[str, nn.Parameter] = {}
-        """The sharded ones. `gathered` has the whole ones that autograd sees."""
+        """The sharded ones. `gathered` has the unsharded ones that autograd sees."""
         self.gathered: dict[str, nn.Parameter] = {}
-        self.root_size = 0
-        """How many parameters are gathered for the whole pass."""
-        self._inside = False
+        self.root_parameters: list[str] = []
+        """Those that stay gathered for the whole pass."""
         self._calls = 0
         for layer in (each for each in model.modules() if isinstance(each, nn.RNNBase)):
             # cuDNN would move the weights out of the memory that each gather fills, and they would never change.
@@ -155,21 +178,59 @@ class Sharding:
             module.register_forward_hook(lambda _, _inputs, output: _without_views(output), prepend=True)
             module.register_forward_pre_hook(partial(self._note_call, name.encode()))
 
-    def close_root(self, names: Sequence[str]) -> None:
-        in_units = sum(each.numel() for each in self.parameters.values())
-        self._shard(self._holder, names, reshard=False)
-        self.root_size = sum(each.numel() for each in self.parameters.values()) - in_units
+    def add_root(self, names: Sequence[str]) -> None:
+        self.root_parameters = self._shard(self._root, names, reshard=False)
+        first_name, master = first_names(self._model), self._precision.master
+        for path, module in self._model.named_modules():
+            weight = first_name.get(f"{path}.weight", "")
+            is_narrowed = (
+                weight in self.gathered and self.gathered[weight].dtype != self.parameters[weight].dtype
+            )
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and is_narrowed:
+                # Under autocast the residual stream keeps the embedding's dtype, in every other layout.
+                module.register_forward_hook(lambda _, _inputs, rows: rows.to(master), prepend=True)
 
-        def through_holder(forward: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda module, *args, **kwargs: self.run(lambda: forward(module, *args, **kwargs))
+    def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> list[str]:
+        """Returns the parameters that it has sharded. The others stay replicated."""
+        chosen, half = self._choose(names)
+        if not chosen and module is not self._root:
+            return []
+        sharded = {self._model.get_parameter(name) for name in chosen}
+        for each in sharded:
+            each.data = each.data.contiguous()
+        ignored = {each for each in module.parameters() if not isinstance(each, DTensor)} - sharded
+        del sharded
+        unit: Any = fully_shard(
+            module,
+            mesh=self._mesh,
+            reshard_after_forward=reshard,
+            # Autocast casts the inputs where it should.
+            mp_policy=MixedPrecisionPolicy(half, half and self._precision.reduce, cast_forward_inputs=False),
+            offload_policy=self._offload,
+            ignored_params=ignored,
+        )
+        # The step divides once, by the count.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        torch_private.reduce_unused_parameters_too(unit)
+        if chosen and not self._policy.native_fsdp_collectives:
+            unit.set_custom_all_gather(_AllGather(self._group))
+            unit.set_custom_reduce_scatter(_ReduceScatter(self._group))
+            # The cores that compute also copy, so fetching the next unit early would only take memory.
+            unit.set_modules_to_backward_prefetch([unit])
+        self._units.append(unit)
+        self.parameters |= {name: self._model.get_parameter(name) for name in chosen}
+        unit.unshard()
+        self.gathered |= {name: self._model.get_parameter(name) for name in chosen}
+        unit.reshard()
+        return chosen
 
-        wrap_forward(self._model, through_holder)
-
-    def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> bool:
+    def _choose(self, names: Sequence[str]) -> tuple[list[str], torch.dtype | None]:
+        """The parameters to shard, and the half-precision dtype to gather them in, if any."""
         every = dict(self._model.named_parameters())
         candidates = {name: every[name] for name in names if name in every}
         dtypes = Counter(each.dtype for each in candidates.values() if each.requires_grad)
-        # fully_shard takes no scalars, and one dtype of gradient a unit. The rest stays replicated.
+        # fully_shard takes no scalars, and one dtype of gradient a unit.
         chosen = {
             name: each
             for name, each in candidates.items()
@@ -177,51 +238,31 @@ class Sharding:
             and each.numel()
             and (not each.requires_grad or each.dtype == dtypes.most_common(1)[0][0])
         }
-        if not chosen and module is not self._holder:
-            return False
-        for each in chosen.values():
-            each.data = each.data.contiguous()
-        ignored = {each for each in module.parameters() if not isinstance(each, DTensor)} - set(
-            chosen.values()
-        )
-        del every, candidates
-        unit: Any = fully_shard(
-            module,
-            mesh=self._mesh,
-            reshard_after_forward=reshard,
-            offload_policy=self._offload,
-            ignored_params=ignored,
-        )
-        # The step divides once, by the count.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        if self._device.type == "cpu" and chosen:
-            unit.set_custom_all_gather(_AllGather(self._group))
-            unit.set_custom_reduce_scatter(_ReduceScatter(self._group))
-            # The cores that compute also copy, so fetching the next unit early would only take memory.
-            unit.set_modules_to_backward_prefetch([unit])
-        chosen = dict.fromkeys(chosen)  # type: ignore[assignment]
-        self._units.append(unit)
-        self.parameters |= {name: self._model.get_parameter(name) for name in chosen}
-        unit.unshard()
-        self.gathered |= {name: self._model.get_parameter(name) for name in chosen}
-        unit.reshard()
-        return True
+        if self._precision.half and (matrices := gathered_in_half(self._model, chosen)):
+            return list(matrices), self._precision.half
+        return list(chosen), None
 
     def rows(self, name: str) -> Span:
+        """Those of a parameter that this rank holds."""
         length = self.parameters[name].shape[0]
         start = min(length, -(-length // self._group.size) * self._group.rank)
         return start, start + len(local(self.parameters[name]))
 
-    def run(self, work: Callable[[], Any]) -> Any:
-        if self._inside:
-            return work()
-        self._inside = True
-        try:
-            return self._holder(work)
-        finally:
-            self._inside = False
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` inside the root unit."""
+        casts = partial(self._casts.applied, self._model, "") if self._casts else nullcontext
+        # FSDP would move any tensor among the root's arguments to the device.
+        return self._root(partial(function, *args), casts)
+
+    @contextmanager
+    def finding_wide_uses(self) -> Iterator[None]:
+        """Around an eager pass. Weights that it needs in the master dtype are cast back to that from then on."""
+        assert self._casts
+        with FindWideUses(self.gathered, self._precision) as watch:
+            yield
+        for name, first in first_names(self._model).items():
+            if first in watch.found:
+                self._casts.add(name, self._precision.master, whole_pass=first in self.root_parameters)
 
     def _note_call(self, name: bytes, *_: Any) -> None:
         self._calls = zlib.crc32(name, self._calls)
@@ -236,7 +277,7 @@ class Sharding:
             self._units[-1].set_reshard_after_backward(last)
 
     def finish(self) -> dict[str, Tensor]:
-        """The sums of this rank's shards of the gradients."""
+        """Check that all ranks ran the same units, and return this rank's shards of the summed gradients."""
         self.release()
         with _with_advice():
             calls, self._calls = self._group.announce(self._calls)(), 0

@@ -1,4 +1,9 @@
-"""From the gradients that autograd leaves on a rank to the sums that its optimizer needs, in any layout."""
+"""From the gradients that autograd leaves on a rank to the sums that its optimizer needs, in any layout.
+
+Replicated parameters go through DDP's buckets, and sharded ones through FSDP's reduce-scatter. After the backward
+pass, ranks that hold the same values (hybrid sharding's replicas, stages with a tied weight) all-reduce those.
+Gradients are summed, never averaged: the step divides once, by the loss's count.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
@@ -7,48 +12,59 @@ from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, all_reduce_coalesced
-from oarlock.parallel.ddp import Replicas
-from oarlock.parallel.fsdp import Sharding
+from oarlock.parallel.ddp import BucketReducer
+from oarlock.parallel.fsdp import FSDP
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.tensor.layers import TensorParallel
 
-Team = tuple[Group, Sequence[str]]
+Holders = tuple[Group, Sequence[str]]
+"""Ranks that hold the same shards of the named parameters."""
 
 
-class Gradients:
+class GradSync:
     def __init__(
         self,
-        parameters: Mapping[str, nn.Parameter],
-        replicas: Replicas,
-        sharding: Sharding | None,
-        rank_groups: Sequence[Team],
+        trainable: Mapping[str, nn.Parameter],
+        tied: Mapping[str, Sequence[int]],
+        mesh: Mesh,
+        tensor: TensorParallel | None,
+        fsdp: FSDP | None,
         bucket_bytes: float,
     ) -> None:
-        """Each of `teams` is ranks that hold the same parts of the named parameters, and sum them afterwards."""
-        self.replicas, self._sharding, self._teams, self._bucket_bytes = (
-            replicas,
-            sharding,
-            rank_groups,
-            bucket_bytes,
-        )
+        """`trainable` is what this rank holds. `tied` has the pipeline ranks of each parameter that several hold."""
+        self._fsdp, self._bucket_bytes = fsdp, bucket_bytes
+        self._holders: list[Holders] = [(mesh.replicas, list(trainable))] if mesh.replicas.size > 1 else []
+        for places in sorted(set(map(tuple, tied.values()))):
+            names = [name for name, each in tied.items() if tuple(each) == places]
+            self._holders.append((mesh.among_pipeline_ranks(places), names))
+        gathered = fsdp.gathered if fsdp else {}
+        replicated = {name: each for name, each in trainable.items() if name not in gathered}
+        self.ddp = BucketReducer(replicated, mesh.gradients, bucket_bytes, set(tied))
         self._between_replicas: tuple[Compressor, list[list[str]]] | None = None
-        self.used: set[str] = set()
         self.sums: dict[str, Tensor] = {}
-        self._open, self._real = False, True
+        """This rank's part of each summed gradient, after `finish`."""
+        self.used: set[str] = set()
+        self.late: set[str] = set()
+        """Parameters with a gradient that came after its bucket had been sent."""
         self.stray = False
         """A backward pass has run outside a step."""
-        self._handles = [
+        self._open, self._real = False, True
+        seen_by_autograd = {name: gathered.get(name, each) for name, each in trainable.items()}
+        self._handles = tensor.sum_partial_gradients(seen_by_autograd) if tensor else []
+        self._handles += [
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, name))
-            for name, parameter in parameters.items()
+            for name, parameter in seen_by_autograd.items()
         ]
 
     def compress_within_buckets(self, compressor: Compressor, exact: Set[str]) -> None:
-        self.replicas.compressor = compressor
-        for bucket in self.replicas.buckets:
+        self.ddp.compressor = compressor
+        for bucket in self.ddp.buckets:
             compressor.add_set(bucket.views, exact)
 
     def compress_between_replicas(
         self, compressor: Compressor, shards: Mapping[str, Tensor], exact: Set[str]
     ) -> None:
-        """Under hybrid sharding, where the first team is the replicas."""
+        """Under hybrid sharding, in place of the all-reduce between the replicas."""
         self._between_replicas = compressor, list(_bundles(shards, self._bucket_bytes))
         for names in self._between_replicas[1]:
             compressor.add_set({name: shards[name] for name in names}, exact)
@@ -61,57 +77,53 @@ class Gradients:
             self.used.add(name)
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
-        self.replicas.arrived(name)
+        self.ddp.arrived(name)
 
     def begin_step(self) -> None:
         self.used, self.sums = set(), {}
         self._open, self.stray = True, False
-        self.replicas.begin_step()
-        if self._sharding:
-            self._sharding.begin_step()
+        self.ddp.begin_step()
+        if self._fsdp:
+            self._fsdp.begin_step()
 
     def before_backward(self, last: bool, real: bool) -> None:
-        """A filler's pass is not `real`, and uses no parameter."""
+        """Buckets are sent during the `last` backward pass. A pass that is not `real` uses no parameter."""
         self._real = real
-        # Sharding's collectives use the same channels, and cannot come between a bucket's start and its end.
-        self.replicas.before_backward(overlap=last and not self._sharding)
-        if self._sharding:
-            self._sharding.before_backward(last)
+        # FSDP's collectives use the same channels, and cannot come between a bucket's start and its end.
+        self.ddp.before_backward(overlap=last and not self._fsdp)
+        if self._fsdp:
+            self._fsdp.before_backward(last)
 
-    def finish(self) -> dict[str, float]:
-        """Wait for `sums`. The flags are to be summed over all ranks; if any is late, `settle` comes next."""
+    def finish(self) -> None:
+        """Wait for `sums`. If any rank then has `late` gradients, all must call `add_late`."""
         self._open = False
-        self.sums = self._sharding.finish() if self._sharding else {}
-        late = self.replicas.finish(self.used)
-        self.sums |= self.replicas.sums
+        self.sums = self._fsdp.finish() if self._fsdp else {}
+        self.late = self.ddp.finish(self.used)
+        self.sums |= self.ddp.sums
         if self._between_replicas:
             compressor, bundles = self._between_replicas
             for wait in [compressor.start({name: self.sums[name] for name in names}) for names in bundles]:
                 wait()
-            self.replicas.squares.clear()
-        self._sum_within_teams(self.sums, self._teams[bool(self._between_replicas) :])
-        return {f"late/{name}": 1 for name in late} | {f"used/{name}": 1 for name in self.used}
+            self.ddp.squares.clear()
+        self._sum_among(self._holders[bool(self._between_replicas) :], self.sums)
 
-    def settle(self, flags: Mapping[str, float]) -> None:
-        """Add the gradients that came after their bucket had left, on any rank."""
-        additions = self.replicas.stragglers(
-            {flag.removeprefix("late/") for flag in flags if flag.startswith("late/")}
-        )
-        self._sum_within_teams(additions, self._teams)
+    def add_late(self, late_on_any_rank: Set[str]) -> None:
+        additions = self.ddp.stragglers(late_on_any_rank)
+        self._sum_among(self._holders, additions)
         for name, addition in additions.items():
             self.sums[name].add_(addition)
-            self.replicas.squares.pop(name, None)
+            self.ddp.squares.pop(name, None)
 
     def squared_norm(self, names: Sequence[str]) -> Tensor | float:
-        known = self.replicas.squares
+        known = self.ddp.squares
         others = [self.sums[name] for name in names if name not in known]
         rest = nn.utils.get_total_norm(others, foreach=True).double().square() if others else 0.0
         return rest + sum(known[name] for name in names if name in known)
 
-    def _sum_within_teams(self, gradients: Mapping[str, Tensor], rank_groups: Sequence[Team]) -> None:
-        for group, names in rank_groups:
+    def _sum_among(self, holders: Sequence[Holders], gradients: Mapping[str, Tensor]) -> None:
+        for group, names in holders:
             for name in names:
-                self.replicas.squares.pop(name, None)
+                self.ddp.squares.pop(name, None)
             present = {name: gradients[name] for name in names if name in gradients}
             for bundle in _bundles(present, self._bucket_bytes):
                 all_reduce_coalesced([present[name] for name in bundle], group.all_reduce)

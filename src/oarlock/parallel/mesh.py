@@ -1,6 +1,7 @@
-"""The groups that a layout needs."""
+"""The rank groups of a layout, and the choices that depend on the kind of device."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 
@@ -10,11 +11,50 @@ from oarlock.config.layout import Layout, choices, divisors
 from oarlock.errors import BadInput
 
 
+@dataclass(frozen=True)
+class DevicePolicy:
+    """What is done differently on GPUs. No choice changes the result, so tests can switch each on for CPU ranks."""
+
+    defer_host_reads: bool
+    """Statistics stay tensors until the step's one read, and checks that would wait for the device are left out."""
+    native_fsdp_collectives: bool
+    """FSDP uses torch's own collectives, and prefetches the next unit."""
+    connect_early: bool
+    """Pipeline neighbours exchange a tensor at the start, because NCCL blocks at a pair's first transfer."""
+    loader_workers: bool
+    """Spare cores load data, unless the user sets `workers`."""
+    tune_allocator: bool
+    """Activations lie on glibc's heap, so its thresholds matter."""
+
+
+CPU_POLICY = DevicePolicy(
+    defer_host_reads=False,
+    native_fsdp_collectives=False,
+    connect_early=False,
+    loader_workers=False,
+    tune_allocator=True,
+)
+GPU_POLICY = DevicePolicy(
+    defer_host_reads=True,
+    native_fsdp_collectives=True,
+    connect_early=True,
+    loader_workers=True,
+    tune_allocator=False,
+)
+
+
+def policy_for(device: torch.device) -> DevicePolicy:
+    return GPU_POLICY if device.type == "cuda" else CPU_POLICY
+
+
 class Mesh:
+    """This rank's place along each axis of the layout, and its group for each."""
+
     def __init__(self, world: World, layout: Layout) -> None:
         self.world, self.layout = world, layout.over(world.size)
+        self.policy = policy_for(world.device)
         rank_groups = self.layout.rank_groups
-        if any(len({world.hosts[rank] for rank in team}) > 1 for team in rank_groups("tp")):
+        if any(len({world.hosts[rank] for rank in ranks}) > 1 for ranks in rank_groups("tp")):
             fewest = min(world.hosts.count(host) for host in world.hosts)
             raise BadInput(
                 f"tp={layout.tp} would reach across hosts, where its traffic is far too slow; with {fewest} "
@@ -32,7 +72,7 @@ class Mesh:
 
     @property
     def reports(self) -> bool:
-        """Of the ranks that see the same samples, one counts their loss and metrics."""
+        """Whether this rank counts the loss and the metrics, of those that see the same samples."""
         return self.place["tp"] == 0 and self.place["pp"] == self.layout.pp - 1
 
     def among_pipeline_ranks(self, places: Collection[int]) -> Group:

@@ -1,273 +1,293 @@
-"""What this rank holds of a laid-out model, and what its optimizer updates."""
+"""A model in its layout: what this rank holds of it, and what surrounds its forward and backward passes."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from oarlock import torch_private
-from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all_reduce
-from oarlock.comm.shm.group import SharedMemoryGroup
+from oarlock.comm import serialization
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.buffers import Buffers
-from oarlock.parallel.ddp import Replicas
-from oarlock.parallel.fsdp import local
-from oarlock.parallel.grad_sync import Gradients, Team
+from oarlock.parallel.compile import Compiler
+from oarlock.parallel.fsdp import FSDP, local
+from oarlock.parallel.grad_sync import GradSync
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.offload import HostCopies
-from oarlock.parallel.optimizer_sharding import Reach, checked_reach, repoint
-from oarlock.parallel.parallelize import Options, Placement
-from oarlock.parallel.rng import BlockSeeds
-from oarlock.parallel.spec import is_within, tensors_of
+from oarlock.parallel.pipeline.runtime import Pipeline
+from oarlock.parallel.precision import PrecisionPolicy, autocast_grouped_mm
+from oarlock.parallel.rng import ModuleSeeds
+from oarlock.parallel.spec import ModelSpec, is_within, tensors_of
+from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.towers import Towers
 from oarlock.parallel.usage_check import UsageCheck
-from oarlock.parallel.zero1 import SplitUpdate
-from oarlock.shards import ModelState, Part, Region, Span
-
-# CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.
-WORTH_SPLITTING_BYTES = 4 << 20
+from oarlock.parallel.wrapping import Forward, ModuleChanges, wrap_forward
+from oarlock.shards import ModelState, Part, Region
 
 
-class LaidOut:
-    def __init__(self, model: nn.Module, placement: Placement, mesh: Mesh, options: Options) -> None:
-        self.model, self._placement, self._mesh, self._options = model, placement, mesh, options
-        self.plain, self.pipeline, self.sharding = placement.plain, placement.pipeline, placement.sharding
-        self._keys = [
-            key for key in self.plain.shapes if key not in self.plain.aliases and placement.holds(key)
-        ]
-        self._sharded = self.sharding.parameters if self.sharding else {}
+class ParallelModel:
+    """`parallelize` makes it. `module` is the user's own model, changed in place, under its plain names."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        spec: ModelSpec,
+        mesh: Mesh,
+        precision: PrecisionPolicy,
+        *,
+        holders: Mapping[str, Sequence[int]],
+        pipeline: Pipeline | None,
+        tensor: TensorParallel | None,
+        fsdp: FSDP | None,
+        compiler: Compiler | None,
+        rng: ModuleSeeds,
+        changes: ModuleChanges,
+        syncs_batch_norm: bool,
+        towers: Sequence[torch.device],
+        bucket_bytes: float,
+    ) -> None:
+        self.module, self.spec, self._mesh, self.precision = module, spec, mesh, precision
+        self.pipeline, self.tensor, self.fsdp, self.compiler, self.rng = pipeline, tensor, fsdp, compiler, rng
+        self.replicas = mesh.data.size
+        """How many ranks run micro-batches side by side."""
+        self.holders = holders
+        """For each tensor's first name, the pipeline ranks that hold it."""
+        self.syncs_batch_norm, self._changes = syncs_batch_norm, changes
+        self._keys = [key for key in spec.shapes if key not in spec.aliases and self._holds(key)]
         self._owners = self._deal_replicated_tensors()
-        self._parameters = {name: each for name, each in model.named_parameters() if placement.holds(name)}
-        self._frozen = {name: each for name, each in self._parameters.items() if not each.requires_grad}
-        self.trainable = {
-            name: part
-            for name, parameter in self._parameters.items()
-            if parameter.requires_grad and (part := self._part(name, parameter)).tensor.numel()
-        }
-        """The tensors that get gradients and updates on this rank."""
-        self.optimized = self.trainable
-        """The optimizer's own view of them, which under offloading is a copy on the host."""
-        self._around_update: list[SplitUpdate | HostCopies] = []
-        self.gradients = self._route_gradients()
-        self.buffers = Buffers(model, set(self._keys), mesh.data)
-        self.seeds = BlockSeeds(model, placement.pieces, mesh.world.device)
-        at_risk = (placement.tensor or self.sharding) and not options.compile
-        self.first_pass = UsageCheck(model, placement.tensor, self.sharding) if at_risk else None
-        """None from the first update on."""
-        self.towers = Towers(model, options.towers, set(self._keys), self.buffers) if options.towers else None
-        self.compressor: Compressor | None = None
-        self.compressed: dict[str, Region] = {}
-        """The part of each gradient that the compressor sums."""
-        self._plain_bytes = 0.0
+        parameters = {name: each for name, each in module.named_parameters() if self._holds(name)}
+        self.trainable = {name: each for name, each in parameters.items() if each.requires_grad}
+        self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
+        tied = {name: holders[name] for name in spec.trainable if len(holders[name]) > 1}
+        self.grad_sync = GradSync(self.trainable, tied, mesh, tensor, fsdp, bucket_bytes)
+        self.buffers = Buffers(module, set(self._keys), mesh.data)
+        self.towers = Towers(module, towers, set(self._keys), self.buffers) if towers else None
+        self._usage_check = UsageCheck(module, tensor, fsdp) if tensor or fsdp else None
+        self._grouped_mm_rule = autocast_grouped_mm(mesh.world.device) if precision.half else None
+        self.has_trained = self._has_evaluated = self._in_pass = self._is_plain = False
+        if fsdp or compiler or precision.half:
+            wrap_forward(module, self._for_direct_calls)
+        changes.record()
+
+    def _holds(self, name: str) -> bool:
+        return self._mesh.place["pp"] in self.holders[name]
 
     def _deal_replicated_tensors(self) -> dict[str, int]:
-        tensors, loads, owners = tensors_of(self.model), [0] * self._mesh.data.size, {}
-        for key in (key for key in self._keys if key not in self._sharded):
-            owners[key] = owner = loads.index(min(loads))
-            loads[owner] += tensors[key].numel()
+        """Choose the data-parallel rank that saves each, so that all write about as much."""
+        tensors, loads, owners = tensors_of(self.module), [0] * self._mesh.data.size, {}
+        for key in self._keys:
+            if not (self.fsdp and key in self.fsdp.parameters):
+                owners[key] = owner = loads.index(min(loads))
+                loads[owner] += tensors[key].numel()
         return owners
 
-    def _first_copy(self, key: str) -> bool:
+    def has_first_copy(self, name: str) -> bool:
         """Whether no rank along the tensor and pipeline axes has a better claim to the same values."""
-        split, place = self._placement.tensor, self._mesh.place
-        along_tensor = place["tp"] == 0 or (split is not None and key in split.regions)
-        return along_tensor and place["pp"] == self._placement.holders[key][-1]
+        place = self._mesh.place
+        along_tensor = place["tp"] == 0 or (self.tensor is not None and name in self.tensor.regions)
+        return along_tensor and place["pp"] == self.holders[name][-1]
 
-    def _part(self, key: str, tensor: Tensor) -> Part:
-        split, mesh = self._placement.tensor, self._mesh
-        region = (split.regions.get(key) if split else None) or Region.whole(self.plain.shapes[key])
-        if self.sharding and key in self._sharded:
-            owned = self._first_copy(key) and mesh.replicas.rank == 0
-            return Part(local(self._sharded[key]), region.take(0, [self.sharding.rows(key)]), owned)
-        return Part(tensor, region, self._first_copy(key) and self._owners[key] == mesh.data.rank)
-
-    def _route_gradients(self) -> Gradients:
-        mesh, holders, bucket_bytes = self._mesh, self._placement.holders, self._options.bucket_mb * 2**20
-        trainable = {name: each for name, each in self._parameters.items() if each.requires_grad}
-        rank_groups: list[Team] = [(mesh.replicas, list(trainable))] if mesh.replicas.size > 1 else []
-        tied = [name for name in self.plain.trainable if len(holders[name]) > 1]
-        for places in sorted({tuple(holders[name]) for name in tied}):
-            rank_groups.append(
-                (mesh.among_pipeline_ranks(places), [name for name in tied if tuple(holders[name]) == places])
-            )
-        unsharded = {name: each for name, each in trainable.items() if name not in self._sharded}
-        seen_by_autograd = {
-            name: self.sharding.gathered.get(name, each) if self.sharding else each
-            for name, each in trainable.items()
-        }
-        if self._placement.tensor:
-            self._placement.tensor.sum_partial_gradients(seen_by_autograd)
-        replicas = Replicas(unsharded, mesh.gradients, bucket_bytes, set(tied))
-        return Gradients(seen_by_autograd, replicas, self.sharding, rank_groups, bucket_bytes)
+    def part(self, name: str, tensor: Tensor) -> Part:
+        """Where this rank's values of a tensor lie in the unsharded one, and whether it owns them."""
+        mesh, whole = self._mesh, Region.whole(self.spec.all_shapes[name])
+        if self._is_plain:
+            return Part(tensor, whole, mesh.world.rank == 0)
+        region = self.tensor.regions.get(name, whole) if self.tensor else whole
+        if self.fsdp and name in self.fsdp.parameters:
+            owned = self.has_first_copy(name) and mesh.replicas.rank == 0
+            return Part(local(self.fsdp.parameters[name]), region.take(0, [self.fsdp.rows(name)]), owned)
+        return Part(tensor, region, self.has_first_copy(name) and self._owners.get(name, 0) == mesh.data.rank)
 
     def state(self) -> ModelState:
-        if self.sharding:
-            self.sharding.release()
-        tensors = tensors_of(self.model)
-        parts = {key: self._part(key, tensors[key]) for key in self._keys}
-        extra = {key: module.get_extra_state() for key, module in self._modules_with_extra_state().items()}
-        return ModelState(self.plain.shapes, self.plain.aliases, parts, extra)
+        """This rank's parts of the state dict. They are the live tensors, so loading can write into them."""
+        self.reshard()
+        tensors = tensors_of(self.module)
+        parts = {key: self.part(key, tensors[key]) for key in self._keys}
+        return ModelState(self.spec.shapes, self.spec.aliases, parts, self._extra_state())
 
-    def gradient_state(self) -> ModelState:
-        """The last step's gradients, as the optimizer got them."""
-        parts = {
-            name: replace(part, tensor=self.gradients.sums[name]) for name, part in self.trainable.items()
+    def _modules_with_extra_state(self) -> dict[str, nn.Module]:
+        elsewhere = self.pipeline.modules_elsewhere if self.pipeline else ()
+        return {
+            key: self.module.get_submodule(key.rpartition(".")[0])
+            for key in self.spec.extra_keys
+            if not any(is_within(key, name) for name in elsewhere)
         }
-        return ModelState({name: self.plain.shapes[name] for name in self.plain.trainable}, {}, parts)
+
+    def _extra_state(self) -> dict[str, Any]:
+        return {key: module.get_extra_state() for key, module in self._modules_with_extra_state().items()}
 
     def load_extra_state(self, extra: Mapping[str, Any]) -> None:
         for key, module in self._modules_with_extra_state().items():
             if key in extra:
                 module.set_extra_state(extra[key])
 
-    def _modules_with_extra_state(self) -> dict[str, nn.Module]:
-        stages = self.pipeline.stages[self.pipeline.rank :: self.pipeline.ranks] if self.pipeline else []
-        elsewhere = set(self._placement.pieces if stages else ()).difference(
-            *(stage.pieces for stage in stages)
-        )
-        return {
-            key: self.model.get_submodule(key.rpartition(".")[0])
-            for key in self.plain.extra_keys
-            if not any(is_within(key, piece) for piece in elsewhere)
-        }
+    def reshard(self) -> None:
+        if self.fsdp:
+            self.fsdp.release()
 
-    def adopt(self, optimizer: Optimizer, built_in: bool) -> None:
-        """Point the optimizer at plain local tensors. It then works alike in every layout, fused or not."""
-        mesh, layout = self._mesh, self._mesh.layout
-        large = sum(part.tensor.nbytes for part in self.trainable.values()) >= WORTH_SPLITTING_BYTES
-        in_buckets = self._options.compression and not layout.zero
-        for_speed = built_in and large and isinstance(mesh.gradients, SharedMemoryGroup) and not in_buckets
-        splits = mesh.gradients.size > 1 and not self.sharding and (layout.zero == 1 or for_speed)
-        allowed = Reach.TENSOR if splits or layout.pp > 1 else Reach.MODEL
-        allowed = Reach.ELEMENT if self.sharding or layout.tp > 1 else allowed
-        reach = checked_reach(optimizer, allowed, layout)
-        whole = self.trainable
-        rows = self._split_update(by_rows=reach is Reach.ELEMENT) if splits else {}
-        summed = self.trainable if layout.zero else whole
-        self._plain_bytes = bytes_of_all_reduce(
-            sum(part.tensor.nbytes for part in summed.values()), layout.copies
-        )
-        if self._options.compression:
-            self._compress(self._options.compression)
-        self.optimized = self.trainable
-        if self._options.offload == "optimizer":
-            self._around_update.append(copies := HostCopies(self.trainable))
-            self.optimized = copies.parts
-        repoint(
-            optimizer,
-            {self._parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()},
-        )
-
-    def _compress(self, method: Method) -> None:
-        mesh, split, hybrid = self._mesh, self._placement.tensor, self._mesh.layout.zero > 0
-        group = mesh.world.plain_group(
-            "compression", mesh.layout.rank_groups("replica" if hybrid else "shard")
-        )
-        self.compressor = Compressor(group, method, mesh.world.device)
-        self.compressed = {name: part.region for name, part in self.trainable.items()}
-        # Ranks outside the group hold these too, and rounding would let their copies drift apart.
-        exact = {
-            name
-            for name in self.trainable
-            if (split and name not in split.regions) or (self.sharding and name not in self._sharded)
-        }
-        if hybrid:
-            shards = {name: part.tensor.detach() for name, part in self.trainable.items()}
-            self.gradients.compress_between_replicas(self.compressor, shards, exact)
-        else:
-            self.gradients.compress_within_buckets(self.compressor, exact)
-
-    def place_among_holders(self, name: str) -> tuple[int, int]:
-        """This rank's place among the ranks of its pipeline that hold a tensor, and their number."""
-        holders = self._placement.holders[name]
-        return holders.index(self._mesh.place["pp"]), len(holders)
-
-    @property
-    def bytes_sent(self) -> float:
-        """Of gradients, in the last step, to the other copies of this rank's part of the model."""
-        return self.compressor.sent if self.compressor else self._plain_bytes
-
-    def device_of(self, micro_batch: int) -> torch.device:
-        return self.towers.device_of(micro_batch) if self.towers else self._mesh.world.device
-
-    def begin_passes(self) -> None:
-        self.buffers.begin_step()
-        if self.towers:
-            self.towers.begin()
-
-    @contextmanager
-    def running(self, micro_batch: int) -> Iterator[None]:
-        """Under towers, the model is the one that this micro-batch is dealt to."""
-        if self.towers is None:
-            yield
-            return
-        own = self.seeds.device, self.buffers
-        try:
-            with self.towers.running(micro_batch) as (self.seeds.device, self.buffers):
-                yield
-        finally:
-            self.seeds.device, self.buffers = own
-
-    def _split_update(self, by_rows: bool) -> dict[str, Span | None]:
-        """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
-        self._around_update.append(
-            split := SplitUpdate(self.gradients.replicas, self._mesh.gradients, by_rows)
-        )
-        whole, self.trainable = self.trainable, {}
-        for name, (weight, rows) in split.mine.items():
-            region = whole[name].region.take(0, [rows]) if rows else whole[name].region
-            self.trainable[name] = Part(
-                weight, region, self._first_copy(name) and self._mesh.replicas.rank == 0
-            )
-        return {name: rows for name, (_, rows) in split.mine.items()}
-
-    def begin_gradients(self) -> None:
+    def begin_step(self) -> None:
         if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
             raise BadInput(
                 f"{listing(thawed)} became trainable after the model was laid out, so no rank would share their "
                 "gradients; leave them trainable in model() and freeze them afterwards, or start a new run"
             )
-        for part in self.trainable.values():
-            part.tensor.grad = None
-        self.gradients.begin_step()
+        self.grad_sync.begin_step()
 
-    def squared_gradient_norm(self) -> Tensor | float:
-        """This rank's share of it."""
-        return self.gradients.squared_norm([name for name, part in self.trainable.items() if part.owned])
+    def end_step(self, updated: bool = False) -> None:
+        """Forget what recomputation needed. The usage check ends with the first update."""
+        self.rng.end_step()
+        if self.tensor:
+            self.tensor.end_step()
+        if updated:
+            self._usage_check = None
+
+    def is_first_pass(self) -> bool:
+        """Whether the next micro-batch is the first of training or, without gradients, of evaluation."""
+        return not (self.has_trained if torch.is_grad_enabled() else self._has_evaluated)
+
+    def end_first_pass(self, training: bool) -> None:
+        self.has_trained |= training
+        self._has_evaluated |= not training
+        if training and self.compiler and not self._is_plain:
+            self.compiler.enabled, self._usage_check = None, None
 
     @contextmanager
-    def updating(self, unused: list[str], factor: float) -> Iterator[None]:
-        """Hand the optimizer its gradients, times `factor`; afterwards, give all ranks the new weights."""
-        # As in one process, an unused parameter has no gradient, so momentum and decay leave it alone.
-        gradients = {name: self.gradients.sums[name] for name in self.trainable.keys() - unused}
-        for name in self.compressor.residuals.keys() & unused if self.compressor else ():
-            assert self.compressor
-            self.compressor.take_back(name, self.gradients.sums[name] / self.place_among_holders(name)[1])
-        if gradients and not math.isclose(factor, 1, rel_tol=1e-15):
-            torch_private.multiply_all(list(gradients.values()), factor)
-        for name, part in self.trainable.items():
-            part.tensor.grad = gradients.get(name)
-        for helper in self._around_update:
-            helper.before_update()
-        yield
-        self.first_pass = None
-        for helper in reversed(self._around_update):
-            helper.after_update()
+    def _compiling(self, enabled: bool) -> Iterator[None]:
+        assert self.compiler
+        before, self.compiler.enabled = self.compiler.enabled, enabled
+        try:
+            yield
+        finally:
+            self.compiler.enabled = before
 
-    def end_step(self) -> None:
-        """Forget what recomputation needed."""
-        self.seeds.end_step()
-        if self._placement.tensor:
-            self._placement.tensor.randomness.end_step()
-            self._placement.tensor.forget_spread()
+    def forward(self, function: Callable[..., Any], *args: Any, first: bool, check_usage: bool = True) -> Any:
+        """Call `function(*args)`, which runs the model and perhaps the loss, with all that the layout needs.
+
+        The `first` pass is eager, so that the checks see each operation.
+        """
+        with ExitStack() as contexts:
+            self._in_pass = True
+            contexts.callback(setattr, self, "_in_pass", False)
+            # FSDP refills the same tensors, so autocast's cached copies of them would be stale.
+            contexts.enter_context(self.precision.autocast(self._mesh.world.device, cache=not self.fsdp))
+            if first and self.fsdp and self.precision.half:
+                contexts.enter_context(self.fsdp.finding_wide_uses())
+            if self.compiler:
+                contexts.enter_context(self._compiling(not first))
+                if first:
+                    contexts.enter_context(self.compiler.watching())
+            is_checked = check_usage and torch.is_grad_enabled() and (first or not self.compiler)
+            if check := self._usage_check if is_checked else None:
+                contexts.enter_context(check.watching())
+                function = partial(check.checked, function)
+            return self.fsdp.run(function, *args) if self.fsdp else function(*args)
+
+    def _for_direct_calls(self, forward: Forward) -> Forward:
+        """Make `model(x)` work in a callback, or in a loop of the user's own."""
+
+        def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if self._in_pass or self._is_plain:
+                return forward(module, *args, **kwargs)
+            # Sampling changes shapes and caches at every call, so it is never compiled.
+            first = self.is_first_pass() or not torch.is_grad_enabled()
+            return self.forward(partial(forward, module, *args, **kwargs), first=first, check_usage=False)
+
+        return run
+
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], first: bool) -> None:
+        """A block that is recomputed runs as it did in the forward pass: eagerly in the `first`, else compiled."""
+        with (
+            self._compiling(not first) if self.compiler else nullcontext(),
+            self.pipeline.in_backward() if self.pipeline else nullcontext(),
+        ):
+            torch.autograd.backward(list(outputs), list(gradients))
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.fsdp or self.tensor or self.pipeline)
+
+    def unshard(self) -> bool:
+        """Give every rank the whole model, if all have room for it. All ranks call it together, before `close`."""
+        everyone, device = self._mesh.world.everyone, self._mesh.world.device
+        self.reshard()
+        tensors, shapes = tensors_of(self.module), self.spec.all_shapes
+        needed = sum(math.prod(shape) * tensors[name].element_size() for name, shape in shapes.items())
+        if device.type == "cuda":
+            room = torch.cuda.mem_get_info(device)[0]
+        else:
+            room = psutil.virtual_memory().available // self._mesh.world.local_size
+        if not all(everyone.announce(2 * needed < room)()):
+            return False
+        extra = everyone.all_gather_bytes(serialization.encode(self._extra_state()))
+        # A buffer that the state dict leaves out is a cache, which a rank that has it can keep.
+        lacking = (name for name in shapes if len(self.holders[name]) < self._mesh.layout.pp)
+        gathered = {
+            name: self._gather(name, tensors[name])
+            for name in dict.fromkeys([*(key for key in self.spec.shapes if key in shapes), *lacking])
+        }
+        with torch_private.recurrent_weights_replaced(self.module):
+            self._changes.undo()
+            self._put(gathered)
+        self.pipeline = self.tensor = self.fsdp = self._usage_check = None
+        self._keys, self._is_plain = [key for key in self.spec.shapes if key in shapes], True
+        for message in extra:
+            self.load_extra_state(serialization.decode(message, device))
+        return True
+
+    def _gather(self, name: str, tensor: Tensor) -> Tensor:
+        """Each value has one owner, so a sum of bytes gives it exactly, whatever its dtype."""
+        part = self.part(name, tensor) if self._holds(name) else None
+        is_owner = part is not None and part.owned
+        everyone, shape = self._mesh.world.everyone, self.spec.all_shapes[name]
+        if name not in self.spec.shapes:
+            # A cache may have grown.
+            shape = next(
+                each
+                for each in everyone.all_gather_json(list(tensor.shape) if is_owner else None)
+                if each is not None
+            )
+            part = part and Part(tensor, Region.whole(shape), is_owner)
+        whole = torch.zeros(shape, dtype=tensor.dtype, device=self._mesh.world.device)
+        if part and is_owner:
+            for there, here in part.region.boxes():
+                whole[there] = part.tensor.detach()[here]
+        if whole.numel():
+            everyone.all_reduce(whole.view(-1).view(torch.uint8))
+        return whole
+
+    def _put(self, values: Mapping[str, Tensor]) -> None:
+        """FSDP's parameters are replaced. All others are filled in place, so that the task's references hold."""
+        tensors = tensors_of(self.module)
+        for first, whole in values.items():
+            if local(tensors[first]) is tensors[first]:
+                tensors[first].grad, tensors[first].data = None, whole
+            else:
+                tensors[first] = nn.Parameter(whole, tensors[first].requires_grad)
+        for name, first in self.spec.first_name.items():
+            path, _, attribute = name.rpartition(".")
+            if first in values:
+                torch_private.swap(self.module.get_submodule(path), attribute, tensors[first])
 
     def close(self) -> None:
-        if self.compressor:
-            self.compressor.close()
-        self.gradients.remove()
-        self.seeds.remove()
+        """Make `module` the plain model again. One that is still sharded keeps what it needs to run."""
+        self.grad_sync.remove()
+        self.rng.remove()
+        self._grouped_mm_rule = None
+        if self.compiler:
+            self.compiler.close()
+            self.compiler = None
+        if not (self.is_sharded or self._is_plain):
+            with torch_private.recurrent_weights_replaced(self.module):
+                self._changes.undo()
+            self._is_plain = True
+
+    def own_storage(self) -> None:
+        """Move weights and gradients out of the buckets, all of which `pickle` would write with each of them."""
+        for parameter in self.module.parameters():
+            parameter.grad = None
+            if self.grad_sync.ddp.buckets and parameter.untyped_storage().nbytes() > parameter.nbytes:
+                parameter.data = parameter.data.clone()

@@ -1,30 +1,216 @@
-"""Fit an optimizer to a layout: find how finely its work can be divided, and point it at a rank's share."""
+"""Point optimizers at the part of the model that this rank updates.
+
+An optimizer is built on the parallel model, and its parameters are then replaced by plain local tensors: FSDP's
+shards, zero=1's shares of the buckets, or copies on the host. It thus works alike in every layout, fused or not.
+"""
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oarlock.config.layout import Layout
+from oarlock import torch_private
+from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all_reduce
+from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.errors import BadInput
 from oarlock.parallel.fsdp import local
-from oarlock.shards import Span
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.zero1 import Zero1
+from oarlock.shards import ModelState, Part, Span
+
+# CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.
+WORTH_SPLITTING_BYTES = 4 << 20
 
 
-class Reach(IntEnum):
-    """What the update of one value depends on."""
+class Granularity(IntEnum):
+    """What an optimizer's update of one value depends on."""
 
     ELEMENT = 0
     TENSOR = 1
     MODEL = 2
 
 
-def repoint(optimizer: Optimizer, shares: Mapping[Tensor, tuple[Tensor, Span | None]]) -> None:
-    """Put in each parameter's place its share, which is some rows of it or all. Those without one leave."""
+class OptimizerShards:
+    """The weights that this rank updates, and the way of their gradients into the optimizers."""
+
+    def __init__(
+        self,
+        model: ParallelModel,
+        optimizers: Sequence[Optimizer],
+        mesh: Mesh,
+        built_in: bool,
+        offload: bool,
+        compression: Method | None,
+    ) -> None:
+        self._model, self._mesh, self._grad_sync = model, mesh, model.grad_sync
+        layout, parameters = mesh.layout, model.trainable
+        held = {name: model.part(name, each) for name, each in parameters.items()}
+        self.trainable = held = {name: part for name, part in held.items() if part.tensor.numel()}
+        """The tensors that get gradients and updates on this rank."""
+        self._around_update: list[Zero1 | HostCopies] = []
+        is_large = sum(part.tensor.nbytes for part in held.values()) >= WORTH_SPLITTING_BYTES
+        in_buckets = compression and not layout.zero
+        for_speed = built_in and is_large and isinstance(mesh.gradients, SharedMemoryGroup) and not in_buckets
+        uses_zero1 = mesh.gradients.size > 1 and not model.fsdp and (layout.zero == 1 or for_speed)
+        element_wise = self._check_granularity(optimizers, divided=uses_zero1 or layout.pp > 1)
+        rows = self._apply_zero1(element_wise) if uses_zero1 else {}
+        summed = self.trainable if layout.zero else held
+        self._plain_bytes = bytes_of_all_reduce(
+            sum(part.tensor.nbytes for part in summed.values()), layout.copies
+        )
+        self.compressor = self._compress(compression) if compression else None
+        self.optimized = self.trainable
+        """The optimizers' own view of `trainable`, which under offloading is a copy on the host."""
+        if offload:
+            self._around_update.append(copies := HostCopies(self.trainable))
+            self.optimized = copies.parts
+        shares: dict[Tensor, tuple[Tensor, Span | None]] = {parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()}
+        for optimizer in optimizers:
+            _repoint(optimizer, shares)
+
+    def _check_granularity(self, optimizers: Sequence[Optimizer], divided: bool) -> set[str]:
+        """Refuse a parameter group that needs more than a rank holds. Returns the parameters that may be cut."""
+        model, layout, element_wise = self._model, self._mesh.layout, set()
+        if not (divided or model.fsdp or model.tensor):
+            return set()
+        names = {each: name for name, each in model.module.named_parameters()}
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                held = {names[each] for each in group["params"]}
+                is_cut = model.fsdp or (model.tensor and held & model.tensor.regions.keys())
+                found = _granularity(optimizer, group)
+                if found > (Granularity.ELEMENT if is_cut else Granularity.TENSOR):
+                    needs, usable = _NEEDS[found]
+                    raise BadInput(
+                        f"{type(optimizer).__name__} is not element-wise: it needs {needs} at once, so under {layout} "
+                        f"it would train another model; use a layout with {usable}, or an optimizer such as AdamW"
+                    )
+                if found is Granularity.ELEMENT:
+                    element_wise |= held
+        return element_wise
+
+    def _apply_zero1(self, by_rows: Set[str]) -> dict[str, Span | None]:
+        """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
+        self._around_update.append(zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows))
+        held, self.trainable = self.trainable, {}
+        for name, (weight, rows) in zero1.mine.items():
+            region = held[name].region.take(0, [rows]) if rows else held[name].region
+            owned = self._model.has_first_copy(name) and self._mesh.replicas.rank == 0
+            self.trainable[name] = Part(weight, region, owned)
+        return {name: rows for name, (_, rows) in zero1.mine.items()}
+
+    def _compress(self, method: Method) -> Compressor:
+        mesh, tensor, fsdp, is_hybrid = (
+            self._mesh,
+            self._model.tensor,
+            self._model.fsdp,
+            self._mesh.layout.zero > 0,
+        )
+        group = mesh.world.plain_group(
+            "compression", mesh.layout.rank_groups("replica" if is_hybrid else "shard")
+        )
+        compressor = Compressor(group, method, mesh.world.device)
+        # Ranks outside the group hold these too, and rounding would let their copies drift apart.
+        exact = {
+            name
+            for name in self.trainable
+            if (tensor and name not in tensor.regions) or (fsdp and name not in fsdp.parameters)
+        }
+        if is_hybrid:
+            shards = {name: part.tensor.detach() for name, part in self.trainable.items()}
+            self._grad_sync.compress_between_replicas(compressor, shards, exact)
+        else:
+            self._grad_sync.compress_within_buckets(compressor, exact)
+        return compressor
+
+    @property
+    def bytes_sent(self) -> float:
+        """Of gradients, in the last step, to the other copies of this rank's part of the model."""
+        return self.compressor.sent if self.compressor else self._plain_bytes
+
+    def zero_grad(self) -> None:
+        for part in self.trainable.values():
+            part.tensor.grad = None
+
+    def squared_gradient_norm(self) -> Tensor | float:
+        """This rank's term of it."""
+        return self._grad_sync.squared_norm([name for name, part in self.trainable.items() if part.owned])
+
+    def gradient_state(self) -> ModelState:
+        """The last step's gradients, as the optimizers got them."""
+        spec, sums = self._model.spec, self._grad_sync.sums
+        parts = {name: replace(part, tensor=sums[name]) for name, part in self.trainable.items()}
+        return ModelState({name: spec.shapes[name] for name in spec.trainable}, {}, parts)
+
+    @contextmanager
+    def updating(self, scale: float, unused: Set[str]) -> Iterator[None]:
+        """Hand the optimizers their gradients, times `scale`. Afterwards, give all ranks the new weights."""
+        sums = self._grad_sync.sums
+        # As in one process, an unused parameter has no gradient, so momentum and decay leave it alone.
+        gradients = {name: sums[name] for name in self.trainable if name not in unused}
+        if self.compressor:
+            for name in self.compressor.residuals.keys() & unused:
+                self.compressor.take_back(name, sums[name] / len(self._model.holders[name]))
+        if gradients and not math.isclose(scale, 1, rel_tol=1e-15):
+            torch_private.multiply_all(list(gradients.values()), scale)
+        for name, part in self.trainable.items():
+            part.tensor.grad = gradients.get(name)
+        for helper in self._around_update:
+            helper.before_update()
+        yield
+        for helper in reversed(self._around_update):
+            helper.after_update()
+
+    def close(self) -> None:
+        if self.compressor:
+            self.compressor.close()
+
+
+class HostCopies:
+    """Optimizer offloading: its state stays, and its update runs, in the host's memory."""
+
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        self._on_device = parts
+        self.parts = {
+            name: replace(
+                part, tensor=torch.empty_like(part.tensor, device="cpu", pin_memory=part.tensor.is_cuda)
+            )
+            for name, part in parts.items()
+        }
+        self._gradients = {
+            name: torch.empty_like(part.tensor, pin_memory=part.tensor.is_pinned())
+            for name, part in self.parts.items()
+        }
+
+    @torch.no_grad()
+    def before_update(self) -> None:
+        """The weights come too, since a load or a callback may have changed them."""
+        for name, part in self._on_device.items():
+            host = self.parts[name].tensor
+            host.grad = None
+            if part.tensor.grad is not None:
+                host.copy_(part.tensor, non_blocking=True)
+                host.grad = self._gradients[name].copy_(part.tensor.grad, non_blocking=True)
+        if any(part.tensor.is_cuda for part in self._on_device.values()):
+            torch.cuda.current_stream().synchronize()
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        for name, part in self._on_device.items():
+            if part.tensor.grad is not None:
+                part.tensor.copy_(self.parts[name].tensor, non_blocking=True)
+
+
+def _repoint(optimizer: Optimizer, shares: Mapping[Tensor, tuple[Tensor, Span | None]]) -> None:
+    """Replace each parameter by this rank's share, which is some of its rows or all. Drop those without one."""
     states = dict(optimizer.state)
     optimizer.state.clear()
     for group in optimizer.param_groups:
@@ -40,33 +226,20 @@ def repoint(optimizer: Optimizer, shares: Mapping[Tensor, tuple[Tensor, Span | N
             optimizer.state[share][key] = value
 
 
-def checked_reach(optimizer: Optimizer, allowed: Reach, layout: Layout) -> Reach:
-    reach = allowed if allowed is Reach.MODEL else _reach_of(optimizer)
-    if reach > allowed:
-        needs, usable = (
-            ("whole tensors", "zero=1 or pp") if reach is Reach.TENSOR else ("all tensors", "dp alone")
-        )
-        raise BadInput(
-            f"{type(optimizer).__name__} is not element-wise: it needs {needs} at once, so under {layout} it "
-            f"would train another model; use a layout with {usable}, or an optimizer such as AdamW"
-        )
-    return reach
-
-
-def _reach_of(optimizer: Optimizer) -> Reach:
-    """Any but torch's own is tried on small tensors."""
-    kind = type(optimizer)
-    if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:
-        return Reach.ELEMENT
-    return max(_reach(optimizer, group) for group in optimizer.param_groups)
-
-
+_NEEDS = {
+    Granularity.TENSOR: ("whole tensors", "zero=1 or pp"),
+    Granularity.MODEL: ("all tensors", "dp alone"),
+}
 _ELEMENT_WISE = frozenset(
     ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop"]
 )
 
 
-def _reach(optimizer: Optimizer, group: dict[str, object]) -> Reach:
+def _granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
+    """Of one parameter group. Any optimizer but torch's element-wise ones is tried on small tensors."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:
+        return Granularity.ELEMENT
     generator = torch.Generator().manual_seed(0)
     # Each holds a weight and its gradients for three steps, large enough for any built-in clipping to act.
     first, second = (
@@ -79,14 +252,14 @@ def _reach(optimizer: Optimizer, group: dict[str, object]) -> Reach:
     try:
         (alone,) = _stepped(optimizer, group, [first])
         if torch.equal(alone, first[0]) or not same(_stepped(optimizer, group, [first, second])[0], alone):
-            return Reach.MODEL
+            return Granularity.MODEL
         return (
-            Reach.ELEMENT
+            Granularity.ELEMENT
             if same(_stepped(optimizer, group, [first[:, :2, :3]])[0], alone[:2, :3])
-            else Reach.TENSOR
+            else Granularity.TENSOR
         )
     except Exception:  # it is the user's code, on tensors that it has never seen
-        return Reach.MODEL
+        return Granularity.MODEL
 
 
 def _stepped(optimizer: Optimizer, group: dict[str, object], problems: Sequence[Tensor]) -> list[Tensor]:

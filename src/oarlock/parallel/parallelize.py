@@ -1,42 +1,45 @@
-"""Apply a layout to a plain model, one axis after another, without ever holding more of it than is needed."""
+"""Apply a layout to a plain model, one axis after another. No rank ever holds more of a meta model than it needs."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Method
-from oarlock.comm.world import together
-from oarlock.errors import BadInput, OarlockError
-from oarlock.parallel import blocks as block_tools
-from oarlock.parallel import precision
-from oarlock.parallel.fsdp import Sharding, find_units
+from oarlock.errors import BadInput
+from oarlock.parallel import sync_batchnorm
+from oarlock.parallel.blocks import find_blocks, recompute_activations, top_level_modules
+from oarlock.parallel.compile import Compiler
+from oarlock.parallel.fsdp import FSDP, find_units
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.meta_init import MetaInit
-from oarlock.parallel.pipeline import stages
-from oarlock.parallel.pipeline import trace as stage_probe
-from oarlock.parallel.pipeline.runtime import Pipeline
-from oarlock.parallel.pipeline.stubs import Stubs
-from oarlock.parallel.spec import ModelSpec, agree_on_first_weights, is_within, tensors_of
-from oarlock.parallel.tensor import rules as tensor_rules
-from oarlock.parallel.tensor import sequence
-from oarlock.parallel.tensor.layers import TensorSplit
+from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.pipeline.runtime import Example, Pipeline
+from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, expert_weights
+from oarlock.parallel.rng import ModuleSeeds
+from oarlock.parallel.spec import ModelSpec, agree_on_first_weights, switch_off_caches, tensors_of
+from oarlock.parallel.tensor import rules, sequence
+from oarlock.parallel.tensor.layers import TensorParallel
+from oarlock.parallel.wrapping import ModuleChanges
+from oarlock.shards import Region
 from oarlock.task import Splits
 from oarlock.torch_private import recurrent_weights_replaced
 
 
 @dataclass(frozen=True)
 class Options:
+    """The settings that shape a layout, beyond the sizes of its axes."""
+
     seed: int
     weights_follow: bool
     """All of the state dict is about to be loaded, so it needs no first values."""
     bucket_mb: float
     compile: bool
     activation_checkpointing: bool
+    sync_batch_norm: bool
     sequence_parallel: bool
     gpipe: bool
     stages_per_rank: int
@@ -45,171 +48,171 @@ class Options:
     towers: Sequence[torch.device]
 
 
+def parallelize(
+    model: nn.Module,
+    splits: Splits,
+    mesh: Mesh,
+    precision: PrecisionPolicy,
+    options: Options,
+    example: Callable[[], Example | None],
+) -> ParallelModel:
+    layout, spec, changes = mesh.layout, ModelSpec(model), ModuleChanges(model)
+    blocks = find_blocks(model, splits.blocks)
+    top_level, units = (
+        list(top_level_modules(model, blocks)),
+        find_units(model, blocks, splits.blocks is not None),
+    )
+    agree_on_first_weights(model, mesh.world.everyone)
+    meta_init = _meta_init(model, blocks, options, mesh.world.say_once)
+    _prepare(model, changes, keeps_caches=layout.pp == 1 and not options.activation_checkpointing)
+    syncs_batch_norm = sync_batchnorm.synchronise(model, all_layers=options.sync_batch_norm)
+
+    pipeline = tensor = compiler = casts = fsdp = None
+    is_sharded = layout.zero >= 2 and mesh.gradients.size > 1
+    if layout.pp > 1:
+        pipeline = Pipeline(model, top_level, mesh, options.stages_per_rank, splits.stages, example)
+    if layout.tp > 1:
+        tensor = TensorParallel(
+            model, rules.find_rules(model, splits.tensor, layout.tp), mesh.tensor, mesh.world.device
+        )
+        tensor.apply()
+        if options.sequence_parallel:
+            sequence.split_sequence(model, _runs_of_blocks(blocks, top_level, pipeline), tensor)
+    rng = ModuleSeeds(model, top_level, mesh.world.device)
+    # Each of these three wraps the one before. Inside a graph, recomputation fails on a micro-batch of one sample.
+    if options.compile:
+        recomputes = options.activation_checkpointing or getattr(model, "is_gradient_checkpointing", False)
+        in_one_graph = not (blocks or pipeline or tensor or is_sharded or recomputes)
+        compiler = Compiler(model, blocks, top_level, rng, in_one_graph, recomputes, mesh.world.say_once)
+    if precision.half and ((experts := expert_weights(model)) or is_sharded):
+        casts = WeightCasts(model, dict.fromkeys([*top_level, *units]))
+        for name in experts:
+            casts.add(name, precision.half)
+    if options.activation_checkpointing:
+        recompute_activations(model, blocks or top_level)
+    if is_sharded:
+        fsdp = FSDP(model, mesh, precision, casts, offload=options.offload == "parameters")
+
+    holders = pipeline.holders(spec.first_name) if pipeline else {first: [0] for first in spec.all_shapes}
+    held = {name for name, ranks in holders.items() if mesh.place["pp"] in ranks}
+    fill = _Initialiser(
+        spec, meta_init, tensor.regions if tensor else {}, mesh.world.device, options.weights_follow
+    )
+    with recurrent_weights_replaced(model):
+        _materialise(model, spec, held, fill, fsdp, units)
+    return ParallelModel(
+        model,
+        spec,
+        mesh,
+        precision,
+        holders=holders,
+        pipeline=pipeline,
+        tensor=tensor,
+        fsdp=fsdp,
+        compiler=compiler,
+        rng=rng,
+        changes=changes,
+        syncs_batch_norm=syncs_batch_norm,
+        towers=options.towers,
+        bucket_bytes=options.bucket_mb * 2**20,
+    )
+
+
+def _meta_init(
+    model: nn.Module, blocks: Sequence[str], options: Options, say: Callable[[str], None]
+) -> MetaInit | None:
+    if not any(tensor.is_meta for tensor in tensors_of(model).values()):
+        return None
+    meta_init = MetaInit(model, blocks, options.seed)
+    if not options.weights_follow and not meta_init.has_own_initialiser:
+        say(
+            "the model is on the meta device and has no init_weights(), so each layer's "
+            "reset_parameters() fills it; any initialisation in a constructor is lost"
+        )
+    return meta_init
+
+
+def _prepare(model: nn.Module, changes: ModuleChanges, keeps_caches: bool) -> None:
+    """Switch off the inference features that a layout cannot carry."""
+    for module in model.modules():
+        # In evaluation, torch's encoder would pass its layers a kind of tensor that cannot be split or sent.
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    # Recomputation would add to a key-value cache twice.
+    if not keeps_caches:
+        for config in switch_off_caches(model):
+            changes.on_undo(setattr, config, "use_cache", True)
+
+
+def _runs_of_blocks(
+    blocks: Collection[str], top_level: list[str], pipeline: Pipeline | None
+) -> list[list[str]]:
+    """Blocks of one container that follow each other within a stage."""
+    if not blocks:
+        raise BadInput("--sequence-parallel finds no blocks in this model; name them in splits()")
+    runs = []
+    for names in [stage.modules for stage in pipeline.stages] if pipeline else [top_level]:
+        containers = itertools.groupby(names, lambda name: name in blocks and (name.rpartition(".")[0],))
+        runs += [list(run) for container, run in containers if container]
+    return runs
+
+
 @dataclass(frozen=True)
-class Example:
-    """The task's forward pass and its loss, on a few samples."""
+class _Initialiser:
+    """Gives a tensor this rank's part of its first values, on its device."""
 
-    forward: Callable[[], Any]
-    score: Callable[[Any], Any]
+    spec: ModelSpec
+    meta_init: MetaInit | None
+    regions: dict[str, Region]
+    device: torch.device
+    weights_follow: bool
 
-
-class Placement:
-    def __init__(
-        self,
-        model: nn.Module,
-        splits: Splits,
-        mesh: Mesh,
-        options: Options,
-        example: Callable[[], Example | None],
-    ) -> None:
-        self._model, self._mesh, self._options = model, mesh, options
-        layout = mesh.layout
-        self.plain = ModelSpec(model)
-        self._blocks = block_tools.find_blocks(model, splits.blocks)
-        self.pieces = list(block_tools.find_pieces(model, self._blocks))
-        agree_on_first_weights(model, mesh.world.everyone)
-        self._first_weights = None
-        if any(tensor.is_meta for tensor in tensors_of(model).values()):
-            self._first_weights = MetaInit(model, self._blocks, options.seed)
-            if not options.weights_follow and not self._first_weights.has_own_initialiser:
-                mesh.world.say_once(
-                    "the model is on the meta device and has no init_weights(), so each layer's "
-                    "reset_parameters() fills it; any initialisation in a constructor is lost"
-                )
-        if layout.pp > 1 or options.activation_checkpointing:
-            precision.switch_off_caches(model)
-        units = find_units(model, self._blocks, explicit=splits.blocks is not None)
-
-        self.holders = {first: list(range(layout.pp)) for first in self.plain.first_name.values()}
-        """For each tensor, the ranks of a pipeline that hold it."""
-        self.pipeline = self._cut_into_stages(splits, example) if layout.pp > 1 else None
-        self.tensor = self._split_tensors(splits) if layout.tp > 1 else None
-        self.sharding = None
-        if layout.zero >= 2 and mesh.gradients.size > 1:
-            offload = options.offload == "parameters"
-            self.sharding = Sharding(model, mesh.gradients, mesh.world.device, layout.zero, offload)
-        if options.compile:
-            whole = (
-                self.pieces if self.pipeline or self.sharding or options.activation_checkpointing else [""]
-            )
-            block_tools.compile_blocks(model, self._blocks or whole)
-        # Around the compiled code: inside it, inductor fails on a micro-batch of one sample.
-        if options.activation_checkpointing:
-            block_tools.recompute_activations(model, self._blocks or self.pieces)
-        with recurrent_weights_replaced(model):
-            self._materialise(units)
-
-    def holds(self, name: str) -> bool:
-        return self._mesh.place["pp"] in self.holders[self.plain.first_name[name]]
-
-    def _cut_into_stages(self, splits: Splits, example: Callable[[], Example | None]) -> Pipeline:
-        mesh, stubs = self._mesh, Stubs(self._model, self.pieces)
-        count = mesh.layout.pp * self._options.stages_per_rank
-
-        def plan() -> Any:
-            if (sample := example()) is None:
-                return None
-            try:
-                trace = stage_probe.probe(self._model, stubs, sample.forward, sample.score)
-            except OarlockError:
-                raise
-            except Exception as error:
-                raise BadInput(
-                    f"{type(self._model).__name__} cannot be cut into stages: with zeros in place of its layers' "
-                    f"outputs it fails with {type(error).__name__}: {error}; check that it trains without pp, "
-                    "and then use --layout zero=3, which takes any model"
-                ) from error
-            planned = stages.plan(trace, self.pieces, count, splits.stages)
-            if remark := stages.imbalance(trace, planned):
-                mesh.world.say_once(remark)
-            return [list(map(dataclasses.asdict, planned)), sorted(trace.used_outside)]
-
-        if (planned := next(filter(None, together(mesh.world.everyone, plan)), None)) is None:
-            raise BadInput(
-                "a pipeline finds its stages by running the model on some data, and the task has none"
-            )
-        pipeline = Pipeline([stages.Stage(**stage) for stage in planned[0]], stubs, mesh, self._options.gpipe)
-        places: dict[str, set[int]] = {}
-        for name, first in self.plain.first_name.items():
-            piece = next((piece for piece in self.pieces if is_within(name, piece)), None)
-            everywhere = piece is None or first in planned[1]
-            places.setdefault(first, set()).update(
-                index % pipeline.ranks
-                for index, stage in enumerate(pipeline.stages)
-                if everywhere or piece in stage.pieces
-            )
-        self.holders = {first: sorted(ranks) for first, ranks in places.items()}
-        return pipeline
-
-    def _split_tensors(self, splits: Splits) -> TensorSplit:
-        mesh = self._mesh
-        rules = tensor_rules.find_rules(self._model, splits.tensor, mesh.layout.tp)
-        split = TensorSplit(self._model, rules, mesh.tensor, mesh.world.device)
-        split.apply()
-        if self._options.sequence_parallel:
-            if not self._blocks:
-                raise BadInput("--sequence-parallel finds no blocks in this model; name them in splits()")
-            sequence.split_sequence(self._model, self._runs_of_blocks(), split)
-        return split
-
-    def _runs_of_blocks(self) -> list[list[str]]:
-        """Blocks of one container that follow each other within a stage."""
-        runs = []
-        for pieces in [stage.pieces for stage in self.pipeline.stages] if self.pipeline else [self.pieces]:
-            containers = itertools.groupby(
-                pieces, lambda name: name in self._blocks and (name.rpartition(".")[0],)
-            )
-            runs += [list(run) for container, run in containers if container]
-        return runs
-
-    def _materialise(self, units: Sequence[str]) -> None:
-        tensors = {
-            name: each
-            for name, each in tensors_of(self._model).items()
-            if self.plain.first_name[name] == name
-        }
-        for name in [name for name in tensors if not self.holds(name)]:
-            # Other stages' tensors stay, empty, so that the model keeps its names and its attributes.
-            tensor = tensors.pop(name)
-            _replace(
-                tensor,
-                torch.empty([0] * max(1, tensor.ndim), dtype=tensor.dtype, device=self._mesh.world.device),
-            )
-        for unit in units if self.sharding else ():
-            names = [name for name in Sharding.own_tensors(unit, self.plain.first_name) if name in tensors]
-            for name in names:
-                self._fill(name, tensors.pop(name))
-            if self.sharding:
-                self.sharding.add_unit(unit, names)
-        names = list(tensors)
-        for name in names:
-            self._fill(name, tensors.pop(name))
-        if self.sharding:
-            self.sharding.close_root(names)
-        self._first_weights = None
-
-    def _fill(self, name: str, tensor: Tensor) -> None:
-        """Give a tensor this rank's part of its values, on its device."""
-        values, region = tensor.detach(), self.tensor.regions.get(name) if self.tensor else None
+    def __call__(self, name: str, tensor: Tensor) -> None:
+        values, region = tensor.detach(), self.regions.get(name)
         # A pretrained folder has no adapters, and at zero they would never learn.
-        loaded = self._options.weights_follow and name in self.plain.shapes and ".lora_" not in name
-        if tensor.is_meta and loaded:
+        is_loaded = self.weights_follow and name in self.spec.shapes and ".lora_" not in name
+        if tensor.is_meta and is_loaded:
             values = torch.zeros(region.local_shape if region else tensor.shape, dtype=tensor.dtype)
         else:
-            if tensor.is_meta and self._first_weights:
-                values = self._first_weights.whole(name)
+            if tensor.is_meta and self.meta_init:
+                values = self.meta_init.whole(name)
             values = region.cut(values) if region else values
-        _replace(tensor, values.to(self._mesh.world.device))
+        _replace(tensor, values.to(self.device))
+
+
+def _materialise(
+    model: nn.Module,
+    spec: ModelSpec,
+    held: Collection[str],
+    fill: _Initialiser,
+    fsdp: FSDP | None,
+    units: list[str],
+) -> None:
+    """Fill and shard one unit at a time, so that only one is ever unsharded."""
+    tensors = {name: each for name, each in tensors_of(model).items() if spec.first_name[name] == name}
+    for name in [name for name in tensors if name not in held]:
+        # Other stages' tensors stay, empty, so that the model keeps its names and its attributes.
+        tensor = tensors.pop(name)
+        _replace(tensor, torch.empty([0] * max(1, tensor.ndim), dtype=tensor.dtype, device=fill.device))
+    if fsdp:
+        for unit in units:
+            names = [name for name in FSDP.own_tensors(unit, spec.first_name) if name in tensors]
+            for name in names:
+                fill(name, tensors.pop(name))
+            fsdp.add_unit(unit, names)
+    names = list(tensors)
+    for name in names:
+        fill(name, tensors.pop(name))
+    if fsdp:
+        fsdp.add_root(names)
 
 
 def _replace(tensor: Tensor, values: Tensor) -> None:
     """In place, so that ties and the task's own references hold."""
     if tensor.is_meta:
-        kept = (
-            nn.Parameter(values, tensor.requires_grad)
-            if isinstance(tensor, nn.Parameter)
-            else values.detach()
+        is_parameter = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(
+            tensor, nn.Parameter(values, tensor.requires_grad) if is_parameter else values.detach()
         )
-        torch.utils.swap_tensors(tensor, kept)
     else:
         tensor.data = values

@@ -1,13 +1,43 @@
-"""The plain model's tensors, by their state-dict keys, before any layout changes them."""
+"""The plain model, before any layout changes it: build it, list its tensors, and make all ranks start alike."""
 
 import itertools
 import zlib
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from oarlock import seeds
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput, listing
 from oarlock.shards import raw_bytes
+from oarlock.task import Task
+
+
+def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
+    """Call the task's `model()` under the seed, and refuse what cannot be laid out."""
+    with seeds.seeded(seed, device):
+        model = task.model()
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"model() should return an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise BadInput(f"model() returned a {type(model).__name__}; return the plain model, and use --nproc")
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise BadInput(
+                f"{name} belongs to a lazy module; call the model once in model() to give it a shape"
+            )
+    return model
+
+
+def switch_off_caches(model: nn.Module) -> list[Any]:
+    """Stop Hugging Face models from keeping keys and values for generation. Returns the configs that it changed."""
+    changed = []
+    for module in model.modules():
+        if getattr(config := vars(module).get("config"), "use_cache", False):
+            setattr(config, "use_cache", False)  # noqa: B010
+            changed.append(config)
+    return changed
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -27,6 +57,8 @@ def is_within(name: str, module: str) -> bool:
 
 
 class ModelSpec:
+    """The names and unsharded shapes of the plain model's tensors, which every rank knows whatever it holds."""
+
     def __init__(self, model: nn.Module) -> None:
         tensors, keys = tensors_of(model), model.state_dict(keep_vars=True)
         self.extra_keys = [key for key in keys if key.rpartition(".")[2] == "_extra_state"]
@@ -36,15 +68,18 @@ class ModelSpec:
                 "remove the hook or wrapper that renames them"
             )
         self.first_name = first_names(model)
+        self.all_shapes = {name: tuple(tensors[name].shape) for name in self.first_name.values()}
+        """By first names, with the buffers that the state dict leaves out."""
         saved = [*(key for key in keys if key in tensors), *(name for name, _ in model.named_parameters())]
         self.shapes = {key: tuple(tensors[key].shape) for key in saved}
+        """By state-dict keys."""
         self.aliases = {key: first for key in self.shapes if (first := self.first_name[key]) != key}
         self.trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self.frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
 
 
-def _agree_on_outline(model: nn.Module, group: Group) -> None:
+def _check_same_shapes(model: nn.Module, group: Group) -> None:
     mine = [
         f"{name} as {list(each.shape)}{'' if each.requires_grad else ', not trained'}{', on meta' * each.is_meta}"
         for name, each in tensors_of(model).items()
@@ -62,10 +97,10 @@ def _agree_on_outline(model: nn.Module, group: Group) -> None:
 
 
 def agree_on_first_weights(model: nn.Module, group: Group) -> None:
-    """The seed makes them equal already, unless the model draws from a generator of its own."""
+    """Broadcast the tensors that differ. The seed makes them equal, unless the model has a generator of its own."""
     if group.size == 1:
         return
-    _agree_on_outline(model, group)
+    _check_same_shapes(model, group)
     tensors = [each.detach() for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
     marks = group.all_gather_json([zlib.crc32(raw_bytes(tensor)) for tensor in tensors])
     for place, tensor in enumerate(tensors):

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
-from oarlock.parallel.blocks import wrap_forward
+from oarlock.parallel.mesh import policy_for
+from oarlock.parallel.wrapping import wrap_forward
 from oarlock.torch_private import BatchNorm
 
 
@@ -67,7 +68,8 @@ def _batch_norm(
     if not training or current.group.size == 1:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     # gloo aborts on unequal sizes. On a GPU the check would cost a trip between the hosts in every layer.
-    if input.is_cpu and len(set(current.group.announce(layer << 32 | input.shape[1])())) > 1:
+    checks = not policy_for(input.device).defer_host_reads
+    if checks and len(set(current.group.announce(layer << 32 | input.shape[1])())) > 1:
         raise BadInput(
             "the ranks reached different synchronised BatchNorm layers, or another collective; all must run the "
             "same ones in the same order, so keep them out of branches that depend on the data"
@@ -100,7 +102,7 @@ def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tens
     counts, means, variances = table.unbind(1)
     count = counts.sum(0)
     # On a GPU, this would wait for the device in every layer. There the step is skipped as not finite.
-    if count.is_cpu and count[0] == 1:
+    if not policy_for(count.device).defer_host_reads and count[0] == 1:
         raise BadInput(
             "BatchNorm got one value a channel over all ranks; use --micro-batch-size 2 or more, or --drop-last"
         )

@@ -105,16 +105,15 @@ class Towers:
             contexts.enter_context(self._holding(tower.tensors))
             yield tower.device, tower.buffers
 
-    def merge(self) -> None:
-        """Add the other towers' gradients, and their changes to buffers, to the first's."""
+    def merge(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Add the other towers' changes to buffers to the first's, and yield their gradients with its parameters."""
         own = self._own()
         for tower in self._others:
             self._first_buffers.absorb(tower.buffers)
             found = {name: each.grad for name, each in tower.tensors.items() if each.grad is not None}
             if found:
-                # Through autograd, whose hooks tell the step which parameters were used.
                 gradients = [each.to(self.devices[0], non_blocking=True) for each in found.values()]
-                torch.autograd.backward([own[name] for name in found], gradients)
+                yield [own[name] for name in found], gradients
             for name in found:
                 tower.tensors[name].grad = None
 

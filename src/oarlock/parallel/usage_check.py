@@ -1,6 +1,9 @@
-"""Watch the first step's forward passes for uses of weights and slices that would be silently wrong."""
+"""Refuse uses of sharded weights and of activation slices that would be silently wrong.
 
-from collections.abc import Iterator, Mapping, Sequence
+A `TorchFunctionMode` sees every operation of the first forward passes, which run eagerly. Later passes pay nothing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from oarlock.errors import BadInput
-from oarlock.parallel.fsdp import Sharding
-from oarlock.parallel.tensor.layers import TensorSplit
+from oarlock.parallel.fsdp import FSDP
+from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.torch_private import tree_flatten
 
 _GATHERED = "its own block only; read it there, or return oarlock.Splits(blocks=[]), or use zero=1"
@@ -23,19 +26,22 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class UsageCheck(TorchFunctionMode):
-    def __init__(self, model: nn.Module, split: TensorSplit | None, sharding: Sharding | None) -> None:
+    def __init__(self, model: nn.Module, split: TensorParallel | None, fsdp: FSDP | None) -> None:
         super().__init__()
-        self._model, self._split, self._inside_layers = model, split, 0
+        self._model, self._layers, self._inside_layers = model, split.layers if split else {}, 0
         self._forbidden: dict[int, str] = {}
         # Each of these tells, for a tensor, the name of the layer or parameter that it comes from.
         self._slices: Any = WeakTensorKeyDictionary()
         self._whole_weights: Any = WeakTensorKeyDictionary()
-        for name, shard in sharding.parameters.items() if sharding else ():
-            self._forbidden[id(shard)] = f"{name} is read where it is sharded: it is whole inside {_GATHERED}"
+        if fsdp:
+            for name, shard in fsdp.parameters.items():
+                self._forbidden[id(shard)] = (
+                    f"{name} is read where it is sharded: it is whole inside {_GATHERED}"
+                )
         if split:
-            self._sort({**dict(model.named_parameters()), **(sharding.gathered if sharding else {})}, split)
+            self._sort({**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}, split)
 
-    def _sort(self, parameters: Mapping[str, Tensor], split: TensorSplit) -> None:
+    def _sort(self, parameters: Mapping[str, Tensor], split: TensorParallel) -> None:
         for name, parameter in parameters.items():
             if name in split.regions:
                 self._forbidden[id(parameter)] = (
@@ -47,7 +53,7 @@ class UsageCheck(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as cleanup:
-            for name, rule in self._split.layers.items() if self._split else ():
+            for name, rule in self._layers.items():
                 if rule.kind != "partial":
                     layer = self._model.get_submodule(name)
                     cleanup.enter_context(
@@ -56,6 +62,11 @@ class UsageCheck(TorchFunctionMode):
                     cleanup.enter_context(layer.register_forward_hook(partial(self._leave, name, rule.kind)))
             with self:
                 yield
+
+    def checked(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function`, whose result goes to the backward pass or to another rank."""
+        self.refuse_slices(result := function(*args), "the loss, or the next stage,")
+        return result
 
     def _enter(self, name: str, kind: str, _: nn.Module, inputs: Any) -> None:
         self._inside_layers += 1

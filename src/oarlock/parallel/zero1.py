@@ -1,7 +1,7 @@
 """ZeRO stage 1: each replica sums and updates a share of every bucket, then gets the others' new weights."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from oarlock.comm import host
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import SharedMemoryGroup
-from oarlock.parallel.ddp import Bucket, Replicas
+from oarlock.parallel.ddp import Bucket, BucketReducer
 from oarlock.shards import Span
 
 
@@ -52,23 +52,23 @@ class _Weights:
             self._written = False
 
 
-class SplitUpdate:
-    def __init__(self, replicas: Replicas, group: Group, by_rows: bool) -> None:
-        """Without `by_rows`, each parameter goes whole to one rank, which suits more optimizers."""
+class Zero1:
+    def __init__(self, ddp: BucketReducer, group: Group, by_rows: Set[str]) -> None:
+        """Only the parameters in `by_rows` may be cut. Any other goes to one rank, as Muon or LAMB need."""
         self._group = group
         self._weights: list[_Weights] = []
         self.mine: dict[str, tuple[Tensor, Span | None]] = {}
         """The weights that this rank updates, and which rows of their parameter they are; None for all."""
         loads = [0] * group.size
-        for bucket in replicas.buckets:
-            cuts = _cuts(bucket, [0] * group.size if replicas.tied & bucket.views.keys() else loads, by_rows)
+        for bucket in ddp.buckets:
+            cuts = _cuts(bucket, [0] * group.size if ddp.tied & bucket.views.keys() else loads, by_rows)
             bucket.shares = bucket.flat.tensor_split(cuts[1:-1])
             bucket.rows = _rows_within(bucket, cuts[group.rank], cuts[group.rank + 1])
             if isinstance(group, SharedMemoryGroup) and group.is_shared(bucket.flat):
                 bucket.kept = {name for name, rows in bucket.rows.items() if rows is None}
                 for name in bucket.kept:
                     host.give_back_pages(bucket.views[name])
-            self._weights.append(weights := _Weights(bucket, cuts, replicas.parameters, group))
+            self._weights.append(weights := _Weights(bucket, cuts, ddp.parameters, group))
             for name, rows in bucket.rows.items():
                 self.mine[name] = (bucket.needed(name, bucket.place_in(weights.updated, name)), rows)
 
@@ -95,7 +95,7 @@ def _rows_within(bucket: Bucket, start: int, stop: int) -> dict[str, Span | None
     return rows
 
 
-def _cuts(bucket: Bucket, loads: list[int], by_rows: bool) -> list[int]:
+def _cuts(bucket: Bucket, loads: list[int], by_rows: Set[str]) -> list[int]:
     """Where the ranks' shares meet. What a rank got too much in one bucket, it gets less in the next."""
     size = len(bucket.flat)
     fair = (sum(loads) + size) / len(loads)
@@ -105,7 +105,8 @@ def _cuts(bucket: Bucket, loads: list[int], by_rows: bool) -> list[int]:
         for name, view in bucket.views.items():
             start = bucket.offset_of(name)
             allowed.append(start)
-            if by_rows and view.ndim and view.is_contiguous() and start < wanted < start + view.numel():
+            can_cut = name in by_rows and view.ndim and view.is_contiguous()
+            if can_cut and start < wanted < start + view.numel():
                 allowed.append(start + round((wanted - start) / view[0].numel()) * view[0].numel())
         cuts.append(max(cuts[-1], min(allowed, key=lambda place: abs(place - wanted))))
     cuts.append(size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from oarlock.comm.compression.compressor import bytes_of_all_reduce
 from oarlock.config.layout import Layout
-from oarlock.parallel.model import WORTH_SPLITTING_BYTES
+from oarlock.parallel.optimizer_sharding import WORTH_SPLITTING_BYTES
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import ModuleCost, TPAmount, Workload
 from oarlock.training.trainer import LARGE_MODEL

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,17 @@ from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks
-from oarlock.parallel import precision as build
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline import trace as stage_probe
 from oarlock.parallel.pipeline.stubs import Stubs
+from oarlock.parallel.precision import PrecisionPolicy, own_precision
+from oarlock.parallel.spec import build_model, switch_off_caches
 from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
 from oarlock.task import Splits, Task
 from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
-from oarlock.training.metrics import as_mean
+from oarlock.training.forward import as_mean
 
 _CPU = torch.device("cpu")
 # A model with data-dependent control flow cannot run on fake tensors. Up to this size it is run on real ones.
@@ -86,17 +87,16 @@ class _DryRun:
 
     def _model(self) -> tuple[nn.Module, Precision]:
         """Build the model, with its weights in the dtypes that training would keep them in."""
-        model = build.build_model(self._task, self._settings.seed, _CPU)
+        model = build_model(self._task, self._settings.seed, _CPU)
         self.parameters = sum(each.numel() for each in model.parameters())
-        precision = "bf16" if self._settings.amp else self._settings.precision or build.own_precision(model)
-        half, fresh = build.HALF.get(precision), dict[int, Tensor]()
+        precision = "bf16" if self._settings.amp else self._settings.precision or own_precision(model)
+        policy, fresh = PrecisionPolicy.of(precision), dict[int, Tensor]()
         for module in model.modules():
             for name, tensor in [
                 *module.named_parameters(recurse=False),
                 *module.named_buffers(recurse=False),
             ]:
-                widens = tensor.is_floating_point() and (tensor.requires_grad or tensor.dtype != half)
-                dtype = build.master_dtype(precision) if widens else tensor.dtype
+                dtype = policy.stored_dtype(tensor)
                 values = (
                     torch.zeros(tensor.shape, dtype=dtype) if tensor.is_meta else tensor.detach().to(dtype)
                 )
@@ -104,17 +104,17 @@ class _DryRun:
                     nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
                 )
                 setattr(module, name, fresh.setdefault(id(tensor), made))
-        build.switch_off_caches(model)
+        switch_off_caches(model)
         return model if model.training else model.train(), precision
 
     def workload(self, length: int | None, devices: int) -> Workload:
         task, settings, (model, precision) = self._task, self._settings, self._model()
         splits, data = (
             task.splits(model) or Splits(),
-            to_device(self._example, _CPU, build.master_dtype(precision)),
+            to_device(self._example, _CPU, PrecisionPolicy.of(precision).master),
         )
         found = blocks.find_blocks(model, splits.blocks)
-        names = list(blocks.find_pieces(model, found))
+        names = list(blocks.top_level_modules(model, found))
 
         def rules(ranks: int) -> dict[str, tensor_rules.Rule]:
             with contextlib.suppress(BadInput):
@@ -125,7 +125,7 @@ class _DryRun:
             return as_mean(task.loss(output, data), self._samples, "the loss").total
 
         def loss() -> Any:
-            with torch.autocast("cpu", build.HALF.get(precision), enabled=precision in build.HALF):
+            with PrecisionPolicy.of(precision).autocast(_CPU):
                 total = score(task.forward(model, data))
             if not (isinstance(total, Tensor) and total.requires_grad):
                 raise BadInput(
@@ -176,13 +176,16 @@ class _DryRun:
 
     def _states(self, model: nn.Module) -> float:
         """Return the optimizer's values for each parameter. A task's own optimizer takes a step to show them."""
-        if (optimizer := self._task.optimizer(model)) is None:
+        if (made := self._task.optimizer(model)) is None:
             return states_of(self._settings)
         # Optimizers call item() on their step count, which can fail on a fake tensor.
         with contextlib.suppress(Exception):
-            optimizer.step()
+            optimizers = made if isinstance(made, Sequence) else [made]
+            for optimizer in optimizers:
+                optimizer.step()
             kept = (
                 each
+                for optimizer in optimizers
                 for state in optimizer.state.values()
                 for each in state.values()
                 if isinstance(each, Tensor)

@@ -1,10 +1,17 @@
-"""Check that all ranks are in the same call of the engine, so that a mistake is an error and not a hang."""
+"""Checks that turn a mistake into an error, where it would be a hang or a wrong model.
+
+Each `Engine` method starts an asynchronous all-reduce of its id, so ranks that call different methods get an error.
+At the start, ranks compare their settings and check that they see one output folder.
+"""
 
 import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from torch import Tensor, nn
+
+from oarlock import torch_private
 from oarlock.comm import stats
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
@@ -12,6 +19,7 @@ from oarlock.config import resolve
 from oarlock.config.resolve import flag
 from oarlock.config.training import MachineSettings, Settings, Values
 from oarlock.errors import BadInput, LostRank, TrainingFailed, listing
+from oarlock.parallel.fsdp import local
 
 _CALLS = (
     "step()",
@@ -22,6 +30,7 @@ _CALLS = (
     "export()",
     "the training loop",
     "predict()",
+    "close()",
 )
 _VOTES = 4
 
@@ -130,3 +139,34 @@ def check_shared_folder(world: World, folder: Path, always: bool = False) -> Non
             f"rank {listing(blind, 8)} cannot see what rank 0 writes into {folder}, and checkpoints need a folder "
             "that all hosts share; give --output-dir on a shared file system"
         )
+
+
+class GradientWatch:
+    """For one step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._remembered: tuple[list[int | None], Tensor] | None = None
+        self._shards_changed: Tensor | bool = False
+
+    def remember(self) -> None:
+        self._remembered = self._marks()
+
+    def check(self, wait_for_device: bool) -> None:
+        """A change to sharded gradients is raised by the next check that waits."""
+        if self._remembered is None:
+            return
+        (versions, norm), (versions_before, norm_before) = self._marks(), self._remembered
+        self._shards_changed = self._shards_changed | (norm != norm_before)
+        if versions != versions_before or (wait_for_device and self._shards_changed):
+            raise BadInput(
+                "the gradients were changed between backward() and update(), when each rank has only a part of "
+                "them; clip with engine.update(clip_norm=...), and leave out zero_grad()"
+            )
+
+    def _marks(self) -> tuple[list[int | None], Tensor]:
+        gradients = [each.grad for each in self._model.parameters()]
+        versions = [None if each is None else torch_private.version(each) for each in gradients]
+        # A sharded gradient's version does not rise when it is clipped, so its values have to tell.
+        shards = [local(each) for each in gradients if each is not None and local(each) is not each]
+        return versions, nn.utils.get_total_norm(shards).nan_to_num(-1)

@@ -4,35 +4,45 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from oarlock import seeds
 from oarlock.checkpoint import folder
 from oarlock.comm.world import launched_size
 from oarlock.compat.deepspeed import config
 from oarlock.config import resolve
 from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, LostRank
 from oarlock.task import Mean, Task, own_parts
 from oarlock.training import checkpointer, consistency
-from oarlock.training import evaluate as evaluation
 from oarlock.training import predict as prediction
-from oarlock.training.executors.private import PrivateStep
-from oarlock.training.gradient_watch import GradientWatch
-from oarlock.training.metrics import as_mean
+from oarlock.training.consistency import GradientWatch
+from oarlock.training.forward import Loss, as_mean
+from oarlock.training.metrics import MetricAccumulator
 from oarlock.training.reports import Report
-from oarlock.training.step import Step
-from oarlock.training.trainer import Job, join
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.trainer import Trainer, join
 
 StrPath = str | os.PathLike[str]
 _OF_ARRIVAL = {"rdzv_endpoint", "join_timeout", "interface"}
+
+
+@dataclass
+class _OpenStep:
+    """What `backward` calls have gathered for the next `update`."""
+
+    first_batch: Batch | None
+    scale: float
+    metrics: MetricAccumulator
+    last_batch: Batch | None = None
+    passes: int = 0
 
 
 class Engine:
@@ -40,7 +50,8 @@ class Engine:
 
     model: nn.Module
     """The laid-out model, under its plain names."""
-    optimizer: Optimizer
+    optimizer: Any
+    """A torch optimizer, or a tuple of them if the task returns several."""
     rank: int
     world_size: int
     device: torch.device
@@ -48,12 +59,14 @@ class Engine:
 
     def __init__(self, task: Task, /, **settings: Any) -> None:
         explicit = resolve.checked(settings)
-        for name in explicit.keys() & resolve.names(LoopSettings):
-            raise BadInput(f"{name} is a setting of oarlock.train; with Engine, your loop decides that")
-        for name in explicit.keys() & resolve.names(TaskSettings):
-            raise BadInput(f"Engine takes a task that is already made; give {name} to its constructor")
-        for name in explicit.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
-            raise BadInput(f"Engine starts no processes, so it has no {name}; give that to torchrun")
+        if others := explicit.keys() & resolve.names(LoopSettings):
+            raise BadInput(
+                f"{min(others)} is a setting of oarlock.train; with Engine, your loop decides that"
+            )
+        if others := explicit.keys() & resolve.names(TaskSettings):
+            raise BadInput(f"Engine takes a task that is already made; give {min(others)} to its constructor")
+        if others := explicit.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
+            raise BadInput(f"Engine starts no processes, so it has no {min(others)}; give that to torchrun")
         if not isinstance(task, Task):
             raise BadInput(f"Engine needs an instance of an oarlock.Task subclass, not {task!r}")
         say = (
@@ -66,55 +79,53 @@ class Engine:
         if output_dir:
             consistency.check_shared_folder(world, output_dir)
         resumed = checkpointer.agreed(world, lambda: checkpointer.to_resume(resume, output_dir, world.say))
-        job = Job(task, explicit, world, resumed)
-        try:
-            checkpointer.begin_training(job, resumed)
-        except BaseException:
-            job.close()
-            raise
-        self._attach(job)
+        trainer = Trainer(task, ResolvedConfig(task, explicit, resumed), world, resumed)
+        self._attach(trainer)
         occupied = output_dir and (
             folder.steps_saved(output_dir) or (output_dir / "model.safetensors").exists()
         )
         self._folder_is_anothers = bool(occupied and not resume)
-        if output_dir and not self._folder_is_anothers:
-            checkpointer.keep_account_in(job, output_dir)
+        if output_dir and trainer.account and not self._folder_is_anothers:
+            trainer.account.keep_in(output_dir)
 
-    def _attach(self, job: Job) -> None:
-        self._job = job
-        self.model, self.optimizer = job.laid_out.model, job.updater.optimizer
-        self.rank, self.world_size, self.device = job.world.rank, job.world.size, job.world.device
+    def _attach(self, trainer: Trainer) -> None:
+        self._trainer, self._model, self._seed = trainer, trainer.model, trainer.settings.seed
+        first, *others = optimizers = trainer.optimizers.optimizers
+        self.model, self.optimizer = trainer.model.module, tuple(optimizers) if others else first
+        self.rank, self.world_size, self.device = trainer.world.rank, trainer.world.size, trainer.world.device
         self.stop_wanted = False
-        self._step: Step | None = None
+        self._step: _OpenStep | None = None
         self._batch: Batch | None = None
         self._handed_out: tuple[int, MicroBatch] | None = None
         self._gradients = GradientWatch(self.model)
-        self._folder_is_anothers = False
+        self._folder_is_anothers = self._closed = False
         self._between_steps()
 
     @property
     def steps_done(self) -> int:
-        return self._job.progress.steps
+        return self._trainer.state.steps
 
     @property
     def total_steps(self) -> int | None:
         """None for epochs of a stream without a length."""
-        return self._job.total_steps
+        return self._trainer.total_steps
 
     def batches(self) -> Iterator[Batch]:
         """The rest of the run's batches; with neither `epochs` nor `steps` set, the rest of one epoch."""
-        job, this_epoch = self._job, self._job.progress.epochs_done + 1
-        settings, passed_over = job.settings, 0
+        trainer, this_epoch = self._trainer, self._trainer.state.epochs_done + 1
+        settings, passed_over = trainer.settings, 0
         ends = settings.schedule in ("linear", "cosine", "one-cycle")
-        if ends and job.progress.epochs_done and not (settings.epochs or settings.steps):
+        if ends and trainer.state.epochs_done and not (settings.epochs or settings.steps):
             raise BadInput(
                 f"the {settings.schedule} schedule has ended after one epoch; give the Engine epochs or steps"
             )
 
         def finished() -> bool:
-            return job.finished(this_epoch) or self.steps_done + passed_over >= (settings.steps or math.inf)
+            return trainer.finished(this_epoch) or self.steps_done + passed_over >= (
+                settings.steps or math.inf
+            )
 
-        for batch in job.loaders.train_batches(lambda: job.progress, finished):
+        for batch in trainer.batches(finished):
             self._batch, self._handed_out, batch.hand_out = batch, None, self._hand_out
             yield batch
             passed_over += self._batch is batch and not self._step
@@ -127,41 +138,43 @@ class Engine:
                 "call engine.backward(loss) and engine.update()"
             )
         self._outside_step("step()")
-        with seeds.generators_preserved(self.device), torch.enable_grad():
-            step = (PrivateStep if self._job.account else Step)(self._job, batch)
-            step.run(batch)
-            report = step.finish()
+        self._before_step()
+        report = self._trainer.step.train_step(batch, self._seed)
         self._between_steps()
         return report
 
     def _hand_out(self, batch: Batch, turn: int) -> Any:
         """Give a loop of the user's own one micro-batch, set up as `step` would have it."""
-        job = self._job
-        if job.laid_out.towers:
+        if self._model.towers:
             self._only_with_own_passes("batches to unpack")
         if self._batch is not batch or self._handed_out is None or self._handed_out[0] != turn:
-            micro = job.passes.on_device(batch.rounds[turn], batch)
-            self._batch, self._handed_out, job.scope.dummy = batch, (turn, micro), not micro.samples
+            micro = self._trainer.executor.on_device(batch.rounds[turn], batch)
+            self._batch, self._handed_out, self._trainer.scope.dummy = batch, (turn, micro), not micro.samples
             # A loop may gather several batches into one step, and their masks must differ.
             number = [batch.number] if self._step and self._step.first_batch is not batch else []
-            job.laid_out.seeds.begin_pass(job.draw_seed, self.steps_done, micro.index, *number)
+            self._model.rng.begin_pass(self._seed, self.steps_done, micro.index, *number)
             if not self._step:
-                job.laid_out.buffers.begin_step()
+                self._model.buffers.begin_step()
         return self._handed_out[1].data
 
     def backward(self, loss: Tensor | Mean) -> None:
         """Add one micro-batch's gradients. With a loader of your own, all scalar losses weigh the same."""
         self._only_with_own_passes("backward()")
-        if not self._step and self._job.laid_out.gradients.stray:
+        if not self._step and self._model.grad_sync.stray:
             raise BadInput("loss.backward() made gradients that no rank shares; call engine.backward(loss)")
         self._gradients.check(wait_for_device=False)
-        step = self._step = self._step or Step(self._job, self._batch)
-        step.take(self._batch)
+        step = self._step = self._open_step()
         samples = self._handed_out[1].samples if self._handed_out else 1
-        # Nothing leaves before update(), so that a change to the gradients meanwhile can be noticed.
-        step.backward(as_mean(loss, samples, "the loss"), samples, last=False)
+        mean = as_mean(loss, samples, "the loss")
+        result, step.passes = Loss(mean.total, mean.count), step.passes + 1
+        self._model.buffers.count_forward(samples)
+        step.metrics.add(result, samples)
+        # Nothing is sent before update(), so that a change to the gradients meanwhile can be noticed.
+        first = not self._model.has_trained
+        self._trainer.executor.backward_loss(result, samples, step.scale, last=False, first=first)
+        self._model.end_first_pass(training=True)
         self._gradients.remember()
-        self._job.laid_out.buffers.restore()
+        self._model.buffers.restore()
         if not self._handed_out:
             self._seed_own_pass(step.passes)
 
@@ -169,58 +182,76 @@ class Engine:
         """Share the gradients of the `backward` calls so far, and update the weights."""
         self._only_with_own_passes("update()")
         self._gradients.check(wait_for_device=True)
-        limit = resolve.checked({"clip_norm": clip_norm}).get("clip_norm")
-        step, self._step = self._step or Step(self._job, self._batch), None
+        limit = resolve.checked({"clip_norm": clip_norm}).get("clip_norm", self._trainer.settings.clip_norm)
+        step, self._step = self._step or self._open_step(), None
         self._gradients = GradientWatch(self.model)
-        report = step.finish(limit)
+        report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)
         self._between_steps()
         return report
 
+    def _open_step(self) -> _OpenStep:
+        """The data position after a step is that of the last batch that it took."""
+        batch, step = self._batch, self._step
+        if step is None:
+            self._before_step()
+            step = _OpenStep(batch, self._trainer.step.begin(batch), MetricAccumulator(self._trainer.mesh))
+        if batch and batch is not step.last_batch:
+            step.last_batch = batch
+            step.metrics.add_bad_samples(batch)
+        return step
+
+    def _before_step(self) -> None:
+        if self._closed:
+            raise BadInput(
+                "this Engine is closed; make a new one, with resume=True to go on from a checkpoint"
+            )
+        self._trainer.checkpointer.check()
+
     def _between_steps(self) -> None:
         self._batch = self._handed_out = None
-        self._job.scope.dummy = False
-        self._job.laid_out.buffers.begin_step()
+        self._trainer.scope.dummy = False
+        self._model.buffers.begin_step()
         self._seed_own_pass(0)
 
     def _seed_own_pass(self, turn: int) -> None:
-        job, ranks = self._job, self._job.mesh.data
-        job.laid_out.seeds.begin_pass(job.draw_seed, self.steps_done, turn * ranks.size + ranks.rank)
+        ranks = self._trainer.mesh.data
+        self._model.rng.begin_pass(self._seed, self.steps_done, turn * ranks.size + ranks.rank)
 
     def evaluate(self) -> Report | None:
         """Score the "val" data set. None if the task has none."""
         self._outside_step("evaluate()")
-        report = evaluation.evaluate(self._job)
+        report = self._trainer.evaluate()
         self._seed_own_pass(0)
         return report
 
     def predict(self, data: Any = "val") -> Any:
         """The task's `predictions` for a split or for any data set: in its order, on the CPU, on every rank."""
         self._outside_step("predict()")
-        pieces = list(prediction.predictions(self._job, data))
+        rows = list(self._trainer.predict(data))
         self._seed_own_pass(0)
-        return prediction.joined(pieces)
+        return prediction.joined(rows)
 
     def save(self, path: StrPath | None = None) -> Path:
         """Write a checkpoint, by default to OUTPUT_DIR/checkpoints/step-N."""
         self._outside_step("save()")
         target = Path(path) if path else folder.step_folder(self._output_dir("save()"), self.steps_done)
-        checkpointer.save(self._job, target)
+        self._trainer.save(target)
         return target
 
     def load(self, path: StrPath | None = None) -> None:
         """Go on from a checkpoint, by default the newest whole one in the output folder."""
         self._outside_step("load()")
-        self._folder_is_anothers = False
-        checkpointer.load(self._job, Path(path) if path else self._output_dir("load()"))
-        if self._job.settings.output_dir:
-            checkpointer.keep_account_in(self._job, self._job.settings.output_dir)
+        self._folder_is_anothers, trainer = False, self._trainer
+        trainer.load(Path(path) if path else self._output_dir("load()"))
+        if trainer.account and trainer.settings.output_dir:
+            trainer.account.keep_in(trainer.settings.output_dir)
         self._between_steps()
 
     def export(self, path: StrPath | None = None) -> Path:
         """Write plain weights, by default to OUTPUT_DIR/model.safetensors. A Hugging Face model can take a folder."""
         self._outside_step("export()")
         target = Path(path) if path else self._output_dir("export()") / "model.safetensors"
-        checkpointer.export_weights(self._job, target)
+        self._trainer.export(target)
         return target
 
     def stop(self) -> None:
@@ -228,13 +259,13 @@ class Engine:
         self.stop_wanted = True
 
     def _only_with_own_passes(self, call: str) -> None:
-        if self._job.laid_out.pipeline:
+        if self._model.pipeline:
             raise BadInput(f"a pipeline orders its own passes, so it has no {call}; use engine.step(batch)")
-        if self._job.account:
+        if self._trainer.account:
             raise BadInput(
                 f"DP-SGD must see each sample's gradient, so it has no {call}; use engine.step(batch)"
             )
-        if self._job.laid_out.towers:
+        if self._model.towers:
             raise BadInput(
                 f"towers deal out the passes themselves, so they have no {call}; use engine.step(batch)"
             )
@@ -244,18 +275,25 @@ class Engine:
             raise BadInput(f"{call} came between backward() and update(); call update() first")
 
     def _output_dir(self, call: str) -> Path:
-        if self._job.settings.output_dir is None:
+        if self._trainer.settings.output_dir is None:
             raise BadInput(f"{call} needs a path, or an Engine with an output_dir")
         if self._folder_is_anothers:
             raise BadInput(
-                f"{self._job.settings.output_dir} already holds a run, which {call} would replace; "
+                f"{self._trainer.settings.output_dir} already holds a run, which {call} would replace; "
                 "continue it with resume=True, choose another output_dir, or name a path"
             )
-        return self._job.settings.output_dir
+        return self._trainer.settings.output_dir
 
     def close(self) -> None:
-        """Finish any save, end the loader's workers, and take Oarlock's hooks off the model."""
-        self._job.close()
+        """Finish any save, end the loader's workers, and make `model` the plain model again, gathering its shards."""
+        is_orderly, self._closed = not (self._closed or sys.exception()), True
+        try:
+            # After an error the other ranks may be anywhere, and a rank that has already gone needs no model.
+            if is_orderly:
+                with suppress(LostRank):
+                    self._trainer.unshard()
+        finally:
+            self._trainer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -264,7 +302,8 @@ class Engine:
         self.close()
 
 
-def engine_over(job: Job) -> Engine:
+def engine_over(trainer: Trainer) -> Engine:
+    """The engine that the built-in loop steps, and shows to callbacks."""
     engine = Engine.__new__(Engine)
-    engine._attach(job)
+    engine._attach(trainer)
     return engine

@@ -1,27 +1,23 @@
 """Score a data set. Each sample counts once, however it divides among the ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock import seeds
 from oarlock.comm import serialization
 from oarlock.comm.group import Group
-from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
-from oarlock.parallel.model import LaidOut
-from oarlock.task import WholeSet
-from oarlock.training import consistency
-from oarlock.training.executors import pipeline as pipelined
-from oarlock.training.forward import LastPass, whole
-from oarlock.training.metrics import MetricAccumulator, means
+from oarlock.parallel.mesh import Mesh
+from oarlock.task import Mean, WholeSet
+from oarlock.training.executors.sequential import Executor
+from oarlock.training.forward import ForwardLoss
+from oarlock.training.loaders import Loader
+from oarlock.training.metrics import MetricAccumulator, ScalarReducer
 from oarlock.training.reports import Report
-from oarlock.training.trainer import Job
+from oarlock.training.state import TrainState
 
 
 class WholeSets:
@@ -31,8 +27,10 @@ class WholeSets:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._rows: dict[str, list[tuple[tuple[int, int], list[Tensor]]]] = defaultdict(list)
 
-    def add(self, place: tuple[int, int], metrics: dict[str, WholeSet]) -> None:
+    def add(self, place: tuple[int, int], metrics: Mapping[str, Mean | WholeSet]) -> None:
         for name, metric in metrics.items():
+            if isinstance(metric, Mean):
+                continue
             if not metric.tensors or not all(
                 isinstance(rows, Tensor) and rows.ndim for rows in metric.tensors
             ):
@@ -63,63 +61,35 @@ def kept(rows: Tensor) -> Tensor:
     return rows.detach().to("cpu", dtype, copy=True)
 
 
-@contextmanager
-def evaluating(laid_out: LaidOut) -> Iterator[None]:
-    """Afterwards each module is back in its own mode, so a frozen BatchNorm stays frozen."""
-    modes = [(module, module.training) for module in laid_out.model.modules()]
-    laid_out.model.eval()
-    laid_out.begin_passes()
-    laid_out.seeds.in_evaluation = True
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        laid_out.seeds.in_evaluation = False
-        laid_out.buffers.restore()
-        if laid_out.sharding:
-            laid_out.sharding.release()
-        for module, training in modes:
-            module.training = training
-
-
-def each_pass(job: Job, batch: Batch, last_pass: LastPass) -> Iterator[tuple[MicroBatch, Any]]:
-    """This rank's micro-batches, each with its result. In a pipeline, only the last stage has any."""
-    key = (job.settings.seed, "val", batch.number)
-    if pipeline := job.laid_out.pipeline:
-        yield from pipelined.evaluate(job, pipeline, batch, key, last_pass)
-        return
-    for micro, _ in job.passes.each(batch):
-        job.laid_out.seeds.begin_pass(*key, micro.index)
-        with job.laid_out.running(micro.index):
-            result = last_pass(micro, whole)
-        yield micro, result
-
-
-def evaluate(job: Job) -> Report | None:
-    consistency.take(job.world.everyone, "evaluate()")
-    if (feed := job.loaders.of("val")) is None:
-        return None
-    measures, whole_sets = MetricAccumulator(job.mesh.reports, job.world.device), WholeSets()
-    with evaluating(job.laid_out), seeds.generators_preserved(job.world.device):
-        for batch in feed.epoch(0):
-            measures.add_bad_samples(batch)
-            for micro, (loss, unsummed) in each_pass(job, batch, partial(job.passes.forward, measures)):
-                measures.add_loss(loss, micro.samples)
-                whole_sets.add((batch.number, micro.index), unsummed)
-            job.laid_out.end_step()
-        sums = job.tally.sum(measures.sums)
-        mean_loss, metrics = means(sums)
-        metrics |= whole_sets.results(job.world.everyone)
-    samples, bad = int(sums.get("samples", 0)), int(sums.get("bad_samples", 0))
-    counts = {name.removeprefix("count/"): count for name, count in sums.items() if name.startswith("count/")}
-    counts |= {name: 0.0 for name in ("loss", *metrics) if f"seen/{name}" in sums and name not in counts}
+def evaluate(
+    loader: Loader,
+    executor: Executor,
+    forward_loss: ForwardLoss,
+    reducer: ScalarReducer,
+    mesh: Mesh,
+    state: TrainState,
+    seed: int,
+) -> Report:
+    sums, whole_sets = MetricAccumulator(mesh), WholeSets()
+    with executor.evaluating():
+        for batch in loader.epoch(0):
+            sums.add_bad_samples(batch)
+            for micro, loss in executor.forward_only(batch, forward_loss, (seed, "val", batch.number)):
+                sums.add(loss, micro.samples)
+                if mesh.reports:
+                    whole_sets.add((batch.number, micro.index), loss.metrics)
+        stats = reducer.reduce(sums)
+        metrics = {name: each.mean for name, each in stats.metrics.items()} | whole_sets.results(
+            mesh.world.everyone
+        )
+    totals = {"loss": stats.loss, **stats.metrics} if stats.samples else {}
     return Report(
         "val",
-        job.progress.steps,
-        job.progress.epoch,
-        mean_loss,
-        samples,
+        state.steps,
+        state.epoch,
+        stats.loss.mean,
+        stats.samples,
         metrics,
-        bad_samples=bad,
-        counts=counts,
+        bad_samples=stats.bad_samples,
+        counts={name: each.count for name, each in totals.items()},
     )

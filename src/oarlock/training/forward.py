@@ -1,165 +1,97 @@
-"""Run a micro-batch through the task, and keep ranks without one in step."""
+"""One micro-batch's forward pass, loss and metrics.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+`ForwardLoss` keeps no state and calls no collective of its own, so it runs alike in every executor and in evaluation.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from oarlock.comm import stats
-from oarlock.comm.api.scope import Scope
-from oarlock.config.training import Precision
-from oarlock.data.batch import Batch, MicroBatch, to_device
+from oarlock.data.batch import MicroBatch
 from oarlock.errors import BadInput
-from oarlock.parallel import half_copies
-from oarlock.parallel import precision as build
-from oarlock.parallel.model import LaidOut
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
-from oarlock.training.metrics import MetricAccumulator, as_mean
-
-Through = Callable[[Callable[[], Any]], Any]
-"""Runs the task's forward pass: all of it, or one stage."""
-LastPass = Callable[[MicroBatch, Through], Any]
-"""Runs a micro-batch where the model's output appears."""
+from oarlock.training.reports import RESERVED_NAMES
 
 
-def whole(forward: Callable[[], Any]) -> Any:
-    return forward()
+class Loss(NamedTuple):
+    """A micro-batch's result. It is a tuple, so that FSDP finds `total` in it."""
+
+    total: Tensor | float
+    counted: Tensor | float
+    metrics: Mapping[str, Mean | WholeSet] = {}
+    is_constant: bool = False
+    """The task's loss depends on no parameter, which is how it says that there is nothing to learn."""
 
 
-class Passes:
-    def __init__(
-        self,
-        task: Task,
-        laid_out: LaidOut,
-        scope: Scope,
-        device: torch.device,
-        precision: Precision,
-        keeps_step: bool,
-    ) -> None:
-        self._task, self._laid_out, self._scope = task, laid_out, scope
-        self._device, self._precision = device, precision
-        self.keeps_step = keeps_step or laid_out.sharding is not None
-        """A rank without samples runs a filler. Unless it is known beforehand, the first collective tells."""
-        self._undecided = False
-        self.saw_collective = False
-        self.loss_was_constant = False
+@dataclass(frozen=True)
+class ForwardLoss:
+    task: Task
+    loss: Callable[[Any, Any], Any]
+    """The task's, seeded and perhaps compiled."""
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        half, sharding = build.HALF.get(self._precision), self._laid_out.sharding
-        with ExitStack() as contexts:
-            if half:
-                contexts.enter_context(torch.autocast(self._device.type, half, cache_enabled=not sharding))
-            if half and sharding:
-                contexts.enter_context(half_copies.made_again_for_backward(sharding.gathered.values()))
-            yield
-
-    def on_device(self, micro: MicroBatch, batch: Batch) -> MicroBatch:
-        data = micro.data if micro.samples else batch.dummy()
-        device = self._laid_out.device_of(micro.index)
-        return replace(micro, data=to_device(data, device, build.master_dtype(self._precision)))
-
-    def each(self, batch: Batch) -> Iterator[tuple[MicroBatch, bool]]:
-        """This rank's micro-batches, with fillers if ranks must keep step, and whether its round is the last."""
-        for turn, micro in enumerate(batch.rounds):
-            self._undecided = turn >= batch.full_rounds and not self.keeps_step
-            if not micro.samples:
-                self._decide(False)
-            if micro.samples or self.keeps_step:
-                yield self.on_device(micro, batch), turn == len(batch.rounds) - 1
-
-    def _decide(self, entering_collective: bool) -> None:
-        """A rank with no samples waits here, to hear whether the others need it in a collective."""
-        if self._undecided:
-            self._undecided = False
-            self.keeps_step = any(self._scope.group.announce(entering_collective)())
-
-    def _before_collective(self) -> None:
-        if self._laid_out.towers and len(self._laid_out.towers.devices) > 1:
-            raise BadInput(
-                "towers run one after another, so a collective or a synchronised BatchNorm cannot span them; "
-                "use --nproc in place of --towers"
-            )
-        self.saw_collective = True
-        self._decide(True)
-
-    def forward(
-        self, measures: MetricAccumulator, micro: MicroBatch, through: Through = whole
-    ) -> tuple[Mean, dict[str, WholeSet]]:
-        """The loss, and the metrics that cannot be summed. The others go into `measures`."""
-        task, unsummed, counts = self._task, {}, []
-
-        def score() -> Any:
-            output = through(lambda: task.forward(self._laid_out.model, micro.data))
-            self._laid_out.seeds.seed("loss")
-            loss = as_mean(task.loss(output, micro.data), micro.samples, "the loss")
-            with torch.no_grad():
-                metrics = task.metrics(output, micro.data)
-            unsummed.update(measures.add_metrics(metrics, micro.samples))
-            counts.append(loss.count)
-            learns = isinstance(loss.total, Tensor) and loss.total.requires_grad
-            self.loss_was_constant = torch.is_grad_enabled() and not learns
-            if self.loss_was_constant and self.keeps_step:
-                # The other ranks need this one in their backward pass.
-                tensors = (leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor))
-                return sum((each.reshape(-1)[:0].sum() for each in tensors if each.requires_grad), loss.total)
-            return loss.total
-
-        return Mean(self._run(micro, score), counts[0]), unsummed
-
-    def forward_only(
-        self, micro: MicroBatch, through: Through, then: Callable[[Any], Any] = lambda output: output
-    ) -> Any:
-        return self._run(
-            micro, lambda: then(through(lambda: self._task.forward(self._laid_out.model, micro.data)))
+    def __call__(self, model: nn.Module, micro: MicroBatch) -> Loss:
+        output = self.task.forward(model, micro.data)
+        loss = as_mean(self.loss(output, micro.data), micro.samples, "the loss")
+        with torch.no_grad():
+            metrics = _checked(self.task.metrics(output, micro.data), micro.samples)
+        if not torch.is_grad_enabled() or (isinstance(loss.total, Tensor) and loss.total.requires_grad):
+            return Loss(loss.total, loss.count, metrics)
+        # Other ranks may need this one in their backward pass, so tie the constant to the output.
+        outputs = (
+            leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor) and leaf.requires_grad
+        )
+        return Loss(
+            sum((each.reshape(-1)[:0].sum() for each in outputs), loss.total), loss.count, metrics, True
         )
 
-    @contextmanager
-    def backward_of(self, samples: int) -> Iterator[None]:
-        """A block that is recomputed must be the filler that it was."""
-        before, self._scope.dummy = self._scope.dummy, not samples
-        try:
-            yield
-        finally:
-            self._scope.dummy = before
 
-    def _run(self, micro: MicroBatch, work: Callable[[], Any]) -> Any:
-        sharding = self._laid_out.sharding
-        self._laid_out.seeds.seed("task")
-        stats.current().progress += 1
-        self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
-        watch = self._laid_out.first_pass if torch.is_grad_enabled() else None
-
-        def watched() -> Any:
-            with watch.watching() if watch else nullcontext():
-                result = work()
-            if watch:
-                watch.refuse_slices(result, "the loss, or the next stage,")
-            return result
-
-        try:
-            with self.autocast():
-                result = sharding.run(watched) if sharding else watched()
-        finally:
-            self._scope.dummy, self._scope.before_collective = False, None
-        self._decide(False)
-        return result
+def _checked(metrics: Any, samples: int) -> dict[str, Mean | WholeSet]:
+    """A dummy micro-batch has no samples, and its metrics are dropped."""
+    if not isinstance(metrics, Mapping):
+        raise BadInput(f"metrics() should return a dict of names and values, not {_described(metrics)}")
+    if not samples:
+        return {}
+    checked: dict[str, Mean | WholeSet] = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name in RESERVED_NAMES:
+            raise BadInput(f"metrics() uses the name {name!r}, which Oarlock cannot report; rename it")
+        if value is not None:
+            checked[name] = (
+                value if isinstance(value, WholeSet) else as_mean(value, samples, f"the metric {name}")
+            )
+    return checked
 
 
-def autocast_calls(model: nn.Module, autocast: Callable[[], AbstractContextManager[Any]]) -> list[Any]:
-    """Make `model(x)` use the run's precision in a loop of the user's own too. Returns the hooks' handles."""
-    entered: list[AbstractContextManager[Any]] = []
+def _is_scalar(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
 
-    def enter(*_: Any) -> None:
-        entered.append(autocast())
-        entered[-1].__enter__()
 
-    def leave(*_: Any) -> None:
-        if entered:
-            entered.pop().__exit__(None, None, None)
+def _described(value: Any) -> str:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
-    return [model.register_forward_pre_hook(enter), model.register_forward_hook(leave, always_call=True)]
+
+def as_mean(value: Any, samples: int, what: str) -> Mean:
+    """Check what a task returned as a loss or a metric. A scalar is a mean over the samples."""
+    if isinstance(value, Mean):
+        for name, number in (("total", value.total), ("count", value.count)):
+            if not _is_scalar(number):
+                raise BadInput(f"the {name} of {what} should be one number, not {_described(number)}; sum it")
+        return Mean(_widened(value.total), value.count)
+    if not _is_scalar(value):
+        raise BadInput(
+            f"{what} should be a scalar or oarlock.Mean(total, count), not {_described(value)}; "
+            "take the mean over the samples"
+        )
+    return Mean(_widened(value) * samples, samples)
+
+
+def _widened(number: Any) -> Any:
+    """A half-precision total overflows once it is multiplied."""
+    if not isinstance(number, Tensor):
+        return number
+    return (number.float() if number.dtype in (torch.float16, torch.bfloat16) else number).reshape(())

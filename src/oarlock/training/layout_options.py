@@ -44,6 +44,7 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool)
         settings.bucket_mb,
         settings.compile,
         settings.activation_checkpointing,
+        settings.sync_batch_norm,
         settings.sequence_parallel,
         gpipe=settings.pipeline_schedule == "gpipe",
         stages_per_rank=settings.stages_per_rank or (2 if interleaved else 1),

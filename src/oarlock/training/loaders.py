@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oarlock import seeds
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
 from oarlock.comm import host
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
@@ -22,7 +24,8 @@ from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
 from oarlock.training import consistency
-from oarlock.training.state import TrainState
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.state import Stateful, TrainState
 
 Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
@@ -129,15 +132,13 @@ class Loaders:
     def steps_per_epoch(self) -> int | None:
         return self._batching.steps(samples) if (samples := self.train_samples) else None
 
-    def train_batches(
-        self, progress: Callable[[], TrainState], finished: Callable[[], bool]
-    ) -> Iterator[Batch]:
-        """From the run's position on. Loading a checkpoint replaces the progress, and so moves the position."""
+    def train_batches(self, position: TrainState, finished: Callable[[], bool]) -> Iterator[Batch]:
+        """From the run's position on. Loading a checkpoint meanwhile moves the position."""
         while not finished():
-            feed, position = self.train(), progress()
+            feed, loads = self.train(), position.loads
             epoch, first = position.epochs_done, position.steps_in_epoch
             batches, empty = feed.epoch(epoch, first), first == 0
-            while not finished() and position is progress() and position.epochs_done == epoch:
+            while not finished() and position.loads == loads and position.epochs_done == epoch:
                 if self.train_streams > 1:
                     consistency.take(self._mesh.world.everyone, "batches()")
                 if (batch := next(batches, None)) is not None:
@@ -151,7 +152,9 @@ class Loaders:
     def _loading(self, split: str, dataset: Any) -> LoaderConfig:
         settings, world = self._settings, self._mesh.world
         on_gpu = world.device.type == "cuda"
-        spare_cores = max(0, min(8, host.cores() // world.local_size - 1)) if on_gpu else 0
+        spare_cores = (
+            max(0, min(8, host.cores() // world.local_size - 1)) if self._mesh.policy.loader_workers else 0
+        )
         workers = spare_cores if settings.workers is None else settings.workers
         if workers and _lies_on_gpu(dataset):
             if settings.workers:
@@ -230,6 +233,45 @@ class Loaders:
         for feed in filter(None, self._feeds.values()):
             feed.close()
         self._feeds.clear()
+
+
+class DataState(Stateful):
+    """What the data looked like at a checkpoint. The position in it is `TrainState`'s."""
+
+    def __init__(
+        self, loaders: Loaders, config: ResolvedConfig, state: TrainState, say: Callable[[str], None]
+    ) -> None:
+        self._loaders, self._config, self._state, self._say = loaders, config, state, say
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.training.update(
+            train_samples=self._loaders.train_samples, train_streams=self._loaders.train_streams
+        )
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        streams, before = self._loaders.train_streams, checkpoint.training["train_streams"]
+        if checkpoint.training["progress"]["steps_in_epoch"] and streams != before:
+            raise BadInput(
+                f"{checkpoint.path} stopped inside {before} streams, one for each rank, which {streams} "
+                f"cannot take over; resume on {before} ranks, or from the end of an epoch"
+            )
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        loaders, state, before = self._loaders, self._state, checkpoint.training
+        resized = (
+            loaders.train_samples != before["train_samples"]
+            and loaders.train_streams == before["train_streams"]
+        )
+        if resized:
+            self._say(
+                f"the training data had {before['train_samples']} samples at the checkpoint and has "
+                f"{loaders.train_samples} now, so this epoch goes on in another order"
+            )
+        loaders.rebatch(self._config.resolved.batch_size, self._config.resolved.micro_batch_size)
+        if resized and (per_epoch := loaders.steps_per_epoch):
+            state.steps_over = (
+                state.steps - state.epochs_done * per_epoch - min(state.steps_in_epoch, per_epoch)
+            )
 
 
 def _lies_on_gpu(data: Any, depth: int = 6) -> bool:

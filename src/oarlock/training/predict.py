@@ -1,51 +1,53 @@
 """The model's outputs for a data set: in its order, each sample once, however it divides among the ranks."""
 
-from collections.abc import Generator, Mapping, Sequence
+import json
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock import seeds
+from oarlock.checkpoint.files import replace_file
+from oarlock.checkpoint.tensor_files import serialised, widest_first
 from oarlock.comm import serialization
 from oarlock.data.batch import MicroBatch, map_tensors
 from oarlock.errors import BadInput
-from oarlock.training import consistency, evaluate
-from oarlock.training.trainer import Job
+from oarlock.parallel.mesh import Mesh
+from oarlock.task import Task
+from oarlock.training import evaluate
+from oarlock.training.executors.sequential import Executor
+from oarlock.training.loaders import Loader
 
 Rows = Tensor | list[Any] | dict[str, "Rows"] | tuple["Rows", ...]
 """Each tensor or list in it has an item for each sample."""
 
 
-def predictions(job: Job, data: Any) -> Generator[Rows, None, None]:
-    """Those of each micro-batch, on every rank. `data` is a split's name, or a data set."""
-    everyone = job.world.everyone
-    consistency.take(everyone, "predict()")
+def predictions(
+    loader: Loader, executor: Executor, task: Task, mesh: Mesh, seed: int
+) -> Generator[Rows, None, None]:
+    """Those of each micro-batch, on every rank. It closes the loader."""
+    everyone = mesh.world.everyone
 
-    def keep(micro: MicroBatch, through: Any) -> Rows | None:
-        def pick(output: Any) -> Any:
-            heads = isinstance(output, list) and all(
-                isinstance(each, Tensor) and each.shape[:1] == (micro.samples,) for each in output
-            )
-            # A model's list of heads must not pass for a list of samples.
-            kept = job.task.predictions(output, micro.data)
-            return tuple(kept) if heads and kept is output else kept
+    def predict(model: Any, micro: MicroBatch) -> Any:
+        output = task.forward(model, micro.data)
+        heads = isinstance(output, list) and all(
+            isinstance(each, Tensor) and each.shape[:1] == (micro.samples,) for each in output
+        )
+        # A model's list of heads must not pass for a list of samples.
+        kept = task.predictions(output, micro.data)
+        return tuple(kept) if heads and kept is output else kept
 
-        picked = job.passes.forward_only(micro, through, pick)
-        return _rows(picked, micro.samples, "the output") if micro.samples and job.mesh.reports else None
-
-    with (
-        closing(job.loaders.for_prediction(data)) as feed,
-        evaluate.evaluating(job.laid_out),
-        seeds.generators_preserved(job.world.device),
-    ):
-        for batch in feed.epoch(0):
+    with closing(loader), executor.evaluating():
+        for batch in loader.epoch(0):
             mine = {
-                micro.index: rows for micro, rows in evaluate.each_pass(job, batch, keep) if rows is not None
+                micro.index: _rows(picked, micro.samples, "the output")
+                for micro, picked in executor.forward_only(batch, predict, (seed, "val", batch.number))
+                if micro.samples and mesh.reports
             }
-            job.laid_out.end_step()
             if everyone.size > 1:
                 messages = everyone.all_gather_bytes(_encoded(mine))
                 mine = {index: rows for each in messages for index, rows in _decoded(each).items()}
@@ -110,3 +112,60 @@ def joined(pieces: Sequence[Any]) -> Any:
 
 def _form(rows: Rows) -> object:
     return set(rows) if isinstance(rows, dict) else len(rows) if isinstance(rows, tuple) else None
+
+
+def check_file(path: Path) -> None:
+    if path.suffix not in (".jsonl", ".safetensors"):
+        raise BadInput(f"--output should end in .jsonl or .safetensors, not be {path}")
+    if path.exists():
+        raise BadInput(f"{path} exists; remove it, or name another with --output")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}; name another with --output") from None
+
+
+def write_file(pieces: Iterable[Rows], path: Path) -> int:
+    """Returns the number of samples. The file appears only when it is whole."""
+    samples = 0
+
+    def lines() -> Iterator[bytes]:
+        nonlocal samples
+        for columns in map(_columns, pieces):
+            for row in zip(*columns.values(), strict=True):
+                samples += 1
+                yield json.dumps(dict(zip(columns, map(_plain, row), strict=True))).encode() + b"\n"
+
+    if path.suffix == ".jsonl":
+        replace_file(path, lines())
+        return samples
+    columns = _columns(joined(list(pieces)))
+    for name in (name for name, column in columns.items() if not isinstance(column, Tensor)):
+        raise BadInput(
+            f"the predictions' {name} is not one tensor over all samples; write a .jsonl file instead"
+        )
+    specs = widest_first({name: (column.dtype, column.shape) for name, column in columns.items()})
+    replace_file(path, serialised(specs, (columns[name] for name in specs), {}))
+    return len(next(iter(columns.values())))
+
+
+def _columns(rows: Rows, name: str = "") -> dict[str, Any]:
+    if isinstance(rows, dict):
+        named = [(f"{name}.{key}" if name else str(key), item) for key, item in rows.items()]
+    elif isinstance(rows, tuple):
+        named = [(f"{name or 'output'}.{place}", item) for place, item in enumerate(rows)]
+    else:
+        return {name or "output": rows}
+    return {key: column for inner, item in named for key, column in _columns(item, inner).items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if not isinstance(value, str | int | float | None):
+        raise BadInput(f"JSON cannot hold a {type(value).__name__}; convert it in the task's predictions()")
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,13 +1,17 @@
-"""The settings that decide the result, and how a resume keeps them."""
+"""A run's settings: the user's over a checkpoint's over the task's defaults, and what the hardware makes of them."""
 
+import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
 from oarlock.config.layout import Layout
-from oarlock.config.resolve import checked, flag, names, only
+from oarlock.config.resolve import as_json, checked, flag, layered, names, only
 from oarlock.config.training import (
     BatchSettings,
     LoopSettings,
@@ -19,7 +23,9 @@ from oarlock.config.training import (
     Values,
 )
 from oarlock.errors import BadInput
+from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
+from oarlock.training.state import Stateful
 
 _PORTABLE = names(
     BatchSettings,
@@ -32,13 +38,16 @@ SAVED = _PORTABLE | names(TaskSettings)
 _TASK_DEFAULTS = _PORTABLE | {"workers", "bucket_mb", "compile", "activation_checkpointing", "init_from"}
 # The data position and the optimizer's state mean nothing under other values of these.
 _FIXED = ("seed", "shuffle", "drop_last", "optimizer")
+_OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_loss_scale"}
 
 
 def defaults_of(task: Task) -> Values:
     source = f"{type(task).__name__}.defaults()"
     values = checked(task.defaults(), source)
-    for name in values.keys() - _TASK_DEFAULTS:
-        raise BadInput(f"{source} sets {name}, which depends on where the task runs; give it as a flag")
+    if others := values.keys() - _TASK_DEFAULTS:
+        raise BadInput(
+            f"{source} sets {min(others)}, which depends on where the task runs; give it as a flag"
+        )
     return values
 
 
@@ -52,7 +61,72 @@ class Resolved:
     lr_factor: float
 
 
-def resolve(
+class ResolvedConfig(Stateful):
+    resolved: Resolved
+    """Known after `resolve`, since it depends on the model."""
+
+    def __init__(
+        self,
+        task: Task,
+        explicit: Values,
+        resumed: Checkpoint | None = None,
+        *,
+        begun: dict[str, Any] | None = None,
+        defaults: Values | None = None,
+        pinned: Resolved | None = None,
+    ) -> None:
+        """`begun` is the `described` of an earlier attempt that ended before its first checkpoint. `defaults` stand
+        in for the task's own, and `pinned` for what the hardware would decide."""
+        self._task, self._resumed, self._begun, self._pinned = type(task), resumed, begun, pinned
+        earlier = resumed.training if resumed else begun
+        saved, explicit_before = saved_layers(earlier) if earlier else ({}, {})
+        self.values = layered(defaults_of(task) if defaults is None else defaults, saved, explicit)
+        self.explicit = frozenset(layered(explicit_before, explicit))
+        """The settings that came from the user, not from the task. Each must be honoured or refused."""
+        self.settings = Settings(**self.values)
+
+    def resolve(self, mesh: Mesh, model_precision: Precision, least_micro_batch: int) -> Resolved:
+        settings, world = self.settings, mesh.world
+        found = self._pinned or _resolve(
+            settings, mesh.layout, world.device, model_precision, least_micro_batch
+        )
+        if self._begun:
+            # With no work to lose, settings that contradict the earlier attempt simply replace it.
+            with suppress(BadInput):
+                found = _continued(found, settings, self._begun)
+        self.resolved = _continued(found, settings, self._resumed.training) if self._resumed else found
+        if self.resolved.precision != "fp16" and not settings.amp:
+            for name in sorted(self.explicit & _OF_FP16):
+                world.say_once(f"{flag(name)} applies to fp16, and this run is in {self.resolved.precision}")
+        return self.resolved
+
+    def described(self, wanted: frozenset[str] = SAVED) -> dict[str, Any]:
+        """As a checkpoint stores it."""
+        return {
+            "task": self._task.__name__,
+            "built_in": self._task.__module__.startswith("oarlock.tasks."),
+            "settings": as_json(only(self.values, wanted)),
+            "given": sorted(self.explicit & wanted),
+            "resolved": dataclasses.asdict(self.resolved),
+        }
+
+    def changed_since(self, checkpoint: Checkpoint) -> set[str]:
+        before = saved_layers(checkpoint.training)[0]
+        return {name for name, value in self.values.items() if before.get(name) != value}
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.training.update(self.described())
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        precision = _continued(self.resolved, self.settings, checkpoint.training).precision
+        if precision != self.resolved.precision:
+            raise BadInput(f"{checkpoint.path} was trained in {precision}; give the Engine that precision")
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.resolved = _continued(self.resolved, self.settings, checkpoint.training)
+
+
+def _resolve(
     settings: Settings,
     layout: Layout,
     device: torch.device,
@@ -80,7 +154,7 @@ def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
     return every, only(every, frozenset(training["given"]))
 
 
-def continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Resolved:
+def _continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Resolved:
     """What to go on with from a checkpoint. Raises if the settings contradict it."""
     before, resolved = Settings(**saved_layers(training)[0]), Resolved(**training["resolved"])
 
@@ -90,7 +164,8 @@ def continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Re
     conflicts = [(name, getattr(before, name), getattr(settings, name)) for name in _FIXED if changed(name)]
     if changed("batch_size", "batch_size_per_rank") and now.batch_size != resolved.batch_size:
         conflicts.append(("batch_size", resolved.batch_size, now.batch_size))
-    for name, old, new in conflicts:
+    if conflicts:
+        name, old, new = conflicts[0]
         raise BadInput(
             f"the checkpoint was trained with {flag(name)} {old}, and cannot go on with {new}; "
             "keep that value, or start a new run from its weights with --init-from"

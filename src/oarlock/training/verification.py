@@ -16,8 +16,7 @@ from torch.nn import functional
 from oarlock import torch_private
 from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import TensorFiles, read_whole
-from oarlock.training.engine import engine_over
-from oarlock.training.trainer import Job
+from oarlock.training.trainer import Trainer
 
 TOLERANCES = {"fp64": 1e-6, "fp32": 2e-3, "bf16": 0.1, "fp16": 0.03}
 # A gradient this far below the model's typical one is rounding noise, which Adam blows up to a full step.
@@ -47,19 +46,19 @@ def freeze_batch_norm(model: nn.Module) -> None:
             module.eval()
 
 
-def record(job: Job, folder: Path, steps: int) -> dict[str, Any]:
-    """Write each step's gradients and weights, and the weights before the first. Returns the reports' figures."""
-    engine, everyone, figures = engine_over(job), job.world.everyone, []
-    export.export_live(job.laid_out.state(), everyone, folder / "weights-0.safetensors", {})
-    for batch in job.loaders.train_batches(lambda: job.progress, lambda: job.progress.steps >= steps):
-        report = engine.step(batch)
+def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
+    """Write each step's gradients and weights, and the weights before the first. Returns each step's metrics."""
+    model, shards, everyone, reports = trainer.model, trainer.optimizers.shards, trainer.world.everyone, []
+    export.export_live(model.state(), everyone, folder / "weights-0.safetensors", {})
+    for batch in trainer.batches(lambda: trainer.state.steps >= steps):
+        report = trainer.step.train_step(batch, trainer.settings.seed)
         export.export_live(
-            job.laid_out.gradient_state(), everyone, folder / f"gradients-{report.step}.safetensors", {}
+            shards.gradient_state(), everyone, folder / f"gradients-{report.step}.safetensors", {}
         )
-        export.export_live(job.laid_out.state(), everyone, folder / f"weights-{report.step}.safetensors", {})
-        figures.append({"loss": report.loss, "grad_norm": report.grad_norm, "skipped": report.skipped})
-    order = [key for key in job.laid_out.plain.shapes if key not in job.laid_out.plain.aliases]
-    return dict(json.loads(json.dumps({"steps": figures, "order": order})))
+        export.export_live(model.state(), everyone, folder / f"weights-{report.step}.safetensors", {})
+        reports.append({"loss": report.loss, "grad_norm": report.grad_norm, "skipped": report.skipped})
+    order = [key for key in model.spec.shapes if key not in model.spec.aliases]
+    return dict(json.loads(json.dumps({"steps": reports, "order": order})))
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ from oarlock.federation.strategies import local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.seeds import seeded
 from oarlock.task import Task
-from oarlock.training import checkpointer, resolved_config
-from oarlock.training.optim import factory, group
-from oarlock.training.trainer import Job, join
+from oarlock.training import resolved_config
+from oarlock.training.evaluator import Evaluator
+from oarlock.training.optim import factory, schedules
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.trainer import join
 
 
 def make_server_model(source: TaskSource, explicit: Values) -> "TaskServerModel | ArrayServerModel":
@@ -49,24 +51,27 @@ class TaskServerModel:
         `fresh` is false when a run resumes, and needs no initial weights.
         """
         world = join(self._explicit, remark_on_device=False)
-        self._job = job = Job(self._task, self._explicit, world, weights_follow=not fresh)
-        if not job.laid_out.plain.trainable:
+        config = ResolvedConfig(self._task, self._explicit)
+        self._evaluator = evaluator = Evaluator(self._task, config, world, weights_follow=not fresh)
+        if not evaluator.model.spec.trainable:
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
         if type(self._task).optimizer is Task.optimizer:
-            local.check_optimizer(rule, job.settings.optimizer)
+            local.check_optimizer(rule, evaluator.settings.optimizer)
             # Built only to check the flags, so that their author sees a mistake before any silo does.
-            factory.make_optimizer(self._task, job.laid_out.model, job.settings, job.explicit)
+            factory.make_optimizers(
+                self._task, evaluator.model.module, evaluator.settings, evaluator.config.explicit
+            )
         if type(self._task).schedule is Task.schedule:
-            group.built_in_factor(job.settings, job.explicit, (1000, 100))
+            schedules.built_in_factor(evaluator.settings, evaluator.config.explicit, (1000, 100))
         if fresh:
-            checkpointer.load_first_weights(job)
-        self._schema = task_model.schema_of(job)
+            evaluator.load_first_weights()
+        self._schema = task_model.schema_of(evaluator)
         if any(spec.dtype in ("BF16", "F16") for spec in self._schema.of("parameter").values()):
             world.say(
                 "model() is in half precision, so each round is rounded to that; --precision fp32 avoids it"
             )
         if "aggregator" in self._extra:
-            self._aggregator = FedMLAggregator(job, self._schema, self._extra)
+            self._aggregator = FedMLAggregator(evaluator, self._schema, self._extra)
         own = resolved_config.defaults_of(self._task)
         defaults = resolve.only(own, federation.SHARED)
         if "batch_size_per_rank" in own:
@@ -77,29 +82,31 @@ class TaskServerModel:
             "outline": self._schema.model_dump(),
             "defaults": resolve.as_json(defaults),
             "scores": may_score and self._has_data(),
-            "assets": job.assets is not None,
-            "lora_alpha": job.assets and job.assets.lora_alpha,
+            "assets": evaluator.assets is not None,
+            "lora_alpha": evaluator.assets and evaluator.assets.lora_alpha,
         }
 
     def _has_data(self) -> bool:
         try:
-            return self._job.loaders.of("val") is not None
+            return self._evaluator.loaders.of("val") is not None
         except Exception as error:  # the user's code may look for its data in any way
-            self._job.world.say(f"the coordinator has no validation data of its own ({error})")
+            self._evaluator.world.say(f"the coordinator has no validation data of its own ({error})")
             return False
 
     def write_first(self, files: dict[str, str]) -> None:
         """Write the initial weights."""
-        task_model.write_tensors(self._job, self._schema.of("frozen"), Path(files["frozen"]))
-        task_model.write_tensors(self._job, self._schema.of("parameter", "buffer"), Path(files["model"]))
+        task_model.write_tensors(self._evaluator, self._schema.of("frozen"), Path(files["frozen"]))
+        task_model.write_tensors(
+            self._evaluator, self._schema.of("parameter", "buffer"), Path(files["model"])
+        )
 
     def score(self, files: dict[str, str]) -> dict[str, Any] | None:
         """Evaluate the global model on the coordinator's validation data."""
         for path in files.values():
-            task_model.load_tensors(self._job, path)
+            task_model.load_tensors(self._evaluator, path)
         if self._aggregator:
             self._aggregator.test(files)
-        return task_model.scored(self._job)
+        return task_model.scored(self._evaluator)
 
     def combine(
         self, files: dict[str, str], updates: list[tuple[float, str]], number: int, path: str
@@ -110,7 +117,7 @@ class TaskServerModel:
 
     def publish(self, files: dict[str, str], folder: str) -> None:
         """Export the final model, with its Hugging Face files."""
-        publish(files, self._schema, Path(folder), self._job.assets)
+        publish(files, self._schema, Path(folder), self._evaluator.assets)
 
 
 class ArrayServerModel:

@@ -23,8 +23,9 @@ from oarlock.federation.array_silo import write_tensors
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.protocol import ModelSchema
 from oarlock.launch import task_loading
-from oarlock.parallel import precision
-from oarlock.training.trainer import Job
+from oarlock.parallel.spec import build_model
+from oarlock.training.evaluator import Evaluator
+from oarlock.training.trainer import Trainer
 
 _METHODS = {"trainer": "train", "aggregator": "aggregate"}
 
@@ -42,13 +43,13 @@ def find(role: str, named: str) -> type[Any]:
     return found
 
 
-def arguments(job: Job, extra: Values, rank: int, **of_rounds: int) -> SimpleNamespace:
+def arguments(evaluator: Evaluator, extra: Values, rank: int, **of_rounds: int) -> SimpleNamespace:
     """Build FedML's `args`.
 
     Later layers win: the FedML file's keys, then the settings in force, then the training keys of the silo's own
     file.
     """
-    settings, place = job.settings, extra.get("rank") if rank else 0
+    settings, place = evaluator.settings, extra.get("rank") if rank else 0
     flat = fedml_files.keys_of(extra["cf"], place, []) if "cf" in extra else {}
     own = fedml_files.own_keys(extra["cf"], place) if "cf" in extra and place else {}
     named = flat.get("client_optimizer") or "sgd"
@@ -60,12 +61,12 @@ def arguments(job: Job, extra: Values, rank: int, **of_rounds: int) -> SimpleNam
         else settings.optimizer,
         "weight_decay": decay or 0.0,
         "batch_size": settings.batch_size_per_rank or settings.batch_size,
-        "learning_rate": job.updater.lr if hasattr(job, "updater") else settings.lr,
+        "learning_rate": evaluator.optimizers.lr if isinstance(evaluator, Trainer) else settings.lr,
         "random_seed": settings.seed,
         "rank": rank,
-        "local_rank": job.world.rank,
+        "local_rank": evaluator.world.rank,
         "round_idx": 0,
-        "device": job.world.device,
+        "device": evaluator.world.device,
     }
     keys = flat | in_force | {key: own[key] for key in config.OF_A_TRAINER if key in own}
     return SimpleNamespace(**{key: _as_number(key, value) for key, value in keys.items()})
@@ -81,12 +82,12 @@ def _as_number(key: str, value: Any) -> Any:
         return value
 
 
-def plain_model(job: Job) -> nn.Module:
+def plain_model(evaluator: Evaluator) -> nn.Module:
     """A fresh, unwrapped copy of the task's model on this rank's device."""
-    model = precision.build_model(job.task, job.settings.seed, job.world.device)
+    model = build_model(evaluator.task, evaluator.settings.seed, evaluator.world.device)
     if any(each.is_meta for each in model.parameters()):
         raise BadInput("a FedML class needs a model with weights; do not build it on the meta device")
-    return model.to(job.world.device)
+    return model.to(evaluator.world.device)
 
 
 def state_in(files: Mapping[str, Any], schema: ModelSchema, prefix: str = "") -> "OrderedDict[str, Tensor]":
@@ -124,10 +125,10 @@ class FedMLAggregator:
     memory.
     """
 
-    def __init__(self, job: Job, schema: ModelSchema, extra: Values) -> None:
-        self._job, self._schema = job, schema
-        self._args = arguments(job, extra, 0)
-        model = plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
+    def __init__(self, evaluator: Evaluator, schema: ModelSchema, extra: Values) -> None:
+        self._evaluator, self._schema = evaluator, schema
+        self._args = arguments(evaluator, extra, 0)
+        model = plain_model(evaluator).to(next(evaluator.model.module.parameters()).dtype)
         self._aggregator = find("aggregator", extra["aggregator"])(model, self._args)
 
     def combine(
@@ -151,7 +152,9 @@ class FedMLAggregator:
 
     def test(self, files: dict[str, str]) -> None:
         """Call the class's `test()`, only for what that prints or logs by itself."""
-        job = self._job
+        evaluator = self._evaluator
         self._aggregator.set_model_params(state_in(files, self._schema))
-        data = DataLoader(job.loaders.dataset("val"), job.settings.batch_size, collate_fn=job.task.collate)
-        call(self._aggregator, "test", data, job.world.device, self._args)
+        data = DataLoader(
+            evaluator.loaders.dataset("val"), evaluator.settings.batch_size, collate_fn=evaluator.task.collate
+        )
+        call(self._aggregator, "test", data, evaluator.world.device, self._args)

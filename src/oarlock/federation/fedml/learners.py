@@ -59,12 +59,12 @@ class _RotatingLearner(TaskLearner):
 
     def _rotate(self, number: int) -> None:
         """Switch to the partition that a simulation would give the silo of this rank in round `number`."""
-        job, parts = self._prepared, self._parts
+        prepared, parts = self._prepared, self._parts
         names = numbered_silos(parts.partitions or parts.silos)
-        self._partition = self._partition or Partition(parts.partition, len(names), job.settings.seed)
-        chosen = rounds.select(names, parts.silos, job.settings.seed, number)[self._extra["rank"] - 1]
+        self._partition = self._partition or Partition(parts.partition, len(names), prepared.settings.seed)
+        chosen = rounds.select(names, parts.silos, prepared.settings.seed, number)[self._extra["rank"] - 1]
         part = partial(self._partition.part, names.index(chosen))
-        job.loaders.close()
+        prepared.loaders.close()
         self.become(self._silo, lambda split, dataset: part(split, dataset) if split == "train" else None)
 
     def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
@@ -93,43 +93,47 @@ class _TrainerLearner(_RotatingLearner):
     """
 
     def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        join_request, job, sent = super().prepare(run_config), self._prepared, self._run_config
+        join_request, prepared, sent = super().prepare(run_config), self._prepared, self._run_config
         for unmet, what in [
             (sent.local_rule != "plain", sent.local_rule),
             (sent.privacy.sample_noise, "--sample-noise"),
             (sent.local_steps, "--local-steps"),
             (
-                job.settings.layout or job.settings.compress or job.settings.towers,
+                prepared.settings.layout or prepared.settings.compress or prepared.settings.towers,
                 "--layout, --compress or --towers",
             ),
-            (job.resolved.precision in ("bf16", "fp16"), "half precision"),
+            (prepared.config.resolved.precision in ("bf16", "fp16"), "half precision"),
         ]:
             if unmet:
                 raise BadInput(
                     f"a --trainer takes its own steps, under plain DDP, so it cannot follow {what}"
                 )
-        model = classes.plain_model(job).to(next(job.laid_out.model.parameters()).dtype)
+        model = classes.plain_model(prepared).to(next(prepared.model.module.parameters()).dtype)
         # DDP crashes on the default group, which is wrapped in checks.
-        group = job.world.plain_group("trainer", [range(job.world.size)]).process_group
+        group = prepared.world.plain_group("trainer", [range(prepared.world.size)]).process_group
         self._model = MovableDDP(model, group) if group else model
         self._trainers: dict[str, tuple[Any, SimpleNamespace]] = {}
         return join_request
 
     def _loader(self, split: str, number: int) -> "DataLoader[Any] | None":
-        job = self._prepared
-        if (dataset := job.loaders.dataset(split)) is None:
+        prepared = self._prepared
+        if (dataset := prepared.loaders.dataset(split)) is None:
             return None
         if isinstance(dataset, IterableDataset):
             raise BadInput("a --trainer needs a data set with a length, to divide and to weigh")
-        shuffles, ranks = split == "train" and job.settings.shuffle, job.world.size
-        seed = seeds.derive(job.settings.seed, "silo", self._silo, number) % 2**32
-        sampler: Any = _Reshuffled(dataset, ranks, job.world.rank, shuffles, seed)
-        size = job.settings.batch_size_per_rank or -(-job.settings.batch_size // ranks)
+        shuffles, ranks = split == "train" and prepared.settings.shuffle, prepared.world.size
+        seed = seeds.derive(prepared.settings.seed, "silo", self._silo, number) % 2**32
+        sampler: Any = _Reshuffled(dataset, ranks, prepared.world.rank, shuffles, seed)
+        size = prepared.settings.batch_size_per_rank or -(-prepared.settings.batch_size // ranks)
         return DataLoader(
-            dataset, size, sampler=sampler, collate_fn=job.task.collate, num_workers=job.settings.workers or 0
+            dataset,
+            size,
+            sampler=sampler,
+            collate_fn=prepared.task.collate,
+            num_workers=prepared.settings.workers or 0,
         )
 
-    def _trainer(self) -> tuple[Any, SimpleNamespace]:
+    def _client_trainer(self) -> tuple[Any, SimpleNamespace]:
         """The current silo's trainer and `args`. A simulation's worker keeps a pair for each silo that it has been."""
         if self._silo not in self._trainers:
             number = self._silo.rpartition("-")[2]
@@ -142,14 +146,14 @@ class _TrainerLearner(_RotatingLearner):
         return self._trainers[self._silo]
 
     def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        job, (trainer, args), schema = self._prepared, self._trainer(), self._run_config.outline
-        device, prefix = job.world.device, "module." * (job.world.size > 1)
+        prepared, (trainer, args), schema = self._prepared, self._client_trainer(), self._run_config.outline
+        device, prefix = prepared.world.device, "module." * (prepared.world.size > 1)
         data = self._loader("train", number)
         test_data = self._loader("val", number)
-        size = job.loaders.train_samples or 0
+        size = prepared.loaders.train_samples or 0
         args.round_idx, tests = number - 1, str(getattr(args, "test_on_clients", "no"))
         with seeds.seeded(
-            seeds.derive(job.settings.seed, "silo", self._silo, number, job.world.rank), device
+            seeds.derive(prepared.settings.seed, "silo", self._silo, number, prepared.world.rank), device
         ):
             classes.call(trainer, "update_dataset", data, test_data, size)
             trainer.set_model_params(classes.state_in(files, schema, prefix))
@@ -161,7 +165,7 @@ class _TrainerLearner(_RotatingLearner):
             if test_data and tests in ("before_aggregation", "both"):
                 classes.call(trainer, "test", test_data, device, args)
             state = trainer.get_model_params()
-        job.world.on_first_rank(lambda: classes.write_state(state, schema, Path(folder, UPDATE), prefix))
+        prepared.world.on_first_rank(lambda: classes.write_state(state, schema, Path(folder, UPDATE), prefix))
         # FedML's examples move the model to the CPU to read it.
         self._model.to(device)
         samples = size * getattr(args, "epochs", 1)

@@ -8,7 +8,6 @@ import math
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,12 @@ from oarlock.federation.strategies.local import LocalRound, check_optimizer
 from oarlock.federation.task_model import load_tensors, schema_of, scored, write_tensors
 from oarlock.shards import ModelState
 from oarlock.task import Task
-from oarlock.training import checkpointer, compression_state, resolved_config
-from oarlock.training.engine import engine_over
+from oarlock.training import checkpointer, resolved_config
 from oarlock.training.loaders import Narrowing
 from oarlock.training.logging.metrics_log import Window
-from oarlock.training.metrics import means
-from oarlock.training.state import TrainState
-from oarlock.training.trainer import Job
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.state import Stateful
+from oarlock.training.trainer import Trainer
 
 Files = Mapping[str, str]
 
@@ -73,7 +71,7 @@ class TaskLearner:
         self, task: Task, own: Values, world: World, after_step: Callable[[], None] = lambda: None
     ) -> None:
         self._task, self._own, self._world, self._after_step = task, own, world, after_step
-        self._job: Job | None = None
+        self._trainer: Trainer | None = None
         self._silo = ""
         self._narrow: Narrowing | None = None
         self._frozen_is_loaded = False
@@ -84,8 +82,8 @@ class TaskLearner:
         A simulation's worker calls this again and again, to be one silo after another.
         """
         self._silo, self._narrow = silo, narrow
-        if self._job:
-            self._job.loaders.reopen(seeds.derive(self._job.settings.seed, "silo", silo), narrow)
+        if self._trainer:
+            self._trainer.loaders.reopen(seeds.derive(self._trainer.settings.seed, "silo", silo), narrow)
 
     def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
         """Build the model and the loaders for this `RunConfig`, unless they are built already.
@@ -93,24 +91,29 @@ class TaskLearner:
         Returns the fields of a `JoinRequest`, plus `scores` (whether there is validation data) and `sampling`
         (DP-SGD's sampling rate and steps per round).
         """
-        if self._job is None or self._run_config.digest != RunConfig(**run_config).digest:
+        if self._trainer is None or self._run_config.digest != RunConfig(**run_config).digest:
             self._set_up(RunConfig(**run_config))
-        job = self._prepared
-        job.loaders.train()
-        if self._run_config.weighting == "size" and job.loaders.train_samples is None:
+        trainer = self._prepared
+        trainer.loaders.train()
+        if self._run_config.weighting == "size" and trainer.loaders.train_samples is None:
             raise BadInput(
                 "silos are weighted by the size of their training sets, and this stream has no length; give it "
                 "a __len__, or start the coordinator with --weighting counted"
             )
-        ranks = f"{job.world.size} ranks, {job.mesh.layout}" if job.world.size > 1 else "one process"
+        ranks = (
+            f"{trainer.world.size} ranks, {trainer.mesh.layout}" if trainer.world.size > 1 else "one process"
+        )
         join_request = JoinRequest(
             outline=self._schema,
-            system=machine.description(job.world.device),
+            system=machine.description(trainer.world.device),
             layout=ranks,
-            lora_alpha=job.assets.lora_alpha if job.assets else None,
+            lora_alpha=trainer.assets.lora_alpha if trainer.assets else None,
         )
-        sampling = (job.loaders.sampling_rate, self._steps_in_a_round) if job.account else None
-        return join_request.model_dump() | {"scores": job.loaders.of("val") is not None, "sampling": sampling}
+        sampling = (trainer.loaders.sampling_rate, self._steps_in_a_round) if trainer.account else None
+        return join_request.model_dump() | {
+            "scores": trainer.loaders.of("val") is not None,
+            "sampling": sampling,
+        }
 
     def _set_up(self, run_config: RunConfig) -> None:
         """Build the trainer, from the coordinator's training settings and this silo's own hardware settings."""
@@ -135,25 +138,26 @@ class TaskLearner:
         )
         explicit = resolve.layered(_shared(run_config.given), self._own, length)
         defaults = resolve.layered(_shared(run_config.defaults), local)
-        self._job = job = Job(self._task, explicit, self._world, defaults=defaults, weights_follow=True)
-        self._schema = schema_of(job)
+        config = ResolvedConfig(self._task, explicit, defaults=defaults)
+        self._trainer = trainer = Trainer(self._task, config, self._world, weights_follow=True)
+        self._schema = schema_of(trainer)
         self.become(self._silo, self._narrow)
-        job.prepare_updates()
-        if job.settings.profile:
-            job.timing.profile_into(self._own["output_dir"] / "logs")
-        check_optimizer(run_config.local_rule, type(job.updater.optimizer).__name__)
+        if trainer.settings.profile:
+            trainer.profiler.profile_into(self._own["output_dir"] / "logs")
+        for optimizer in trainer.optimizers.optimizers:
+            check_optimizer(run_config.local_rule, type(optimizer).__name__)
         unsaved = (
-            each for each in job.laid_out.model.named_buffers() if each[0] not in job.laid_out.plain.shapes
+            each for each in trainer.model.module.named_buffers() if each[0] not in trainer.model.spec.shapes
         )
         self._first_unsaved = {name: buffer.to("cpu", copy=True) for name, buffer in unsaved}
         self._first_extra = {
-            key: values.encode(item, key) for key, item in job.laid_out.state().extra.items()
+            key: values.encode(item, key) for key, item in trainer.model.state().extra.items()
         }
 
     @property
-    def _prepared(self) -> Job:
-        assert self._job
-        return self._job
+    def _prepared(self) -> Trainer:
+        assert self._trainer
+        return self._trainer
 
     @property
     def _steps_in_a_round(self) -> int:
@@ -162,6 +166,15 @@ class TaskLearner:
         return run_config.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (
             run_config.local_epochs or 1
         )
+
+    @property
+    def _not_kept(self) -> list[Stateful]:
+        """The trainer's state that does not last from one round to the next."""
+        trainer = self._prepared
+        return [
+            *trainer.registry.run_only,
+            *([] if self._run_config.keep_optimizer else [trainer.optimizers]),
+        ]
 
     def _load(self, files: Files) -> TensorFiles:
         if not self._frozen_is_loaded:
@@ -180,33 +193,29 @@ class TaskLearner:
         `before` is the folder of the last round in which this silo's update counted. The update, and the local
         state that the next round starts from, are written into `folder`.
         """
-        job, run_config = self._prepared, self._run_config
+        trainer, run_config = self._prepared, self._run_config
         model, earlier = self._load(files), self._go_back_to(before, number)
         rule = LocalRound(
             run_config.local_rule,
             run_config.prox_mu,
-            job.updater.optimizer,
-            job.laid_out.optimized,
+            trainer.optimizers.optimizers,
+            trainer.optimizers.shards.optimized,
             model,
             earlier.tensors("model") if earlier else None,
         )
         try:
             with closing(rule):
-                metrics = self._steps(rule, Path(folder, "paused"))
+                metrics = self._steps(rule, number, Path(folder, "paused"))
         except Diverged:
             return TrainResult(failure="its loss or gradient is not finite (NaN or infinity)").model_dump()
-        variates, changes = rule.new_controls(job.laid_out.trainable)
-        optimizer = job.updater.state() if run_config.keep_optimizer else ({}, {})
-        state = ModelState({}, {}, variates, job.laid_out.state().extra)
-        residuals = compression_state.parts_of(job)
-        snapshot = saving.Snapshot(
-            state, *optimizer, {"progress": asdict(job.progress)}, compression=residuals
-        )
-        saving.save(Path(folder, "state"), snapshot, job.world.everyone)
+        variates, changes = rule.new_controls(trainer.optimizers.shards.trainable)
+        state = ModelState({}, {}, variates, trainer.model.state().extra)
+        snapshot = trainer.registry.snapshot(state, without=self._not_kept)
+        saving.save(Path(folder, "state"), snapshot, trainer.world.everyone)
         write_tensors(
-            job, run_config.outline.round_tensors(run_config.local_rule), Path(folder, UPDATE), changes
+            trainer, run_config.outline.round_tensors(run_config.local_rule), Path(folder, UPDATE), changes
         )
-        size, counted = job.loaders.train_samples or 0, metrics.counts.get("loss", 0)
+        size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
         return TrainResult(
             size=size, counted=counted, distance=max(rule.distances), figures=metrics
         ).model_dump()
@@ -216,80 +225,77 @@ class TaskLearner:
 
         Every round starts from the state on disk, so a restart gives the same result as an unbroken run.
         """
-        job, run_config = self._prepared, self._run_config
+        trainer = self._prepared
         earlier = checkpointer.agreed(
-            job.world, lambda: _intact_checkpoint(Path(before, "state")) if before else None
+            trainer.world, lambda: _intact_checkpoint(Path(before, "state")) if before else None
         )
         if before and not earlier:
-            job.world.say(
+            trainer.world.say(
                 f"{before} is missing or damaged, "
                 f"so this silo's data position, optimizer and control variates start afresh"
             )
         with torch.no_grad():
-            for name, buffer in job.laid_out.model.named_buffers():
+            for name, buffer in trainer.model.module.named_buffers():
                 # A buffer whose shape has changed is a cache that has grown, and is left alone.
                 if (first := self._first_unsaved.get(name)) is not None and first.shape == buffer.shape:
                     buffer.copy_(first)
-        job.progress = (
-            TrainState(**earlier.training["progress"])
-            if earlier
-            else TrainState(loss_scale=job.settings.loss_scale)
-        )
+        trainer.registry.reset()
+        if earlier:
+            trainer.registry.load(earlier, without=self._not_kept)
         # The schedule follows the rounds, also for a silo that has missed some.
         if steps := self._steps_in_a_round:
-            job.progress.updates = (number - 1) * steps
-        job.start_schedule()
-        job.updater.forget()
-        if earlier and run_config.keep_optimizer and earlier.tensors("optimizer").specs:
-            job.updater.load(earlier, [], frozenset())
-        compression_state.load(job, earlier)
+            trainer.state.updates = (number - 1) * steps
+        trainer.start_schedule()
         extra = earlier.manifest["extra_state"] if earlier else self._first_extra
-        job.laid_out.load_extra_state({key: values.decode(item) for key, item in extra.items()})
-        job.draw_seed = seeds.derive(job.settings.seed, "silo", self._silo, number)
+        trainer.model.load_extra_state({key: values.decode(item) for key, item in extra.items()})
         return earlier
 
-    def _steps(self, rule: LocalRound, paused: Path) -> Metrics:
+    def _steps(self, rule: LocalRound, number: int, paused: Path) -> Metrics:
         """Run the round's local steps. An interrupted round is checkpointed in `paused`, and resumes from there."""
-        job, run_config, sums = self._prepared, self._run_config, dict[str, float]()
-        engine, window, progress, updates = engine_over(job), Window(sums), job.progress, job.progress.updates
-        last_step = progress.steps + run_config.local_steps if run_config.local_steps else math.inf
-        last_epoch = (
-            math.inf if run_config.local_steps else progress.epochs_done + (run_config.local_epochs or 1)
+        trainer, run_config, sums = self._prepared, self._run_config, dict[str, float]()
+        window, state, updates, run_only = (
+            Window(sums),
+            trainer.state,
+            trainer.state.updates,
+            trainer.registry.run_only,
         )
+        last_step = state.steps + run_config.local_steps if run_config.local_steps else math.inf
+        last_epoch = (
+            math.inf if run_config.local_steps else state.epochs_done + (run_config.local_epochs or 1)
+        )
+        seed = seeds.derive(trainer.settings.seed, "silo", self._silo, number)
 
         def finished() -> bool:
-            return progress.steps >= last_step or progress.epochs_done >= last_epoch
+            return state.steps >= last_step or state.epochs_done >= last_epoch
 
         if saved := checkpointer.agreed(
-            job.world, lambda: _intact_checkpoint(paused) if paused.exists() else None
+            trainer.world, lambda: _intact_checkpoint(paused) if paused.exists() else None
         ):
-            checkpointer.fill_model(job, Weights.of(saved))
-            job.progress = progress = TrainState(**saved.training["progress"])
-            job.start_schedule()
-            job.updater.load(saved, [], frozenset())
-            compression_state.load(job, saved)
+            trainer.load_weights(Weights.of(saved))
+            trainer.registry.load(saved, without=run_only)
+            trainer.start_schedule()
             sums |= saved.training["sums"]
             rule.momenta, rule.distances = saved.training["rule"]
         try:
-            for batch in job.timing.batches(job.loaders.train_batches(lambda: progress, finished)):
-                window.add(engine.step(batch))
-                job.timing.stepped()
+            for batch in trainer.profiler.batches(trainer.batches(finished)):
+                window.add(trainer.step.train_step(batch, seed))
+                trainer.profiler.stepped()
                 self._after_step()
         except Interrupted:
-            training = {"progress": asdict(progress), "sums": sums, "rule": [rule.momenta, rule.distances]}
-            residuals = compression_state.parts_of(job)
-            snapshot = saving.Snapshot(
-                job.laid_out.state(), *job.updater.state(), training, compression=residuals
-            )
-            saving.save(paused, snapshot, job.world.everyone)
+            snapshot = trainer.registry.snapshot(trainer.model.state(), without=run_only)
+            snapshot.training.update(sums=sums, rule=[rule.momenta, rule.distances])
+            saving.save(paused, snapshot, trainer.world.everyone)
             raise
-        job.timing.finish()
-        job.world.on_first_rank(lambda: shutil.rmtree(paused, ignore_errors=True))
-        if progress.updates == updates and progress.bad_steps_in_a_row:
+        trainer.profiler.finish()
+        trainer.world.on_first_rank(lambda: shutil.rmtree(paused, ignore_errors=True))
+        if state.updates == updates and state.bad_steps_in_a_row:
             raise Diverged
-        loss, metrics = means(sums)
-        counts = {name: sums.get(f"count/{name}", 0.0) for name in ("loss", *metrics)}
-        return Metrics(samples=int(sums.get("samples", 0)), means={"loss": loss, **metrics}, counts=counts)
+        totals = window.totals()
+        return Metrics(
+            samples=int(sums.get("samples", 0)),
+            means={name: each.mean for name, each in totals.items()},
+            counts={name: each.count for name, each in totals.items()},
+        )
 
     def publish(self, files: Files, folder: str) -> None:
         """Write the final model into `folder`."""
@@ -298,6 +304,6 @@ class TaskLearner:
         )
 
     def close(self) -> None:
-        if self._job:
-            self._job.close()
-            self._job = None
+        if self._trainer:
+            self._trainer.close()
+            self._trainer = None

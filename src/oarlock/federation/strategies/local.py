@@ -5,7 +5,7 @@ SCAFFOLD and FedNova both track the round's distance: how far its SGD steps woul
 always 1. Each rank handles its own shards, so all this works in any layout.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ class LocalRound:
         self,
         rule: LocalRule,
         mu: float,
-        optimizer: Optimizer,
+        optimizers: Sequence[Optimizer],
         parts: Mapping[str, Part],
         model: Tensors,
         controls: Tensors | None,
@@ -49,10 +49,11 @@ class LocalRound:
             for name in parts
             if rule == "scaffold"
         }
-        groups = optimizer.param_groups
+        self._optimizers, groups = optimizers, [group for each in optimizers for group in each.param_groups]
         self._group_of = {tensor: place for place, group in enumerate(groups) for tensor in group["params"]}
         self.momenta, self.distances = [0.0] * len(groups), [0.0] * len(groups)
-        self._hook = optimizer.register_step_pre_hook(self._before_step)
+        # The first optimizer steps first, so its hook serves all.
+        self._hook = optimizers[0].register_step_pre_hook(self._before_step)
 
     def _read(self, source: Tensors, key: str, name: str) -> Tensor:
         part = self._parts[name]
@@ -65,11 +66,11 @@ class LocalRound:
         return torch.zeros_like(self._parts[name].tensor, requires_grad=False)
 
     @torch.no_grad()
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, *_: Any) -> None:
         if self._rule in ("fedprox", "scaffold"):
             self._correct_gradients()
         if self._rule in ("scaffold", "fednova"):
-            self._track_distances(optimizer)
+            self._track_distances()
 
     def _correct_gradients(self) -> None:
         for name, part in self._parts.items():
@@ -78,9 +79,9 @@ class LocalRound:
             elif gradient is not None:
                 gradient.add_(self._corrections[name])
 
-    def _track_distances(self, optimizer: Optimizer) -> None:
+    def _track_distances(self) -> None:
         """Mirror torch's SGD on a gradient of 1, for each parameter group."""
-        for place, group in enumerate(optimizer.param_groups):
+        for place, group in enumerate(group for each in self._optimizers for group in each.param_groups):
             momentum, so_far = group["momentum"], self.momenta[place]
             self.momenta[place] = held = (
                 momentum * so_far + 1 - group["dampening"] if so_far and momentum else 1.0

@@ -31,11 +31,12 @@ class Channel:
         self._out: Group = groups[lanes[me]]
         self._in: Group = groups[lanes[self._source]]
         # NCCL connects a pair at its first transfer, and blocks until both are there.
-        for sender in range(ranks) if self._device.type == "cuda" else ():
-            if sender == me:
-                self._out.send(torch.zeros(1, device=self._device), self._to)
-            elif sender == self._source:
-                self._in.receive(torch.zeros(1, device=self._device), self._source)
+        if mesh.policy.connect_early:
+            for sender in range(ranks):
+                if sender == me:
+                    self._out.send(torch.zeros(1, device=self._device), self._to)
+                elif sender == self._source:
+                    self._in.receive(torch.zeros(1, device=self._device), self._source)
 
     def send(self, tensors: Sequence[Tensor]) -> Wait:
         """The header travels on the CPU, so that reading it never waits for a GPU."""

@@ -1,25 +1,38 @@
 """Run one stage of a model that has not been cut up.
 
 Every rank calls the model's own forward on the micro-batch, so masks and positions are computed wherever they
-are needed. Pieces before the stage give zeros at no cost, the stage's first piece takes what the stage before
-has sent, and the call is abandoned on reaching the next stage.
+are needed. Top-level modules before the stage are stubs that return zeros, the stage's first module takes what the
+stage before has sent, and the call is abandoned on reaching the next stage.
 
 torch.distributed.pipelining is not used: it fixes shapes for a whole step, and sends them between ranks as pickles.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from oarlock.errors import BadInput
+from oarlock.comm.world import together
+from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.pipeline import stages, trace
 from oarlock.parallel.pipeline.p2p import Channel
 from oarlock.parallel.pipeline.stages import Stage
 from oarlock.parallel.pipeline.stubs import Stubs
-from oarlock.parallel.rng import BlockSeeds
+from oarlock.parallel.rng import ModuleSeeds
+from oarlock.parallel.spec import is_within
 from oarlock.torch_private import tree_flatten, tree_unflatten
+
+
+@dataclass(frozen=True)
+class Example:
+    """The task's forward pass and its loss on a few samples, for tracing the model."""
+
+    forward: Callable[[], Any]
+    score: Callable[[Any], Any]
 
 
 class _NextStage(Exception):
@@ -27,22 +40,72 @@ class _NextStage(Exception):
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], stubs: Stubs, mesh: Mesh, gpipe: bool) -> None:
-        self.stages, self.gpipe = stages, gpipe
+    def __init__(
+        self,
+        model: nn.Module,
+        top_level: Sequence[str],
+        mesh: Mesh,
+        stages_per_rank: int,
+        starts: Sequence[str | Sequence[str]] | None,
+        example: Callable[[], Example | None],
+    ) -> None:
+        """Traces the model, and cuts it where the user's `starts` say, or else where the cost is balanced."""
+        self._model, self._top_level, self._device = model, top_level, mesh.world.device
         self.rank, self.ranks = mesh.place["pp"], mesh.layout.pp
-        self._stand_ins, self._device = stubs, mesh.world.device
-        self.downstream, self.upstream = Channel(mesh, 1), Channel(mesh, -1)
-        stubs.interceptor = self._refuse_call
+        self._stubs = Stubs(model, top_level)
 
-    def _refuse_call(self, *_: Any) -> None:
-        raise BadInput(
-            "under a pipeline no rank holds the whole model, so it cannot be called; use engine.step(batch)"
+        def plan() -> Any:
+            if (sample := example()) is None:
+                return None
+            traced = self._trace(sample)
+            planned = stages.plan(traced, top_level, self.ranks * stages_per_rank, starts)
+            if remark := stages.imbalance(traced, planned):
+                mesh.world.say_once(remark)
+            return [list(map(dataclasses.asdict, planned)), sorted(traced.used_outside)]
+
+        if (planned := next(filter(None, together(mesh.world.everyone, plan)), None)) is None:
+            raise BadInput(
+                "a pipeline finds its stages by running the model on some data, and the task has none"
+            )
+        self.stages = [Stage(**stage) for stage in planned[0]]
+        self._used_outside: set[str] = set(planned[1])
+        self.downstream, self.upstream = Channel(mesh, 1), Channel(mesh, -1)
+        self._stubs.interceptor = _refuse_call
+
+    def _trace(self, sample: Example) -> trace.Trace:
+        try:
+            return trace.probe(self._model, self._stubs, sample.forward, sample.score)
+        except OarlockError:
+            raise
+        except Exception as error:
+            raise BadInput(
+                f"{type(self._model).__name__} cannot be cut into stages: with zeros in place of its layers' "
+                f"outputs it fails with {type(error).__name__}: {error}; check that it trains without pp, "
+                "and then use --layout zero=3, which takes any model"
+            ) from error
+
+    def holders(self, first_name: Mapping[str, str]) -> dict[str, list[int]]:
+        """The pipeline ranks that need each tensor. One that is read outside its own module is on all of them."""
+        ranks: dict[str, set[int]] = {}
+        for name, first in first_name.items():
+            module = next((module for module in self._top_level if is_within(name, module)), None)
+            everywhere = module is None or first in self._used_outside
+            ranks.setdefault(first, set()).update(
+                index % self.ranks
+                for index, stage in enumerate(self.stages)
+                if everywhere or module in stage.modules
+            )
+        return {first: sorted(each) for first, each in ranks.items()}
+
+    @property
+    def modules_elsewhere(self) -> set[str]:
+        """The top-level modules that only other ranks run."""
+        return set(self._top_level).difference(
+            *(stage.modules for stage in self.stages[self.rank :: self.ranks])
         )
 
-    def run_stage(
-        self, index: int, forward: Callable[[], Any], received: Sequence[Tensor], seeds: BlockSeeds
-    ) -> Any:
-        """The tensors for the next stage; or from the last, the model's output."""
+    def stage(self, index: int, received: Sequence[Tensor], rng: ModuleSeeds) -> Any:
+        """Stands in for the model. Returns the tensors for the next stage or, from the last, the model's output."""
         stage, following = self.stages[index], next(iter(self.stages[index + 1 :]), None)
         started = index == 0
         sent: list[Tensor] = []
@@ -50,11 +113,11 @@ class Pipeline:
         def intercept(name: str, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             nonlocal started
             if not started and name != stage.first:
-                seeds.pass_over(name)
-                return self._stand_ins.output(name, args, kwargs, self._device).returned
+                rng.pass_over(name)
+                return self._stubs.output(name, args, kwargs, self._device).returned
             if not started:
                 leaves, structure = tree_flatten((args, kwargs))
-                # Copies, because the piece may work in place, which a leaf of the graph cannot.
+                # Copies, because the module may work in place, which a leaf of the graph cannot.
                 for place, tensor in zip(stage.inputs, received, strict=True):
                     leaves[place] = tensor.clone()
                 started, (args, kwargs) = True, tree_unflatten(leaves, structure)
@@ -62,28 +125,40 @@ class Pipeline:
                 leaves = tree_flatten((args, kwargs))[0]
                 sent.extend(leaves[place] for place in following.inputs)
                 raise _NextStage
-            if name not in stage.pieces:
+            if name not in stage.modules:
                 raise _changed_course(name, "ran out of its place")
             return call(*args, **kwargs)
 
-        self._stand_ins.interceptor = intercept
-        try:
-            output = forward()
-        except _NextStage:
-            return sent
-        finally:
-            self._stand_ins.interceptor = self._refuse_call
-        if following or not started:
-            raise _changed_course((following if started and following else stage).first, "did not run")
-        return output
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._stubs.interceptor = intercept
+            try:
+                output = self._model(*args, **kwargs)
+            except _NextStage:
+                return sent
+            finally:
+                self._stubs.interceptor = _refuse_call
+            if following or not started:
+                raise _changed_course((following if started and following else stage).first, "did not run")
+            return output
 
-    def backward_stage(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        # The model's own recomputation calls its pieces again.
-        self._stand_ins.interceptor = None
+        # `Task.forward` reads its signature to explain wrong arguments.
+        vars(run)["forward"] = self._model.forward
+        return run
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """A model that uses `checkpoint` itself calls its modules again."""
+        self._stubs.interceptor = None
         try:
-            torch.autograd.backward(list(outputs), list(gradients))
+            yield
         finally:
-            self._stand_ins.interceptor = self._refuse_call
+            self._stubs.interceptor = _refuse_call
+
+
+def _refuse_call(*_: Any) -> None:
+    raise BadInput(
+        "under a pipeline no rank holds the whole model, so it cannot be called; use engine.step(batch)"
+    )
 
 
 def _changed_course(name: str, what: str) -> BadInput:

@@ -19,11 +19,11 @@ class Stage:
     """The piece that it begins with."""
     inputs: list[int]
     """The places, among that piece's flattened arguments, of what the stage before sends."""
-    pieces: list[str]
+    modules: list[str]
 
 
 def plan(
-    trace: Trace, pieces: Sequence[str], count: int, explicit: Sequence[str | Sequence[str]] | None
+    trace: Trace, modules: Sequence[str], count: int, explicit: Sequence[str | Sequence[str]] | None
 ) -> list[Stage]:
     obstacles = _obstacles(trace)
     if explicit is None:
@@ -51,20 +51,20 @@ def plan(
         for start, stop in itertools.pairwise([*starts, len(trace.visits)])
     ]
     visited = {visit.name for visit in trace.visits}
-    stages[-1].pieces.extend(piece for piece in pieces if piece not in visited)
+    stages[-1].modules.extend(piece for piece in modules if piece not in visited)
     return stages
 
 
 def imbalance(trace: Trace, stages: Sequence[Stage]) -> str | None:
     """A remark, if one stage has so much of the work that the others mostly wait."""
-    costs = [sum(visit.cost for visit in trace.visits if visit.name in stage.pieces) for stage in stages]
+    costs = [sum(visit.cost for visit in trace.visits if visit.name in stage.modules) for stage in stages]
     if (share := max(costs) / max(1, sum(costs))) < min(0.85, 2 / len(stages)):
         return None
     dearest = stages[costs.index(max(costs))]
     reasons = (
         f" ({reason})"
         for place, reason in _obstacles(trace).items()
-        if trace.visits[place].name in dearest.pieces
+        if trace.visits[place].name in dearest.modules
     )
     return f"the stage that begins at {dearest.first} has {share:.0%} of the work{next(reasons, '')}"
 

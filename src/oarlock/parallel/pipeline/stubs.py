@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from oarlock.torch_private import tree_flatten, tree_map_only
 
 Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _MOST_REMEMBERED = 4096
+_SLOT = "_oarlock_stub"
 
 
 class Effect(NamedTuple):
@@ -27,24 +29,23 @@ class Effect(NamedTuple):
 class Stubs:
     """Takes over the calls of the model's pieces, hooks and all, while `interceptor` is set."""
 
-    def __init__(self, model: nn.Module, pieces: Sequence[str]) -> None:
+    def __init__(self, model: nn.Module, modules: Sequence[str]) -> None:
         self.interceptor: Interceptor | None = None
-        self._hollow = {name: _hollow_copy(model.get_submodule(name)) for name in pieces}
+        self._hollow = {name: _hollow_copy(model.get_submodule(name)) for name in modules}
         self._kinds = {name: repr(module) for name, module in self._hollow.items()}
         self._known: dict[Any, Effect] = {}
-        for name in pieces:
-            self._intercept(name, model.get_submodule(name))
+        for name in modules:
+            module: Any = model.get_submodule(name)
+            vars(module)[_SLOT] = partial(Stubs._call, self, name)
+            module.__class__ = _intercepted(type(module))
 
-    def _intercept(self, name: str, module: nn.Module) -> None:
-        original: Any = type(module)
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if self.interceptor is None:
-                return original.__call__(module, *args, **kwargs)
-            return self.interceptor(name, original.__call__.__get__(module), args, kwargs)
-
-        members = {"__call__": call, "__module__": original.__module__}
-        module.__class__ = type(original.__name__, (original,), members)
+    def _call(
+        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return self.interceptor(name, call, args, kwargs) if self.interceptor else call(*args, **kwargs)
 
     def output(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
@@ -91,6 +92,19 @@ class Stubs:
             Tensor, lambda tensor: tensor.to("meta"), Effect(output, stored, counter.get_total_flops())
         )
         return effect
+
+
+@cache
+def _intercepted(original: Any) -> Any:
+    """One subclass for all instances, so that equal blocks stay equal for the compiler.
+
+    Hooks cannot do this: a stub must replace the whole call, with its hooks and any `__call__` of the class.
+    """
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return vars(module)[_SLOT](original.__call__.__get__(module), args, kwargs)
+
+    return type(original.__name__, (original,), {"__call__": call, "__module__": original.__module__})
 
 
 def _attributes(module: nn.Module) -> dict[tuple[str, str], Tensor]:

@@ -5,25 +5,24 @@ part, and abort on a sequence that does not divide.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
-from oarlock.parallel.blocks import wrap_forward
 from oarlock.parallel.spec import first_names, is_within
 from oarlock.parallel.tensor import ops
 from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.parallel.tensor.rules import Rule
+from oarlock.parallel.wrapping import Forward, wrap_forward
 from oarlock.shards import Region, Span
-
-Forward = Callable[..., Any]
 
 
 class ShardRandomness:
@@ -51,7 +50,7 @@ class ShardRandomness:
         self._shared_states.clear()
 
 
-class TensorSplit:
+class TensorParallel:
     def __init__(
         self, model: nn.Module, rules: Mapping[str, Rule], group: Group, device: torch.device
     ) -> None:
@@ -146,10 +145,17 @@ class TensorSplit:
         elif kind == "row":
             module.register_forward_hook(torch.compiler.disable(lambda *_: randomness.rejoin()))
 
-    def sum_partial_gradients(self, parameters: Mapping[str, Tensor]) -> None:
-        for name in self.partial & parameters.keys():
-            if parameters[name].requires_grad:
-                parameters[name].register_hook(partial(ops.summed, group=self.group))
+    def sum_partial_gradients(self, parameters: Mapping[str, Tensor]) -> list[RemovableHandle]:
+        """All-reduce, during backward, the gradients of which each rank computes only a part."""
+        return [
+            parameters[name].register_hook(partial(ops.summed, group=self.group))
+            for name in self.partial & parameters.keys()
+            if parameters[name].requires_grad
+        ]
+
+    def end_step(self) -> None:
+        self.randomness.end_step()
+        self.forget_spread()
 
     def spread(self, whole: Tensor) -> Tensor:
         """Queries, keys and values read one tensor, and need one sum of its gradient between them."""

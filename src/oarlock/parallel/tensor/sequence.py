@@ -13,12 +13,12 @@ from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.spec import is_within
 from oarlock.parallel.tensor import ops
 from oarlock.parallel.tensor import rules as tensor_rules
-from oarlock.parallel.tensor.layers import TensorSplit
+from oarlock.parallel.tensor.layers import TensorParallel
 
 _ADVICE = "leave out --sequence-parallel"
 
 
-def split_sequence(model: nn.Module, runs: Sequence[Sequence[str]], split: TensorSplit) -> None:
+def split_sequence(model: nn.Module, runs: Sequence[Sequence[str]], split: TensorParallel) -> None:
     """Each run is blocks that follow one another on this rank; the sequence stays split between them."""
     split.sequence_blocks = [block for run in runs for block in run]
     for run in runs:
@@ -29,7 +29,7 @@ def split_sequence(model: nn.Module, runs: Sequence[Sequence[str]], split: Tenso
             _prepare_block(model, block, split)
 
 
-def _prepare_block(model: nn.Module, path: str, split: TensorSplit) -> None:
+def _prepare_block(model: nn.Module, path: str, split: TensorParallel) -> None:
     block = model.get_submodule(path)
     for name, _ in block.named_parameters(prefix=path, recurse=False):
         split.add_partial(name)
@@ -59,7 +59,7 @@ def _prepare_block(model: nn.Module, path: str, split: TensorSplit) -> None:
             _on_output(child, partial(_part_draws, split, f"after {name}"))
 
 
-def _prepare_rows(model: nn.Module, section: str, split: TensorSplit) -> None:
+def _prepare_rows(model: nn.Module, section: str, split: TensorParallel) -> None:
     """A row layer gives a slice of the sequence, so its bias and its adapter's second half act on one."""
     rules = {name: rule for name, rule in split.rules.items() if is_within(name, section)}
     for name, _ in model.get_submodule(section).named_parameters(prefix=section):
@@ -75,17 +75,17 @@ def _prepare_rows(model: nn.Module, section: str, split: TensorSplit) -> None:
             _on_output(model.get_submodule(name), partial(_part_draws, split, name))
 
 
-def _part_draws(split: TensorSplit, place: str, hidden: Tensor) -> Tensor:
+def _part_draws(split: TensorParallel, place: str, hidden: Tensor) -> Tensor:
     split.randomness.part(place)
     return hidden
 
 
-def _rejoin_draws(split: TensorSplit, hidden: Tensor) -> Tensor:
+def _rejoin_draws(split: TensorParallel, hidden: Tensor) -> Tensor:
     split.randomness.rejoin()
     return hidden
 
 
-def _slice(split: TensorSplit, name: str, hidden: Tensor) -> Tensor:
+def _slice(split: TensorParallel, name: str, hidden: Tensor) -> Tensor:
     if hidden.ndim != 3:
         raise BadInput(
             f"{name} works on a tensor of shape {list(hidden.shape)}, not batch x sequence x width; {_ADVICE}"
@@ -94,7 +94,7 @@ def _slice(split: TensorSplit, name: str, hidden: Tensor) -> Tensor:
     return mine
 
 
-def _join(split: TensorSplit, mine: Tensor) -> tuple[Tensor, Tensor]:
+def _join(split: TensorParallel, mine: Tensor) -> tuple[Tensor, Tensor]:
     if mine.ndim != 3:
         raise BadInput(
             f"a block reshapes its hidden state to {list(mine.shape)}, which hides the sequence; {_ADVICE}"
@@ -105,7 +105,7 @@ def _join(split: TensorSplit, mine: Tensor) -> tuple[Tensor, Tensor]:
     return joined
 
 
-def _enter_section(split: TensorSplit, mine: Tensor) -> Tensor:
+def _enter_section(split: TensorParallel, mine: Tensor) -> Tensor:
     split.randomness.rejoin()
     whole, spread = _join(split, mine)
     split.spread_is(whole, spread)

@@ -1,103 +1,133 @@
-"""Run a batch's micro-batches through a pipeline's schedule."""
+"""Run a batch's micro-batches through this rank's pipeline stages, in the order of the schedule."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from oarlock.comm.api.scope import Scope
 from oarlock.comm.group import Wait
 from oarlock.data.batch import Batch, MicroBatch
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.pipeline import schedules
-from oarlock.parallel.pipeline.runtime import Pipeline
-from oarlock.training.forward import LastPass
+from oarlock.parallel.rng import Key
+from oarlock.task import Task
+from oarlock.training.executors.sequential import Executor, MicroBatchFunction
+from oarlock.training.forward import ForwardLoss
+from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
-from oarlock.training.trainer import Job
 
 
-class _Flight:
-    """One batch on its way through this rank's stages."""
+class _Forwarded(NamedTuple):
+    """What one stage's forward pass leaves for its backward pass."""
 
+    received: list[Tensor]
+    result: Any
+    """The tensors that it sent on or, on the last stage, the function's result."""
+    sending: Wait | None
+
+
+class PipelineExecutor(Executor):
     def __init__(
-        self, job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], last_pass: LastPass
-    ):
-        self._job, self._pipeline, self._batch = job, pipeline, batch
-        self._key, self._last_pass = key, last_pass
-        self.micro_batches = [micro for micro in batch.rounds if micro.samples or job.passes.keeps_step]
-        self.sends: dict[tuple[int, int], Wait] = {}
+        self,
+        model: ParallelModel,
+        mesh: Mesh,
+        scope: Scope,
+        profiler: Profiler,
+        lockstep: bool,
+        task: Task,
+        gpipe: bool,
+    ) -> None:
+        super().__init__(model, mesh, scope, profiler, lockstep)
+        assert model.pipeline
+        self._pipeline, self._task, self._gpipe = model.pipeline, task, gpipe
+        self._last_stage = len(model.pipeline.stages) - 1
 
-    def order(self, gpipe: bool) -> list[schedules.Action]:
+    def forward_backward(
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+    ) -> MetricAccumulator:
+        pipeline, metrics, is_first_batch = self._pipeline, self._begin(batch), self._model.is_first_pass()
+        micro_batches, actions = self._schedule(batch, self._gpipe)
+        in_flight: dict[tuple[int, int], _Forwarded] = {}
+        sending_back: list[Wait] = []
+        for action in actions:
+            micro, first = micro_batches[action.micro], is_first_batch and action.micro == 0
+            place = action.stage, action.micro
+            if not action.backward:
+                self._buffers.restore()
+                in_flight[place] = self._forward_stage(action.stage, forward_loss, batch, micro, key, first)
+                self._count_buffer_changes(micro)
+                if action.stage == self._last_stage:
+                    metrics.add(in_flight[place].result, micro.samples)
+                continue
+            gradients = self._backward_stage(in_flight.pop(place), micro, scale, action is actions[-1], first)
+            if action.stage:
+                sending_back.append(pipeline.upstream.send(gradients))
+                # Frees what was sent. Round a ring of stages, waiting could block the rank that is waited for.
+                if len(sending_back) > pipeline.ranks == len(pipeline.stages):
+                    sending_back.pop(0)()
+        for wait in sending_back:
+            wait()
+        if actions:
+            self._model.end_first_pass(training=True)
+        return metrics
+
+    def forward_only(
+        self, batch: Batch, function: MicroBatchFunction, key: Key
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        (micro_batches, actions), is_first_batch = (
+            self._schedule(batch, gpipe=True),
+            self._model.is_first_pass(),
+        )
+        sending = []
+        for _, stage, number in (action for action in actions if not action.backward):
+            micro = micro_batches[number]
+            done = self._forward_stage(stage, function, batch, micro, key, is_first_batch and number == 0)
+            if done.sending:
+                sending.append(done.sending)
+            else:
+                yield micro, done.result
+        for wait in sending:
+            wait()
+        if actions:
+            self._model.end_first_pass(training=False)
+        self._model.end_step()
+
+    def _schedule(self, batch: Batch, gpipe: bool) -> tuple[list[MicroBatch], list[schedules.Action]]:
         pipeline = self._pipeline
+        micro_batches = [micro for micro in batch.rounds if micro.samples or self._lockstep]
         stages_per_rank = len(pipeline.stages) // pipeline.ranks
-        return schedules.actions(
-            pipeline.rank, pipeline.ranks, stages_per_rank, len(self.micro_batches), gpipe
+        return micro_batches, schedules.actions(
+            pipeline.rank, pipeline.ranks, stages_per_rank, len(micro_batches), gpipe
         )
 
-    def forward(self, stage: int, number: int) -> tuple[list[Tensor], Any]:
-        """What the stage received; and what it sent, or the last pass's result."""
-        job, pipeline = self._job, self._pipeline
-        micro = job.passes.on_device(self.micro_batches[number], self._batch)
-        received = pipeline.downstream.receive() if stage else []
-        job.laid_out.seeds.begin_pass(*self._key, micro.index)
+    def _forward_stage(
+        self, index: int, function: MicroBatchFunction, batch: Batch, micro: MicroBatch, key: Key, first: bool
+    ) -> _Forwarded:
+        micro = self.on_device(micro, batch)
+        received = self._pipeline.downstream.receive() if index else []
+        self._model.rng.begin_pass(*key, micro.index)
+        stage = self._pipeline.stage(index, received, self._model.rng)
+        if index == self._last_stage:
+            return _Forwarded(received, self.forward(function, stage, micro, first), None)
+        sent = self.forward(lambda model, micro: self._task.forward(model, micro.data), stage, micro, first)
+        return _Forwarded(received, sent, self._pipeline.downstream.send(sent))
 
-        def run(forward: Callable[[], Any]) -> Any:
-            return pipeline.run_stage(stage, forward, received, job.laid_out.seeds)
-
-        if stage == len(pipeline.stages) - 1:
-            return received, self._last_pass(micro, run)
-        sent = job.passes.forward_only(micro, run)
-        self.sends[stage, number] = pipeline.downstream.send(sent)
-        return received, sent
-
-
-def train(job: Job, pipeline: Pipeline, batch: Batch, measures: MetricAccumulator, scale: float) -> None:
-    key, laid_out = (job.draw_seed, job.progress.steps), job.laid_out
-    flight = _Flight(job, pipeline, batch, key, partial(job.passes.forward, measures))
-    actions, kept, waits = flight.order(pipeline.gpipe), {}, []
-    for action in actions:
-        place, samples = (action.stage, action.micro), flight.micro_batches[action.micro].samples
-        is_last_stage = action.stage == len(pipeline.stages) - 1
-        if not action.backward:
-            laid_out.buffers.restore()
-            with job.timing.phase("forward"):
-                received, result = flight.forward(*place)
-            laid_out.buffers.count_forward(samples)
-            if is_last_stage:
-                measures.add_loss(result[0], samples)
-            kept[place] = received, [result[0].total] if is_last_stage else result
-            del result
-            continue
-        received, outputs = kept.pop(place)
-        outputs = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
-        if is_last_stage:
-            gradients = [torch.full_like(total, scale if samples else 0) for total in outputs]
+    def _backward_stage(
+        self, done: _Forwarded, micro: MicroBatch, scale: float, last: bool, first: bool
+    ) -> list[Tensor]:
+        """Returns the gradients of what the stage received."""
+        if done.sending:
+            gradients = self._pipeline.upstream.receive()
+            done.sending()
+            outputs = [each for each in done.result if each.requires_grad]
+            self.backward(outputs, gradients, not micro.samples, last, first)
         else:
-            gradients = pipeline.upstream.receive()
-            flight.sends.pop(place)()
-        laid_out.gradients.before_backward(last=action is actions[-1], real=samples > 0)
-        with job.timing.phase("backward"), job.passes.backward_of(samples):
-            pipeline.backward_stage(outputs, gradients)
-        if action.stage:
-            wanted = (each for each in received if each.requires_grad)
-            waits.append(
-                pipeline.upstream.send([torch.zeros_like(x) if x.grad is None else x.grad for x in wanted])
-            )
-            # Frees what was sent. Round a ring of stages, waiting could block the rank that is waited for.
-            if len(waits) > pipeline.ranks == len(pipeline.stages):
-                waits.pop(0)()
-    for wait in waits:
-        wait()
-
-
-def evaluate(
-    job: Job, pipeline: Pipeline, batch: Batch, key: tuple[int | str, ...], last_pass: LastPass
-) -> Iterator[tuple[MicroBatch, Any]]:
-    """Yields on the last stage only."""
-    flight = _Flight(job, pipeline, batch, key, last_pass)
-    for _, stage, number in (action for action in flight.order(gpipe=True) if not action.backward):
-        _, result = flight.forward(stage, number)
-        if stage == len(pipeline.stages) - 1:
-            yield flight.micro_batches[number], result
-    for wait in flight.sends.values():
-        wait()
+            self.backward_loss(done.result, micro.samples, scale, last, first)
+        return [
+            torch.zeros_like(each) if each.grad is None else each.grad
+            for each in done.received
+            if each.requires_grad
+        ]

@@ -1,67 +1,70 @@
-"""The step under DP-SGD. Nothing that it does to the weights depends on the samples, but for their clipped sum."""
+"""DP-SGD's passes: clip each sample's gradient, add them up, and add noise to the sum."""
 
-import math
 import secrets
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
+from oarlock.comm.api.scope import Scope
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
-from oarlock.task import Mean
-from oarlock.training.privacy import gradients
-from oarlock.training.reports import Report
-from oarlock.training.step import Step
-from oarlock.training.trainer import Job
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.rng import Key
+from oarlock.training.executors.sequential import Executor
+from oarlock.training.forward import ForwardLoss, Loss
+from oarlock.training.logging.profiler import Profiler
+from oarlock.training.metrics import MetricAccumulator
+from oarlock.training.privacy.gradients import PrivateGradients
 
 
-class PrivateStep(Step):
-    def __init__(self, job: Job, batch: Batch) -> None:
-        assert job.private_gradients and job.account
-        self._gradients, self._account = job.private_gradients, job.account
-        if not batch.is_fresh_draw:
-            raise BadInput("DP-SGD counts on a fresh draw for each step; step each of engine.batches() once")
-        gradients.check_model(job.laid_out.model)
-        self._account.charge()
-        batch.is_fresh_draw = False
-        super().__init__(job, batch)
+class PrivateExecutor(Executor):
+    def __init__(
+        self,
+        model: ParallelModel,
+        mesh: Mesh,
+        scope: Scope,
+        profiler: Profiler,
+        lockstep: bool,
+        gradients: PrivateGradients,
+    ) -> None:
+        super().__init__(model, mesh, scope, profiler, lockstep)
+        self._gradients = gradients
+
+    def forward_backward(
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+    ) -> MetricAccumulator:
         # Dropout's masks go by a sample's place in the batch, which depends on who else is in it.
-        self._seed = secrets.randbits(63)
+        metrics = super().forward_backward(batch, forward_loss, (secrets.randbits(63),), scale)
+        for parameter, noise in self._gradients.noise(self._mesh.data.size):
+            self.backward([parameter], [noise])
+        return metrics
 
-    def run(self, batch: Batch) -> None:
-        super().run(batch)
-        self._job.laid_out.gradients.before_backward(last=False, real=True)
-        self._gradients.add_noise(self._job.mesh.data.size)
-
-    def _pass(self, micro: MicroBatch, last: bool) -> None:
+    @contextmanager
+    def _running(self, micro: MicroBatch) -> Iterator[None]:
+        if self._model.rng.in_evaluation:
+            yield
+            return
         with self._gradients.recording():
-            super()._pass(micro, last)
-        if self._job.passes.saw_collective:
+            yield
+        if self.saw_collective:
             raise BadInput(
                 "a collective in the task mixes samples, so DP-SGD cannot bound what one of them does"
             )
 
-    def backward(self, loss: Mean, samples: int, last: bool) -> None:
-        self.passes += 1
-        self._measures.add_loss(loss, samples)
-        if samples and isinstance(loss.total, Tensor) and loss.total.requires_grad:
-            self._job.laid_out.gradients.before_backward(last=False, real=True)
-            self._gradients.add_clipped(loss.total, samples)
-        elif samples:
-            self._job.world.say_once(
+    def _count_buffer_changes(self, micro: MicroBatch) -> None:
+        """They would carry the samples past the noise, so they are dropped."""
+
+    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool, first: bool) -> None:
+        if not samples:
+            return
+        if loss.is_constant:
+            self._mesh.world.say_once(
                 "warning: a loss did not depend on the model, so its samples add nothing"
             )
-
-    def _correction(self, sums: Mapping[str, float]) -> float:
-        return 1 / self._job.loaders.expected_batch_size
-
-    def _reason_to_skip(self, sums: Mapping[str, float], count: float, norm: float) -> str | None:
-        if not math.isfinite(sums.get("total/loss", 0.0)):
-            self._job.world.say_once(
-                "a loss was not finite; under DP-SGD such samples add nothing, and no step is skipped"
-            )
-        return None
-
-    def finish(self, clip_norm: float | None = None) -> Report:
-        return replace(super().finish(clip_norm), epsilon=self._account.epsilon)
+            return
+        assert isinstance(loss.total, Tensor)
+        with self._profiler.phase("backward"):
+            clipped = self._gradients.clipped_sum(loss.total, samples)
+        self.backward(list(clipped), list(clipped.values()))

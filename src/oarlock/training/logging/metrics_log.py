@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput, suggest
 from oarlock.training.logging import loggers
-from oarlock.training.metrics import means
+from oarlock.training.metrics import Total
 from oarlock.training.reports import Report, json_line
 
 Line = dict[str, Any]
@@ -41,8 +41,18 @@ class Window:
             self._add(f"total/{name}", mean * report.counts[name] if report.counts[name] else 0)
             self._add(f"count/{name}", report.counts[name])
 
+    def totals(self) -> dict[str, Total]:
+        """Of the loss, and then of each metric."""
+        sums = self._sums
+        names = sorted(key.removeprefix("seen/") for key in sums if key.startswith("seen/"))
+        return {
+            name: Total(sums.get(f"total/{name}", 0.0), sums.get(f"count/{name}", 0.0))
+            for name in ["loss", *names]
+        }
+
     def close(self, last: Report) -> Line:
-        loss, metrics = means(self._sums)
+        metrics = {name: each.mean for name, each in self.totals().items()}
+        loss = metrics.pop("loss")
         line = {"split": "train", "step": last.step, "epoch": last.epoch, "loss": loss}
         line |= {"samples": int(self._sums["samples"]), **metrics, "lr": last.lr, "grad_norm": last.grad_norm}
         line |= {

@@ -1,6 +1,7 @@
-"""Make the optimizer, from the settings or from the task."""
+"""Make the optimizers: the task's own, with the user's flags applied to them, or one from the settings."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,29 +9,44 @@ from torch.optim import Optimizer
 
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
 from oarlock.task import Task
 
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 
 
-def make_optimizer(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> Optimizer:
-    """`given` names the settings that came from the user, which must be honoured or refused."""
-    optimizer = task.optimizer(model)
-    if optimizer is None:
-        return _from_settings([each for each in model.parameters() if each.requires_grad], settings, explicit)
-    if not isinstance(optimizer, Optimizer):
-        raise BadInput(f"optimizer() should return a torch optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise BadInput(f"{type(optimizer).__name__} cannot step on one dense gradient; use another optimizer")
-    mine = set(model.parameters())
-    if any(parameter not in mine for group in optimizer.param_groups for parameter in group["params"]):
-        raise BadInput(
-            "the optimizer holds parameters that are not the laid-out model's, so they would never be trained; "
-            "build it inside optimizer(model) from that model, and make every trainable tensor part of the model"
-        )
-    _override(optimizer, settings, explicit)
-    return optimizer
+def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> list[Optimizer]:
+    """`explicit` names the settings that came from the user, which must be honoured or refused."""
+    made: Any = task.optimizer(model)
+    if made is None:
+        return [
+            _from_settings([each for each in model.parameters() if each.requires_grad], settings, explicit)
+        ]
+    optimizers = list(made) if isinstance(made, list | tuple) and made else [made]
+    names, held = {each: name for name, each in model.named_parameters()}, set[Tensor]()
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise BadInput(
+                f"optimizer() should return a torch optimizer or a list of them, not {type(optimizer).__name__}; "
+                "a scheduler comes from schedule()"
+            )
+        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise BadInput(
+                f"{type(optimizer).__name__} cannot step on one dense gradient; use another optimizer"
+            )
+        own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if any(parameter not in names for parameter in own):
+            raise BadInput(
+                "the optimizer holds parameters that are not the laid-out model's, so they would never be trained; "
+                "build it inside optimizer(model) from that model, and make every trainable tensor part of the model"
+            )
+        if twice := [names[each] for each in own if each in held]:
+            raise BadInput(
+                f"two of the task's optimizers hold {listing(twice)}; give each parameter to one of them"
+            )
+        held.update(own)
+    _override(optimizers, settings, explicit)
+    return optimizers
 
 
 def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit: Set[str]) -> Optimizer:
@@ -40,9 +56,9 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit:
     fused = all(parameter.is_floating_point() for parameter in parameters)
     groups = [{"params": parameters}]
     if settings.optimizer == "sgd":
-        for name in sorted(explicit & _OF_ADAM):
+        if of_adam := explicit & _OF_ADAM:
             raise BadInput(
-                f"{flag(name)} applies to Adam, not to SGD; add --optimizer adamw, or leave it out"
+                f"{flag(min(of_adam))} applies to Adam, not to SGD; add --optimizer adamw, or leave it out"
             )
         if settings.nesterov and not settings.momentum and "nesterov" in explicit:
             raise BadInput("--nesterov needs a momentum; add --momentum 0.9")
@@ -75,27 +91,31 @@ def _start_late(adam: Optimizer, *_: object) -> None:
             adam.state[each].update({name: torch.zeros_like(each) for name in moments}, step=step)
 
 
-def _override(optimizer: Optimizer, settings: Settings, explicit: Set[str]) -> None:
-    """Apply flags to the task's own optimizer, keeping the proportions between its groups."""
-    groups, kind = optimizer.param_groups, type(optimizer).__name__
-    if "optimizer" in explicit and settings.optimizer != kind.lower():
-        raise BadInput(f"the task makes its own optimizer, {kind}; leave out --optimizer")
-    for name in sorted(explicit & _OF_ADAM):
+def _override(optimizers: Sequence[Optimizer], settings: Settings, explicit: Set[str]) -> None:
+    """Apply flags to the task's own optimizers. Rates and decays keep the proportions between all their groups."""
+    kinds = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+    if "optimizer" in explicit and settings.optimizer != kinds.lower():
+        raise BadInput(f"the task makes its own optimizer, {kinds}; leave out --optimizer")
+    if of_adam := explicit & _OF_ADAM:
+        name = min(of_adam)
         raise BadInput(
-            f"the task makes its own optimizer, {kind}; set {name} there, and leave out {flag(name)}"
+            f"the task makes its own optimizer, {kinds}; set {name} there, and leave out {flag(name)}"
         )
     for name in {"lr", "weight_decay", "momentum", "nesterov"} & explicit:
-        wanted = getattr(settings, name)
-        if name == "momentum" and "betas" in groups[0]:
-            for group in groups:
-                group["betas"] = (wanted, *group["betas"][1:])
-        elif name not in groups[0]:
-            raise BadInput(f"the task's own optimizer, {kind}, has no {name}; leave out {flag(name)}")
-        else:
-            largest = max(float(group[name]) for group in groups)
-            for group in groups:
-                in_proportion = largest and name in ("lr", "weight_decay")
-                group[name] = wanted * (group[name] / largest) if in_proportion else wanted
+        wanted, groups = getattr(settings, name), []
+        for optimizer in optimizers:
+            if name == "momentum" and "betas" in optimizer.param_groups[0]:
+                for group in optimizer.param_groups:
+                    group["betas"] = (wanted, *group["betas"][1:])
+            elif name in optimizer.param_groups[0]:
+                groups += optimizer.param_groups
+            else:
+                kind = type(optimizer).__name__
+                raise BadInput(f"the task's own optimizer, {kind}, has no {name}; leave out {flag(name)}")
+        largest = max((float(group[name]) for group in groups), default=0)
+        for group in groups:
+            in_proportion = largest and name in ("lr", "weight_decay")
+            group[name] = wanted * (group[name] / largest) if in_proportion else wanted
 
 
 def give_fused_sgd_its_buffers(optimizer: Optimizer) -> None:

@@ -1,37 +1,80 @@
-"""The optimizer and its schedule: stepping them, and their state under the plain model's names."""
+"""The task's optimizers with their schedulers, stepped as one, and their state under the plain model's names."""
 
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
 from oarlock.checkpoint.tensor_files import read_whole
-from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
+from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.shards import Part, Region
-from oarlock.task import Task
-from oarlock.training.optim import factory, schedules
+from oarlock.training.logging.profiler import Profiler
+from oarlock.training.optim import factory
+from oarlock.training.optim.schedules import Schedule
+from oarlock.training.state import Stateful
 
 
-class Updater:
-    def __init__(self, optimizer: Optimizer, trainable: Mapping[str, Part]) -> None:
-        self.optimizer, self._trainable = optimizer, trainable
-        self._first_values = self._group_values()
-        self._scheduled = self._group_values()
-        self._by_hand: list[set[str]] = [set() for _ in optimizer.param_groups]
-        self._scheduler: LRScheduler | None = None
+class OptimizerGroup(Stateful):
+    """One optimizer or several, each over parameters of its own. They share one gradient norm and skip together."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], shards: OptimizerShards, schedule: Schedule, profiler: Profiler
+    ) -> None:
+        self.optimizers, self.shards, self._schedule, self._profiler = optimizers, shards, schedule, profiler
+        self.kind = "+".join(type(each).__name__ for each in optimizers)
+        self._first_values = self._scheduled = self._group_values()
+        self._by_hand: list[set[str]] = [set() for _ in self.param_groups]
+        self._loaded_by_hand: list[dict[str, Any]] = []
+        self._schedulers: list[LRScheduler] = []
         self._stepping = False
-        self._first_state = {tensor: copy.deepcopy(state) for tensor, state in optimizer.state.items()}
-        optimizer.register_step_pre_hook(self._refuse_direct_step)
+        self._first_states = [_copied(each.state) for each in optimizers]
+        for optimizer in optimizers:
+            optimizer.register_step_pre_hook(self._refuse_direct_step)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def begin_step(self, update: int, loss_scale: float) -> None:
+        self.shards.zero_grad()
+        if self.shards.compressor:
+            self.shards.compressor.begin_step(update, loss_scale)
+
+    def step(self, scale: float, unused: Set[str]) -> None:
+        """Update the weights with the summed gradients times `scale`, and advance the schedules."""
+        with self._profiler.phase("update"), self.shards.updating(scale, unused):
+            self._stepping = True
+            try:
+                for optimizer in self.optimizers:
+                    factory.give_fused_sgd_its_buffers(optimizer)
+                    optimizer.step()
+            finally:
+                self._stepping = False
+            if self._schedulers:
+                self._note_changes_by_hand()
+                for scheduler in self._schedulers:
+                    scheduler.step()
+                self._scheduled = self._group_values()
+
+    def end_step(self, unscale: float | None) -> None:
+        """`unscale` turns the step's sums into true gradients. It is None for a skipped step."""
+        if self.shards.compressor:
+            self.shards.compressor.end_step(unscale)
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping:
@@ -43,56 +86,37 @@ class Updater:
     def _group_values(self) -> list[dict[str, Any]]:
         return [
             {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
-            for group in self.optimizer.param_groups
+            for group in self.param_groups
         ]
 
     def start_schedule(
         self,
-        task: Task,
-        settings: Settings,
-        explicit: Set[str],
         lr_factor: float,
-        lengths: tuple[int | None, int | None],
+        total_steps: int | None,
+        steps_per_epoch: int | None,
         updates: int,
+        overruled: Set[str] = frozenset(),
     ) -> None:
-        """Bring a new schedule to where it is after `updates`. `lengths` are of the run and of an epoch."""
-        for group, first in zip(self.optimizer.param_groups, self._first_values, strict=True):
+        """Bring new schedulers to where they are after `updates`, and restore what a callback had set by hand.
+
+        A scheduler is replayed, not saved, because its state can hold functions. Settings that the user changed for
+        this resume are `overruled`, and win over values set by hand.
+        """
+        for group, first in zip(self.param_groups, self._first_values, strict=True):
             group.pop("initial_lr", None)
             group.update(first)
             group["lr"] = group["lr"] * lr_factor
-        self._scheduler = self._own_schedule(task, lengths[0], explicit)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-            if self._scheduler:
-                # Replayed, because a scheduler's own state can hold functions.
-                for _ in range(updates):
-                    self._scheduler.step()
-            elif factor := built_in_factor(settings, explicit, lengths):
-                self._scheduler = LambdaLR(self.optimizer, lambda update: factor(update + updates))
+            self._schedulers = self._schedule.start(self.optimizers, total_steps, steps_per_epoch, updates)
         self._scheduled = self._group_values()
-
-    def _own_schedule(self, task: Task, total_steps: int | None, explicit: Set[str]) -> LRScheduler | None:
-        if type(task).schedule is Task.schedule:
-            return None
-        if total_steps is None:
-            raise BadInput(
-                "the task's schedule() needs the run's length, and the data set has none; add --steps"
-            )
-        scheduler = task.schedule(self.optimizer, total_steps)
-        if scheduler is None:
-            return None
-        if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
-            raise BadInput(
-                f"schedule() should return a torch scheduler that steps once per update, not a "
-                f"{type(scheduler).__name__}; a callback can change the rate after an evaluation"
-            )
-        for name in explicit & set(schedules.SETTINGS):
-            raise BadInput(f"the task has its own schedule(); leave out {flag(name)}")
-        return scheduler
+        for group, by_hand in zip(self.param_groups, self._loaded_by_hand, strict=False):
+            group.update({key: value for key, value in by_hand.items() if key not in overruled})
+        self._loaded_by_hand = []
 
     def overridden(self, settings: Settings, explicit: Set[str]) -> list[str]:
-        """The given settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
-        group = self.optimizer.param_groups[0]
+        """The explicit settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
+        group = self.param_groups[0]
         held = {
             "lr": (self._first_values[0]["lr"], "initial_lr", "max_lr"),
             "momentum": (settings.momentum, "base_momentum", "max_momentum"),
@@ -103,65 +127,52 @@ class Updater:
             if name in explicit and keys[1] in group and value not in map(group.get, keys)
         ]
 
-    @property
-    def lr(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
-
-    def step(self) -> None:
-        factory.give_fused_sgd_its_buffers(self.optimizer)
-        self._stepping = True
-        try:
-            self.optimizer.step()
-        finally:
-            self._stepping = False
-        if self._scheduler:
-            self._note_changes_by_hand()
-            self._scheduler.step()
-            self._scheduled = self._group_values()
-
-    def forget(self) -> None:
-        """As if the optimizer had never stepped."""
-        self.optimizer.state.clear()
-        self.optimizer.state.update(
-            {tensor: copy.deepcopy(state) for tensor, state in self._first_state.items()}
-        )
-
     def _note_changes_by_hand(self) -> None:
         for keys, now, scheduled in zip(self._by_hand, self._group_values(), self._scheduled, strict=False):
             keys.update(key for key, value in now.items() if scheduled.get(key) != value)
 
-    def changed_by_hand(self) -> Any:
-        """Values, such as a rate, that a callback has put in the optimizer's groups."""
+    def save(self, snapshot: Snapshot) -> None:
+        """Each parameter's state goes under PARAMETER/NAME, whichever optimizer has it."""
         self._note_changes_by_hand()
-        groups = zip(self._by_hand, self.optimizer.param_groups, strict=False)
-        return values.encode(
-            [{key: group[key] for key in keys} for keys, group in groups], "an optimizer group"
+        by_hand = [
+            {key: group[key] for key in keys}
+            for keys, group in zip(self._by_hand, self.param_groups, strict=False)
+        ]
+        snapshot.training.update(
+            optimizer=self.kind, optimizer_groups=values.encode(by_hand, "an optimizer group")
         )
-
-    def state(self) -> tuple[dict[str, Part], dict[str, Any]]:
-        """Tensors and other values, each under PARAMETER/NAME."""
-        tensors, others = {}, {}
-        for name, part in self._trainable.items():
+        states = {tensor: state for optimizer in self.optimizers for tensor, state in optimizer.state.items()}
+        tensors = snapshot.tensors["optimizer"] = {}
+        for name, part in self.shards.optimized.items():
             # One of the ranks that share a parameter saves what is not split with it.
             saves_unsplit = part.owned and all(spans and spans[0][0] == 0 for spans in part.region.spans)
-            for key, value in self.optimizer.state.get(part.tensor, {}).items():
+            for key, value in states.get(part.tensor, {}).items():
                 if isinstance(value, Tensor) and value.shape == part.tensor.shape:
                     tensors[f"{name}/{key}"] = Part(value, part.region, part.owned)
                 elif isinstance(value, Tensor):
                     tensors[f"{name}/{key}"] = Part(value, Region.whole(value.shape), saves_unsplit)
                 elif saves_unsplit:
-                    others[f"{name}/{key}"] = value
-        return tensors, others
+                    snapshot.optimizer_values[f"{name}/{key}"] = value
 
-    def load(self, checkpoint: Checkpoint, changed_by_hand: Any, overruled: Set[str]) -> None:
-        """Settings that were changed for this resume are `overruled`, and win over values set by hand."""
-        files = checkpoint.tensors("optimizer")
+    def check(self, checkpoint: Checkpoint) -> None:
+        if self.kind != checkpoint.training["optimizer"]:
+            raise BadInput(
+                f"{checkpoint.path} was trained with {checkpoint.training['optimizer']}, and cannot go on with "
+                f"{self.kind}; start a new run from its weights with --init-from"
+            )
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Call `start_schedule` afterwards."""
+        files, parts = checkpoint.tensors("optimizer"), self.shards.optimized
         states: dict[str, dict[str, Any]] = defaultdict(dict)
-        self.optimizer.state.clear()
+        if "optimizer" not in checkpoint.training and not files.specs:
+            return  # a silo's round that kept no optimizer
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
         for stored, (dtype, shape) in files.specs.items():
             name, _, key = stored.rpartition("/")
             # A scalar parameter's `step` must not follow it to the GPU, where each update would wait to read it.
-            if (part := self._trainable.get(name)) and shape and tuple(shape) == part.region.shape:
+            if (part := parts.get(name)) and shape and tuple(shape) == part.region.shape:
                 states[name][key] = local = torch.empty_like(part.tensor, dtype=dtype, requires_grad=False)
                 files.read_into(stored, part.region, local)
             elif part:
@@ -169,36 +180,23 @@ class Updater:
         for stored, value in checkpoint.manifest["optimizer_values"].items():
             name, _, key = stored.rpartition("/")
             states[name][key] = values.decode(value)
-        names = {part.tensor: name for name, part in self._trainable.items()}
-        in_order = [names.get(tensor) for group in self.optimizer.param_groups for tensor in group["params"]]
-        # torch's own loader puts each state on the device, and in the dtype, that the optimizer wants.
-        whole = self.optimizer.state_dict()
-        whole["state"] = {place: states[name] for place, name in enumerate(in_order) if name in states}
-        self.optimizer.load_state_dict(whole)
-        for group, changed in zip(self.optimizer.param_groups, values.decode(changed_by_hand), strict=False):
-            group.update({key: value for key, value in changed.items() if key not in overruled})
+        names = {part.tensor: name for name, part in parts.items()}
+        for optimizer in self.optimizers:
+            in_order = [names.get(tensor) for group in optimizer.param_groups for tensor in group["params"]]
+            # torch's own loader puts each state on the device, and in the dtype, that the optimizer wants.
+            state_dict = optimizer.state_dict()
+            state_dict["state"] = {
+                place: states[name] for place, name in enumerate(in_order) if name in states
+            }
+            optimizer.load_state_dict(state_dict)
+        self._loaded_by_hand = values.decode(checkpoint.training.get("optimizer_groups", []))
+
+    def reset(self) -> None:
+        """As if no optimizer had ever stepped."""
+        for optimizer, first in zip(self.optimizers, self._first_states, strict=True):
+            optimizer.state.clear()
+            optimizer.state.update(_copied(first))
 
 
-def built_in_factor(
-    settings: Settings, explicit: Set[str], lengths: tuple[int | None, int | None]
-) -> schedules.Factor | None:
-    for name in (
-        explicit & {"decay_steps", "decay_epochs", "decay_factor"} if settings.schedule != "step" else ()
-    ):
-        raise BadInput(f"{flag(name)} applies to the step schedule; add --schedule step")
-    warms_up = settings.warmup_steps or settings.warmup_epochs or settings.warmup_shape != "linear"
-    for name, applies, advice in [
-        (
-            "warmup_shape",
-            settings.schedule in ("constant", "linear", "cosine"),
-            "the constant, linear and cosine schedules",
-        ),
-        ("warmup_from", warms_up and settings.schedule not in ("noam", "one-cycle"), "a plain warm-up"),
-        ("decay_to", settings.schedule in ("linear", "cosine"), "the linear and cosine schedules"),
-        ("schedule_steps", settings.schedule in ("linear", "cosine", "one-cycle"), "a schedule that ends"),
-    ]:
-        if name in explicit and not applies:
-            raise BadInput(f"{flag(name)} applies to {advice}; leave it out")
-    if settings.schedule == "constant" and not warms_up:
-        return None
-    return schedules.factor(settings, *lengths)
+def _copied(states: dict[Tensor, Any]) -> dict[Tensor, Any]:
+    return {tensor: copy.deepcopy(state) for tensor, state in states.items()}

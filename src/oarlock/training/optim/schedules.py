@@ -1,10 +1,16 @@
-"""The built-in schedules, each a factor on the learning rate as a function of the updates made so far."""
+"""Learning-rate schedules: the task's own, or a built-in factor on the rate as a function of the updates so far."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
+from oarlock.task import Task
 
 Factor = Callable[[int], float]
 SETTINGS = (
@@ -19,6 +25,76 @@ SETTINGS = (
     "decay_to",
     "schedule_steps",
 )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    task: Task
+    settings: Settings
+    explicit: Set[str]
+
+    def start(
+        self,
+        optimizers: Sequence[Optimizer],
+        total_steps: int | None,
+        steps_per_epoch: int | None,
+        updates: int,
+    ) -> list[LRScheduler]:
+        """Schedulers that have made `updates` steps. An optimizer for which the task has none follows the settings."""
+        own = [self._own(optimizer, total_steps) for optimizer in optimizers]
+        schedulers = [each for each in own if each]
+        for _ in range(updates if schedulers else 0):
+            for scheduler in schedulers:
+                scheduler.step()
+        if all(own):
+            if unused := self.explicit & set(SETTINGS):
+                raise BadInput(f"the task has its own schedule(); leave out {flag(min(unused))}")
+        elif at := built_in_factor(self.settings, self.explicit, (total_steps, steps_per_epoch)):
+            others = (optimizer for optimizer, each in zip(optimizers, own, strict=True) if not each)
+            schedulers += [LambdaLR(optimizer, lambda update: at(update + updates)) for optimizer in others]
+        return schedulers
+
+    def _own(self, optimizer: Optimizer, total_steps: int | None) -> LRScheduler | None:
+        if type(self.task).schedule is Task.schedule:
+            return None
+        if total_steps is None:
+            raise BadInput(
+                "the task's schedule() needs the run's length, and the data set has none; add --steps"
+            )
+        scheduler = self.task.schedule(optimizer, total_steps)
+        if scheduler is None:
+            return None
+        if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
+            raise BadInput(
+                f"schedule() should return a torch scheduler that steps once per update, not a "
+                f"{type(scheduler).__name__}; a callback can change the rate after an evaluation"
+            )
+        return scheduler
+
+
+def built_in_factor(
+    settings: Settings, explicit: Set[str], lengths: tuple[int | None, int | None]
+) -> Factor | None:
+    """None for a constant rate. Refuses the explicit settings that this schedule has no use for."""
+    of_step = explicit & {"decay_steps", "decay_epochs", "decay_factor"}
+    if of_step and settings.schedule != "step":
+        raise BadInput(f"{flag(min(of_step))} applies to the step schedule; add --schedule step")
+    warms_up = settings.warmup_steps or settings.warmup_epochs or settings.warmup_shape != "linear"
+    for name, applies, advice in [
+        (
+            "warmup_shape",
+            settings.schedule in ("constant", "linear", "cosine"),
+            "the constant, linear and cosine schedules",
+        ),
+        ("warmup_from", warms_up and settings.schedule not in ("noam", "one-cycle"), "a plain warm-up"),
+        ("decay_to", settings.schedule in ("linear", "cosine"), "the linear and cosine schedules"),
+        ("schedule_steps", settings.schedule in ("linear", "cosine", "one-cycle"), "a schedule that ends"),
+    ]:
+        if name in explicit and not applies:
+            raise BadInput(f"{flag(name)} applies to {advice}; leave it out")
+    if settings.schedule == "constant" and not warms_up:
+        return None
+    return factor(settings, *lengths)
 
 
 def factor(settings: Settings, total_steps: int | None, steps_per_epoch: int | None) -> Factor:

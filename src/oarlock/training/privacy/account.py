@@ -8,11 +8,16 @@ from pydantic import BaseModel, ValidationError
 
 from oarlock import privacy_ledger
 from oarlock.checkpoint.files import replace_file, writing
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
+from oarlock.comm.world import World
 from oarlock.config.layout import Layout
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
+from oarlock.training.loaders import Loaders
+from oarlock.training.state import Stateful
 
 RECORD, _FORMAT = "privacy.json", 1
 
@@ -47,15 +52,35 @@ class _Record(BaseModel):
     steps: Entries
 
 
-class Account:
-    """It never goes back, since what lost steps made may have been seen."""
+class NoAccount(Stateful):
+    """Marks the checkpoints of a run without DP-SGD."""
 
-    def __init__(self, settings: Settings, mechanism: Mechanism) -> None:
-        self._budget, self._delta, self._mechanism = (
-            settings.privacy_budget,
-            settings.privacy_delta,
-            mechanism,
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.training["privacy"] = None
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        _check_same_kind(checkpoint, is_private=False)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        pass
+
+
+def _check_same_kind(checkpoint: Checkpoint, is_private: bool) -> None:
+    if is_private != (checkpoint.training.get("privacy") is not None):
+        raise BadInput(
+            f"{checkpoint.path} was trained {'without' if is_private else 'by'} DP-SGD, so epsilon would not cover "
+            "the whole run; keep that, or start a new run from its weights with --init-from"
         )
+
+
+class Account(Stateful):
+    """The privacy that a run has spent. It never goes back, since what lost steps made may have been seen."""
+
+    def __init__(self, settings: Settings, loaders: Loaders, world: World) -> None:
+        assert settings.sample_noise
+        self._budget, self._delta = settings.privacy_budget, settings.privacy_delta
+        self._loaders, self._world = loaders, world
+        self._mechanism = Mechanism(settings.sample_noise, loaders.sampling_rate)
         self.ledger = Ledger()
         self._path: Path | None = None
 
@@ -82,19 +107,36 @@ class Account:
             )
         self.ledger = self.ledger.plus(self._mechanism)
 
-    def go_on(self, rate: float, entries: Entries) -> None:
-        """From a checkpoint, which brings its own batch size."""
-        self._mechanism = Mechanism(self._mechanism.noise, rate)
-        self.take_in(entries)
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.training["privacy"] = self.ledger.entries
 
-    def take_in(self, entries: Entries) -> None:
+    def check(self, checkpoint: Checkpoint) -> None:
+        _check_same_kind(checkpoint, is_private=True)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        # The checkpoint has brought its own batch size.
+        self._mechanism = Mechanism(self._mechanism.noise, self._loaders.sampling_rate)
+        self._take_in(checkpoint.training["privacy"])
+        if checkpoint.path.parent.name == "checkpoints":
+            self._take_in_record(checkpoint.path.parent.parent)
+
+    def _take_in(self, entries: Entries) -> None:
         self.ledger = self.ledger.at_least(Ledger(entries))
 
-    def keep_in(self, folder: Path) -> None:
-        """The first rank's `record` writes there from now on."""
-        self._path = folder / RECORD
+    def _take_in_record(self, run: Path) -> None:
+        """A run's record has the steps that were lost in a crash too."""
+        self._take_in(self._world.on_first_rank(lambda: _recorded_in(run)))
+
+    def keep_in(self, run: Path) -> None:
+        """Go on from this run's record, to which `record` writes from now on."""
+        self._take_in_record(run)
+        self._path = run / RECORD
 
     def record(self) -> None:
+        """All ranks call it, before anything that the steps have made is written."""
+        self._world.on_first_rank(self._write)
+
+    def _write(self) -> None:
         if self._path:
             content = {
                 "format": _FORMAT,
@@ -107,7 +149,7 @@ class Account:
                 replace_file(self._path, [json.dumps(content).encode(), b"\n"])
 
 
-def recorded_in(folder: Path) -> Entries:
+def _recorded_in(folder: Path) -> Entries:
     if not (path := folder / RECORD).exists():
         return []
     try:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,10 +42,12 @@ class PrivateGradients:
         from opacus import GradSampleModule
 
         self._model, self._clip, self._noise = model, clip, noise
-        for module in model.modules():
-            # Opacus's hooks forbid a change in place to a layer's output.
-            if getattr(module, "inplace", False) is True:
-                setattr(module, "inplace", False)  # noqa: B010
+        # Opacus's hooks forbid a change in place to a layer's output.
+        self._changed_in_place = [
+            module for module in model.modules() if getattr(module, "inplace", False) is True
+        ]
+        for module in self._changed_in_place:
+            setattr(module, "inplace", False)  # noqa: B010
         self._hooks = GradSampleModule(model, loss_reduction="sum", strict=False)
         self._hooks.disable_hooks()
         self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -56,7 +58,7 @@ class PrivateGradients:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around one micro-batch's forward pass and `add_clipped`."""
+        """Around one micro-batch's forward pass and `clipped_sum`."""
         versions = {name: version(each) for name, each in self._model.named_parameters()}
         self._hooks.enable_hooks()
         try:
@@ -87,8 +89,8 @@ class PrivateGradients:
                 vars(module).pop("activations", None)
                 vars(module).pop("max_batch_len", None)
 
-    def add_clipped(self, total: Tensor, samples: int) -> None:
-        """`total` is the sum of the samples' losses."""
+    def clipped_sum(self, total: Tensor, samples: int) -> dict[Tensor, Tensor]:
+        """For each parameter, the sum of the samples' clipped gradients. `total` is the sum of their losses."""
         parameters = self._trainable()
         plain = dict(
             zip(
@@ -103,7 +105,7 @@ class PrivateGradients:
             if gradient is not None
         }
         if not rows:
-            return
+            return {}
         norms = torch.stack(
             [torch.linalg.vector_norm(each.reshape(samples, -1), dim=1) for each in rows.values()]
         ).norm(dim=0)
@@ -112,9 +114,9 @@ class PrivateGradients:
         if not norms.isfinite().all():
             factors = factors.nan_to_num_(0)
             rows = {name: each.nan_to_num(0, 0, 0) for name, each in rows.items()}
-        self._accumulate(
-            {name: torch.tensordot(factors.to(each.dtype), each, 1) for name, each in rows.items()}
-        )
+        return {
+            parameters[name]: torch.tensordot(factors.to(each.dtype), each, 1) for name, each in rows.items()
+        }
 
     def _rows(self, name: str, found: Any, plain: Tensor, samples: int) -> Tensor:
         if not isinstance(found, Tensor) or found.shape != (samples, *plain.shape):
@@ -134,18 +136,17 @@ class PrivateGradients:
                 )
         return rows
 
-    def add_noise(self, ranks: int) -> None:
+    def noise(self, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each rank adds its part of the variance, to every parameter: which were used depends on the data."""
         deviation = self._noise * self._clip / math.sqrt(ranks)
-        for name, parameter in self._trainable().items():
+        for parameter in self._trainable().values():
             noise = parameter.new_empty(parameter.numel())
             for piece in noise.split(_NOISE_AT_A_TIME):
                 piece.copy_(secret_random.normal(len(piece), piece.device).mul_(deviation))
-            self._accumulate({name: noise.view(parameter.shape)})
-
-    def _accumulate(self, gradients: Mapping[str, Tensor]) -> None:
-        """Through autograd, whose hooks put them on their way to the other ranks."""
-        torch.autograd.backward([self._parameters[name] for name in gradients], list(gradients.values()))
+            yield parameter, noise.view(parameter.shape)
 
     def remove(self) -> None:
         self._hooks.remove_hooks()
+        self._hooks.del_grad_sample()
+        for module in self._changed_in_place:
+            setattr(module, "inplace", True)  # noqa: B010

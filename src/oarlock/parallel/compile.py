@@ -1,0 +1,199 @@
+"""torch.compile, one top-level module at a time.
+
+Equal blocks share one graph, so compiling takes no longer for a deeper model. What must run between blocks stays
+outside the graphs: FSDP's gathers, the gradient buckets, the pipeline's stubs, recomputation and the dropout seeds.
+The first micro-batch runs eagerly, for the checks. Compiled code therefore uses torch's own random kernels, and
+draws the masks that eager code would: otherwise a resume would change the result.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from oarlock import torch_private
+from oarlock.errors import TrainingFailed
+from oarlock.parallel.rng import ModuleSeeds
+from oarlock.parallel.spec import switch_off_caches
+from oarlock.parallel.wrapping import Forward, wrap_forward
+
+BACKEND = "inductor"
+_INDUCTOR_OPTIONS = {"fallback_random": True}
+_DYNAMO_OPTIONS = {
+    # With these two shortcuts, a block would take another's graph although its hooks or attributes differ.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    # Dynamo would replace NumPy's generator by torch's.
+    "trace_numpy": False,
+}
+_GRAPHS_A_MODULE = 8
+_numbers = itertools.count()
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _entry_point() -> Callable[..., Any]:
+    """A copy of `_call`. Dynamo keeps graphs, and learns which sizes vary, for each code object by itself."""
+    return FunctionType(_call.__code__.replace(co_name=f"compiled_{next(_numbers)}"), globals())
+
+
+class Compiler:
+    """Wraps a model's modules. Each is compiled at its first call after the first micro-batch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Collection[str],
+        top_level: Sequence[str],
+        rng: ModuleSeeds,
+        in_one_graph: bool,
+        recomputes: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        """`in_one_graph` is for a model without blocks, where nothing needs to run between the layers."""
+        self._model, self._rng, self._say = model, rng, say
+        self.enabled: bool | None = False
+        """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
+        self._second_order = False
+        self._cache_configs: list[Any] = []
+        # A block must be recomputed by the graph that ran it, even if a later shape has made a more general one.
+        self._dynamic = True if not torch_private.prefer_oldest_graph() and recomputes else None
+        kinds = defaultdict(list)
+        for name in top_level or [""]:
+            module = model.get_submodule(name)
+            # A lookup has nothing to fuse with, and may have sparse gradients.
+            if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                shapes = tuple(tuple(each.shape) for each in module.parameters())
+                kinds[type(module), shapes, bool(blocks) and name not in blocks].append(module)
+        for (*_, is_optional), modules in kinds.items():
+            graph = self._compiled(len(modules), is_optional)
+            for module in modules:
+                wrap_forward(module, partial(self._wrap, graph, is_optional))
+        rng.in_graphs = "break"
+        if in_one_graph and top_level:
+            rng.in_graphs = "defer"
+            wrap_forward(model, self._wrap_model)
+
+    def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._wrap(self._compiled(1, is_optional=True), True, function)
+
+    def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
+        """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
+        inductor: Any = {"options": _INDUCTOR_OPTIONS} if BACKEND == "inductor" and not whole_model else {}
+        backend: Any = _backend_without_draws if whole_model else BACKEND
+        compiled: Callable[..., Any] = torch.compile(
+            _entry_point(), backend=backend, dynamic=self._dynamic, fullgraph=whole_model, **inductor
+        )
+        set_options = torch_private.dynamo_options(
+            **_DYNAMO_OPTIONS, recompile_limit=_GRAPHS_A_MODULE * modules, suppress_errors=is_optional
+        )
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            reset_options = set_options()
+            try:
+                return compiled(*args, **kwargs)
+            finally:
+                reset_options()
+
+        return run
+
+    def _is_on(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        return torch.is_grad_enabled() if self.enabled is None else self.enabled
+
+    def _wrap(self, graph: Callable[..., Any], is_optional: bool, forward: Forward) -> Forward:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_on() or (is_optional and self._second_order):
+                return forward(*args, **kwargs)
+            try:
+                return graph(forward, *args, **kwargs)
+            except torch_private.compiler_errors()[1] as error:
+                cause = str(error).strip().partition("\n\n")[0]
+                raise TrainingFailed(
+                    f"torch.compile failed on {type(args[0]).__name__}: {cause}; mend that, or leave out --compile"
+                ) from error
+
+        return run
+
+    def _wrap_model(self, forward: Forward) -> Forward:
+        graph = self._compiled(1, is_optional=False, whole_model=True)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self._is_on() and self._rng.in_graphs == "defer":
+                try:
+                    output = graph(forward, *args, **kwargs)
+                except (torch_private.compiler_errors()[0], torch_private.recompile_limit_error()):
+                    # Nothing has run yet. From now on each layer has its own graph, with the seeds in between.
+                    self._rng.in_graphs = "break"
+                else:
+                    self._rng.catch_up()
+                    return output
+            return forward(*args, **kwargs)
+
+        return run
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around an eager pass, to learn what compiled passes must allow for."""
+        caches_passed = []
+
+        def note_cache(_: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+            caches_passed.append(kwargs.get("past_key_values") is not None)
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if hasattr(type(module), "can_generate"):
+                    hooks.enter_context(module.register_forward_pre_hook(note_cache, with_kwargs=True))
+            with _FindSecondOrder() as watch:
+                yield
+        # A key-value cache that nobody reads would give each layer a graph of its own, for its index.
+        if caches_passed and not any(caches_passed):
+            self._cache_configs += switch_off_caches(self._model)
+        if watch.found and not self._second_order:
+            self._second_order = True
+            self._say(
+                "the task differentiates a gradient, which compiled code cannot; only the blocks are compiled"
+            )
+
+    def close(self) -> None:
+        self.enabled = False
+        for config in self._cache_configs:
+            config.use_cache = True
+
+
+class _FindSecondOrder(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= function is torch.autograd.grad and bool(kwargs.get("create_graph"))
+        return function(*args, **kwargs or {})
+
+
+class _FindDraws(torch_private.TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= torch.Tag.nondeterministic_seeded in operation.tags
+        return operation(*args, **kwargs or {})
+
+
+def _backend_without_draws(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Compile a graph only if it draws no random numbers, since it has none of the seeds between its layers."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    fakes = [node.meta["example_value"] for node in placeholders]
+    with torch_private.fake_mode_of(fakes), _FindDraws() as watch:
+        graph(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
+    # Dynamo calls Python's `random` itself, and passes the values in.
+    if watch.found or any("random_value" in node.name for node in placeholders):
+        raise NotImplementedError("the graph draws random numbers")
+    return torch_private.compiler_backend(BACKEND)(graph, inputs)

@@ -1,0 +1,63 @@
+"""Change what a module does without changing its class or its state-dict keys, and take the changes back."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from oarlock import torch_private
+
+Forward = Callable[..., Any]
+"""An unbound `forward`: it takes the module first."""
+
+
+def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
+    """Replace one module's `forward` by `wrap(forward)`.
+
+    The wrapper is a bound method of the instance, so `copy.deepcopy` binds it to the copy. A subclass for each
+    instance would make every block look new to the compiler.
+    """
+    bound = module.forward
+    if isinstance(bound, MethodType) and bound.__self__ is module:
+        forward = bound.__func__
+    else:
+        forward = lambda _, *args, **kwargs: bound(*args, **kwargs)  # noqa: E731
+    # transformers reads the signature, which `__wrapped__` keeps.
+    module.forward = MethodType(functools.update_wrapper(wrap(forward), forward, updated=()), module)
+
+
+class ModuleChanges:
+    """The classes, attributes and hooks that a layout has changed on a model's modules.
+
+    Make it before the first change and call `record` after the last. `undo` leaves alone whatever the user does later.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._before = {
+            module: (type(module), dict(vars(module)), set(torch_private.hook_ids(module)))
+            for module in model.modules()
+        }
+        self._undo = ExitStack()
+
+    def on_undo(self, function: Callable[..., object], *args: Any) -> None:
+        """For a change that lies outside the modules."""
+        self._undo.callback(function, *args)
+
+    def record(self) -> None:
+        for module, (kind, attributes, hooks) in self._before.items():
+            now = vars(module)
+            if type(module) is not kind:
+                self._undo.callback(setattr, module, "__class__", kind)
+            for name in now.keys() - attributes.keys():
+                self._undo.callback(now.pop, name, None)
+            if replaced := {name: old for name, old in attributes.items() if now.get(name) is not old}:
+                self._undo.callback(now.update, replaced)
+            if added := set(torch_private.hook_ids(module)) - hooks:
+                self._undo.callback(torch_private.remove_hooks, module, added)
+        self._before = {}
+
+    def undo(self) -> None:
+        self._undo.close()

@@ -1,0 +1,229 @@
+"""Set a task up on this rank: resolve its settings, open its data, and build and parallelize its model.
+
+That is all that scoring, predicting and exporting need. `Trainer` adds what training needs.
+"""
+
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from oarlock import torch_private
+from oarlock.checkpoint import export, hugging_face, weights
+from oarlock.comm import host
+from oarlock.comm import world as worlds
+from oarlock.comm.api import scope
+from oarlock.comm.group import Group
+from oarlock.comm.world import World
+from oarlock.config.layout import AUTO, Layout
+from oarlock.data.batch import to_device
+from oarlock.data.order import Batching
+from oarlock.errors import BadInput, listing
+from oarlock.parallel import precision
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.parallelize import Options, parallelize
+from oarlock.parallel.pipeline.runtime import Example
+from oarlock.parallel.precision import PrecisionPolicy
+from oarlock.parallel.spec import build_model
+from oarlock.task import Mean, Splits, Task
+from oarlock.training import consistency, layout_options
+from oarlock.training.evaluate import evaluate
+from oarlock.training.executors.pipeline import PipelineExecutor
+from oarlock.training.executors.sequential import Executor
+from oarlock.training.executors.towers import TowerExecutor
+from oarlock.training.forward import ForwardLoss
+from oarlock.training.loaders import Loaders
+from oarlock.training.logging.profiler import Profiler
+from oarlock.training.metrics import ScalarReducer
+from oarlock.training.predict import Rows, predictions
+from oarlock.training.privacy import account, gradients
+from oarlock.training.reports import Report
+from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.state import TrainState
+
+
+class Evaluator:
+    def __init__(
+        self,
+        task: Task,
+        config: ResolvedConfig,
+        world: World,
+        weights_follow: bool = False,
+        scores_only: bool = False,
+    ) -> None:
+        """With `weights_follow`, the caller will load all weights. With `scores_only`, no run will train the model."""
+        self.task, self.config, self.settings, self.world = task, config, config.settings, world
+        self.state = TrainState(loss_scale=self.settings.loss_scale)
+        if self.settings.layout == AUTO:
+            raise BadInput(
+                "--layout auto is for oarlock train; here, give the layout that oarlock plan prints"
+            )
+        self.mesh = Mesh(world, Layout.parse(self.settings.layout))
+        weights_follow |= scores_only or bool(self.settings.init_from and not self.settings.init_partial)
+        self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow)
+        self._scores_only = scores_only
+        self._check_settings()
+        with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(worlds.in_use())
+            self._tune_process()
+            self.profiler = Profiler(self.mesh)
+            self._cleanup.callback(self.profiler.close)
+            self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
+            self._parallelize(self._build(), self._options)
+            self._cleanup = self._cleanup.pop_all()
+
+    def _check_settings(self) -> None:
+        explicit, layout = self.config.explicit, self.mesh.layout
+        if not self._scores_only:
+            account.check_settings(self.settings, explicit, layout)
+        if "bucket_mb" in explicit and layout.zero >= 2:
+            self.world.say_once(
+                "zero=2 and zero=3 reduce block by block; --bucket-mb applies only to what they replicate"
+            )
+        if layout.pp > 1 and type(self.task).forward is not Task.forward:
+            raise BadInput("a pipeline cannot run the task's own forward(); use inputs(), or --layout zero=3")
+
+    def _tune_process(self) -> None:
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        host.share_cores(self.world.local_size, self.settings.threads)
+        if self.mesh.policy.tune_allocator:
+            host.return_freed_memory(smallest=1 << 20)
+            self._cleanup.callback(host.return_freed_memory)
+        if self.world.device.type == "cuda":
+            # The current device is each thread's own, and the world may be from an earlier job.
+            torch.cuda.set_device(self.world.device)
+        elif self.settings.offload:
+            self.world.say_once("--offload saves nothing on a CPU, whose memory is the host's")
+
+    def _build(self) -> nn.Module:
+        """Build the plain model, and then what depends on it: the precision, the batch sizes and the loaders."""
+        settings, world = self.settings, self.world
+        model = build_model(self.task, settings.seed, world.device)
+        if world.size > 1:
+            _unshare(model)
+        if any(
+            kind.__module__.startswith("keras.") for each in model.modules() for kind in type(each).__mro__
+        ):
+            world.say_once(
+                "warning: Keras layers ignore train(), and ranks do not share their statistics; "
+                "wrap them in oarlock.compat.keras.KerasModule"
+            )
+        batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in model.modules())
+        if settings.sync_batch_norm and not batch_norm:
+            world.say_once("the model has no BatchNorm for --sync-batch-norm to act on")
+        resolved = self.config.resolve(
+            self.mesh, precision.own_precision(model), least_micro_batch=1 + batch_norm
+        )
+        batching = Batching(resolved.batch_size, resolved.micro_batch_size, settings.drop_last, batch_norm)
+        self.loaders = Loaders(self.task, settings, self.mesh, batching)
+        self._cleanup.callback(self.loaders.close)
+        self.half_tensors = {} if settings.precision in ("fp32", "fp64") else precision.half_tensors(model)
+        """Those that `model()` made in half precision, with their dtypes."""
+        self.precision = PrecisionPolicy.of(resolved.precision)
+        self.precision.cast(model)
+        self.assets = hugging_face.assets_of(
+            model, self.task.save_assets if world.rank == 0 else lambda _: None
+        )
+        # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
+        model = model if model.training else model.train()
+        if settings.sample_noise and not self._scores_only:
+            gradients.check_model(model)
+            if self.precision.scales_loss:
+                raise BadInput("--amp is fp16 on this GPU, which DP-SGD cannot go with; leave it out")
+        return model
+
+    def _parallelize(self, module: nn.Module, options: Options) -> None:
+        collectives: list[bool] = []
+        splits = self.task.splits(module) or Splits()
+        if not isinstance(splits, Splits):
+            raise BadInput(f"splits() should return oarlock.Splits, not {type(splits).__name__}")
+        self.model = model = parallelize(
+            module, splits, self.mesh, self.precision, options, lambda: self._example(module, collectives)
+        )
+        self._cleanup.callback(model.close)
+        loss = model.compiler.loss(self.task.loss) if model.compiler else self.task.loss
+        self.forward_loss = ForwardLoss(self.task, model.rng.seeding("loss", loss))
+        self.executor = self._executor(lockstep=any(self.world.everyone.announce(bool(collectives))()))
+        self._reducer = ScalarReducer(self.mesh)
+
+    def _example(self, model: nn.Module, collectives: list[bool]) -> Example | None:
+        """For a pipeline's trace. It runs on this rank alone, and notes in `collectives` if the task has any."""
+        split = "val" if self._scores_only and self.loaders.of("val") else "train"
+        if (data := self.loaders.example(split)) is None:
+            return None
+        data = to_device(data, torch.device("cpu"), self.precision.master)
+        alone = scope.Scope(Group(), before_collective=lambda: collectives.append(True))
+
+        def forward() -> Any:
+            with scope.entered(alone):
+                return self.task.forward(model, data)
+
+        def score(output: Any) -> Any:
+            with scope.entered(alone):
+                loss = self.task.loss(output, data)
+            return loss.total if isinstance(loss, Mean) else loss
+
+        return Example(forward, score)
+
+    def _executor(self, lockstep: bool) -> Executor:
+        common = (self.model, self.mesh, self.scope, self.profiler, lockstep)
+        if self.model.pipeline:
+            return PipelineExecutor(*common, self.task, self._options.gpipe)
+        return TowerExecutor(*common) if self.model.towers else Executor(*common)
+
+    def evaluate(self) -> Report | None:
+        """Score the "val" data set. None if the task has none."""
+        consistency.take(self.world.everyone, "evaluate()")
+        if (loader := self.loaders.of("val")) is None:
+            return None
+        return evaluate(
+            loader, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, self.settings.seed
+        )
+
+    def predict(self, data: Any) -> Generator[Rows, None, None]:
+        """The predictions of each micro-batch, on every rank. `data` is a split's name, or a data set."""
+        consistency.take(self.world.everyone, "predict()")
+        return predictions(
+            self.loaders.for_prediction(data), self.executor, self.task, self.mesh, self.settings.seed
+        )
+
+    def load_weights(self, stored: weights.Weights, in_part: bool = False, advice: str = "") -> list[str]:
+        """Returns the keys that kept their values, which only `in_part` allows."""
+        kept = weights.load_into(self.model.state(), stored, in_part, advice)
+        self.model.load_extra_state(stored.extra)
+        return kept
+
+    def load_first_weights(self) -> None:
+        """Those that `init_from` names, if any."""
+        path, in_part, world = self.settings.init_from, self.settings.init_partial, self.world
+        if path is None:
+            if in_part:
+                raise BadInput("--init-partial applies to --init-from; add that, or leave it out")
+            return
+        stored = weights.open_weights(Path(world.on_first_rank(lambda: str(weights.locate(path, world.say)))))
+        if kept := self.load_weights(stored, in_part, "; --init-partial loads what fits"):
+            world.say(f"{listing(kept, 8)} did not come from {path}, and keep their first values")
+        if stored.pretrained and (unused := weights.left_over(self.model.state(), stored)):
+            world.say(f"{path} also holds {listing(unused, 8)}, which the model does not have")
+
+    def export(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+        """Write the plain model's weights."""
+        consistency.take(self.world.everyone, "export()")
+        self._before_writing()
+        export.export_live(self.model.state(), self.world.everyone, path, metadata or {}, self.assets)
+
+    def _before_writing(self) -> None:
+        """Runs before anything that training has made is written."""
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _unshare(model: nn.Module) -> None:
+    """A model that the task made beforehand reaches spawned ranks in shared memory, where each would update it."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared():
+            tensor.data = tensor.data.clone()

@@ -1,0 +1,40 @@
+"""The step under DP-SGD. Nothing that it does to the weights depends on the samples, but for their noisy sum."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from oarlock.data.batch import Batch
+from oarlock.errors import BadInput
+from oarlock.training.metrics import MetricAccumulator, Stats
+from oarlock.training.privacy.account import Account
+from oarlock.training.privacy.gradients import check_model
+from oarlock.training.reports import Report
+from oarlock.training.step import TrainStep
+
+
+class PrivateStep(TrainStep):
+    """Pays for each step from the account, divides by the expected batch size, and never skips."""
+
+    def __init__(self, account: Account, expected_batch_size: Callable[[], float], *step: Any) -> None:
+        super().__init__(*step)
+        self._account, self._expected_batch_size = account, expected_batch_size
+
+    def train_step(self, batch: Batch, seed: int) -> Report:
+        if not batch.is_fresh_draw:
+            raise BadInput("DP-SGD counts on a fresh draw for each step; step each of engine.batches() once")
+        check_model(self.model.module)
+        self._account.charge()
+        batch.is_fresh_draw = False
+        return replace(super().train_step(batch, seed), epsilon=self._account.epsilon)
+
+    def _unscale(self, stats: Stats, scale: float) -> float:
+        return 1 / self._expected_batch_size()
+
+    def _reason_to_skip(self, stats: Stats, norm: float, metrics: MetricAccumulator) -> str | None:
+        if not math.isfinite(stats.loss.total):
+            self._world.say_once(
+                "a loss was not finite; under DP-SGD such samples add nothing, and no step is skipped"
+            )
+        return None
