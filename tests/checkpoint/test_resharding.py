@@ -52,6 +52,7 @@ def test_a_3d_run_resumes_under_zero_3_and_in_one_process(family):
         (Noisy(), ["zero=3", "pp=2,zero=1", "zero=2", "pp=4"]),
     ],
 )
+@pytest.mark.oldest
 def test_a_run_can_change_its_layout_at_every_step(task, layouts):
     def work():
         for steps, layout in enumerate(layouts, 1):

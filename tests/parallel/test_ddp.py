@@ -28,6 +28,7 @@ EXACT = {"precision": "fp64", "batch_size": 10, "micro_batch_size": 3, "epochs":
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 
 
+@pytest.mark.oldest
 def test_one_two_and_three_ranks_agree_with_every_source_of_drift():
     settings = EXACT | {
         "optimizer": "adamw",

@@ -157,6 +157,7 @@ def test_a_save_on_one_sharded_rank_alone_is_an_error():
         on_ranks(2, work)
 
 
+@pytest.mark.oldest
 def test_ranks_that_run_different_blocks_are_stopped_before_the_update():
     class Experts(nn.Module):
         def __init__(self):

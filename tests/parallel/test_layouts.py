@@ -79,13 +79,13 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
         assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
 
 
-QUICK = [("gpt", 2), ("gpt", 3), ("llama", 8)]
+QUICK = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): (), ("llama", 8): ()}
 
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        pytest.param(family, ranks, marks=[] if (family, ranks) in QUICK else pytest.mark.slow)
+        pytest.param(family, ranks, marks=QUICK.get((family, ranks), pytest.mark.slow))
         for family in ("gpt", "gpt2", "llama")
         for ranks in LAYOUTS
     ],
@@ -134,6 +134,7 @@ def test_accumulation_and_masked_labels_on_a_sequential_model():
     check(Masked(), 2, layouts, batch_size=8, micro_batch_size=1)
 
 
+@pytest.mark.oldest
 def test_scalar_unused_and_rarely_used_parameters_under_sharding():
     layouts = [(f"zero={stage}", {"bucket_mb": 1e-4}) for stage in (1, 2, 3)]
     check(Branches(), 2, layouts, reference=DenseBranches(), batch_size=4, micro_batch_size=1)

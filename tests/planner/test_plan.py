@@ -70,6 +70,7 @@ def test_a_model_far_beyond_this_machine_is_measured_without_its_memory():
     assert psutil.Process().memory_info().rss - before < 500e6
 
 
+@pytest.mark.oldest
 def test_the_model_state_is_what_the_ranks_really_hold():
     recipe = {"optimizer": "adamw", "batch_size": 8}
     plan, _ = planning.plan("language_models:Language", {"devices": 2, "gpu": "t4", **recipe})

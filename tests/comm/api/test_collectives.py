@@ -252,6 +252,7 @@ def check_dummy_micro_batches(rank):
 
 
 @pytest.mark.parametrize("transport", ["shared memory", "gloo"])
+@pytest.mark.oldest
 def test_collectives_and_gradients_match_plain_pytorch_and_mistakes_raise_on_every_rank(
     transport, monkeypatch
 ):
