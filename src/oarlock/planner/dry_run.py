@@ -18,11 +18,11 @@ from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks
 from oarlock.parallel.pipeline import stages
-from oarlock.parallel.pipeline import trace as stage_probe
 from oarlock.parallel.pipeline.stubs import Stubs
+from oarlock.parallel.pipeline.trace import probe
 from oarlock.parallel.precision import PrecisionPolicy, own_precision
 from oarlock.parallel.spec import build_model, switch_off_caches
-from oarlock.parallel.tensor import rules as tensor_rules
+from oarlock.parallel.tensor.rules import Rule, find_rules
 from oarlock.planner.tracing import Tracer
 from oarlock.planner.workload import Workload
 from oarlock.task import Splits, Task
@@ -116,9 +116,9 @@ class _DryRun:
         found = blocks.find_blocks(model, splits.blocks)
         names = list(blocks.top_level_modules(model, found))
 
-        def rules(ranks: int) -> dict[str, tensor_rules.Rule]:
+        def rules(ranks: int) -> dict[str, Rule]:
             with contextlib.suppress(BadInput):
-                return tensor_rules.find_rules(model, splits.tensor, ranks)
+                return find_rules(model, splits.tensor, ranks)
             return {}
 
         def score(output: Any) -> Any:
@@ -141,9 +141,7 @@ class _DryRun:
         if devices > 1 and type(task).forward is Task.forward:
             # As in training, any failure of the trace means that the model cannot be pipelined.
             with contextlib.suppress(Exception):
-                probed = stage_probe.probe(
-                    model, Stubs(model, names), lambda: task.forward(model, data), score
-                )
+                probed = probe(model, Stubs(model, names), lambda: task.forward(model, data), score)
 
         @functools.cache
         def starts(count: int) -> list[int] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock import extras
 from oarlock.comm.network import is_loopback
-from oarlock.config import federation as federation_settings
+from oarlock.config.federation import FOR_SERVE
 from oarlock.errors import BadInput
 from oarlock.federation import naming
 from oarlock.federation.coordinator import page, run_settings, run_setup
@@ -54,7 +54,7 @@ def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
     """Coordinate until the last round is over. Called again, it resumes the run."""
     roster = Roster(folder)
     flags, own = run_settings.split_off_aggregator(settings)
-    source, explicit = naming.resolve(task, flags, federation_settings.FOR_SERVE, "serve")
+    source, explicit = naming.resolve(task, flags, FOR_SERVE, "serve")
     choice, federation = run_settings.choose(roster.folder, source, explicit, own), roster.current()
     if federation.mqtt:
         extras.require("mqtt", "a federation on MQTT")

@@ -18,9 +18,15 @@ from pydantic import BaseModel
 
 from oarlock import extras
 from oarlock.comm.world import World
-from oarlock.config import federation as federation_settings
 from oarlock.config import resolve
-from oarlock.config.federation import FederationSettings, SiloPolicySettings
+from oarlock.config.federation import (
+    FOR_JOIN,
+    OF_FEDML,
+    OF_PARTITIONS,
+    OF_POLICY,
+    FederationSettings,
+    SiloPolicySettings,
+)
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, Interrupted, OarlockError
 from oarlock.federation import naming, stored
@@ -55,11 +61,9 @@ class _Owner(BaseModel):
 def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
     """Run a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
-    source, explicit = naming.resolve(task, settings, federation_settings.FOR_JOIN, "join")
-    extra = resolve.only(explicit, federation_settings.OF_FEDML | federation_settings.OF_PARTITIONS)
-    policy_flags = ssh.flags_for(
-        resolve.only(explicit, federation_settings.OF_POLICY) | extra, FederationSettings
-    )
+    source, explicit = naming.resolve(task, settings, FOR_JOIN, "join")
+    extra = resolve.only(explicit, OF_FEDML | OF_PARTITIONS)
+    policy_flags = ssh.flags_for(resolve.only(explicit, OF_POLICY) | extra, FederationSettings)
     explicit, policy = own_settings(source, explicit)
     explicit = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | explicit
     if found.mqtt:
@@ -71,10 +75,8 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
 
 def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, SiloPolicySettings]:
     """Split the explicit settings into those for the silo's training, and its policy."""
-    policy = SiloPolicySettings(**resolve.only(explicit, federation_settings.OF_POLICY))
-    explicit = resolve.only(
-        explicit, federation_settings.FOR_JOIN - federation_settings.OF_POLICY - federation_settings.OF_FEDML
-    )
+    policy = SiloPolicySettings(**resolve.only(explicit, OF_POLICY))
+    explicit = resolve.only(explicit, FOR_JOIN - OF_POLICY - OF_FEDML)
     if issubclass(source.task_class(), ArraySilo):
         if unfit := explicit.keys() - _FOR_ARRAYS:
             raise BadInput(f"{resolve.flag(min(unfit))} applies to a Task; an ArraySilo trains by itself")

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from oarlock.comm import host, schedulers
-from oarlock.config import federation as sides
 from oarlock.config import resolve
-from oarlock.config.federation import FOR_MPI, OF_MPI_SILOS, FederationSettings
+from oarlock.config.federation import FOR_MPI, FOR_SERVE, OF_FEDML, OF_MPI_SILOS, SHARED, FederationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import naming
@@ -90,7 +89,7 @@ def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggrega
     if any(mark in str(explicit.get("output_dir")) for mark in _PLACEHOLDERS):
         raise BadInput("--output-dir takes no placeholder; each silo gets a folder of its own in it")
     folder = run_folder.choose(f"fed-{source.task_class().__name__}", explicit.get("output_dir"), False)
-    mine = resolve.only(_filled(explicit, ranks), sides.FOR_SERVE | {"partition"})
+    mine = resolve.only(_filled(explicit, ranks), FOR_SERVE | {"partition"})
     choice = run_settings.choose(folder, source, mine, own)
     was_undivided = choice.continued and "partition" not in choice.continued.settings
     if was_undivided and "partition" in explicit and Store(folder).rounds_closed():
@@ -149,10 +148,10 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
         own["output_dir"] = folder = Path(explicit.get("output_dir", briefing["folder"]), "silos", ranks.name)
         if issubclass(source.task_class(), ArraySilo):
             # These are the coordinator's too, whose task may well be a Task.
-            own = {name: value for name, value in own.items() if name not in sides.SHARED}
+            own = {name: value for name, value in own.items() if name not in SHARED}
         else:
             own = _share_of_host(own, ranks)
-        extra = resolve.only(own, sides.OF_FEDML)
+        extra = resolve.only(own, OF_FEDML)
         own, policy = join.own_settings(source, own)
         source.arguments(own)
         narrow = None
