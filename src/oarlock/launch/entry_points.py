@@ -24,10 +24,10 @@ from oarlock.launch import auto_layout, local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
-from oarlock.training import predict as prediction
 from oarlock.training.evaluator import Evaluator
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
+from oarlock.training.predict import check_file, write_file
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.trainer import Trainer, join
 from oarlock.version import __version__
@@ -68,7 +68,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         cleanup.callback(run.release)
         consistency.check_shared_folder(world, path)
         resumed = checkpointer.agreed(world, lambda: run.claim(resume, overwrite))
-        begun = world.on_first_rank(run.recipe) if resume and not resumed else None
+        begun = world.on_first_rank(run.saved_config) if resume and not resumed else None
         task = _make_task(source, explicit, resumed.training if resumed else begun)
         if explicit.get("layout") == AUTO:
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
@@ -203,14 +203,14 @@ def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]
 def predict(source: TaskSource, explicit: Values, path: Path, split: str, output: Path) -> int:
     """Run the model over a split, and write its outputs from rank 0. Returns the number of samples."""
     world = join(explicit)
-    world.on_first_rank(lambda: prediction.check_file(output))
+    world.on_first_rank(lambda: check_file(output))
     with (
         _trained(source, explicit, path, world) as evaluator,
         closing(evaluator.predict(split)) as batches,
     ):
         if world.rank == 0:
             with writing(output):
-                samples = prediction.write_file(batches, output)
+                samples = write_file(batches, output)
         else:
             deque(batches, maxlen=0)
         return int(world.on_first_rank(lambda: samples))

@@ -17,12 +17,12 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def is_chain(module: nn.Module) -> bool:
-    """True if calling it calls its children one after another, and nothing else."""
+    """Return whether the module is an `nn.Sequential` that has not overridden `forward`."""
     return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
 
 
 def matching(model: nn.Module, pattern: str) -> list[str]:
-    """The names of the modules that fit `pattern`, where * stands for one part of a name."""
+    """Return the names of the modules that match `pattern`, where * matches one part of a dotted name."""
     parts = pattern.split(".")
     return [
         name
@@ -32,7 +32,7 @@ def matching(model: nn.Module, pattern: str) -> list[str]:
 
 
 def find_blocks(model: nn.Module, explicit: Sequence[str] | None) -> list[str]:
-    """The given blocks, or else the outermost composite modules that repeat within containers."""
+    """Return the blocks that `explicit` names, or else the outermost composite modules that repeat in containers."""
     if explicit is not None:
         return _named(model, [explicit] if isinstance(explicit, str) else explicit)
     members = [
@@ -44,7 +44,7 @@ def find_blocks(model: nn.Module, explicit: Sequence[str] | None) -> list[str]:
     ]
     repeats = Counter(map(_kind, members))
     repeated = {child for child in members if repeats[_kind(child)] > 1}
-    # A model of one layer still has a block, so that it can stand in for the full one.
+    # A model of one layer still has a block, so that it is treated like a deeper one.
     listed = {child for module in model.modules() if isinstance(module, nn.ModuleList) for child in module}
     return list(_outermost(model, "", repeated or listed.intersection(members)))
 
@@ -85,7 +85,7 @@ def _named(model: nn.Module, patterns: Sequence[str]) -> list[str]:
 
 
 def callable_children(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The names of its children, looking inside the containers that are never called themselves."""
+    """Yield the names of a module's children, descending into `ModuleList` and `ModuleDict`, which are never called."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from callable_children(child, f"{prefix}{name}.")
@@ -94,7 +94,7 @@ def callable_children(module: nn.Module, prefix: str = "") -> Iterator[str]:
 
 
 def top_level_modules(model: nn.Module, blocks: Sequence[str], prefix: str = "") -> Iterator[str]:
-    """The blocks, and the largest modules with state beside them, such as the embedding and the head.
+    """Yield the blocks, and the largest stateful modules outside them, such as the embedding and the head.
 
     Each gets its own dropout seeds and its own compiled graph, and can begin a pipeline stage.
     """
@@ -115,7 +115,7 @@ def _has_state(module: nn.Module) -> bool:
 
 
 def recompute_activations(model: nn.Module, names: Sequence[str]) -> None:
-    """Keep only the inputs of the named modules, and run them again in the backward pass."""
+    """Apply activation checkpointing: the named modules keep only their inputs, and run again in backward."""
     if not names:
         raise BadInput("--activation-checkpointing finds no blocks in this model; name them in splits()")
     for name in names:
@@ -126,7 +126,7 @@ def _recomputed(forward: Forward) -> Forward:
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
-        # torch keeps the generator of each GPU that it finds among the positional arguments.
+        # checkpoint() saves the RNG state of each GPU that it finds among the positional arguments.
         return checkpoint(lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False)
 
     return run

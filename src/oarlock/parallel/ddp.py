@@ -1,7 +1,7 @@
-"""Sum the gradients of replicated parameters, once a step, in buckets that travel during backward.
+"""Data parallelism: sum the gradients of replicated parameters once a step, in buckets, overlapped with backward.
 
-DDP is not used because every rank would have to run a backward pass over the same parameters in every
-step, and because its buckets cannot live in shared memory.
+torch's DDP is not used because every rank would have to run a backward pass over the same parameters in every step,
+and because its buckets cannot live in shared memory.
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -21,14 +21,16 @@ _ALIGNMENT = 16
 
 @dataclass
 class Bucket:
+    """A flat buffer that one collective reduces, with a view of it for each parameter's gradient."""
+
     flat: Tensor
     views: dict[str, Tensor]
     rows: dict[str, Span | None]
     """The gradients whose sums this rank needs, with the rows that it needs of each; None for all."""
     shares: Sequence[Tensor] | None = None
-    """Each rank's stretch of `flat`, if ranks need different sums."""
+    """Under ZeRO-1, each rank's slice of `flat`: the bucket is then reduce-scattered."""
     kept: set[str] = field(default_factory=set)
-    """Gradients that no other rank needs, and that are summed where autograd put them."""
+    """Gradients whose sum only this rank needs. They are summed in autograd's own tensor, with no copy to `flat`."""
     awaited: set[str] = field(default_factory=set)
     wait: Wait | None = None
 
@@ -36,15 +38,18 @@ class Bucket:
         return int(self.views[name].storage_offset() - self.flat.storage_offset())
 
     def place_in(self, flat: Tensor, name: str) -> Tensor:
-        """The same place in another buffer of the bucket's size."""
+        """Return the view that `name` would have in another buffer of the bucket's size."""
         return flat.as_strided(self.views[name].shape, self.views[name].stride(), self.offset_of(name))
 
-    def needed(self, name: str, whole: Tensor) -> Tensor:
+    def needed(self, name: str, unsharded: Tensor) -> Tensor:
+        """Return the rows of an unsharded tensor that this rank needs."""
         rows = self.rows[name]
-        return whole if rows is None else whole[rows[0] : rows[1]]
+        return unsharded if rows is None else unsharded[rows[0] : rows[1]]
 
 
 class BucketReducer:
+    """Copies gradients into buckets as autograd produces them, and starts a collective for each full bucket."""
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
@@ -52,7 +57,7 @@ class BucketReducer:
         bucket_bytes: float,
         tied: Set[str] = frozenset(),
     ) -> None:
-        """Parameters that are `tied` to another stage's get a bucket each, which both stages divide alike."""
+        """Parameters `tied` to another pipeline stage's get a bucket each, so both stages shard them alike."""
         self.parameters, self._group, self.tied = parameters, group, tied
         together = {name: each for name, each in parameters.items() if name not in tied}
         sets = [together, *({name: each} for name, each in parameters.items() if name in tied)]
@@ -68,7 +73,7 @@ class BucketReducer:
         self._stragglers: dict[str, Tensor | None] = {}
         self.sums: dict[str, Tensor] = {}
         self.squares: dict[str, float] = {}
-        """The squared norms of those sums for which they came as a by-product."""
+        """The squared norms of those `sums` whose reduction computed one as a by-product."""
 
     def begin_step(self) -> None:
         for parameter in self.parameters.values():
@@ -79,14 +84,16 @@ class BucketReducer:
         self._late, self.sums, self.squares = set(), {}, {}
 
     def before_backward(self, overlap: bool) -> None:
-        # Ranks may fill a bucket at different times. A sum that holds up the layers after it would then wait
-        # for a rank that is itself waiting in a later layer's collective.
+        """Prepare for a backward pass. With `overlap`, each bucket is reduced as soon as it is full."""
+        # Ranks may fill a bucket at different times, so a blocking reduction could deadlock with a rank
+        # that waits in another layer's collective.
         self._overlap = overlap and (self.compressor is None or self.compressor.works_in_background)
         for bucket in self.buckets if self._overlap else ():
             # Waiting for a parameter that the last step did not use would hold up all later buckets.
             bucket.awaited = self._expected.intersection(bucket.views)
 
     def arrived(self, name: str) -> None:
+        """Move a parameter's new gradient into its bucket, and start the reductions that are ready."""
         if (bucket := self._bucket_of.get(name)) is None:
             return
         parameter = self.parameters[name]
@@ -103,7 +110,7 @@ class BucketReducer:
             self._launch_next()
 
     def _launch_next(self) -> None:
-        """Buckets go in the same order on every rank, whatever order their gradients came in."""
+        """Start reducing the next bucket. The order is the same on every rank, however the gradients arrived."""
         bucket = self.buckets[self._launched]
         self._launched += 1
         for name, view in bucket.views.items():
@@ -112,7 +119,7 @@ class BucketReducer:
                 gradient = torch.zeros_like(view) if name in bucket.kept else view.zero_()
             if name in bucket.rows:
                 self.sums[name] = bucket.needed(name, gradient)
-            # A gradient that still comes must not be added to memory that is being reduced.
+            # A late gradient must not be added to memory that is being reduced.
             parameter.grad = None
         if self.compressor:
             bucket.wait = self.compressor.start(bucket.views)
@@ -125,7 +132,7 @@ class BucketReducer:
             bucket.wait = self._group.start_reduce_scatter(bucket.shares)
 
     def finish(self, used: Set[str]) -> set[str]:
-        """Wait for `sums`. Returns the parameters with a gradient that came after its bucket had left."""
+        """Reduce the remaining buckets and wait for `sums`. Returns the parameters whose gradient missed its bucket."""
         self._overlap = False
         while self._launched < len(self.buckets):
             self._launch_next()
@@ -143,7 +150,7 @@ class BucketReducer:
         return self._late
 
     def stragglers(self, late_on_any_rank: Set[str]) -> dict[str, Tensor]:
-        """What is still to be added to `sums`."""
+        """All-reduce the gradients that missed their bucket on any rank. The caller adds them to `sums`."""
         additions = {}
         for name, bucket in self._bucket_of.items():
             if name in late_on_any_rank:
@@ -156,7 +163,7 @@ class BucketReducer:
 
 
 def _buckets(parameters: Mapping[str, nn.Parameter], group: Group, limit: float) -> Iterator[Bucket]:
-    """From the last parameter to the first, which is roughly the order of the backward pass."""
+    """Fill buckets of about `limit` bytes from the last parameter to the first, roughly the order of backward."""
     for dtype, device in dict.fromkeys((each.dtype, each.device) for each in parameters.values()):
         offsets, end = {}, 0
         for name, parameter in reversed(list(parameters.items())):
@@ -166,7 +173,7 @@ def _buckets(parameters: Mapping[str, nn.Parameter], group: Group, limit: float)
         buffer = group.empty(end, dtype, device)
         start, views = 0, {}
         for (name, offset), stop in zip(offsets.items(), [*list(offsets.values())[1:], end], strict=True):
-            # Fused optimizers take a gradient to be laid out in memory as its parameter is.
+            # Fused optimizers assume that a gradient has its parameter's strides.
             like = torch.empty_like(parameters[name], device="meta")
             views[name] = buffer.as_strided(like.shape, like.stride(), offset)
             if (stop - start) * dtype.itemsize >= limit or name == next(reversed(offsets)):

@@ -1,4 +1,4 @@
-"""Values for a model that was built on the meta device, made a block at a time by its own initialisers."""
+"""Initialise a model that was built on the meta device, one block at a time, with its own initialisers."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ _UNFILLED_BYTE = 0xA5
 
 
 class MetaInit:
-    """Initialisers run on a copy in which only one block is real, so what they do to the rest costs nothing."""
+    """Runs the initialisers on a copy of the model in which one block is real and the rest stays on meta."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[str], seed: int) -> None:
         self._template, self._blocks, self._seed = copy.deepcopy(model), blocks, seed
@@ -33,7 +33,7 @@ class MetaInit:
         )
 
     def whole(self, name: str) -> Tensor:
-        """Ask for the tensors of one block together."""
+        """Return a tensor's unsharded initial values. Ask for a block's tensors in a row: one block is cached."""
         if name not in self._made:
             self._made = {}
             self._made = self._make(*self._group_of(name))
@@ -47,7 +47,7 @@ class MetaInit:
         return values.detach().to(self._meta[name].dtype)
 
     def _group_of(self, name: str) -> tuple[str, list[str]]:
-        """The block that a tensor is in, or else its module; and the tensors that are made with it."""
+        """Return the block that a tensor is in, or else its module, and the tensors initialised with it."""
         owner = name.rpartition(".")[0]
         if block := next((block for block in self._blocks if is_within(owner, block)), None):
             return block, [each for each in self._meta if is_within(each, block)]
@@ -61,7 +61,7 @@ class MetaInit:
         self._put({name: _like(each, each.to("meta")) for name, each in before.items() if not each.is_meta})
         try:
             with seeds.seeded(seeds.derive(self._seed, "first weights", path)), torch.no_grad():
-                for initialise in self._initialisers(path, whole_block=path in self._blocks):
+                for initialise in self._initialisers(path, is_block=path in self._blocks):
                     initialise()
             made = tensors_of(self._template)
             return {name: made[name] for name in names}
@@ -73,10 +73,10 @@ class MetaInit:
             path, _, attribute = name.rpartition(".")
             setattr(self._template.get_submodule(path), attribute, tensor)
 
-    def _initialisers(self, path: str, whole_block: bool) -> Iterator[Callable[[], object]]:
-        """In the order of an ordinary construction: inner modules first, so that outer ones have the last word."""
+    def _initialisers(self, path: str, is_block: bool) -> Iterator[Callable[[], object]]:
+        """Yield the initialisers for `path`, inner modules first, so that outer ones override them as usual."""
         module = self._template.get_submodule(path)
-        inner = [name for name, _ in module.named_modules(prefix=path)] if whole_block else [path]
+        inner = [name for name, _ in module.named_modules(prefix=path)] if is_block else [path]
         parts = path.split(".") if path else []
         outer = [".".join(parts[:depth]) for depth in range(len(parts))]
         paths = sorted([*outer, *inner], key=lambda name: -len(name.split(".")) if name else 0)
@@ -110,7 +110,7 @@ def _lora_method(method: object) -> object:
 
 
 def _method(module: nn.Module, name: str, arguments: int) -> Callable[..., Any] | None:
-    """The class's own method, if it takes that many arguments. Wrappers forward unknown attributes."""
+    """Return a method of the module's class that takes that many arguments, not one that a wrapper forwards."""
     method = getattr(module, name) if callable(getattr(type(module), name, None)) else None
     try:
         inspect.signature(method).bind(*[None] * arguments)  # type: ignore[arg-type]
@@ -124,6 +124,7 @@ def _like(original: Tensor, values: Tensor) -> Tensor:
 
 
 def _unfilled_like(meta: Tensor) -> Tensor:
+    """Allocate a tensor full of a sentinel, which shows afterwards whether an initialiser wrote to it."""
     # Drawn in float32, so that every precision starts from the same values.
     if meta.is_floating_point():
         return _like(meta, torch.full(meta.shape, torch.nan, dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""The plain model, before any layout changes it: build it, list its tensors, and make all ranks start alike."""
+"""The model before it is parallelised: build it, list its tensors, and give all ranks the same initial weights."""
 
 import itertools
 import zlib
@@ -15,7 +15,7 @@ from oarlock.task import Task
 
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
-    """Call the task's `model()` under the seed, and refuse what cannot be laid out."""
+    """Call the task's `model()` under the seed, and refuse a model that cannot be parallelised."""
     with seeds.seeded(seed, device):
         model = task.model()
     if not isinstance(model, nn.Module):
@@ -41,18 +41,19 @@ def switch_off_caches(model: nn.Module) -> list[Any]:
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers, under every name that each has."""
+    """Return the parameters and buffers by name. A tied tensor appears under each of its names."""
     parameters = model.named_parameters(remove_duplicate=False)
     return dict(itertools.chain(parameters, model.named_buffers(remove_duplicate=False)))
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """For each name of a tensor, the first name of that same tensor."""
+    """Map each tensor name to the first name of the same tensor, which differs only for tied ones."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors_of(model).items()}
 
 
 def is_within(name: str, module: str) -> bool:
+    """Return whether the dotted `name` is `module` or inside it. The empty string is the root module."""
     return not module or name == module or name.startswith(f"{module}.")
 
 
@@ -69,7 +70,7 @@ class ModelSpec:
             )
         self.first_name = first_names(model)
         self.all_shapes = {name: tuple(tensors[name].shape) for name in self.first_name.values()}
-        """By first names, with the buffers that the state dict leaves out."""
+        """By first name, including non-persistent buffers."""
         saved = [*(key for key in keys if key in tensors), *(name for name, _ in model.named_parameters())]
         self.shapes = {key: tuple(tensors[key].shape) for key in saved}
         """By state-dict keys."""
@@ -97,13 +98,13 @@ def _check_same_shapes(model: nn.Module, group: Group) -> None:
 
 
 def agree_on_first_weights(model: nn.Module, group: Group) -> None:
-    """Broadcast the tensors that differ. The seed makes them equal, unless the model has a generator of its own."""
+    """Broadcast from rank 0 the tensors that differ by rank. None do unless the model has a generator of its own."""
     if group.size == 1:
         return
     _check_same_shapes(model, group)
     tensors = [each.detach() for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
-    marks = group.all_gather_json([zlib.crc32(raw_bytes(tensor)) for tensor in tensors])
+    checksums = group.all_gather_json([zlib.crc32(raw_bytes(tensor)) for tensor in tensors])
     for place, tensor in enumerate(tensors):
-        if any(theirs[place] != marks[0][place] for theirs in marks):
+        if any(theirs[place] != checksums[0][place] for theirs in checksums):
             group.broadcast(values := tensor.cpu().contiguous())
             tensor.copy_(values)

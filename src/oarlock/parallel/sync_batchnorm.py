@@ -1,4 +1,7 @@
-"""BatchNorm over the micro-batches that the data-parallel ranks run at the same time, on any device."""
+"""Synchronised BatchNorm: statistics over the micro-batches that the data-parallel ranks run at the same time.
+
+Unlike `nn.SyncBatchNorm`, it works on CPUs and leaves dummy micro-batches out of the statistics.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +21,7 @@ from oarlock.torch_private import BatchNorm
 
 
 def synchronise(model: nn.Module, all_layers: bool) -> bool:
-    """torch's own SyncBatchNorm layers always are. The layers keep their names. Returns whether there is any."""
+    """Wrap each `nn.SyncBatchNorm` in place, or every BatchNorm with `all_layers`. Returns whether there was any."""
     layers = [
         each for each in model.modules() if isinstance(each, BatchNorm if all_layers else nn.SyncBatchNorm)
     ]
@@ -41,7 +44,7 @@ def _across_ranks(number: int, forward: Callable[..., Any]) -> Callable[..., Any
 
 
 class _Intercepted(TorchFunctionMode):
-    """Only the statistics change, so a subclass keeps whatever else its forward does."""
+    """Replaces `functional.batch_norm` only, so a subclass keeps whatever else its forward does."""
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -62,12 +65,13 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """`functional.batch_norm` with the statistics of all ranks. `layer` identifies the caller to the other ranks."""
     current = scope.current()
     if training and current.before_collective:
         current.before_collective()
     if not training or current.group.size == 1:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    # gloo aborts on unequal sizes. On a GPU the check would cost a trip between the hosts in every layer.
+    # gloo aborts on unequal sizes. On a GPU the check would cost a network round trip in every layer.
     checks = not policy_for(input.device).defer_host_reads
     if checks and len(set(current.group.announce(layer << 32 | input.shape[1])())) > 1:
         raise BadInput(
@@ -91,7 +95,10 @@ def _other_dimensions(values: Tensor) -> list[int]:
 
 
 def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Each rank's variance is about its own mean: sums of squares would cancel where the mean is large."""
+    """Return each channel's count, mean and variance over all ranks.
+
+    Each rank sends its variance about its own mean, because sums of squares cancel where the mean is large.
+    """
     wide, channels = torch.promote_types(values.dtype, torch.float32), values.shape[1]
     table = values.new_zeros((group.size, 3, channels), dtype=torch.float64)
     if values.numel() and not dummy:
@@ -112,6 +119,8 @@ def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tens
 
 
 class _Normalise(torch.autograd.Function):
+    """Normalises with statistics from all ranks, and all-reduces their gradients in backward."""
+
     @staticmethod
     def forward(
         context: Any, values: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
@@ -133,7 +142,7 @@ class _Normalise(torch.autograd.Function):
         if context.needs_input_grad[0]:
             context.group.all_reduce(sums := own.clone())
             along, level = (each.view(by_channel) for each in sums / context.count)
-            # A filler's rows had no part in the statistics.
+            # A dummy micro-batch had no part in the statistics.
             gain = (inverse if weight is None else inverse * weight) * (not context.dummy)
             of_values = normal.mul_(-along).add_(gradient).sub_(level).mul_(gain.view(by_channel))
         of_weight, of_bias = (own[place] if context.needs_input_grad[place + 1] else None for place in (0, 1))

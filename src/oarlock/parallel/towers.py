@@ -1,7 +1,8 @@
-"""Data parallelism inside one process: each device has its own copy of the model's tensors.
+"""Data parallelism inside one process: each device has a tower, its own copy of the model's tensors.
 
-There is one set of modules, whose tensors are swapped for each pass, so modes, hooks and attributes cannot drift
-apart. Passes start one after another in the caller's thread, where debuggers work, and GPUs run them side by side.
+There is one set of modules, whose tensors are swapped for each micro-batch, so modes, hooks and attributes cannot
+drift apart. Micro-batches start one after another in the caller's thread, where debuggers work, and GPUs run them
+concurrently.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -19,6 +20,7 @@ from oarlock.parallel.spec import first_names, tensors_of
 
 
 def devices_of(listed: str) -> list[torch.device]:
+    """Parse the value of --towers, and check that its GPUs exist."""
     devices = [torch.device(name) for name in listed.split(",")]
     for device in devices:
         if device.type == "cuda" and device.index >= (gpus := torch.cuda.device_count()):
@@ -32,12 +34,12 @@ def devices_of(listed: str) -> list[torch.device]:
 class Tower:
     device: torch.device
     tensors: dict[str, Tensor]
-    """Under their first names."""
+    """By name; a tied tensor is under its first name only."""
     buffers: Buffers
 
 
 class Towers:
-    """The model's own tensors are the first tower."""
+    """The towers of one model. The model's own tensors are the first."""
 
     def __init__(
         self, model: nn.Module, devices: Sequence[torch.device], keys: Collection[str], buffers: Buffers
@@ -62,6 +64,7 @@ class Towers:
 
     @contextmanager
     def _holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        """Swap `tensors` into the model's modules for the length of the context."""
         own = {
             slot: torch_private.swap(*slot, tensors[first])
             for slot, first in self._slots.items()
@@ -76,7 +79,7 @@ class Towers:
 
     @torch.no_grad()
     def begin(self) -> None:
-        """All copies come before the first pass, as a copy between GPUs waits for the work on both."""
+        """Copy the weights to every tower, before any pass: a copy between GPUs waits for the work on both."""
         own = self._own()
         for tower in self._others:
             for name, tensor in own.items():
@@ -93,7 +96,7 @@ class Towers:
 
     @contextmanager
     def running(self, micro_batch: int) -> Iterator[tuple[torch.device, Buffers]]:
-        """Micro-batches are dealt to towers as they are to ranks."""
+        """Swap in the tower that runs this micro-batch. Towers take micro-batches round-robin, as ranks do."""
         if (place := micro_batch % len(self.devices)) == 0:
             yield self.devices[0], self._first_buffers
             return
@@ -106,7 +109,7 @@ class Towers:
             yield tower.device, tower.buffers
 
     def merge(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Add the other towers' changes to buffers to the first's, and yield their gradients with its parameters."""
+        """Merge each other tower's buffers into the first's, and yield (the first's parameters, its gradients)."""
         own = self._own()
         for tower in self._others:
             self._first_buffers.absorb(tower.buffers)

@@ -26,32 +26,35 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class UsageCheck(TorchFunctionMode):
+    """Raises if the model reads a sharded weight outside its layer, or takes an activation slice for all of it."""
+
     def __init__(self, model: nn.Module, split: TensorParallel | None, fsdp: FSDP | None) -> None:
         super().__init__()
         self._model, self._layers, self._inside_layers = model, split.layers if split else {}, 0
         self._forbidden: dict[int, str] = {}
-        # Each of these tells, for a tensor, the name of the layer or parameter that it comes from.
+        # Each maps a tensor to the name of the column layer, or the replicated parameter, that it comes from.
         self._slices: Any = WeakTensorKeyDictionary()
-        self._whole_weights: Any = WeakTensorKeyDictionary()
+        self._replicated: Any = WeakTensorKeyDictionary()
         if fsdp:
             for name, shard in fsdp.parameters.items():
                 self._forbidden[id(shard)] = (
                     f"{name} is read where it is sharded: it is whole inside {_GATHERED}"
                 )
         if split:
-            self._sort({**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}, split)
+            self._classify({**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}, split)
 
-    def _sort(self, parameters: Mapping[str, Tensor], split: TensorParallel) -> None:
+    def _classify(self, parameters: Mapping[str, Tensor], split: TensorParallel) -> None:
         for name, parameter in parameters.items():
             if name in split.regions:
                 self._forbidden[id(parameter)] = (
                     f"{name} is read outside its layer, and is whole on {_SLICED}"
                 )
             elif name not in split.partial and parameter.requires_grad:
-                self._whole_weights[parameter] = name
+                self._replicated[parameter] = name
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Check every operation in the context, except those inside tensor-parallel layers."""
         with ExitStack() as cleanup:
             for name, rule in self._layers.items():
                 if rule.kind != "partial":
@@ -64,7 +67,7 @@ class UsageCheck(TorchFunctionMode):
                 yield
 
     def checked(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function`, whose result goes to the backward pass or to another rank."""
+        """Call `function`, and refuse slices in its result, which goes to backward or to another rank."""
         self.refuse_slices(result := function(*args), "the loss, or the next stage,")
         return result
 
@@ -79,6 +82,7 @@ class UsageCheck(TorchFunctionMode):
             self._slices[output] = name
 
     def refuse_slices(self, value: Any, reader: str) -> None:
+        """Raise if `value` holds a slice of a column layer's output. `reader` names its consumer in the error."""
         if source := self._source(self._slices, _tensors(value)):
             raise BadInput(
                 f"{reader} gets a slice of the output of {source}, which no row layer has joined; give "
@@ -96,7 +100,7 @@ class UsageCheck(TorchFunctionMode):
         if getattr(function, "__name__", "") in ("to", "type_as", "expand_as", "view_as"):
             inputs = inputs[:1]
         complaint = next((self._forbidden[id(each)] for each in inputs if id(each) in self._forbidden), None)
-        layer, weight = self._source(self._slices, inputs), self._source(self._whole_weights, inputs)
+        layer, weight = self._source(self._slices, inputs), self._source(self._replicated, inputs)
         try:
             result = function(*args, **kwargs or {})
         except RuntimeError as error:
@@ -115,10 +119,10 @@ class UsageCheck(TorchFunctionMode):
                 f"{weight} acts on a slice of the output of {layer}, so each rank has only a part of its "
                 "gradient; give its module the rule partial"
             )
-        only_weights = weight and all(each in self._whole_weights for each in inputs)
+        only_weights = weight and all(each in self._replicated for each in inputs)
         for each in computed:
             if layer:
                 self._slices[each] = layer
             elif only_weights:
-                self._whole_weights[each] = weight
+                self._replicated[each] = weight
         return result

@@ -1,4 +1,7 @@
-"""ZeRO stage 1: each replica sums and updates a share of every bucket, then gets the others' new weights."""
+"""ZeRO stage 1: each rank reduces and updates one shard of every gradient bucket, then all-gathers the weights.
+
+Ranks that share memory keep one copy of the weights between them, and need no all-gather.
+"""
 
 import itertools
 from collections.abc import Mapping, Set
@@ -14,7 +17,7 @@ from oarlock.shards import Span
 
 
 class _Weights:
-    """One bucket's weights. They lie as their gradients do, so that a share is one stretch of memory."""
+    """One bucket's weights, in a flat buffer ordered like its gradients, so that each shard is contiguous."""
 
     def __init__(
         self, bucket: Bucket, cuts: list[int], parameters: Mapping[str, nn.Parameter], group: Group
@@ -35,7 +38,7 @@ class _Weights:
         self.share()
 
     def take_in_changes(self) -> None:
-        """The task or a callback may have changed weights in place, or assigned to their `.data`."""
+        """Pick up weights that the task or a callback changed in place, or assigned to `.data`."""
         for parameter, place in self._places:
             if parameter.data_ptr() != place.data_ptr():
                 parameter.data = place.copy_(parameter.detach())
@@ -44,7 +47,7 @@ class _Weights:
             self._written = True
 
     def share(self) -> None:
-        """Once all ranks have updated their shares."""
+        """Make every rank's updated shard visible to the model. Call it once all ranks have updated."""
         if self._one_copy is None:
             self._group.all_gather(self._shares)
         elif self._written:
@@ -53,8 +56,10 @@ class _Weights:
 
 
 class Zero1:
+    """Divides a `BucketReducer`'s buckets among the ranks, so that each holds a share of the optimizer state."""
+
     def __init__(self, ddp: BucketReducer, group: Group, by_rows: Set[str]) -> None:
-        """Only the parameters in `by_rows` may be cut. Any other goes to one rank, as Muon or LAMB need."""
+        """Only parameters in `by_rows` may be split. Any other goes to a single rank, as Muon and LAMB need."""
         self._group = group
         self._weights: list[_Weights] = []
         self.mine: dict[str, tuple[Tensor, Span | None]] = {}
@@ -84,6 +89,7 @@ class Zero1:
 
 
 def _rows_within(bucket: Bucket, start: int, stop: int) -> dict[str, Span | None]:
+    """Return the rows of each parameter that lie in `flat[start:stop]`; None where all do."""
     rows: dict[str, Span | None] = {}
     for name, view in bucket.views.items():
         offset = bucket.offset_of(name)
@@ -96,7 +102,7 @@ def _rows_within(bucket: Bucket, start: int, stop: int) -> dict[str, Span | None
 
 
 def _cuts(bucket: Bucket, loads: list[int], by_rows: Set[str]) -> list[int]:
-    """Where the ranks' shares meet. What a rank got too much in one bucket, it gets less in the next."""
+    """Return the shards' boundaries in a bucket. `loads` carries any imbalance over to the next bucket."""
     size = len(bucket.flat)
     fair = (sum(loads) + size) / len(loads)
     cuts = [0]

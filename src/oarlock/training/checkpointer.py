@@ -1,4 +1,4 @@
-"""Write checkpoints, and find the one to resume from. What goes into one is the business of `StateRegistry`."""
+"""Write checkpoints, and find the one to resume from. `StateRegistry` decides what goes into them."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Checkpointer:
         self._world, self._in_background, self._background = world, in_background, Background()
 
     def write(self, path: Path, snapshot: Snapshot, then: Callable[[], None]) -> None:
-        """`then` runs once the checkpoint is complete. Call `wait` before taking the snapshot."""
+        """Save `snapshot` to `path`, and call `then` once it is complete. Call `wait` before taking the snapshot."""
         group = self._world.group("background") if self._in_background else self._world.everyone
 
         def write(snapshot: Snapshot) -> None:
@@ -41,12 +41,13 @@ class Checkpointer:
 
 
 def agreed(world: World, choose: Callable[[], Checkpoint | None]) -> Checkpoint | None:
-    """Rank 0 chooses and checks a checkpoint, and all ranks open it."""
+    """Call `choose` on rank 0, and open the checkpoint that it returns on all ranks."""
     path = world.on_first_rank(lambda: (chosen := choose()) and str(chosen.path))
     return Checkpoint.open(Path(path)) if path else None
 
 
 def to_resume(resume: bool | Path, output_dir: Path | None, say: Callable[[str], None]) -> Checkpoint | None:
+    """Return the checkpoint at the path `resume` or, if that is True, the newest complete one in `output_dir`."""
     if isinstance(resume, Path):
         return folder.find(resume, say)
     if resume and output_dir is None:
@@ -55,7 +56,7 @@ def to_resume(resume: bool | Path, output_dir: Path | None, say: Callable[[str],
 
 
 def describing(located: Path) -> Checkpoint | None:
-    """The checkpoint at this path; or for a weights file in a run's folder, one that tells of that run."""
+    """Open the checkpoint at this path or, for a weights file in a run's folder, that run's newest readable one."""
     if located.is_dir() and not hugging_face.weight_files(located):
         return Checkpoint.open(located)
     for step in reversed(folder.steps_saved(located.parent)):

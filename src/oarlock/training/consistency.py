@@ -36,7 +36,10 @@ _VOTES = 4
 
 
 def start(group: Group, call: str, vote: int = 0) -> Callable[[], int]:
-    """Announce `call`, without waiting. The result waits for the others, checks, and gives the top vote."""
+    """Start telling the other ranks that this one is in `call`.
+
+    The returned function waits for them, raises if any is in another call, and returns the highest `vote`.
+    """
 
     def lost(error: LostRank) -> LostRank:
         return LostRank(f"{error} in {call}, which every rank must call")
@@ -65,10 +68,12 @@ def start(group: Group, call: str, vote: int = 0) -> Callable[[], int]:
 
 
 def take(group: Group, call: str) -> None:
+    """Check that all ranks are in `call`, and wait for the answer."""
     start(group, call)()
 
 
 def highest_vote(group: Group, vote: int) -> int:
+    """Return the highest of the ranks' votes on whether the training loop should stop."""
     return start(group, "the training loop", vote)()
 
 
@@ -83,11 +88,11 @@ _MAY_DIFFER = resolve.names(MachineSettings) | {
     "resume",
     "overwrite",
 }
-_FOLDER_PATIENCE = 5.0
+_FOLDER_TIMEOUT = 5.0
 
 
 def shared_settings(explicit: Values) -> Values:
-    """Those that all ranks must have alike, by their flags."""
+    """Return the settings that must be equal on all ranks, keyed by flag."""
     settings = Settings(**{key: value for key, value in explicit.items() if key not in _MAY_DIFFER})
     return {
         flag(name): value
@@ -96,6 +101,7 @@ def shared_settings(explicit: Values) -> Values:
 
 
 def check_settings(world: World, explicit: Values) -> None:
+    """Raise if the ranks' settings differ. Different --set values only warn, since they may be paths."""
     first, *others = world.everyone.all_gather_json(
         shared_settings(explicit) | {"set": resolve.as_json(explicit).get("set")}
     )
@@ -114,7 +120,7 @@ def check_settings(world: World, explicit: Values) -> None:
 
 
 def check_shared_folder(world: World, folder: Path, always: bool = False) -> None:
-    """Each rank writes its own part of a checkpoint, and the first one puts them together."""
+    """Raise unless all ranks see `folder`: each writes its own shard of a checkpoint, and rank 0 commits them."""
     if len(set(world.hosts)) == 1 and not always:
         return
 
@@ -128,7 +134,7 @@ def check_shared_folder(world: World, folder: Path, always: bool = False) -> Non
             ) from None
         return path.name
 
-    mark, deadline = folder / world.on_first_rank(leave_mark), time.monotonic() + _FOLDER_PATIENCE
+    mark, deadline = folder / world.on_first_rank(leave_mark), time.monotonic() + _FOLDER_TIMEOUT
     # Listing the folder makes a network file system forget that the file was absent.
     while not (seen := mark in folder.glob(".mark-*")) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -142,7 +148,7 @@ def check_shared_folder(world: World, folder: Path, always: bool = False) -> Non
 
 
 class GradientWatch:
-    """For one step."""
+    """Detects changes to gradients between `backward()` and `update()`, within one step."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -153,7 +159,7 @@ class GradientWatch:
         self._remembered = self._marks()
 
     def check(self, wait_for_device: bool) -> None:
-        """A change to sharded gradients is raised by the next check that waits."""
+        """Raise if gradients changed since `remember`. Sharded ones are checked only with `wait_for_device`."""
         if self._remembered is None:
             return
         (versions, norm), (versions_before, norm_before) = self._marks(), self._remembered

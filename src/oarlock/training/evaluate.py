@@ -1,4 +1,4 @@
-"""Score a data set. Each sample counts once, however it divides among the ranks."""
+"""Compute the loss and metrics over a data set. Each sample counts once, on any number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from oarlock.training.state import TrainState
 
 
 class WholeSets:
-    """The rows of the metrics that need all samples at once."""
+    """Collects the tensors of `WholeSet` metrics, such as AUC, which need all samples at once."""
 
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
@@ -39,7 +39,7 @@ class WholeSets:
             self._rows[name].append((place, [kept(rows) for rows in metric.tensors]))
 
     def results(self, group: Group) -> dict[str, float]:
-        """Each function runs once, on the first rank that has seen it."""
+        """Gather the tensors, and compute each metric once, on the lowest rank that has its function."""
         names = group.all_gather_json(list(self._rows))
         if not any(names):
             return {}
@@ -49,13 +49,14 @@ class WholeSets:
             received = (
                 serialization.decode(message, torch.device("cpu")).get(name, []) for message in messages
             )
-            pieces = sorted((piece for each in received for piece in each), key=lambda piece: piece[0])
-            columns = zip(*(tensors for _, tensors in pieces), strict=True)
+            chunks = sorted((chunk for each in received for chunk in each), key=lambda chunk: chunk[0])
+            columns = zip(*(tensors for _, tensors in chunks), strict=True)
             mine[name] = float(self._functions[name](*(torch.cat(column) for column in columns)))
         return dict(sorted(item for each in group.all_gather_json(mine) for item in each.items()))
 
 
 def kept(rows: Tensor) -> Tensor:
+    """Copy a tensor to the CPU, widening half precision to float32."""
     # A copy, so that a view does not keep its whole output alive; and NumPy has no bfloat16.
     dtype = torch.float32 if rows.dtype in (torch.bfloat16, torch.float16) else rows.dtype
     return rows.detach().to("cpu", dtype, copy=True)
@@ -70,6 +71,7 @@ def evaluate(
     state: TrainState,
     seed: int,
 ) -> Report:
+    """Run one pass over `loader` in evaluation mode. Every rank gets the same report."""
     sums, whole_sets = MetricAccumulator(mesh), WholeSets()
     with executor.evaluating():
         for batch in loader.epoch(0):

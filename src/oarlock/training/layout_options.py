@@ -1,4 +1,4 @@
-"""From the settings to the options of a layout, refusing those that it cannot honour."""
+"""Turn settings into the `Options` of `parallelize()`, refusing those that the layout cannot honour."""
 
 from collections.abc import Set
 
@@ -12,6 +12,7 @@ from oarlock.parallel.parallelize import Options
 
 
 def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool) -> Options:
+    """Build the options. `weights_follow` says that the initial weights will be replaced by loaded ones."""
     layout, interleaved = mesh.layout, settings.pipeline_schedule == "interleaved"
     for wanted, name, met, need in [
         (settings.sequence_parallel, "--sequence-parallel", layout.tp > 1, "tp=2 or more in --layout"),
@@ -77,6 +78,7 @@ def _compression(settings: Settings, mesh: Mesh) -> Method | None:
 
 
 def check_towers(settings: Settings, ranks: int) -> None:
+    """Refuse --towers together with several ranks, a layout, or a conflicting --device."""
     if not settings.towers:
         return
     if ranks > 1 or Layout.parse(settings.layout).least_ranks > 1 or Layout.parse(settings.layout).zero:

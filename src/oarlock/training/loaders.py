@@ -1,4 +1,4 @@
-"""A task's data sets, opened when first needed, and the batches of a whole run."""
+"""Open a task's data sets when they are first needed, and iterate over the batches of a run."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -29,20 +29,22 @@ from oarlock.training.state import Stateful, TrainState
 
 Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
-"""From a split and its data set to the part that is to be used."""
+"""Takes a split's name and its data set, and returns the subset to use."""
 
 
 class Loaders:
+    """One loader for each split of a task, made on first use."""
+
     def __init__(self, task: Task, settings: Settings, mesh: Mesh, batching: Batching) -> None:
         self._task, self._settings, self._mesh = task, settings, mesh
         self._batching = batching
         self._datasets: dict[str, Any] = {}
-        self._feeds: dict[str, Loader | None] = {}
+        self._loaders: dict[str, Loader | None] = {}
         self._seed = settings.seed
         self._narrow: Narrowing | None = None
 
     def reopen(self, seed: int, narrow: Narrowing | None) -> None:
-        """With another seed for the order and the augmentation. The data sets stay as the task made them."""
+        """Set the seed of shuffling and augmentation, and the subset. The task's data sets are not rebuilt."""
         if seed != self._seed:
             self.close()
         self._seed, self._narrow = seed, narrow
@@ -50,24 +52,25 @@ class Loaders:
     def dataset(self, split: str) -> Any:
         if split not in self._datasets:
             self._datasets[split] = self._fresh(split)
-        whole = self._datasets[split]
-        return self._narrow(split, whole) if self._narrow and whole is not None else whole
+        full = self._datasets[split]
+        return self._narrow(split, full) if self._narrow and full is not None else full
 
     def of(self, split: str) -> Loader | None:
-        if split not in self._feeds:
+        """Return a split's loader, or None if the task has no such split."""
+        if split not in self._loaders:
             dataset = self.dataset(split)
-            self._feeds[split] = (
-                None if dataset is None else self._open_feed(dataset, self._loading(split, dataset))
+            self._loaders[split] = (
+                None if dataset is None else self._open_loader(dataset, self._loading(split, dataset))
             )
-        return self._feeds[split]
+        return self._loaders[split]
 
     def train(self) -> Loader:
-        if (feed := self.of("train")) is None:
+        if (loader := self.of("train")) is None:
             raise BadInput('dataset("train") returned None; return the training data')
-        return feed
+        return loader
 
     def for_prediction(self, data: Any) -> Loader:
-        """All of a split, given by its name, or of any data set, in order. The caller closes it."""
+        """Return an in-order loader over `data`, a split's name or a data set. The caller closes it."""
         split = data if isinstance(data, str) else "val"
 
         if isinstance(data, Mapping | Tensor):
@@ -94,11 +97,11 @@ class Loaders:
         return MapLoader(dataset, loading, shuffle=False, sampler=None)
 
     def example(self, split: str) -> Any:
-        """A micro-batch of two samples, or None if this rank has none."""
-        if isinstance(feed := self.of(split), MapLoader):
-            return feed.dummy()
+        """Return a micro-batch of two samples, or None if this rank has none."""
+        if isinstance(loader := self.of(split), MapLoader):
+            return loader.dummy()
         with seeds.seeded(self._settings.seed):
-            samples = list(itertools.islice(self._fresh(split), 2)) if feed else []
+            samples = list(itertools.islice(self._fresh(split), 2)) if loader else []
             return self._task.collate(samples) if samples else None
 
     def rebatch(self, batch_size: int, micro_batch_size: int) -> None:
@@ -109,15 +112,15 @@ class Loaders:
 
     @property
     def train_samples(self) -> int | None:
-        feed = self.of("train")
-        return feed.samples if feed else None
+        loader = self.of("train")
+        return loader.samples if loader else None
 
     @property
     def sampling_rate(self) -> float:
-        """Under DP-SGD."""
-        feed = self.train()
-        assert isinstance(feed, PoissonLoader)
-        return feed.rate
+        """Under DP-SGD, the probability that a sample is in a batch."""
+        loader = self.train()
+        assert isinstance(loader, PoissonLoader)
+        return loader.rate
 
     @property
     def expected_batch_size(self) -> float:
@@ -125,19 +128,20 @@ class Loaders:
 
     @property
     def train_streams(self) -> int:
-        feed = self.of("train")
-        return self._mesh.data.size if isinstance(feed, StreamLoader) and feed.per_rank else 1
+        """The number of distinct training streams: one per data-parallel rank if they differ by rank, else 1."""
+        loader = self.of("train")
+        return self._mesh.data.size if isinstance(loader, StreamLoader) and loader.per_rank else 1
 
     @property
     def steps_per_epoch(self) -> int | None:
         return self._batching.steps(samples) if (samples := self.train_samples) else None
 
     def train_batches(self, position: TrainState, finished: Callable[[], bool]) -> Iterator[Batch]:
-        """From the run's position on. Loading a checkpoint meanwhile moves the position."""
+        """Yield batches from `position` until `finished()`, following it if a checkpoint is loaded meanwhile."""
         while not finished():
-            feed, loads = self.train(), position.loads
+            loader, loads = self.train(), position.loads
             epoch, first = position.epochs_done, position.steps_in_epoch
-            batches, empty = feed.epoch(epoch, first), first == 0
+            batches, empty = loader.epoch(epoch, first), first == 0
             while not finished() and position.loads == loads and position.epochs_done == epoch:
                 if self.train_streams > 1:
                     consistency.take(self._mesh.world.everyone, "batches()")
@@ -174,7 +178,7 @@ class Loaders:
             skip_bad_samples=settings.skip_bad_samples,
         )
 
-    def _open_feed(self, dataset: Any, loading: LoaderConfig) -> Loader:
+    def _open_loader(self, dataset: Any, loading: LoaderConfig) -> Loader:
         training, shuffle, say = loading.split == "train", self._settings.shuffle, self._mesh.world.say_once
         with seeds.seeded(loading.seed):
             sampler = self._task.sampler(dataset) if training else None
@@ -189,13 +193,13 @@ class Loaders:
             if sampler is not None and not shuffle:
                 raise BadInput("the task's sampler() decides the order; leave out --no-shuffle")
             self._compare_across_ranks(dataset, loading.split)
-            feed = MapLoader(dataset, loading, training and shuffle, sampler)
-            if feed.samples and not loading.batching.steps(feed.samples):
+            loader = MapLoader(dataset, loading, training and shuffle, sampler)
+            if loader.samples and not loading.batching.steps(loader.samples):
                 raise BadInput(
-                    f"--drop-last leaves nothing of {feed.samples} samples at a batch size of "
+                    f"--drop-last leaves nothing of {loader.samples} samples at a batch size of "
                     f"{loading.batching.batch_size}; lower --batch-size"
                 )
-            return feed
+            return loader
         if sampler is not None:
             raise BadInput("a stream has no indices for sampler() to draw; use a data set with a length")
         if loading.skip_bad_samples:
@@ -213,7 +217,7 @@ class Loaders:
         return stream
 
     def _fresh(self, split: str) -> Any:
-        """Reading from a stream may use it up, so any look ahead gets one of its own."""
+        """Build a new copy of a data set. Reading may exhaust a stream, so each look-ahead needs its own."""
         return _open_dataset(self._task, split, self._settings.seed, self._mesh.world.device)
 
     def _compare_across_ranks(self, dataset: Any, split: str) -> None:
@@ -230,13 +234,13 @@ class Loaders:
             world.say_once(f'warning: the ranks\' "{split}" data sets differ; {advice}')
 
     def close(self) -> None:
-        for feed in filter(None, self._feeds.values()):
-            feed.close()
-        self._feeds.clear()
+        for loader in filter(None, self._loaders.values()):
+            loader.close()
+        self._loaders.clear()
 
 
 class DataState(Stateful):
-    """What the data looked like at a checkpoint. The position in it is `TrainState`'s."""
+    """Saves the training data's size, to notice a change on resume. The position in the data is in `TrainState`."""
 
     def __init__(
         self, loaders: Loaders, config: ResolvedConfig, state: TrainState, say: Callable[[str], None]
@@ -275,7 +279,7 @@ class DataState(Stateful):
 
 
 def _lies_on_gpu(data: Any, depth: int = 6) -> bool:
-    """As far as can be seen without reading a sample, through wrappers such as Subset too."""
+    """Return whether a data set visibly holds CUDA tensors, looking through wrappers but reading no sample."""
     if isinstance(data, Tensor):
         return data.is_cuda
     held = data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ()
@@ -302,7 +306,7 @@ def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> An
 
 
 def _are_columns(items: tuple[Any, ...]) -> bool:
-    """Samples would have one shape."""
+    """Return whether a tuple looks like (inputs, labels): a few arrays of one length and different shapes."""
     shapes = {tuple(getattr(each, "shape", ())) for each in items}
     return len(items) <= 4 and len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1
 

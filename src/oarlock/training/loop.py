@@ -8,7 +8,7 @@ from oarlock.checkpoint import folder
 from oarlock.errors import Interrupted, TrainingFailed
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
-from oarlock.training.logging.display import Display, Pace, duration, figures
+from oarlock.training.logging.display import Display, Pace, duration, format_metrics
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
 from oarlock.training.reports import Report, Result
 from oarlock.training.trainer import Trainer
@@ -18,8 +18,10 @@ _GO_ON, _STOP, _INTERRUPT = range(3)
 
 
 class Loop:
+    """Drives an `Engine` to the end of a run, with logging, callbacks, validation and checkpoints."""
+
     def __init__(self, trainer: Trainer, run: Path, callbacks: Sequence[Callback], saved: bool) -> None:
-        """`saved` tells that the run's folder holds a checkpoint of the trainer as it is now."""
+        """`saved` says that the run's folder already holds a checkpoint of the trainer's current state."""
         self._state, self._profiler = trainer.state, trainer.profiler
         self._trainer, self._run, self._callbacks = trainer, run, callbacks
         self._engine, self._settings, self._world = engine_over(trainer), trainer.settings, trainer.world
@@ -44,6 +46,7 @@ class Loop:
             self._best.value, self._best.step = recalled
 
     def run(self) -> Result:
+        """Train, save, and export the final model. After a signal, save and raise `Interrupted`."""
         started = time.monotonic()
         try:
             with signals.handled(self._signal):
@@ -108,15 +111,15 @@ class Loop:
         return _GO_ON
 
     def _validation_is_due(self) -> bool:
-        progress = self._state
-        return progress.steps_in_epoch == 0 or _is_multiple(progress.steps, self._settings.eval_steps)
+        state = self._state
+        return state.steps_in_epoch == 0 or _is_multiple(state.steps, self._settings.eval_steps)
 
     def _call_back(self, report: Report) -> None:
         for callback in self._callbacks:
             callback(self._engine, report)
 
     def _decide(self) -> int:
-        """All ranks stop together, whichever of them was asked to."""
+        """Agree on whether to go on: all ranks stop if any got a signal or a callback's request."""
         mine = _INTERRUPT if self._signal.received else _STOP if self._engine.stop_wanted else _GO_ON
         return consistency.highest_vote(self._world.everyone, mine)
 
@@ -171,21 +174,17 @@ class Loop:
     def _summarise(self, result: Result, seconds: float) -> None:
         if not self._display:
             return
-        progress = self._state
+        state = self._state
         ending = "Stopped by a callback" if result.stopped else "Finished"
-        skipped = (
-            f", {progress.steps - progress.updates} of them skipped"
-            if progress.updates < progress.steps
-            else ""
-        )
-        lines = [f"{ending} after {progress.steps:,} steps{skipped}, in {duration(seconds)}."]
+        skipped = f", {state.steps - state.updates} of them skipped" if state.updates < state.steps else ""
+        lines = [f"{ending} after {state.steps:,} steps{skipped}, in {duration(seconds)}."]
         if account := self._trainer.account:
             spent = "" if account.affords() else ", which is all that --privacy-budget allows"
             lines.append(
                 f"Privacy:    epsilon {account.epsilon:.3g} at delta {self._settings.privacy_delta:g}{spent}"
             )
         if result.validation:
-            lines.append(f"Validation: {figures(result.validation.as_dict())}")
+            lines.append(f"Validation: {format_metrics(result.validation.as_dict())}")
         lines.append(f"Model:      {result.model_path}")
         if self._trainer.assets:
             lines.append(f"            {self._run / 'model'}, for from_pretrained")

@@ -1,4 +1,4 @@
-"""The model's outputs for a data set: in its order, each sample once, however it divides among the ranks."""
+"""Run the model over a data set, and collect its outputs in order, each sample once, on any number of ranks."""
 
 import json
 import math
@@ -29,7 +29,7 @@ Rows = Tensor | list[Any] | dict[str, "Rows"] | tuple["Rows", ...]
 def predictions(
     loader: Loader, executor: Executor, task: Task, mesh: Mesh, seed: int
 ) -> Generator[Rows, None, None]:
-    """Those of each micro-batch, on every rank. It closes the loader."""
+    """Yield each micro-batch's predictions, in order and on every rank, and then close the loader."""
     everyone = mesh.world.everyone
 
     def predict(model: Any, micro: MicroBatch) -> Any:
@@ -75,6 +75,7 @@ def _not_plain(error: Exception) -> BadInput:
 
 
 def _rows(value: Any, samples: int, name: str) -> Rows:
+    """Copy `value` to the CPU, checking that each tensor or list in it has a row for each sample."""
     if isinstance(value, Mapping) and value:
         return {
             key: _rows(item, samples, f"{name}[{key!r}]") for key, item in value.items() if item is not None
@@ -94,20 +95,20 @@ def _rows(value: Any, samples: int, name: str) -> Rows:
     )
 
 
-def joined(pieces: Sequence[Any]) -> Any:
-    """Tensors whose other dimensions differ, as padded sequences do, become a list of samples."""
-    if not pieces:
+def joined(chunks: Sequence[Any]) -> Any:
+    """Concatenate micro-batches' predictions. Tensors whose other dimensions differ become a list of samples."""
+    if not chunks:
         raise BadInput("there is nothing to predict: the stream gave no sample")
-    first = pieces[0]
-    if any(_form(piece) != _form(first) for piece in pieces):
+    first = chunks[0]
+    if any(_form(chunk) != _form(first) for chunk in chunks):
         raise BadInput("the predictions have other parts in some micro-batches than in others; keep one form")
     if isinstance(first, dict):
-        return {key: joined([piece[key] for piece in pieces]) for key in first}
+        return {key: joined([chunk[key] for chunk in chunks]) for key in first}
     if isinstance(first, tuple):
-        return tuple(map(joined, zip(*pieces, strict=True)))
-    if all(isinstance(piece, Tensor) and piece.shape[1:] == first.shape[1:] for piece in pieces):
-        return torch.cat(list(pieces))
-    return [sample for piece in pieces for sample in piece]
+        return tuple(map(joined, zip(*chunks, strict=True)))
+    if all(isinstance(chunk, Tensor) and chunk.shape[1:] == first.shape[1:] for chunk in chunks):
+        return torch.cat(list(chunks))
+    return [sample for chunk in chunks for sample in chunk]
 
 
 def _form(rows: Rows) -> object:
@@ -115,6 +116,7 @@ def _form(rows: Rows) -> object:
 
 
 def check_file(path: Path) -> None:
+    """Refuse an output path that exists or has an unknown suffix, and create its folder."""
     if path.suffix not in (".jsonl", ".safetensors"):
         raise BadInput(f"--output should end in .jsonl or .safetensors, not be {path}")
     if path.exists():
@@ -125,13 +127,13 @@ def check_file(path: Path) -> None:
         raise BadInput(f"cannot write {path}: {error.strerror}; name another with --output") from None
 
 
-def write_file(pieces: Iterable[Rows], path: Path) -> int:
-    """Returns the number of samples. The file appears only when it is whole."""
+def write_file(chunks: Iterable[Rows], path: Path) -> int:
+    """Write predictions atomically, as .jsonl or .safetensors. Returns the number of samples."""
     samples = 0
 
     def lines() -> Iterator[bytes]:
         nonlocal samples
-        for columns in map(_columns, pieces):
+        for columns in map(_columns, chunks):
             for row in zip(*columns.values(), strict=True):
                 samples += 1
                 yield json.dumps(dict(zip(columns, map(_plain, row), strict=True))).encode() + b"\n"
@@ -139,7 +141,7 @@ def write_file(pieces: Iterable[Rows], path: Path) -> int:
     if path.suffix == ".jsonl":
         replace_file(path, lines())
         return samples
-    columns = _columns(joined(list(pieces)))
+    columns = _columns(joined(list(chunks)))
     for name in (name for name, column in columns.items() if not isinstance(column, Tensor)):
         raise BadInput(
             f"the predictions' {name} is not one tensor over all samples; write a .jsonl file instead"
@@ -150,6 +152,7 @@ def write_file(pieces: Iterable[Rows], path: Path) -> int:
 
 
 def _columns(rows: Rows, name: str = "") -> dict[str, Any]:
+    """Flatten nested predictions into columns with dotted names."""
     if isinstance(rows, dict):
         named = [(f"{name}.{key}" if name else str(key), item) for key, item in rows.items()]
     elif isinstance(rows, tuple):

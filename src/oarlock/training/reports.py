@@ -1,4 +1,4 @@
-"""What a step, an evaluation and a whole job report."""
+"""The results of a step, an evaluation and a run."""
 
 import json
 import math
@@ -42,7 +42,7 @@ class Report:
 
 
 def json_line(line: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Serialise a line of metrics. JSON has no NaN or infinity, so they become null."""
     return json.dumps(
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
     )
@@ -57,7 +57,7 @@ class Result:
     validation: Report | None
     """Of the final weights."""
     stopped: bool
-    """A callback ended the job early."""
+    """A callback ended the run early."""
 
     @property
     def model_path(self) -> Path:

@@ -1,4 +1,4 @@
-"""A run's settings: the user's over a checkpoint's over the task's defaults, and what the hardware makes of them."""
+"""Resolve a run's settings: the user's over a checkpoint's over the task's defaults, then the hardware's choices."""
 
 import dataclasses
 import math
@@ -34,7 +34,7 @@ _PORTABLE = names(
     LoopSettings,
 ) - {"overwrite", "profile", "wandb"}
 SAVED = _PORTABLE | names(TaskSettings)
-"""What a resume takes from its checkpoint, unless it is given again."""
+"""What a resume takes from its checkpoint, unless the user sets it again."""
 _TASK_DEFAULTS = _PORTABLE | {"workers", "bucket_mb", "compile", "activation_checkpointing", "init_from"}
 # The data position and the optimizer's state mean nothing under other values of these.
 _FIXED = ("seed", "shuffle", "drop_last", "optimizer")
@@ -42,6 +42,7 @@ _OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_l
 
 
 def defaults_of(task: Task) -> Values:
+    """Return the task's `defaults()`, refusing those that depend on where it runs."""
     source = f"{type(task).__name__}.defaults()"
     values = checked(task.defaults(), source)
     if others := values.keys() - _TASK_DEFAULTS:
@@ -53,7 +54,7 @@ def defaults_of(task: Task) -> Values:
 
 @dataclass(frozen=True)
 class Resolved:
-    """What the settings left to the hardware. A resume takes these from its checkpoint."""
+    """The values that depend on the hardware unless they are set. A resume takes them from its checkpoint."""
 
     batch_size: int
     micro_batch_size: int
@@ -62,6 +63,8 @@ class Resolved:
 
 
 class ResolvedConfig(Stateful):
+    """A run's merged settings. They are saved in checkpoints, and checked against them on resume."""
+
     resolved: Resolved
     """Known after `resolve`, since it depends on the model."""
 
@@ -75,8 +78,11 @@ class ResolvedConfig(Stateful):
         defaults: Values | None = None,
         pinned: Resolved | None = None,
     ) -> None:
-        """`begun` is the `described` of an earlier attempt that ended before its first checkpoint. `defaults` stand
-        in for the task's own, and `pinned` for what the hardware would decide."""
+        """Merge the layers of settings.
+
+        `begun` is `described()` from an earlier attempt that ended before its first checkpoint. `defaults` replaces
+        the task's own, and `pinned` replaces what the hardware would decide.
+        """
         self._task, self._resumed, self._begun, self._pinned = type(task), resumed, begun, pinned
         earlier = resumed.training if resumed else begun
         saved, explicit_before = saved_layers(earlier) if earlier else ({}, {})
@@ -86,6 +92,7 @@ class ResolvedConfig(Stateful):
         self.settings = Settings(**self.values)
 
     def resolve(self, mesh: Mesh, model_precision: Precision, least_micro_batch: int) -> Resolved:
+        """Decide the batch sizes, the precision and the learning-rate factor, and store them in `resolved`."""
         settings, world = self.settings, mesh.world
         found = self._pinned or _resolve(
             settings, mesh.layout, world.device, model_precision, least_micro_batch
@@ -101,7 +108,7 @@ class ResolvedConfig(Stateful):
         return self.resolved
 
     def described(self, wanted: frozenset[str] = SAVED) -> dict[str, Any]:
-        """As a checkpoint stores it."""
+        """Return the `wanted` settings and the resolved values, as a checkpoint stores them."""
         return {
             "task": self._task.__name__,
             "built_in": self._task.__module__.startswith("oarlock.tasks."),
@@ -149,13 +156,13 @@ def _best_half(device: torch.device) -> Precision:
 
 
 def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
-    """A checkpoint's settings: all that were set, and those that the user gave."""
+    """Return a checkpoint's settings: all that were set, and those that the user set explicitly."""
     every = checked(training["settings"], "the checkpoint")
     return every, only(every, frozenset(training["given"]))
 
 
 def _continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Resolved:
-    """What to go on with from a checkpoint. Raises if the settings contradict it."""
+    """Return the values to resume a checkpoint with. Raises if the settings contradict it."""
     before, resolved = Settings(**saved_layers(training)[0]), Resolved(**training["resolved"])
 
     def changed(*names: str) -> bool:

@@ -1,4 +1,4 @@
-"""The output folder: choosing it, and making sure that no other run's work is in the way."""
+"""Choose a run's output folder, lock it, and keep it from overwriting another run."""
 
 import contextlib
 import fcntl
@@ -34,6 +34,7 @@ _LOCK_PATIENCE = 3
 
 
 def choose(task_name: str, output_dir: Path | None, resume: bool | Path) -> Path:
+    """Return `output_dir`, or else the folder of the run to resume, or else a new one under runs/."""
     if output_dir:
         return output_dir
     if isinstance(resume, Path):
@@ -54,7 +55,7 @@ def choose(task_name: str, output_dir: Path | None, resume: bool | Path) -> Path
 
 
 def of_launch(launch: str, output_dir: Path | None, resume: bool | Path) -> Path | None:
-    """The run that an earlier attempt of this launch has begun."""
+    """Return the folder that an earlier attempt of this launch began, if any."""
     near = [resume, *list(resume.absolute().parents)[:2]] if isinstance(resume, Path) else []
     for run in [output_dir] if output_dir else [*near, *_RUNS.glob("*")]:
         with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -66,13 +67,13 @@ def of_launch(launch: str, output_dir: Path | None, resume: bool | Path) -> Path
 def lock(
     path: Path, say: Callable[[str], None], advice: str = "stop it, or choose another --output-dir"
 ) -> IO[bytes]:
-    """Make the folder, and hold it until the result is closed."""
+    """Create the folder and lock it. Closing the returned file releases the lock."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         file = (path / ".lock").open("ab")
     except OSError as error:
         raise BadInput(f"cannot write to {path}: {error.strerror}; choose another --output-dir") from None
-    # The ranks of a run that was just killed take a moment to go.
+    # The ranks of a run that was just killed take a moment to exit.
     deadline = time.monotonic() + _LOCK_PATIENCE
     while True:
         try:
@@ -89,7 +90,7 @@ def lock(
 
 
 class RunFolder:
-    """Used on the first rank only."""
+    """A run's output folder. Only rank 0 has one."""
 
     def __init__(self, path: Path, task_name: str, say: Callable[[str], None]) -> None:
         self.path, self._task_name, self._say = path, task_name, say
@@ -97,7 +98,7 @@ class RunFolder:
         self._made = not path.exists()
 
     def claim(self, resume: bool | Path, overwrite: bool) -> Checkpoint | None:
-        """Lock the folder, and find what to resume. Nothing in it changes until `begin`."""
+        """Lock the folder, and return the checkpoint to resume, if any. Nothing in it changes until `begin`."""
         self._lock = lock(self.path, self._say)
         present = [name for name in _CONTENTS if (self.path / name).exists()]
         config = self._config()
@@ -131,17 +132,18 @@ class RunFolder:
             return None
         return config if isinstance(config, dict) and "oarlock" in config else None
 
-    def recipe(self) -> Any:
+    def saved_config(self) -> Any:
+        """Return the resolved config that an earlier attempt wrote to config.json, or None."""
         return (self._config() or {}).get("recipe")
 
     def set_aside_later_best(self, step: int, rule: str) -> None:
-        """Going back to an earlier checkpoint abandons what came after it."""
+        """Move best.safetensors aside if it is from after `step`, the step that the run goes back to."""
         best = self.path / "best.safetensors"
         if (Best(rule).recall(best)[1] or 0) > step:
             self._say(f"moved {best} to {folder.set_aside(best).name}, since it is from after step {step}")
 
     def begin(self, config: dict[str, Any], resumed_step: int | None, overwrite: bool) -> None:
-        """Called once the job is set up, so that a mistake in it costs nothing that is here."""
+        """Clear what the run replaces, and write config.json. Call it after set-up, so a failed start loses nothing."""
         if overwrite:
             # The config goes on marking the folder as a run until the new one replaces it.
             for path in (self.path / name for name in _CONTENTS if name != CONFIG):
@@ -151,6 +153,7 @@ class RunFolder:
         replace_file(self.path / CONFIG, [content.encode(), b"\n"])
 
     def release(self) -> None:
+        """Unlock the folder, and remove it if this run created it and wrote nothing."""
         if self._lock:
             self._lock.close()
             if self._made and [each.name for each in self.path.iterdir()] == [".lock"]:

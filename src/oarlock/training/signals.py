@@ -11,7 +11,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 @contextmanager
 def handlers_kept(*numbers: int) -> Iterator[Collection[int]]:
-    """Put the handlers back afterwards. Yields the signals that this thread may handle."""
+    """Restore these signals' handlers on exit. Yields those that this thread may handle: none off the main one."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.getsignal(number) for number in numbers if on_main_thread}
     try:
@@ -23,7 +23,7 @@ def handlers_kept(*numbers: int) -> Iterator[Collection[int]]:
 
 @contextmanager
 def handled(handle: Callable[[int], None]) -> Iterator[None]:
-    """A signal that is being ignored stays ignored."""
+    """Call `handle` on any of `SIGNALS` within the context. A signal that is being ignored stays ignored."""
     with handlers_kept(*SIGNALS) as numbers:
         for number in numbers:
             if signal.getsignal(number) is not signal.SIG_IGN:
@@ -36,7 +36,7 @@ def acknowledge() -> None:
 
 
 class Request:
-    """A second Ctrl-C or SIGTERM ends the job at once, in case the step never finishes."""
+    """A handler that records signals. A second Ctrl-C or SIGTERM exits at once, in case the step never finishes."""
 
     def __init__(self) -> None:
         self.received: set[int] = set()

@@ -1,4 +1,4 @@
-"""Record a few steps of a job, and compare two such records."""
+"""For `oarlock verify`: record a few steps of a run, and compare two such records."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _NOISE = 1e-3
 
 @contextmanager
 def without_dropout() -> Iterator[None]:
-    """In the functions themselves, which reaches the models that call them with a rate of their own."""
+    """Disable dropout by patching `torch.nn.functional`, which also covers models that call it directly."""
     attention = functional.scaled_dot_product_attention
 
     def attend(
@@ -73,7 +73,7 @@ class Difference:
 def compare(
     ours: Path, theirs: Path, our_record: dict[str, Any], their_record: dict[str, Any]
 ) -> list[Difference]:
-    """In the order in which things happen, so that the first to be off is nearest to the cause."""
+    """Return the differences between two records, in the order of computation, so that causes come before effects."""
     order, noisy = their_record["order"], dict[str, Tensor]()
     differences = _of_tensors(0, "weight", ours, theirs, order, noisy)
     for step, (mine, other) in enumerate(zip(our_record["steps"], their_record["steps"], strict=True), 1):
@@ -95,7 +95,7 @@ def _relative(ours: float, theirs: float) -> float:
 def _of_tensors(
     step: int, what: str, ours: Path, theirs: Path, order: list[str], noisy: dict[str, Tensor]
 ) -> list[Difference]:
-    """A tensor's difference is measured against its own size, or the typical size if it is far smaller."""
+    """Compare one step's weights or gradients, each relative to its own RMS, with a floor for tiny tensors."""
     mine, other = (TensorFiles([folder / f"{what}s-{step}.safetensors"]) for folder in (ours, theirs))
     keys = [key for key in order if key in other.specs and 0 not in other.specs[key][1]]
     sizes = sorted(_size(_numbers(read_whole(other, key))) for key in keys)

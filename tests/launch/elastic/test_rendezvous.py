@@ -271,7 +271,7 @@ def test_across_hosts_ranks_reduce_within_a_host_first(monkeypatch):
 
 def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr(host, "identity", lambda: os.environ["RANK"])
-    monkeypatch.setattr("oarlock.training.consistency._FOLDER_PATIENCE", 0.2)
+    monkeypatch.setattr("oarlock.training.consistency._FOLDER_TIMEOUT", 0.2)
 
     def work():
         Path(os.environ["RANK"]).mkdir(), os.chdir(os.environ["RANK"])

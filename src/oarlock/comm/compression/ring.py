@@ -23,7 +23,7 @@ _CHUNKS_IN_FLIGHT = 4
 
 
 @dataclass
-class _Chunk:
+class _RingChunk:
     """A slice of the tensor, cut into one segment for each rank."""
 
     segments: tuple[Tensor, ...]
@@ -42,7 +42,7 @@ def all_reduce(group: Group, flat: Tensor, codec: Codec = EXACT, residual: Tenso
     wide = flat.float() if flat.dtype in (torch.float16, torch.bfloat16) else flat
     step = SEGMENT * group.size
     waiting = deque(
-        _Chunk(
+        _RingChunk(
             wide[start : start + step].tensor_split(group.size),
             None if residual is None else residual[start : start + step].tensor_split(group.size),
         )
@@ -64,14 +64,14 @@ class _Ring:
 
     def __init__(self, group: Group, codec: Codec) -> None:
         self._group, self._codec = group, codec
-        self.in_flight: deque[tuple[_Chunk, Tensor, Tensor, list[Any]]] = deque()
+        self.in_flight: deque[tuple[_RingChunk, Tensor, Tensor, list[Any]]] = deque()
         self.sent = 0
 
     def _segment_index(self, hops: int) -> int:
         """The segment that this rank holds after so many hops."""
         return (self._group.rank - hops) % self._group.size
 
-    def enter(self, chunk: _Chunk) -> None:
+    def enter(self, chunk: _RingChunk) -> None:
         self._pass_on(chunk, self._encoded(chunk))
 
     def advance(self) -> None:
@@ -89,7 +89,7 @@ class _Ring:
         if chunk.hops < 2 * last_term:
             self._pass_on(chunk, payload)
 
-    def _encoded(self, chunk: _Chunk) -> Tensor:
+    def _encoded(self, chunk: _RingChunk) -> Tensor:
         segment = chunk.segments[index := self._segment_index(chunk.hops)]
         if not len(segment):
             return segment.new_empty(0, dtype=torch.uint8)
@@ -99,7 +99,7 @@ class _Ring:
         torch.sub(segment, self._codec.decode(payload, segment), out=chunk.residuals[index])
         return payload
 
-    def _pass_on(self, chunk: _Chunk, payload: Tensor) -> None:
+    def _pass_on(self, chunk: _RingChunk, payload: Tensor) -> None:
         group, coming = self._group, chunk.segments[self._segment_index(chunk.hops + 1)]
         received = payload.new_empty(self._codec.size(coming))
         # As one batch, or NCCL would block each rank in its send.

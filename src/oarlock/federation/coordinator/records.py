@@ -13,7 +13,7 @@ from oarlock.federation.protocol import Metrics, printable
 from oarlock.federation.stored import Audit, JsonLine, append_line, read_lines
 
 if TYPE_CHECKING:
-    from oarlock.training.logging.loggers import Board
+    from oarlock.training.logging.loggers import Logger
 
 METRICS = "metrics.jsonl"
 
@@ -22,7 +22,7 @@ class Records:
     """Logs a run's events. A line that is written twice, as may happen after a crash, is recorded once."""
 
     def __init__(
-        self, folder: Path, closed: int, rounds: int, quiet_joins: bool, boards: Sequence["Board"]
+        self, folder: Path, closed: int, rounds: int, quiet_joins: bool, loggers: Sequence["Logger"]
     ) -> None:
         self._path, self._rounds, self._quiet_joins = folder / METRICS, rounds, quiet_joins
         self.audit = Audit(folder)
@@ -35,7 +35,7 @@ class Records:
         self._written = {(line.get("on"), line["round"]) for line in lines}
         self._audited = {(line.get("round"), line.get("model")) for line in read_lines(self.audit.path)}
         self.last_validation = next((line for line in reversed(lines) if line.get("split") == "val"), None)
-        self._boards = boards
+        self._loggers = loggers
 
     def has(self, on: str | None, number: int) -> bool:
         """Whether the round has its training line (`on` is None), or its validation line from `on`."""
@@ -85,9 +85,9 @@ class Records:
         print(f"round {line['round']}/{self._rounds}  {shown}", flush=True)
         group = "coordinator" if line.get("on") == "coordinator" else line["split"]
         metrics = {k: v for k, v in line.items() if isinstance(v, int | float) and k not in ("round", "step")}
-        for board in self._boards:
-            board.write(group, line["round"], metrics)
+        for logger in self._loggers:
+            logger.write(group, line["round"], metrics)
 
     def close(self) -> None:
-        for board in self._boards:
-            board.close()
+        for logger in self._loggers:
+            logger.close()

@@ -1,4 +1,4 @@
-"""Tensors of any shape, from one pipeline rank to the next and back, without the sender waiting."""
+"""Send tensors of any shape between neighbouring pipeline ranks, without blocking the sender."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _HEADER_BYTES = 2048
 
 
 class Channel:
-    """Each rank sends `step` places round the ring, and receives from as many places back."""
+    """One direction of the ring: each rank sends to the rank `step` ahead, and receives from the one `step` behind."""
 
     def __init__(self, mesh: Mesh, step: int) -> None:
         self._device = mesh.world.device
@@ -39,7 +39,10 @@ class Channel:
                     self._in.receive(torch.zeros(1, device=self._device), self._source)
 
     def send(self, tensors: Sequence[Tensor]) -> Wait:
-        """The header travels on the CPU, so that reading it never waits for a GPU."""
+        """Start sending a header of shapes and dtypes, then the tensors. Returns a function that waits for them.
+
+        The header is sent on the CPU, so that reading it never waits for a GPU.
+        """
         described = [
             [str(each.dtype).removeprefix("torch."), each.shape, each.requires_grad, each.is_cpu]
             for each in tensors
@@ -57,6 +60,7 @@ class Channel:
         return communicating(lambda: [work.wait() for work, _ in works if work], "send")
 
     def receive(self) -> list[Tensor]:
+        """Block until the tensors of one `send` have arrived."""
         self._in.receive(header := torch.empty(_HEADER_BYTES, dtype=torch.uint8), self._source)
         tensors = []
         for dtype, shape, requires_grad, is_cpu in json.loads(header.numpy().tobytes()):

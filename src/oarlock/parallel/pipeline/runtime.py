@@ -1,4 +1,4 @@
-"""Run one stage of a model that has not been cut up.
+"""Run one pipeline stage of a model, without splitting the model's code.
 
 Every rank calls the model's own forward on the micro-batch, so masks and positions are computed wherever they
 are needed. Top-level modules before the stage are stubs that return zeros, the stage's first module takes what the
@@ -36,10 +36,14 @@ class Example:
 
 
 class _NextStage(Exception):
+    """Raised to leave the model's forward at the next stage's first module."""
+
     pass
 
 
 class Pipeline:
+    """A model's stages, and this rank's channels to its neighbours."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -49,7 +53,7 @@ class Pipeline:
         starts: Sequence[str | Sequence[str]] | None,
         example: Callable[[], Example | None],
     ) -> None:
-        """Traces the model, and cuts it where the user's `starts` say, or else where the cost is balanced."""
+        """Trace the model, and begin stages where the user's `starts` say, or else so that their costs balance."""
         self._model, self._top_level, self._device = model, top_level, mesh.world.device
         self.rank, self.ranks = mesh.place["pp"], mesh.layout.pp
         self._stubs = Stubs(model, top_level)
@@ -85,7 +89,7 @@ class Pipeline:
             ) from error
 
     def holders(self, first_name: Mapping[str, str]) -> dict[str, list[int]]:
-        """The pipeline ranks that need each tensor. One that is read outside its own module is on all of them."""
+        """Return the pipeline ranks that need each tensor. All need one that is read outside its own module."""
         ranks: dict[str, set[int]] = {}
         for name, first in first_name.items():
             module = next((module for module in self._top_level if is_within(name, module)), None)
@@ -105,7 +109,10 @@ class Pipeline:
         )
 
     def stage(self, index: int, received: Sequence[Tensor], rng: ModuleSeeds) -> Any:
-        """Stands in for the model. Returns the tensors for the next stage or, from the last, the model's output."""
+        """Return a callable that takes the model's place and runs only stage `index`, on the `received` tensors.
+
+        It returns the tensors for the next stage or, in the last stage, the model's output.
+        """
         stage, following = self.stages[index], next(iter(self.stages[index + 1 :]), None)
         started = index == 0
         sent: list[Tensor] = []
@@ -147,7 +154,7 @@ class Pipeline:
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
-        """A model that uses `checkpoint` itself calls its modules again."""
+        """Let modules be called during backward, as a model that uses `checkpoint` itself does."""
         self._stubs.interceptor = None
         try:
             yield

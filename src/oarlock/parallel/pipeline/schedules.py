@@ -1,17 +1,19 @@
-"""The order in which a pipeline's rank runs its passes. Stage s lives on rank s % ranks."""
+"""Pipeline schedules: the order of a rank's forward and backward passes. Stage s lives on rank s % ranks."""
 
 import itertools
 from typing import NamedTuple
 
 
 class Action(NamedTuple):
+    """One forward or backward pass of one micro-batch through one stage."""
+
     backward: bool
     stage: int
     micro: int
 
 
 def actions(rank: int, ranks: int, stages_per_rank: int, micro_batches: int, gpipe: bool) -> list[Action]:
-    """1F1B, interleaved if a rank has several stages. With too few micro-batches for that, GPipe."""
+    """Return a rank's schedule: 1F1B, interleaved if it has several stages. With too few micro-batches, GPipe."""
     # Micro-batches go round the ranks in groups of at least one for each rank.
     count = max(1, micro_batches // ranks) if stages_per_rank > 1 and not gpipe else 1
     edges = [micro_batches * number // count for number in range(count + 1)]

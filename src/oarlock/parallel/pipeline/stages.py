@@ -16,15 +16,16 @@ _ANY_MODEL = "--layout zero=3, which takes any model"
 @dataclass(frozen=True)
 class Stage:
     first: str
-    """The piece that it begins with."""
+    """The top-level module that it begins with."""
     inputs: list[int]
-    """The places, among that piece's flattened arguments, of what the stage before sends."""
+    """The indices, in that module's flattened arguments, of the tensors that the previous stage sends."""
     modules: list[str]
 
 
 def plan(
     trace: Trace, modules: Sequence[str], count: int, explicit: Sequence[str | Sequence[str]] | None
 ) -> list[Stage]:
+    """Divide the top-level modules into `count` stages, as `explicit` says or else with balanced costs."""
     obstacles = _obstacles(trace)
     if explicit is None:
         possible = [place for place in range(1, len(trace.visits)) if place not in obstacles]
@@ -38,7 +39,7 @@ def plan(
             )
         starts = balanced([visit.cost for visit in trace.visits], possible, count)
     else:
-        starts = _given_starts(trace, count, explicit)
+        starts = _explicit_starts(trace, count, explicit)
         for start in starts[1:]:
             if start in obstacles:
                 raise BadInput(f"{obstacles[start]}; begin the stage elsewhere, or use {_ANY_MODEL}")
@@ -51,26 +52,29 @@ def plan(
         for start, stop in itertools.pairwise([*starts, len(trace.visits)])
     ]
     visited = {visit.name for visit in trace.visits}
-    stages[-1].modules.extend(piece for piece in modules if piece not in visited)
+    stages[-1].modules.extend(name for name in modules if name not in visited)
     return stages
 
 
 def imbalance(trace: Trace, stages: Sequence[Stage]) -> str | None:
-    """A remark, if one stage has so much of the work that the others mostly wait."""
+    """Return a warning if one stage has so much of the work that the others mostly wait."""
     costs = [sum(visit.cost for visit in trace.visits if visit.name in stage.modules) for stage in stages]
     if (share := max(costs) / max(1, sum(costs))) < min(0.85, 2 / len(stages)):
         return None
-    dearest = stages[costs.index(max(costs))]
+    slowest = stages[costs.index(max(costs))]
     reasons = (
         f" ({reason})"
         for place, reason in _obstacles(trace).items()
-        if trace.visits[place].name in dearest.modules
+        if trace.visits[place].name in slowest.modules
     )
-    return f"the stage that begins at {dearest.first} has {share:.0%} of the work{next(reasons, '')}"
+    return f"the stage that begins at {slowest.first} has {share:.0%} of the work{next(reasons, '')}"
 
 
 def _obstacles(trace: Trace) -> dict[int, str]:
-    """Why a stage cannot begin at a visit. All that it needs from earlier ones must be in that one's arguments."""
+    """Return the visits at which no stage can begin, with the reasons.
+
+    All that a stage needs from earlier ones must be in the arguments of its first module.
+    """
     calls = Counter(visit.name for visit in trace.visits)
     readers = [*((visit.name, visit.sources) for visit in trace.visits), ("the output", trace.final_sources)]
     obstacles = {}
@@ -92,8 +96,8 @@ def _obstacles(trace: Trace) -> dict[int, str]:
     return obstacles
 
 
-def _given_starts(trace: Trace, count: int, explicit: Sequence[str | Sequence[str]]) -> list[int]:
-    """A stage is given by its first module, or as a list of its modules. The first stage may be left out."""
+def _explicit_starts(trace: Trace, count: int, explicit: Sequence[str | Sequence[str]]) -> list[int]:
+    """Find the user's stages in the trace. Each is its first module or a list of modules; the first is optional."""
     names, starts = [visit.name for visit in trace.visits], {0: None}
     for stage in [explicit] if isinstance(explicit, str) else explicit:
         modules = [stage] if isinstance(stage, str) else stage
@@ -116,7 +120,7 @@ def _given_starts(trace: Trace, count: int, explicit: Sequence[str | Sequence[st
 
 
 def balanced(costs: Sequence[int], possible: Sequence[int], count: int) -> list[int]:
-    """The starts that make the dearest stage as cheap as it can be, and then the stages as even."""
+    """Choose `count` starts that minimise the largest stage's cost, with ties going to the most even split."""
     before = [0, *itertools.accumulate(costs)]
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""What a module would return, in shape only, for a rank that does not hold it."""
+"""Stubs for the modules that other pipeline ranks hold: they return zeros of the right shapes, and need no weights."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ _SLOT = "_oarlock_stub"
 
 
 class Effect(NamedTuple):
+    """What one call of a module does."""
+
     returned: Any
     stored: dict[tuple[str, str], Any]
     """What the call left in attributes, such as an auxiliary loss, by inner module and attribute."""
@@ -27,17 +29,17 @@ class Effect(NamedTuple):
 
 
 class Stubs:
-    """Takes over the calls of the model's pieces, hooks and all, while `interceptor` is set."""
+    """Routes calls of the model's top-level modules, hooks included, to `interceptor` while it is set."""
 
     def __init__(self, model: nn.Module, modules: Sequence[str]) -> None:
         self.interceptor: Interceptor | None = None
-        self._hollow = {name: _hollow_copy(model.get_submodule(name)) for name in modules}
-        self._kinds = {name: repr(module) for name, module in self._hollow.items()}
+        self._meta = {name: _meta_copy(model.get_submodule(name)) for name in modules}
+        self._kinds = {name: repr(module) for name, module in self._meta.items()}
         self._known: dict[Any, Effect] = {}
         for name in modules:
             module: Any = model.get_submodule(name)
             vars(module)[_SLOT] = partial(Stubs._call, self, name)
-            module.__class__ = _intercepted(type(module))
+            module.__class__ = _intercepted(module.__class__)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -50,15 +52,15 @@ class Stubs:
     def output(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
     ) -> Effect:
-        """With zeros in place of all tensors."""
+        """Return the effect of calling the module, with zeros for all tensors. Shapes are cached by signature."""
         leaves, _ = tree_flatten((args, kwargs))
-        form = (self._kinds[name], *map(_form, leaves))
-        if form not in self._known:
+        signature = (self._kinds[name], *map(_signature, leaves))
+        if signature not in self._known:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
-            self._known[form] = self._try(name, args, kwargs)
+            self._known[signature] = self._try(name, args, kwargs)
         effect: Effect = tree_map_only(
-            Tensor, lambda like: torch.zeros_like(like, device=device), self._known[form]
+            Tensor, lambda like: torch.zeros_like(like, device=device), self._known[signature]
         )
         return effect
 
@@ -66,11 +68,11 @@ class Stubs:
         try:
             return self._run(name, args, kwargs, torch.device("meta"))
         except (RuntimeError, NotImplementedError):
-            # Code that looks at values, such as the routing of experts, needs some.
+            # Code that looks at values, such as the routing of experts, cannot run on meta.
             return self._run(name, args, kwargs, torch.device("cpu"))
 
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Effect:
-        module = self._hollow[name]
+        module = self._meta[name]
         tensors = {key: torch.zeros_like(each, device=device) for key, each in tensors_of(module).items()}
         dtype = next((each.dtype for each in tensors.values() if each.is_floating_point()), None)
 
@@ -96,7 +98,7 @@ class Stubs:
 
 @cache
 def _intercepted(original: Any) -> Any:
-    """One subclass for all instances, so that equal blocks stay equal for the compiler.
+    """Return a subclass whose calls go to the stub. It is cached, so that equal blocks stay equal for the compiler.
 
     Hooks cannot do this: a stub must replace the whole call, with its hooks and any `__call__` of the class.
     """
@@ -116,14 +118,14 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Tensor]:
     }
 
 
-def _form(leaf: Any) -> Any:
+def _signature(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return (tuple(leaf.shape), leaf.dtype)
     return leaf if isinstance(leaf, int | float | str | None) else type(leaf)
 
 
-def _hollow_copy(module: nn.Module) -> nn.Module:
-    """On the meta device, and in evaluation mode, where BatchNorm takes a batch of any size."""
+def _meta_copy(module: nn.Module) -> nn.Module:
+    """Copy a module to the meta device, in evaluation mode, where BatchNorm takes a batch of any size."""
     memo: dict[int, Any] = {}
     for tensor in tensors_of(module).values():
         meta = tensor.detach().to("meta")

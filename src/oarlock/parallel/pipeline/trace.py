@@ -1,5 +1,7 @@
-"""Run the model's own forward once, with stand-ins for its pieces, to see their order, their cost, and which of
-their outputs reach where. No weights are needed, and none of the model's state changes."""
+"""Trace a model's top-level modules: their order, their cost, and whose outputs each one reads.
+
+The model's own forward runs once, on stubs. No weights are needed, and none of the model's state changes.
+"""
 
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,16 +25,16 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Visit:
-    """One call of a piece."""
+    """One call of a top-level module."""
 
     name: str
     cost: int
     inputs: list[int]
-    """The places, among its flattened arguments, of those that come from earlier pieces."""
+    """The indices, in its flattened arguments, of those that come from earlier visits."""
     sources: set[int]
     """The earlier visits whose outputs reach those arguments."""
     recomputed: bool
-    """The model calls it through torch's `checkpoint`, which would call it again on a stand-in's zeros."""
+    """The model calls it through torch's `checkpoint`, which would call it again on a stub's zeros."""
 
 
 @dataclass
@@ -40,11 +42,11 @@ class Trace:
     visits: list[Visit] = field(default_factory=list)
     final_sources: set[int] = field(default_factory=set)
     used_outside: set[str] = field(default_factory=set)
-    """Tensors that the model reads outside any piece's own call."""
+    """Tensors that the model reads outside the top-level modules' calls."""
 
 
 class _Tracker(TorchDispatchMode):
-    """Follows values by their storage, so that views and in-place changes carry their origin too."""
+    """Tracks which visits each tensor comes from. It goes by storage, to follow views and in-place changes too."""
 
     def __init__(self, tensors: Mapping[str, Tensor], saved: Collection[str], trace: Trace) -> None:
         super().__init__()
@@ -106,6 +108,7 @@ class _Tracker(TorchDispatchMode):
 
 
 def probe(model: nn.Module, stubs: Stubs, forward: Callable[[], Any], score: Callable[[Any], Any]) -> Trace:
+    """Run `forward` and then `score` on its output, with every top-level module stubbed, and return the trace."""
     trace, tensors, cleanup = Trace(), tensors_of(model), ExitStack()
     tracker = _Tracker(tensors, saved := model.state_dict().keys(), trace)
     for module in model.modules():

@@ -19,21 +19,21 @@ from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.spec import first_names, is_within
 from oarlock.parallel.tensor import ops
-from oarlock.parallel.tensor import rules as tensor_rules
-from oarlock.parallel.tensor.rules import Rule
+from oarlock.parallel.tensor.rules import Rule, divide_head_counts, features, is_transposed, through_adapters
 from oarlock.parallel.wrapping import Forward, wrap_forward
 from oarlock.shards import Region, Span
 
 
 class ShardRandomness:
-    """Draws on a rank's own slice are independent of the other ranks'. All other draws stay in step."""
+    """Gives each rank its own RNG stream for dropout on its slice, and a shared one for replicated tensors."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._generators = rank, seeds.torch_generators(device)
-        # By the seed that replaced them. The generator so tells which apply, even after recomputation rewinds it.
+        # Keyed by the seed that replaced them, so the right ones are found even after recomputation rewinds the RNG.
         self._shared_states: dict[int, list[Tensor]] = {}
 
-    def part(self, place: str) -> None:
+    def fork(self, place: str) -> None:
+        """Switch to this rank's own stream, unless it is in use already. `place` goes into its seed."""
         if self._generators[0].initial_seed() not in self._shared_states:
             states = [generator.get_state() for generator in self._generators]
             seed = seeds.derive(int(torch.randint(2**62, (), device="cpu")), place, self._rank)
@@ -42,6 +42,7 @@ class ShardRandomness:
                 generator.manual_seed(seed)
 
     def rejoin(self) -> None:
+        """Switch back to the stream that all ranks share."""
         states = self._shared_states.get(self._generators[0].initial_seed(), ())
         for generator, state in zip(self._generators, states, strict=False):
             generator.set_state(state)
@@ -51,17 +52,19 @@ class ShardRandomness:
 
 
 class TensorParallel:
+    """Splits a model's linear and embedding layers over a group of ranks, by their rules."""
+
     def __init__(
         self, model: nn.Module, rules: Mapping[str, Rule], group: Group, device: torch.device
     ) -> None:
-        """Works out who holds what. Nothing changes until `apply`."""
+        """Work out this rank's region of each split parameter. The model does not change until `apply`."""
         self._model, self.rules, self.group = model, rules, group
-        self.layers = tensor_rules.through_adapters(model, rules)
+        self.layers = through_adapters(model, rules)
         self.randomness = ShardRandomness(group.rank, device)
         self._first_name = first_names(model)
         self.regions = self._find_regions()
         self.partial: set[str] = set()
-        """Whole parameters that act on slices, so that each rank has a part of their gradient."""
+        """Replicated parameters that act on slices, so that each rank has a part of their gradient."""
         for name, rule in self.layers.items():
             if rule.kind == "partial":
                 self.add_partial(name)
@@ -69,6 +72,7 @@ class TensorParallel:
         self._spread: tuple[Tensor, int, Tensor] | None = None
 
     def add_partial(self, path: str) -> None:
+        """Mark the parameters under `path` as needing an all-reduce of their gradients."""
         self.partial |= {first for name, first in self._first_name.items() if is_within(name, path)}
 
     def _find_regions(self) -> dict[str, Region]:
@@ -84,7 +88,7 @@ class TensorParallel:
         return {self._first_name[name]: region for name, region in wanted.items()}
 
     def _mend_tie(self, names: list[str], wanted: dict[str, Region]) -> None:
-        """A tied embedding and head are split alike, even if the rules name one of them only."""
+        """Split a tied embedding and head alike, even if the rules name only one of them."""
         region = next(wanted[name] for name in names if name in wanted)
         for name in names:
             path = name.rpartition(".")[0]
@@ -101,7 +105,7 @@ class TensorParallel:
     def _slices(self, name: str, rule: Rule) -> dict[str, Region]:
         module = self._model.get_submodule(name)
         weight = Region.whole(module.get_parameter("weight").shape)
-        dim = int(rule.kind.startswith("row") != tensor_rules.is_transposed(module))
+        dim = int(rule.kind.startswith("row") != is_transposed(module))
         sizes = [weight.shape[dim] // sum(rule.shares) * share for share in rule.shares]
         if min(sizes) < self.group.size:
             raise BadInput(
@@ -122,26 +126,26 @@ class TensorParallel:
         return start, start + lengths[self.group.rank]
 
     def apply(self) -> None:
-        """Change what the layers compute. Cutting their tensors to `regions` is left to the caller."""
-        tensor_rules.divide_head_counts(self._model, self.rules, self.group.size)
+        """Wrap the layers' forwards in their collectives. The caller cuts their tensors to `regions`."""
+        divide_head_counts(self._model, self.rules, self.group.size)
         for name, rule in self.rules.items():
             self._separate_draws(name, rule.kind)
         kinds = {"column": self._column, "head": self._head, "embedding": self._embedding}
         for name, rule in self.layers.items():
             if rule.kind != "partial":
                 module = self._model.get_submodule(name)
-                size = tensor_rules.features(module)[0]
+                size = features(module)[0]
                 layer = partial(kinds.get(rule.kind, self._row), name, size)
                 wrap_forward(module, partial(_eager, layer))
-                if tensor_rules.is_transposed(module) and not rule.kind.startswith("row"):
+                if is_transposed(module) and not rule.kind.startswith("row"):
                     module.nf = self.regions[self._first_name[f"{name}.weight"]].local_shape[1]  # type: ignore[assignment]
 
     def _separate_draws(self, name: str, kind: str) -> None:
-        """From the end of a column layer to the end of its row layer, with their adapters, tensors are slices."""
+        """Use each rank's own RNG stream from the end of a column layer to the end of its row layer."""
         randomness, module = self.randomness, self._model.get_submodule(name)
         if kind == "column":
             module.register_forward_pre_hook(torch.compiler.disable(lambda *_: randomness.rejoin()))
-            module.register_forward_hook(torch.compiler.disable(lambda *_: randomness.part(name)))
+            module.register_forward_hook(torch.compiler.disable(lambda *_: randomness.fork(name)))
         elif kind == "row":
             module.register_forward_hook(torch.compiler.disable(lambda *_: randomness.rejoin()))
 
@@ -157,19 +161,24 @@ class TensorParallel:
         self.randomness.end_step()
         self.forget_spread()
 
-    def spread(self, whole: Tensor) -> Tensor:
-        """Queries, keys and values read one tensor, and need one sum of its gradient between them."""
-        if not (whole.requires_grad and torch.is_grad_enabled()):
-            return whole
-        if self._spread and self._spread[0] is whole and self._spread[1] == torch_private.version(whole):
+    def spread(self, replicated: Tensor) -> Tensor:
+        """Apply `ops.Spread`, reusing the last result, so that query, key and value layers share one all-reduce."""
+        if not (replicated.requires_grad and torch.is_grad_enabled()):
+            return replicated
+        if (
+            self._spread
+            and self._spread[0] is replicated
+            and self._spread[1] == torch_private.version(replicated)
+        ):
             return self._spread[2]
-        spread: Tensor = ops.Spread.apply(whole, self.group)
-        self.spread_is(whole, spread)
+        spread: Tensor = ops.Spread.apply(replicated, self.group)
+        self.spread_is(replicated, spread)
         return spread
 
-    def spread_is(self, whole: Tensor, spread: Tensor) -> None:
+    def spread_is(self, replicated: Tensor, spread: Tensor) -> None:
+        """Cache `spread` as the result of `self.spread(replicated)`."""
         # Weak references could die at different times on different ranks, which would then run different sums.
-        self._spread = (whole, torch_private.version(whole), spread)
+        self._spread = (replicated, torch_private.version(replicated), spread)
 
     def forget_spread(self) -> None:
         self._spread = None
@@ -177,25 +186,23 @@ class TensorParallel:
     def _splits_sequence(self, name: str) -> bool:
         return any(is_within(name, block) for block in self.sequence_blocks)
 
-    def _column(self, name: str, size: int, forward: Forward, module: nn.Module, whole: Tensor) -> Any:
-        return forward(module, self.spread(whole))
+    def _column(self, name: str, size: int, forward: Forward, module: nn.Module, replicated: Tensor) -> Any:
+        return forward(module, self.spread(replicated))
 
-    def _head(self, name: str, size: int, forward: Forward, module: nn.Module, whole: Tensor) -> Any:
-        mine = forward(module, self.spread(whole))
+    def _head(self, name: str, size: int, forward: Forward, module: nn.Module, replicated: Tensor) -> Any:
+        mine = forward(module, self.spread(replicated))
         return ops.Join.apply(mine, mine.ndim - 1, ops.lengths_of(size, self.group), self.group)[0]
 
-    def _row(self, name: str, size: int, forward: Forward, module: Any, features: Tensor) -> Any:
-        is_whole = self.layers[name].kind == "row-whole"
-        if is_whole:
-            features = ops.Split.apply(features, features.ndim - 1, self.group, False)
+    def _row(self, name: str, size: int, forward: Forward, module: Any, inputs: Tensor) -> Any:
+        takes_replicated = self.layers[name].kind == "row-whole"
+        if takes_replicated:
+            inputs = ops.Split.apply(inputs, inputs.ndim - 1, self.group, False)
         bias = module.bias
         if bias is None:
-            term = forward(module, features)
+            term = forward(module, inputs)
         else:
-            term = functional.linear(
-                features, module.weight.T if tensor_rules.is_transposed(module) else module.weight
-            )
-        if self._splits_sequence(name) and not is_whole:
+            term = functional.linear(inputs, module.weight.T if is_transposed(module) else module.weight)
+        if self._splits_sequence(name) and not takes_replicated:
             total = ops.Split.apply(term, 1, self.group, True)
         else:
             total = ops.Sum.apply(term, self.group)

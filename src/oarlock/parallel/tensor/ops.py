@@ -1,6 +1,6 @@
-"""The collectives of tensor parallelism, each with the gradient that its place in the model needs.
+"""The collectives of tensor parallelism, as autograd functions.
 
-A whole tensor is the same on all ranks of the group, and so is its gradient. A partial one is a term of a sum.
+A replicated tensor is the same on all ranks of the group, and so is its gradient. A partial one is a term of a sum.
 """
 
 from typing import Any
@@ -13,10 +13,12 @@ from oarlock.comm.group import Group
 
 
 def lengths_of(length: int, group: Group) -> list[int]:
+    """Return each rank's share of a dimension of this length, which need not divide evenly."""
     return even_shares(length, range(group.size), group.size)
 
 
 def summed(partial: Tensor, group: Group) -> Tensor:
+    """All-reduce a copy of `partial`."""
     group.all_reduce(total := partial.clone(memory_format=torch.contiguous_format))
     return total
 
@@ -37,12 +39,12 @@ def _summed_part(partial: Tensor, dim: int, lengths: list[int], group: Group) ->
 
 
 class Spread(torch.autograd.Function):
-    """A whole tensor enters work that each rank does a part of."""
+    """Identity forward, all-reduce backward (Megatron's f): a replicated tensor enters a split layer."""
 
     @staticmethod
-    def forward(context: Any, whole: Tensor, group: Group) -> Tensor:
+    def forward(context: Any, replicated: Tensor, group: Group) -> Tensor:
         context.group = group
-        return whole.view_as(whole)
+        return replicated.view_as(replicated)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -50,6 +52,8 @@ class Spread(torch.autograd.Function):
 
 
 class Sum(torch.autograd.Function):
+    """All-reduce forward, identity backward (Megatron's g): partial results become a replicated one."""
+
     @staticmethod
     def forward(context: Any, partial: Tensor, group: Group) -> Tensor:
         return summed(partial, group)
@@ -60,7 +64,7 @@ class Sum(torch.autograd.Function):
 
 
 class Split(torch.autograd.Function):
-    """This rank's part of a whole tensor or, with `add`, of the sum of partial ones."""
+    """Slice a replicated tensor or, with `add`, reduce-scatter partial ones. Backward is an all-gather."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, dim: int, group: Group, add: bool) -> Tensor:
@@ -77,7 +81,10 @@ class Split(torch.autograd.Function):
 
 
 class Join(torch.autograd.Function):
-    """The whole tensor from its parts, twice: as it is, and as `Spread` would give it, for half the traffic."""
+    """All-gather slices, and return the result twice: as it is, and as `Spread` would give it.
+
+    The second one's backward is a reduce-scatter, half the traffic of the all-reduce in `Spread`.
+    """
 
     @staticmethod
     def forward(
@@ -85,12 +92,14 @@ class Join(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         context.place = (dim, lengths, group)
         context.set_materialize_grads(False)
-        whole = _joined(mine, dim, lengths, group)
-        return whole, whole.detach()
+        replicated = _joined(mine, dim, lengths, group)
+        return replicated, replicated.detach()
 
     @staticmethod
-    def backward(context: Any, whole: Tensor | None, partial: Tensor | None) -> tuple[Any, None, None, None]:
+    def backward(
+        context: Any, replicated: Tensor | None, partial: Tensor | None
+    ) -> tuple[Any, None, None, None]:
         dim, lengths, group = context.place
-        terms = [] if whole is None else [whole.split(lengths, dim)[group.rank]]
+        terms = [] if replicated is None else [replicated.split(lengths, dim)[group.rank]]
         terms += [] if partial is None else [_summed_part(partial, dim, lengths, group)]
         return (sum(terms[1:], terms[0]) if terms else None), None, None, None

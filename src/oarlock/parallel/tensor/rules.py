@@ -1,4 +1,4 @@
-"""Which modules tensor parallelism splits, and how: from the task, or from what the model carries."""
+"""Which modules tensor parallelism splits, and how: from the task's `splits()`, or from the model's own plan."""
 
 import math
 import re
@@ -49,6 +49,8 @@ _ALSO_DIVIDED = (
 
 @dataclass(frozen=True)
 class Rule:
+    """How one module is split. `kind` is one of `KINDS`."""
+
     kind: str
     shares: tuple[int, ...] = (1,)
     """The proportions of a fused layer's parts, such as queries, keys and values. Each is split by itself."""
@@ -59,7 +61,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer that stores its weight the other way round."""
+    """Return whether this is GPT-2's Conv1D, a linear layer that stores its weight transposed."""
     return any(
         kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
         for kind in type(module).__mro__
@@ -67,17 +69,18 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def base_of(module: nn.Module) -> nn.Module:
-    """The layer inside a LoRA wrapper."""
+    """Return the layer inside a LoRA wrapper, or the module itself."""
     return getattr(module, "base_layer", module)
 
 
 def features(module: nn.Module) -> tuple[int, int]:
-    """Outputs and inputs."""
+    """Return a layer's (output, input) feature counts."""
     first, second = base_of(module).get_parameter("weight").shape
     return (second, first) if is_transposed(base_of(module)) else (first, second)
 
 
 def find_rules(model: nn.Module, explicit: Mapping[str, Any] | None, ranks: int) -> dict[str, Rule]:
+    """Return the rule of each module to split, by name, having checked that `ranks` divides its size."""
     rules = _inferred(model) if explicit is None else _stated(model, explicit, "splits()")
     if not rules:
         raise BadInput(
@@ -103,7 +106,7 @@ def _stated(model: nn.Module, plan: Mapping[str, Any], source: str, prefix: str 
 
 
 def _rule(style: Any, module: nn.Module) -> Rule | str:
-    """The rule, or what is wrong with it."""
+    """Parse a style, Oarlock's, Hugging Face's or torch's. Returns the rule, or a string that says what is wrong."""
     if isinstance(style, ColwiseParallel):
         style = "head" if style.output_layouts[0].is_replicate() else "column"
     elif isinstance(style, RowwiseParallel):
@@ -133,6 +136,7 @@ def _rule(style: Any, module: nn.Module) -> Rule | str:
 
 
 def _inferred(model: nn.Module) -> dict[str, Rule]:
+    """Collect rules from `tensor_plan` attributes, Hugging Face's `_tp_plan`, and the built-in plan for GPT-2."""
     rules: dict[str, Rule] = {}
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
@@ -150,7 +154,7 @@ def _inferred(model: nn.Module) -> dict[str, Rule]:
 
 
 def _carried(model: nn.Module, plan: Mapping[str, str], prefix: str) -> dict[str, Rule]:
-    """A Hugging Face plan. Where it says more than these rules can, layers take and give whole tensors."""
+    """Convert a Hugging Face plan. Where rules cannot express it, layers take and return replicated tensors."""
     families: dict[str, dict[str, Rule]] = defaultdict(dict)
     for pattern, style in plan.items():
         for name in matching(model, prefix + pattern):
@@ -163,9 +167,9 @@ def _carried(model: nn.Module, plan: Mapping[str, str], prefix: str) -> dict[str
         if covered and {"column", "row"} <= {rule.kind for rule in family.values()}:
             rules |= family
         else:
-            whole = {"column": "head", "row": "row-whole"}
+            replicated = {"column": "head", "row": "row-whole"}
             rules |= {
-                name: Rule(whole.get(rule.kind, rule.kind))
+                name: Rule(replicated.get(rule.kind, rule.kind))
                 for name, rule in family.items()
                 if rule.kind != "partial"
             }
@@ -211,7 +215,7 @@ def _check_sizes(model: nn.Module, rules: Mapping[str, Rule], ranks: int) -> Non
 
 
 def divide_head_counts(model: nn.Module, rules: Mapping[str, Rule], ranks: int) -> None:
-    """Attention that reshapes by a stored count of heads must count this rank's only."""
+    """Divide the head counts that attention modules store, since each rank reshapes only its own heads."""
     for path in {name.rpartition(".")[0] for name, rule in rules.items() if rule.kind == "column"}:
         parent = model.get_submodule(path)
         for attribute in (*_HEAD_COUNTS, *_ALSO_DIVIDED):
@@ -220,7 +224,7 @@ def divide_head_counts(model: nn.Module, rules: Mapping[str, Rule], ranks: int) 
 
 
 def through_adapters(model: nn.Module, rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """The rules of the plain layers inside LoRA wrappers."""
+    """Move each LoRA wrapper's rule to the linear layers inside it."""
     inner = {}
     for name, rule in rules.items():
         module = model.get_submodule(name)

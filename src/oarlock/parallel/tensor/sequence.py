@@ -12,14 +12,14 @@ from oarlock.errors import BadInput
 from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.spec import is_within
 from oarlock.parallel.tensor import ops
-from oarlock.parallel.tensor import rules as tensor_rules
 from oarlock.parallel.tensor.layers import TensorParallel
+from oarlock.parallel.tensor.rules import base_of
 
 _ADVICE = "leave out --sequence-parallel"
 
 
 def split_sequence(model: nn.Module, runs: Sequence[Sequence[str]], split: TensorParallel) -> None:
-    """Each run is blocks that follow one another on this rank; the sequence stays split between them."""
+    """Add the hooks of sequence parallelism. The sequence stays split along each run of consecutive local blocks."""
     split.sequence_blocks = [block for run in runs for block in run]
     for run in runs:
         first, last = model.get_submodule(run[0]), model.get_submodule(run[-1])
@@ -33,8 +33,8 @@ def _prepare_block(model: nn.Module, path: str, split: TensorParallel) -> None:
     block = model.get_submodule(path)
     for name, _ in block.named_parameters(prefix=path, recurse=False):
         split.add_partial(name)
-    # Draws on slices of the sequence are each rank's own; those on whole tensors are in step.
-    _on_input(block, partial(_part_draws, split, path))
+    # Dropout uses each rank's own RNG stream on sequence slices, and the shared one on replicated tensors.
+    _on_input(block, partial(_fork_draws, split, path))
     _on_output(block, partial(_rejoin_draws, split))
     for name in (f"{path}.{child}" for child in callable_children(block)):
         child = model.get_submodule(name)
@@ -44,7 +44,7 @@ def _prepare_block(model: nn.Module, path: str, split: TensorParallel) -> None:
         if all(parameter.ndim <= 1 for parameter in child.parameters()):
             split.add_partial(name)
             continue
-        if not kinds & {"column", "row"} and not list(tensor_rules.base_of(child).children()):
+        if not kinds & {"column", "row"} and not list(base_of(child).children()):
             raise BadInput(
                 f"{name} has no column or row rule, so it may mix positions; add one, or {_ADVICE}"
             )
@@ -56,11 +56,11 @@ def _prepare_block(model: nn.Module, path: str, split: TensorParallel) -> None:
         if "row" in kinds:
             _prepare_rows(model, name, split)
         if "row" in kinds or "column" not in kinds:
-            _on_output(child, partial(_part_draws, split, f"after {name}"))
+            _on_output(child, partial(_fork_draws, split, f"after {name}"))
 
 
 def _prepare_rows(model: nn.Module, section: str, split: TensorParallel) -> None:
-    """A row layer gives a slice of the sequence, so its bias and its adapter's second half act on one."""
+    """Mark row layers' biases and LoRA B matrices as partial, since they act on a slice of the sequence."""
     rules = {name: rule for name, rule in split.rules.items() if is_within(name, section)}
     for name, _ in model.get_submodule(section).named_parameters(prefix=section):
         layer = next((layer for layer in rules if is_within(name, layer)), None)
@@ -72,11 +72,11 @@ def _prepare_rows(model: nn.Module, section: str, split: TensorParallel) -> None
             split.add_partial(name)
     for name, rule in rules.items():
         if rule.kind == "row":
-            _on_output(model.get_submodule(name), partial(_part_draws, split, name))
+            _on_output(model.get_submodule(name), partial(_fork_draws, split, name))
 
 
-def _part_draws(split: TensorParallel, place: str, hidden: Tensor) -> Tensor:
-    split.randomness.part(place)
+def _fork_draws(split: TensorParallel, place: str, hidden: Tensor) -> Tensor:
+    split.randomness.fork(place)
     return hidden
 
 
@@ -106,10 +106,11 @@ def _join(split: TensorParallel, mine: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _enter_section(split: TensorParallel, mine: Tensor) -> Tensor:
+    """All-gather the sequence on entering a tensor-parallel module, such as attention or an MLP."""
     split.randomness.rejoin()
-    whole, spread = _join(split, mine)
-    split.spread_is(whole, spread)
-    return whole
+    replicated, spread = _join(split, mine)
+    split.spread_is(replicated, spread)
+    return replicated
 
 
 def _on_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

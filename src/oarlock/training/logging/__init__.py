@@ -1,1 +1,1 @@
-"""What a run prints and writes down."""
+"""A run's output: the console, metrics.jsonl, TensorBoard, Weights & Biases, rank logs and profiles."""

@@ -1,4 +1,4 @@
-"""What a person sees while a job runs: a live bar on a terminal, and plain lines anywhere else."""
+"""Console output during a run: a progress bar on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
@@ -10,22 +10,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from oarlock.training.reports import RESERVED_NAMES, Report
 
-_NOT_FIGURES = RESERVED_NAMES - {"loss"} | {"bytes_sent"}
+_NOT_METRICS = RESERVED_NAMES - {"loss"} | {"bytes_sent"}
 
 
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes, whole = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def figures(line: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in line.items() if name not in _NOT_FIGURES)
+def format_metrics(line: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in line.items() if name not in _NOT_METRICS)
 
 
 class Pace:
-    """Speed since the last `lap`. Time spent on evaluation and saving is left out."""
+    """Measures throughput since the last `lap`, without the time spent on evaluation and saving."""
 
     def __init__(self) -> None:
         self._samples, self._seconds, self._waited = 0, 0.0, 0.0
@@ -48,7 +48,7 @@ class Pace:
 
 
 class Display:
-    """Used on the first rank only."""
+    """Prints a run's progress. Only rank 0 has one."""
 
     def __init__(self, first_step: int, total_steps: int | None, live: bool = True) -> None:
         self._first, self._total = first_step, total_steps
@@ -79,13 +79,14 @@ class Display:
         if not self._bar:
             place = f"epoch {line['epoch']}  step {line['step']}{f'/{self._total}' if self._total else ''}"
             skipped = f"  {line['skipped_steps']} skipped" if "skipped_steps" in line else ""
-            self.print(
-                f"{place}  {figures(line)}  lr {line['lr']:.3g}  {self._status(line['step'], line)}{skipped}"
-            )
+            status = self._status(line["step"], line)
+            self.print(f"{place}  {format_metrics(line)}  lr {line['lr']:.3g}  {status}{skipped}")
 
     def validation(self, report: Report, best: bool) -> None:
         note = "  (best so far)" if best else ""
-        self.print(f"epoch {report.epoch}  step {report.step}  validation  {figures(report.as_dict())}{note}")
+        self.print(
+            f"epoch {report.epoch}  step {report.step}  validation  {format_metrics(report.as_dict())}{note}"
+        )
 
     def print(self, text: str) -> None:
         print(text, flush=True)

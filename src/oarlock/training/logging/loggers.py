@@ -1,4 +1,4 @@
-"""Where figures are drawn: TensorBoard always, and Weights & Biases if the user names a project."""
+"""Metric loggers: TensorBoard always, and Weights & Biases if the user names a project."""
 
 import hashlib
 import os
@@ -10,8 +10,8 @@ from oarlock import extras
 from oarlock.errors import BadInput
 
 
-class Board(Protocol):
-    def write(self, group: str, step: int, figures: Mapping[str, float]) -> None: ...
+class Logger(Protocol):
+    def write(self, group: str, step: int, metrics: Mapping[str, float]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -21,8 +21,8 @@ class _TensorBoard:
 
         self._writer = SummaryWriter(folder / "logs", purge_step=purge_step, flush_secs=10)
 
-    def write(self, group: str, step: int, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
+    def write(self, group: str, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(f"{group}/{name}", value, step)
 
     def close(self) -> None:
@@ -36,7 +36,7 @@ class _WeightsAndBiases:
         import wandb
 
         entity, _, project = named.rpartition("/")
-        # It lies with the logs, so a resume goes on in the same run, and --overwrite starts another.
+        # The id is kept with the logs, so a resume continues the same W&B run, and --overwrite starts another.
         if not (path := folder / "logs" / "wandb-id").exists():
             path.write_text(hashlib.sha256(os.urandom(16)).hexdigest()[:12])
         try:
@@ -55,23 +55,25 @@ class _WeightsAndBiases:
             raise BadInput(
                 f"--wandb cannot start ({error}); run wandb login, or set WANDB_MODE=offline"
             ) from None
-        # Its own step may never go back, which a resume does.
+        # W&B's built-in step cannot decrease, and ours does on a resume.
         self._run.define_metric("*", step_metric="step")
 
-    def write(self, group: str, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **{f"{group}/{name}": value for name, value in figures.items()}})
+    def write(self, group: str, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **{f"{group}/{name}": value for name, value in metrics.items()}})
 
     def close(self) -> None:
         self._run.finish()
 
 
 def check(wandb: str | None) -> None:
+    """Raise if --wandb is set and the package is missing."""
     if wandb:
         extras.require("wandb", "--wandb")
 
 
 def opened(
     folder: Path, wandb: str | None, config: Mapping[str, Any], purge_step: int | None = None
-) -> list[Board]:
-    boards: list[Board] = [_TensorBoard(folder, purge_step)]
-    return [*boards, _WeightsAndBiases(folder, wandb, config)] if wandb else boards
+) -> list[Logger]:
+    """Open a run's loggers. TensorBoard drops earlier events from `purge_step` on."""
+    loggers: list[Logger] = [_TensorBoard(folder, purge_step)]
+    return [*loggers, _WeightsAndBiases(folder, wandb, config)] if wandb else loggers

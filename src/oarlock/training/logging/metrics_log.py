@@ -1,4 +1,4 @@
-"""metrics.jsonl, the boards, and which validation was the best."""
+"""Write metrics to metrics.jsonl and the loggers, and track the best validation result."""
 
 import json
 import math
@@ -17,7 +17,7 @@ Line = dict[str, Any]
 
 
 class Window:
-    """The steps since the last training line. Its sums are saved in checkpoints."""
+    """Accumulates the steps since the last training line. Its sums are saved in checkpoints."""
 
     def __init__(self, sums: dict[str, float]) -> None:
         self._sums = sums
@@ -42,7 +42,7 @@ class Window:
             self._add(f"count/{name}", report.counts[name])
 
     def totals(self) -> dict[str, Total]:
-        """Of the loss, and then of each metric."""
+        """Return the total and count of the loss, and then of each metric."""
         sums = self._sums
         names = sorted(key.removeprefix("seen/") for key in sums if key.startswith("seen/"))
         return {
@@ -51,6 +51,7 @@ class Window:
         }
 
     def close(self, last: Report) -> Line:
+        """Return the window's averages as a line of metrics.jsonl, and start a new window."""
         metrics = {name: each.mean for name, each in self.totals().items()}
         loss = metrics.pop("loss")
         line = {"split": "train", "step": last.step, "epoch": last.epoch, "loss": loss}
@@ -67,28 +68,28 @@ class Window:
 
 
 class MetricsLog:
-    """Used on the first rank only."""
+    """Appends lines to metrics.jsonl and passes them to the loggers. Only rank 0 has one."""
 
     def __init__(self, run: Path, step: int, wandb: str | None) -> None:
-        """Lines after `step` belong to work that was lost, and will be written again."""
+        """Open the log, and drop the lines after `step`: a resumed run repeats those steps."""
         self._path = run / "metrics.jsonl"
         kept = [(text, line) for text, line in _lines(self._path) if line["step"] <= step]
         replace_file(self._path, (text for text, _ in kept))
         self.last_validation = next((line for _, line in reversed(kept) if line["split"] == "val"), None)
         self._file = self._path.open("a")
         config = json.loads((run / "config.json").read_bytes()) if wandb else {}
-        self._boards = loggers.opened(run, wandb, config, purge_step=step + 1 if step else None)
+        self._loggers = loggers.opened(run, wandb, config, purge_step=step + 1 if step else None)
 
     def write(self, line: Line) -> None:
         with writing(self._path):
             print(json_line(line), file=self._file, flush=True)
-        figures = {name: value for name, value in line.items() if name not in ("split", "step")}
-        for board in self._boards:
-            board.write(line["split"], line["step"], figures)
+        metrics = {name: value for name, value in line.items() if name not in ("split", "step")}
+        for logger in self._loggers:
+            logger.write(line["split"], line["step"], metrics)
 
     def close(self) -> None:
-        for board in self._boards:
-            board.close()
+        for logger in self._loggers:
+            logger.close()
         self._file.close()
 
 
@@ -105,13 +106,14 @@ def _lines(path: Path) -> list[tuple[bytes, Line]]:
 
 
 def report_of(line: Line) -> Report:
+    """Rebuild a `Report` from a validation line of metrics.jsonl."""
     numbers: Line = {key: math.nan if value is None else value for key, value in line.items()}
     fields = {key: numbers.pop(key) for key in ("split", "step", "epoch", "loss", "samples")}
     return Report(**fields, bad_samples=numbers.pop("bad_samples", 0), metrics=numbers)
 
 
 class Best:
-    """The record lives in best.safetensors itself, so that no crash can part the two."""
+    """The best validation result. It is stored in best.safetensors, so a crash cannot part it from the weights."""
 
     def __init__(self, rule: str) -> None:
         self.rule = rule
@@ -120,6 +122,7 @@ class Best:
         self.step: int | None = None
 
     def recall(self, path: Path) -> tuple[float | None, int | None]:
+        """Read the value and step from the file's metadata; Nones if it is missing or was chosen by another rule."""
         try:
             with safe_open(path, "pt") as file:
                 record = file.metadata() or {}
@@ -130,13 +133,13 @@ class Best:
         )
 
     def improved_by(self, report: Report) -> dict[str, str] | None:
-        """The new record, if this is one."""
-        figures = {"loss": report.loss, **report.metrics}
-        if self.name not in figures:
+        """If `report` is the best so far, remember it and return the metadata for best.safetensors."""
+        metrics = {"loss": report.loss, **report.metrics}
+        if self.name not in metrics:
             raise BadInput(
-                f"--best-metric names {self.name}, which the task lacks{suggest(self.name, figures)}"
+                f"--best-metric names {self.name}, which the task lacks{suggest(self.name, metrics)}"
             )
-        value, sign = figures[self.name], 1 if self._direction == "max" else -1
+        value, sign = metrics[self.name], 1 if self._direction == "max" else -1
         if math.isnan(value) or (self.value is not None and sign * value <= sign * self.value):
             return None
         self.value, self.step = value, report.step

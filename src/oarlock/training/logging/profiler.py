@@ -1,4 +1,4 @@
-"""Where the steps' time goes: a profile of a few of them, and the name of a rank that is steadily slower."""
+"""Profile a few steps for --profile, and detect straggler ranks in every run."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ _WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
 
 
 class Profiler:
+    """Times each step, and its phases while a profile is being recorded."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._world: World = mesh.world
         self._peers = mesh.layout.rank_groups("replica", "shard", "tp")
@@ -53,8 +55,8 @@ class Profiler:
         self._seconds[name] += now - started - (waited_now - waited)  # type: ignore[assignment]
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Call `stepped` after each one's step. Until then, it is the watchdog's business if nothing moves."""
-        account, pending, is_first = stats.current(), iter(batches), True
+        """Yield `batches`, timing each load and arming the watchdog. Call `stepped` after each batch's step."""
+        counters, pending, is_first = stats.current(), iter(batches), True
         try:
             while True:
                 if self._folder and not self._trace and self._steps >= _WARM_UP:
@@ -62,20 +64,21 @@ class Profiler:
                     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
                     self._trace = torch.profiler.profile()
                     self._trace.start()
-                account.progress += 1
+                counters.progress += 1
                 # The first batch of a resumed stream comes only after all before it have been read again.
-                account.is_stepping, self._began = not is_first, self._now()
+                counters.is_stepping, self._began = not is_first, self._now()
                 with self.phase("data"):
                     batch = next(pending, None)
                 if batch is None:
                     return
-                account.progress += 1
-                account.is_stepping, is_first = True, False
+                counters.progress += 1
+                counters.is_stepping, is_first = True, False
                 yield batch
         finally:
-            account.is_stepping = False
+            counters.is_stepping = False
 
     def stepped(self) -> None:
+        """End the timing of a step. Every few steps this is a collective, which compares the ranks' speeds."""
         stats.current().is_stepping = False
         took, waited = (now - before for now, before in zip(self._now(), self._began, strict=True))
         self._busy, self._steps = self._busy + took - waited, self._steps + 1
@@ -88,12 +91,12 @@ class Profiler:
             self._compare_ranks()
 
     def _compare_ranks(self) -> None:
-        """Only with ranks of the same pipeline stage, which have the same work."""
+        """Warn of a rank that is steadily slower than the others of its pipeline stage, which have the same work."""
         busy = [each / 1e6 for each in self._world.everyone.announce(int(self._busy / _WINDOW * 1e6))()]
         self._busy = 0.0
-        for team in (team for team in self._peers if len(team) > 1 and self._world.rank == 0):
-            usual = statistics.median_low(busy[rank] for rank in team)
-            for rank in team:
+        for group in (group for group in self._peers if len(group) > 1 and self._world.rank == 0):
+            usual = statistics.median_low(busy[rank] for rank in group)
+            for rank in group:
                 is_slow = busy[rank] > max(usual * _SLOWER, usual + _LEAST_SECONDS)
                 if self._slow_windows[rank] < _WINDOWS_IN_A_ROW:
                     self._slow_windows[rank] = self._slow_windows[rank] + 1 if is_slow else 0
@@ -105,7 +108,7 @@ class Profiler:
                         )
 
     def finish(self) -> None:
-        """All ranks call it together."""
+        """Stop profiling, write each rank's trace, and print the table of phases. All ranks must call it."""
         trace, folder, self._trace, self._folder = self._trace, self._folder, None, None
         if trace:
             trace.stop()

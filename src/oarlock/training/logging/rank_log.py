@@ -1,4 +1,4 @@
-"""Keep what a rank prints, and how it fails, in a file of its own."""
+"""Copy each rank's output and traceback to a log file of its own."""
 
 import contextlib
 import faulthandler
@@ -20,7 +20,7 @@ class _Tee:
         self._stream, self._log = stream, log
 
     def write(self, text: str) -> int:
-        # The progress bar is all control codes; and a full disk is for a save to report.
+        # The progress bar is all control codes; and a full disk is reported by the next save.
         with contextlib.suppress(OSError, ValueError):
             self._log.write("" if "\x1b[2K" in text and "\n" not in text else text)
         return self._stream.write(text)
@@ -31,6 +31,7 @@ class _Tee:
 
 @contextlib.contextmanager
 def kept(folder: Path, rank: int, size: int) -> Iterator[None]:
+    """Tee stdout and stderr to logs/rank-N.log within the context, and record exceptions and crashes there."""
     with writing(path := folder / "logs" / f"rank-{rank}.log"):
         path.parent.mkdir(parents=True, exist_ok=True)
         log = path.open("a", buffering=1, errors="replace")

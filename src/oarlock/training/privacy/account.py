@@ -1,4 +1,4 @@
-"""DP-SGD in a job: what it cannot go with, and its account."""
+"""Privacy accounting for DP-SGD, and the settings that DP-SGD cannot be combined with."""
 
 import json
 from collections.abc import Set
@@ -23,16 +23,17 @@ RECORD, _FORMAT = "privacy.json", 1
 
 
 def check_settings(settings: Settings, explicit: Set[str], layout: Layout) -> None:
+    """Refuse settings that DP-SGD cannot work with, and privacy settings without --sample-noise."""
     if not settings.sample_noise:
         for name in sorted(explicit & {"sample_clip", "privacy_budget", "privacy_delta"}):
             raise BadInput(f"{flag(name)} needs --sample-noise; add that, or leave it out")
         return
-    whole = "needs each sample's whole gradient on one device"
+    per_sample = "needs each sample's whole gradient on one device"
     for used, what, why in [
         (
             layout.tp > 1 or layout.pp > 1 or layout.zero > 1,
             f"the layout {layout}",
-            f"{whole}, as under dp or zero=1",
+            f"{per_sample}, as under dp or zero=1",
         ),
         (settings.towers, "--towers", "hooks into one copy of the weights"),
         (settings.compile, "--compile", "hooks into each layer"),
@@ -74,7 +75,7 @@ def _check_same_kind(checkpoint: Checkpoint, is_private: bool) -> None:
 
 
 class Account(Stateful):
-    """The privacy that a run has spent. It never goes back, since what lost steps made may have been seen."""
+    """The privacy that a run has spent. A resume never lowers it: the results of lost steps may have been seen."""
 
     def __init__(self, settings: Settings, loaders: Loaders, world: World) -> None:
         assert settings.sample_noise
@@ -89,6 +90,7 @@ class Account(Stateful):
         return self.ledger.epsilon(self._delta)
 
     def affords(self, steps: int = 1) -> bool:
+        """Return whether that many more steps stay within the privacy budget."""
         return (
             not self._budget or self.ledger.plus(self._mechanism, steps).epsilon(self._delta) <= self._budget
         )
@@ -101,6 +103,7 @@ class Account(Stateful):
         return f"DP-SGD: all steps would take epsilon to {due:.3g} at delta {self._delta:g}{ending}"
 
     def charge(self) -> None:
+        """Add one step to the ledger, or raise if it would exceed the budget."""
         if not self.affords():
             raise BadInput(
                 f"another step would take epsilon over the privacy budget, {self._budget:g}; stop here"
@@ -114,7 +117,7 @@ class Account(Stateful):
         _check_same_kind(checkpoint, is_private=True)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        # The checkpoint has brought its own batch size.
+        # The checkpoint may have changed the batch size, and with it the sampling rate.
         self._mechanism = Mechanism(self._mechanism.noise, self._loaders.sampling_rate)
         self._take_in(checkpoint.training["privacy"])
         if checkpoint.path.parent.name == "checkpoints":
@@ -124,16 +127,16 @@ class Account(Stateful):
         self.ledger = self.ledger.at_least(Ledger(entries))
 
     def _take_in_record(self, run: Path) -> None:
-        """A run's record has the steps that were lost in a crash too."""
+        """Merge in the run's privacy.json, which also counts the steps that a crash lost."""
         self._take_in(self._world.on_first_rank(lambda: _recorded_in(run)))
 
     def keep_in(self, run: Path) -> None:
-        """Go on from this run's record, to which `record` writes from now on."""
+        """Continue from this run's privacy.json, and make `record` write to it."""
         self._take_in_record(run)
         self._path = run / RECORD
 
     def record(self) -> None:
-        """All ranks call it, before anything that the steps have made is written."""
+        """Write privacy.json. All ranks call it, before any result of the steps is written."""
         self._world.on_first_rank(self._write)
 
     def _write(self) -> None:

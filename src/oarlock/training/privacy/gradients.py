@@ -1,4 +1,4 @@
-"""DP-SGD's gradient: each sample's, from Opacus, clipped; their sum; and noise on that sum."""
+"""DP-SGD's gradient: clip the per-sample gradients from Opacus, sum them, and add Gaussian noise."""
 
 import math
 import warnings
@@ -17,6 +17,7 @@ _NOISE_AT_A_TIME = 1 << 20
 
 
 def check_model(model: nn.Module) -> None:
+    """Refuse layers that mix samples or leak them past the noise, and those that Opacus rejects."""
     from opacus.validators import ModuleValidator
 
     for name, module in model.named_modules():
@@ -38,6 +39,8 @@ def check_model(model: nn.Module) -> None:
 
 
 class PrivateGradients:
+    """Puts Opacus's per-sample hooks on a model, until `remove`."""
+
     def __init__(self, model: nn.Module, clip: float, noise: float) -> None:
         from opacus import GradSampleModule
 
@@ -58,7 +61,7 @@ class PrivateGradients:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around one micro-batch's forward pass and `clipped_sum`."""
+        """Enable the hooks around one micro-batch's forward pass and `clipped_sum`."""
         versions = {name: version(each) for name, each in self._model.named_parameters()}
         self._hooks.enable_hooks()
         try:
@@ -90,7 +93,7 @@ class PrivateGradients:
                 vars(module).pop("max_batch_len", None)
 
     def clipped_sum(self, total: Tensor, samples: int) -> dict[Tensor, Tensor]:
-        """For each parameter, the sum of the samples' clipped gradients. `total` is the sum of their losses."""
+        """Return each parameter's sum of clipped per-sample gradients. `total` is the sum of the samples' losses."""
         parameters = self._trainable()
         plain = dict(
             zip(
@@ -110,7 +113,7 @@ class PrivateGradients:
             [torch.linalg.vector_norm(each.reshape(samples, -1), dim=1) for each in rows.values()]
         ).norm(dim=0)
         factors = (self._clip / (norms + 1e-6)).clamp_(max=1)
-        # Such a sample adds nothing. To skip the step would tell that it was in the batch.
+        # A non-finite sample adds nothing: skipping the step would reveal that it was in the batch.
         if not norms.isfinite().all():
             factors = factors.nan_to_num_(0)
             rows = {name: each.nan_to_num(0, 0, 0) for name, each in rows.items()}
@@ -119,6 +122,7 @@ class PrivateGradients:
         }
 
     def _rows(self, name: str, found: Any, plain: Tensor, samples: int) -> Tensor:
+        """Return a parameter's per-sample gradients. The first time, check that they add up to autograd's."""
         if not isinstance(found, Tensor) or found.shape != (samples, *plain.shape):
             raise BadInput(
                 f"DP-SGD finds no gradient of {name} for each sample; its layer must be in training mode, and get one "
@@ -137,12 +141,15 @@ class PrivateGradients:
         return rows
 
     def noise(self, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each rank adds its part of the variance, to every parameter: which were used depends on the data."""
+        """Yield (parameter, noise), with this rank's share of the variance.
+
+        Unused parameters get noise too, because which ones were used depends on the data.
+        """
         deviation = self._noise * self._clip / math.sqrt(ranks)
         for parameter in self._trainable().values():
             noise = parameter.new_empty(parameter.numel())
-            for piece in noise.split(_NOISE_AT_A_TIME):
-                piece.copy_(secret_random.normal(len(piece), piece.device).mul_(deviation))
+            for chunk in noise.split(_NOISE_AT_A_TIME):
+                chunk.copy_(secret_random.normal(len(chunk), chunk.device).mul_(deviation))
             yield parameter, noise.view(parameter.shape)
 
     def remove(self) -> None:

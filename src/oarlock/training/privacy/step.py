@@ -1,4 +1,4 @@
-"""The step under DP-SGD. Nothing that it does to the weights depends on the samples, but for their noisy sum."""
+"""The training step under DP-SGD. The update depends on the samples only through their noisy gradient sum."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from oarlock.training.step import TrainStep
 
 
 class PrivateStep(TrainStep):
-    """Pays for each step from the account, divides by the expected batch size, and never skips."""
+    """Charges each step to the privacy account, divides by the expected batch size, and never skips."""
 
     def __init__(self, account: Account, expected_batch_size: Callable[[], float], *step: Any) -> None:
         super().__init__(*step)
