@@ -27,7 +27,7 @@ def test_a_bare_size_gives_the_zero_papers_sizes_and_a_choice_that_fits(capfd):
     rows = planned(capfd, words)
     plain = sorted((row for row in rows if row["dp"] == 64), key=lambda row: row["zero"])
     assert [round(row["zero_paper_bytes"] / 1e9, 1) for row in plain] == [120, 31.4, 16.6, 1.9]
-    assert [round(row["model_state_bytes"] / 1e9, 1) for row in plain] == [120, 60.9, 31.9, 1.9]
+    assert [round(row["model_state_bytes"] / 1e9, 1) for row in plain] == [120, 60.9, 16.9, 1.9]
     assert all(row["dp"] * row["tp"] * row["pp"] == 64 for row in rows) and not plain[0]["fits"]
     (chosen,) = (row for row in rows if row["chosen"])
     assert chosen["fits"] and chosen["peak_bytes"] < 80e9 and any(row["bubble"] > 0.1 for row in rows)

@@ -79,9 +79,13 @@ class _Stage:
         self._tp, self._dp = layout.tp, layout.dp or 1
         self._zero, self._is_half = layout.zero * (self._dp > 1), work.precision in ("bf16", "fp16")
         self._size = 8 if work.precision == "fp64" else 4
-        self.parameters = self._total("trainable") + (0 if is_first else self._total("tied"))
+        tied = 0 if is_first else self._total("tied")
+        self.parameters = self._total("trainable") + tied
         self._trained = self.parameters * self._size
         self._weights = self._trained + self._total("frozen_bytes")
+        # FSDP gathers matrices, such as a tied embedding, in half precision. It reduces gradients in float32.
+        self._saving = 2 * self._is_half
+        self._gathered = self._weights - self._saving * (self._total("matrices") + tied)
         self._shares_memory = (
             not hardware.is_gpu and self._dp > 1 and self._dp * self._tp <= hardware.per_host
         )
@@ -96,12 +100,15 @@ class _Stage:
     def _bytes_of(self, module: ModuleCost) -> float:
         return module.trainable.per_rank(self._tp) * self._size + module.frozen_bytes.per_rank(self._tp)
 
+    def _gathered_bytes_of(self, module: ModuleCost) -> float:
+        return self._bytes_of(module) - self._saving * module.matrices.per_rank(self._tp)
+
     def memory(self, in_flight: int, micro_batches: int) -> Memory:
         """Estimate peak memory, with the activations of `in_flight` micro-batches held at once."""
         dp, zero, blocks = self._dp, self._zero, [module for module in self._modules if module.is_block]
         weights, gradients = self._weights, self._trained
         if zero >= 2:
-            weights, gradients = weights / dp + weights * (zero == 2), gradients / dp
+            weights, gradients = weights / dp + self._gathered * (zero == 2), gradients / dp
         elif self._splits_update and self._shares_memory:
             weights -= self._trained * (1 - 1 / dp)
         optimizer = self._trained * self._work.optimizer_states / (dp if self._splits_update else 1)
@@ -110,14 +117,14 @@ class _Stage:
             saved += sum(module.input_bytes for module in blocks) - self._total("saved", blocks)
             again = max((module.saved.per_rank(self._tp) for module in blocks), default=0)
         activations = self._micro * (in_flight * saved + again)
-        unit = max(map(self._bytes_of, blocks or self._modules))
         working = 2 * self._micro * max(module.largest_output for module in self._modules)
         if zero >= 2:
-            # Weights outside the blocks stay gathered. An FSDP unit's gradient passes through a buffer, and a GPU
-            # also holds the all-gather buffers of this unit and the next.
-            root = self._weights - sum(map(self._bytes_of, blocks)) if blocks else 0
-            units = (2 + (zero == 3) + self._hardware.is_gpu * (1 + (zero == 3))) * unit
-            working += units + root * (1 + (zero == 3))
+            # Weights outside the blocks stay gathered. A unit's gradient has the gathered dtype, and is copied to
+            # a buffer in the master dtype. A GPU also holds the all-gather buffers of this unit and the next.
+            root = self._gathered - sum(map(self._gathered_bytes_of, blocks)) if blocks else 0
+            unit, copies = max(blocks or self._modules, key=self._bytes_of), 1 + (zero == 3)
+            gathered = (1 + self._hardware.is_gpu) * self._gathered_bytes_of(unit) + root
+            working += self._bytes_of(unit) + copies * gathered
             if micro_batches == 1:
                 # Gradient shards are allocated only as activations are freed.
                 working = max(0, working - min(activations, gradients))
@@ -157,7 +164,7 @@ class _Stage:
         """Estimate data parallelism's bytes in a step, and the seconds that do not overlap with compute."""
         hardware, zero = self._hardware, self._zero
         one_way = bytes_of_all_reduce(self._trained, self._dp) / 2
-        gather = bytes_of_all_reduce(self._weights, self._dp) / 2
+        gather = bytes_of_all_reduce(self._gathered, self._dp) / 2
         sent = {2: gather + micro_batches * one_way, 3: micro_batches * (2 * gather + one_way)}.get(
             zero, 2 * one_way
         )
@@ -187,7 +194,7 @@ class _Stage:
             ) / speeds.bandwidth
         # Each all-gather fills a buffer and is copied out. Gradients are computed unsharded, and copied into one.
         gathers = 2 * micro_batches if self._zero == 3 else 1
-        filled = (2 + 1 / self._dp) * (gathers * self._weights + micro_batches * self._trained)
+        filled = (2 + 1 / self._dp) * (gathers * self._gathered + micro_batches * self._trained)
         fresh = filled + micro_batches * self._micro * self._total("saved")
         returns_freed_memory = self._work.parameters >= LARGE_MODEL
         return (

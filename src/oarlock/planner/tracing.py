@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
+from oarlock.parallel.precision import gathered_in_half
 from oarlock.parallel.spec import is_within, tensors_of
 from oarlock.parallel.tensor.rules import Rule
 from oarlock.planner.workload import ModuleCost
@@ -160,6 +161,11 @@ class Tracer(TorchDispatchMode):
 
     def _count_parameters(self, modules: list[ModuleCost]) -> None:
         seen: dict[int, ModuleCost] = {}
+        parameters = dict(self._model.named_parameters())
+        matrices: dict[str, Tensor] = {}
+        for module in modules:
+            unit = {name: each for name, each in parameters.items() if is_within(name, module.name)}
+            matrices |= gathered_in_half(self._model, unit)
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             cost = next((cost for cost in modules if is_within(name, cost.name)), modules[0])
             rule = self._rules.get(name.rpartition(".")[0].removesuffix(".base_layer"))
@@ -175,4 +181,6 @@ class Tracer(TorchDispatchMode):
                 cost.trainable.add(parameter.numel(), is_sharded)
             else:
                 cost.frozen_bytes.add(parameter.nbytes, is_sharded)
+            if name in matrices and parameter.dtype == torch.float32:
+                cost.matrices.add(parameter.numel(), is_sharded)
             seen.setdefault(id(parameter), cost)

@@ -43,6 +43,8 @@ class ModuleCost:
     is_block: bool = False
     trainable: TPAmount = field(default_factory=TPAmount)
     frozen_bytes: TPAmount = field(default_factory=TPAmount)
+    matrices: TPAmount = field(default_factory=TPAmount)
+    """Parameters, trainable or frozen, that are stored in float32 and that FSDP gathers in half precision."""
     tied: TPAmount = field(default_factory=TPAmount)
     """Trainable parameters shared with an earlier module. A later pipeline stage needs its own copy."""
     flops: TPAmount = field(default_factory=TPAmount)
@@ -99,6 +101,7 @@ def transformer(
         "block",
         is_block=True,
         trainable=TPAmount(sharded=parameters / layers),
+        matrices=TPAmount(sharded=parameters / layers),
         flops=TPAmount(sharded=context * (6 * parameters / layers + 7 * context * width)),
         memory_traffic=TPAmount(40 * hidden, 30 * hidden),
         saved=TPAmount(5 * hidden, 12 * hidden),
