@@ -11,7 +11,7 @@ from oarlock.tasks.gpt import GPT
 VOCABULARY = 37
 
 
-def hugging_face(family, **changes):
+def hugging_face(family, experts="eager", **changes):
     import transformers
 
     sizes = {"vocab_size": VOCABULARY, "num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 16}
@@ -21,7 +21,7 @@ def hugging_face(family, **changes):
     else:
         sizes |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
     config = transformers.AutoConfig.for_model(family, **sizes | changes)
-    options = {"experts_implementation": "eager"} if hasattr(config, "num_experts_per_tok") else {}
+    options = {"experts_implementation": experts} if hasattr(config, "num_experts_per_tok") else {}
     return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
@@ -34,7 +34,7 @@ class Language(oarlock.Task):
     def model(self):
         with torch.device("meta" if self.meta else "cpu"):
             if self.family == "gpt":
-                model = GPT(VOCABULARY, 16, layers=4, width=16, heads=4, **self.changes)
+                model = GPT(VOCABULARY, 16, **{"layers": 4, "width": 16, "heads": 4} | self.changes)
             else:
                 model = hugging_face(self.family, **self.changes)
         if not self.meta:
@@ -95,3 +95,15 @@ class Frozen(Language):
             [model.tokens, model.positions, *model.blocks[:2], model.blocks[3].mlp.up]
         ).requires_grad_(False)
         return model
+
+
+class Deep(Language):
+    """Twelve blocks. `lengths` has one for each sample."""
+
+    def __init__(self, family="gpt", lengths=(9,) * 8, **changes):
+        super().__init__(family, **{"layers" if family == "gpt" else "num_hidden_layers": 12}, **changes)
+        self.lengths = lengths
+
+    def dataset(self, split):
+        generator = torch.Generator().manual_seed(0)
+        return [torch.randint(1, VOCABULARY, (length,), generator=generator) for length in self.lengths]

@@ -55,6 +55,13 @@ class Masked(oarlock.Task):
         return {"accuracy": oarlock.Mean((output.view(-1, 3).argmax(1) == labels).sum(), (labels >= 0).sum())}
 
 
+class TwoOptimizers(Masked):
+    def optimizer(self, model):
+        named = dict(model.named_parameters())
+        matrices = [named.pop(name) for name in list(named) if name.endswith(("up.weight", "down.weight"))]
+        return [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(named.values(), 0.01)]
+
+
 class Augmented(Dataset):
     def __init__(self, plain, pause=0.0):
         self.plain, self.pause = plain, pause

@@ -49,7 +49,7 @@ def recurrent_weights_replaced(model: torch.nn.Module) -> Iterator[None]:
     """As in `Module.to`: an RNN's weak references forbid a swap, and cuDNN wants the new weights in one block."""
     layers = [each for each in model.modules() if isinstance(each, torch.nn.RNNBase)]
     for layer in layers:
-        layer._flat_weight_refs = []
+        layer._flat_weight_refs.clear()
     yield
     for layer in layers:
         layer._init_flat_weights()
@@ -123,11 +123,23 @@ def grouped_mm(*args: Any, **kwargs: Any) -> Any:
     return torch._grouped_mm(*args, **kwargs)
 
 
-def dynamo_options(**options: Any) -> Callable[[], Callable[[], None]]:
-    """A function that sets these options and returns the function that resets them. Faster than `config.patch`."""
+def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callable[..., Any]:
+    """A function that calls another with these options of Dynamo and AOTAutograd set. Faster than `config.patch`."""
     import torch._dynamo
+    import torch._functorch.config
 
-    return torch._dynamo.config._make_closure_patcher(**options)  # type: ignore[no-any-return]
+    set_dynamo = torch._dynamo.config._make_closure_patcher(**dynamo)
+    set_autograd = torch._functorch.config._make_closure_patcher(**autograd)
+
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        reset_dynamo, reset_autograd = set_dynamo(), set_autograd()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            reset_dynamo()
+            reset_autograd()
+
+    return call
 
 
 def compiler_backend(name: str) -> Callable[..., Any]:
@@ -157,8 +169,9 @@ def prefer_oldest_graph() -> bool:
     return set_lru_cache is not None
 
 
-def fake_mode_of(values: Any) -> Any:
-    return torch._guards.detect_fake_mode(values)
+def fake_mode_of(values: list[Any]) -> Any:
+    """`detect_fake_mode` would give the back end's own mode, which refuses Dynamo's tensors."""
+    return next(each.fake_mode for each in values if isinstance(each, torch.Tensor))
 
 
 def changes_in_place(operation: Any) -> bool:

@@ -12,7 +12,6 @@ from toys import Masked
 import oarlock
 from oarlock.comm import host, world
 from oarlock.comm.shm import group as shared_memory
-from oarlock.training.reducer import ScalarReducer
 
 
 def values(rank, length, dtype):
@@ -61,17 +60,6 @@ def test_collectives_match_a_local_computation_with_the_same_bits_on_every_rank(
     assert all(
         torch.equal(ours, theirs) for other in others for ours, theirs in zip(first, other, strict=True)
     )
-
-
-def test_a_scalar_reducer_sums_names_that_only_some_ranks_know():
-    def work():
-        everyone = world.join("cpu", True, 60).everyone
-        reducer = ScalarReducer(everyone, torch.device("cpu"))
-        return reducer.sum({"all": 1, f"only {everyone.rank}": torch.tensor(2.5)}), reducer.sum(
-            {"all": everyone.rank}
-        )
-
-    assert on_ranks(2, work) == [({"all": 2, "only 0": 2.5, "only 1": 2.5}, {"all": 1})] * 2
 
 
 def test_a_size_mismatch_in_shared_memory_is_an_error():

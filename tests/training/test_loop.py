@@ -142,7 +142,7 @@ def test_a_folder_of_another_programs_files_is_never_touched():
 
 
 def test_a_folder_in_use_is_refused(monkeypatch):
-    monkeypatch.setattr("oarlock.training.run_folder._LOCK_PATIENCE", 0)
+    monkeypatch.setattr("oarlock.training.run_folder._LOCK_TIMEOUT", 0)
     running = in_background(lambda: oarlock.train(Noisy(pause=0.01), epochs=999, output_dir="run"))
     try:
         wait_until(Path("run/config.json").exists)

@@ -1,6 +1,8 @@
 """Precision, skipped steps, optimizers and schedules."""
 
 import math
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -227,3 +229,27 @@ def test_thawing_a_parameter_after_the_layout_is_refused():
         engine.model.requires_grad_(True)
         with pytest.raises(oarlock.BadInput, match=r"0\.weight, 0\.bias became trainable"):
             engine.step(next(engine.batches()))
+
+
+class Introspective(Masked):
+    def forward(self, model, batch):
+        stack = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        self.callers = [code.co_name for code in stack if "oarlock" in Path(code.co_filename).parts]
+        return super().forward(model, batch)
+
+
+@pytest.mark.unit
+def test_the_task_is_four_calls_below_the_step():
+    with oarlock.Engine(task := Introspective()) as engine:
+        engine.step(next(engine.batches()))
+    assert task.callers.index("train_step") == 4
+
+
+class Partial(Masked):
+    def metrics(self, output, batch):
+        return {f"rank {oarlock.comm.rank()}": 2.5 + oarlock.comm.rank(), "both": oarlock.comm.rank()}
+
+
+def test_a_metric_that_only_one_rank_reports_reaches_all():
+    for _, (report,) in on_ranks(2, lambda: run_engine(Partial(4), batch_size=4)):
+        assert (report["rank 0"], report["rank 1"], report["both"]) == (2.5, 3.5, 0.5)

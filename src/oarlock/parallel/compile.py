@@ -33,6 +33,8 @@ _DYNAMO_OPTIONS = {
     # Dynamo would replace NumPy's generator by torch's.
     "trace_numpy": False,
 }
+# Backward runs outside autocast. Traced inside it, a float32 router's gradients would be computed in half precision.
+_AUTOGRAD_OPTIONS = {"backward_pass_autocast": "off"}
 _GRAPHS_A_MODULE = 8
 _numbers = itertools.count()
 
@@ -77,14 +79,14 @@ class Compiler:
         for (*_, is_optional), modules in kinds.items():
             graph = self._compiled(len(modules), is_optional)
             for module in modules:
-                wrap_forward(module, partial(self._wrap, graph, is_optional))
+                wrap_forward(module, partial(self._wrap, graph))
         rng.in_graphs = "break"
         if in_one_graph and top_level:
             rng.in_graphs = "defer"
             wrap_forward(model, self._wrap_model)
 
     def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._wrap(self._compiled(1, is_optional=True), True, function)
+        return self._wrap(self._compiled(1, is_optional=True), function)
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
@@ -93,27 +95,21 @@ class Compiler:
         compiled: Callable[..., Any] = torch.compile(
             _entry_point(), backend=backend, dynamic=self._dynamic, fullgraph=whole_model, **inductor
         )
-        set_options = torch_private.dynamo_options(
-            **_DYNAMO_OPTIONS, recompile_limit=_GRAPHS_A_MODULE * modules, suppress_errors=is_optional
-        )
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            reset_options = set_options()
-            try:
-                return compiled(*args, **kwargs)
-            finally:
-                reset_options()
-
-        return run
+        dynamo = {
+            **_DYNAMO_OPTIONS,
+            "recompile_limit": _GRAPHS_A_MODULE * modules,
+            "suppress_errors": is_optional,
+        }
+        return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
 
     def _is_on(self) -> bool:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._second_order:
             return False
         return torch.is_grad_enabled() if self.enabled is None else self.enabled
 
-    def _wrap(self, graph: Callable[..., Any], is_optional: bool, forward: Forward) -> Forward:
+    def _wrap(self, graph: Callable[..., Any], forward: Forward) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_on() or (is_optional and self._second_order):
+            if not self._is_on():
                 return forward(*args, **kwargs)
             try:
                 return graph(forward, *args, **kwargs)
@@ -161,9 +157,7 @@ class Compiler:
             self._cache_configs += switch_off_caches(self._model)
         if watch.found and not self._second_order:
             self._second_order = True
-            self._say(
-                "the task differentiates a gradient, which compiled code cannot; only the blocks are compiled"
-            )
+            self._say("--compile is off: the task differentiates a gradient, which torch.compile cannot")
 
     def close(self) -> None:
         self.enabled = False

@@ -151,7 +151,7 @@ class FSDP:
         self._group, device = mesh.gradients, mesh.world.device
         assert isinstance(self._group.process_group, dist.ProcessGroup)
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
-        self._precision, self._casts = precision, casts
+        self._precision, self._casts, self._device = precision, casts, device
         self._mesh = DeviceMesh.from_group(self._group.process_group, device.type)
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
         self._root = _Root(model)
@@ -258,7 +258,7 @@ class FSDP:
     def finding_wide_uses(self) -> Iterator[None]:
         """Around an eager pass. Weights that it needs in the master dtype are cast back to that from then on."""
         assert self._casts
-        with FindWideUses(self.gathered, self._precision) as watch:
+        with FindWideUses(self.gathered, self._precision, self._device) as watch:
             yield
         for name, first in first_names(self._model).items():
             if first in watch.found:

@@ -32,7 +32,7 @@ class MetaInit:
             _method(self._template, "reset_parameters", 0)
         )
 
-    def whole(self, name: str) -> Tensor:
+    def unsharded(self, name: str) -> Tensor:
         """Return a tensor's unsharded initial values. Ask for a block's tensors in a row: one block is cached."""
         if name not in self._made:
             self._made = {}

@@ -72,7 +72,9 @@ class OptimizerShards:
         if offload:
             self._around_update.append(copies := HostCopies(self.trainable))
             self.optimized = copies.parts
-        shares: dict[Tensor, tuple[Tensor, Span | None]] = {parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()}
+        shares: dict[Tensor, tuple[Tensor, Span | None]] = {
+            parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()
+        }
         for optimizer in optimizers:
             _repoint(optimizer, shares)
 

@@ -175,7 +175,7 @@ class _Initialiser:
             values = torch.zeros(region.local_shape if region else tensor.shape, dtype=tensor.dtype)
         else:
             if tensor.is_meta and self.meta_init:
-                values = self.meta_init.whole(name)
+                values = self.meta_init.unsharded(name)
             values = region.cut(values) if region else values
         _replace(tensor, values.to(self.device))
 

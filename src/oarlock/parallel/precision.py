@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from oarlock import torch_private
+from oarlock import seeds, torch_private
 from oarlock.config.training import Precision
 from oarlock.parallel.spec import is_within
 from oarlock.parallel.wrapping import Forward, wrap_forward
@@ -141,29 +141,42 @@ class WeightCasts:
 class FindWideUses(TorchFunctionMode):
     """Finds the gathered half-precision weights that the model needs in the master dtype.
 
-    A router that switches autocast off is the usual case. Its operation fails on the mixed dtypes, and is run again
-    with wide operands. `found` then names the weight, to be cast in all later passes.
+    A router that switches autocast off is the usual case. Its operation would fail on the mixed dtypes, and gets wide
+    operands instead. `found` then names the weight, to be cast in all later passes.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], policy: PrecisionPolicy) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], policy: PrecisionPolicy, device: torch.device) -> None:
         super().__init__()
-        self._names, self._policy = {id(each): name for name, each in weights.items()}, policy
+        self._names = {id(each): name for name, each in weights.items() if each.dtype == policy.half}
+        self._policy, self._device = policy, device
         self.found: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return function(*args, **kwargs or {})
-        except RuntimeError:
-            leaves = torch_private.tree_flatten((args, kwargs))[0]
-            bases = (id(torch_private.base_of(each)) for each in leaves if isinstance(each, Tensor))
-            if not (names := {self._names[base] for base in bases if base in self._names}):
-                raise
+        kwargs = kwargs or {}
+        operands = [
+            each for each in torch_private.tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)
+        ]
+        names = {name for each in operands if (name := self._names.get(id(torch_private.base_of(each))))}
+        is_mixed = names and any(each.dtype == self._policy.master for each in operands)
+        if not is_mixed or self._works(function, args, kwargs):
+            return function(*args, **kwargs)
         # An operation in place must still write into its own first argument.
         kept = int(getattr(function, "__name__", "").endswith("_"))
-        rest, kwargs = torch_private.tree_map_only(Tensor, self._widened, (args[kept:], kwargs or {}))
-        result = function(*args[:kept], *rest, **kwargs)
+        rest, kwargs = torch_private.tree_map_only(Tensor, self._widened, (args[kept:], kwargs))
         self.found |= names
-        return result
+        return function(*args[:kept], *rest, **kwargs)
+
+    def _works(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """A trial on copies, outside autograd: recomputation would miss what a failed operation had saved."""
+        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            return True
+        with torch.no_grad(), seeds.generators_preserved(self._device):
+            args, kwargs = torch_private.tree_map_only(Tensor, torch.clone, (args, kwargs))
+            try:
+                function(*args, **kwargs)
+            except RuntimeError:
+                return False
+        return True
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._policy.master) if tensor.dtype == self._policy.half else tensor

@@ -30,7 +30,7 @@ _CONTENTS = (
     "model",
 )
 _RUNS = Path("runs")
-_LOCK_PATIENCE = 3
+_LOCK_TIMEOUT = 3
 
 
 def choose(task_name: str, output_dir: Path | None, resume: bool | Path) -> Path:
@@ -74,7 +74,7 @@ def lock(
     except OSError as error:
         raise BadInput(f"cannot write to {path}: {error.strerror}; choose another --output-dir") from None
     # The ranks of a run that was just killed take a moment to exit.
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while True:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

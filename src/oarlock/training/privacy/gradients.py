@@ -155,5 +155,7 @@ class PrivateGradients:
     def remove(self) -> None:
         self._hooks.remove_hooks()
         self._hooks.del_grad_sample()
+        for parameter in self._model.parameters():
+            vars(parameter).pop("_forward_counter", None)
         for module in self._changed_in_place:
             setattr(module, "inplace", True)  # noqa: B010
