@@ -11,7 +11,7 @@ from harness import difference, final_weights, lines
 from language_models import Language
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import Regression, tensors
+from toys import Regression, TwoOptimizers, tensors
 
 from oarlock import fed
 from oarlock.federation.partitions import Partition
@@ -104,6 +104,43 @@ def test_each_algorithm_follows_its_formula_in_simulation(algorithm, monkeypatch
         Site, silos=3, nproc=1, rounds=3, algorithm=algorithm, output_dir="run", **EXACT | CASES[algorithm][0]
     )
     assert difference(final_weights("run"), expected(algorithm)) < 1e-9
+
+
+class TwoOptimizerSite(TwoOptimizers, Site):
+    pass
+
+
+class Both:
+    """Steps several optimizers as one."""
+
+    def __init__(self, optimizers):
+        self.optimizers, self.defaults = optimizers, {}
+
+    def zero_grad(self):
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+def test_a_silo_keeps_both_its_optimizers_states_between_rounds_and_across_a_restart(federation, monkeypatch):
+    monkeypatch.setattr(federations, "TwoOptimizerSite", TwoOptimizerSite, raising=False)
+    flags = {"precision": "fp64", "batch_size": 4, "shuffle": False, "algorithm": "diloco", "local_steps": 3}
+    made = federation("a,b")
+    for rounds in (2, 4):
+        made.serve("TwoOptimizerSite", rounds=rounds, **flags)
+        for place, silo in enumerate("ab"):
+            made.join(silo, "TwoOptimizerSite", set={"site": place, "samples": SIZES[place]})
+        plain = plain_federation(
+            SITES[:2],
+            rounds,
+            "diloco",
+            3,
+            make_optimizer=lambda model: Both(TwoOptimizers().optimizer(model)),
+        )
+        assert difference(made.finish(), plain) < 1e-9
 
 
 class Share(Site):
