@@ -1,0 +1,15 @@
+batch_size: 4
+compress: powersgd
+decay_factor: 0.5
+decay_steps: 4
+lr: 0.02
+micro_batch_size: 2
+nproc: 2
+optimizer: adamw
+powersgd_rank: 1
+powersgd_start: 2
+precision: fp64
+schedule: step
+seed: 3
+steps: 11
+task: stored_task:Waves

@@ -1,0 +1,13 @@
+batch_size: 4
+decay_factor: 0.5
+decay_steps: 4
+layout: zero=3
+lr: 0.02
+micro_batch_size: 2
+nproc: 2
+optimizer: adamw
+precision: fp64
+schedule: step
+seed: 3
+steps: 11
+task: stored_task:Waves
