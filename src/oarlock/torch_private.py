@@ -129,7 +129,7 @@ def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callab
     import torch._functorch.config
 
     set_dynamo = torch._dynamo.config._make_closure_patcher(**dynamo)
-    set_autograd = torch._functorch.config._make_closure_patcher(**autograd)
+    set_autograd = torch._functorch.config._make_closure_patcher(**autograd)  # type: ignore[attr-defined]
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         reset_dynamo, reset_autograd = set_dynamo(), set_autograd()
@@ -171,7 +171,7 @@ def prefer_oldest_graph() -> bool:
 
 def fake_mode_of(values: list[Any]) -> Any:
     """`detect_fake_mode` would give the back end's own mode, which refuses Dynamo's tensors."""
-    return next(each.fake_mode for each in values if isinstance(each, torch.Tensor))
+    return next(each.fake_mode for each in values if hasattr(each, "fake_mode"))
 
 
 def changes_in_place(operation: Any) -> bool:

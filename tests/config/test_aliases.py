@@ -78,12 +78,11 @@ def test_errors_use_the_spelling_that_was_typed(line, complaint, capsys):
 
 
 @pytest.mark.parametrize("command", ["train", "fed serve", "fed simulate", "fed mpi"])
-def test_help_shows_both_spellings(command, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "500")
+def test_help_shows_both_spellings(command, capsys):
     assert cli.run([*command.split(), "--help"]) == 0
-    rows = capsys.readouterr().out.splitlines()
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     for alias, name in PAIRS.items():
-        assert any(flag(name) in row and flag(alias) in row for row in rows)
+        assert flag(name) in text and f"Alias: {flag(alias)}" in text
 
 
 class Private(Regression):

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import time
 
 import counting
 import pytest
@@ -26,7 +27,11 @@ def description(model):
             type(module),
             sorted(vars(module)),
             {key: len(hooks) for key, hooks in vars(module).items() if key.endswith("_hooks")},
-            {key: value for key, value in vars(module).items() if isinstance(value, int | float)},
+            {
+                key: value
+                for key, value in vars(module).items()
+                if isinstance(value, int | float) and key[0] != "_"
+            },
             {
                 key: (
                     type(each),
@@ -128,3 +133,12 @@ def test_a_closed_engine_refuses_to_step():
         batch = next(engine.batches())
     with pytest.raises(oarlock.BadInput, match="this Engine is closed"):
         engine.step(batch)
+
+
+def test_a_rank_may_come_to_close_later_than_the_timeout():
+    def work():
+        with oarlock.Engine(Masked(), layout="zero=3", timeout=2, **RECIPE) as engine:
+            time.sleep(3 * engine.rank)
+        return engine.model[0].weight.shape
+
+    assert on_ranks(2, work) == [(8, 6)] * 2

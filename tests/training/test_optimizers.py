@@ -66,9 +66,9 @@ def test_a_skipped_step_moves_neither_optimizer():
         assert [len(each.state) for each in engine.optimizer] == [0, 0]
 
 
-def test_a_rate_from_the_user_is_refused_where_it_could_mean_either_optimizer():
-    with pytest.raises(oarlock.BadInput, match="--lr"):
-        oarlock.Engine(TwoOptimizers(), lr=0.5, **RECIPE)
+def test_a_rate_from_the_user_keeps_the_proportion_between_the_optimizers():
+    with oarlock.Engine(TwoOptimizers(), lr=0.5, **RECIPE) as engine:
+        assert [each.param_groups[0]["lr"] for each in engine.optimizer] == [0.5, 0.25]
 
 
 def test_an_optimizer_of_matrices_is_refused_by_name_where_they_are_sharded():

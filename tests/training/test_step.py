@@ -1,5 +1,6 @@
 """Precision, skipped steps, optimizers and schedules."""
 
+import inspect
 import math
 import traceback
 from pathlib import Path
@@ -233,7 +234,7 @@ def test_thawing_a_parameter_after_the_layout_is_refused():
 
 class Introspective(Masked):
     def forward(self, model, batch):
-        stack = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        stack = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
         self.callers = [code.co_name for code in stack if "oarlock" in Path(code.co_filename).parts]
         return super().forward(model, batch)
 

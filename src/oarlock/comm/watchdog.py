@@ -13,7 +13,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch.distributed as dist
@@ -65,6 +65,18 @@ def disconnect_clients() -> None:
 def stop() -> None:
     while _running:
         _running.pop().stop()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For a wait that may rightly take any time. To the other ranks, this one has exited meanwhile."""
+    timeout = _running[0].timeout if _running else None
+    stop()
+    try:
+        yield
+    finally:
+        if timeout is not None:
+            watch(timeout)
 
 
 class Watchdog:

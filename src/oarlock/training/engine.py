@@ -4,7 +4,6 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from oarlock.compat.deepspeed import config
 from oarlock.config import resolve
 from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.errors import BadInput, LostRank
+from oarlock.errors import BadInput
 from oarlock.task import Mean, Task, own_parts
 from oarlock.training import checkpointer, consistency
 from oarlock.training import predict as prediction
@@ -288,10 +287,9 @@ class Engine:
         """Finish any save, end the loader's workers, and make `model` the plain model again, gathering its shards."""
         is_orderly, self._closed = not (self._closed or sys.exception()), True
         try:
-            # After an error the other ranks may be anywhere, and a rank that has already gone needs no model.
+            # After an error, the other ranks may be anywhere.
             if is_orderly:
-                with suppress(LostRank):
-                    self._trainer.unshard()
+                self._trainer.unshard()
         finally:
             self._trainer.close()
 

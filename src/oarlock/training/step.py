@@ -47,6 +47,8 @@ class TrainStep:
         )
         self.reducer, self.state, self._settings, self._world = reducer, state, settings, world
         self._check_same_call: Callable[[], object] = lambda: None
+        self.is_open = False
+        """From `begin` until the update is over, so also after an error. Collectives may be under way."""
 
     def train_step(self, batch: Batch, seed: int) -> Report:
         """Run this rank's micro-batches, and update the weights. `seed` is that of the dropout masks."""
@@ -75,12 +77,13 @@ class TrainStep:
             self.model.buffers.commit(stats.buffer_changes, stats.samples)
         self.optimizers.end_step(None if skipped else unscale)
         self.model.end_step(updated=not skipped)
+        self.is_open = False
         return self._report(stats, batch, lr, norm, skipped)
 
     def begin(self, batch: Batch | None) -> float:
         """Clear the gradients. Returns what to multiply the loss's total by in the backward passes."""
         self.model.begin_step()
-        self._check_same_call = consistency.start(self._world.everyone, "step()")
+        self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
         loss_scale = self.state.loss_scale if self.model.precision.scales_loss else 1
         self.optimizers.begin_step(self.state.updates, loss_scale)
         # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.

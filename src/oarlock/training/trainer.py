@@ -12,7 +12,7 @@ from oarlock import seeds
 from oarlock.checkpoint import folder
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.weights import Weights
-from oarlock.comm import host
+from oarlock.comm import host, watchdog
 from oarlock.comm import world as worlds
 from oarlock.comm.init import InitConfig
 from oarlock.comm.world import World
@@ -232,7 +232,14 @@ class Trainer(Evaluator):
         if not self.model.is_sharded:
             self.model.own_storage()
             return
-        consistency.take(self.world.everyone, "close()")
+        if self.step.is_open:
+            return
+        try:
+            # One rank may still be uploading, or sampling on the CPU.
+            with watchdog.paused():
+                consistency.take(self.world.everyone, "close()")
+        except RuntimeError:
+            return  # another rank has gone, or is in another call, which tells it so
         if self.model.unshard():
             self.executor = self._executor(lockstep=False)
         else:

@@ -74,7 +74,7 @@ class Executor:
         stats.current().progress += 1
         self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
         try:
-            with self._profiler.phase("forward"):
+            with self._profiler.phase("forward") if torch.is_grad_enabled() else nullcontext():
                 result = self._model.forward(function, model, micro, first=first)
         finally:
             self._scope.dummy, self._scope.before_collective = False, None
