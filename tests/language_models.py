@@ -107,3 +107,9 @@ class Deep(Language):
     def dataset(self, split):
         generator = torch.Generator().manual_seed(0)
         return [torch.randint(1, VOCABULARY, (length,), generator=generator) for length in self.lengths]
+
+
+class CheckpointsItself(Deep):
+    def model(self):
+        (model := super().model()).gradient_checkpointing_enable()
+        return model

@@ -1,13 +1,14 @@
 """--compile: exact counts of graphs on models of 12 blocks, and the results of eager code."""
 
 import random
+import time
 
 import counting
 import numpy as np
 import pytest
 import torch
 from harness import difference, on_ranks, run_engine, weights_of
-from language_models import Deep, Language
+from language_models import CheckpointsItself, Deep, Language
 from torch import nn
 from torch.nn import functional as F
 from toys import Block, Masked, plain_loop, sgd
@@ -251,3 +252,21 @@ def test_a_loop_of_the_users_own_is_compiled_after_its_first_pass():
         weights = weights_of(engine)
     assert graphs.runs_with(ATTENTION) == [3 * BLOCKS]
     assert difference(weights, plain_weights(task)) < 1e-12
+
+
+def test_compiling_for_longer_than_the_timeout_is_no_hang(monkeypatch):
+    def slow_backend(graph, inputs):
+        time.sleep(3 * (oarlock.comm.rank() == 1 and "cross_entropy" in graph.code))
+        return graph
+
+    monkeypatch.setattr("oarlock.parallel.compile.BACKEND", slow_backend)
+    reports = on_ranks(2, lambda: run_engine(Masked(8), compile=True, timeout=2, **RECIPE)[1])
+    assert [len(each) for each in reports] == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp=2", "zero=3"])
+def test_hugging_faces_own_recomputation_shares_one_graph_too(layout):
+    weights, counts = on_ranks(2, lambda: counted(CheckpointsItself("llama"), layout=layout))[0]
+    assert (counts[ATTENTION], counts["breaks"]) == ([2 * BLOCKS], 0)
+    assert difference(weights, plain_weights(Deep("llama"))) < 1e-7

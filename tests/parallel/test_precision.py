@@ -6,7 +6,7 @@ import counting
 import pytest
 import torch
 from harness import on_ranks
-from language_models import VOCABULARY, Deep
+from language_models import VOCABULARY, CheckpointsItself, Deep
 from torch import nn
 from toys import Masked
 
@@ -138,6 +138,16 @@ def test_hugging_face_experts_compute_in_half_precision(family, settings):
     assert {key: count for key, count in counts.items() if key[0] == "_grouped_mm"} == {
         ("_grouped_mm", "bfloat16"): 3 * 2 * BLOCKS
     }
+
+
+@pytest.mark.slow
+def test_a_hugging_face_layer_still_recomputes_itself_when_its_weights_are_gathered_in_half_precision():
+    def work():
+        return [sum(products(task("llama"), layout="zero=3").values()) for task in (Deep, CheckpointsItself)]
+
+    kept, recomputed = on_ranks(2, work)[0]
+    # Recomputation stops before the last of a block's seven linear layers.
+    assert recomputed - kept == 6 * BLOCKS
 
 
 class Mixture(nn.Module):

@@ -21,6 +21,7 @@ _LIBRARIES = (
     str(_PACKAGE),
     "<frozen",
 )
+_SLOW_MODULES = ("oarlock.checkpoint.", "torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class RankStatus:
     """Seconds that it has spent in the collective `waiting_in`."""
     location: str
     exemption: str | None
-    """Why it may stand still: "debugger" suspends the timeout, and "disk" (checkpoint I/O) lengthens it."""
+    """Why it may stand still: "debugger" suspends the timeout, and "slow" (checkpoint I/O, compiling) lengthens it."""
     is_stepping: bool
 
 
@@ -70,8 +71,8 @@ def inspect_stack(frame: FrameType, inside: str | None) -> tuple[str | None, obj
         telling, stack[0]
     )
     exemption = "debugger" if modules & {"bdb", "pdb"} else None
-    if not (exemption or inside) and any(module.startswith("oarlock.checkpoint.") for module in modules):
-        exemption = "disk"
+    if not (exemption or inside) and any(module.startswith(_SLOW_MODULES) for module in modules):
+        exemption = "slow"
     return (
         inside,
         calls[-1:],

@@ -24,7 +24,7 @@ from oarlock.comm.stalls import RankStatus
 from oarlock.errors import TrainingFailed
 
 NOTICE_SECONDS, DEADLOCK_SECONDS, POLL_SECONDS = 30.0, 5.0, 1.0
-_DISK_TIMEOUT_FACTOR = 10
+_SLOW_TIMEOUT_FACTOR = 10
 
 
 def _print_error(error: TrainingFailed) -> None:
@@ -193,11 +193,11 @@ class Watchdog:
         exemptions, now = {each.exemption for each in statuses.values()}, time.monotonic()
         stalled = stalls.stalled_for(statuses)
         if "debugger" in exemptions or (
-            "disk" in exemptions and stalled < _DISK_TIMEOUT_FACTOR * self.timeout
+            "slow" in exemptions and stalled < _SLOW_TIMEOUT_FACTOR * self.timeout
         ):
             self._exempt_at = now
             return
-        if "disk" not in exemptions:
+        if "slow" not in exemptions:
             stalled = min(stalled, now - self._exempt_at)
         if stalled >= self.timeout:
             report = stalls.describe(statuses, self._size)

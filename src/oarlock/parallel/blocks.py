@@ -3,6 +3,7 @@
 import fnmatch
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -130,3 +131,28 @@ def _recomputed(forward: Forward) -> Forward:
         return checkpoint(lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False)
 
     return run
+
+
+def recomputing_themselves(model: nn.Module, blocks: Sequence[str]) -> list[nn.Module]:
+    """The Hugging Face layers whose own activation checkpointing is switched on."""
+    layers = map(model.get_submodule, blocks)
+    return [
+        each
+        for each in layers
+        if vars(each).get("gradient_checkpointing") and "_gradient_checkpointing_func" in vars(each)
+    ]
+
+
+def recompute_from_outside(layer: nn.Module) -> None:
+    """Move a Hugging Face layer's checkpointing out of its `forward`, where it would keep that from compiling."""
+
+    def wrap(forward: Forward) -> Forward:
+        def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (module.training and torch.is_grad_enabled()):
+                return forward(module, *args, **kwargs)
+            return module._gradient_checkpointing_func(partial(forward, module, **kwargs), *args)
+
+        return run
+
+    vars(layer)["gradient_checkpointing"] = False
+    wrap_forward(layer, wrap)

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from oarlock.comm.compression.compressor import Method
 from oarlock.errors import BadInput
 from oarlock.parallel import sync_batchnorm
-from oarlock.parallel.blocks import find_blocks, recompute_activations, top_level_modules
+from oarlock.parallel.blocks import (
+    find_blocks,
+    recompute_activations,
+    recompute_from_outside,
+    recomputing_themselves,
+    top_level_modules,
+)
 from oarlock.parallel.compile import Compiler
 from oarlock.parallel.fsdp import FSDP, find_units
 from oarlock.parallel.mesh import Mesh
@@ -81,13 +87,18 @@ def parallelize(
     rng = ModuleSeeds(model, top_level, mesh.world.device)
     # Each of these three wraps the one before. Inside a graph, recomputation fails on a micro-batch of one sample.
     if options.compile:
-        recomputes = options.activation_checkpointing or getattr(model, "is_gradient_checkpointing", False)
+        recomputes = options.activation_checkpointing or any(
+            getattr(each, "gradient_checkpointing", False) is True for each in model.modules()
+        )
         in_one_graph = not (blocks or pipeline or tensor or is_sharded or recomputes)
         compiler = Compiler(model, blocks, top_level, rng, in_one_graph, recomputes, mesh.world.say_once)
     if precision.half and ((experts := expert_weights(model)) or is_sharded):
         casts = WeightCasts(model, dict.fromkeys([*top_level, *units]))
         for name in experts:
             casts.add(name, precision.half)
+    if compiler:
+        for layer in recomputing_themselves(model, blocks):
+            recompute_from_outside(layer)
     if options.activation_checkpointing:
         recompute_activations(model, blocks or top_level)
     if is_sharded:

@@ -20,13 +20,18 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     The wrapper is a bound method of the instance, so `copy.deepcopy` binds it to the copy. A subclass for each
     instance would make every block look new to the compiler.
     """
-    bound = module.forward
-    if isinstance(bound, MethodType) and bound.__self__ is module:
-        forward = bound.__func__
-    else:
-        forward = lambda _, *args, **kwargs: bound(*args, **kwargs)  # noqa: E731
+    bound: Any = module.forward
+    is_method = isinstance(bound, MethodType) and bound.__self__ is module
+    forward = original = bound.__func__ if is_method else lambda _, *args, **kwargs: bound(*args, **kwargs)
+    if "forward" not in vars(module):
+        forward = _class_forward
     # transformers reads the signature, which `__wrapped__` keeps.
-    module.forward = MethodType(functools.update_wrapper(wrap(forward), forward, updated=()), module)
+    module.forward = MethodType(functools.update_wrapper(wrap(forward), original, updated=()), module)
+
+
+def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looked up at each call: FSDP changes the class later, and transformers gives that class its own `forward`."""
+    return type(module).forward(module, *args, **kwargs)
 
 
 class ModuleChanges:
