@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -142,10 +143,12 @@ def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callab
     return call
 
 
-def compiler_backend(name: str) -> Callable[..., Any]:
+def compiler_backend(name: str, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The back end that `torch.compile` takes for this name, with Inductor's `options`."""
     import torch._dynamo
 
-    return torch._dynamo.lookup_backend(name)
+    backend = torch._dynamo.lookup_backend(name)
+    return partial(backend, config_patches=options) if options else backend
 
 
 def compiler_errors() -> tuple[type[Exception], type[Exception]]:

@@ -180,18 +180,24 @@ def test_compiled_code_draws_the_eager_masks_so_a_resume_changes_nothing(shape, 
 
 class Plain(Masked):
     def model(self):
-        return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 12))
+        first, second = (nn.Dropout(each) if each else nn.Tanh() for each in self.dropout)
+        return nn.Sequential(nn.Linear(6, 8), first, nn.Linear(8, 8), second, nn.Linear(8, 12))
 
     def loss(self, output, batch):
         return super().loss(output + 0.1 * torch.randn_like(output), batch)
 
 
-def test_a_model_without_blocks_or_dropout_is_one_graph():
-    weights, counts = counted(Plain(11), batch_size=5, micro_batch_size=3)
-    # One graph for 2 samples, one for any other number, and one for a single sample.
-    assert (counts["linear"], counts["breaks"]) == ([2, 1, 1], 0)
-    eager = run_engine(Plain(11), **RECIPE | {"batch_size": 5, "micro_batch_size": 3})[0]
-    assert difference(weights, eager) < 1e-12
+@pytest.mark.oldest
+@pytest.mark.parametrize(("dropout", "parts"), [((0, 0), 1), ((0, 0.3), 1), ((0.3, 0.3), 2)])
+def test_a_model_without_blocks_is_cut_only_between_dropouts(dropout, parts):
+    weights, counts = counted(Plain(8, dropout))
+    assert (counts["linear"], counts["breaks"]) == ([3] * parts, 0)
+    assert difference(weights, run_engine(Plain(8, dropout), **RECIPE)[0]) < 1e-12
+
+
+def test_a_model_without_blocks_takes_any_number_of_samples():
+    task, sizes = Plain(18, (0.3, 0.3)), {"batch_size": 7, "micro_batch_size": 6}
+    assert difference(counted(task, **sizes)[0], run_engine(task, **RECIPE | sizes)[0]) < 1e-12
 
 
 class ReadsTheHead(Language):

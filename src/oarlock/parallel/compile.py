@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock import torch_private
 from oarlock.errors import TrainingFailed
+from oarlock.parallel import seeded_graph
 from oarlock.parallel.rng import ModuleSeeds
 from oarlock.parallel.spec import switch_off_caches
 from oarlock.parallel.wrapping import Forward, wrap_forward
@@ -82,7 +83,8 @@ class Compiler:
                 wrap_forward(module, partial(self._wrap, graph))
         rng.in_graphs = "break"
         if in_one_graph and top_level:
-            rng.in_graphs = "defer"
+            rng.in_graphs = "mark"
+            torch.compiler.allow_in_graph(seeded_graph.marker)  # type: ignore[no-untyped-call]
             wrap_forward(model, self._wrap_model)
 
     def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,10 +92,15 @@ class Compiler:
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
-        inductor: Any = {"options": _INDUCTOR_OPTIONS} if BACKEND == "inductor" and not whole_model else {}
-        backend: Any = _backend_without_draws if whole_model else BACKEND
-        compiled: Callable[..., Any] = torch.compile(
-            _entry_point(), backend=backend, dynamic=self._dynamic, fullgraph=whole_model, **inductor
+        backend: Any = BACKEND
+        options: Any = _INDUCTOR_OPTIONS if BACKEND == "inductor" else None
+        if whole_model:
+            backend, options = (
+                self._backend_with_seeds(torch_private.compiler_backend(BACKEND, options)),
+                None,
+            )
+        compiled = torch.compile(
+            _entry_point(), backend=backend, options=options, dynamic=self._dynamic, fullgraph=whole_model
         )
         dynamo = {
             **_DYNAMO_OPTIONS,
@@ -101,6 +108,14 @@ class Compiler:
             "suppress_errors": is_optional,
         }
         return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
+
+    def _backend_with_seeds(self, backend: Callable[..., Any]) -> Callable[..., Any]:
+        def compile_part(part: Callable[..., Any]) -> Callable[..., Any]:
+            return self._wrap(self._compiled(1, is_optional=False), part)
+
+        return lambda graph, inputs: seeded_graph.compile_with_seeds(
+            graph, inputs, self._rng.seed_in_turn, backend, compile_part
+        )
 
     def _is_on(self) -> bool:
         if torch.compiler.is_compiling() or self._second_order:
@@ -115,8 +130,9 @@ class Compiler:
                 return graph(forward, *args, **kwargs)
             except torch_private.compiler_errors()[1] as error:
                 cause = str(error).strip().partition("\n\n")[0]
+                what = type(args[0]).__name__ if isinstance(args[0], nn.Module) else "the model"
                 raise TrainingFailed(
-                    f"torch.compile failed on {type(args[0]).__name__}: {cause}; mend that, or leave out --compile"
+                    f"torch.compile failed on {what}: {cause}; mend that, or leave out --compile"
                 ) from error
 
         return run
@@ -125,15 +141,12 @@ class Compiler:
         graph = self._compiled(1, is_optional=False, whole_model=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self._is_on() and self._rng.in_graphs == "defer":
+            if self._is_on() and self._rng.in_graphs == "mark":
                 try:
-                    output = graph(forward, *args, **kwargs)
+                    return graph(forward, *args, **kwargs)
                 except (torch_private.compiler_errors()[0], torch_private.recompile_limit_error()):
                     # Nothing has run yet. From now on each layer has its own graph, with the seeds in between.
                     self._rng.in_graphs = "break"
-                else:
-                    self._rng.catch_up()
-                    return output
             return forward(*args, **kwargs)
 
         return run
@@ -171,23 +184,3 @@ class _FindSecondOrder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.found |= function is torch.autograd.grad and bool(kwargs.get("create_graph"))
         return function(*args, **kwargs or {})
-
-
-class _FindDraws(torch_private.TorchDispatchMode):
-    found = False
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.found |= torch.Tag.nondeterministic_seeded in operation.tags
-        return operation(*args, **kwargs or {})
-
-
-def _backend_without_draws(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """Compile a graph only if it draws no random numbers, since it has none of the seeds between its layers."""
-    placeholders = graph.graph.find_nodes(op="placeholder")
-    fakes = [node.meta["example_value"] for node in placeholders]
-    with torch_private.fake_mode_of(fakes), _FindDraws() as watch:
-        graph(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
-    # Dynamo calls Python's `random` itself, and passes the values in.
-    if watch.found or any("random_value" in node.name for node in placeholders):
-        raise NotImplementedError("the graph draws random numbers")
-    return torch_private.compiler_backend(BACKEND)(graph, inputs)

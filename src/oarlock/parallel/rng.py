@@ -6,13 +6,14 @@ of stored runs, and must never change.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from oarlock import seeds, torch_private
+from oarlock.parallel.seeded_graph import marker
 
 Key = tuple[int | str, ...]
 
@@ -21,9 +22,8 @@ class ModuleSeeds:
     def __init__(self, model: nn.Module, top_level: Iterable[str], device: torch.device) -> None:
         self.device = device
         self.in_evaluation = False
-        self.in_graphs: Literal["skip", "break", "defer"] = "skip"
+        self.in_graphs: Literal["skip", "break", "mark"] = "skip"
         """What a hook does while it is being compiled. A model that compiles itself keeps its graph."""
-        self._deferred: list[str] = []
         self._key: Key = ()
         self._calls: Counter[str] = Counter()
         self._used: dict[tuple[str, int], int] = {}
@@ -62,11 +62,11 @@ class ModuleSeeds:
         """Leave the generators as they are after this module, on a rank that does not run it."""
         self._hook(f"after {name}")(self._model.get_submodule(name))
 
-    def catch_up(self) -> None:
-        """After a graph that drew no random numbers, leave the generators as its hooks would have."""
-        for place in self._deferred:
-            self.seed(place)
-        self._deferred.clear()
+    def seed_in_turn(self, places: Sequence[str]) -> None:
+        """Visit places between which nothing draws, so that only the last seed matters."""
+        self._calls.update(places[:-1])
+        if places:
+            self.seed(places[-1])
 
     def end_step(self) -> None:
         self._used.clear()
@@ -80,8 +80,8 @@ class ModuleSeeds:
                 self.seed(place)
             elif self.in_graphs == "break":
                 self._seed_outside_graphs(place)
-            elif self.in_graphs == "defer":
-                self._deferred.append(place)
+            elif self.in_graphs == "mark":
+                marker(place)
 
         return hook
 

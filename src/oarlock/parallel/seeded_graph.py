@@ -1,0 +1,101 @@
+"""Compile a whole model that has dropout seeds between its layers.
+
+Dynamo captures one graph, in which `marker` nodes stand for the seeds. A seed that no random operation follows can
+wait until the graph has run, and the first one that is needed can be set before. The graph is cut only at the others.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.passes.split_module import split_module
+
+from oarlock import torch_private
+
+
+def marker(place: str) -> None:
+    """Stands in a graph where eager code seeds the generators."""
+
+
+class _FindDraws(torch_private.TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= torch.Tag.nondeterministic_seeded in operation.tags
+        return operation(*args, **kwargs or {})
+
+
+class _Partitioner(fx.Interpreter):
+    """Runs a graph on fake tensors, and starts a partition at each random operation that needs a new seed."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.partition_of: dict[fx.Node, int] = {}
+        self.seeds_before: list[list[str]] = []
+        self.seeds_after: list[str] = []
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target is marker:
+            self.seeds_after.append(str(node.args[0]))
+            return None
+        with _FindDraws() as watch:
+            result = super().run_node(node)
+        if watch.found and (self.seeds_after or not self.seeds_before):
+            self.seeds_before.append(self.seeds_after)
+            self.seeds_after = []
+        self.partition_of[node] = max(0, len(self.seeds_before) - 1)
+        return result
+
+
+class _Seeded(torch.nn.Module):
+    def __init__(self, seed: Callable[[], None], function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._seed, self._function = seed, function
+
+    def forward(self, *args: Any) -> Any:
+        self._seed()
+        return self._function(*args)
+
+
+def compile_with_seeds(
+    graph: fx.GraphModule,
+    inputs: list[Any],
+    seed: Callable[[Sequence[str]], None],
+    backend: Callable[..., Any],
+    compile_function: Callable[[Callable[..., Any]], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """A back end for torch.compile. `backend` gets an uncut graph, and `compile_function` each part of a cut one."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    inner = (each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph)
+    if any(each.graph.find_nodes(op="call_function", target=marker) for each in inner):
+        raise NotImplementedError("a seed lies inside a checkpointed function")
+    # Dynamo calls Python's `random` before the graph, and passes the values in.
+    if any("random_value" in node.name for node in placeholders):
+        raise NotImplementedError("the model uses Python's generator")
+    fakes, found = [node.meta["example_value"] for node in placeholders], _Partitioner(graph)
+    with torch_private.fake_mode_of(fakes):
+        found.run(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
+    for node in graph.graph.find_nodes(op="call_function", target=marker):
+        graph.graph.erase_node(node)
+    graph.recompile()
+
+    first, *later = found.seeds_before or [[]]
+    if later:
+        compiled = split_module(graph, graph, found.partition_of.__getitem__, keep_original_order=True)
+        for number, places in enumerate([[], *later]):
+            part = getattr(compiled, name := f"submod_{number}")
+            # The parts generate their code lazily, in a function that Dynamo skips.
+            function = compile_function(fx.GraphModule(part, part.graph).forward)
+            setattr(compiled, name, _Seeded(partial(seed, places), function))
+    else:
+        compiled = backend(graph, inputs)
+
+    def run(*args: Any) -> Any:
+        seed(first)
+        outputs = compiled(*args)
+        seed(found.seeds_after)
+        return outputs
+
+    return run
