@@ -4,22 +4,18 @@ import argparse
 import json
 import multiprocessing
 import os
-import select
 import statistics
-import struct
 import threading
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import environments
 import psutil
 import torch
+from turns import Pipes, Turns
 
 from oarlock.launch import local
 
-WARM_UP = 3
-PATIENCE = 600
 _fork = multiprocessing.get_context("fork")
 
 
@@ -48,79 +44,46 @@ class Peer:
     arguments: tuple = ()
 
 
-@dataclass(frozen=True)
-class Turns:
-    """The ranks' ends of the pipes on which they hear to go on, and tell their times."""
+def take_turns(turns, contender, task):
+    def work():
+        torch.set_num_threads(1)
+        contender(task, turns.total_steps, turns.clock(task.device))
 
-    go: list[int]
-    times: int
-    steps: int
-    rounds: int
+    local.run(work, len(turns.go))
 
-    def take(self, contender, task):
-        def work():
-            torch.set_num_threads(1)
-            times = []
 
-            def tick():
-                # Each turn starts with one step that is not timed, to fill the caches again.
-                place = (len(times) + 1 - WARM_UP) % (self.steps + 1)
-                if task.device == "cuda" and place < 2:
-                    torch.cuda.synchronize()
-                times.append(time.perf_counter())
-                if len(times) >= WARM_UP and place == 0:
-                    os.write(
-                        self.times, struct.pack("d", times[-1] - times[max(-self.steps - 1, -len(times))])
-                    )
-                    os.read(self.go[int(os.environ["RANK"])], 1)
-
-            contender(task, WARM_UP + self.rounds * (self.steps + 1), tick)
-
-        local.run(work, len(self.go))
-
-    def hand_to(self, peer, task):
-        python = environments.python_of(peer.name)
-        for end in (*self.go, self.times):
-            os.set_inheritable(end, True)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        order = json.dumps([peer.name, peer.arguments, type(task).__name__, task.device, asdict(self)])
-        os.execve(
-            python, [python, Path(__file__).with_name("peers.py"), order], environments.variables_of(python)
-        )
+def _hand_to_peer(turns, peer, task):
+    python = environments.python_of(peer.name)
+    for end in (*turns.go, turns.times):
+        os.set_inheritable(end, True)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    order = json.dumps([peer.name, peer.arguments, type(task).__name__, task.device, asdict(turns)])
+    os.execve(
+        python, [python, Path(__file__).with_name("peers.py"), order], environments.variables_of(python)
+    )
 
 
 class _Runner:
     """A contender whose ranks train only during its turns, and sleep in between."""
 
     def __init__(self, name, contender, task, nproc, steps, rounds):
-        self._name, self._samples = name, nproc * task.per_rank * steps
-        (self._times, times), (go, self._go) = os.pipe(), zip(*(os.pipe() for _ in range(nproc)), strict=True)
-        turns = Turns(list(go), times, steps, rounds)
-        start = turns.hand_to if isinstance(contender, Peer) else turns.take
-        self._process = _fork.Process(target=start, args=(contender, task))
+        self._pipes, self._nproc, self._samples = Pipes(name, nproc), nproc, nproc * task.per_rank * steps
+        start = _hand_to_peer if isinstance(contender, Peer) else take_turns
+        turns = Turns(*self._pipes.theirs, steps, rounds)
+        self._process = _fork.Process(target=start, args=(turns, contender, task))
         self._process.start()
-        for end in (*go, times):
-            os.close(end)
+        self._pipes.close_theirs()
 
     def wait(self):
-        def one_time():
-            if not (select.select([self._times], [], [], PATIENCE)[0] and (told := os.read(self._times, 8))):
-                raise SystemExit(f"{self._name} failed")
-            return struct.unpack("d", told)[0]
-
-        return max(one_time() for _ in self._go)
-
-    def _wake(self):
-        for go in self._go:
-            os.write(go, b".")
+        return self._pipes.wait(self._nproc)
 
     def turn(self):
         """Samples a second, until the last rank is done."""
-        self._wake()
+        self._pipes.wake(self._nproc)
         return self._samples / self.wait()
 
     def finish(self):
-        self._wake()
+        self._pipes.wake(self._nproc)
         self._process.join()
 
 

@@ -7,7 +7,8 @@ import sys
 
 import workloads
 from contenders import joined, plain_step, run_steps
-from measuring import Turns
+from measuring import take_turns
+from turns import Turns
 
 
 def accelerate(library, task, steps, tick):
@@ -49,9 +50,9 @@ if __name__ == "__main__":
     # Fabric knows a launcher by the first two. Accelerate would choose a number of threads itself.
     os.environ.update(TORCHELASTIC_RUN_ID="bench", GROUP_RANK="0", OMP_NUM_THREADS="1", DS_ACCELERATOR=device)
 
-    def contender(*given):
+    def contender(*own):
         # Not before the fork, since an import may start CUDA.
         library = importlib.import_module({"fabric": "lightning_fabric"}.get(name, name))
-        globals()[name](library, *given, *arguments)
+        globals()[name](library, *own, *arguments)
 
-    Turns(**turns).take(contender, getattr(workloads, workload)(device))
+    take_turns(Turns(**turns), contender, getattr(workloads, workload)(device))

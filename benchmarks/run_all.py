@@ -10,10 +10,11 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = f"--device={parser.parse_args().device}"
     training = ("data_parallel", "sharded_speed", "model_parallel", "one_process", "growth")
-    # A round's overhead involves no training, and so no device.
+    # A round's overhead involves no training, and bytes are counted on CPU ranks.
+    scripts = dict.fromkeys(training, (device,)) | {"sharded_bytes": (), "federation_rounds": ("speed",)}
     failed = [
         name
-        for name, word in (dict.fromkeys(training, device) | {"federation_rounds": "speed"}).items()
-        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), word]).returncode
+        for name, words in scripts.items()
+        if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *words]).returncode
     ]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -77,4 +77,10 @@ class IdleGpt(LargeGpt):
     width = 64
 
 
+class TinyGpt(Gpt):
+    """12 blocks of width 64: for counting bytes, and for trying a script out."""
+
+    per_rank, vocabulary, context, layers, width = 4, 256, 8, 12, 64
+
+
 WORKLOADS = {"resnet": ResNet, "gpt": Gpt}

@@ -174,3 +174,16 @@ def test_telling_streams_apart_uses_up_none_of_their_samples():
 
     _, reports = on_ranks(2, lambda: run_engine(Once(), batch_size=8))[0]
     assert [report["samples"] for report in reports] == [8, 8, 4]
+
+
+class Split(Masked):
+    def dataset(self, split):
+        inner = Subset(super().dataset(split), torch.tensor([6, -1, 0, 3, 3, -7]))
+        return Subset(inner, [5, 0, -2, 1, 2])
+
+
+@pytest.mark.unit
+def test_a_split_of_a_split_of_tensors_gives_a_data_loaders_batches():
+    with oarlock.Engine(task := Split(), batch_size=2, shuffle=False, precision="fp64") as engine:
+        batches = [list(batch) for batch in engine.batches()]
+    torch.testing.assert_close(batches, list(torch.utils.data.DataLoader(task.dataset("train"), 2)))

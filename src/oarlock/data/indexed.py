@@ -49,12 +49,11 @@ class _MapReader:
         self._dataset, self._collate = dataset, config.collate
         self._key, self._skip = (config.seed, config.split), config.skip_bad_samples
         self._epoch: int | None = None
+        self._is_tensors = config.collate is None and _is_tensors(dataset)
 
     def __call__(self, request: _Request) -> MicroBatch:
-        if type(self._dataset) is TensorDataset and self._collate is None:
-            rows = torch.tensor(request.indices)
-            columns = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self._dataset.tensors]
-            return MicroBatch(request.index, len(rows), columns)
+        if self._is_tensors:
+            return MicroBatch(request.index, len(request.indices), _rows(self._dataset, request.indices))
         if request.epoch != self._epoch:
             self._epoch = request.epoch
             tell_epoch(self._dataset, request.epoch)
@@ -69,6 +68,19 @@ class _MapReader:
                 bad.append(str(error))
         data = (self._collate or default_collate)(samples) if samples else None
         return MicroBatch(request.index, len(samples), data, tuple(bad))
+
+
+def _is_tensors(dataset: Any) -> bool:
+    """A `TensorDataset`, or a split of one, draws no random numbers. It needs no seeds, and is read in one go."""
+    return _is_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
+
+
+def _rows(dataset: Any, indices: list[int]) -> list[torch.Tensor]:
+    if type(dataset) is Subset:
+        return _rows(dataset.dataset, [int(dataset.indices[index]) for index in indices])
+    rows = torch.tensor(indices)
+    rows = torch.where(rows < 0, rows + len(dataset), rows)
+    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
 
 
 def outline(dataset: Any) -> int:
