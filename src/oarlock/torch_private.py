@@ -147,8 +147,21 @@ def compiler_backend(name: str, options: dict[str, Any] | None) -> Callable[...,
     """The back end that `torch.compile` takes for this name, with Inductor's `options`."""
     import torch._dynamo
 
-    backend = torch._dynamo.lookup_backend(name)
+    backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
     return partial(backend, config_patches=options) if options else backend
+
+
+def inductor_options_for_eager_masks() -> dict[str, Any]:
+    """Make Inductor draw as eager code does: with torch's kernels, in the same order and the same memory layout."""
+    from torch._inductor import lowering
+    from torch._inductor.fx_passes import post_grad
+
+    # Newer releases do these two things themselves.
+    if not lowering.maybe_layout_constraints(dropout := torch.ops.aten.native_dropout.default):
+        lowering.add_layout_constraint(dropout, lowering.constrain_to_fx_strides)
+    if not hasattr(post_grad, "_chain_random_ops_for_ordering"):
+        return {"fallback_random": True, "reorder_for_peak_memory": False, "reorder_for_locality": False}
+    return {"fallback_random": True}
 
 
 def compiler_errors() -> tuple[type[Exception], type[Exception]]:

@@ -132,6 +132,10 @@ class Drawing(nn.Module):
         x = x + F.dropout(self.convolution(x.reshape(-1, 2, 2, 2)), 0.3, self.training).flatten(1)
         heads = x.view(-1, 1, 4, 2)
         x = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3 * self.training).flatten(1)
+        # Inductor has a pattern for attention that is written out.
+        query, key, value = x.view(-1, 1, 4, 2), 2 * x.view(-1, 1, 4, 2), heads
+        scores = torch.matmul(query, key.transpose(-2, -1)).div(2.0).softmax(dim=-1)
+        x = F.dropout(scores, 0.3, self.training).matmul(value).flatten(1)
         x = x * (torch.rand(len(x), 1) < 0.8) + 0.1 * torch.randn_like(x)
         return x + np.random.rand() - random.random() if self.host else x
 

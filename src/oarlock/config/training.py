@@ -88,7 +88,7 @@ class HardwareSettings(Section):
     bucket_mb: Positive = 25
     """MiB of gradients reduced at a time, while the backward pass goes on."""
     compile: bool = False
-    """Compile the model with torch.compile."""
+    """Compile the model and the loss with torch.compile, from the second micro-batch on."""
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass, to save memory."""
     save_in_background: bool = False

@@ -26,7 +26,6 @@ from oarlock.parallel.spec import switch_off_caches
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
 BACKEND = "inductor"
-_INDUCTOR_OPTIONS = {"fallback_random": True}
 _DYNAMO_OPTIONS = {
     # With these two shortcuts, a block would take another's graph although its hooks or attributes differ.
     "skip_nnmodule_hook_guards": False,
@@ -84,7 +83,7 @@ class Compiler:
         rng.in_graphs = "break"
         if in_one_graph and top_level:
             rng.in_graphs = "mark"
-            torch.compiler.allow_in_graph(seeded_graph.marker)  # type: ignore[no-untyped-call]
+            torch.compiler.allow_in_graph(seeded_graph.marker)
             wrap_forward(model, self._wrap_model)
 
     def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +92,7 @@ class Compiler:
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
         backend: Any = BACKEND
-        options: Any = _INDUCTOR_OPTIONS if BACKEND == "inductor" else None
+        options: Any = torch_private.inductor_options_for_eager_masks() if BACKEND == "inductor" else None
         if whole_model:
             backend, options = (
                 self._backend_with_seeds(torch_private.compiler_backend(BACKEND, options)),
