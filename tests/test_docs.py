@@ -32,6 +32,7 @@ from oarlock.config.layout import Layout
 from oarlock.config.planner import PlanSettings
 from oarlock.federation import naming
 from oarlock.launch import api, verify
+from oarlock.tasks.gpt import GPT
 
 EXAMPLES = {path.name: path for path in sorted((ROOT / "examples").glob("*.*"))}
 WITH_EXTRAS = ("hf_datasets.py", "keras_task.py")
@@ -191,7 +192,7 @@ def test_the_collectives_page():
 
 @pytest.mark.unit
 def test_the_tasks_page(reviews):
-    scoring, sampling, predicting = blocks("tasks.md")
+    scoring, optimizing, sampling, predicting = blocks("tasks.md")
     context = {"oarlock": oarlock, "F": F, "WeightedRandomSampler": torch_data.WeightedRandomSampler}
     own = scoring.run(**context, auc=lambda scores, labels: len(scores))
     own |= sampling.run(**context, weights=[1, 0, 0, 0])
@@ -207,6 +208,9 @@ def test_the_tasks_page(reviews):
         assert [engine.step(batch).counts["loss"] for batch in engine.batches()] == [4]
         assert engine.evaluate().metrics == {"auc": 4}
         assert predicting.run(engine=engine)["outputs"].shape == (4, 2, 2)
+
+    muon, adamw = optimizing.run(torch=torch)["optimizer"](None, GPT(5, 4, layers=1, width=4, heads=1))
+    assert [len(each.param_groups[0]["params"]) for each in (muon, adamw)] == [4, 12]
 
 
 @pytest.mark.slow

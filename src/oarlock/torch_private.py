@@ -164,6 +164,16 @@ def inductor_options_for_eager_masks() -> dict[str, Any]:
     return {"fallback_random": True}
 
 
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
 def compiler_errors() -> tuple[type[Exception], type[Exception]]:
     """The class of all that the compiler raises, and that of its back end's failures."""
     from torch._dynamo import exc

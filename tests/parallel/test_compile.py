@@ -222,14 +222,21 @@ def test_a_loss_that_reads_a_sharded_weight_is_refused_when_compiled_too():
 
 
 def test_a_failing_compiler_is_reported_with_the_way_out(monkeypatch):
-    def without_compiler(graph, inputs):
-        raise OSError("no working C++ compiler found")
+    def failing(graph, inputs):
+        raise OSError("no space left")
 
-    monkeypatch.setattr("oarlock.parallel.compile.BACKEND", without_compiler)
+    monkeypatch.setattr("oarlock.parallel.compile.BACKEND", failing)
     with pytest.raises(
-        oarlock.TrainingFailed, match=r"(?s)failed on Block.*no working C.*leave out --compile"
+        oarlock.TrainingFailed, match=r"(?s)failed on Block.*no space left.*leave out --compile"
     ):
         run_engine(Masked(), compile=True, **RECIPE)
+
+
+def test_without_a_cpp_compiler_the_run_is_refused_before_it_takes_the_folder(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/nonexistent",))
+    with pytest.raises(oarlock.BadInput, match="install g"):
+        oarlock.train(Masked(), compile=True, output_dir="run")
+    assert oarlock.train(Masked(), output_dir="run").steps == 1
 
 
 class Penalised(Masked):

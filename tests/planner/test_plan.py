@@ -158,3 +158,8 @@ def test_a_recurrent_layers_products_are_counted():
     assert sum(module.flops.per_rank(1) for module in work.modules) == pytest.approx(
         6 * 10 * 4 * 32 * (16 + 32), rel=0.2
     )
+
+
+def test_no_layout_is_offered_that_would_cut_muons_matrices():
+    plan, _ = planning.plan("toys:TwoOptimizers", {"devices": 2, "gpu": "t4"})
+    assert sorted(str(each.variant.layout) for each in plan.estimates) == ["dp=2", "dp=2,zero=1", "pp=2"]

@@ -19,7 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from oarlock import torch_private
-from oarlock.errors import TrainingFailed
+from oarlock.errors import BadInput, TrainingFailed
 from oarlock.parallel import seeded_graph
 from oarlock.parallel.rng import ModuleSeeds
 from oarlock.parallel.spec import switch_off_caches
@@ -62,6 +62,10 @@ class Compiler:
         say: Callable[[str], None],
     ) -> None:
         """`in_one_graph` is for a model without blocks, where nothing needs to run between the layers."""
+        if BACKEND == "inductor" and rng.device.type == "cpu" and not torch_private.has_cpp_compiler():
+            raise BadInput(
+                "--compile needs a C++ compiler; install g++, name one in CXX, or leave out --compile"
+            )
         self._model, self._rng, self._say = model, rng, say
         self.enabled: bool | None = False
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
@@ -131,7 +135,7 @@ class Compiler:
                 cause = str(error).strip().partition("\n\n")[0]
                 what = type(args[0]).__name__ if isinstance(args[0], nn.Module) else "the model"
                 raise TrainingFailed(
-                    f"torch.compile failed on {what}: {cause}; mend that, or leave out --compile"
+                    f"torch.compile failed on {what}: {cause}; mend that or leave out --compile, and add --resume"
                 ) from error
 
         return run

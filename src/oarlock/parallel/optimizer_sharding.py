@@ -88,7 +88,7 @@ class OptimizerShards:
             for group in optimizer.param_groups:
                 held = {names[each] for each in group["params"]}
                 is_cut = model.fsdp or (model.tensor and held & model.tensor.regions.keys())
-                found = _granularity(optimizer, group)
+                found = granularity(optimizer, group)
                 if found > (Granularity.ELEMENT if is_cut else Granularity.TENSOR):
                     needs, usable = _NEEDS[found]
                     raise BadInput(
@@ -237,7 +237,7 @@ _ELEMENT_WISE = frozenset(
 )
 
 
-def _granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
+def granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
     """Of one parameter group. Any optimizer but torch's element-wise ones is tried on small tensors."""
     kind = type(optimizer)
     if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:

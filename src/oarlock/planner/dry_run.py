@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks
+from oarlock.parallel.optimizer_sharding import Granularity, granularity
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.pipeline.trace import probe
@@ -56,7 +58,7 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
     dry_run = _DryRun(task, settings, example, len(samples))
     try:
         with _quiet_fakes():
-            return dry_run.workload(length, devices)
+            workload = dry_run.workload(length, devices)
     except OarlockError:
         raise
     except Exception as error:
@@ -65,7 +67,9 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
                 f"the task cannot run on fake tensors ({type(error).__name__}: {str(error).partition(chr(10))[0]}), "
                 "and is too large to try for real; plan a smaller version, or its size with --params"
             ) from None
-    return dry_run.workload(length, devices)
+        workload = dry_run.workload(length, devices)
+    groups = (granularity(each, group) for each in dry_run.optimizers for group in each.param_groups)
+    return replace(workload, granularity=max(groups, default=Granularity.ELEMENT))
 
 
 @contextlib.contextmanager
@@ -84,6 +88,7 @@ class _DryRun:
     def __init__(self, task: Task, settings: Settings, example: Any, samples: int) -> None:
         self._task, self._settings, self._example, self._samples = task, settings, example, samples
         self.parameters = 0
+        self.optimizers: Sequence[torch.optim.Optimizer] = ()
 
     def _model(self) -> tuple[nn.Module, Precision]:
         """Build the model, with its weights in the dtypes that training would keep them in."""
@@ -176,9 +181,10 @@ class _DryRun:
         """Return the optimizer's values for each parameter. A task's own optimizer takes a step to show them."""
         if (made := self._task.optimizer(model)) is None:
             return states_of(self._settings)
+        optimizers = made if isinstance(made, Sequence) else [made]
+        self.optimizers = [each for each in optimizers if isinstance(each, torch.optim.Optimizer)]
         # Optimizers call item() on their step count, which can fail on a fake tensor.
         with contextlib.suppress(Exception):
-            optimizers = made if isinstance(made, Sequence) else [made]
             for optimizer in optimizers:
                 optimizer.step()
             kept = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from oarlock.config.layout import AUTO, Layout, divisors
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
+from oarlock.parallel.optimizer_sharding import Granularity
 from oarlock.planner.costs import Estimate, Variant, estimate
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Workload
@@ -35,6 +36,8 @@ def _layouts(work: Workload, hardware: Hardware, settings: Settings) -> Iterator
             for zero in range(4 if dp > 1 else 1):
                 unmet = [
                     needs_full_gradients and (tp * pp > 1 or zero > 1),
+                    work.granularity >= Granularity.TENSOR and (tp > 1 or zero > 1),
+                    work.granularity == Granularity.MODEL and (pp > 1 or zero > 0),
                     (settings.compress or settings.all_reduce == "ring") and (zero or dp == 1),
                     settings.offload == "parameters" and zero < 2,
                     settings.sequence_parallel and tp == 1,
@@ -86,7 +89,7 @@ def plan(work: Workload, hardware: Hardware, settings: Settings) -> LayoutPlan:
         ]
     if not layouts:
         raise BadInput(
-            f"no such layout of {hardware.devices} devices suits this model and these settings; "
+            f"no such layout of {hardware.devices} devices suits this model, its optimizer and these settings; "
             "leave out --layout, or the flags that need one, to see those that do"
         )
 

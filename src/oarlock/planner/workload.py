@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from oarlock.config.training import Precision
+from oarlock.parallel.optimizer_sharding import Granularity
 
 
 @dataclass
@@ -81,6 +82,8 @@ class Workload:
     total_steps: int | None = None
     tokens: int | None = None
     """Tokens in a sample, for a language model."""
+    granularity: Granularity = Granularity.ELEMENT
+    """Of the task's own optimizers."""
 
     @property
     def parameters(self) -> float:

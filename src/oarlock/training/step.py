@@ -158,9 +158,12 @@ class TrainStep:
             state.grow_scale_in_time(self._settings.loss_scale_window)
         if skipped and skipped != OVERFLOW:
             if state.bad_steps_in_a_row >= self._settings.max_skipped_steps:
+                of_fp16 = "lower --least-loss-scale, " * (
+                    self.model.precision.scales_loss and self._settings.least_loss_scale > 1
+                )
                 raise Diverged(
                     f"{state.bad_steps_in_a_row} steps in a row were not finite, up to step {state.steps} "
-                    f"({skipped}); lower --lr, add --clip-norm or --warmup-steps, or look for NaN in the data"
+                    f"({skipped}); {of_fp16}lower --lr, add --clip-norm or --warmup-steps, or look for NaN in the data"
                 )
             self._world.say(f"step {state.steps} was skipped on all ranks: {skipped}")
         return Report(
