@@ -143,15 +143,15 @@ def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callab
     return call
 
 
-def compiler_backend(name: str, options: dict[str, Any] | None) -> Callable[..., Any]:
-    """The back end that `torch.compile` takes for this name, with Inductor's `options`."""
+def compiler_backend(name: str) -> Callable[..., Any]:
+    """The back end that `torch.compile` takes for this name."""
     import torch._dynamo
 
     backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
-    return partial(backend, config_patches=options) if options else backend
+    return partial(backend, config_patches=_options_for_eager_masks()) if name == "inductor" else backend
 
 
-def inductor_options_for_eager_masks() -> dict[str, Any]:
+def _options_for_eager_masks() -> dict[str, Any]:
     """Make Inductor draw as eager code does: with torch's kernels, in the same order and the same memory layout."""
     from torch._inductor import lowering
     from torch._inductor.fx_passes import post_grad

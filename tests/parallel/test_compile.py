@@ -259,16 +259,52 @@ def test_a_gradient_penalty_trains_eagerly_and_says_so(capsys):
     assert "--compile is off" in capsys.readouterr().err
 
 
-def test_a_loop_of_the_users_own_is_compiled_after_its_first_pass():
+def test_a_loop_of_the_users_own_is_compiled_after_its_first_step():
     task = Deep()
-    with counting.graphs() as graphs, oarlock.Engine(task, compile=True, **RECIPE) as engine:
+    with counting.graphs() as graphs, oarlock.Engine(task, compile=True, **RECIPE | RECOMPUTED) as engine:
         for batch in engine.batches():
-            for micro_batch in batch.micro_batches():
-                engine.backward(task.loss(engine.model(micro_batch["ids"]), micro_batch))
+            # Both forward passes come first, and each must be recomputed as it ran.
+            for loss in [task.loss(engine.model(each["ids"]), each) for each in batch.micro_batches()]:
+                engine.backward(loss)
             engine.update()
         weights = weights_of(engine)
-    assert graphs.runs_with(ATTENTION) == [3 * BLOCKS]
+    assert graphs.runs_with(ATTENTION) == [2 * 2 * BLOCKS]
     assert difference(weights, plain_weights(task)) < 1e-12
+
+
+@pytest.mark.slow
+def test_decoding_by_hand_between_compiled_steps_gets_its_cache():
+    with counting.graphs("eager"), oarlock.Engine(Deep("llama"), compile=True, **RECIPE) as engine:
+        engine.step(next(engine.batches()))
+        with torch.no_grad():
+            assert engine.model(torch.tensor([[3, 4, 5]])).past_key_values.get_seq_length() == 3
+
+
+class CallsTheModel(Plain):
+    def forward(self, model, batch):
+        return model
+
+    def loss(self, model, batch):
+        return Masked.loss(self, model(batch[0]) + model(batch[0]), batch)
+
+    def metrics(self, output, batch):
+        return {}
+
+
+def test_a_loss_that_calls_the_model_twice_gets_the_eager_masks():
+    task = CallsTheModel(8, (0.3, 0.3))
+    assert difference(counted(task, "eager")[0], run_engine(task, **RECIPE)[0]) < 1e-12
+
+
+class RandomWeight(Masked):
+    def loss(self, output, batch):
+        return F.cross_entropy(output, batch[1][:, 0]) * random.uniform(0.5, 1)
+
+
+def test_a_value_from_pythons_generator_never_reaches_the_compiler():
+    weights, counts = counted(RandomWeight(8))
+    assert counts["cross_entropy"] == []
+    assert difference(weights, run_engine(RandomWeight(8), **RECIPE)[0]) < 1e-12
 
 
 def test_compiling_for_longer_than_the_timeout_is_no_hang(monkeypatch):

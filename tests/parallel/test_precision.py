@@ -5,17 +5,19 @@ import gc
 import counting
 import pytest
 import torch
-from harness import on_ranks
+from harness import difference, on_ranks, run_engine
 from language_models import VOCABULARY, CheckpointsItself, Deep
 from torch import nn
+from torch.nn import functional as F
 from toys import Masked
 
 import oarlock
+from oarlock.parallel.precision import gathered_in_half
 
 BLOCKS, WIDTH = 12, 16
 RECIPE = {"lr": 0.1, "batch_size": 4, "micro_batch_size": 2, "shuffle": False, "precision": "bf16"}
 BLOCK_MATRICES, BLOCK_VECTORS = 12 * WIDTH**2, 13 * WIDTH
-ROOT_MATRICES, ROOT_VECTORS = (VOCABULARY + 16) * WIDTH, 2 * WIDTH
+ROOT = (VOCABULARY + 16 + 2) * WIDTH
 PADDING = WIDTH
 """Two ranks need an even number of rows in the embedding."""
 
@@ -42,11 +44,11 @@ def test_fsdp_gathers_half_the_bytes_and_reduces_in_float32():
         ]
 
     full, half, stage_two = on_ranks(2, work)[0]
-    root, blocks = ROOT_MATRICES + PADDING, BLOCKS * BLOCK_MATRICES
-    reduced = {("reduced", "float32"): 4 * (root + blocks)}
-    assert half == {("gathered", "bfloat16"): 2 * (root + 2 * blocks), **reduced}
-    assert stage_two == {("gathered", "bfloat16"): 2 * (root + blocks), **reduced}
-    root, blocks = root + ROOT_VECTORS, blocks + BLOCKS * BLOCK_VECTORS
+    root, blocks = ROOT + PADDING, BLOCKS * BLOCK_MATRICES
+    in_float32 = {("gathered", "float32"): 4 * root, ("reduced", "float32"): 4 * (root + blocks)}
+    assert half == {("gathered", "bfloat16"): 2 * 2 * blocks, **in_float32}
+    assert stage_two == {("gathered", "bfloat16"): 2 * blocks, **in_float32}
+    blocks += BLOCKS * BLOCK_VECTORS
     assert full == {
         ("gathered", "float32"): 4 * (root + 2 * blocks),
         ("reduced", "float32"): 4 * (root + blocks),
@@ -159,7 +161,7 @@ class Mixture(nn.Module):
 
     def forward(self, x):
         with torch.autocast(x.device.type, enabled=False):
-            shares = self.router(x.float()).softmax(1)
+            shares = F.linear(x.float(), F.normalize(self.router.weight)).softmax(1)
         ends = torch.tensor([len(x), 2 * len(x)], dtype=torch.int32)
         outputs = torch._grouped_mm(x.float().repeat(2, 1), self.experts.transpose(1, 2), ends)
         return x + (outputs.view(2, -1, 8) * shares.T[..., None]).sum(0)
@@ -185,6 +187,47 @@ def test_own_experts_compute_in_half_precision_and_their_router_in_float32(setti
     passes = 4 if "activation_checkpointing" in settings else 3
     assert counts["_grouped_mm", "bfloat16"] == counts["mm", "float32"] == passes * BLOCKS
     assert ("_grouped_mm", "float32") not in counts
+
+
+class Anchored(Deep):
+    """Its penalty starts at exactly zero, so that rounding the weight would be most of it."""
+
+    def model(self):
+        model = super().model()
+        self.anchor = model.head.weight.detach().clone()
+        return model
+
+    def forward(self, model, batch):
+        return model(batch["ids"]), 5000 * (model.head.weight - self.anchor).square().sum()
+
+    def loss(self, output, batch):
+        return super().loss(output[0], batch).total + output[1]
+
+    def metrics(self, output, batch):
+        return {}
+
+
+def test_the_loss_reads_unrounded_weights_outside_the_blocks():
+    def work():
+        return [
+            run_engine(Anchored(), layout=each, **RECIPE | {"lr": 1e-5})[0] for each in ("dp=2", "zero=3")
+        ]
+
+    assert difference(*on_ranks(2, work)[0]) < 1e-7
+
+
+@pytest.mark.unit
+def test_routers_and_embeddings_are_not_rounded_but_many_small_experts_are():
+    def in_half(**layers):
+        model = nn.ModuleDict(layers)
+        return list(gathered_in_half(model, dict(model.named_parameters())))
+
+    experts = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(100))
+    assert len(in_half(experts=experts)) == 99
+    assert in_half(router=nn.Linear(64, 2), table=nn.Embedding(4, 4), wide=nn.Linear(64, 256)) == [
+        "wide.weight"
+    ]
+    assert in_half(table=nn.Embedding(64, 64), wide=nn.Linear(64, 256)) == []
 
 
 def test_autocast_is_torchs_own_again_after_close():

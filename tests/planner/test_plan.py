@@ -162,4 +162,4 @@ def test_a_recurrent_layers_products_are_counted():
 
 def test_no_layout_is_offered_that_would_cut_muons_matrices():
     plan, _ = planning.plan("toys:TwoOptimizers", {"devices": 2, "gpu": "t4"})
-    assert sorted(str(each.variant.layout) for each in plan.estimates) == ["dp=2", "dp=2,zero=1", "pp=2"]
+    assert sorted(str(each.variant.layout) for each in plan.estimates) == ["dp=1,pp=2", "dp=2", "dp=2,zero=1"]

@@ -48,6 +48,14 @@ def _entry_point() -> Callable[..., Any]:
     return FunctionType(_call.__code__.replace(co_name=f"compiled_{next(_numbers)}"), globals())
 
 
+def _backend(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        # Inductor has been seen to read garbage in place of such a value.
+        return graph.forward if seeded_graph.uses_python_generator(graph) else compile_graph(graph, inputs)
+
+    return backend
+
+
 class Compiler:
     """Wraps a model's modules. Each is compiled at its first call after the first micro-batch."""
 
@@ -66,11 +74,13 @@ class Compiler:
             raise BadInput(
                 "--compile needs a C++ compiler; install g++, name one in CXX, or leave out --compile"
             )
-        self._model, self._rng, self._say = model, rng, say
+        self._rng, self._say = rng, say
+        self._hugging_face_models = [each for each in model.modules() if hasattr(type(each), "can_generate")]
         self.enabled: bool | None = False
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
         self._second_order = False
-        self._cache_configs: list[Any] = []
+        self._caches_passed: set[bool] = set()
+        self._in_one_graph = in_one_graph and bool(top_level)
         # A block must be recomputed by the graph that ran it, even if a later shape has made a more general one.
         self._dynamic = True if not torch_private.prefer_oldest_graph() and recomputes else None
         kinds = defaultdict(list)
@@ -85,8 +95,7 @@ class Compiler:
             for module in modules:
                 wrap_forward(module, partial(self._wrap, graph))
         rng.in_graphs = "break"
-        if in_one_graph and top_level:
-            rng.in_graphs = "mark"
+        if self._in_one_graph:
             torch.compiler.allow_in_graph(seeded_graph.marker)
             wrap_forward(model, self._wrap_model)
 
@@ -95,15 +104,12 @@ class Compiler:
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
-        backend: Any = BACKEND
-        options: Any = torch_private.inductor_options_for_eager_masks() if BACKEND == "inductor" else None
-        if whole_model:
-            backend, options = (
-                self._backend_with_seeds(torch_private.compiler_backend(BACKEND, options)),
-                None,
-            )
+        backend = _backend(torch_private.compiler_backend(BACKEND))
         compiled = torch.compile(
-            _entry_point(), backend=backend, options=options, dynamic=self._dynamic, fullgraph=whole_model
+            _entry_point(),
+            backend=self._backend_with_seeds(backend) if whole_model else backend,
+            dynamic=self._dynamic,
+            fullgraph=whole_model,
         )
         dynamo = {
             **_DYNAMO_OPTIONS,
@@ -144,11 +150,14 @@ class Compiler:
         graph = self._compiled(1, is_optional=False, whole_model=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self._is_on() and self._rng.in_graphs == "mark":
+            if self._is_on() and self._in_one_graph:
+                self._rng.in_graphs = "mark"
                 try:
                     return graph(forward, *args, **kwargs)
                 except (torch_private.compiler_errors()[0], torch_private.recompile_limit_error()):
                     # Nothing has run yet. From now on each layer has its own graph, with the seeds in between.
+                    self._in_one_graph = False
+                finally:
                     self._rng.in_graphs = "break"
             return forward(*args, **kwargs)
 
@@ -157,28 +166,28 @@ class Compiler:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around an eager pass, to learn what compiled passes must allow for."""
-        caches_passed = []
 
         def note_cache(_: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-            caches_passed.append(kwargs.get("past_key_values") is not None)
+            self._caches_passed.add(kwargs.get("past_key_values") is not None)
 
         with ExitStack() as hooks:
-            for module in self._model.modules():
-                if hasattr(type(module), "can_generate"):
-                    hooks.enter_context(module.register_forward_pre_hook(note_cache, with_kwargs=True))
+            for module in self._hugging_face_models:
+                hooks.enter_context(module.register_forward_pre_hook(note_cache, with_kwargs=True))
             with _FindSecondOrder() as watch:
                 yield
-        # A key-value cache that nobody reads would give each layer a graph of its own, for its index.
-        if caches_passed and not any(caches_passed):
-            self._cache_configs += switch_off_caches(self._model)
         if watch.found and not self._second_order:
             self._second_order = True
             self._say("--compile is off: the task differentiates a gradient, which torch.compile cannot")
 
-    def close(self) -> None:
-        self.enabled = False
-        for config in self._cache_configs:
-            config.use_cache = True
+    @contextmanager
+    def without_caches(self) -> Iterator[None]:
+        """Around a compiled pass. A key-value cache that nobody reads would give each layer its own graph."""
+        configs = switch_off_caches(self._hugging_face_models) if self._caches_passed == {False} else []
+        try:
+            yield
+        finally:
+            for config in configs:
+                config.use_cache = True
 
 
 class _FindSecondOrder(TorchFunctionMode):

@@ -3,12 +3,15 @@
 Each block is a unit: its weights are all-gathered for its forward and backward passes, and its gradients are
 reduce-scattered. All other weights belong to a root unit around the task's forward pass and loss. Stage 2 keeps the
 gathered weights until the step's last backward pass; stage 3 frees them after each use.
+
+Under half precision only the root is gathered in the master dtype. A loss may read its weights, as for a penalty,
+and must not get rounded ones.
 """
 
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,8 +33,8 @@ from oarlock.comm.group import Group
 from oarlock.errors import TrainingFailed
 from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.precision import FindWideUses, PrecisionPolicy, WeightCasts, gathered_in_half
-from oarlock.parallel.spec import first_names, is_within
+from oarlock.parallel.precision import PrecisionPolicy, gathered_in_half
+from oarlock.parallel.spec import is_within
 from oarlock.shards import Span
 
 # A unit costs three collectives a pass, which anything smaller does not repay.
@@ -82,9 +85,8 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], Any], casts: Callable[[], AbstractContextManager[Any]]) -> Any:
-        with casts():
-            return _without_views(work())
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return _without_views(work())
 
 
 def _without_views(output: Any) -> Any:
@@ -145,13 +147,12 @@ class FSDP:
         model: nn.Module,
         mesh: Mesh,
         precision: PrecisionPolicy,
-        casts: WeightCasts | None,
         offload: bool,
     ) -> None:
         self._group, device = mesh.gradients, mesh.world.device
         assert isinstance(self._group.process_group, dist.ProcessGroup)
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
-        self._precision, self._casts, self._device = precision, casts, device
+        self._precision = precision
         self._mesh = DeviceMesh.from_group(self._group.process_group, device.type)
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
         self._root = _Root(model)
@@ -159,6 +160,8 @@ class FSDP:
         self.parameters: dict[str, nn.Parameter] = {}
         """The sharded ones. `gathered` has the unsharded ones that autograd sees."""
         self.gathered: dict[str, nn.Parameter] = {}
+        self.gathered_in_half: dict[str, dict[str, nn.Parameter]] = {}
+        """Those of `gathered` that have half precision, by unit."""
         self.root_parameters: list[str] = []
         """Those that stay gathered for the whole pass."""
         self._calls = 0
@@ -174,25 +177,20 @@ class FSDP:
 
     def add_unit(self, name: str, names: Sequence[str]) -> None:
         module = self._model.get_submodule(name)
-        if self._shard(module, names, reshard=self._stage == 3):
+        if sharded := self._shard(module, names, reshard=self._stage == 3):
+            if in_half := [
+                each for each in sharded if self.gathered[each].dtype != self.parameters[each].dtype
+            ]:
+                self.gathered_in_half[name] = {each: self.gathered[each] for each in in_half}
             module.register_forward_hook(lambda _, _inputs, output: _without_views(output), prepend=True)
             module.register_forward_pre_hook(partial(self._note_call, name.encode()))
 
     def add_root(self, names: Sequence[str]) -> None:
         self.root_parameters = self._shard(self._root, names, reshard=False)
-        first_name, master = first_names(self._model), self._precision.master
-        for path, module in self._model.named_modules():
-            weight = first_name.get(f"{path}.weight", "")
-            is_narrowed = (
-                weight in self.gathered and self.gathered[weight].dtype != self.parameters[weight].dtype
-            )
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and is_narrowed:
-                # Under autocast the residual stream keeps the embedding's dtype, in every other layout.
-                module.register_forward_hook(lambda _, _inputs, rows: rows.to(master), prepend=True)
 
     def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> list[str]:
         """Returns the parameters that it has sharded. The others stay replicated."""
-        chosen, half = self._choose(names)
+        chosen, half = self._choose(names, None if module is self._root else self._precision.half)
         if not chosen and module is not self._root:
             return []
         sharded = {self._model.get_parameter(name) for name in chosen}
@@ -225,7 +223,7 @@ class FSDP:
         unit.reshard()
         return chosen
 
-    def _choose(self, names: Sequence[str]) -> tuple[list[str], torch.dtype | None]:
+    def _choose(self, names: Sequence[str], half: torch.dtype | None) -> tuple[list[str], torch.dtype | None]:
         """The parameters to shard, and the half-precision dtype to gather them in, if any."""
         every = dict(self._model.named_parameters())
         candidates = {name: every[name] for name in names if name in every}
@@ -238,8 +236,8 @@ class FSDP:
             and each.numel()
             and (not each.requires_grad or each.dtype == dtypes.most_common(1)[0][0])
         }
-        if self._precision.half and (matrices := gathered_in_half(self._model, chosen)):
-            return list(matrices), self._precision.half
+        if half and (matrices := gathered_in_half(self._model, chosen)):
+            return list(matrices), half
         return list(chosen), None
 
     def rows(self, name: str) -> Span:
@@ -250,19 +248,8 @@ class FSDP:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` inside the root unit."""
-        casts = partial(self._casts.applied, self._model, "") if self._casts else nullcontext
         # FSDP would move any tensor among the root's arguments to the device.
-        return self._root(partial(function, *args), casts)
-
-    @contextmanager
-    def finding_wide_uses(self) -> Iterator[None]:
-        """Around an eager pass. Weights that it needs in the master dtype are cast back to that from then on."""
-        assert self._casts
-        with FindWideUses(self.gathered, self._precision, self._device) as watch:
-            yield
-        for name, first in first_names(self._model).items():
-            if first in watch.found:
-                self._casts.add(name, self._precision.master, whole_pass=first in self.root_parameters)
+        return self._root(partial(function, *args))
 
     def _note_call(self, name: bytes, *_: Any) -> None:
         self._calls = zlib.crc32(name, self._calls)

@@ -19,7 +19,7 @@ from oarlock.parallel.fsdp import FSDP, local
 from oarlock.parallel.grad_sync import GradSync
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.pipeline.runtime import Pipeline
-from oarlock.parallel.precision import PrecisionPolicy, autocast_grouped_mm
+from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, autocast_grouped_mm
 from oarlock.parallel.rng import ModuleSeeds
 from oarlock.parallel.spec import ModelSpec, is_within, tensors_of
 from oarlock.parallel.tensor.layers import TensorParallel
@@ -44,6 +44,7 @@ class ParallelModel:
         tensor: TensorParallel | None,
         fsdp: FSDP | None,
         compiler: Compiler | None,
+        casts: WeightCasts | None,
         rng: ModuleSeeds,
         changes: ModuleChanges,
         syncs_batch_norm: bool,
@@ -56,7 +57,7 @@ class ParallelModel:
         """How many ranks run micro-batches side by side."""
         self.holders = holders
         """For each tensor's first name, the pipeline ranks that hold it."""
-        self.syncs_batch_norm, self._changes = syncs_batch_norm, changes
+        self.syncs_batch_norm, self._changes, self._casts = syncs_batch_norm, changes, casts
         self._keys = [key for key in spec.shapes if key not in spec.aliases and self._holds(key)]
         self._owners = self._deal_replicated_tensors()
         parameters = {name: each for name, each in module.named_parameters() if self._holds(name)}
@@ -164,23 +165,27 @@ class ParallelModel:
         finally:
             self.compiler.enabled = before
 
-    def forward(self, function: Callable[..., Any], *args: Any, first: bool, check_usage: bool = True) -> Any:
+    def forward(self, function: Callable[..., Any], *args: Any, first: bool, direct: bool = False) -> Any:
         """Call `function(*args)`, which runs the model and perhaps the loss, with all that the layout needs.
 
-        The `first` pass is eager, so that the checks see each operation.
+        The `first` pass is eager, so that the checks see each operation. A `direct` one is the user's own call.
         """
         with ExitStack() as contexts:
             self._in_pass = True
             contexts.callback(setattr, self, "_in_pass", False)
             # FSDP refills the same tensors, so autocast's cached copies of them would be stale.
             contexts.enter_context(self.precision.autocast(self._mesh.world.device, cache=not self.fsdp))
-            if first and self.fsdp and self.precision.half:
-                contexts.enter_context(self.fsdp.finding_wide_uses())
+            if first and self.fsdp and self._casts:
+                contexts.enter_context(self._casts.watching(self.fsdp.gathered_in_half))
             if self.compiler:
-                contexts.enter_context(self._compiling(not first))
-                if first:
-                    contexts.enter_context(self.compiler.watching())
-            is_checked = check_usage and torch.is_grad_enabled() and (first or not self.compiler)
+                # Sampling changes shapes and caches at every call, so it is never compiled.
+                is_compiled = not first and (torch.is_grad_enabled() or not direct)
+                contexts.enter_context(self._compiling(is_compiled))
+                if first or is_compiled:
+                    contexts.enter_context(
+                        self.compiler.watching() if first else self.compiler.without_caches()
+                    )
+            is_checked = not direct and torch.is_grad_enabled() and (first or not self.compiler)
             if check := self._usage_check if is_checked else None:
                 contexts.enter_context(check.watching())
                 function = partial(check.checked, function)
@@ -192,9 +197,12 @@ class ParallelModel:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if self._in_pass or self._is_plain:
                 return forward(module, *args, **kwargs)
-            # Sampling changes shapes and caches at every call, so it is never compiled.
-            first = self.is_first_pass() or not torch.is_grad_enabled()
-            return self.forward(partial(forward, module, *args, **kwargs), first=first, check_usage=False)
+            output = self.forward(
+                partial(forward, module, *args, **kwargs), first=self.is_first_pass(), direct=True
+            )
+            if not torch.is_grad_enabled():
+                self.end_first_pass(training=False)
+            return output
 
         return run
 
@@ -217,7 +225,8 @@ class ParallelModel:
         tensors, shapes = tensors_of(self.module), self.spec.all_shapes
         needed = sum(math.prod(shape) * tensors[name].element_size() for name, shape in shapes.items())
         if device.type == "cuda":
-            room = torch.cuda.mem_get_info(device)[0]
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            room = torch.cuda.mem_get_info(device)[0] + cached
         else:
             room = psutil.virtual_memory().available // self._mesh.world.local_size
         if not all(everyone.announce(2 * needed < room)()):
@@ -278,7 +287,7 @@ class ParallelModel:
         self.rng.remove()
         self._grouped_mm_rule = None
         if self.compiler:
-            self.compiler.close()
+            self.compiler.enabled = False
             self.compiler = None
         if not (self.is_sharded or self._is_plain):
             with torch_private.recurrent_weights_replaced(self.module):

@@ -93,7 +93,7 @@ def parallelize(
         in_one_graph = not (blocks or pipeline or tensor or is_sharded or recomputes)
         compiler = Compiler(model, blocks, top_level, rng, in_one_graph, recomputes, mesh.world.say_once)
     if precision.half and ((experts := expert_weights(model)) or is_sharded):
-        casts = WeightCasts(model, dict.fromkeys([*top_level, *units]))
+        casts = WeightCasts(model, dict.fromkeys([*top_level, *units]), precision, mesh.world.device)
         for name in experts:
             casts.add(name, precision.half)
     if compiler:
@@ -102,7 +102,7 @@ def parallelize(
     if options.activation_checkpointing:
         recompute_activations(model, blocks or top_level)
     if is_sharded:
-        fsdp = FSDP(model, mesh, precision, casts, offload=options.offload == "parameters")
+        fsdp = FSDP(model, mesh, precision, offload=options.offload == "parameters")
 
     holders = pipeline.holders(spec.first_name) if pipeline else {first: [0] for first in spec.all_shapes}
     held = {name for name, ranks in holders.items() if mesh.place["pp"] in ranks}
@@ -121,6 +121,7 @@ def parallelize(
         tensor=tensor,
         fsdp=fsdp,
         compiler=compiler,
+        casts=casts,
         rng=rng,
         changes=changes,
         syncs_batch_norm=syncs_batch_norm,
@@ -151,7 +152,7 @@ def _prepare(model: nn.Module, changes: ModuleChanges, keeps_caches: bool) -> No
             module.use_nested_tensor = False
     # Recomputation would add to a key-value cache twice.
     if not keeps_caches:
-        for config in switch_off_caches(model):
+        for config in switch_off_caches(model.modules()):
             changes.on_undo(setattr, config, "use_cache", True)
 
 

@@ -1,14 +1,13 @@
 """Which dtype each part of training has.
 
-Half precision is autocast over float32 master weights. Two things go beyond autocast: FSDP gathers weight matrices
-in half precision, and the experts of a mixture compute in it, although autocast leaves `grouped_mm` alone.
+Half precision is autocast over float32 master weights. Two things go beyond autocast: FSDP gathers the blocks' weight
+matrices in half precision, and the experts of a mixture compute in it, although autocast leaves `grouped_mm` alone.
 """
 
 import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -24,7 +23,6 @@ from oarlock.parallel.spec import is_within
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
 _SMALL_SHARE = 1 / 64
 
 
@@ -71,22 +69,22 @@ def half_tensors(model: nn.Module) -> dict[str, torch.dtype]:
 
 
 def gathered_in_half(model: nn.Module, unit: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of an FSDP unit's parameters that are worth gathering in half precision.
+    """Those of an FSDP unit's parameters that are gathered in half precision. Empty if it keeps the master dtype.
 
-    The others (norms, biases, small tables) are a tiny share, and autocast would not round most of them. FSDP takes
-    one dtype a unit, so they stay replicated in the master dtype. Empty if the unit should keep that dtype.
+    FSDP takes one dtype a unit, so the others stay replicated: vectors, which autocast would not round, and the
+    smallest matrices, such as a router's, as long as they add up to a tiny share.
     """
-    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in unit}
-    if any(
-        isinstance(owners[name], nn.RNNBase) or not each.is_floating_point() for name, each in unit.items()
-    ):
+    small, matrices = _SMALL_SHARE * sum(each.numel() for each in unit.values()), set()
+    for name in sorted((name for name in unit if unit[name].ndim > 1), key=lambda name: unit[name].numel()):
+        if (small := small - unit[name].numel()) < 0:
+            matrices.add(name)
+    owners = (model.get_submodule(name.rpartition(".")[0]) for name in matrices)
+    # An embedding would sum its rows' gradients in half precision.
+    if any(isinstance(owner, nn.RNNBase | nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return {}
-    small = _SMALL_SHARE * sum(each.numel() for each in unit.values())
-    return {
-        name: each
-        for name, each in unit.items()
-        if each.ndim > 1 and (isinstance(owners[name], _MATRIX_LAYERS) or each.numel() > small)
-    }
+    if not all(each.is_floating_point() for each in unit.values()):
+        return {}
+    return {name: each for name, each in unit.items() if name in matrices}
 
 
 class WeightCasts:
@@ -95,81 +93,97 @@ class WeightCasts:
     The casts lie outside a block's compiled graph and inside its recomputation.
     """
 
-    def __init__(self, model: nn.Module, sites: Collection[str]) -> None:
+    def __init__(
+        self, model: nn.Module, sites: Collection[str], policy: PrecisionPolicy, device: torch.device
+    ) -> None:
         """`sites` are the modules around whose `forward` the casts are made."""
-        self._model, self._sites = model, sites
-        self._casts: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
+        self._policy, self._device = policy, device
+        self._casts: dict[str, dict[str, torch.dtype]] = {site: {} for site in sites}
+        self._to_watch: Mapping[str, Mapping[str, Tensor]] = {}
         for site in sites:
             wrap_forward(model.get_submodule(site), partial(self._wrap, site))
 
-    def add(self, name: str, dtype: torch.dtype, whole_pass: bool = False) -> None:
-        """With `whole_pass`, also for code outside the sites, which `applied(model, "")` covers."""
-        for site in self._sites:
+    def add(self, name: str, dtype: torch.dtype) -> None:
+        for site, casts in self._casts.items():
             if is_within(name, site):
-                self._casts[site][name.removeprefix(f"{site}.")] = dtype
-        if whole_pass:
-            self._casts[""][name] = dtype
+                casts[name.removeprefix(f"{site}.")] = dtype
+
+    @contextmanager
+    def watching(self, gathered: Mapping[str, Mapping[str, Tensor]]) -> Iterator[None]:
+        """Around an eager pass. Those of each site's weights that it needs in the master dtype are cast from now on."""
+        self._to_watch = gathered
+        try:
+            yield
+        finally:
+            self._to_watch = {}
 
     def _wrap(self, site: str, forward: Forward) -> Forward:
         casts = self._casts[site]
 
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not casts:
+            if not (casts or site in self._to_watch):
                 return forward(module, *args, **kwargs)
-            with self.applied(module, site):
+            with _cast(module, casts), self._finding_wide_uses(site):
                 return forward(module, *args, **kwargs)
 
         return run
 
     @contextmanager
-    def applied(self, module: nn.Module, site: str) -> Iterator[None]:
-        originals = []
-        try:
-            for name, dtype in self._casts[site].items():
-                path, _, attribute = name.rpartition(".")
-                weight = getattr(owner := module.get_submodule(path), attribute)
-                if not isinstance(weight, DTensor):
-                    originals.append(
-                        (owner, attribute, torch_private.swap(owner, attribute, weight.to(dtype)))
-                    )
+    def _finding_wide_uses(self, site: str) -> Iterator[None]:
+        if site not in self._to_watch:
             yield
-        finally:
-            for original in reversed(originals):
-                torch_private.swap(*original)
+            return
+        with _FindWideUses(self._to_watch[site], self._policy, self._device) as watch:
+            yield
+        for name in watch.found:
+            self.add(name, self._policy.master)
 
 
-class FindWideUses(TorchFunctionMode):
-    """Finds the gathered half-precision weights that the model needs in the master dtype.
+@contextmanager
+def _cast(module: nn.Module, dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, dtype in dtypes.items():
+            path, _, attribute = name.rpartition(".")
+            weight = getattr(owner := module.get_submodule(path), attribute)
+            if not isinstance(weight, DTensor):
+                original = torch_private.swap(owner, attribute, weight.to(dtype))
+                undo.callback(torch_private.swap, owner, attribute, original)
+        yield
 
-    A router that switches autocast off is the usual case. Its operation would fail on the mixed dtypes, and gets wide
-    operands instead. `found` then names the weight, to be cast in all later passes.
+
+class _FindWideUses(TorchFunctionMode):
+    """Gives an operation a gathered half-precision weight in the master dtype, if it needs that, and notes the weight.
+
+    It does where the model has switched autocast off, as a router may, or where it would fail on mixed dtypes.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], policy: PrecisionPolicy, device: torch.device) -> None:
         super().__init__()
-        self._names = {id(each): name for name, each in weights.items() if each.dtype == policy.half}
+        self._names = {id(each): name for name, each in weights.items()}
         self._policy, self._device = policy, device
         self.found: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, called = kwargs or {}, getattr(function, "__name__", "")
         operands = [
             each for each in torch_private.tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)
         ]
         names = {name for each in operands if (name := self._names.get(id(torch_private.base_of(each))))}
-        is_mixed = names and any(each.dtype == self._policy.master for each in operands)
-        if not is_mixed or self._works(function, args, kwargs):
+        if not names or called in ("__set__", "grad", "backward"):
+            return function(*args, **kwargs)
+        is_mixed = any(each.dtype == self._policy.master for each in operands)
+        if torch.is_autocast_enabled(self._device.type) and (
+            not is_mixed or self._works(function, args, kwargs)
+        ):
             return function(*args, **kwargs)
         # An operation in place must still write into its own first argument.
-        kept = int(getattr(function, "__name__", "").endswith("_"))
+        kept = int(called == "__setitem__" or (called.endswith("_") and not called.endswith("__")))
         rest, kwargs = torch_private.tree_map_only(Tensor, self._widened, (args[kept:], kwargs))
         self.found |= names
         return function(*args[:kept], *rest, **kwargs)
 
     def _works(self, function: Any, args: Any, kwargs: Any) -> bool:
         """A trial on copies, outside autograd: recomputation would miss what a failed operation had saved."""
-        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            return True
         with torch.no_grad(), seeds.generators_preserved(self._device):
             args, kwargs = torch_private.tree_map_only(Tensor, torch.clone, (args, kwargs))
             try:

@@ -19,6 +19,11 @@ def marker(place: str) -> None:
     """Stands in a graph where eager code seeds the generators."""
 
 
+def uses_python_generator(graph: fx.GraphModule) -> bool:
+    """Dynamo calls `random`'s functions before the graph, and passes the values in."""
+    return any("random_value" in node.name for node in graph.graph.find_nodes(op="placeholder"))
+
+
 class _FindDraws(torch_private.TorchDispatchMode):
     found = False
 
@@ -71,8 +76,7 @@ def compile_with_seeds(
     inner = (each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph)
     if any(each.graph.find_nodes(op="call_function", target=marker) for each in inner):
         raise NotImplementedError("a seed lies inside a checkpointed function")
-    # Dynamo calls Python's `random` before the graph, and passes the values in.
-    if any("random_value" in node.name for node in placeholders):
+    if uses_python_generator(graph):
         raise NotImplementedError("the model uses Python's generator")
     fakes, found = [node.meta["example_value"] for node in placeholders], _Partitioner(graph)
     with torch_private.fake_mode_of(fakes):

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,10 +31,10 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
     return model
 
 
-def switch_off_caches(model: nn.Module) -> list[Any]:
+def switch_off_caches(modules: Iterable[nn.Module]) -> list[Any]:
     """Stop Hugging Face models from keeping keys and values for generation. Returns the configs that it changed."""
     changed = []
-    for module in model.modules():
+    for module in modules:
         if getattr(config := vars(module).get("config"), "use_cache", False):
             setattr(config, "use_cache", False)  # noqa: B010
             changed.append(config)

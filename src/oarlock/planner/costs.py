@@ -83,9 +83,9 @@ class _Stage:
         self.parameters = self._total("trainable") + tied
         self._trained = self.parameters * self._size
         self._weights = self._trained + self._total("frozen_bytes")
-        # FSDP gathers matrices, such as a tied embedding, in half precision. It reduces gradients in float32.
+        # FSDP gathers the blocks' matrices in half precision. It reduces gradients in float32.
         self._saving = 2 * self._is_half
-        self._gathered = self._weights - self._saving * (self._total("matrices") + tied)
+        self._gathered = self._weights - self._saving * self._total("matrices")
         self._shares_memory = (
             not hardware.is_gpu and self._dp > 1 and self._dp * self._tp <= hardware.per_host
         )

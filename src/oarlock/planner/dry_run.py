@@ -109,7 +109,7 @@ class _DryRun:
                     nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
                 )
                 setattr(module, name, fresh.setdefault(id(tensor), made))
-        switch_off_caches(model)
+        switch_off_caches(model.modules())
         return model if model.training else model.train(), precision
 
     def workload(self, length: int | None, devices: int) -> Workload:

@@ -163,7 +163,7 @@ class Tracer(TorchDispatchMode):
         seen: dict[int, ModuleCost] = {}
         parameters = dict(self._model.named_parameters())
         matrices: dict[str, Tensor] = {}
-        for module in modules:
+        for module in [each for each in modules if each.is_block] or modules:
             unit = {name: each for name, each in parameters.items() if is_within(name, module.name)}
             matrices |= gathered_in_half(self._model, unit)
         for name, parameter in self._model.named_parameters(remove_duplicate=False):

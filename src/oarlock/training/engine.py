@@ -171,7 +171,6 @@ class Engine:
         # Nothing is sent before update(), so that a change to the gradients meanwhile can be noticed.
         first = not self._model.has_trained
         self._trainer.executor.backward_loss(result, samples, step.scale, last=False, first=first)
-        self._model.end_first_pass(training=True)
         self._gradients.remember()
         self._model.buffers.restore()
         if not self._handed_out:
@@ -183,6 +182,8 @@ class Engine:
         self._gradients.check(wait_for_device=True)
         limit = resolve.checked({"clip_norm": clip_norm}).get("clip_norm", self._trainer.settings.clip_norm)
         step, self._step = self._step or self._open_step(), None
+        # No sooner: a forward pass that ran eagerly may still be waiting for its backward pass.
+        self._model.end_first_pass(training=True)
         self._gradients = GradientWatch(self.model)
         report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)
         self._between_steps()
