@@ -36,6 +36,7 @@ _DYNAMO_OPTIONS = {
 # Backward runs outside autocast. Traced inside it, a float32 router's gradients would be computed in half precision.
 _AUTOGRAD_OPTIONS = {"backward_pass_autocast": "off"}
 _GRAPHS_A_MODULE = 8
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _numbers = itertools.count()
 
 
@@ -168,7 +169,7 @@ class Compiler:
         """Around an eager pass, to learn what compiled passes must allow for."""
 
         def note_cache(_: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-            self._caches_passed.add(kwargs.get("past_key_values") is not None)
+            self._caches_passed.add(any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS))
 
         with ExitStack() as hooks:
             for module in self._hugging_face_models:
