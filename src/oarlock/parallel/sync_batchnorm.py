@@ -26,12 +26,13 @@ def synchronise(model: nn.Module, all_layers: bool) -> bool:
         each for each in model.modules() if isinstance(each, BatchNorm if all_layers else nn.SyncBatchNorm)
     ]
     for number, layer in enumerate(layers):
-        wrap_forward(layer, partial(_across_ranks, number))
+        is_torchs = getattr(layer.forward, "__func__", None) is nn.SyncBatchNorm.forward
+        wrap_forward(layer, partial(_across_ranks, number, is_torchs))
     return bool(layers)
 
 
-def _across_ranks(number: int, forward: Callable[..., Any]) -> Callable[..., Any]:
-    plain: Callable[..., Any] = BatchNorm.forward if forward is nn.SyncBatchNorm.forward else forward
+def _across_ranks(number: int, is_torchs: bool, forward: Callable[..., Any]) -> Callable[..., Any]:
+    plain: Callable[..., Any] = BatchNorm.forward if is_torchs else forward
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def synchronised(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
