@@ -10,7 +10,7 @@ ON_CPU := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=
 TEST := $(ON_CPU) $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 TEST_TOOLS := $(ON_CPU) $(TOOLS)/bin/python -m pytest -q -m tools
 
-.PHONY: demo fed-demo unit test slow gpu tools oldest lint bench
+.PHONY: demo fed-demo unit test slow long gpu tools oldest lint bench
 
 demo: .venv/installed
 	$(BIN)/oarlock train digits --nproc 2 --device cpu
@@ -26,6 +26,9 @@ test: .venv/installed
 
 slow: .venv/installed
 	$(TEST) -m slow
+
+long: .venv/installed
+	$(TEST) -m long
 
 # With fewer GPUs than ranks, the ranks share them. DEVICE=cpu rehearses the same tests on CPU ranks.
 gpu: .venv/installed

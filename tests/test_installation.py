@@ -57,7 +57,7 @@ def test_an_installed_copy_runs_the_demo(source):
     assert lines("runs/digits")[-1]["accuracy"] > 0.96
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist_reaches_91_percent_in_2_epochs_on_2_ranks():

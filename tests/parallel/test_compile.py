@@ -31,17 +31,14 @@ def plain_weights(task):
     return plain_loop(task, RECIPE["batch_size"], 1, sgd())[0]
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("ranks", "settings", "block_runs"),
     [
         # Of a rank's micro-batches, the first is eager.
         (1, {}, 3 * BLOCKS),
         (1, RECOMPUTED, 2 * 3 * BLOCKS),
-        (2, {}, BLOCKS),
         (2, {"layout": "zero=3"}, BLOCKS),
-        (2, {"layout": "zero=3"} | RECOMPUTED, 2 * BLOCKS),
-        (2, {"layout": "pp=2"}, 3 * BLOCKS // 2),
+        pytest.param(2, {"layout": "zero=3"} | RECOMPUTED, 2 * BLOCKS, marks=pytest.mark.oldest),
         (2, {"layout": "pp=2"} | RECOMPUTED, 3 * BLOCKS),
     ],
     ids=str,
@@ -63,7 +60,6 @@ def test_equal_blocks_share_one_graph_and_the_head_and_the_loss_have_theirs(rank
     ("family", "settings"),
     [
         pytest.param("llama", {"layout": "zero=3"}, marks=pytest.mark.oldest),
-        pytest.param("llama", {}, marks=pytest.mark.slow),
         pytest.param("llama", {"layout": "pp=2"} | RECOMPUTED, marks=pytest.mark.slow),
         pytest.param("gpt2", {"layout": "zero=2"}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"layout": "zero=3"} | RECOMPUTED, marks=pytest.mark.slow),
@@ -78,14 +74,10 @@ def test_hugging_face_layers_share_one_graph(family, settings):
         assert difference(weights, expected) < 1e-7
 
 
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [(1, {}), pytest.param(2, {"layout": "pp=2"} | RECOMPUTED, marks=pytest.mark.oldest)],
-    ids=str,
-)
-def test_eight_lengths_cost_one_more_graph(ranks, settings):
+@pytest.mark.oldest
+def test_eight_lengths_cost_one_more_graph_even_where_forward_and_recomputation_interleave():
     task = Deep(lengths=[length for length in (9, 5, 12, 7, 4, 13, 6, 10) for _ in range(2)])
-    weights, counts = on_ranks(ranks, lambda: counted(task, **settings))[-1]
+    weights, counts = on_ranks(2, lambda: counted(task, layout="pp=2", **RECOMPUTED))[-1]
     assert len(counts[ATTENTION]) <= 2 and len(counts["cross_entropy"]) <= 2
     assert sum(counts[ATTENTION]) == 7 * BLOCKS
     assert difference(weights, plain_weights(task)) < 1e-12

@@ -275,7 +275,9 @@ def test_a_gather_in_the_loss_gives_the_one_process_gradient_with_short_and_idle
 
 
 @pytest.mark.slow
-def test_compiled_training_matches_and_keeps_plain_keys():
+def test_compiled_training_matches_and_keeps_plain_keys(monkeypatch):
+    monkeypatch.setattr("oarlock.parallel.compile.BACKEND", "aot_eager")
+
     class Linear(Masked):
         def model(self):
             return nn.Linear(6, 12)

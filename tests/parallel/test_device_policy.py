@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from harness import difference, on_ranks, run_engine
-from language_models import Deep
+from language_models import Language
 from toys import Noisy, plain_loop, sgd
 
 import oarlock
@@ -28,11 +28,12 @@ def test_every_layout_matches_a_plain_loop_with_the_choices_for_gpus(as_on_gpus)
 
     def work():
         halves = [
-            run_engine(Deep(), layout=name, **settings | {"precision": "bf16"})[0] for name in layouts[2:4]
+            run_engine(Language(samples=12), layout=name, **settings | {"precision": "bf16"})[0]
+            for name in layouts[2:4]
         ]
-        return [run_engine(Deep(), layout=name, **settings)[0] for name in layouts], halves
+        return [run_engine(Language(samples=12), layout=name, **settings)[0] for name in layouts], halves
 
-    expected, (exact, halves) = plain_loop(Deep(), 6, 1, sgd(), 1.0)[0], on_ranks(2, work)[0]
+    expected, (exact, halves) = plain_loop(Language(samples=12), 6, 1, sgd(), 1.0)[0], on_ranks(2, work)[0]
     for layout, weights in zip(layouts, exact, strict=True):
         assert difference(weights, expected) < 1e-12, layout
     assert all(1e-6 < difference(weights, expected) < 2e-3 for weights in halves)
@@ -65,7 +66,7 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 
 def test_a_step_of_three_micro_batches_reads_the_device_once(as_on_gpus):
-    with oarlock.Engine(Deep(), optimizer="adamw", clip_norm=1.0, **RECIPE) as engine:
+    with oarlock.Engine(Language(), optimizer="adamw", clip_norm=1.0, **RECIPE) as engine:
         engine.step(batch := next(engine.batches()))
         with HostReads() as reads:
             engine.step(batch)

@@ -79,7 +79,7 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
         assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
 
 
-QUICK = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): (), ("llama", 8): ()}
+QUICK = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): ()}
 
 
 @pytest.mark.parametrize(

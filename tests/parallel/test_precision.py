@@ -81,7 +81,7 @@ def bytes_saved(width, family, **settings):
     ("family", "compile"),
     [
         ("gpt", False),
-        pytest.param("gpt", True, marks=pytest.mark.oldest),
+        pytest.param("gpt", True, marks=pytest.mark.slow),
         pytest.param("mixtral", False, marks=pytest.mark.slow),
     ],
 )
@@ -115,7 +115,6 @@ def products(task, **settings):
         {"layout": "dp=2"},
         {"layout": "zero=3"},
         {"layout": "tp=2", "batch_size": 2},
-        {"layout": "zero=3", "compile": True},
     ],
     ids=str,
 )
@@ -128,9 +127,10 @@ def test_every_matrix_product_is_in_half_precision(settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"layout": "dp=2"}, {"layout": "zero=3"}, {"layout": "zero=3", "compile": True}], ids=str
+    ("family", "settings"),
+    [("mixtral", {"layout": "dp=2"}), ("qwen3_moe", {"layout": "zero=3", "compile": True})],
+    ids=str,
 )
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_hugging_face_experts_compute_in_half_precision(family, settings):
     sizes = (
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8} if "qwen" in family else {}

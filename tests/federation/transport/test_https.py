@@ -226,7 +226,7 @@ def test_a_round_contacts_the_coordinator_and_nothing_else(federation):
     assert len(list(Path("runs").glob("a-*/model.safetensors"))) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_tensor_of_over_2_gigabytes_arrives_intact(federation, monkeypatch):
     monkeypatch.setattr("oarlock.federation.coordinator.loop.DEAD_AFTER", 20.0)
     made, size = federation("a"), 2**29 + 2**23

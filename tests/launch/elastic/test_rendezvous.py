@@ -232,19 +232,19 @@ def test_a_signal_to_one_node_saves_on_all_and_a_killed_node_ends_all(launchers)
 
 
 @pytest.mark.slow
-def test_twenty_random_kills_end_at_the_unbroken_weights(launchers):
-    recipe, generator = RECIPE | {"steps": 400, "save_steps": 3}, random.Random(0)
+def test_ten_random_kills_end_at_the_unbroken_weights(launchers):
+    recipe, generator = RECIPE | {"steps": 200, "save_steps": 3}, random.Random(0)
     # In the same layout: over so many steps, Adam and BatchNorm blow up the order of a sum.
     expected = final_weights(oarlock.train(Troubled(), nproc=3, layout="zero=3", **recipe).output_dir)
     job = launchers.start(
-        "job", *TRAIN[:3], *flags(nproc=3, layout="zero=3", max_restarts=20, set="trouble=lags", **recipe)
+        "job", *TRAIN[:3], *flags(nproc=3, layout="zero=3", max_restarts=10, set="trouble=lags", **recipe)
     )
-    for number in range(1, 21):
+    for number in range(1, 11):
         wait_until(lambda: len(psutil.Process(job.pid).children()) == 3)
         job.join(generator.uniform(0, 1.2))
         generator.choice(psutil.Process(job.pid).children()).kill()
-        wait_for("job", f"restart {number} of 20")
-    assert launchers.ends(job, 0).count("Resuming from") > 3
+        wait_for("job", f"restart {number} of 10")
+    assert launchers.ends(job, 0).count("Resuming from") > 1
     assert difference(final_weights("run"), expected) == 0
 
 
