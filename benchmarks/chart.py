@@ -14,7 +14,7 @@ BARS = [
     ("zero=3, GPT: DeepSpeed", "`zero=3`", 4),
     ("tp=2, GPT: stock PyTorch", "`tp=2`", 2),
     ("pp=2, GPT: stock PyTorch", "`pp=2`", 2),
-    ("One process, CNN: a plain loop", "A `TensorDataset`", 2),
+    ("One process, CNN: a plain loop", "A `TensorDataset`", 1),
     ("Federation round: Flower", "Flower", 2),
     ("Federation round: NVFlare", "NVFlare", 2),
 ]
