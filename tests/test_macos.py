@@ -43,6 +43,7 @@ def on_linux():
     return final_weights(oarlock.train(Noisy, **RECIPE).output_dir)
 
 
+@pytest.mark.slow
 def test_the_commands_of_one_process_work():
     Path("ds.json").write_text(json.dumps({"train_batch_size": 8}))
     printed = on_macos(

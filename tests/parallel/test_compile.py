@@ -60,12 +60,13 @@ def test_equal_blocks_share_one_graph_and_the_head_and_the_loss_have_theirs(rank
     ("family", "settings"),
     [
         pytest.param("llama", {"layout": "zero=3"}, marks=pytest.mark.oldest),
-        pytest.param("llama", {"layout": "pp=2"} | RECOMPUTED, marks=pytest.mark.slow),
-        pytest.param("gpt2", {"layout": "zero=2"}, marks=pytest.mark.slow),
-        pytest.param("qwen3", {"layout": "zero=3"} | RECOMPUTED, marks=pytest.mark.slow),
+        ("llama", {"layout": "pp=2"} | RECOMPUTED),
+        ("gpt2", {"layout": "zero=2"}),
+        ("qwen3", {"layout": "zero=3"} | RECOMPUTED),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_hugging_face_layers_share_one_graph(family, settings):
     expected = plain_weights(Deep(family))
     for weights, counts in on_ranks(2, lambda: counted(Deep(family), **settings)):
@@ -75,6 +76,7 @@ def test_hugging_face_layers_share_one_graph(family, settings):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_eight_lengths_cost_one_more_graph_even_where_forward_and_recomputation_interleave():
     task = Deep(lengths=[length for length in (9, 5, 12, 7, 4, 13, 6, 10) for _ in range(2)])
     weights, counts = on_ranks(2, lambda: counted(task, layout="pp=2", **RECOMPUTED))[-1]
@@ -104,6 +106,7 @@ class Scaled(Block):
         return super().forward(x) / self.scale
 
 
+@pytest.mark.slow
 def test_a_block_with_another_hook_or_attribute_keeps_its_own_behaviour():
     def work():
         return [counted(Unequal(16), "eager", layout=layout)[0] for layout in ("dp=2", "zero=3")]
@@ -152,10 +155,11 @@ class Draws(Masked):
     [
         ("NumPy", "aot_eager"),
         ("no blocks", "aot_eager"),
-        pytest.param("blocks", "inductor", marks=[pytest.mark.slow, pytest.mark.oldest]),
-        pytest.param("no blocks", "inductor", marks=pytest.mark.slow),
+        pytest.param("blocks", "inductor", marks=pytest.mark.oldest),
+        ("no blocks", "inductor"),
     ],
 )
+@pytest.mark.slow
 def test_compiled_code_draws_the_eager_masks_so_a_resume_changes_nothing(shape, backend, monkeypatch):
     monkeypatch.setattr("oarlock.parallel.compile.BACKEND", backend)
 
@@ -299,6 +303,7 @@ def test_a_value_from_pythons_generator_never_reaches_the_compiler():
     assert difference(weights, run_engine(RandomWeight(8), **RECIPE)[0]) < 1e-12
 
 
+@pytest.mark.slow
 def test_compiling_for_longer_than_the_timeout_is_no_hang(monkeypatch):
     def slow_backend(graph, inputs):
         time.sleep(3 * (oarlock.comm.rank() == 1 and "cross_entropy" in graph.code))

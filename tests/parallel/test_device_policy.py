@@ -22,6 +22,7 @@ def as_on_gpus(monkeypatch):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_every_layout_matches_a_plain_loop_with_the_choices_for_gpus(as_on_gpus):
     layouts = ["dp=2", "zero=1", "zero=2", "zero=3", "tp=2", "pp=2"]
     settings = RECIPE | {"shuffle": False, "clip_norm": 1.0}
@@ -39,6 +40,7 @@ def test_every_layout_matches_a_plain_loop_with_the_choices_for_gpus(as_on_gpus)
     assert all(1e-6 < difference(weights, expected) < 2e-3 for weights in halves)
 
 
+@pytest.mark.slow
 def test_no_single_choice_changes_the_result():
     def work():
         results = {}

@@ -182,6 +182,7 @@ class Mixed(Masked):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_own_experts_compute_in_half_precision_and_their_router_in_float32(settings):
     counts = on_ranks(2, lambda: products(Mixed(16), **settings))[0]
     passes = 4 if "activation_checkpointing" in settings else 3

@@ -135,6 +135,7 @@ def test_a_closed_engine_refuses_to_step():
         engine.step(batch)
 
 
+@pytest.mark.slow
 def test_a_rank_may_come_to_close_later_than_the_timeout():
     def work():
         with oarlock.Engine(Masked(), layout="zero=3", timeout=2, **RECIPE) as engine:
