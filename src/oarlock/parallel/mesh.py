@@ -1,7 +1,8 @@
 """The rank groups of a layout, and the choices that depend on the kind of device."""
 
+import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,36 +16,49 @@ from oarlock.errors import BadInput
 class DevicePolicy:
     """What is done differently on GPUs. No choice changes the result, so tests can switch each on for CPU ranks."""
 
-    defer_host_reads: bool
+    defer_host_reads: bool = False
     """Statistics stay tensors until the step's one read, and checks that would wait for the device are left out."""
-    native_fsdp_collectives: bool
-    """FSDP uses torch's own collectives, and prefetches the next unit."""
-    connect_early: bool
+    native_fsdp_collectives: bool = False
+    """FSDP uses torch's own collectives, also between replicas, and prefetches the next unit."""
+    reduce_once: bool = False
+    """zero=2 keeps unsharded gradients until a step's last micro-batch, if they take little of the memory."""
+    overlap_gather: bool = False
+    """zero=1 all-gathers the new weights during the next forward pass."""
+    connect_early: bool = False
     """Pipeline neighbours exchange a tensor at the start, because NCCL blocks at a pair's first transfer."""
-    loader_workers: bool
+    loader_workers: bool = False
     """Spare cores load data, unless the user sets `workers`."""
-    tune_allocator: bool
+    prepare_on_device: bool = False
+    """Built-in data sets send their images as bytes, and normalise them on the device."""
+    tune_convolutions: bool = False
+    """cuDNN searches for its fastest kernels, and convolutions get channels-last inputs, where those pay."""
+    tune_allocator: bool = False
     """Activations lie on glibc's heap, so its thresholds matter."""
+    experimental: bool = False
+    """What only CUDA can run, and no GPU has run yet: a stream for copies, pinned saves, and SyncBatchNorm's kernels."""
 
 
-CPU_POLICY = DevicePolicy(
-    defer_host_reads=False,
-    native_fsdp_collectives=False,
-    connect_early=False,
-    loader_workers=False,
-    tune_allocator=True,
-)
+CPU_POLICY = DevicePolicy(tune_allocator=True)
 GPU_POLICY = DevicePolicy(
     defer_host_reads=True,
     native_fsdp_collectives=True,
+    reduce_once=True,
+    overlap_gather=True,
     connect_early=True,
     loader_workers=True,
-    tune_allocator=False,
+    prepare_on_device=True,
+    tune_convolutions=True,
 )
 
 
 def policy_for(device: torch.device) -> DevicePolicy:
-    return GPU_POLICY if device.type == "cuda" else CPU_POLICY
+    if device.type != "cuda":
+        return CPU_POLICY
+    return (
+        replace(GPU_POLICY, experimental=True)
+        if os.environ.get("OARLOCK_EXPERIMENTAL") == "1"
+        else GPU_POLICY
+    )
 
 
 class Mesh:
