@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from oarlock.parallel import compile as compiling
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "convolution"}
 
 
 class Graphs:
@@ -96,3 +96,18 @@ def fsdp_bytes():
 
     with counted(_AllGather, "gathered", "output_tensor"), counted(_ReduceScatter, "reduced", "input_tensor"):
         yield counts
+
+
+class Largest(TorchDispatchMode):
+    """The most values in any new tensor that `counts`."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self._counts, self.numel = counts, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        is_new = isinstance(result, torch.Tensor) and not (operation.is_view or result.is_meta)
+        if is_new and result.ndim and self._counts(result):
+            self.numel = max(self.numel, result.numel())
+        return result

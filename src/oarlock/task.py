@@ -51,6 +51,9 @@ class Splits:
 class Task(ABC):
     """Subclass this. Constructor arguments are filled by `--set key=value`, converted by annotation."""
 
+    logits_on_demand: bool | str = False
+    """True, or the name of the model's head: losses and argmaxes of its logits then run in chunks, to save memory."""
+
     @abstractmethod
     def model(self) -> nn.Module:
         """Build the model. Runs under the seed."""

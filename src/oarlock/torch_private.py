@@ -116,6 +116,32 @@ def reduce_unused_parameters_too(unit: Any) -> None:
     group.post_backward = post_backward
 
 
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+def tensor_without_values(kind: Any, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, dtype=dtype, device=device, requires_grad=requires_grad
+    )
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost ones, such as those of `checkpoint`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """All that run before or after an optimizer's step."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    return [
+        hook
+        for table in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+        for hook in table.values()
+    ]
+
+
 def has_kernel(operator: str, dispatch_key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator, dispatch_key))
 
@@ -143,12 +169,14 @@ def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callab
     return call
 
 
-def compiler_backend(name: str) -> Callable[..., Any]:
+def compiler_backend(name: str, cuda_graphs: bool = False) -> Callable[..., Any]:
     """The back end that `torch.compile` takes for this name."""
     import torch._dynamo
 
     backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
-    return partial(backend, config_patches=_options_for_eager_masks()) if name == "inductor" else backend
+    if name != "inductor":
+        return backend
+    return partial(backend, config_patches=_options_for_eager_masks() | {"triton.cudagraphs": cuda_graphs})
 
 
 def _options_for_eager_masks() -> dict[str, Any]:
@@ -202,6 +230,22 @@ def fake_mode_of(values: list[Any]) -> Any:
 
 def changes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
+
+
+def argument(operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Of an ATen operation. None if it was left at its default."""
+    names = (each.name for each in operation._schema.arguments)
+    return (dict(zip(names, args, strict=False)) | kwargs).get(name)
+
+
+def changed_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not changes_in_place(operation):
+        return []
+    written = (
+        each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write
+    )
+    leaves = tree_flatten([argument(operation, name, args, kwargs) for name in written])[0]
+    return [each for each in leaves if isinstance(each, torch.Tensor) and each.layout == torch.strided]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

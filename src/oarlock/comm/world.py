@@ -137,15 +137,15 @@ class World:
         assert isinstance(mine, dist.ProcessGroup)
         return mine
 
-    def say(self, remark: str) -> None:
-        """Print a remark for the user, on rank 0 only."""
-        if self.rank == 0:
+    def say(self, remark: str, rank: int = 0) -> None:
+        """Print a remark for the user, on one rank only."""
+        if self.rank == rank:
             print(f"oarlock: {remark}", file=sys.stderr, flush=True)
 
-    def say_once(self, remark: str) -> None:
+    def say_once(self, remark: str, rank: int = 0) -> None:
         if remark not in self._said:
             self._said.add(remark)
-            self.say(remark)
+            self.say(remark, rank)
 
     def on_first_rank(self, work: Callable[[], Any]) -> Any:
         """Run `work` on rank 0. All ranks return its result, sent as JSON, or raise its `OarlockError`."""

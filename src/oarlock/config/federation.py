@@ -200,7 +200,8 @@ FOR_JOIN = (
 FOR_SIMULATE = (
     FOR_SERVE - {"listen", "own_scores", "rank"}
     | OF_PARTITIONS
-    | {"output_dir", "nproc", "threads", "workers", "compile", "activation_checkpointing", "trainer"}
+    | {"output_dir", "nproc", "threads", "workers", "trainer"}
+    | {"compile", "deterministic", "recompute", "activation_checkpointing"}
 )
 OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank"}
 """A silo is one process there, since the ranks that it forked could not use its MPI."""

@@ -20,6 +20,7 @@ _ALTERNATIVES = [
     ("epochs", "steps"),
     ("batch_size", "batch_size_per_rank"),
     ("precision", "amp"),
+    ("recompute", "activation_checkpointing"),
     ("warmup_steps", "warmup_epochs"),
     ("decay_steps", "decay_epochs"),
     ("resume", "overwrite"),
@@ -108,6 +109,8 @@ def layered(*layers: Values) -> Values:
             for name, other in (pair, pair[::-1]):
                 if layer.get(name, False) is not False:
                     merged.pop(other, None)
+        if "activation_checkpointing" in layer:
+            merged.pop("recompute", None)
         if "data_dir" in layer.get("set", {}):
             merged.pop("data_dir", None)
         arguments = {**merged.get("set", {}), **layer.get("set", {})}

@@ -51,6 +51,7 @@ Share = Annotated[PositiveOrZero, Field(le=1)]
 BelowOne = Annotated[PositiveOrZero, Field(lt=1)]
 Delta = Annotated[Positive, Field(lt=1)]
 Noise = Annotated[float, Field(ge=0.01, le=1e6), _Number]
+Recompute = Literal["none", "selective", "full"]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
 
@@ -89,8 +90,16 @@ class HardwareSettings(Section):
     """MiB of gradients reduced at a time, while the backward pass goes on."""
     compile: bool = False
     """Compile the model and the loss with torch.compile, from the second micro-batch on."""
+    cuda_graphs: bool = False
+    """As --compile, and replay the kernels as CUDA graphs. For small models, where launching them takes the time."""
+    tf32: bool = False
+    """Let a GPU's float32 matrix products use TF32, which is faster and keeps 10 bits of each mantissa."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits in every run, at some cost in speed."""
+    recompute: Recompute | None = None
+    """Save memory by recomputing each block in the backward pass: in full, or all but its matrix products."""
     activation_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass, to save memory."""
+    """The same as --recompute full."""
     save_in_background: bool = False
     """Write checkpoints from a copy in the host's memory, while training goes on."""
     timeout: Positive = 1800
@@ -335,6 +344,11 @@ class Settings(
         return self.join_timeout or min(300.0, self.timeout)
 
     @property
+    def recomputation(self) -> Recompute:
+        """`--recompute`, however it was spelt."""
+        return self.recompute or ("full" if self.activation_checkpointing else "none")
+
+    @property
     def first_device(self) -> str:
         """`--device`, or under `--towers` the first tower's."""
         return self.towers.partition(",")[0] if self.towers else self.device
@@ -343,4 +357,10 @@ class Settings(
 Values = dict[str, Any]
 """One layer of settings by name: only those that were set, already validated."""
 OF_EVALUATION = (TaskSettings, BatchSettings, LayoutSettings, HardwareSettings, MachineSettings)
-NOT_FOR_EVALUATION = ("bucket_mb", "activation_checkpointing", "save_in_background", "sync_batch_norm")
+NOT_FOR_EVALUATION = (
+    "bucket_mb",
+    "recompute",
+    "activation_checkpointing",
+    "save_in_background",
+    "sync_batch_norm",
+)

@@ -39,6 +39,8 @@ _USED = (
 _OF_THE_LAYOUT = resolve.names(LayoutSettings, LinkSettings) | {
     "nproc",
     "compile",
+    "cuda_graphs",
+    "recompute",
     "activation_checkpointing",
 }
 STEPS = 3

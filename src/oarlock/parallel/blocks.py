@@ -3,15 +3,10 @@
 import fnmatch
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from oarlock.errors import BadInput, suggest
-from oarlock.parallel.wrapping import Forward, wrap_forward
 from oarlock.torch_private import NormWithStatistics
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -113,46 +108,3 @@ def _has_state(module: nn.Module) -> bool:
     return bool(list(module.parameters())) or any(
         isinstance(each, NormWithStatistics) for each in module.modules()
     )
-
-
-def recompute_activations(model: nn.Module, names: Sequence[str]) -> None:
-    """Apply activation checkpointing: the named modules keep only their inputs, and run again in backward."""
-    if not names:
-        raise BadInput("--activation-checkpointing finds no blocks in this model; name them in splits()")
-    for name in names:
-        wrap_forward(model.get_submodule(name), _recomputed)
-
-
-def _recomputed(forward: Forward) -> Forward:
-    def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(module, *args, **kwargs)
-        # checkpoint() saves the RNG state of each GPU that it finds among the positional arguments.
-        return checkpoint(lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False)
-
-    return run
-
-
-def recomputing_themselves(model: nn.Module, blocks: Sequence[str]) -> list[nn.Module]:
-    """The Hugging Face layers whose own activation checkpointing is switched on."""
-    layers = map(model.get_submodule, blocks)
-    return [
-        each
-        for each in layers
-        if vars(each).get("gradient_checkpointing") and "_gradient_checkpointing_func" in vars(each)
-    ]
-
-
-def recompute_from_outside(layer: nn.Module) -> None:
-    """Move a Hugging Face layer's checkpointing out of its `forward`, where it would keep that from compiling."""
-
-    def wrap(forward: Forward) -> Forward:
-        def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (module.training and torch.is_grad_enabled()):
-                return forward(module, *args, **kwargs)
-            return module._gradient_checkpointing_func(partial(forward, module, **kwargs), *args)
-
-        return run
-
-    vars(layer)["gradient_checkpointing"] = False
-    wrap_forward(layer, wrap)

@@ -10,6 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -36,6 +37,8 @@ _DYNAMO_OPTIONS = {
 # Backward runs outside autocast. Traced inside it, a float32 router's gradients would be computed in half precision.
 _AUTOGRAD_OPTIONS = {"backward_pass_autocast": "off"}
 _GRAPHS_A_MODULE = 8
+# Of the activations that the fastest graph would keep.
+_SELECTIVE_BUDGET = 0.5
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _numbers = itertools.count()
 
@@ -57,6 +60,17 @@ def _backend(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
     return backend
 
 
+@dataclass(frozen=True)
+class CompileOptions:
+    in_one_graph: bool
+    """For a model where nothing needs to run between the layers."""
+    recomputes: bool
+    """Blocks run again in the backward pass."""
+    selective: bool
+    """The compiler chooses what a graph recomputes."""
+    cuda_graphs: bool
+
+
 class Compiler:
     """Wraps a model's modules. Each is compiled at its first call after the first micro-batch."""
 
@@ -66,26 +80,25 @@ class Compiler:
         blocks: Collection[str],
         top_level: Sequence[str],
         rng: ModuleSeeds,
-        in_one_graph: bool,
-        recomputes: bool,
+        options: CompileOptions,
         say: Callable[[str], None],
     ) -> None:
-        """`in_one_graph` is for a model without blocks, where nothing needs to run between the layers."""
+        """`top_level` is the modules to compile, which is [""] for a model that has none."""
         if BACKEND == "inductor" and rng.device.type == "cpu" and not torch_private.has_cpp_compiler():
             raise BadInput(
                 "--compile needs a C++ compiler; install g++, name one in CXX, or leave out --compile"
             )
-        self._rng, self._say = rng, say
+        self._rng, self._options, self._say = rng, options, say
         self._hugging_face_models = [each for each in model.modules() if hasattr(type(each), "can_generate")]
         self.enabled: bool | None = False
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
         self._second_order = False
         self._caches_passed: set[bool] = set()
-        self._in_one_graph = in_one_graph and bool(top_level)
+        self._in_one_graph = options.in_one_graph and "" not in top_level
         # A block must be recomputed by the graph that ran it, even if a later shape has made a more general one.
-        self._dynamic = True if not torch_private.prefer_oldest_graph() and recomputes else None
+        self._dynamic = True if not torch_private.prefer_oldest_graph() and options.recomputes else None
         kinds = defaultdict(list)
-        for name in top_level or [""]:
+        for name in top_level:
             module = model.get_submodule(name)
             # A lookup has nothing to fuse with, and may have sparse gradients.
             if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -105,7 +118,7 @@ class Compiler:
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
-        backend = _backend(torch_private.compiler_backend(BACKEND))
+        backend = _backend(torch_private.compiler_backend(BACKEND, self._options.cuda_graphs))
         compiled = torch.compile(
             _entry_point(),
             backend=self._backend_with_seeds(backend) if whole_model else backend,
@@ -117,7 +130,8 @@ class Compiler:
             "recompile_limit": _GRAPHS_A_MODULE * modules,
             "suppress_errors": is_optional,
         }
-        return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
+        budget = {"activation_memory_budget": _SELECTIVE_BUDGET} if self._options.selective else {}
+        return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS | budget), compiled)
 
     def _backend_with_seeds(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         def compile_part(part: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,14 +141,19 @@ class Compiler:
             graph, inputs, self._rng.seed_in_turn, backend, compile_part
         )
 
-    def _is_on(self) -> bool:
+    def end_step(self) -> None:
+        if self._options.cuda_graphs:
+            # Left to guess, torch would reuse the memory of one micro-batch's gradients for the next.
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def is_on(self) -> bool:
         if torch.compiler.is_compiling() or self._second_order:
             return False
         return torch.is_grad_enabled() if self.enabled is None else self.enabled
 
     def _wrap(self, graph: Callable[..., Any], forward: Forward) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_on():
+            if not self.is_on():
                 return forward(*args, **kwargs)
             try:
                 return graph(forward, *args, **kwargs)
@@ -151,7 +170,7 @@ class Compiler:
         graph = self._compiled(1, is_optional=False, whole_model=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self._is_on() and self._in_one_graph:
+            if self.is_on() and self._in_one_graph:
                 self._rng.in_graphs = "mark"
                 try:
                     return graph(forward, *args, **kwargs)

@@ -35,7 +35,7 @@ class DevicePolicy:
     tune_allocator: bool = False
     """Activations lie on glibc's heap, so its thresholds matter."""
     experimental: bool = False
-    """What only CUDA can run, and no GPU has run yet: a stream for copies, pinned saves, and SyncBatchNorm's kernels."""
+    """What only a GPU can run, and none has yet: a copy stream, pinned saves, SyncBatchNorm's kernels and nvJPEG."""
 
 
 CPU_POLICY = DevicePolicy(tune_allocator=True)
@@ -88,6 +88,11 @@ class Mesh:
     def reports(self) -> bool:
         """Whether this rank counts the loss and the metrics, of those that see the same samples."""
         return self.place["tp"] == 0 and self.place["pp"] == self.layout.pp - 1
+
+    @property
+    def first_reporter(self) -> int:
+        """The rank that speaks for the last pipeline stage."""
+        return self.layout.rank_groups("pp")[0][-1]
 
     def among_pipeline_ranks(self, places: Collection[int]) -> Group:
         """Joins these ranks of each pipeline. Any other rank is left by itself."""

@@ -15,8 +15,10 @@ from oarlock.comm import serialization
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.buffers import Buffers
 from oarlock.parallel.compile import Compiler
+from oarlock.parallel.convolutions import KernelSearch
 from oarlock.parallel.fsdp import FSDP, local
 from oarlock.parallel.grad_sync import GradSync
+from oarlock.parallel.logits.head import Head
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.pipeline.runtime import Pipeline
 from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, autocast_grouped_mm
@@ -41,6 +43,7 @@ class ParallelModel:
         *,
         holders: Mapping[str, Sequence[int]],
         pipeline: Pipeline | None,
+        head: Head | None,
         tensor: TensorParallel | None,
         fsdp: FSDP | None,
         compiler: Compiler | None,
@@ -53,6 +56,8 @@ class ParallelModel:
     ) -> None:
         self.module, self.spec, self._mesh, self.precision = module, spec, mesh, precision
         self.pipeline, self.tensor, self.fsdp, self.compiler, self.rng = pipeline, tensor, fsdp, compiler, rng
+        self.head = head
+        """It is there if the task has logits on demand."""
         self.replicas = mesh.data.size
         """How many ranks run micro-batches side by side."""
         self.holders = holders
@@ -67,6 +72,7 @@ class ParallelModel:
         self.grad_sync = GradSync(self.trainable, tied, mesh, tensor, fsdp, bucket_bytes)
         self.buffers = Buffers(module, set(self._keys), mesh.data)
         self.towers = Towers(module, towers, set(self._keys), self.buffers) if towers else None
+        self.kernel_search = KernelSearch(module)
         self._usage_check = UsageCheck(module, tensor, fsdp) if tensor or fsdp else None
         self._grouped_mm_rule = autocast_grouped_mm(mesh.world.device) if precision.half else None
         self.has_trained = self._has_evaluated = self._in_pass = self._is_plain = False
@@ -143,6 +149,8 @@ class ParallelModel:
         self.rng.end_step()
         if self.tensor:
             self.tensor.end_step()
+        if self.compiler:
+            self.compiler.end_step()
         if updated:
             self._usage_check = None
 
@@ -153,6 +161,8 @@ class ParallelModel:
     def end_first_pass(self, training: bool) -> None:
         self.has_trained |= training
         self._has_evaluated |= not training
+        if self.head:
+            self.head.remark_if_unused()
         if training and self.compiler and not self._is_plain:
             self.compiler.enabled, self._usage_check = None, None
 
@@ -185,6 +195,8 @@ class ParallelModel:
                     contexts.enter_context(
                         self.compiler.watching() if first else self.compiler.without_caches()
                     )
+            if self.head and not direct:
+                contexts.enter_context(self.head.on_demand())
             is_checked = not direct and torch.is_grad_enabled() and (first or not self.compiler)
             if check := self._usage_check if is_checked else None:
                 contexts.enter_context(check.watching())
@@ -241,7 +253,7 @@ class ParallelModel:
         with torch_private.recurrent_weights_replaced(self.module):
             self._changes.undo()
             self._put(gathered)
-        self.pipeline = self.tensor = self.fsdp = self._usage_check = None
+        self.pipeline = self.tensor = self.fsdp = self.head = self._usage_check = None
         self._keys, self._is_plain = [key for key in self.spec.shapes if key in shapes], True
         for message in extra:
             self.load_extra_state(serialization.decode(message, device))

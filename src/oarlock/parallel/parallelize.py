@@ -3,30 +3,28 @@
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Method
+from oarlock.config.training import Recompute
 from oarlock.errors import BadInput
-from oarlock.parallel import sync_batchnorm
-from oarlock.parallel.blocks import (
-    find_blocks,
-    recompute_activations,
-    recompute_from_outside,
-    recomputing_themselves,
-    top_level_modules,
-)
-from oarlock.parallel.compile import Compiler
+from oarlock.parallel import convolutions, recompute, sync_batchnorm
+from oarlock.parallel.blocks import find_blocks, top_level_modules
+from oarlock.parallel.compile import CompileOptions, Compiler
 from oarlock.parallel.fsdp import FSDP, find_units
+from oarlock.parallel.logits.call import Shared
+from oarlock.parallel.logits.head import Head, find_head
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.meta_init import MetaInit
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.pipeline.runtime import Example, Pipeline
 from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, expert_weights
 from oarlock.parallel.rng import ModuleSeeds
-from oarlock.parallel.spec import ModelSpec, agree_on_first_weights, switch_off_caches, tensors_of
+from oarlock.parallel.spec import ModelSpec, agree_on_first_weights, is_within, switch_off_caches, tensors_of
 from oarlock.parallel.tensor import rules, sequence
 from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.wrapping import ModuleChanges
@@ -44,7 +42,9 @@ class Options:
     """All of the state dict is about to be loaded, so it needs no first values."""
     bucket_mb: float
     compile: bool
-    activation_checkpointing: bool
+    cuda_graphs: bool
+    recompute: Recompute
+    logits_on_demand: bool | str
     sync_batch_norm: bool
     sequence_parallel: bool
     gpipe: bool
@@ -70,13 +70,22 @@ def parallelize(
     )
     agree_on_first_weights(model, mesh.world.everyone)
     meta_init = _meta_init(model, blocks, options, mesh.world.say_once)
-    _prepare(model, changes, keeps_caches=layout.pp == 1 and not options.activation_checkpointing)
+    _prepare(model, changes, keeps_caches=layout.pp == 1 and options.recompute == "none")
     syncs_batch_norm = sync_batchnorm.synchronise(model, all_layers=options.sync_batch_norm)
+    if mesh.policy.tune_convolutions and precision.half:
+        convolutions.use_channels_last(model)
 
-    pipeline = tensor = compiler = casts = fsdp = None
+    pipeline = head = tensor = compiler = casts = fsdp = None
     is_sharded = layout.zero >= 2 and mesh.gradients.size > 1
     if layout.pp > 1:
         pipeline = Pipeline(model, top_level, mesh, options.stages_per_rank, splits.stages, example)
+    beside_head = top_level
+    if options.logits_on_demand:
+        head = _head(model, mesh, precision, options)
+        # Its weight is used after its call: no unit may free it, and no graph or recomputation may hold the call.
+        blocks, units, beside_head = (
+            [name for name in names if not is_within(head.name, name)] for names in (blocks, units, top_level)
+        )
     if layout.tp > 1:
         tensor = TensorParallel(
             model, rules.find_rules(model, splits.tensor, layout.tp), mesh.tensor, mesh.world.device
@@ -87,20 +96,25 @@ def parallelize(
     rng = ModuleSeeds(model, top_level, mesh.world.device)
     # Each of these three wraps the one before. Inside a graph, recomputation fails on a micro-batch of one sample.
     if options.compile:
-        recomputes = options.activation_checkpointing or any(
+        recomputes = options.recompute == "full" or any(
             getattr(each, "gradient_checkpointing", False) is True for each in model.modules()
         )
-        in_one_graph = not (blocks or pipeline or tensor or is_sharded or recomputes)
-        compiler = Compiler(model, blocks, top_level, rng, in_one_graph, recomputes, mesh.world.say_once)
+        is_cut = pipeline or head or tensor or is_sharded or recomputes or options.recompute == "selective"
+        # One CUDA graph saves more launches than one for each block.
+        in_one_graph = not is_cut and (options.cuda_graphs or not blocks)
+        how = CompileOptions(in_one_graph, recomputes, options.recompute == "selective", options.cuda_graphs)
+        compiler = Compiler(
+            model, blocks, beside_head if top_level or head else [""], rng, how, mesh.world.say_once
+        )
     if precision.half and ((experts := expert_weights(model)) or is_sharded):
         casts = WeightCasts(model, dict.fromkeys([*top_level, *units]), precision, mesh.world.device)
         for name in experts:
             casts.add(name, precision.half)
     if compiler:
-        for layer in recomputing_themselves(model, blocks):
-            recompute_from_outside(layer)
-    if options.activation_checkpointing:
-        recompute_activations(model, blocks or top_level)
+        recompute.move_outside_of_forward(model, blocks)
+    if options.recompute != "none":
+        is_compiled = compiler.is_on if compiler else lambda: False
+        recompute.apply(model, blocks or beside_head, options.recompute == "selective", is_compiled)
     if is_sharded:
         fsdp = FSDP(model, mesh, precision, offload=options.offload == "parameters")
 
@@ -118,6 +132,7 @@ def parallelize(
         precision,
         holders=holders,
         pipeline=pipeline,
+        head=head,
         tensor=tensor,
         fsdp=fsdp,
         compiler=compiler,
@@ -128,6 +143,15 @@ def parallelize(
         towers=options.towers,
         bucket_bytes=options.bucket_mb * 2**20,
     )
+
+
+def _head(model: nn.Module, mesh: Mesh, precision: PrecisionPolicy, options: Options) -> Head:
+    keeps_many = options.gpipe and mesh.layout.pp > 1
+    shared = Shared(
+        partial(mesh.world.say_once, rank=mesh.first_reporter),
+        gradients_in_forward=not (precision.scales_loss or keeps_many),
+    )
+    return Head(model, find_head(model, options.logits_on_demand), shared, mesh.tensor)
 
 
 def _meta_init(

@@ -18,6 +18,8 @@ from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks
+from oarlock.parallel.logits.chunks import CHUNKS
+from oarlock.parallel.logits.head import find_head
 from oarlock.parallel.optimizer_sharding import Granularity, granularity
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline.stubs import Stubs
@@ -26,7 +28,7 @@ from oarlock.parallel.precision import PrecisionPolicy, own_precision
 from oarlock.parallel.spec import build_model, switch_off_caches
 from oarlock.parallel.tensor.rules import Rule, find_rules
 from oarlock.planner.tracing import Tracer
-from oarlock.planner.workload import Workload
+from oarlock.planner.workload import TPAmount, Workload
 from oarlock.task import Splits, Task
 from oarlock.torch_private import BatchNorm, fake_tensors, tree_flatten
 from oarlock.training.forward import as_mean
@@ -142,6 +144,12 @@ class _DryRun:
             modules = Tracer(model, {name: name in found for name in names}, rules(1), self._samples).run(
                 loss
             )
+        if task.logits_on_demand and not settings.sample_noise:
+            head = find_head(model, task.logits_on_demand)
+            for cost in modules:
+                if cost.name == head:
+                    # The trace ran on whole logits, and charged the loss's copies of them to the head.
+                    cost.saved, cost.largest_output = TPAmount(cost.input_bytes), cost.largest_output / CHUNKS
         states, probed = self._states(model), None
         if devices > 1 and type(task).forward is Task.forward:
             # As in training, any failure of the trace means that the model cannot be pipelined.

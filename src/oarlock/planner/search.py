@@ -58,9 +58,11 @@ def _variants(work: Workload, layout: Layout, settings: Settings, batch_size: in
     ]
     while not settings.micro_batch_size and sizes[-1] > work.least_micro_batch:
         sizes.append(max(work.least_micro_batch, math.ceil(sizes[-1] / 2)))
-    free = "activation_checkpointing" not in settings.model_fields_set and not settings.sample_noise
+    free = not (
+        {"recompute", "activation_checkpointing"} & settings.model_fields_set or settings.sample_noise
+    )
     has_blocks = any(module.is_block for module in work.modules)
-    for recomputes in (False, True) if free and has_blocks else (settings.activation_checkpointing,):
+    for recomputes in (False, True) if free and has_blocks else (settings.recomputation == "full",):
         yield from (Variant(layout, size, recomputes) for size in sizes)
 
 

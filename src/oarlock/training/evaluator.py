@@ -29,7 +29,7 @@ from oarlock.parallel.pipeline.runtime import Example
 from oarlock.parallel.precision import PrecisionPolicy
 from oarlock.parallel.spec import build_model
 from oarlock.task import Mean, Splits, Task
-from oarlock.training import consistency, layout_options
+from oarlock.training import backends, consistency, layout_options
 from oarlock.training.evaluate import evaluate
 from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
@@ -63,9 +63,12 @@ class Evaluator:
             )
         self.mesh = Mesh(world, Layout.parse(self.settings.layout))
         weights_follow |= scores_only or bool(self.settings.init_from and not self.settings.init_partial)
-        self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow)
+        self._options = layout_options.of(
+            self.settings, config.explicit, self.mesh, weights_follow, task.logits_on_demand
+        )
         self._scores_only = scores_only
         self._check_settings()
+        backends.check(self.settings, world.device)
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(worlds.in_use())
             self._tune_process()
@@ -88,6 +91,7 @@ class Evaluator:
 
     def _tune_process(self) -> None:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        self._cleanup.enter_context(backends.configured(self.settings))
         host.share_cores(self.world.local_size, self.settings.threads)
         if self.mesh.policy.tune_allocator:
             host.return_freed_memory(smallest=1 << 20)
@@ -144,7 +148,14 @@ class Evaluator:
             module, splits, self.mesh, self.precision, options, lambda: self._example(module, collectives)
         )
         self._cleanup.callback(model.close)
-        loss = model.compiler.loss(self.task.loss) if model.compiler else self.task.loss
+        if self.mesh.policy.tune_convolutions and not torch.are_deterministic_algorithms_enabled():
+            self._cleanup.enter_context(model.kernel_search.running())
+        loss = self.task.loss
+        if model.compiler and model.head:
+            # The task's loss only records what to do with the logits. The work is in the chunks.
+            model.head.shared.kernel = model.compiler.loss(model.head.shared.kernel)
+        elif model.compiler:
+            loss = model.compiler.loss(loss)
         self.forward_loss = ForwardLoss(self.task, model.rng.seeding("loss", loss))
         self.executor = self._executor(lockstep=any(self.world.everyone.announce(bool(collectives))()))
         self._reducer = ScalarReducer(self.mesh)

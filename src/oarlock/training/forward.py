@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from oarlock.data.batch import MicroBatch
 from oarlock.errors import BadInput
+from oarlock.parallel.logits.lazy import computed, none_of
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
 from oarlock.training.reports import RESERVED_NAMES
@@ -37,20 +38,19 @@ class ForwardLoss:
     def __call__(self, model: nn.Module, micro: MicroBatch) -> Loss:
         output = self.task.forward(model, micro.data)
         loss = as_mean(self.loss(output, micro.data), micro.samples, "the loss")
+        training = torch.is_grad_enabled()
         with torch.no_grad():
-            metrics = _checked(self.task.metrics(output, micro.data), micro.samples)
-        if not torch.is_grad_enabled() or (isinstance(loss.total, Tensor) and loss.total.requires_grad):
+            metrics = _checked(self.task.metrics(output, micro.data), micro.samples, training)
+        if not training or (isinstance(loss.total, Tensor) and loss.total.requires_grad):
             return Loss(loss.total, loss.count, metrics)
         # Other ranks may need this one in their backward pass, so tie the constant to the output.
         outputs = (
             leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor) and leaf.requires_grad
         )
-        return Loss(
-            sum((each.reshape(-1)[:0].sum() for each in outputs), loss.total), loss.count, metrics, True
-        )
+        return Loss(sum((none_of(each).sum() for each in outputs), loss.total), loss.count, metrics, True)
 
 
-def _checked(metrics: Any, samples: int) -> dict[str, Mean | WholeSet]:
+def _checked(metrics: Any, samples: int, training: bool) -> dict[str, Mean | WholeSet]:
     """A dummy micro-batch has no samples, and its metrics are dropped."""
     if not isinstance(metrics, Mapping):
         raise BadInput(f"metrics() should return a dict of names and values, not {_described(metrics)}")
@@ -60,10 +60,13 @@ def _checked(metrics: Any, samples: int) -> dict[str, Mean | WholeSet]:
     for name, value in metrics.items():
         if not isinstance(name, str) or name in RESERVED_NAMES:
             raise BadInput(f"metrics() uses the name {name!r}, which Oarlock cannot report; rename it")
-        if value is not None:
+        if isinstance(value, WholeSet):
+            # Training lines leave it out, so only evaluation needs its values.
             checked[name] = (
-                value if isinstance(value, WholeSet) else as_mean(value, samples, f"the metric {name}")
+                value if training else WholeSet(value.function, *computed(value.tensors, "WholeSet"))
             )
+        elif value is not None:
+            checked[name] = as_mean(value, samples, f"the metric {name}")
     return checked
 
 

@@ -11,7 +11,9 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options
 
 
-def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool) -> Options:
+def of(
+    settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool, logits_on_demand: bool | str
+) -> Options:
     """Build the options. `weights_follow` says that the initial weights will be replaced by loaded ones."""
     layout, interleaved = mesh.layout, settings.pipeline_schedule == "interleaved"
     for wanted, name, met, need in [
@@ -39,12 +41,20 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool)
     ]:
         if wanted and not met:
             raise BadInput(f"{name} needs {need}; add that, or leave it out")
+    if settings.cuda_graphs:
+        _check_cuda_graphs(settings, explicit, layout)
+    if logits_on_demand and settings.sample_noise:
+        mesh.world.say_once(
+            "logits on demand are off: DP-SGD needs each sample's gradient of the whole logits"
+        )
     return Options(
         settings.seed,
         weights_follow,
         settings.bucket_mb,
-        settings.compile,
-        settings.activation_checkpointing,
+        settings.compile or settings.cuda_graphs,
+        settings.cuda_graphs,
+        settings.recomputation,
+        False if settings.sample_noise else logits_on_demand,
         settings.sync_batch_norm,
         settings.sequence_parallel,
         gpipe=settings.pipeline_schedule == "gpipe",
@@ -53,6 +63,20 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool)
         compression=_compression(settings, mesh),
         towers=towers.devices_of(settings.towers) if settings.towers else (),
     )
+
+
+def _check_cuda_graphs(settings: Settings, explicit: Set[str], layout: Layout) -> None:
+    """A graph replays kernels on fixed addresses, in one forward and then one backward pass."""
+    for used, what in [
+        (layout.tp > 1 or layout.pp > 1 or layout.zero > 1, f"the layout {layout}, only with dp and zero=1"),
+        (settings.towers, "--towers"),
+        (settings.recomputation != "none", "recomputation"),
+        ("compile" in explicit and not settings.compile, "--no-compile"),
+    ]:
+        if used:
+            raise BadInput(
+                f"--cuda-graphs cannot go with {what}; leave it out, or use --compile in its place"
+            )
 
 
 def _compression(settings: Settings, mesh: Mesh) -> Method | None:

@@ -16,6 +16,7 @@ from oarlock.checkpoint.tensor_files import serialised, widest_first
 from oarlock.comm import serialization
 from oarlock.data.batch import MicroBatch, map_tensors
 from oarlock.errors import BadInput
+from oarlock.parallel.logits.lazy import computed
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
 from oarlock.training import evaluate
@@ -39,7 +40,7 @@ def predictions(
         )
         # A model's list of heads must not pass for a list of samples.
         kept = task.predictions(output, micro.data)
-        return tuple(kept) if heads and kept is output else kept
+        return computed(tuple(kept) if heads and kept is output else kept, "predictions()")
 
     with closing(loader), executor.evaluating():
         for batch in loader.epoch(0):

@@ -35,7 +35,15 @@ _PORTABLE = names(
 ) - {"overwrite", "profile", "wandb"}
 SAVED = _PORTABLE | names(TaskSettings)
 """What a resume takes from its checkpoint, unless the user sets it again."""
-_TASK_DEFAULTS = _PORTABLE | {"workers", "bucket_mb", "compile", "activation_checkpointing", "init_from"}
+_TASK_DEFAULTS = _PORTABLE | {
+    "workers",
+    "bucket_mb",
+    "compile",
+    "deterministic",
+    "recompute",
+    "activation_checkpointing",
+    "init_from",
+}
 # The data position and the optimizer's state mean nothing under other values of these.
 _FIXED = ("seed", "shuffle", "drop_last", "optimizer")
 _OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_loss_scale"}

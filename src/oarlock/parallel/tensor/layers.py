@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
+from oarlock.parallel.logits.lazy import Logits, computed
 from oarlock.parallel.spec import first_names, is_within
 from oarlock.parallel.tensor import ops
 from oarlock.parallel.tensor.rules import Rule, divide_head_counts, features, is_transposed, through_adapters
@@ -191,7 +192,12 @@ class TensorParallel:
 
     def _head(self, name: str, size: int, forward: Forward, module: nn.Module, replicated: Tensor) -> Any:
         mine = forward(module, self.spread(replicated))
-        return ops.Join.apply(mine, mine.ndim - 1, ops.lengths_of(size, self.group), self.group)[0]
+
+        def join(mine: Tensor) -> Any:
+            return ops.Join.apply(mine, mine.ndim - 1, ops.lengths_of(size, self.group), self.group)[0]
+
+        is_lazy = isinstance(mine, Logits) and mine.whole is None
+        return mine.transformed(join, size, mine.dtype) if is_lazy else join(computed(mine, "tp"))
 
     def _row(self, name: str, size: int, forward: Forward, module: Any, inputs: Tensor) -> Any:
         takes_replicated = self.layers[name].kind == "row-whole"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 IGNORED = -100
 HELD_OUT = 0.1
+_SEE_LOGITS = ("model", "forward", "loss", "metrics", "predictions")
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
@@ -59,6 +60,8 @@ class Text(oarlock.Task):
         lora_alpha: The adapters' output is scaled by lora_alpha / lora. Unset, twice the rank.
         lora_targets: The layers to adapt, separated by commas, or all-linear. Unset, peft's choice.
     """
+
+    logits_on_demand = True
 
     def __init__(
         self,
@@ -117,6 +120,15 @@ class Text(oarlock.Task):
         self._name = model
         self._pretrained = pretrained is not False
         self._lora = None if lora is None else (lora, lora_alpha or 2 * lora, _layer_names(lora_targets))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass's own code gets whole logits, unless it asks."""
+        super().__init_subclass__(**options)
+        own_code = (getattr(cls, name) is not getattr(Text, name) for name in _SEE_LOGITS)
+        if any(own_code) and not any(
+            "logits_on_demand" in vars(each) for each in cls.__mro__[: cls.__mro__.index(Text)]
+        ):
+            cls.logits_on_demand = False
 
     def model(self) -> nn.Module:
         context = self._context

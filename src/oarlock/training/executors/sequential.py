@@ -16,10 +16,12 @@ from oarlock import seeds
 from oarlock.comm import stats
 from oarlock.comm.api.scope import Scope
 from oarlock.data.batch import Batch, MicroBatch, to_device
+from oarlock.data.copy_streams import CopyStreams
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.rng import Key
+from oarlock.training.backends import naming_nondeterminism
 from oarlock.training.forward import ForwardLoss, Loss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
@@ -36,6 +38,7 @@ class Executor:
         self._model, self._mesh, self._scope, self._profiler = model, mesh, scope, profiler
         self._buffers = model.buffers
         self._lockstep = lockstep or model.syncs_batch_norm or model.fsdp is not None
+        self._to_device = CopyStreams().to_device if mesh.policy.experimental else to_device
         self._undecided = False
         self.saw_collective = False
 
@@ -74,7 +77,10 @@ class Executor:
         stats.current().progress += 1
         self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
         try:
-            with self._profiler.phase("forward") if torch.is_grad_enabled() else nullcontext():
+            with (
+                naming_nondeterminism(),
+                self._profiler.phase("forward") if torch.is_grad_enabled() else nullcontext(),
+            ):
                 result = self._model.forward(function, model, micro, first=first)
         finally:
             self._scope.dummy, self._scope.before_collective = False, None
@@ -107,7 +113,7 @@ class Executor:
         # A block that is recomputed must know that it ran on a dummy.
         was_dummy, self._scope.dummy = self._scope.dummy, dummy
         try:
-            with self._profiler.phase("backward"):
+            with naming_nondeterminism(), self._profiler.phase("backward"):
                 self._model.backward(outputs, gradients, first)
         finally:
             self._scope.dummy = was_dummy
@@ -132,7 +138,11 @@ class Executor:
 
     def on_device(self, micro: MicroBatch, batch: Batch) -> MicroBatch:
         data = micro.data if micro.samples else batch.dummy()
-        return replace(micro, data=to_device(data, self._device_of(micro), self._model.precision.master))
+        moved = self._to_device(data, self._device_of(micro), self._model.precision.master)
+        self._model.kernel_search.note(moved)
+        if self._model.head:
+            self._model.head.shared.host_copies.remember(data, moved)
+        return replace(micro, data=moved)
 
     def _device_of(self, micro: MicroBatch) -> torch.device:
         return self._mesh.world.device

@@ -1,0 +1,140 @@
+"""One call of the head: its inputs, and the reductions of its logits. Tokens go by their row in its flattened input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oarlock import torch_private
+from oarlock.errors import BadInput
+from oarlock.parallel.logits import chunks
+from oarlock.parallel.logits.chunks import CrossEntropy, Projection, Transform
+from oarlock.parallel.logits.host_copies import HostCopies, sent
+
+ADVICE = "set logits_on_demand = False in the task"
+
+
+@dataclass
+class Shared:
+    """What a head's calls have in common."""
+
+    say: Callable[[str], None]
+    gradients_in_forward: bool
+    """Not under fp16, whose loss scale comes later, nor under GPipe, which would keep one for each micro-batch."""
+    kernel: Callable[..., Any] = chunks.loss_and_gradient
+    host_copies: HostCopies = field(default_factory=HostCopies)
+    wants_guesses: bool = False
+    """The task has asked for an argmax, so from now on the loss finds it on its way."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a call's tokens, with what has been done to each one's logits."""
+
+    tokens: Tensor
+    """On the host, in the shape of the logits without their words."""
+    words: int
+    transforms: tuple[Transform, ...] = ()
+    learns: bool = False
+    """A transform holds a tensor that needs a gradient, such as a learnt temperature."""
+
+
+class HeadCall:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shared: Shared
+    ):
+        self.shared, self.device, self._dtype = shared, hidden.device, dtype
+        self._inputs: tuple[Tensor, Tensor, Tensor | None] | None = hidden, weight, bias
+        self._version, self._count = torch_private.version(hidden), hidden.shape[:-1].numel()
+        self._guesses: dict[tuple[Transform, ...], tuple[Tensor, Tensor]] = {}
+        """Each token's argmax, and on the host whether it is known."""
+
+    def end(self) -> None:
+        """After the micro-batch, the weights may be sharded or updated."""
+        self._inputs = None
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self._inputs is None:
+            raise BadInput(
+                f"logits on demand were used after their micro-batch; keep logits.clone() instead, or {ADVICE}"
+            )
+        if torch_private.version(self._inputs[0]) != self._version:
+            raise BadInput(f"the head's input was changed in place before its logits were used; {ADVICE}")
+        return self._inputs
+
+    def projection(self, selection: Selection, tokens: Tensor) -> Projection:
+        """`tokens` is flat."""
+        hidden, weight, bias = self.inputs()
+        hidden = hidden.reshape(self._count, hidden.shape[-1])
+        if not torch.equal(tokens, torch.arange(self._count)):
+            hidden = hidden.index_select(0, sent(tokens, self.device))
+        return Projection(hidden.to(self._dtype), weight, bias, selection.transforms, selection.words)
+
+    def map(self, selection: Selection, function: Callable[..., Any], *columns: Tensor) -> Any:
+        return chunks.map_chunks(self.projection(selection, selection.tokens.flatten()), function, *columns)
+
+    def loss(
+        self,
+        selection: Selection,
+        function: Any,
+        labels: Tensor,
+        ignored: int,
+        reduction: str,
+        **options: Any,
+    ) -> Tensor:
+        """`function` is `cross_entropy` or `nll_loss`. Tokens with the `ignored` label get no logits."""
+        places = (self.shared.host_copies.of(labels).flatten() != ignored).nonzero().flatten()
+        tokens, on_device = selection.tokens.flatten()[places], sent(places, self.device)
+        kept, projection = labels.flatten()[on_device], self.projection(selection, tokens)
+        guesses: list[Tensor] | None = [] if self.shared.wants_guesses else None
+        is_plain = function is functional.cross_entropy and options["weight"] is None and not selection.learns
+        if is_plain and reduction != "none" and self.shared.gradients_in_forward and torch.is_grad_enabled():
+            total = CrossEntropy(kept, options["label_smoothing"], self.shared.kernel, guesses).summed(
+                projection
+            )
+        else:
+
+            def of_chunk(logits: Tensor, labels: Tensor) -> Tensor:
+                if guesses is not None and not torch_private.in_backward():
+                    guesses.append(logits.argmax(1))
+                losses: Tensor = function(
+                    chunks.widened(logits), labels, reduction="none", ignore_index=ignored, **options
+                )
+                return losses
+
+            losses = chunks.map_chunks(projection, of_chunk, kept)
+            total = (
+                losses.new_zeros(labels.numel()).index_copy(0, on_device, losses).view(labels.shape)
+                if reduction == "none"
+                else losses.sum()
+            )
+        if guesses:
+            self._keep_guesses(selection, tokens, torch.cat(guesses))
+        if reduction != "mean":
+            return total
+        return total / (len(kept) if options["weight"] is None else options["weight"][kept].sum())
+
+    @torch.no_grad()
+    def argmax(self, selection: Selection, wanted: Tensor | None = None) -> Tensor:
+        """Each token's likeliest word. Only where `wanted`, a mask on the host, is it sure to be right."""
+        self.shared.wants_guesses = True
+        tokens = selection.tokens.flatten()
+        needed = tokens if wanted is None else tokens[wanted.flatten()]
+        guesses, known = self._guesses_of(selection)
+        if len(missing := needed[~known[needed]]):
+            found = chunks.map_chunks(self.projection(selection, missing), lambda logits: logits.argmax(1))
+            self._keep_guesses(selection, missing, found)
+        return guesses[sent(tokens, self.device)].view(selection.tokens.shape)
+
+    def _guesses_of(self, selection: Selection) -> tuple[Tensor, Tensor]:
+        if selection.transforms not in self._guesses:
+            guesses = torch.zeros(self._count, dtype=torch.int64, device=self.device)
+            self._guesses[selection.transforms] = guesses, torch.zeros(self._count, dtype=torch.bool)
+        return self._guesses[selection.transforms]
+
+    def _keep_guesses(self, selection: Selection, tokens: Tensor, found: Tensor) -> None:
+        guesses, known = self._guesses_of(selection)
+        guesses[sent(tokens, self.device)], known[tokens] = found, True

@@ -1,0 +1,38 @@
+"""Read a batch's labels on the host without waiting for the device. They came from there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock import torch_private
+
+
+class HostCopies:
+    def __init__(self) -> None:
+        self._pairs: list[tuple[Tensor, int, Tensor]] = []
+
+    def remember(self, on_host: Any, on_device: Any) -> None:
+        """A micro-batch before and after its copy to the device. The one before it is forgotten."""
+        leaves = zip(*(torch_private.tree_flatten(each)[0] for each in (on_host, on_device)), strict=False)
+        self._pairs = [
+            (moved, torch_private.version(moved), original)
+            for original, moved in leaves
+            if isinstance(original, Tensor) and isinstance(moved, Tensor) and moved is not original
+            if (original.dtype, original.shape, original.stride())
+            == (moved.dtype, moved.shape, moved.stride())
+        ]
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This waits for the device, unless `tensor` is one of the micro-batch's, unchanged, or a view of one."""
+        base = torch_private.base_of(tensor)
+        for moved, version, original in self._pairs:
+            if moved is base and version == torch_private.version(tensor) and tensor.dtype == moved.dtype:
+                offset = original.storage_offset() + tensor.storage_offset()
+                return original.as_strided(tensor.shape, tensor.stride(), offset).cpu()
+        return tensor.cpu()
+
+
+def sent(indices: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host to `device`. From memory that is not pinned, that may wait for the device."""
+    return indices.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else indices
