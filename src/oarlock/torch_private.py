@@ -142,6 +142,16 @@ def step_hooks(optimizer: Any) -> list[Any]:
     ]
 
 
+@contextmanager
+def skipping(optimizer: Any, flag: torch.Tensor) -> Iterator[None]:
+    """As GradScaler tells a fused optimizer of an overflow: its kernels do nothing if the flag is set."""
+    optimizer.found_inf = flag.float()
+    try:
+        yield
+    finally:
+        del optimizer.found_inf
+
+
 def has_kernel(operator: str, dispatch_key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator, dispatch_key))
 

@@ -9,13 +9,16 @@ from oarlock.checkpoint.save import Snapshot
 from oarlock.shards import Part
 
 
-def frozen(snapshot: Snapshot) -> Snapshot:
-    """Copy the shards that this rank owns to host memory, so that later steps cannot change them."""
+def frozen(snapshot: Snapshot, pinned: bool) -> Snapshot:
+    """Copy the shards that this rank owns to host memory, so that later steps cannot change them.
+
+    With `pinned`, copies from a GPU only start: wait for its stream. torch keeps that memory for the next save.
+    """
 
     def copies(parts: dict[str, Part]) -> dict[str, Part]:
         owned = {key: part for key, part in parts.items() if part.owned}
         return {
-            key: replace(part, tensor=part.tensor.detach().to("cpu", copy=True))
+            key: replace(part, tensor=part.tensor.detach().to("cpu", non_blocking=pinned, copy=True))
             for key, part in owned.items()
         }
 

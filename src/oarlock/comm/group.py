@@ -84,6 +84,26 @@ class Group:
                 self.broadcast(part, source)
 
     @communicating
+    def start_all_gather(self, parts: Sequence[Tensor]) -> Wait:
+        """Of flat parts. Those of other ranks must not be used until the wait."""
+        mine, sizes = parts[self.rank], [len(part) for part in parts]
+        work: Any
+        if mine.is_cuda:
+            work = dist.all_gather(list(parts), mine, group=self.process_group, async_op=True)
+            return communicating(work.wait, "all_gather")
+        # gloo's own all-gather aborts on unequal sizes
+        received, sent = mine.new_empty(sum(sizes)), mine.repeat(self.size)
+        work = dist.all_to_all_single(
+            received, sent, sizes, [len(mine)] * self.size, group=self.process_group, async_op=True
+        )
+
+        def wait() -> None:
+            work.wait()
+            torch_private.copy_all(list(parts), received.split(sizes))
+
+        return communicating(wait, "all_gather")
+
+    @communicating
     def reduce_scatter(self, parts: Sequence[Tensor]) -> None:
         """Replace `parts[rank]` with its sum over the ranks. The parts' sizes may differ."""
         self.start_reduce_scatter(parts)()

@@ -118,6 +118,11 @@ def ask_for_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def start_copy(values: Tensor, device: torch.device) -> Tensor:
+    """From the host to `device`. From memory that is not pinned, a copy may wait for the device."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
     """`target.copy_(source)`, by memmove where that is faster.
 

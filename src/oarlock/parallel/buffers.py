@@ -12,6 +12,8 @@ from oarlock import torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 
+_LITTLE_BYTES = 1 << 20
+
 
 class _Bundle:
     """Buffers of one dtype, handled as one flat tensor."""
@@ -78,6 +80,15 @@ class Buffers:
         self.kinds = len(kinds)
         """The length of `changes`, which is the same on every pipeline stage."""
         self._bundles = {kind: _Bundle(slots) for kind, slots in enumerate(kinds.values()) if slots}
+        constants = (
+            self._bundles[kind]
+            for kind, (_, is_norms) in enumerate(kinds)
+            if not is_norms and kind in self._bundles
+        )
+        self.are_cheap_to_send = (
+            group.size == 1 or sum(each.change.nbytes for each in constants) <= _LITTLE_BYTES
+        )
+        """Even those that never change, as `commit_unless` must."""
 
     def begin_step(self) -> None:
         for bundle in self._bundles.values():
@@ -107,4 +118,11 @@ class Buffers:
             if changes[kind]:
                 self._group.all_reduce(bundle.change)
                 bundle.advance(samples)
+        self.restore()
+
+    def commit_unless(self, skip: Tensor, samples: float) -> None:
+        """`commit` for a host that has not read the changes. `skip` is a flag on the device."""
+        for bundle in self._bundles.values():
+            self._group.all_reduce(bundle.change.masked_fill_(skip, 0))
+            bundle.advance(samples)
         self.restore()

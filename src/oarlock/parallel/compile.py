@@ -94,7 +94,7 @@ class Compiler:
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
         self._second_order = False
         self._caches_passed: set[bool] = set()
-        self._in_one_graph = options.in_one_graph and "" not in top_level
+        self.in_one_graph = options.in_one_graph and "" not in top_level
         # A block must be recomputed by the graph that ran it, even if a later shape has made a more general one.
         self._dynamic = True if not torch_private.prefer_oldest_graph() and options.recomputes else None
         kinds = defaultdict(list)
@@ -109,7 +109,7 @@ class Compiler:
             for module in modules:
                 wrap_forward(module, partial(self._wrap, graph))
         rng.in_graphs = "break"
-        if self._in_one_graph:
+        if self.in_one_graph:
             torch.compiler.allow_in_graph(seeded_graph.marker)
             wrap_forward(model, self._wrap_model)
 
@@ -170,13 +170,13 @@ class Compiler:
         graph = self._compiled(1, is_optional=False, whole_model=True)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self.is_on() and self._in_one_graph:
+            if self.is_on() and self.in_one_graph:
                 self._rng.in_graphs = "mark"
                 try:
                     return graph(forward, *args, **kwargs)
                 except (torch_private.compiler_errors()[0], torch_private.recompile_limit_error()):
                     # Nothing has run yet. From now on each layer has its own graph, with the seeds in between.
-                    self._in_one_graph = False
+                    self.in_one_graph = False
                 finally:
                     self._rng.in_graphs = "break"
             return forward(*args, **kwargs)

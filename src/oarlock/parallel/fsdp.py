@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -39,6 +40,8 @@ from oarlock.shards import Span
 
 # A unit costs three collectives a pass, which anything smaller does not repay.
 _LEAST_BLOCK, _LEAST_OTHER_UNIT = 2**14, 2**18
+REDUCE_ONCE_BELOW = 0.1
+"""The share of a GPU that zero=2 may spend on unsharded gradients, to reduce them once a step."""
 _DIFFERENT_BLOCKS = (
     "the ranks ran different blocks, and zero=2 and zero=3 need all to run the same; use zero=1, or "
     "name only blocks that always run in splits(), for example oarlock.Splits(blocks=[])"
@@ -139,6 +142,21 @@ class _ReduceScatter(_OurCollective, torch_private.ReduceScatter):
         input_tensor.untyped_storage().resize_(0)
 
 
+def _hybrid_mesh(mesh: Mesh) -> DeviceMesh:
+    groups: Any = [mesh.replicas.process_group, mesh.gradients.process_group]
+    ranks = torch.tensor(mesh.data.ranks).view(mesh.replicas.size, mesh.gradients.size)
+    # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
+    mesh.replicas.all_reduce(torch.zeros(1, device=mesh.world.device))
+    return DeviceMesh.from_group(groups, mesh.world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _total_memory(device: torch.device) -> int:
+    is_gpu = device.type == "cuda"
+    return int(
+        torch.cuda.get_device_properties(device).total_memory if is_gpu else psutil.virtual_memory().total
+    )
+
+
 class FSDP:
     """Call `add_unit` for each unit as soon as its weights exist, and then `add_root`."""
 
@@ -148,12 +166,26 @@ class FSDP:
         mesh: Mesh,
         precision: PrecisionPolicy,
         offload: bool,
+        compresses: bool,
     ) -> None:
+        """With `compresses`, the caller sums gradients between the replicas of hybrid sharding."""
         self._group, device = mesh.gradients, mesh.world.device
         assert isinstance(self._group.process_group, dist.ProcessGroup)
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
         self._precision = precision
-        self._mesh = DeviceMesh.from_group(self._group.process_group, device.type)
+        self.sums_replicas = mesh.policy.native_fsdp_collectives and mesh.replicas.size > 1 and not compresses
+        self._mesh = (
+            _hybrid_mesh(mesh)
+            if self.sums_replicas
+            else DeviceMesh.from_group(self._group.process_group, device.type)
+        )
+        # All ranks must decide alike, and a resume too, so this goes by the smallest device and not by what is free.
+        self._room = (
+            min(self._group.announce(_total_memory(device))()) * REDUCE_ONCE_BELOW
+            if mesh.policy.reduce_once
+            else 0
+        )
+        self._reduces_once = self._is_accumulating = False
         self._offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
         self._root = _Root(model)
         self._units: list[FSDPModule] = []
@@ -187,6 +219,10 @@ class FSDP:
 
     def add_root(self, names: Sequence[str]) -> None:
         self.root_parameters = self._shard(self._root, names, reshard=False)
+        gradients = sum(
+            each.numel() * each.element_size() for each in self.parameters.values() if each.requires_grad
+        )
+        self._reduces_once = self._stage == 2 and gradients < self._room
 
     def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> list[str]:
         """Returns the parameters that it has sharded. The others stay replicated."""
@@ -259,9 +295,20 @@ class FSDP:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def before_backward(self, last: bool) -> None:
+    def before_backward(self, last: bool | None) -> None:
+        """`last` is None where the user's own loop decides how many passes there are."""
+        root, more_follow = self._units[-1], last is False
         if self._stage == 2:
-            self._units[-1].set_reshard_after_backward(last)
+            root.set_reshard_after_backward(bool(last))
+        if self._reduces_once:
+            root.set_requires_gradient_sync(not more_follow)
+            if more_follow and not self._is_accumulating:
+                # FSDP widens what it accumulates, and fails on a unit that also has a gradient in half precision.
+                for each in (each for unit in self.gathered_in_half.values() for each in unit.values()):
+                    each.grad = torch.zeros_like(each) if each.requires_grad else None
+            self._is_accumulating = more_follow
+        if self.sums_replicas:
+            root.set_requires_all_reduce(not more_follow)
 
     def finish(self) -> dict[str, Tensor]:
         """Check that all ranks ran the same units, and return this rank's shards of the summed gradients."""

@@ -1,7 +1,8 @@
 """From the gradients that autograd leaves on a rank to the sums that its optimizer needs, in any layout.
 
 Replicated parameters go through DDP's buckets, and sharded ones through FSDP's reduce-scatter. After the backward
-pass, ranks that hold the same values (hybrid sharding's replicas, stages with a tied weight) all-reduce those.
+pass, ranks that hold the same values (hybrid sharding's replicas, stages with a tied weight) all-reduce those,
+unless FSDP has.
 Gradients are summed, never averaged: the step divides once, by the loss's count.
 """
 
@@ -33,7 +34,10 @@ class GradSync:
     ) -> None:
         """`trainable` is what this rank holds. `tied` has the pipeline ranks of each parameter that several hold."""
         self._fsdp, self._bucket_bytes = fsdp, bucket_bytes
-        self._holders: list[Holders] = [(mesh.replicas, list(trainable))] if mesh.replicas.size > 1 else []
+        unsummed = [
+            name for name in trainable if not (fsdp and fsdp.sums_replicas and name in fsdp.parameters)
+        ]
+        self._holders: list[Holders] = [(mesh.replicas, unsummed)] if mesh.replicas.size > 1 else []
         for places in sorted(set(map(tuple, tied.values()))):
             names = [name for name, each in tied.items() if tuple(each) == places]
             self._holders.append((mesh.among_pipeline_ranks(places), names))
@@ -86,11 +90,11 @@ class GradSync:
         if self._fsdp:
             self._fsdp.begin_step()
 
-    def before_backward(self, last: bool, real: bool) -> None:
+    def before_backward(self, last: bool | None, real: bool) -> None:
         """Buckets are sent during the `last` backward pass. A pass that is not `real` uses no parameter."""
         self._real = real
         # FSDP's collectives use the same channels, and cannot come between a bucket's start and its end.
-        self.ddp.before_backward(overlap=last and not self._fsdp)
+        self.ddp.before_backward(overlap=bool(last) and not self._fsdp)
         if self._fsdp:
             self._fsdp.before_backward(last)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from oarlock import torch_private
 from oarlock.comm import serialization
 from oarlock.errors import BadInput, listing
+from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.buffers import Buffers
 from oarlock.parallel.compile import Compiler
 from oarlock.parallel.convolutions import KernelSearch
@@ -48,6 +49,7 @@ class ParallelModel:
         fsdp: FSDP | None,
         compiler: Compiler | None,
         casts: WeightCasts | None,
+        arrivals: Arrivals | None,
         rng: ModuleSeeds,
         changes: ModuleChanges,
         syncs_batch_norm: bool,
@@ -56,8 +58,7 @@ class ParallelModel:
     ) -> None:
         self.module, self.spec, self._mesh, self.precision = module, spec, mesh, precision
         self.pipeline, self.tensor, self.fsdp, self.compiler, self.rng = pipeline, tensor, fsdp, compiler, rng
-        self.head = head
-        """It is there if the task has logits on demand."""
+        self.arrivals, self.head = arrivals, head
         self.replicas = mesh.data.size
         """How many ranks run micro-batches side by side."""
         self.holders = holders
@@ -133,6 +134,9 @@ class ParallelModel:
                 module.set_extra_state(extra[key])
 
     def reshard(self) -> None:
+        """Leave each weight where `state` finds it."""
+        if self.arrivals:
+            self.arrivals.wait_for_all()
         if self.fsdp:
             self.fsdp.release()
 
@@ -308,6 +312,7 @@ class ParallelModel:
 
     def own_storage(self) -> None:
         """Move weights and gradients out of the buckets, all of which `pickle` would write with each of them."""
+        self.reshard()
         for parameter in self.module.parameters():
             parameter.grad = None
             if self.grad_sync.ddp.buckets and parameter.untyped_storage().nbytes() > parameter.nbytes:

@@ -101,7 +101,9 @@ class OptimizerShards:
 
     def _apply_zero1(self, by_rows: Set[str]) -> dict[str, Span | None]:
         """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
-        self._around_update.append(zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows))
+        self._around_update.append(
+            zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows, self._model.arrivals)
+        )
         held, self.trainable = self.trainable, {}
         for name, (weight, rows) in zero1.mine.items():
             region = held[name].region.take(0, [rows]) if rows else held[name].region
@@ -138,6 +140,15 @@ class OptimizerShards:
         """Of gradients, in the last step, to the other copies of this rank's part of the model."""
         return self.compressor.sent if self.compressor else self._plain_bytes
 
+    @property
+    def is_on_device(self) -> bool:
+        """Whether the update runs on this rank's device, and leaves nothing on the host that depends on its outcome."""
+        device = self._mesh.world.device
+        is_offloaded = self.optimized is not self.trainable
+        return not (is_offloaded or self.compressor) and all(
+            part.tensor.device == device for part in self.trainable.values()
+        )
+
     def zero_grad(self) -> None:
         for part in self.trainable.values():
             part.tensor.grad = None
@@ -153,7 +164,7 @@ class OptimizerShards:
         return ModelState({name: spec.shapes[name] for name in spec.trainable}, {}, parts)
 
     @contextmanager
-    def updating(self, scale: float, unused: Set[str]) -> Iterator[None]:
+    def updating(self, scale: Tensor | float, unused: Set[str]) -> Iterator[None]:
         """Hand the optimizers their gradients, times `scale`. Afterwards, give all ranks the new weights."""
         sums = self._grad_sync.sums
         # As in one process, an unused parameter has no gradient, so momentum and decay leave it alone.
@@ -161,7 +172,13 @@ class OptimizerShards:
         if self.compressor:
             for name in self.compressor.residuals.keys() & unused:
                 self.compressor.take_back(name, sums[name] / len(self._model.holders[name]))
-        if gradients and not math.isclose(scale, 1, rel_tol=1e-15):
+        if isinstance(scale, Tensor):
+            # One kernel takes all gradients only if the factor has their dtype.
+            for dtype in {each.dtype for each in gradients.values()}:
+                torch_private.multiply_all(
+                    [each for each in gradients.values() if each.dtype == dtype], scale.to(dtype)
+                )
+        elif gradients and not math.isclose(scale, 1, rel_tol=1e-15):
             torch_private.multiply_all(list(gradients.values()), scale)
         for name, part in self.trainable.items():
             part.tensor.grad = gradients.get(name)

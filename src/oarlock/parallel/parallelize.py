@@ -13,6 +13,7 @@ from oarlock.comm.compression.compressor import Method
 from oarlock.config.training import Recompute
 from oarlock.errors import BadInput
 from oarlock.parallel import convolutions, recompute, sync_batchnorm
+from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.blocks import find_blocks, top_level_modules
 from oarlock.parallel.compile import CompileOptions, Compiler
 from oarlock.parallel.fsdp import FSDP, find_units
@@ -116,7 +117,13 @@ def parallelize(
         is_compiled = compiler.is_on if compiler else lambda: False
         recompute.apply(model, blocks or beside_head, options.recompute == "selective", is_compiled)
     if is_sharded:
-        fsdp = FSDP(model, mesh, precision, offload=options.offload == "parameters")
+        fsdp = FSDP(
+            model,
+            mesh,
+            precision,
+            offload=options.offload == "parameters",
+            compresses=bool(options.compression),
+        )
 
     holders = pipeline.holders(spec.first_name) if pipeline else {first: [0] for first in spec.all_shapes}
     held = {name for name, ranks in holders.items() if mesh.place["pp"] in ranks}
@@ -125,6 +132,9 @@ def parallelize(
     )
     with recurrent_weights_replaced(model):
         _materialise(model, spec, held, fill, fsdp, units)
+    arrivals = None
+    if mesh.policy.overlap_gather and layout.zero == 1 and mesh.gradients.size > 1:
+        arrivals = Arrivals(model, top_level, in_one_graph=bool(compiler and compiler.in_one_graph))
     return ParallelModel(
         model,
         spec,
@@ -137,6 +147,7 @@ def parallelize(
         fsdp=fsdp,
         compiler=compiler,
         casts=casts,
+        arrivals=arrivals,
         rng=rng,
         changes=changes,
         syncs_batch_norm=syncs_batch_norm,

@@ -79,8 +79,10 @@ def _batch_norm(
             "the ranks reached different synchronised BatchNorm layers, or another collective; all must run the "
             "same ones in the same order, so keep them out of branches that depend on the data"
         )
+    if _has_kernels(input):
+        input = _dense(input)
     with torch.no_grad():
-        count, mean, variance = _statistics(input, current.group, current.dummy)
+        count, mean, variance = _statistics(input, eps, current.group, current.dummy)
         if running_mean is not None and running_var is not None:
             # Through `.data`, as torch's own kernel changes them without telling autograd.
             running_mean.data.lerp_(mean.to(running_mean), momentum)
@@ -91,11 +93,21 @@ def _batch_norm(
     return output
 
 
+def _has_kernels(values: Tensor) -> bool:
+    """Those of nn.SyncBatchNorm, which make no float32 copies of the values. They exist only for CUDA."""
+    return policy_for(values.device).experimental and values.numel() > 0
+
+
+def _dense(values: Tensor) -> Tensor:
+    """The kernels take two layouts."""
+    return values if values.is_contiguous(memory_format=torch.channels_last) else values.contiguous()
+
+
 def _other_dimensions(values: Tensor) -> list[int]:
     return [0, *range(2, values.ndim)]
 
 
-def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(values: Tensor, eps: float, group: Group, dummy: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return each channel's count, mean and variance over all ranks.
 
     Each rank sends its variance about its own mean, because sums of squares cancel where the mean is large.
@@ -105,7 +117,11 @@ def _statistics(values: Tensor, group: Group, dummy: bool) -> tuple[Tensor, Tens
     if values.numel() and not dummy:
         mine = table[group.rank]
         mine[0] = values.numel() // channels
-        mine[2], mine[1] = torch.var_mean(values.to(wide), _other_dimensions(values), correction=0)
+        if _has_kernels(values):
+            mine[1], inverse = torch.batch_norm_stats(values, eps)
+            mine[2] = (inverse.double().pow(-2) - eps).clamp(min=0).nan_to_num(torch.nan, 0)
+        else:
+            mine[2], mine[1] = torch.var_mean(values.to(wide), _other_dimensions(values), correction=0)
     group.all_gather(table.unbind())
     counts, means, variances = table.unbind(1)
     count = counts.sum(0)
@@ -135,6 +151,8 @@ class _Normalise(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, mean, inverse = context.saved_tensors
+        if _has_kernels(values):
+            return *_gradients_by_kernels(context, _dense(gradient)), *[None] * 6
         dimensions, by_channel = _other_dimensions(values), (-1, *[1] * (values.ndim - 2))
         gradient = gradient.to(mean.dtype)
         normal = (values - mean.view(by_channel)).mul_(inverse.view(by_channel))
@@ -148,3 +166,23 @@ class _Normalise(torch.autograd.Function):
             of_values = normal.mul_(-along).add_(gradient).sub_(level).mul_(gain.view(by_channel))
         of_weight, of_bias = (own[place] if context.needs_input_grad[place + 1] else None for place in (0, 1))
         return of_values, of_weight, of_bias, *[None] * 6
+
+
+def _gradients_by_kernels(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    values, weight, mean, inverse = context.saved_tensors
+    gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+    *own, of_weight, of_bias = torch.batch_norm_backward_reduce(
+        gradient, values, mean, inverse, gain, True, True, True
+    )
+    of_values = None
+    if context.needs_input_grad[0]:
+        context.group.all_reduce(sums := torch.stack(own))
+        # The kernel divides by a count of 32 bits. It gets means instead, and a dummy micro-batch gets no gain.
+        one = torch.ones(1, dtype=torch.int32, device=values.device)
+        level, along = sums / context.count
+        of_values = torch.batch_norm_backward_elemt(
+            gradient, values, mean, inverse, gain * (not context.dummy), level, along, one
+        )
+    return of_values, *(
+        each if context.needs_input_grad[place] else None for place, each in [(1, of_weight), (2, of_bias)]
+    )

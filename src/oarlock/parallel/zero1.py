@@ -1,6 +1,7 @@
 """ZeRO stage 1: each rank reduces and updates one shard of every gradient bucket, then all-gathers the weights.
 
-Ranks that share memory keep one copy of the weights between them, and need no all-gather.
+Ranks that share memory keep one copy of the weights between them, and need no all-gather. On GPUs it overlaps the next
+forward pass.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from oarlock.comm import host
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import SharedMemoryGroup
+from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.ddp import Bucket, BucketReducer
 from oarlock.shards import Span
 
@@ -46,9 +48,13 @@ class _Weights:
             self.updated[self._mine] = self._read[self._mine]
             self._written = True
 
-    def share(self) -> None:
+    def share(self, arrivals: Arrivals | None = None) -> None:
         """Make every rank's updated shard visible to the model. Call it once all ranks have updated."""
-        if self._one_copy is None:
+        if self._one_copy is None and arrivals:
+            arrivals.expect(
+                [parameter for parameter, _ in self._places], self._group.start_all_gather(self._shares)
+            )
+        elif self._one_copy is None:
             self._group.all_gather(self._shares)
         elif self._written:
             self._one_copy.forget_writes()
@@ -58,9 +64,11 @@ class _Weights:
 class Zero1:
     """Divides a `BucketReducer`'s buckets among the ranks, so that each holds a share of the optimizer state."""
 
-    def __init__(self, ddp: BucketReducer, group: Group, by_rows: Set[str]) -> None:
+    def __init__(
+        self, ddp: BucketReducer, group: Group, by_rows: Set[str], arrivals: Arrivals | None
+    ) -> None:
         """Only parameters in `by_rows` may be split. Any other goes to a single rank, as Muon and LAMB need."""
-        self._group = group
+        self._group, self._arrivals = group, arrivals
         self._weights: list[_Weights] = []
         self.mine: dict[str, tuple[Tensor, Span | None]] = {}
         """The weights that this rank updates, and which rows of their parameter they are; None for all."""
@@ -78,14 +86,17 @@ class Zero1:
                 self.mine[name] = (bucket.needed(name, bucket.place_in(weights.updated, name)), rows)
 
     def before_update(self) -> None:
+        if self._arrivals:
+            self._arrivals.wait_for_all()
         for weights in self._weights:
             weights.take_in_changes()
 
     def after_update(self) -> None:
         if isinstance(self._group, SharedMemoryGroup):
             self._group.barrier()
-        for weights in self._weights:
-            weights.share()
+        # Buckets are in the order of the backward pass.
+        for weights in reversed(self._weights):
+            weights.share(self._arrivals)
 
 
 def _rows_within(bucket: Bucket, start: int, stop: int) -> dict[str, Span | None]:

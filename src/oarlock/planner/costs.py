@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from oarlock.comm.compression.compressor import bytes_of_all_reduce
 from oarlock.config.layout import Layout
+from oarlock.parallel.fsdp import REDUCE_ONCE_BELOW
 from oarlock.parallel.optimizer_sharding import WORTH_SPLITTING_BYTES
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import ModuleCost, TPAmount, Workload
@@ -91,6 +92,8 @@ class _Stage:
         )
         for_speed = self._shares_memory and self._zero == 0 and self._trained >= WORTH_SPLITTING_BYTES
         self._splits_update = self._zero > 0 or for_speed
+        has_room = hardware.is_gpu and self._trained < REDUCE_ONCE_BELOW * hardware.memory
+        self._reduces_once = self._zero == 2 and has_room
 
     def _total(self, name: str, modules: Sequence[ModuleCost] | None = None) -> float:
         return TPAmount.sum(
@@ -109,6 +112,7 @@ class _Stage:
         weights, gradients = self._weights, self._trained
         if zero >= 2:
             weights, gradients = weights / dp + self._gathered * (zero == 2), gradients / dp
+            gradients += self._trained * (self._reduces_once and micro_batches > 1)
         elif self._splits_update and self._shares_memory:
             weights -= self._trained * (1 - 1 / dp)
         optimizer = self._trained * self._work.optimizer_states / (dp if self._splits_update else 1)
@@ -165,9 +169,10 @@ class _Stage:
         hardware, zero = self._hardware, self._zero
         one_way = bytes_of_all_reduce(self._trained, self._dp) / 2
         gather = bytes_of_all_reduce(self._gathered, self._dp) / 2
-        sent = {2: gather + micro_batches * one_way, 3: micro_batches * (2 * gather + one_way)}.get(
-            zero, 2 * one_way
-        )
+        sent = {
+            2: gather + (1 if self._reduces_once else micro_batches) * one_way,
+            3: micro_batches * (2 * gather + one_way),
+        }.get(zero, 2 * one_way)
         seconds, compute_seconds = sent / hardware.link(self._dp, self._tp), self.compute_seconds()
         if zero >= 2:
             seconds += 3 * micro_batches * len(self._modules) * hardware.speeds.latency

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from oarlock.config.gpus import GPUS
 from oarlock.errors import BadInput, suggest
 
 # The share of a data sheet's peak that large matmuls, memory-bound kernels and NCCL commonly reach.
@@ -49,22 +50,6 @@ class Hardware:
         return min(self.speeds.within_host, self.speeds.between_hosts * on_a_host / self.per_host)
 
 
-# GB, dense TFLOPS in float32 and in half precision, GB/s of memory, GB/s each way to the other GPUs of a host
-GPUS = {
-    "b200": (180, 75, 2250, 7700, 900),
-    "h200": (141, 67, 989, 4800, 450),
-    "h100": (80, 67, 989, 3350, 450),
-    "a100": (80, 19.5, 312, 2039, 300),
-    "a100-40gb": (40, 19.5, 312, 1555, 300),
-    "v100": (32, 15.7, 125, 900, 150),
-    "l40s": (48, 91.6, 362, 864, 16),
-    "a10": (24, 31.2, 125, 600, 16),
-    "l4": (24, 30.3, 121, 300, 16),
-    "t4": (16, 8.1, 65, 320, 8),
-    "rtx4090": (24, 82.6, 165, 1008, 16),
-    "rtx3090": (24, 35.6, 71, 936, 16),
-}
-WITHOUT_BF16 = ("v100", "t4")
 # Gbit/s of a whole host
 NETWORKS = {"ndr": 3200, "hdr": 1600, "400gbe": 400, "100gbe": 100, "25gbe": 25, "10gbe": 10, "1gbe": 1}
 

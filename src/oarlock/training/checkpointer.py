@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from oarlock.checkpoint import folder, hugging_face
 from oarlock.checkpoint.background import Background, frozen
 from oarlock.checkpoint.folder import Checkpoint
@@ -16,19 +18,24 @@ from oarlock.errors import BadInput
 class Checkpointer:
     """Writes one checkpoint at a time, either at once or from a copy while training goes on."""
 
-    def __init__(self, world: World, in_background: bool) -> None:
+    def __init__(self, world: World, in_background: bool, pinned: bool) -> None:
+        self._pinned = pinned and world.device.type == "cuda"
         self._world, self._in_background, self._background = world, in_background, Background()
 
     def write(self, path: Path, snapshot: Snapshot, then: Callable[[], None]) -> None:
         """Save `snapshot` to `path`, and call `then` once it is complete. Call `wait` before taking the snapshot."""
         group = self._world.group("background") if self._in_background else self._world.everyone
 
-        def write(snapshot: Snapshot) -> None:
+        def write(snapshot: Snapshot, copied: torch.cuda.Event | None = None) -> None:
+            if copied:
+                copied.synchronize()
             save(path, snapshot, group)
             then()
 
         if self._in_background:
-            self._background.start(partial(write, frozen(snapshot)))
+            snapshot = frozen(snapshot, self._pinned)
+            copied = torch.cuda.current_stream(self._world.device).record_event() if self._pinned else None
+            self._background.start(partial(write, snapshot, copied))
         else:
             write(snapshot)
 

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from oarlock.training.forward import Loss, as_mean
 from oarlock.training.metrics import MetricAccumulator
 from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer, join
 
 StrPath = str | os.PathLike[str]
@@ -136,6 +137,9 @@ class Engine:
                 "step() takes a batch from engine.batches(); with a loader of your own, "
                 "call engine.backward(loss) and engine.update()"
             )
+        return self._start_step(batch)()
+
+    def _start_step(self, batch: Batch) -> PendingReport:
         self._outside_step("step()")
         self._before_step()
         report = self._trainer.step.train_step(batch, self._seed)
@@ -170,7 +174,7 @@ class Engine:
         step.metrics.add(result, samples)
         # Nothing is sent before update(), so that a change to the gradients meanwhile can be noticed.
         first = not self._model.has_trained
-        self._trainer.executor.backward_loss(result, samples, step.scale, last=False, first=first)
+        self._trainer.executor.backward_loss(result, samples, step.scale, last=None, first=first)
         self._gradients.remember()
         self._model.buffers.restore()
         if not self._handed_out:
@@ -185,7 +189,7 @@ class Engine:
         # No sooner: a forward pass that ran eagerly may still be waiting for its backward pass.
         self._model.end_first_pass(training=True)
         self._gradients = GradientWatch(self.model)
-        report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)
+        report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)()
         self._between_steps()
         return report
 
@@ -194,7 +198,7 @@ class Engine:
         batch, step = self._batch, self._step
         if step is None:
             self._before_step()
-            step = _OpenStep(batch, self._trainer.step.begin(batch), MetricAccumulator(self._trainer.mesh))
+            step = _OpenStep(batch, self._trainer.step.begin(batch)(), MetricAccumulator(self._trainer.mesh))
         if batch and batch is not step.last_batch:
             step.last_batch = batch
             step.metrics.add_bad_samples(batch)
@@ -301,8 +305,8 @@ class Engine:
         self.close()
 
 
-def engine_over(trainer: Trainer) -> Engine:
-    """The engine that the built-in loop steps, and shows to callbacks."""
+def engine_over(trainer: Trainer) -> tuple[Engine, Callable[[Batch], PendingReport]]:
+    """The engine that the built-in loop shows to callbacks, and its `step` without the wait for the report."""
     engine = Engine.__new__(Engine)
     engine._attach(trainer)
-    return engine
+    return engine, engine._start_step

@@ -80,7 +80,7 @@ def evaluate(
                 sums.add(loss, micro.samples)
                 if mesh.reports:
                     whole_sets.add((batch.number, micro.index), loss.metrics)
-        stats = reducer.reduce(sums)
+        stats = reducer.start(sums).read()
         metrics = {name: each.mean for name, each in stats.metrics.items()} | whole_sets.results(
             mesh.world.everyone
         )

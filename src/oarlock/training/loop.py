@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from oarlock.checkpoint import folder
+from oarlock.data.batch import Batch
 from oarlock.errors import Interrupted, TrainingFailed
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
-from oarlock.training.logging.display import Display, Pace, duration, format_metrics
+from oarlock.training.logging.display import Display, duration, format_metrics
+from oarlock.training.logging.gauges import Gauges
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
 from oarlock.training.reports import Report, Result
+from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer
 
 Callback = Callable[[Engine, Report], object]
@@ -24,8 +27,9 @@ class Loop:
         """`saved` says that the run's folder already holds a checkpoint of the trainer's current state."""
         self._state, self._profiler = trainer.state, trainer.profiler
         self._trainer, self._run, self._callbacks = trainer, run, callbacks
-        self._engine, self._settings, self._world = engine_over(trainer), trainer.settings, trainer.world
-        self._window, self._pace = Window(trainer.loop_state.setdefault("window", {})), Pace()
+        (self._engine, self._start_step), self._settings = engine_over(trainer), trainer.settings
+        self._world, self._gauges = trainer.world, Gauges(trainer.model, trainer.mesh, trainer.profiler)
+        self._window = Window(trainer.loop_state.setdefault("window", {}))
         self._signal = signals.Request()
         self._saved_step = self._state.steps if saved else None
         self._log: MetricsLog | None = None
@@ -89,26 +93,44 @@ class Loop:
             return _GO_ON
         if (decision := self._decide()) != _GO_ON:
             return decision
-        asked = time.perf_counter()
-        for batch in self._profiler.batches(self._engine.batches()):
-            arrived = time.perf_counter()
-            report = self._engine.step(batch)
-            self._pace.add(report.samples, time.perf_counter() - asked, arrived - asked)
+        unread: PendingReport | None = None
+        for batch in self._profiler.batches(self._gauges.timed(self._engine.batches())):
+            earlier, unread = unread, self._start_step(batch)
+            if earlier:
+                self._record(earlier())
+            # Reading a report waits for the device, so that is left until the next step has given it work.
+            if is_read := bool(self._callbacks) or self._is_due(batch):
+                unread()
+            self._gauges.stepped(batch)
             self._profiler.stepped()
-            self._call_back(report)
+            if self._callbacks:
+                self._call_back(unread())
             decision = self._decide()
-            self._record(report, last=decision == _STOP or trainer.finished())
+            if decision == _GO_ON and not is_read:
+                continue
+            self._record(unread(), last=decision == _STOP or trainer.finished())
+            unread = None
             if decision != _GO_ON:
                 return decision
-            at_epoch = batch.ends_epoch and _is_multiple(self._state.epochs_done, settings.save_freq)
-            if at_epoch or _is_multiple(report.step, settings.save_steps) or trainer.finished():
+            if self._save_is_due(batch):
                 self._save()
             if self._validation_is_due():
                 self._validate()
                 if (decision := self._decide()) != _GO_ON and not trainer.finished():
                     return decision
-            asked = time.perf_counter()
+        if unread:
+            self._record(unread())
         return _GO_ON
+
+    def _is_due(self, batch: Batch) -> bool:
+        """Whether a line, a checkpoint or a validation follows this step."""
+        prints = _is_multiple(self._state.steps, self._settings.print_freq)
+        return prints or self._save_is_due(batch) or self._validation_is_due()
+
+    def _save_is_due(self, batch: Batch) -> bool:
+        state, settings = self._state, self._settings
+        at_epoch = batch.ends_epoch and _is_multiple(state.epochs_done, settings.save_freq)
+        return at_epoch or _is_multiple(state.steps, settings.save_steps) or self._trainer.finished()
 
     def _validation_is_due(self) -> bool:
         state = self._state
@@ -123,18 +145,19 @@ class Loop:
         mine = _INTERRUPT if self._signal.received else _STOP if self._engine.stop_wanted else _GO_ON
         return consistency.highest_vote(self._world.everyone, mine)
 
-    def _record(self, report: Report, last: bool) -> None:
+    def _record(self, report: Report, last: bool = False) -> None:
         self._window.add(report)
         if self._display:
-            self._display.step(report, self._pace)
+            self._display.step(report, self._gauges.so_far)
         if last or _is_multiple(report.step, self._settings.print_freq):
-            line = self._window.close(report) | self._pace.lap()
+            line, gauges = self._window.close(report), self._gauges.lap()
             if self._trainer.precision.scales_loss:
                 line["loss_scale"] = self._state.loss_scale
             self._record_privacy()
             if self._log and self._display:
-                self._log.write(line)
-                self._display.training_line(line)
+                # A task's own metric keeps its name.
+                self._log.write(line | {name: value for name, value in gauges.items() if name not in line})
+                self._display.training_line(line, gauges)
 
     def _record_privacy(self) -> None:
         if self._trainer.account:

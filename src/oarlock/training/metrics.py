@@ -1,19 +1,20 @@
 """A step's statistics: each rank adds up its own, and one small all-reduce gives all ranks the sums.
 
 Losses and metrics are kept as totals and counts, and divided once, so they do not depend on how samples are dealt.
-On a GPU everything stays on the device until the sums are read, which is the step's only wait for it.
+On a GPU, what the hosts know is summed between the hosts, and the rest stays on the device until it is read.
 """
 
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from oarlock.comm.stats import communicating
+from oarlock.comm.host import start_copy
 from oarlock.data.batch import Batch
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Mean
@@ -50,6 +51,15 @@ class Stats:
     used: set[str]
     late: set[str]
     """The parameters that any rank used; and those with a gradient that missed its bucket on any rank."""
+    needs_host: bool
+    """Some rank cannot leave it to its device whether to skip the update."""
+    loss_by_rank: list[float]
+
+
+class PendingStats(NamedTuple):
+    unread: Any
+    """`Stats` that hold tensors for all that the device has computed. To use them, nobody has to wait."""
+    read: Callable[[], Stats]
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class GradientStats:
     buffer_changes: Sequence[Number] = ()
     used: Set[str] = frozenset()
     late: Set[str] = frozenset()
+    needs_host: bool = False
 
 
 class _RunningSum:
@@ -73,14 +84,15 @@ class _RunningSum:
         if not isinstance(number, Tensor):
             self._on_host += number
         elif self._defers:
-            term = number.detach().double().reshape(())
-            self._on_devices[number.device] = self._on_devices.get(number.device, 0) + term
+            term = number.detach().to(torch.float64, copy=True).reshape(())
+            earlier = self._on_devices.get(number.device)
+            self._on_devices[number.device] = term if earlier is None else earlier + term
         else:
             self._on_host += number.item()
 
     def on(self, device: torch.device) -> Number:
-        terms = (each.to(device, non_blocking=device.type == "cuda") for each in self._on_devices.values())
-        return sum(terms, self._on_host)
+        terms = [each.to(device, non_blocking=device.type == "cuda") for each in self._on_devices.values()]
+        return terms[0] if len(terms) == 1 and not self._on_host else sum(terms, self._on_host)
 
 
 class MetricAccumulator:
@@ -141,38 +153,52 @@ class ScalarReducer:
         self._parameters, self._buffer_kinds = parameters, buffer_kinds
         self._names = ["loss"]
 
-    def reduce(self, metrics: MetricAccumulator, gradients: GradientStats | None = None) -> Stats:
+    def start(self, metrics: MetricAccumulator, gradients: GradientStats | None = None) -> PendingStats:
         totals, gradients = metrics.totals(), gradients or GradientStats()
         new_names = [name for name in totals if name not in self._names]
-        *sums, ranks_with_new_names = self.all_reduce(
-            [*self._pack(metrics, totals, gradients), bool(new_names)]
-        )
-        if not ranks_with_new_names:
-            return self._unpack(iter(sums))
-        self._names += sorted(set(itertools.chain(*self._group.all_gather_json(new_names))))
-        return self.reduce(metrics, gradients)
+        known = [bool(new_names), *self._known(metrics, totals, gradients)]
+        computed = self._computed(totals, gradients)
+        sums = self._all_reduce(known if self._defers else [*known, *computed])
+        if sums[0]:
+            self._names += sorted(set(itertools.chain(*self._group.all_gather_json(new_names))))
+            return self.start(metrics, gradients)
+        names = list(self._names)
 
-    def _pack(
-        self,
-        metrics: MetricAccumulator,
-        totals: Mapping[str, tuple[Number, Number]],
-        gradients: GradientStats,
-    ) -> list[Number]:
-        numbers = [metrics.samples, metrics.bad_samples, gradients.squared_norm, gradients.bytes_sent]
-        numbers += gradients.buffer_changes
+        def unpack(computed: Sequence[Any]) -> Stats:
+            return self._unpack(names, iter(sums[1 : len(known)]), iter(computed))
+
+        if not self._defers:
+            stats = unpack(sums[len(known) :])
+            return PendingStats(stats, lambda: stats)
+        vector = self._all_reduce_on_device(computed)
+        read = _start_reading(vector)
+        return PendingStats(unpack(vector.unbind()), lambda: unpack(read()))
+
+    def _known(
+        self, metrics: MetricAccumulator, totals: Mapping[str, Any], gradients: GradientStats
+    ) -> list[float]:
+        """What this rank's host knows without asking its device."""
+        numbers = [metrics.samples, metrics.bad_samples, gradients.bytes_sent, gradients.needs_host]
         for flagged in (gradients.used, gradients.late):
             numbers += [name in flagged for name in self._parameters]
-        for name in self._names:
-            numbers += [name in totals, *totals.get(name, (0, 0))]
-        return numbers
+        return [*numbers, *(name in totals for name in self._names)]
 
-    def _unpack(self, sums: Iterator[float]) -> Stats:
-        samples, bad_samples, squared_norm, bytes_sent = itertools.islice(sums, 4)
-        buffer_changes = list(itertools.islice(sums, self._buffer_kinds))
-        used, late = ({name for name in self._parameters if next(sums)} for _ in range(2))
-        rows = {name: tuple(itertools.islice(sums, 3)) for name in self._names}
-        loss = Total(*rows.pop("loss")[1:])
-        metrics = {name: Total(total, count) for name, (seen, total, count) in sorted(rows.items()) if seen}
+    def _computed(
+        self, totals: Mapping[str, tuple[Number, Number]], gradients: GradientStats
+    ) -> list[Number]:
+        loss_by_rank: list[Number] = [0.0] * self._group.size
+        loss_by_rank[self._group.rank] = totals.get("loss", (0, 0))[0]
+        pairs = (number for name in self._names for number in totals.get(name, (0, 0)))
+        return [gradients.squared_norm, *gradients.buffer_changes, *pairs, *loss_by_rank]
+
+    def _unpack(self, names: list[str], known: Iterator[float], computed: Iterator[Any]) -> Stats:
+        samples, bad_samples, bytes_sent, needs_host = itertools.islice(known, 4)
+        used, late = ({name for name in self._parameters if next(known)} for _ in range(2))
+        seen = {name for name in names if next(known)}
+        squared_norm, *buffer_changes = itertools.islice(computed, 1 + self._buffer_kinds)
+        totals = {name: Total(next(computed), next(computed)) for name in names}
+        loss = totals.pop("loss")
+        metrics = {name: totals[name] for name in sorted(totals.keys() & seen)}
         return Stats(
             int(samples),
             int(bad_samples),
@@ -183,21 +209,41 @@ class ScalarReducer:
             buffer_changes,
             used,
             late,
+            bool(needs_host),
+            list(computed),
         )
 
-    @communicating
-    def all_reduce(self, numbers: Sequence[Number]) -> list[float]:
-        if self._group.size == 1 and not self._defers:
-            return list(map(float, numbers))
-        deferred = {
+    def _all_reduce(self, numbers: Sequence[Number]) -> list[float]:
+        floats = list(map(float, numbers))
+        if self._group.size == 1:
+            return floats
+        self._group.all_reduce(vector := torch.tensor(floats, dtype=torch.float64))
+        return vector.tolist()
+
+    def _all_reduce_on_device(self, numbers: Sequence[Number]) -> Tensor:
+        on_device = {
             place: number.reshape(()).double()
             for place, number in enumerate(numbers)
-            if self._defers and isinstance(number, Tensor) and number.device == self._device
+            if isinstance(number, Tensor) and number.device == self._device
         }
-        on_host = [0.0 if place in deferred else float(number) for place, number in enumerate(numbers)]
-        vector = torch.tensor(on_host, dtype=torch.float64).to(self._device, non_blocking=True)
-        if deferred:
-            places = torch.tensor(list(deferred)).to(self._device, non_blocking=True)
-            vector.index_copy_(0, places, torch.stack(list(deferred.values())))
+        on_host = [0.0 if place in on_device else float(number) for place, number in enumerate(numbers)]
+        vector = start_copy(torch.tensor(on_host, dtype=torch.float64), self._device)
+        if on_device:
+            places = start_copy(torch.tensor(list(on_device)), self._device)
+            vector.index_copy_(0, places, torch.stack(list(on_device.values())))
         self._group.all_reduce(vector)
-        return vector.tolist()
+        return vector
+
+
+def _start_reading(vector: Tensor) -> Callable[[], list[float]]:
+    """The function waits only for the kernels before this call. `tolist` would also wait for all since."""
+    if not vector.is_cuda:
+        return vector.tolist
+    on_host = vector.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(vector.device).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read

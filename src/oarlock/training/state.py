@@ -118,11 +118,15 @@ class TrainState(Stateful):
         vars(self).update(fields)
         self.loads += 1
 
-    def count_step(self, samples: int, count: float, batch: Batch | None, updated: bool) -> None:
-        """`count` is the loss's. `batch` is the last one that the step took, unless the user loads the data."""
-        self.steps, self.updates = self.steps + 1, self.updates + updated
+    def count(self, samples: int, count: float, updated: bool) -> None:
+        """A step's outcome, which may be known only during the next one. `count` is the loss's."""
+        self.updates += updated
         if math.isfinite(count):
             self.samples, self.counted = self.samples + samples, self.counted + count
+
+    def advance(self, batch: Batch | None) -> None:
+        """By one step. `batch` is the last one that it took, unless the user loads the data."""
+        self.steps += 1
         if batch and batch.epoch == self.epochs_done:
             self.steps_in_epoch = batch.number + 1
             if batch.ends_epoch:

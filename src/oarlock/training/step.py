@@ -2,13 +2,19 @@
 
 Gradients and the loss's counts are summed over all micro-batches and ranks, and divided once. All ranks then have the
 same statistics, so they clip by the same norm and decide alike whether to skip the update.
+
+On a GPU with fused optimizers, the device clips and skips by itself, and the host does not wait for it. The host's own
+part of the step (schedules, loss scale, report) then follows when the report is asked for, or the next step needs it.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from oarlock import seeds
 from oarlock.comm.world import World
@@ -17,14 +23,18 @@ from oarlock.data.batch import Batch
 from oarlock.errors import BadInput, Diverged, listing
 from oarlock.parallel.model import ParallelModel
 from oarlock.training import consistency
-from oarlock.training.executors.sequential import Executor
+from oarlock.training.executors.sequential import Executor, Scale
 from oarlock.training.forward import ForwardLoss
-from oarlock.training.metrics import GradientStats, MetricAccumulator, ScalarReducer, Stats
+from oarlock.training.logging.profiler import Profiler
+from oarlock.training.metrics import GradientStats, MetricAccumulator, PendingStats, ScalarReducer, Stats
 from oarlock.training.optim.group import OptimizerGroup
 from oarlock.training.reports import Report
 from oarlock.training.state import TrainState
 
 OVERFLOW = "fp16 overflowed, and the loss scale was halved"
+PendingReport = Callable[[], Report]
+Outcome = tuple[Stats, float, str | None]
+"""A step's statistics, its gradient's norm, and why it was skipped."""
 
 
 class TrainStep:
@@ -38,6 +48,7 @@ class TrainStep:
         state: TrainState,
         settings: Settings,
         world: World,
+        profiler: Profiler,
     ) -> None:
         self.model, self.executor, self.forward_loss, self.optimizers = (
             model,
@@ -46,60 +57,125 @@ class TrainStep:
             optimizers,
         )
         self.reducer, self.state, self._settings, self._world = reducer, state, settings, world
+        self._profiler = profiler
         self._check_same_call: Callable[[], object] = lambda: None
+        self._conclude_last: Callable[[], object] = lambda: None
+        self._has_updated = False
         self.is_open = False
         """From `begin` until the update is over, so also after an error. Collectives may be under way."""
 
-    def train_step(self, batch: Batch, seed: int) -> Report:
-        """Run this rank's micro-batches, and update the weights. `seed` is that of the dropout masks."""
+    def train_step(self, batch: Batch, seed: int) -> PendingReport:
+        """Run this rank's micro-batches, and update the weights. `seed` is that of the dropout masks.
+
+        Call the result before anything but another step.
+        """
         with seeds.generators_preserved(self._world.device), torch.enable_grad():
             scale = self.begin(batch)
             metrics = self.executor.forward_backward(
                 batch, self.forward_loss, (seed, self.state.steps), scale
             )
             self._remark_on_collectives(batch)
-            return self.update(metrics, scale, batch, self._settings.clip_norm)
+            return self.update(metrics, scale(), batch, self._settings.clip_norm)
 
     def update(
         self, metrics: MetricAccumulator, scale: float, batch: Batch | None, clip_norm: float | None
-    ) -> Report:
+    ) -> PendingReport:
         """The step's second half. The gradients so far are those of the loss's total, times `scale`."""
         self._check_same_call()
-        self.model.grad_sync.finish()
+        with self._profiler.phase("communication"):
+            self.model.grad_sync.finish()
         stats = self.reduce(metrics)
+        describe = partial(self._report, self.state.steps + 1, self.state.epochs_done + 1, self.optimizers.lr)
+        if self._device_can_decide(stats.unread):
+            self._update_on_device(stats.unread, scale, clip_norm)
+            outcome = None
+        else:
+            outcome = self._update_on_host(stats.read(), scale, clip_norm)
+        self.model.end_step(self._has_updated)
+        self.state.advance(batch)
+        self.is_open = False
+        report = cache(lambda: describe(*outcome or self._follow_device(stats.read, scale)))
+        if outcome:
+            report()
+        else:
+            self._conclude_last = report
+        return report
+
+    def begin(self, batch: Batch | None) -> Scale:
+        """Clear the gradients. The result gives what to multiply the loss's total by in the backward passes."""
+        self.model.begin_step()
+        if self.optimizers.is_seen_by_task:
+            self._conclude_last()
+        self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
+        self.optimizers.begin_step(self.state.updates, self._loss_scale)
+
+        @cache
+        def scale() -> float:
+            # By now this step's first forward pass keeps the device busy.
+            self._conclude_last()
+            # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
+            return self._loss_scale / (
+                self.state.expected_count(batch.samples if batch else self.model.replicas) or 1
+            )
+
+        return scale
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.state.loss_scale if self.model.precision.scales_loss else 1
+
+    def reduce(self, metrics: MetricAccumulator) -> PendingStats:
+        """Sum all that the decision needs over the ranks."""
+        grad_sync, shards = self.model.grad_sync, self.optimizers.shards
+        norm, buffers = shards.squared_gradient_norm(), self.model.buffers.changes()
+        needs_host = not (self.optimizers.can_skip_on_device and self.model.buffers.are_cheap_to_send)
+        mine = GradientStats(norm, shards.bytes_sent, buffers, grad_sync.used, grad_sync.late, needs_host)
+        stats = self.reducer.start(metrics, mine)
+        if not stats.unread.late:
+            return stats
+        grad_sync.add_late(stats.unread.late)
+        return self.reducer.start(metrics, replace(mine, squared_norm=shards.squared_gradient_norm()))
+
+    def _update_on_host(self, stats: Stats, scale: float, clip_norm: float | None) -> Outcome:
         unscale = self._unscale(stats, scale)
-        norm, lr = math.sqrt(stats.squared_norm) * unscale, self.optimizers.lr
-        if skipped := self._reason_to_skip(stats, norm, metrics):
+        norm = math.sqrt(stats.squared_norm) * unscale
+        if skipped := self._reason_to_skip(stats, norm):
             self.model.buffers.restore()
         else:
             clip = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
             self.optimizers.step(scale=unscale * clip, unused=self._unused(stats))
+            self.optimizers.advance_schedules()
             self.model.buffers.commit(stats.buffer_changes, stats.samples)
+            self._has_updated = True
         self.optimizers.end_step(None if skipped else unscale)
-        self.model.end_step(updated=not skipped)
-        self.is_open = False
-        return self._report(stats, batch, lr, norm, skipped)
+        return stats, norm, skipped
 
-    def begin(self, batch: Batch | None) -> float:
-        """Clear the gradients. Returns what to multiply the loss's total by in the backward passes."""
-        self.model.begin_step()
-        self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
-        loss_scale = self.state.loss_scale if self.model.precision.scales_loss else 1
-        self.optimizers.begin_step(self.state.updates, loss_scale)
-        # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
-        return loss_scale / (self.state.expected_count(batch.samples if batch else self.model.replicas) or 1)
-
-    def reduce(self, metrics: MetricAccumulator) -> Stats:
-        """Sum all that the decision needs over the ranks, in one collective."""
-        grad_sync, shards = self.model.grad_sync, self.optimizers.shards
-        norm, buffers = shards.squared_gradient_norm(), self.model.buffers.changes()
-        stats = self.reducer.reduce(
-            metrics, GradientStats(norm, shards.bytes_sent, buffers, grad_sync.used, grad_sync.late)
+    def _device_can_decide(self, unread: Stats) -> bool:
+        """The same on every rank. A step that might end in an error is the host's, so that all raise it together."""
+        return (
+            isinstance(unread.squared_norm, Tensor)
+            and self._has_updated
+            and bool(unread.used and unread.samples)
+            and self.state.bad_steps_in_a_row + 1 < self._settings.max_skipped_steps
+            and not unread.needs_host
         )
-        if not stats.late:
-            return stats
-        grad_sync.add_late(stats.late)
-        return replace(stats, squared_norm=self.reducer.all_reduce([shards.squared_gradient_norm()])[0])
+
+    def _update_on_device(self, unread: Any, scale: float, clip_norm: float | None) -> None:
+        """`_update_on_host` and `_reason_to_skip`, in tensors."""
+        unscale = (unread.loss.count * scale).reciprocal()
+        norm = unread.squared_norm.sqrt() * unscale
+        is_finite = torch.stack([unread.loss.total, norm, *unread.buffer_changes]).isfinite().all()
+        skip = ~(is_finite & (unread.loss.count > 0))
+        clipped = unscale * (clip_norm / (norm + 1e-6)).clamp(max=1) if clip_norm else unscale
+        self.optimizers.step(scale=clipped, unused=self._unused(unread), skip=skip)
+        self.model.buffers.commit_unless(skip, unread.samples)
+
+    def _follow_device(self, read: Callable[[], Stats], scale: float) -> Outcome:
+        stats = read()
+        norm = math.sqrt(stats.squared_norm) * self._unscale(stats, scale)
+        if not (skipped := self._reason_to_skip(stats, norm)):
+            self.optimizers.advance_schedules()
+        return stats, norm, skipped
 
     def _unscale(self, stats: Stats, scale: float) -> float:
         """What turns the summed gradients into the gradient of the loss's mean."""
@@ -107,12 +183,10 @@ class TrainStep:
             raise BadInput("update() came with no gradients; call engine.backward(loss), not loss.backward()")
         return 1 / (scale * stats.loss.count) if stats.loss.count > 0 else 0.0
 
-    def _reason_to_skip(self, stats: Stats, norm: float, metrics: MetricAccumulator) -> str | None:
+    def _reason_to_skip(self, stats: Stats, norm: float) -> str | None:
         if not math.isfinite(stats.loss.total):
-            finite = self._world.everyone.announce(math.isfinite(metrics.totals().get("loss", (0, 0))[0]))()
-            reason = (
-                f"the loss was not finite on rank {listing(rank for rank, ok in enumerate(finite) if not ok)}"
-            )
+            ranks = (rank for rank, total in enumerate(stats.loss_by_rank) if not math.isfinite(total))
+            reason = f"the loss was not finite on rank {listing(ranks)}"
         elif not stats.loss.count > 0:
             return "nothing in the batch counted towards the loss"
         elif not all(map(math.isfinite, stats.buffer_changes)):
@@ -149,11 +223,11 @@ class TrainStep:
             )
 
     def _report(
-        self, stats: Stats, batch: Batch | None, lr: float, norm: float, skipped: str | None
+        self, step: int, epoch: int, lr: float, stats: Stats, norm: float, skipped: str | None
     ) -> Report:
         """Count the step in the run's state, and describe it."""
-        state, epoch = self.state, self.state.epochs_done + 1
-        state.count_step(stats.samples, stats.loss.count, batch, updated=not skipped)
+        state = self.state
+        state.count(stats.samples, stats.loss.count, updated=not skipped)
         if not skipped and self.model.precision.scales_loss:
             state.grow_scale_in_time(self._settings.loss_scale_window)
         if skipped and skipped != OVERFLOW:
@@ -162,13 +236,13 @@ class TrainStep:
                     self.model.precision.scales_loss and self._settings.least_loss_scale > 1
                 )
                 raise Diverged(
-                    f"{state.bad_steps_in_a_row} steps in a row were not finite, up to step {state.steps} "
+                    f"{state.bad_steps_in_a_row} steps in a row were not finite, up to step {step} "
                     f"({skipped}); {of_fp16}lower --lr, add --clip-norm or --warmup-steps, or look for NaN in the data"
                 )
-            self._world.say(f"step {state.steps} was skipped on all ranks: {skipped}")
+            self._world.say(f"step {step} was skipped on all ranks: {skipped}")
         return Report(
             "train",
-            state.steps,
+            step,
             epoch,
             stats.loss.mean,
             stats.samples,

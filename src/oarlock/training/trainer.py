@@ -78,7 +78,9 @@ class Trainer(Evaluator):
     ) -> None:
         """Starts from `resumed`, or else from the settings' `init_from`, or else from the task's own weights."""
         super().__init__(task, config, world, weights_follow or resumed is not None)
-        self.checkpointer = Checkpointer(world, self.settings.save_in_background)
+        self.checkpointer = Checkpointer(
+            world, self.settings.save_in_background, self.mesh.policy.experimental
+        )
         try:
             if not (resumed and self.settings.init_from):
                 self.load_first_weights()
@@ -134,6 +136,7 @@ class Trainer(Evaluator):
             self.state,
             self.settings,
             self.world,
+            self.profiler,
         )
         if self.account:
             return PrivateStep(self.account, lambda: self.loaders.expected_batch_size, *step)

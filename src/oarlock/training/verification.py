@@ -51,7 +51,7 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
     model, shards, everyone, reports = trainer.model, trainer.optimizers.shards, trainer.world.everyone, []
     export.export_live(model.state(), everyone, folder / "weights-0.safetensors", {})
     for batch in trainer.batches(lambda: trainer.state.steps >= steps):
-        report = trainer.step.train_step(batch, trainer.settings.seed)
+        report = trainer.step.train_step(batch, trainer.settings.seed)()
         export.export_live(
             shards.gradient_state(), everyone, folder / f"gradients-{report.step}.safetensors", {}
         )

@@ -278,7 +278,7 @@ class TaskLearner:
             rule.momenta, rule.distances = saved.training["rule"]
         try:
             for batch in trainer.profiler.batches(trainer.batches(finished)):
-                window.add(trainer.step.train_step(batch, seed))
+                window.add(trainer.step.train_step(batch, seed)())
                 trainer.profiler.stepped()
                 self._after_step()
         except Interrupted:

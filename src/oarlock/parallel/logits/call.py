@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock import torch_private
+from oarlock.comm.host import start_copy
 from oarlock.errors import BadInput
 from oarlock.parallel.logits import chunks
 from oarlock.parallel.logits.chunks import CrossEntropy, Projection, Transform
-from oarlock.parallel.logits.host_copies import HostCopies, sent
+from oarlock.parallel.logits.host_copies import HostCopies
 
 ADVICE = "set logits_on_demand = False in the task"
 
@@ -28,6 +29,8 @@ class Shared:
     host_copies: HostCopies = field(default_factory=HostCopies)
     wants_guesses: bool = False
     """The task has asked for an argmax, so from now on the loss finds it on its way."""
+    flops: float = 0
+    """Of all calls so far, forward and backward, had they made whole logits."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class HeadCall:
         hidden, weight, bias = self.inputs()
         hidden = hidden.reshape(self._count, hidden.shape[-1])
         if not torch.equal(tokens, torch.arange(self._count)):
-            hidden = hidden.index_select(0, sent(tokens, self.device))
+            hidden = hidden.index_select(0, start_copy(tokens, self.device))
         return Projection(hidden.to(self._dtype), weight, bias, selection.transforms, selection.words)
 
     def map(self, selection: Selection, function: Callable[..., Any], *columns: Tensor) -> Any:
@@ -87,7 +90,7 @@ class HeadCall:
     ) -> Tensor:
         """`function` is `cross_entropy` or `nll_loss`. Tokens with the `ignored` label get no logits."""
         places = (self.shared.host_copies.of(labels).flatten() != ignored).nonzero().flatten()
-        tokens, on_device = selection.tokens.flatten()[places], sent(places, self.device)
+        tokens, on_device = selection.tokens.flatten()[places], start_copy(places, self.device)
         kept, projection = labels.flatten()[on_device], self.projection(selection, tokens)
         guesses: list[Tensor] | None = [] if self.shared.wants_guesses else None
         is_plain = function is functional.cross_entropy and options["weight"] is None and not selection.learns
@@ -127,7 +130,7 @@ class HeadCall:
         if len(missing := needed[~known[needed]]):
             found = chunks.map_chunks(self.projection(selection, missing), lambda logits: logits.argmax(1))
             self._keep_guesses(selection, missing, found)
-        return guesses[sent(tokens, self.device)].view(selection.tokens.shape)
+        return guesses[start_copy(tokens, self.device)].view(selection.tokens.shape)
 
     def _guesses_of(self, selection: Selection) -> tuple[Tensor, Tensor]:
         if selection.transforms not in self._guesses:
@@ -137,4 +140,4 @@ class HeadCall:
 
     def _keep_guesses(self, selection: Selection, tokens: Tensor, found: Tensor) -> None:
         guesses, known = self._guesses_of(selection)
-        guesses[sent(tokens, self.device)], known[tokens] = found, True
+        guesses[start_copy(tokens, self.device)], known[tokens] = found, True

@@ -90,6 +90,7 @@ class Head:
         none = functional.linear(input.new_empty(0, input.shape[-1]), weight.detach()[:0])
         needs_gradient = any(each is not None and each.requires_grad for each in (input, weight, bias))
         shared = self.shared if self._agrees else replace(self.shared, say=lambda _: None)
+        shared.flops += 2 * input.numel() * len(weight) * (1 + input.requires_grad + weight.requires_grad)
         self._calls.append(call := HeadCall(input, weight, bias, none.dtype, shared))
         return Logits.of(call, none.dtype, needs_gradient and torch.is_grad_enabled())
 

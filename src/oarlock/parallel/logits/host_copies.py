@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from oarlock import torch_private
@@ -31,8 +30,3 @@ class HostCopies:
                 offset = original.storage_offset() + tensor.storage_offset()
                 return original.as_strided(tensor.shape, tensor.stride(), offset).cpu()
         return tensor.cpu()
-
-
-def sent(indices: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host to `device`. From memory that is not pinned, that may wait for the device."""
-    return indices.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else indices

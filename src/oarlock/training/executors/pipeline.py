@@ -14,7 +14,7 @@ from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.pipeline import schedules
 from oarlock.parallel.rng import Key
 from oarlock.task import Task
-from oarlock.training.executors.sequential import Executor, MicroBatchFunction
+from oarlock.training.executors.sequential import Executor, MicroBatchFunction, Scale
 from oarlock.training.forward import ForwardLoss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
@@ -46,7 +46,7 @@ class PipelineExecutor(Executor):
         self._last_stage = len(model.pipeline.stages) - 1
 
     def forward_backward(
-        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
         pipeline, metrics, is_first_batch = self._pipeline, self._begin(batch), self._model.is_first_pass()
         micro_batches, actions = self._schedule(batch, self._gpipe)
@@ -62,7 +62,9 @@ class PipelineExecutor(Executor):
                 if action.stage == self._last_stage:
                     metrics.add(in_flight[place].result, micro.samples)
                 continue
-            gradients = self._backward_stage(in_flight.pop(place), micro, scale, action is actions[-1], first)
+            gradients = self._backward_stage(
+                in_flight.pop(place), micro, scale(), action is actions[-1], first
+            )
             if action.stage:
                 sending_back.append(pipeline.upstream.send(gradients))
                 # Frees what was sent. Round a ring of stages, waiting could block the rank that is waited for.

@@ -12,7 +12,7 @@ from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.rng import Key
-from oarlock.training.executors.sequential import Executor
+from oarlock.training.executors.sequential import Executor, Scale
 from oarlock.training.forward import ForwardLoss, Loss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
@@ -33,7 +33,7 @@ class PrivateExecutor(Executor):
         self._gradients = gradients
 
     def forward_backward(
-        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
         # Dropout's masks go by a sample's place in the batch, which depends on who else is in it.
         metrics = super().forward_backward(batch, forward_loss, (secrets.randbits(63),), scale)
@@ -56,7 +56,7 @@ class PrivateExecutor(Executor):
     def _count_buffer_changes(self, micro: MicroBatch) -> None:
         """They would carry the samples past the noise, so they are dropped."""
 
-    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool, first: bool) -> None:
+    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool | None, first: bool) -> None:
         if not samples:
             return
         if loss.is_constant:

@@ -26,6 +26,8 @@ from oarlock.training.forward import ForwardLoss, Loss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
 
+Scale = Callable[[], float]
+"""Gives the factor of the loss's total. It may wait for the device, so it is called as late as can be."""
 MicroBatchFunction = Callable[[Any, MicroBatch], Any]
 """Calls the model, which it gets first, on a micro-batch."""
 
@@ -43,7 +45,7 @@ class Executor:
         self.saw_collective = False
 
     def forward_backward(
-        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
         """Add the gradients of the loss's total, times `scale`, to the parameters. `key` seeds the dropout."""
         metrics = self._begin(batch)
@@ -56,7 +58,7 @@ class Executor:
                 loss = self.forward(forward_loss, self._model.module, micro, first)
                 self._count_buffer_changes(micro)
                 metrics.add(loss, micro.samples)
-                self.backward_loss(loss, micro.samples, scale, last, first)
+                self.backward_loss(loss, micro.samples, scale(), last, first)
                 self._model.end_first_pass(training=True)
         return metrics
 
@@ -79,7 +81,7 @@ class Executor:
         try:
             with (
                 naming_nondeterminism(),
-                self._profiler.phase("forward") if torch.is_grad_enabled() else nullcontext(),
+                self._profiler.forward(micro, first) if torch.is_grad_enabled() else nullcontext(),
             ):
                 result = self._model.forward(function, model, micro, first=first)
         finally:
@@ -87,7 +89,7 @@ class Executor:
         self._decide(False)
         return result
 
-    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool, first: bool) -> None:
+    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool | None, first: bool) -> None:
         """Run backward for one micro-batch. A dummy one gets zero weight, and only joins the collectives."""
         if isinstance(loss.total, Tensor) and loss.total.requires_grad:
             if self._lockstep or not loss.is_constant:
@@ -104,11 +106,14 @@ class Executor:
         outputs: Sequence[Tensor],
         gradients: Sequence[Tensor],
         dummy: bool = False,
-        last: bool = False,
+        last: bool | None = None,
         first: bool = False,
         real: bool = True,
     ) -> None:
-        """All gradients take this way. During the step's `last` pass, buckets are sent as soon as they are full."""
+        """All gradients take this way. During the step's `last` pass, buckets are sent as soon as they are full.
+
+        None says that it is not known whether more passes follow.
+        """
         self._model.grad_sync.before_backward(last, real and not dummy)
         # A block that is recomputed must know that it ran on a dummy.
         was_dummy, self._scope.dummy = self._scope.dummy, dummy

@@ -9,7 +9,7 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.rng import Key
 from oarlock.parallel.towers import Towers
-from oarlock.training.executors.sequential import Executor
+from oarlock.training.executors.sequential import Executor, Scale
 from oarlock.training.forward import ForwardLoss
 from oarlock.training.metrics import MetricAccumulator
 
@@ -21,7 +21,7 @@ class TowerExecutor(Executor):
         return self._model.towers
 
     def forward_backward(
-        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
         metrics = super().forward_backward(batch, forward_loss, key, scale)
         # Through autograd, whose hooks tell the step which parameters were used.

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -24,27 +24,8 @@ def format_metrics(line: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in line.items() if name not in _NOT_METRICS)
 
 
-class Pace:
-    """Measures throughput since the last `lap`, without the time spent on evaluation and saving."""
-
-    def __init__(self) -> None:
-        self._samples, self._seconds, self._waited = 0, 0.0, 0.0
-
-    def add(self, samples: int, seconds: float, waited: float) -> None:
-        self._samples, self._seconds, self._waited = (
-            self._samples + samples,
-            self._seconds + seconds,
-            self._waited + waited,
-        )
-
-    def so_far(self) -> dict[str, float]:
-        seconds = max(self._seconds, 1e-9)
-        return {"samples_per_second": self._samples / seconds, "data_wait": self._waited / seconds}
-
-    def lap(self) -> dict[str, float]:
-        pace = self.so_far()
-        self._samples, self._seconds, self._waited = 0, 0.0, 0.0
-        return pace
+def _rate(value: float, unit: str) -> str:
+    return f"{value:,.{0 if value >= 100 else 2}f} {unit}/s"
 
 
 class Display:
@@ -61,25 +42,29 @@ class Display:
             self._row = self._bar.add_task("", total=total_steps, completed=first_step)
             self._bar.start()
 
-    def _status(self, step: int, pace: Mapping[str, float]) -> str:
-        speed = pace["samples_per_second"]
-        status = f"{speed:,.{0 if speed >= 100 else 2}f} samples/s  data {pace['data_wait']:.0%}"
+    def _status(self, step: int, gauges: Mapping[str, float]) -> str:
+        status = _rate(gauges["samples_per_second"], "samples")
+        if "tokens_per_second" in gauges:
+            status += f"  {_rate(gauges['tokens_per_second'], 'tokens')}"
+        if "mfu" in gauges:
+            status += f"  MFU {gauges['mfu']:.0%}"
+        status += f"  peak {gauges['peak_memory'] / 2**30:.2f} GiB  data {gauges['data_wait']:.0%}"
         if self._total and step > self._first:
             left = (time.monotonic() - self._started) / (step - self._first) * max(0, self._total - step)
             status += f"  {duration(left)} left"
         return status
 
-    def step(self, report: Report, pace: Pace) -> None:
+    def step(self, report: Report, gauges: Callable[[], Mapping[str, float]]) -> None:
         if self._bar and time.monotonic() - self._drawn > 0.1:
             self._drawn = time.monotonic()
-            status = f"loss {report.loss:.4f}  {self._status(report.step, pace.so_far())}"
+            status = f"loss {report.loss:.4f}  {self._status(report.step, gauges())}"
             self._bar.update(self._row, completed=report.step, description=status, refresh=True)
 
-    def training_line(self, line: Mapping[str, Any]) -> None:
+    def training_line(self, line: Mapping[str, Any], gauges: Mapping[str, float]) -> None:
         if not self._bar:
             place = f"epoch {line['epoch']}  step {line['step']}{f'/{self._total}' if self._total else ''}"
             skipped = f"  {line['skipped_steps']} skipped" if "skipped_steps" in line else ""
-            status = self._status(line["step"], line)
+            status = self._status(line["step"], gauges)
             self.print(f"{place}  {format_metrics(line)}  lr {line['lr']:.3g}  {status}{skipped}")
 
     def validation(self, report: Report, best: bool) -> None:

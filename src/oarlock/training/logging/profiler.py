@@ -1,4 +1,8 @@
-"""Profile a few steps for --profile, and detect straggler ranks in every run."""
+"""Profile a few steps for --profile, and detect straggler ranks in every run.
+
+On a GPU, phases are timed by events in its stream, which are read at the end. Waiting for the device after each phase
+would destroy the overlap that is being measured.
+"""
 
 import contextlib
 import os
@@ -8,18 +12,27 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from oarlock.checkpoint.files import writing
 from oarlock.comm import stats
 from oarlock.comm.world import World
-from oarlock.data.batch import Batch
+from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel.mesh import Mesh
+from oarlock.training.logging.flops import FlopCounter
 
 PHASES = ("data", "forward", "backward", "communication", "update", "other")
 _WARM_UP, _PROFILED = 2, 5
 _WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
+
+
+class _Mark(NamedTuple):
+    time: float
+    waited: float
+    """The host's seconds in collectives so far."""
+    event: torch.cuda.Event | None
 
 
 class Profiler:
@@ -32,8 +45,10 @@ class Profiler:
         self._slow_windows: Counter[int] = Counter()
         self._folder: Path | None = None
         self._trace: torch.profiler.profile | None = None
-        self._seconds: Counter[str] = Counter()
+        self._spans: list[tuple[str, _Mark, _Mark]] = []
         self._profiled = 0
+        self.flops: FlopCounter | None = None
+        """Set it to have the first micro-batch's counted."""
 
     def profile_into(self, folder: Path) -> None:
         self._folder = folder
@@ -41,18 +56,44 @@ class Profiler:
     def phase(self, name: str) -> AbstractContextManager[None]:
         return self._timed(name) if self._trace else contextlib.nullcontext()
 
-    def _now(self) -> tuple[float, float]:
+    @contextlib.contextmanager
+    def forward(self, micro: MicroBatch, first: bool) -> Iterator[None]:
+        """Around a forward pass of training."""
+        with (
+            self.phase("forward"),
+            self.flops.counting(micro) if self.flops and first else contextlib.nullcontext(),
+        ):
+            yield
+
+    def _now(self) -> _Mark:
+        event = None
         if self._trace and self._world.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return time.perf_counter(), stats.current().waited
+            event = torch.cuda.current_stream(self._world.device).record_event(
+                torch.cuda.Event(enable_timing=True)
+            )
+        return _Mark(time.perf_counter(), stats.current().waited, event)
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
-        started, waited = self._now()
+        started = self._now()
         with torch.profiler.record_function(f"oarlock: {name}"):
             yield
-        now, waited_now = self._now()
-        self._seconds[name] += now - started - (waited_now - waited)  # type: ignore[assignment]
+        self._spans.append((name, started, self._now()))
+
+    def _milliseconds(self) -> dict[str, float]:
+        """Of an average step, and of each phase in it."""
+        totals = dict.fromkeys((*PHASES, "step"), 0.0)
+        for name, start, end in self._spans:
+            if start.event and end.event:
+                end.event.synchronize()
+                totals[name] += start.event.elapsed_time(end.event)
+                continue
+            # On a CPU, a wait for other ranks can lie inside any phase.
+            took, waited = 1e3 * (end.time - start.time), 1e3 * (end.waited - start.waited)
+            totals[name] += took if name == "step" else took - waited
+            totals["communication"] += waited * (name == "step")
+        totals["other"] = totals["step"] - sum(totals[name] for name in PHASES)
+        return {name: total / self._profiled for name, total in totals.items()}
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yield `batches`, timing each load and arming the watchdog. Call `stepped` after each batch's step."""
@@ -80,10 +121,11 @@ class Profiler:
     def stepped(self) -> None:
         """End the timing of a step. Every few steps this is a collective, which compares the ranks' speeds."""
         stats.current().is_stepping = False
-        took, waited = (now - before for now, before in zip(self._now(), self._began, strict=True))
-        self._busy, self._steps = self._busy + took - waited, self._steps + 1
+        now, began = self._now(), self._began
+        self._busy += now.time - began.time - (now.waited - began.waited)
+        self._steps += 1
         if self._trace:
-            self._seconds.update({"communication": waited, "step": took})
+            self._spans.append(("step", began, now))
             self._profiled += 1
             if self._profiled == _PROFILED:
                 self.finish()
@@ -118,10 +160,8 @@ class Profiler:
             return
         with writing(folder):
             trace.export_chrome_trace(str(folder / f"trace-rank-{self._world.rank}.json"))
-        mine = [self._seconds[name] / self._profiled * 1e3 for name in PHASES[:-1]]
-        rows = self._world.everyone.all_gather_json(
-            [*mine, self._seconds["step"] / self._profiled * 1e3 - sum(mine)]
-        )
+        mine = self._milliseconds()
+        rows = self._world.everyone.all_gather_json([mine[name] for name in PHASES])
         if self._world.rank == 0:
             lines = [
                 f"Milliseconds a step, over {self._profiled} steps; the traces are {folder / 'trace-rank-N.json'}"

@@ -78,11 +78,11 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit:
         groups, value("lr", 1e-3), betas, epsilon, value("weight_decay", decay), settings.amsgrad, fused=fused
     )
     if not settings.bias_correction:
-        adam.register_step_pre_hook(_start_late)
+        adam.register_step_pre_hook(start_late)
     return adam
 
 
-def _start_late(adam: Optimizer, *_: object) -> None:
+def start_late(adam: Optimizer, *_: object) -> None:
     """Adam's corrections are 1 once its count of steps is high enough, and torch has no switch for them."""
     for group in adam.param_groups:
         moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]

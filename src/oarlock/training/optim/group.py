@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence, Set
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from oarlock import torch_private
 from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
@@ -19,6 +21,7 @@ from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.shards import Part, Region
+from oarlock.task import own_parts
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.optim import factory
 from oarlock.training.optim.schedules import Schedule
@@ -55,21 +58,43 @@ class OptimizerGroup(Stateful):
         if self.shards.compressor:
             self.shards.compressor.begin_step(update, loss_scale)
 
-    def step(self, scale: float, unused: Set[str]) -> None:
-        """Update the weights with the summed gradients times `scale`, and advance the schedules."""
+    @property
+    def can_skip_on_device(self) -> bool:
+        """Fused kernels can. Anything else around them, such as a hook, must not run in a skipped step."""
+        return self.shards.is_on_device and all(map(self._is_bare_fused, self.optimizers))
+
+    def _is_bare_fused(self, optimizer: Optimizer) -> bool:
+        ours = (self._refuse_direct_step, factory.start_late)
+        return (
+            type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+            # With dampening, a first step differs from later ones, and the host decides which it is.
+            and all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+            and all(hook in ours for hook in torch_private.step_hooks(optimizer))
+        )
+
+    @property
+    def is_seen_by_task(self) -> bool:
+        """Whether the task may hold an optimizer or a scheduler, and read its rate in a forward pass."""
+        return bool(self._schedulers) and any(own_parts(type(self._schedule.task)))
+
+    def step(self, scale: Tensor | float, unused: Set[str], skip: Tensor | None = None) -> None:
+        """Update the weights with the summed gradients times `scale`, unless `skip`, a flag on the device."""
         with self._profiler.phase("update"), self.shards.updating(scale, unused):
             self._stepping = True
             try:
                 for optimizer in self.optimizers:
                     factory.give_fused_sgd_its_buffers(optimizer)
-                    optimizer.step()
+                    with nullcontext() if skip is None else torch_private.skipping(optimizer, skip):
+                        optimizer.step()
             finally:
                 self._stepping = False
-            if self._schedulers:
-                self._note_changes_by_hand()
-                for scheduler in self._schedulers:
-                    scheduler.step()
-                self._scheduled = self._group_values()
+
+    def advance_schedules(self) -> None:
+        if self._schedulers:
+            self._note_changes_by_hand()
+            for scheduler in self._schedulers:
+                scheduler.step()
+            self._scheduled = self._group_values()
 
     def end_step(self, unscale: float | None) -> None:
         """`unscale` turns the step's sums into true gradients. It is None for a skipped step."""

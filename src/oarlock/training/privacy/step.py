@@ -7,11 +7,10 @@ from typing import Any
 
 from oarlock.data.batch import Batch
 from oarlock.errors import BadInput
-from oarlock.training.metrics import MetricAccumulator, Stats
+from oarlock.training.metrics import Stats
 from oarlock.training.privacy.account import Account
 from oarlock.training.privacy.gradients import check_model
-from oarlock.training.reports import Report
-from oarlock.training.step import TrainStep
+from oarlock.training.step import PendingReport, TrainStep
 
 
 class PrivateStep(TrainStep):
@@ -21,18 +20,22 @@ class PrivateStep(TrainStep):
         super().__init__(*step)
         self._account, self._expected_batch_size = account, expected_batch_size
 
-    def train_step(self, batch: Batch, seed: int) -> Report:
+    def train_step(self, batch: Batch, seed: int) -> PendingReport:
         if not batch.is_fresh_draw:
             raise BadInput("DP-SGD counts on a fresh draw for each step; step each of engine.batches() once")
         check_model(self.model.module)
         self._account.charge()
         batch.is_fresh_draw = False
-        return replace(super().train_step(batch, seed), epsilon=self._account.epsilon)
+        report = replace(super().train_step(batch, seed)(), epsilon=self._account.epsilon)
+        return lambda: report
+
+    def _device_can_decide(self, unread: Stats) -> bool:
+        return False
 
     def _unscale(self, stats: Stats, scale: float) -> float:
         return 1 / self._expected_batch_size()
 
-    def _reason_to_skip(self, stats: Stats, norm: float, metrics: MetricAccumulator) -> str | None:
+    def _reason_to_skip(self, stats: Stats, norm: float) -> str | None:
         if not math.isfinite(stats.loss.total):
             self._world.say_once(
                 "a loss was not finite; under DP-SGD such samples add nothing, and no step is skipped"

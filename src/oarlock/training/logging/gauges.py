@@ -1,0 +1,115 @@
+"""What a training line says about the hardware: throughput, peak memory and model FLOPs utilisation (MFU)."""
+
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.config import gpus
+from oarlock.data.batch import Batch, MicroBatch
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.model import ParallelModel
+from oarlock.training.logging.flops import FlopCounter, token_ids
+from oarlock.training.logging.profiler import Profiler
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes, since the process began: of tensors on a GPU, and otherwise resident."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _tokens(micro: MicroBatch) -> int:
+    """Without padding, where an attention mask on the host tells it."""
+    if (ids := token_ids(micro.data)) is None:
+        return 0
+    mask = micro.data.get("attention_mask") if isinstance(micro.data, Mapping) else None
+    is_usable = isinstance(mask, Tensor) and mask.is_cpu and mask.shape == ids.shape
+    return int(mask.count_nonzero()) if mask is not None and is_usable else ids.numel()
+
+
+class Gauges:
+    """Measures the steps since the last `lap`, without the time spent on callbacks, evaluation and saving."""
+
+    def __init__(self, model: ParallelModel, mesh: Mesh, profiler: Profiler) -> None:
+        self._mesh, self._precision = mesh, model.precision.name
+        self._devices = list(dict.fromkeys(model.towers.devices)) if model.towers else [mesh.world.device]
+        self._has_tokens = mesh.reports and any(
+            isinstance(each, nn.Embedding) for each in model.module.modules()
+        )
+        is_known = gpus.peak_flops(device_name(mesh.world.device), self._precision)
+        self._flops = profiler.flops = FlopCounter(model.head) if is_known else None
+        self._sums: Counter[str] = Counter()
+        self._last: dict[str, float] = {}
+        self._asked = self._arrived = 0.0
+
+    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield `batches`. Call `stepped` after each one's step."""
+        self._asked = time.perf_counter()
+        for batch in batches:
+            self._arrived = time.perf_counter()
+            yield batch
+            self._asked = time.perf_counter()
+
+    def stepped(self, batch: Batch) -> None:
+        real = [micro for micro in batch.rounds if micro.samples]
+        self._sums.update(
+            seconds=time.perf_counter() - self._asked,
+            waited=self._arrived - self._asked,
+            samples=batch.samples,
+            own_samples=sum(micro.samples for micro in real) * self._mesh.reports,
+            tokens=sum(map(_tokens, real)) if self._has_tokens else 0,
+            flops=sum(map(self._flops.of, real)) if self._flops else 0,
+        )  # type: ignore[call-overload]
+
+    def so_far(self) -> dict[str, float]:
+        """What one rank knows by itself, over what all knew at the last `lap`."""
+        seconds = max(self._sums["seconds"], 1e-9)
+        pace = {
+            "samples_per_second": self._sums["samples"] / seconds,
+            "data_wait": self._sums["waited"] / seconds,
+        }
+        return {"peak_memory": max(map(peak_memory, self._devices))} | self._last | pace
+
+    def lap(self) -> dict[str, float]:
+        """All ranks call it together."""
+        sums, everyone, self._last = self._sums, self._mesh.world.everyone, {}
+        gauges, seconds = self.so_far(), max(sums["seconds"], 1e-9)
+        table = torch.zeros(everyone.size, 5, dtype=torch.float64)
+        mine = [
+            gauges.pop("peak_memory"),
+            sums["own_samples"],
+            sums["tokens"],
+            sums["flops"],
+            self._peak_flops(),
+        ]
+        table[everyone.rank] = torch.tensor(mine, dtype=torch.float64)
+        everyone.all_reduce(table)
+        memory, samples, tokens, flops, peaks = zip(*table.tolist(), strict=True)
+        self._last["peak_memory"] = int(max(memory))
+        if any(tokens):
+            self._last["tokens_per_second"] = sum(tokens) / seconds
+        if all(peaks) and any(flops):
+            self._last["mfu"] = sum(flops) / seconds / sum(peaks)
+        sums.clear()
+        return gauges | {"samples_per_second": sum(samples) / seconds} | self._last
+
+    def _peak_flops(self) -> float:
+        precision: str = self._precision
+        # cuDNN uses TF32 unless it is told not to.
+        convolves = (
+            self._flops and self._flops.convolves and torch.backends.cudnn.conv.fp32_precision == "tf32"
+        )
+        if precision == "fp32" and (convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"):
+            precision = "tf32"
+        peaks = [gpus.peak_flops(device_name(each), precision) or 0 for each in self._devices]
+        return sum(peaks) if all(peaks) else 0
