@@ -33,6 +33,14 @@ class MicroBatch:
         )
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """A micro-batch's data in a compact form. `to_device` moves `data`, and then calls `finish` on it."""
+
+    data: Any
+    finish: Callable[[Any], Any]
+
+
 @dataclass
 class Batch:
     """What `Engine.batches()` yields. With one micro-batch a rank, it unpacks like a DataLoader's batch."""
@@ -82,7 +90,12 @@ class Batch:
 
 def to_device(data: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Move nested data to `device`, and cast its floating-point tensors to `dtype`, that of the weights."""
+    if isinstance(data, Unfinished):
+        data = data.finish(_moved(data.data, device, None))
+    return _moved(data, device, dtype)
 
+
+def _moved(data: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     def move(tensor: Tensor) -> Tensor:
         # A non-blocking copy to the CPU could be read before it is done.
         return tensor.to(

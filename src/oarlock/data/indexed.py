@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from oarlock import seeds
 from oarlock.data import order
-from oarlock.data.batch import Batch, MicroBatch
+from oarlock.data.batch import Batch, MicroBatch, Unfinished
 from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.prefetch import Prefetcher
 from oarlock.errors import BadInput, BadSample
@@ -46,12 +46,18 @@ class _MapReader:
     """Reads and collates one micro-batch. It runs in the loader workers, so it holds no process group."""
 
     def __init__(self, dataset: Any, config: LoaderConfig) -> None:
-        self._dataset, self._collate = dataset, config.collate
+        self._dataset, self._collate, self._finish = dataset, config.collate, config.finish
         self._key, self._skip = (config.seed, config.split), config.skip_bad_samples
         self._epoch: int | None = None
         self._is_tensors = config.collate is None and _is_tensors(dataset)
 
     def __call__(self, request: _Request) -> MicroBatch:
+        micro = self._read(request)
+        if self._finish and micro.samples:
+            return replace(micro, data=Unfinished(micro.data, self._finish))
+        return micro
+
+    def _read(self, request: _Request) -> MicroBatch:
         if self._is_tensors:
             return MicroBatch(request.index, len(request.indices), _rows(self._dataset, request.indices))
         if request.epoch != self._epoch:

@@ -22,6 +22,8 @@ class LoaderConfig:
     workers: int
     pin: bool
     skip_bad_samples: bool
+    finish: Callable[[Any], Any] | None = None
+    """Set if the data set is a compact twin: what completes a collated micro-batch on the device."""
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:

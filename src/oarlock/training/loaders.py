@@ -15,6 +15,7 @@ from oarlock.checkpoint.save import Snapshot
 from oarlock.comm import host
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
+from oarlock.data.compact import Twin, twin_of
 from oarlock.data.indexed import MapLoader, outline
 from oarlock.data.loading import LoaderConfig
 from oarlock.data.order import Batching
@@ -29,7 +30,7 @@ from oarlock.training.state import Stateful, TrainState
 
 Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
-"""Takes a split's name and its data set, and returns the subset to use."""
+"""Takes a split's name and its data set, and returns the subset to use. A split's rows are chosen only once."""
 
 
 class Loaders:
@@ -39,6 +40,7 @@ class Loaders:
         self._task, self._settings, self._mesh = task, settings, mesh
         self._batching = batching
         self._datasets: dict[str, Any] = {}
+        self._twins: dict[str, Twin | None] = {}
         self._loaders: dict[str, Loader | None] = {}
         self._seed = settings.seed
         self._narrow: Narrowing | None = None
@@ -94,10 +96,12 @@ class Loaders:
         if isinstance(dataset, IterableDataset):
             return StreamLoader(dataset, loading, lambda: self._fresh(split))
         self._compare_across_ranks(dataset, split)
-        return MapLoader(dataset, loading, shuffle=False, sampler=None)
+        return MapLoader(
+            *_through(self._twin(dataset, loading), dataset, loading), shuffle=False, sampler=None
+        )
 
     def example(self, split: str) -> Any:
-        """Return a micro-batch of two samples, or None if this rank has none."""
+        """Return a micro-batch of two samples for `to_device`, or None if this rank has none."""
         if isinstance(loader := self.of(split), MapLoader):
             return loader.dummy()
         with seeds.seeded(self._settings.seed):
@@ -188,11 +192,12 @@ class Loaders:
                     "DP-SGD draws each batch by itself; give it a data set with a length, and no sampler()"
                 )
             self._compare_across_ranks(dataset, loading.split)
-            return PoissonLoader(dataset, loading)
+            return PoissonLoader(*_through(self._twin_of_split(loading), dataset, loading))
         if not isinstance(dataset, IterableDataset):
             if sampler is not None and not shuffle:
                 raise BadInput("the task's sampler() decides the order; leave out --no-shuffle")
             self._compare_across_ranks(dataset, loading.split)
+            dataset, loading = _through(self._twin_of_split(loading), dataset, loading)
             loader = MapLoader(dataset, loading, training and shuffle, sampler)
             if loader.samples and not loading.batching.steps(loader.samples):
                 raise BadInput(
@@ -215,6 +220,21 @@ class Loaders:
             )
             say(f'the "{loading.split}" stream {how}')
         return stream
+
+    def _twin(self, dataset: Any, loading: LoaderConfig) -> Twin | None:
+        policy = self._mesh.policy
+        # A task's own collate() expects the samples that its data set gives.
+        if not policy.prepare_on_device or loading.collate is not None:
+            return None
+        return twin_of(dataset, policy.experimental)
+
+    def _twin_of_split(self, loading: LoaderConfig) -> Twin | None:
+        """The twin is narrowed by itself, because a subset may be a copy, which offers none."""
+        split = loading.split
+        if split not in self._twins:
+            self._twins[split] = self._twin(self._datasets[split], loading)
+        twin = self._twins[split]
+        return twin._replace(dataset=self._narrow(split, twin.dataset)) if twin and self._narrow else twin
 
     def _fresh(self, split: str) -> Any:
         """Build a new copy of a data set. Reading may exhaust a stream, so each look-ahead needs its own."""
@@ -276,6 +296,13 @@ class DataState(Stateful):
             state.steps_over = (
                 state.steps - state.epochs_done * per_epoch - min(state.steps_in_epoch, per_epoch)
             )
+
+
+def _through(twin: Twin | None, dataset: Any, loading: LoaderConfig) -> tuple[Any, LoaderConfig]:
+    """Return a loader's arguments: those for reading `twin` in place of `dataset`, if there is one."""
+    if twin is None:
+        return dataset, loading
+    return twin.dataset, replace(loading, collate=twin.collate, finish=twin.finish)
 
 
 def _lies_on_gpu(data: Any, depth: int = 6) -> bool:

@@ -1,4 +1,12 @@
-"""Data sets of (image, label) that resize, augment and normalise the images."""
+"""Data sets of (image, label) that resize, augment and normalise the images.
+
+Each has a `_compact_twin` (see `oarlock.data.compact`), by which images reach a GPU as bytes.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +21,13 @@ from oarlock.tasks.images.folders import Index
 # ImageNet's statistics. Constants, so that a sample does not depend on which others are present.
 MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+# A tensor, because CUDA would multiply by a Python number's reciprocal, and round differently from the CPU.
+_WHITE = torch.tensor(255, dtype=torch.float32)
 _SHIFT = 4
+
+Shape = tuple[int, int, int]
+Twin = tuple[Dataset[Any], Callable[[list[Any]], Any] | None, Callable[[Any], list[Tensor]]]
+"""A data set of compact samples, what collates them, and what finishes a micro-batch on the device."""
 
 
 def enough_detail(size: int) -> int:
@@ -24,6 +38,19 @@ def enough_detail(size: int) -> int:
 def side_before_crop(size: int) -> int:
     """Return the side to resize to before a centre crop, in ImageNet's ratio."""
     return round(size * 256 / 224)
+
+
+class CompactSamples(Dataset[tuple[Any, int]]):
+    """The samples that `read` gives for each position."""
+
+    def __init__(self, read: Callable[[int], tuple[Any, int]], length: int) -> None:
+        self._read, self._length = read, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, position: int) -> tuple[Any, int]:
+        return self._read(position)
 
 
 class FolderImages(Dataset[tuple[Tensor, int]]):
@@ -44,14 +71,21 @@ class FolderImages(Dataset[tuple[Tensor, int]]):
         return len(self.index)
 
     def __getitem__(self, position: int) -> tuple[Tensor, int]:
+        pixels, label = self._as_bytes(position)
+        return _scaled(pixels), label
+
+    def _as_bytes(self, position: int) -> tuple[Tensor, int]:
         path, label = self.index[position]
-        return _scaled(self._prepare(decoding.load(path, self._enough))), label
+        return self._prepare(decoding.load(path, self._enough)), label
+
+    def _compact_twin(self, experimental: bool) -> Twin:
+        return CompactSamples(self._as_bytes, len(self)), None, _finish_folders
 
 
 class ArrayImages(Dataset[tuple[Tensor, int]]):
     """Images held in memory as uint8, and augmented and resized one at a time."""
 
-    def __init__(self, pixels: Tensor, labels: Tensor, shape: tuple[int, int, int], augment: bool) -> None:
+    def __init__(self, pixels: Tensor, labels: Tensor, shape: Shape, augment: bool) -> None:
         self._pixels = pixels
         self._labels = labels
         self._shape = shape
@@ -61,27 +95,75 @@ class ArrayImages(Dataset[tuple[Tensor, int]]):
         return len(self._labels)
 
     def __getitem__(self, position: int) -> tuple[Tensor, int]:
+        pixels, label = self._as_bytes(position)
+        return _fitted(pixels[None], self._shape)[0], label
+
+    def _as_bytes(self, position: int) -> tuple[Tensor, int]:
         pixels = self._pixels[position]
-        image = _scaled(_shift_and_flip(pixels) if self._augment else pixels)
-        if image.shape[1:] != self._shape[1:]:
-            image = functional.interpolate(image[None], self._shape[1:], mode="bilinear", antialias=True)[0]
-        return image.expand(self._shape), int(self._labels[position])
+        return _shift_and_flip(pixels) if self._augment else pixels, int(self._labels[position])
+
+    def _compact_twin(self, experimental: bool) -> Twin | None:
+        # An image that shrinks to under half its side is smaller as floats.
+        if self._pixels[0].numel() > 4 * math.prod(self._shape):
+            return None
+        return CompactSamples(self._as_bytes, len(self)), None, partial(_finish_arrays, self._shape)
 
 
 def from_arrays(
-    images: NDArray[np.uint8], labels: NDArray[np.int64], shape: tuple[int, int, int], augment: bool
+    images: NDArray[np.uint8], labels: NDArray[np.int64], shape: Shape, augment: bool
 ) -> TensorDataset | ArrayImages:
     """Make a data set of `shape` from grey images, or from channels-last colour images."""
     pixels = torch.from_numpy(images)
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
     if augment or pixels.shape[2:] != shape[1:]:
         return ArrayImages(pixels, torch.from_numpy(labels), shape, augment)
-    return TensorDataset(_scaled(pixels).expand(-1, *shape), torch.from_numpy(labels))
+    # Not a subclass: loaders and partitions read many rows at once only from a TensorDataset itself.
+    dataset = TensorDataset(_fitted(pixels, shape), torch.from_numpy(labels))
+    vars(dataset)["_compact_twin"] = partial(_twin_of_tensors, pixels, shape)
+    return dataset
+
+
+def _twin_of_tensors(pixels: Tensor, shape: Shape, dataset: Any, experimental: bool) -> Twin | None:
+    """A task may have changed the tensors since, even in place, so the images are compared with `pixels`."""
+    if type(dataset) is not TensorDataset or len(dataset.tensors) != 2:
+        return None
+    images, labels = dataset.tensors
+    if not images.is_cpu or images.dtype != torch.float32 or len(images) != len(pixels):
+        return None
+    pieces = zip(images.split(256), pixels.split(256), strict=True)
+    if not all(torch.equal(floats, _fitted(stored, shape)) for floats, stored in pieces):
+        return None
+    return TensorDataset(pixels, labels), None, partial(_finish_arrays, shape)
+
+
+def _finish_folders(batch: list[Tensor]) -> list[Tensor]:
+    pixels, labels = batch
+    return [_scaled(pixels), labels]
+
+
+def _finish_arrays(shape: Shape, batch: list[Tensor]) -> list[Tensor]:
+    pixels, labels = batch
+    return [_fitted(pixels, shape).contiguous(), labels]
+
+
+def _fitted(pixels: Tensor, shape: Shape) -> Tensor:
+    """Scale and resize a batch of stored images, and repeat grey for each channel of `shape`."""
+    images = _scaled(pixels)
+    if images.shape[2:] != shape[1:]:
+        images = functional.interpolate(images, shape[1:], mode="bilinear", antialias=True)
+    return images.expand(-1, *shape)
 
 
 def _scaled(pixels: Tensor) -> Tensor:
-    image = pixels.to(torch.float32).div_(255)
-    return image.sub_(MEAN).div_(DEVIATION) if image.shape[-3] == 3 else image
+    white, mean, deviation = _constants(pixels.device)
+    image = pixels.to(torch.float32).div_(white)
+    return image.sub_(mean).div_(deviation) if image.shape[-3] == 3 else image
+
+
+@cache
+def _constants(device: torch.device) -> tuple[Tensor, ...]:
+    """Copied once, and blocking, so that any stream may read them."""
+    return tuple(each.to(device) for each in (_WHITE, MEAN, DEVIATION))
 
 
 def _shift_and_flip(pixels: Tensor) -> Tensor:

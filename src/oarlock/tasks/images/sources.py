@@ -9,10 +9,9 @@ from torch.utils.data import Dataset
 import oarlock
 from oarlock.tasks.file_tree import entries, find_split, is_folder
 from oarlock.tasks.images import downloads, folders, idx, samples
+from oarlock.tasks.images.samples import Shape
 
 NAMES = ("mnist", "fashion-mnist", "cifar10")
-
-Shape = tuple[int, int, int]
 
 
 class Source(Protocol):
