@@ -1,6 +1,8 @@
 import io
 import shutil
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from harness import difference, on_ranks, run_engine, weights_of
 from PIL import Image
 
 import oarlock
+from oarlock.data.batch import map_tensors
+from oarlock.parallel import mesh
 from oarlock.tasks.images import Images, dali, decoding
 
 pytestmark = pytest.mark.tools
@@ -121,6 +125,96 @@ def test_a_bad_file_is_named_or_skipped(root, content):
         run_engine(task(root), **RECIPE)
     _, reports = run_engine(task(root), skip_bad_samples=True, workers=1, **RECIPE)
     assert sum(report["samples"] for report in reports) == 2 * 10
+
+
+def as_on_gpus(experimental):
+    policy = replace(mesh.CPU_POLICY, prepare_on_device=True, experimental=experimental)
+    return mock.patch.object(mesh, "CPU_POLICY", policy)
+
+
+def epoch(root, **settings):
+    """The micro-batches that the task sees, and the dtypes of the images that are pinned and copied for them."""
+    seen, sent = [], set()
+    with oarlock.Engine(task(root), **{"batch_size": 4, "epochs": 1} | settings) as engine:
+        for batch in engine.batches():
+            seen.append(tuple(batch))
+            map_tensors(lambda each: each.ndim > 1 and sent.add(each.dtype), batch.rounds[0].data)
+            engine.step(batch)
+    return seen, sent
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_values_are_those_of_dalis_own_normalisation():
+    from nvidia.dali import fn, pipeline_def
+
+    every = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(3, 2)
+    mean, std = (
+        (255 * torch.tensor(each)).tolist() for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    )
+
+    @pipeline_def(batch_size=1, num_threads=1, device_id=None, prefetch_queue_depth=1)
+    def normalise():
+        return fn.crop_mirror_normalize(fn.external_source(name="image", layout="HWC"), mean=mean, std=std)
+
+    expected = torch.from_numpy(normalise().run(image=[every])[0].as_array()[0])
+    assert_equal(dali._normalised(torch.from_numpy(every).permute(2, 0, 1)), expected)
+
+
+def test_by_default_workers_decode_and_send_bytes(root, monkeypatch):
+    expected, _ = epoch(root)
+    monkeypatch.setattr(dali, "_decoded_together", lambda *_: pytest.fail("it decoded on the device"))
+    with as_on_gpus(experimental=False):
+        seen, sent = epoch(root)
+    assert_equal(seen, expected)
+    assert sent == {torch.uint8}
+
+
+@pytest.mark.parametrize("settings", [{"workers": 1}, {"batch_size": 1}], ids=str)
+def test_decoding_whole_micro_batches_gives_the_same_images(root, monkeypatch, settings):
+    (root / "train/b/1.jpg").write_bytes(encoded(picture().convert("L").resize((31, 50))))
+    (root / "train/b/3.jpg").write_bytes(turned())
+    expected, _ = epoch(root, **settings | {"workers": 0})
+    monkeypatch.setattr(dali, "_decoded_alone", lambda *_: pytest.fail("a JPEG was decoded by itself"))
+    with as_on_gpus(experimental=True):
+        assert_equal(epoch(root, **settings)[0], expected)
+
+
+def test_one_pipeline_decodes_every_micro_batch_and_no_pixels_are_sent(root, monkeypatch):
+    for path in root.glob("train/*/*"):
+        path.write_bytes(encoded(picture()))
+    monkeypatch.setattr(dali, "_pipelines", {})
+    with as_on_gpus(experimental=True), mock.patch.object(dali, "_pipeline", wraps=dali._pipeline) as build:
+        _, sent = epoch(root)
+    assert (build.call_count, sent) == (1, set())
+
+
+def test_pillow_decodes_a_micro_batch_that_dali_fails_on_with_the_same_crops(root, monkeypatch):
+    expected, _ = epoch(root, batch_size=11)
+    prepared = dali._prepared
+
+    def without_a_decoder(images, *arguments):
+        if images[0].ndim == 1:
+            raise RuntimeError("no decoder")
+        return prepared(images, *arguments)
+
+    monkeypatch.setattr(dali, "_prepared", without_a_decoder)
+    with as_on_gpus(experimental=True), pytest.warns(UserWarning, match="the CPU decoded it: no decoder"):
+        seen, _ = epoch(root, batch_size=11)
+    assert (seen[0][0] - expected[0][0]).abs().mean() < 0.01
+
+
+def test_damage_that_only_decoding_finds_is_named_and_the_rest_is_skipped(root):
+    (root / "train/a/2.jpg").write_bytes(broken_inside())
+    with as_on_gpus(experimental=True):
+        with pytest.raises(oarlock.BadSample, match=r"train/a/2\.jpg.*only without OARLOCK_EXPERIMENTAL"):
+            epoch(root, skip_bad_samples=True)
+        (root / "train/a/2.jpg").write_bytes(encoded(picture())[:-40])
+        with pytest.raises(oarlock.BadSample, match=r"train/a/2\.jpg.*--skip-bad-samples leaves such"):
+            epoch(root)
+        assert sum(len(labels) for _, labels in epoch(root, skip_bad_samples=True)[0]) == 10
 
 
 def test_a_whole_job_validates_each_image_once(root):
