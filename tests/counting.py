@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oarlock.parallel import compile as compiling
@@ -111,3 +112,45 @@ class Largest(TorchDispatchMode):
         if is_new and result.ndim and self._counts(result):
             self.numel = max(self.numel, result.numel())
         return result
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if (name := function.__name__) in ("item", "tolist", "__bool__", "__float__", "__int__", "numpy"):
+            self.names.append(name)
+        return function(*args, **kwargs or {})
+
+
+class Operations(TorchDispatchMode):
+    """Counts the operations that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "aten" and not operation.is_view:
+            self.counts[operation.overloadpacket.__name__] += 1
+        return operation(*args, **kwargs or {})
+
+
+class Live(TorchDispatchMode):
+    """Follows the memory that operations allocate, whoever keeps it."""
+
+    def __init__(self):
+        super().__init__()
+        self._made = {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple) else [result]:
+            if isinstance(each, torch.Tensor) and not operation.is_view:
+                self._made[StorageWeakRef(each.untyped_storage())] = each.untyped_storage().nbytes()
+        return result
+
+    def bytes(self):
+        return sum(size for storage, size in self._made.items() if not storage.expired())

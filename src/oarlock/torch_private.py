@@ -242,10 +242,17 @@ def changes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 
 
-def argument(operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _argument(operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of an ATen operation. None if it was left at its default."""
     names = (each.name for each in operation._schema.arguments)
     return (dict(zip(names, args, strict=False)) | kwargs).get(name)
+
+
+def draws(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it takes random numbers. torch says so of attention even without dropout."""
+    if operation.__name__.startswith("_scaled_dot_product"):
+        return bool(_argument(operation, "dropout_p", args, kwargs))
+    return torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
 
 
 def changed_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -254,7 +261,7 @@ def changed_in_place(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[
     written = (
         each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write
     )
-    leaves = tree_flatten([argument(operation, name, args, kwargs) for name in written])[0]
+    leaves = tree_flatten([_argument(operation, name, args, kwargs) for name in written])[0]
     return [each for each in leaves if isinstance(each, torch.Tensor) and each.layout == torch.strided]
 
 

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from unittest import mock
 
 import pytest
-import torch
+from counting import HostReads
 from harness import difference, on_ranks, run_engine
 from language_models import Language
 from toys import Noisy, plain_loop, sgd
@@ -54,17 +54,6 @@ def test_no_single_choice_changes_the_result():
     assert {name: difference(weights, results[""]) < 1e-12 for name, weights in results.items()} == (
         dict.fromkeys(results, True)
     )
-
-
-class HostReads(torch.overrides.TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if (name := function.__name__) in ("item", "tolist", "__bool__", "__float__", "__int__", "numpy"):
-            self.names.append(name)
-        return function(*args, **kwargs or {})
 
 
 def test_a_step_of_three_micro_batches_reads_the_device_once(as_on_gpus):

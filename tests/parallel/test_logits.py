@@ -318,7 +318,9 @@ def test_half_precision_is_as_close_to_float64_as_with_whole_logits(precision):
     expected = plain_loop(Language(samples=6, layers=1), 6, 1, sgd())[0]
 
     def error(kind):
-        weights = run_engine(kind(samples=6, layers=1), **RECIPE | {"precision": precision, "loss_scale": 64})[0]
+        weights = run_engine(
+            kind(samples=6, layers=1), **RECIPE | {"precision": precision, "loss_scale": 64}
+        )[0]
         return sum((weights[name] - each).square().sum() for name, each in expected.items()).sqrt()
 
     assert 0 < error(OnDemand) < 1.25 * error(Language)

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from oarlock.comm import host
 from oarlock.config import files, resolve
+from oarlock.config.gpus import WITHOUT_BF16
 from oarlock.config.planner import QuestionSettings
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
@@ -41,7 +42,7 @@ def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
     for name in ("context", "tokens") if task else ("set", "data_dir", "deepspeed", "epochs"):
         if name in flags:
             raise BadInput(f"{flag(name)} applies to {'--params' if task else 'a task'}; leave it out")
-    lacks_bf16 = (asked.gpu or "").lower() in hardware.WITHOUT_BF16
+    lacks_bf16 = (asked.gpu or "").lower() in WITHOUT_BF16
     if task is None:
         own = resolve.layered({"precision": "fp16"} if lacks_bf16 else {}, own)
         machines = _hardware(asked, own, may_measure=False)

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from oarlock import torch_private
 from oarlock.errors import BadInput, TrainingFailed
@@ -119,6 +120,8 @@ class Compiler:
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
         backend = _backend(torch_private.compiler_backend(BACKEND, self._options.cuda_graphs))
+        if self._options.selective and not is_optional:
+            backend = partial(self._selective, backend)
         compiled = torch.compile(
             _entry_point(),
             backend=self._backend_with_seeds(backend) if whole_model else backend,
@@ -130,8 +133,15 @@ class Compiler:
             "recompile_limit": _GRAPHS_A_MODULE * modules,
             "suppress_errors": is_optional,
         }
-        budget = {"activation_memory_budget": _SELECTIVE_BUDGET} if self._options.selective else {}
-        return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS | budget), compiled)
+        return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
+
+    def _selective(self, backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        if not (torch.is_grad_enabled() and seeded_graph.draws(graph)):
+            with_budget = torch_private.compiler_options({}, {"activation_memory_budget": _SELECTIVE_BUDGET})
+            return with_budget(backend, graph, inputs)
+        # Under a budget the compiler would draw again in the backward pass, and get other masks.
+        self._say("compiled blocks with dropout are recomputed in full, not selectively")
+        return partial(checkpoint, backend(graph, inputs), use_reentrant=False)
 
     def _backend_with_seeds(self, backend: Callable[..., Any]) -> Callable[..., Any]:
         def compile_part(part: Callable[..., Any]) -> Callable[..., Any]:

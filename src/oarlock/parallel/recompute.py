@@ -43,9 +43,8 @@ def apply(model: nn.Module, names: Sequence[str], selective: bool, is_compiled: 
 
 def _is_kept(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     name = operation.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product"):
-        return not torch_private.argument(operation, "dropout_p", args, kwargs)
-    return name in _PRODUCTS
+    is_product = name in _PRODUCTS or name.startswith("_scaled_dot_product")
+    return is_product and not torch_private.draws(operation, args, kwargs)
 
 
 def _detached(result: Any) -> Any:

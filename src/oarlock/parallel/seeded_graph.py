@@ -28,8 +28,19 @@ class _FindDraws(torch_private.TorchDispatchMode):
     found = False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.found |= torch.Tag.nondeterministic_seeded in operation.tags
+        self.found |= torch_private.draws(operation, args, kwargs or {})
         return operation(*args, **kwargs or {})
+
+
+def _run_on_fakes(interpreter: fx.Interpreter) -> None:
+    fakes = [node.meta["example_value"] for node in interpreter.graph.find_nodes(op="placeholder")]
+    with torch_private.fake_mode_of(fakes):
+        interpreter.run(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
+
+
+def draws(graph: fx.GraphModule) -> bool:
+    _run_on_fakes(found := _Partitioner(graph))
+    return bool(found.seeds_before)
 
 
 class _Partitioner(fx.Interpreter):
@@ -72,15 +83,12 @@ def compile_with_seeds(
     compile_function: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> Callable[..., Any]:
     """A back end for torch.compile. `backend` gets an uncut graph, and `compile_function` each part of a cut one."""
-    placeholders = graph.graph.find_nodes(op="placeholder")
     inner = (each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph)
     if any(each.graph.find_nodes(op="call_function", target=marker) for each in inner):
         raise NotImplementedError("a seed lies inside a checkpointed function")
     if uses_python_generator(graph):
         raise NotImplementedError("the model uses Python's generator")
-    fakes, found = [node.meta["example_value"] for node in placeholders], _Partitioner(graph)
-    with torch_private.fake_mode_of(fakes):
-        found.run(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
+    _run_on_fakes(found := _Partitioner(graph))
     for node in graph.graph.find_nodes(op="call_function", target=marker):
         graph.graph.erase_node(node)
     graph.recompile()

@@ -85,7 +85,7 @@ class Loop:
             self._trainer.export(self._run / "model")
 
     def _train(self) -> int:
-        trainer, settings = self._trainer, self._settings
+        trainer = self._trainer
         # Saving comes before validating, so a crash can leave a checkpoint whose validation is still due.
         if self._state.steps and self._validation_is_due():
             self._validate()
@@ -118,6 +118,7 @@ class Loop:
                 self._validate()
                 if (decision := self._decide()) != _GO_ON and not trainer.finished():
                     return decision
+            self._gauges.resume()
         if unread:
             self._record(unread())
         return _GO_ON

@@ -145,7 +145,7 @@ class ScalarReducer:
     """
 
     def __init__(self, mesh: Mesh, parameters: Sequence[str] = (), buffer_kinds: int = 0) -> None:
-        self._group, self._device, self._defers = (
+        self._group, self._device, self.defers = (
             mesh.world.everyone,
             mesh.world.device,
             mesh.policy.defer_host_reads,
@@ -158,7 +158,7 @@ class ScalarReducer:
         new_names = [name for name in totals if name not in self._names]
         known = [bool(new_names), *self._known(metrics, totals, gradients)]
         computed = self._computed(totals, gradients)
-        sums = self._all_reduce(known if self._defers else [*known, *computed])
+        sums = self._all_reduce(known if self.defers else [*known, *computed])
         if sums[0]:
             self._names += sorted(set(itertools.chain(*self._group.all_gather_json(new_names))))
             return self.start(metrics, gradients)
@@ -167,7 +167,7 @@ class ScalarReducer:
         def unpack(computed: Sequence[Any]) -> Stats:
             return self._unpack(names, iter(sums[1 : len(known)]), iter(computed))
 
-        if not self._defers:
+        if not self.defers:
             stats = unpack(sums[len(known) :])
             return PendingStats(stats, lambda: stats)
         vector = self._all_reduce_on_device(computed)

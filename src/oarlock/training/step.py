@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from oarlock import seeds
 from oarlock.comm.world import World
@@ -128,7 +127,11 @@ class TrainStep:
         """Sum all that the decision needs over the ranks."""
         grad_sync, shards = self.model.grad_sync, self.optimizers.shards
         norm, buffers = shards.squared_gradient_norm(), self.model.buffers.changes()
-        needs_host = not (self.optimizers.can_skip_on_device and self.model.buffers.are_cheap_to_send)
+        needs_host = not (
+            self.reducer.defers
+            and self.optimizers.can_skip_on_device
+            and self.model.buffers.are_cheap_to_send
+        )
         mine = GradientStats(norm, shards.bytes_sent, buffers, grad_sync.used, grad_sync.late, needs_host)
         stats = self.reducer.start(metrics, mine)
         if not stats.unread.late:
@@ -153,8 +156,7 @@ class TrainStep:
     def _device_can_decide(self, unread: Stats) -> bool:
         """The same on every rank. A step that might end in an error is the host's, so that all raise it together."""
         return (
-            isinstance(unread.squared_norm, Tensor)
-            and self._has_updated
+            self._has_updated
             and bool(unread.used and unread.samples)
             and self.state.bad_steps_in_a_row + 1 < self._settings.max_skipped_steps
             and not unread.needs_host

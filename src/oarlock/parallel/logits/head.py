@@ -22,7 +22,7 @@ _CHECKED_TOKENS = 4
 
 def find_head(model: nn.Module, wanted: object) -> str:
     """The head's name. `wanted` is the task's `logits_on_demand`: a name, or True to find it."""
-    names = {module: name for name, module in model.named_modules()}
+    names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     if isinstance(wanted, str):
         if wanted not in names.values():
             hint = suggest(wanted, filter(None, names.values()))
@@ -50,6 +50,7 @@ class Head:
         self._calls: list[HeadCall] | None = None
         self._autograd: Any = None
         self._agrees: bool | None = None
+        self.is_checking = False
         wrap_forward(model.get_submodule(name), self._wrap)
 
     @contextmanager
@@ -84,12 +85,14 @@ class Head:
         return run
 
     def _logits(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if isinstance(input, Logits) or self._calls is None or self._autograd != _autograd_state():
+        # A subclass, such as a quantised weight, may know no other product than this one.
+        is_plain = {type(input), type(weight)} <= {Tensor, nn.Parameter}
+        if not is_plain or self._calls is None or self._autograd != _autograd_state():
             return functional.linear(input, weight, bias)
         # A product of no tokens checks the shapes, and tells what autocast and autograd make of it.
         none = functional.linear(input.new_empty(0, input.shape[-1]), weight.detach()[:0])
         needs_gradient = any(each is not None and each.requires_grad for each in (input, weight, bias))
-        shared = self.shared if self._agrees else replace(self.shared, say=lambda _: None)
+        shared = replace(self.shared, say=lambda _: None) if self.is_checking else self.shared
         shared.flops += 2 * input.numel() * len(weight) * (1 + input.requires_grad + weight.requires_grad)
         self._calls.append(call := HeadCall(input, weight, bias, none.dtype, shared))
         return Logits.of(call, none.dtype, needs_gradient and torch.is_grad_enabled())
@@ -99,13 +102,13 @@ class Head:
         agrees = isinstance(hidden, Tensor) and hidden.ndim > 1 and not others
         if agrees:
             few = hidden.detach()[(slice(1),) * (hidden.ndim - 2) + (slice(_CHECKED_TOKENS),)]
-            autograd = self._autograd
+            autograd, self.is_checking = self._autograd, True
             with torch.no_grad(), seeds.generators_preserved(hidden.device):
                 own, self._autograd = forward(few), _autograd_state()
                 with _LazyLinear(self._logits):
                     lazy = forward(few)
                 agrees = isinstance(lazy, Logits) and lazy.whole is None and _close(lazy, own)
-            self._autograd = autograd
+            self._autograd, self.is_checking = autograd, False
         self._agrees = all(self._group.announce(agrees)())
         if not self._agrees:
             self.shared.say(

@@ -74,7 +74,9 @@ class FlopCounter(TorchFunctionMode):
         result = function(*args, **(kwargs := kwargs or {}))
         operands = [*args, *kwargs.values()]
         first = result[0] if isinstance(result, tuple) and result else result
-        if type(first) is Tensor and not torch.compiler.is_compiling():
+        if type(first) is Tensor and not (
+            torch.compiler.is_compiling() or (self._head and self._head.is_checking)
+        ):
             self._count(getattr(function, "__name__", ""), operands, first)
         return result
 

@@ -3,8 +3,9 @@
 import resource
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,28 +49,31 @@ class Gauges:
         )
         is_known = gpus.peak_flops(device_name(mesh.world.device), self._precision)
         self._flops = profiler.flops = FlopCounter(model.head) if is_known else None
-        self._sums: Counter[str] = Counter()
+        self._sums: dict[str, float] = defaultdict(float)
         self._last: dict[str, float] = {}
-        self._asked = self._arrived = 0.0
+        self._since, self._waited = time.perf_counter(), 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yield `batches`. Call `stepped` after each one's step."""
-        self._asked = time.perf_counter()
+        self._since = asked = time.perf_counter()
         for batch in batches:
-            self._arrived = time.perf_counter()
+            self._waited = time.perf_counter() - asked
             yield batch
-            self._asked = time.perf_counter()
+            asked = time.perf_counter()
+
+    def resume(self) -> None:
+        """Leave out the time since the last step."""
+        self._since = time.perf_counter()
 
     def stepped(self, batch: Batch) -> None:
-        real = [micro for micro in batch.rounds if micro.samples]
-        self._sums.update(
-            seconds=time.perf_counter() - self._asked,
-            waited=self._arrived - self._asked,
-            samples=batch.samples,
-            own_samples=sum(micro.samples for micro in real) * self._mesh.reports,
-            tokens=sum(map(_tokens, real)) if self._has_tokens else 0,
-            flops=sum(map(self._flops.of, real)) if self._flops else 0,
-        )  # type: ignore[call-overload]
+        real, now, sums = [micro for micro in batch.rounds if micro.samples], time.perf_counter(), self._sums
+        sums["seconds"] += now - self._since
+        sums["waited"] += self._waited
+        sums["samples"] += batch.samples
+        sums["own_samples"] += sum(micro.samples for micro in real) * self._mesh.reports
+        sums["tokens"] += sum(map(_tokens, real)) if self._has_tokens else 0
+        sums["flops"] += sum(map(self._flops.of, real)) if self._flops else 0
+        self._since = now
 
     def so_far(self) -> dict[str, float]:
         """What one rank knows by itself, over what all knew at the last `lap`."""
@@ -105,10 +109,9 @@ class Gauges:
 
     def _peak_flops(self) -> float:
         precision: str = self._precision
+        cudnn: Any = torch.backends.cudnn
         # cuDNN uses TF32 unless it is told not to.
-        convolves = (
-            self._flops and self._flops.convolves and torch.backends.cudnn.conv.fp32_precision == "tf32"
-        )
+        convolves = self._flops and self._flops.convolves and cudnn.conv.fp32_precision == "tf32"
         if precision == "fp32" and (convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"):
             precision = "tf32"
         peaks = [gpus.peak_flops(device_name(each), precision) or 0 for each in self._devices]
