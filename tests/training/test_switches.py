@@ -70,7 +70,8 @@ def test_selective_recomputation_changes_no_bit(task):
 @pytest.mark.oldest
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_compiled_blocks_recompute_and_keep_their_masks(dropout):
-    task = Language(layers=2, dropout=dropout, samples=16)
+    task = Language(layers=2, dropout=dropout)
+    task.dataset = lambda _: [torch.arange(1, 13)] * 24
 
     def run(**settings):
         with graphs(), oarlock.Engine(task, compile=True, **RECIPE, **settings) as engine:
