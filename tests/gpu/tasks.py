@@ -18,6 +18,10 @@ class InBlocks(Language):
         return oarlock.Splits(blocks=["blocks.*"])
 
 
+class OnDemand(InBlocks):
+    logits_on_demand = True
+
+
 class TracedBlock(nn.Module):
     """Each sample has a bias of its own before the dropout. It starts at zero, and moves only where the mask keeps."""
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from gpu.reference import assert_weights_agree, check, plain_loop, settings_for
+from gpu.tasks import OnDemand
 from harness import difference, run_engine, weights_of
 from language_models import Language
 from torch.utils.data import TensorDataset
@@ -50,13 +51,17 @@ def waits_for_the_device():
     [{"momentum": 0.9}, {"optimizer": "adamw", "clip_norm": 1.0, "amp": True}, {"precision": "fp16"}],
     ids=str,
 )
-def test_a_step_waits_for_the_device_once(changes):
-    with oarlock.Engine(Noisy(), device="cuda", batch_size=8, micro_batch_size=2, **changes) as engine:
-        batches = engine.batches()
-        engine.step(next(batches))
-        with waits_for_the_device() as waits:
+def test_a_step_never_waits_for_its_stream(changes):
+    """It waits for one event, which torch does not count."""
+    for task in (Noisy(), OnDemand()):
+        with oarlock.Engine(
+            task, device="cuda", batch_size=4, micro_batch_size=2, loss_scale=8, **changes
+        ) as engine:
+            batches = engine.batches()
             engine.step(next(batches))
-    assert len(waits) == 1, waits
+            with waits_for_the_device() as waits:
+                engine.step(next(batches))
+        assert waits == []
 
 
 @pytest.mark.filterwarnings("error:RNN module weights are not part of")

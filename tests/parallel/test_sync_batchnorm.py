@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from harness import difference, on_ranks, run_engine
@@ -7,6 +9,7 @@ from toys import Masked, plain_loop, sgd, tensors
 
 import oarlock
 from oarlock import cli
+from oarlock.parallel import mesh
 
 RECIPE = {"precision": "fp64", "batch_size": 10, "lr": 0.1, "shuffle": False, "epochs": 2}
 
@@ -81,3 +84,31 @@ def test_ranks_in_different_layers_get_an_error_and_compiled_code_can_gather():
         return gather(torch.ones(1)).tolist()
 
     assert on_ranks(2, work) == [[3, 3], [3, 3]]
+
+
+def test_the_calls_of_cudas_kernels_fit_their_formulas(monkeypatch):
+    """The kernels exist only for CUDA, so these stand in for them. tests/gpu/ runs the real ones."""
+
+    def summed(values):
+        return values.transpose(0, 1).flatten(1).sum(1)
+
+    def spread(like, *vectors):
+        return (each.view(-1, *[1] * (like.ndim - 2)) for each in vectors)
+
+    def stats(x, eps):
+        variance, mean = torch.var_mean(x.transpose(0, 1).flatten(1), 1, correction=0)
+        return mean, (variance + eps).rsqrt()
+
+    def reduce(dy, x, mean, inverse, *_):
+        along = summed(dy * (x - next(spread(x, mean))))
+        return summed(dy), along, along * inverse, summed(dy)
+
+    def elemt(dy, x, *vectors):
+        mean, inverse, weight, level, along, count = spread(x, *vectors)
+        return (dy - level / count - (x - mean) * inverse**2 * along / count) * weight * inverse
+
+    for name, formula in [("stats", stats), ("backward_reduce", reduce), ("backward_elemt", elemt)]:
+        monkeypatch.setattr(torch, f"batch_norm_{name}", formula)
+    monkeypatch.setattr(mesh, "CPU_POLICY", replace(mesh.CPU_POLICY, experimental=True))
+    weights = on_ranks(3, lambda: run_engine(Normed(), sync_batch_norm=True, **RECIPE)[0])[0]
+    assert difference(weights, plain_loop(Normed(), 10, 2, sgd())[0]) < 1e-9

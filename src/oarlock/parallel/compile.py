@@ -109,6 +109,7 @@ class Compiler:
             graph = self._compiled(len(modules), is_optional)
             for module in modules:
                 wrap_forward(module, partial(self._wrap, graph))
+        self.end_step()
         rng.in_graphs = "break"
         if self.in_one_graph:
             torch.compiler.allow_in_graph(seeded_graph.marker)
