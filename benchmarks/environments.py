@@ -13,6 +13,8 @@ PEERS = {
     "deepspeed": ["deepspeed==0.20.*", "ninja"],
     "nvflare": ["nvflare==2.9.*"],
     "flower": ["flwr==1.42.*"],
+    "trl": ["trl==1.20.*"],
+    "liger": ["liger-kernel==0.8.*"],
 }
 
 
@@ -30,6 +32,11 @@ def python_of(peer):
         subprocess.run([*install, *PEERS[peer]], stdout=sys.stderr, check=True)
         done.touch()
     return python
+
+
+def packages_of(peer):
+    """For `sys.path`, where a peer only adds to this environment."""
+    return next(python_of(peer).parents[1].glob("lib/*/site-packages"))
 
 
 def variables_of(python):

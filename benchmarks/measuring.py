@@ -112,7 +112,7 @@ def speeds_of(contenders, task, options):
 
 def spread(values, digits=2):
     """The median and the quartiles."""
-    low, median, high = statistics.quantiles(values, method="inclusive")
+    low, median, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
     return f"{median:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
@@ -133,6 +133,11 @@ def pss(pid):
         return int(rollup.split("Pss:")[1].split()[0]) / 1024
     except (OSError, IndexError):
         return 0.0
+
+
+def highest_rss(pid):
+    """In bytes, as the kernel keeps it, so that no short peak is missed."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def peak_memory(contender, task, nproc, steps, combine=sum):

@@ -8,10 +8,15 @@ from pathlib import Path
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = f"--device={parser.parse_args().device}"
-    training = ("data_parallel", "sharded_speed", "model_parallel", "one_process", "growth")
+    device = parser.parse_args().device
+    training = ("data_parallel", "sharded_speed", "model_parallel", "one_process", "growth", "logits")
+    if device == "cuda":
+        training += ("one_gpu", "jpeg_folder")
+    scripts = dict.fromkeys(training, (f"--device={device}",))
     # A round's overhead involves no training, and bytes are counted on CPU ranks.
-    scripts = dict.fromkeys(training, (device,)) | {"sharded_bytes": (), "federation_rounds": ("speed",)}
+    scripts |= {"sharded_bytes": (), "federation_rounds": ("speed",)}
+    if device == "cpu":
+        scripts["against_trl"] = ()
     failed = [
         name
         for name, words in scripts.items()
