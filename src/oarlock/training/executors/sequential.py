@@ -16,14 +16,18 @@ from oarlock import seeds
 from oarlock.comm import stats
 from oarlock.comm.api.scope import Scope
 from oarlock.data.batch import Batch, MicroBatch, to_device
+from oarlock.data.copy_streams import CopyStreams
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.rng import Key
+from oarlock.training.backends import naming_nondeterminism
 from oarlock.training.forward import ForwardLoss, Loss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
 
+Scale = Callable[[], float]
+"""Gives the factor of the loss's total. It may wait for the device, so it is called as late as can be."""
 MicroBatchFunction = Callable[[Any, MicroBatch], Any]
 """Calls the model, which it gets first, on a micro-batch."""
 
@@ -36,11 +40,12 @@ class Executor:
         self._model, self._mesh, self._scope, self._profiler = model, mesh, scope, profiler
         self._buffers = model.buffers
         self._lockstep = lockstep or model.syncs_batch_norm or model.fsdp is not None
+        self._to_device = CopyStreams().to_device if mesh.policy.experimental else to_device
         self._undecided = False
         self.saw_collective = False
 
     def forward_backward(
-        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: float
+        self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
         """Add the gradients of the loss's total, times `scale`, to the parameters. `key` seeds the dropout."""
         metrics = self._begin(batch)
@@ -53,7 +58,7 @@ class Executor:
                 loss = self.forward(forward_loss, self._model.module, micro, first)
                 self._count_buffer_changes(micro)
                 metrics.add(loss, micro.samples)
-                self.backward_loss(loss, micro.samples, scale, last, first)
+                self.backward_loss(loss, micro.samples, scale(), last, first)
                 self._model.end_first_pass(training=True)
         return metrics
 
@@ -74,14 +79,17 @@ class Executor:
         stats.current().progress += 1
         self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
         try:
-            with self._profiler.phase("forward") if torch.is_grad_enabled() else nullcontext():
+            with (
+                naming_nondeterminism(),
+                self._profiler.forward(micro, first) if torch.is_grad_enabled() else nullcontext(),
+            ):
                 result = self._model.forward(function, model, micro, first=first)
         finally:
             self._scope.dummy, self._scope.before_collective = False, None
         self._decide(False)
         return result
 
-    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool, first: bool) -> None:
+    def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool | None, first: bool) -> None:
         """Run backward for one micro-batch. A dummy one gets zero weight, and only joins the collectives."""
         if isinstance(loss.total, Tensor) and loss.total.requires_grad:
             if self._lockstep or not loss.is_constant:
@@ -98,16 +106,19 @@ class Executor:
         outputs: Sequence[Tensor],
         gradients: Sequence[Tensor],
         dummy: bool = False,
-        last: bool = False,
+        last: bool | None = None,
         first: bool = False,
         real: bool = True,
     ) -> None:
-        """All gradients take this way. During the step's `last` pass, buckets are sent as soon as they are full."""
+        """All gradients take this way. During the step's `last` pass, buckets are sent as soon as they are full.
+
+        None says that it is not known whether more passes follow.
+        """
         self._model.grad_sync.before_backward(last, real and not dummy)
         # A block that is recomputed must know that it ran on a dummy.
         was_dummy, self._scope.dummy = self._scope.dummy, dummy
         try:
-            with self._profiler.phase("backward"):
+            with naming_nondeterminism(), self._profiler.phase("backward"):
                 self._model.backward(outputs, gradients, first)
         finally:
             self._scope.dummy = was_dummy
@@ -132,7 +143,11 @@ class Executor:
 
     def on_device(self, micro: MicroBatch, batch: Batch) -> MicroBatch:
         data = micro.data if micro.samples else batch.dummy()
-        return replace(micro, data=to_device(data, self._device_of(micro), self._model.precision.master))
+        moved = self._to_device(data, self._device_of(micro), self._model.precision.master)
+        self._model.kernel_search.note(moved)
+        if self._model.head:
+            self._model.head.shared.host_copies.remember(data, moved)
+        return replace(micro, data=moved)
 
     def _device_of(self, micro: MicroBatch) -> torch.device:
         return self._mesh.world.device
