@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from oarlock import seeds
+from oarlock.comm.host import start_copy
 from oarlock.data import order
 from oarlock.data.batch import Batch, MicroBatch, Unfinished
 from oarlock.data.loading import LoaderConfig, tell_epoch
@@ -86,7 +87,7 @@ def _rows(dataset: Any, indices: list[int]) -> list[torch.Tensor]:
         return _rows(dataset.dataset, [int(dataset.indices[index]) for index in indices])
     rows = torch.tensor(indices)
     rows = torch.where(rows < 0, rows + len(dataset), rows)
-    return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+    return [tensor.index_select(0, start_copy(rows, tensor.device)) for tensor in dataset.tensors]
 
 
 def outline(dataset: Any) -> int:

@@ -112,7 +112,6 @@ class _Stage:
         weights, gradients = self._weights, self._trained
         if zero >= 2:
             weights, gradients = weights / dp + self._gathered * (zero == 2), gradients / dp
-            gradients += self._trained * (self._reduces_once and micro_batches > 1)
         elif self._splits_update and self._shares_memory:
             weights -= self._trained * (1 - 1 / dp)
         optimizer = self._trained * self._work.optimizer_states / (dp if self._splits_update else 1)
@@ -132,6 +131,8 @@ class _Stage:
             if micro_batches == 1:
                 # Gradient shards are allocated only as activations are freed.
                 working = max(0, working - min(activations, gradients))
+            elif self._reduces_once:
+                working += self._trained
         elif self._is_half and not self._variant.recomputes:
             working += in_flight * self._trained / 2
         return Memory(weights, gradients, optimizer, activations, working)

@@ -43,12 +43,12 @@ class Display:
             self._bar.start()
 
     def _status(self, step: int, gauges: Mapping[str, float]) -> str:
-        status = _rate(gauges["samples_per_second"], "samples")
+        status = f"{_rate(gauges['samples_per_second'], 'samples')}  data {gauges['data_wait']:.0%}"
         if "tokens_per_second" in gauges:
             status += f"  {_rate(gauges['tokens_per_second'], 'tokens')}"
         if "mfu" in gauges:
             status += f"  MFU {gauges['mfu']:.0%}"
-        status += f"  peak {gauges['peak_memory'] / 2**30:.2f} GiB  data {gauges['data_wait']:.0%}"
+        status += f"  peak {gauges['peak_memory'] / 2**30:.2f} GiB"
         if self._total and step > self._first:
             left = (time.monotonic() - self._started) / (step - self._first) * max(0, self._total - step)
             status += f"  {duration(left)} left"
