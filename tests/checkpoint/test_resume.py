@@ -51,7 +51,9 @@ def assert_same_run(ours, theirs):
     assert difference(final_weights(ours), final_weights(theirs)) < 1e-9
     for line, expected in zip(lines(ours), lines(theirs), strict=True):
         timeless = {
-            key: value for key, value in expected.items() if key not in ("samples_per_second", "data_wait", "peak_memory")
+            key: value
+            for key, value in expected.items()
+            if key not in ("samples_per_second", "data_wait", "peak_memory")
         }
         assert {key: line[key] for key in timeless} == pytest.approx(timeless)
 

@@ -25,8 +25,8 @@ def on_four_gpus(work, zero):
         ("fp32", 0, 4 + 4),
         ("bf16", 0, 4 + 4),
         ("bf16", 1, 4 + 4),
-        ("fp32", 2, 4 + 2 * 4),
-        ("bf16", 2, 2 + 2 * 4),
+        ("fp32", 2, 4 + 4),
+        ("bf16", 2, 2 + 4),
         ("fp32", 3, 2 * (4 + 4 + 4)),
         ("bf16", 3, 2 * (2 + 2 + 4)),
         ("fp16", 3, 2 * (2 + 2 + 4)),
@@ -41,8 +41,8 @@ def test_fsdp_gathers_in_half_precision_and_reduces_in_float32(precision, zero, 
 @pytest.mark.parametrize(
     ("precision", "zero", "weights", "buffers"),
     [
-        ("fp32", 2, 1 + 4, 4 + 2 * 4),
-        ("bf16", 2, 1 + 2, 4 + 2 * 2),
+        ("fp32", 2, 1 + 4, 4 + 2 * 4 + 16),
+        ("bf16", 2, 1 + 2, 4 + 2 * 2 + 16),
         ("fp32", 3, 1, 4 + 4 * 4),
         ("bf16", 3, 1, 4 + 4 * 2),
     ],
@@ -53,6 +53,11 @@ def test_only_the_gathered_copies_shrink_in_half_precision(precision, zero, weig
     assert memory.weights == weights * PARAMETERS
     assert (memory.gradients, memory.optimizer) == (PARAMETERS, 2 * PARAMETERS)
     assert memory.working == buffers * PARAMETERS / 4 + 2 * work.modules[0].largest_output
+
+
+def test_zero2_reduces_after_each_micro_batch_where_unsharded_gradients_would_crowd_the_gpu():
+    work = transformer(7e9, 16, "bf16", 2, 8)
+    assert on_four_gpus(work, 2).traffic == pytest.approx((2 + 2 * 4) * work.parameters * 3 / 4)
 
 
 def test_biases_recurrent_layers_and_frozen_bf16_weights_are_gathered_as_they_are_stored():
@@ -69,4 +74,4 @@ def test_biases_recurrent_layers_and_frozen_bf16_weights_are_gathered_as_they_ar
     )
     work = Workload("", modules, "bf16", 2, 8, lambda _: False, lambda _: None)
     gathered, reduced = (64 * 2 + 8 * 4) + 64 * 2 + 64 * 2 + 128 * 4, (72 + 128) * 4
-    assert on_four_gpus(work, 2).traffic == (gathered + 2 * reduced) * 3 / 4
+    assert on_four_gpus(work, 2).traffic == (gathered + reduced) * 3 / 4

@@ -112,6 +112,7 @@ def return_freed_memory(smallest: int = 32 << 20) -> None:
 def ask_for_huge_pages() -> None:
     """Make torch allocate transparent huge pages, which are far cheaper to touch for the first time.
 
+    Large tensors then also begin on a page, which keeps glibc from filling the gaps between them with small blocks.
     Call it early: torch reads the variable once, when it allocates its first tensor.
     """
     if Path("/sys/kernel/mm/transparent_hugepage").exists():

@@ -13,6 +13,7 @@ from typing import Any
 
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.export import export_checkpoint
+from oarlock.comm import host
 from oarlock.compat.deepspeed import config
 from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
@@ -41,6 +42,8 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
     for callback in callbacks:
         if not callable(callback):
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
+    # Loading the task may make the first tensor.
+    host.ask_for_huge_pages()
     source, from_file = resolve(task)
     explicit = with_files(layered(from_file, checked(settings)), source)
     loggers.check(explicit.get("wandb"))

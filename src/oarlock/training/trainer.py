@@ -16,7 +16,6 @@ from oarlock.comm import host, watchdog
 from oarlock.comm import world as worlds
 from oarlock.comm.init import InitConfig
 from oarlock.comm.world import World
-from oarlock.config.layout import Layout
 from oarlock.config.training import Settings, Values
 from oarlock.data.batch import Batch
 from oarlock.errors import BadInput
@@ -48,8 +47,7 @@ LARGE_MODEL = 2**25
 def join(explicit: Values, remark_on_device: bool = True) -> World:
     """Join the other ranks, if there are any, and check that all have the same settings."""
     settings, running = Settings(**explicit), worlds.launched_size() or 1
-    if running > 1 and Layout.parse(settings.layout).zero >= 2:
-        host.ask_for_huge_pages()
+    host.ask_for_huge_pages()
     init_config = InitConfig(settings.arrival_timeout, settings.rdzv_endpoint, settings.interface)
     layout_options.check_towers(settings, running)
     world = worlds.join(settings.first_device, settings.shared_memory, settings.timeout, init_config)

@@ -81,9 +81,15 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+def loss_and_gradient(
+    logits: Tensor, labels: Tensor, smoothing: float, in_place: bool
+) -> tuple[Tensor, Tensor]:
     """A chunk's summed cross-entropy, and its gradient. Works in one buffer, and --compile fuses it."""
-    scores = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    if in_place and logits.dtype == wide and not torch.compiler.is_compiling():
+        scores = torch.log_softmax(logits, 1, out=logits)
+    else:
+        scores = logits.log_softmax(1, dtype=wide)
     labels = labels[:, None]
     total = scores.gather(1, labels).sum() * (smoothing - 1)
     if smoothing:
@@ -100,7 +106,7 @@ def loss_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple
 class CrossEntropy:
     labels: Tensor
     smoothing: float
-    kernel: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    kernel: Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
     """`loss_and_gradient`, perhaps compiled."""
     guesses: list[Tensor] | None
     """Collects each chunk's argmax, if the task is going to ask for it."""
@@ -175,7 +181,9 @@ def _of_chunk(projection: Projection, span: slice, loss: CrossEntropy) -> tuple[
         logits = projection.transformed(raw.requires_grad_(bool(projection.transforms)))
     if loss.guesses is not None:
         loss.guesses.append(logits.argmax(1))
-    total, gradient = loss.kernel(logits.detach(), loss.labels[span], loss.smoothing)
+    # A transform may have saved its result. CUDA's softmax has not been tried in place.
+    in_place = logits is raw and raw.is_cpu
+    total, gradient = loss.kernel(logits.detach(), loss.labels[span], loss.smoothing, in_place)
     if logits is raw:
         return total, gradient
     return total, torch.autograd.grad(logits, raw, gradient)[0]
