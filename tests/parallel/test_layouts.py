@@ -79,13 +79,14 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
         assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
 
 
-QUICK = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): ()}
+MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): ()}
+MARKS |= dict.fromkeys([("gpt", 4), ("gpt", 8), ("gpt2", 2), ("llama", 2), ("llama", 8)], pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        pytest.param(family, ranks, marks=QUICK.get((family, ranks), pytest.mark.slow))
+        pytest.param(family, ranks, marks=MARKS.get((family, ranks), pytest.mark.long))
         for family in ("gpt", "gpt2", "llama")
         for ranks in LAYOUTS
     ],

@@ -88,6 +88,7 @@ def test_one_process_gives_back_a_plain_model_that_pickles(task, settings):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_each_rank_of_each_layout_gets_the_plain_model():
     def work():
         for layout in ("dp=2", "zero=1", "zero=2", "zero=3", "tp=2", "pp=2"):

@@ -37,7 +37,7 @@ def test_a_model_by_name_takes_grey_data_and_gives_one_score_per_class(tmp_path,
         assert task.model()(images.to("meta")).shape == (6, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_torchvision_classifier_takes_the_smallest_size_that_we_allow():
     import torchvision
 
