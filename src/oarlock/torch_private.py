@@ -269,6 +269,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_users(tensor: torch.Tensor) -> int:
+    """Rises with each tensor that shares its memory."""
+    return int(torch._C._storage_Use_Count(storage_id(tensor)))
+
+
 def in_backward() -> bool:
     """True while autograd runs, which is when a checkpointed block is recomputed."""
     return bool(torch._C._current_graph_task_id() != -1)

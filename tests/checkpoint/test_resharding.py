@@ -26,7 +26,9 @@ RECIPE = {
 }
 
 
-@pytest.mark.parametrize("family", [pytest.param("gpt", marks=pytest.mark.long), pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", [pytest.param("gpt", marks=pytest.mark.long), pytest.param("gpt2", marks=pytest.mark.slow)]
+)
 def test_a_3d_run_resumes_under_zero_3_and_in_one_process(family):
     task = Language(family)
     oarlock.train(

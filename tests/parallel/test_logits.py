@@ -74,6 +74,18 @@ def under_no_grad_first(logits, labels, _):
     return flat_loss(logits, labels) * spread
 
 
+def in_inference_mode_first(logits, labels, _):
+    with torch.inference_mode():
+        spread = float(logits.std())
+    return flat_loss(logits, labels) * spread
+
+
+def with_a_running_prior(logits, labels, _):
+    centred = logits - (prior := SHARES.clone())
+    prior.square_()
+    return flat_loss(centred, labels)
+
+
 SHARES = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
 IN_CHUNKS = {
     "mean": lambda x, y, _: flat_loss(x, y),
@@ -101,12 +113,17 @@ IN_CHUNKS = {
     "confidence": lambda x, y, _: x.softmax(-1).max(-1).values + x.topk(3).values.sum(-1),
     "accuracy": lambda x, y, _: flat_loss(x, y) * (1 + (y == x.detach().argmax(-1)).sum()),
     "every guess": lambda x, y, _: flat_loss(x, y) * (1 + torch.argmax(x, dim=2).sum()),
+    "a running prior": with_a_running_prior,
     "a gradient penalty": penalised,
     "two backward passes": differentiated_before,
 }
 WHOLE = {
     "in place": masked_in_place,
     "without gradients first": under_no_grad_first,
+    "in inference mode first": in_inference_mode_first,
+    "NumPy's keywords": lambda x, y, _: flat_loss(x, y) * x.argmax(-1, keepdims=True),
+    "as a keyword": lambda x, y, _: flat_loss(torch.add(SHARES, other=x), y),
+    "recomputed": lambda x, y, _: checkpoint(flat_loss, x, y, use_reentrant=False),
     "entropy": lambda x, y, _: (x.softmax(-1) * x.log_softmax(-1)).sum(),
     "over the tokens": lambda x, y, _: x.softmax(1)[:, 0],
     "one word": lambda x, y, _: x[..., 3],
@@ -199,6 +216,10 @@ def test_uses_that_would_lose_the_gradient_or_see_new_weights_are_refused():
     with pytest.raises(oarlock.BadInput, match=r"autograd.Function; give it logits.clone\(\)"):
         both_ways(lambda x, y, _: Own.apply(x).square())
     both_ways(lambda x, y, _: Own.apply(x.clone()).square())
+    with pytest.raises(oarlock.BadInput, match="no gradient of the whole logits"):
+        both_ways(lambda x, y, _: (flat_loss(x, y), x.register_hook(print))[0])
+    with pytest.raises(oarlock.BadInput, match="weights were changed before"):
+        both_ways(lambda x, y, model: (model.head.weight.data.neg_(), flat_loss(x, y))[1])
     kept = []
     both_ways(lambda x, y, _: flat_loss(kept.append(x) or x, y))
     with pytest.raises(oarlock.BadInput, match="used after their micro-batch"):

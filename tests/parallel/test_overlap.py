@@ -62,6 +62,10 @@ def test_whoever_reads_a_weight_during_zero1s_gather_gets_the_new_one():
                 engine.step(batch)
                 seen = read(engine.model)
             last = {name: each.clone() for name, each in seen.state_dict().items()}
+        with oarlock.Engine(Penalised(12), layout="zero=1", **RECIPE) as engine:
+            views = engine.model.state_dict()
+            engine.step(next(engine.batches()))
+            assert difference(copy.deepcopy(views), engine.model.state_dict()) == 0
         assert {type(each) for each in engine.model.parameters()} == {torch.nn.Parameter}
         return last
 

@@ -61,6 +61,9 @@ def test_flops_of_convolutions_and_frozen_layers_are_those_of_torchs_counter():
     with (ours := FlopCounter(None)).counting(micro):
         model(micro.data)
     assert ours.of(micro) == theirs.get_total_flops()
+    with (ours := FlopCounter(None)).counting(micro):
+        torch.addmm(torch.ones(5), beta=1, mat2=torch.ones(3, 5), mat1=torch.ones(2, 3))
+    assert ours.of(micro) == 2 * 2 * 3 * 5
 
 
 @pytest.mark.unit

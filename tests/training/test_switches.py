@@ -46,8 +46,13 @@ class InPlace(nn.Module):
         self.up, self.down, self.dropout = nn.Linear(12, 12), nn.Linear(12, 12), nn.Dropout(0.3)
 
     def forward(self, x):
+        if not hasattr(self, "spread"):
+            with torch.no_grad():
+                self.spread = self.up(3 * x).std()
         hidden = self.down(self.dropout(self.up(x).mul_(2).tanh_()))
         hidden += x
+        # As a custom kernel writes, unseen by torch.
+        (hidden := self.up(hidden * self.spread.item())).detach().numpy()[:] += 1
         return hidden.tanh()
 
 
@@ -173,10 +178,26 @@ def test_channels_last_is_for_half_precision_and_code_that_is_known_to_take_it(
 
 
 @pytest.mark.unit
-def test_cudnn_searches_until_the_shapes_keep_changing_and_never_under_deterministic(tuned):
+def test_traced_models_and_a_tasks_own_forward_keep_their_layout(tuned):
+    class Traced(Pictures):
+        def model(self):
+            return torch.fx.symbolic_trace(super().model())
+
+    class InParts(Pictures):
+        def forward(self, model, batch):
+            return model[-1](model[:4](batch[0]).view(2, -1))
+
+    assert all(run_engine(task, precision="bf16")[1][0]["loss"] > 0 for task in (Traced(), InParts()))
+
+
+@pytest.mark.unit
+def test_cudnn_searches_until_the_shapes_keep_changing_and_never_under_deterministic(tuned, monkeypatch):
     with oarlock.Engine(Pictures(sides=range(6, 16)), batch_size=1) as engine:
         searches = [engine.step(batch) and torch.backends.cudnn.benchmark for batch in engine.batches()]
     assert searches == [True] * 8 + [False] * 2
     for task, settings in [(Pictures(), {"deterministic": True}), (Masked(), {})]:
         with oarlock.Engine(task, **settings):
             assert not torch.backends.cudnn.benchmark
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with oarlock.Engine(Pictures()):
+        assert not torch.backends.cudnn.benchmark

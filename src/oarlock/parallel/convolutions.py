@@ -19,15 +19,17 @@ _MOST_SHAPES = 8
 def use_channels_last(model: nn.Module) -> None:
     """Weights keep their layout, which FSDP and optimizers rely on. cuDNN follows the input's."""
     layers = [each for each in model.modules() if isinstance(each, nn.Conv2d)]
-    is_known = all(
-        type(each).forward.__module__.startswith(_ANY_LAYOUT) and not torch_private.hook_ids(each)
-        for each in model.modules()
-    )
     # One convolution is a transformer's patch embedding.
-    if is_known and len(layers) > 1:
+    if len(layers) > 1 and all(map(_takes_any_layout, model.modules())):
         for layer in layers:
             layer.register_forward_pre_hook(_channels_last)
         model.register_forward_hook(_contiguous)
+
+
+def _takes_any_layout(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule) or torch_private.hook_ids(module):
+        return False
+    return str(getattr(type(module).forward, "__module__", "")).startswith(_ANY_LAYOUT)
 
 
 def _channels_last(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -55,7 +57,8 @@ class KernelSearch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """A search that the user has switched on is left alone."""
-        if self._pays and not torch.backends.cudnn.benchmark:
+        wants_equal_bits = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        if self._pays and not (torch.backends.cudnn.benchmark or wants_equal_bits):
             self._is_on = torch.backends.cudnn.benchmark = True
         try:
             yield

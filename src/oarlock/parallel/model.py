@@ -200,7 +200,7 @@ class ParallelModel:
                         self.compiler.watching() if first else self.compiler.without_caches()
                     )
             if self.head and not direct:
-                contexts.enter_context(self.head.on_demand())
+                contexts.enter_context(self.head.on_demand(first))
             is_checked = not direct and torch.is_grad_enabled() and (first or not self.compiler)
             if check := self._usage_check if is_checked else None:
                 contexts.enter_context(check.watching())

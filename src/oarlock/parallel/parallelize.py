@@ -46,6 +46,8 @@ class Options:
     cuda_graphs: bool
     recompute: Recompute
     logits_on_demand: bool | str
+    has_own_forward: bool
+    """The task's code may call parts of the model, and get their outputs."""
     sync_batch_norm: bool
     sequence_parallel: bool
     gpipe: bool
@@ -73,7 +75,7 @@ def parallelize(
     meta_init = _meta_init(model, blocks, options, mesh.world.say_once)
     _prepare(model, changes, keeps_caches=layout.pp == 1 and options.recompute == "none")
     syncs_batch_norm = sync_batchnorm.synchronise(model, all_layers=options.sync_batch_norm)
-    if mesh.policy.tune_convolutions and precision.half:
+    if mesh.policy.tune_convolutions and precision.half and not options.has_own_forward:
         convolutions.use_channels_last(model)
 
     pipeline = head = tensor = compiler = casts = fsdp = None

@@ -6,6 +6,7 @@ gives later dropout other masks.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,10 @@ def apply(model: nn.Module, names: Sequence[str], selective: bool, is_compiled: 
     """A compiled block needs no wrapper to recompute selectively, since the compiler does that."""
     if not names:
         raise BadInput("recomputation finds no blocks in this model; name them in splits()")
-    options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
 
     def wrap(forward: Forward) -> Forward:
+        options: dict[str, Any] = {"context_fn": _Selection().contexts} if selective else {}
+
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled() or (selective and is_compiled()):
                 return forward(module, *args, **kwargs)
@@ -41,52 +43,91 @@ def apply(model: nn.Module, names: Sequence[str], selective: bool, is_compiled: 
         wrap_forward(model.get_submodule(name), wrap)
 
 
-def _is_kept(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _signature(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """None unless the result is worth keeping.
+
+    Products outside autograd are not: a block may make one only once, for a cache, and later results would shift.
+    """
     name = operation.overloadpacket.__name__
-    is_product = name in _PRODUCTS or name.startswith("_scaled_dot_product")
-    return is_product and not torch_private.draws(operation, args, kwargs)
+    if not (name in _PRODUCTS or name.startswith("_scaled_dot_product")) or not torch.is_grad_enabled():
+        return None
+    operands = [each for each in args if isinstance(each, Tensor)]
+    if torch_private.draws(operation, args, kwargs) or not any(each.requires_grad for each in operands):
+        return None
+    return operation, [each.shape for each in operands]
 
 
-def _detached(result: Any) -> Any:
-    return torch_private.tree_map_only(Tensor, Tensor.detach, result)
+def _first(result: Any) -> Any:
+    return result if isinstance(result, Tensor) else result[0]
+
+
+@dataclass
+class _Kept:
+    signature: Any
+    result: Any
+    """None once it has been changed in place."""
 
 
 class _Keep(torch_private.TorchDispatchMode):
-    def __init__(self, results: list[Any]) -> None:
+    def __init__(self, kept: list[_Kept], overwritten: set[int], is_first: bool) -> None:
+        """Collectives and custom kernels write unseen. The first pass finds where, and adds to `overwritten`."""
         super().__init__()
-        self._results, self._places = results, dict[int, int]()
+        self._kept, self._overwritten, self._is_first = kept, overwritten, is_first
+        self._places, self._copies = dict[int, int](), dict[int, Tensor]()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs := kwargs or {}))
-        if _is_kept(operation, args, kwargs):
-            first = result if isinstance(result, Tensor) else result[0]
-            self._places[torch_private.storage_id(first)] = len(self._results)
-            self._results.append(_detached(result))
+        if signature := _signature(operation, args, kwargs):
+            place = self._places[torch_private.storage_id(_first(result))] = len(self._kept)
+            self._kept.append(_Kept(signature, torch_private.tree_map_only(Tensor, Tensor.detach, result)))
+            if self._is_first:
+                self._copies[place] = _first(result).clone()
         for changed in torch_private.changed_in_place(operation, args, kwargs):
-            if (place := self._places.pop(torch_private.storage_id(changed), None)) is not None:
-                self._results[place] = None
+            if (written := self._places.pop(torch_private.storage_id(changed), None)) is not None:
+                self._kept[written].result = None
         return result
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        for place, each in enumerate(self._kept):
+            if self._is_first and not (
+                each.result is None or torch.equal(_first(each.result), self._copies[place])
+            ):
+                self._overwritten.add(place)
+            if place in self._overwritten:
+                each.result = None
+        self._copies.clear()
 
 
 class _Reuse(torch_private.TorchDispatchMode):
     """Hands out each result once, so that it is freed. A second backward pass recomputes all."""
 
-    def __init__(self, results: list[Any]) -> None:
+    def __init__(self, kept: list[_Kept]) -> None:
         super().__init__()
-        self._results = results
+        self._kept = kept
 
     def __exit__(self, *details: Any) -> None:
-        self._results.clear()
+        self._kept.clear()
         super().__exit__(*details)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kept = self._results.pop(0) if self._results and _is_kept(operation, args, kwargs or {}) else None
-        return operation(*args, **kwargs or {}) if kept is None else kept
+        if self._kept and (signature := _signature(operation, args, kwargs or {})):
+            if (kept := self._kept.pop(0)).signature != signature:
+                self._kept.clear()
+            elif kept.result is not None:
+                return kept.result
+        return operation(*args, **kwargs or {})
 
 
-def _selective_contexts() -> tuple[_Keep, _Reuse]:
-    results: list[Any] = []
-    return _Keep(results), _Reuse(results)
+class _Selection:
+    """Of one block."""
+
+    def __init__(self) -> None:
+        self._overwritten, self._has_run = set[int](), False
+
+    def contexts(self) -> tuple[_Keep, _Reuse]:
+        kept, is_first, self._has_run = list[_Kept](), not self._has_run, True
+        return _Keep(kept, self._overwritten, is_first), _Reuse(kept)
 
 
 def move_outside_of_forward(model: nn.Module, blocks: Sequence[str]) -> None:

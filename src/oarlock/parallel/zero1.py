@@ -10,6 +10,7 @@ from collections.abc import Mapping, Set
 import torch
 from torch import Tensor, nn
 
+from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import SharedMemoryGroup
@@ -34,10 +35,13 @@ class _Weights:
         self._shares = self.updated.tensor_split(cuts[1:-1])
         self._mine = slice(cuts[group.rank], cuts[group.rank + 1])
         self._places = [(parameters[name], bucket.place_in(self._read, name)) for name in bucket.views]
-        self._written = False
+        self._written, self._own_users = False, 0
         self.take_in_changes()
         group.barrier()
         self.share()
+
+    def count_own_users(self) -> None:
+        self._own_users = torch_private.storage_users(self.updated)
 
     def take_in_changes(self) -> None:
         """Pick up weights that the task or a callback changed in place, or assigned to `.data`."""
@@ -50,7 +54,12 @@ class _Weights:
 
     def share(self, arrivals: Arrivals | None = None) -> None:
         """Make every rank's updated shard visible to the model. Call it once all ranks have updated."""
-        if self._one_copy is None and arrivals:
+        # Nothing could make a view of a weight wait, such as the task may have kept from `state_dict()`.
+        if (
+            self._one_copy is None
+            and arrivals
+            and torch_private.storage_users(self.updated) <= self._own_users
+        ):
             arrivals.expect(
                 [parameter for parameter, _ in self._places], self._group.start_all_gather(self._shares)
             )
@@ -84,6 +93,7 @@ class Zero1:
             self._weights.append(weights := _Weights(bucket, cuts, ddp.parameters, group))
             for name, rows in bucket.rows.items():
                 self.mine[name] = (bucket.needed(name, bucket.place_in(weights.updated, name)), rows)
+            weights.count_own_users()
 
     def before_update(self) -> None:
         if self._arrivals:

@@ -63,9 +63,7 @@ class Evaluator:
             )
         self.mesh = Mesh(world, Layout.parse(self.settings.layout))
         weights_follow |= scores_only or bool(self.settings.init_from and not self.settings.init_partial)
-        self._options = layout_options.of(
-            self.settings, config.explicit, self.mesh, weights_follow, task.logits_on_demand
-        )
+        self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow, task)
         self._scores_only = scores_only
         self._check_settings()
         backends.check(self.settings, world.device)
@@ -148,7 +146,7 @@ class Evaluator:
             module, splits, self.mesh, self.precision, options, lambda: self._example(module, collectives)
         )
         self._cleanup.callback(model.close)
-        if self.mesh.policy.tune_convolutions and not torch.are_deterministic_algorithms_enabled():
+        if self.mesh.policy.tune_convolutions:
             self._cleanup.enter_context(model.kernel_search.running())
         loss = self.task.loss
         if model.compiler and model.head:

@@ -9,11 +9,10 @@ from oarlock.errors import BadInput
 from oarlock.parallel import towers
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options
+from oarlock.task import Task
 
 
-def of(
-    settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool, logits_on_demand: bool | str
-) -> Options:
+def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool, task: Task) -> Options:
     """Build the options. `weights_follow` says that the initial weights will be replaced by loaded ones."""
     layout, interleaved = mesh.layout, settings.pipeline_schedule == "interleaved"
     for wanted, name, met, need in [
@@ -43,7 +42,7 @@ def of(
             raise BadInput(f"{name} needs {need}; add that, or leave it out")
     if settings.cuda_graphs:
         _check_cuda_graphs(settings, explicit, layout)
-    if logits_on_demand and settings.sample_noise:
+    if task.logits_on_demand and settings.sample_noise:
         mesh.world.say_once(
             "logits on demand are off: DP-SGD needs each sample's gradient of the whole logits"
         )
@@ -54,7 +53,8 @@ def of(
         settings.compile or settings.cuda_graphs,
         settings.cuda_graphs,
         settings.recomputation,
-        False if settings.sample_noise else logits_on_demand,
+        False if settings.sample_noise else task.logits_on_demand,
+        type(task).forward is not Task.forward,
         settings.sync_batch_norm,
         settings.sequence_parallel,
         gpipe=settings.pipeline_schedule == "gpipe",

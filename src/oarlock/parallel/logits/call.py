@@ -29,6 +29,7 @@ class Shared:
     host_copies: HostCopies = field(default_factory=HostCopies)
     wants_guesses: bool = False
     """The task has asked for an argmax, so from now on the loss finds it on its way."""
+    is_first_pass: bool = True
     flops: float = 0
     """Of all calls so far, forward and backward, had they made whole logits."""
 
@@ -50,8 +51,15 @@ class HeadCall:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, shared: Shared
     ):
         self.shared, self.device, self._dtype = shared, hidden.device, dtype
-        self._inputs: tuple[Tensor, Tensor, Tensor | None] | None = hidden, weight, bias
-        self._version, self._count = torch_private.version(hidden), hidden.shape[:-1].numel()
+        # Views keep their values if the model assigns other ones to `.data`.
+        bias = None if bias is None else bias.view_as(bias)
+        self._inputs: tuple[Tensor, Tensor, Tensor | None] | None = hidden, weight.view_as(weight), bias
+        self._versions, self._count = self._versions_now(), hidden.shape[:-1].numel()
+        # A write through `.data` has no version. Comparing waits for the device, so only first passes do.
+        self._first_row = weight[0].detach().clone() if shared.is_first_pass else None
+        self.saved_tensors_hooks = torch_private.saved_tensors_hooks()
+        self.has_loss = False
+        """A result that needs a gradient has come from chunks."""
         self._guesses: dict[tuple[Transform, ...], tuple[Tensor, Tensor]] = {}
         """Each token's argmax, and on the host whether it is known."""
 
@@ -64,13 +72,21 @@ class HeadCall:
             raise BadInput(
                 f"logits on demand were used after their micro-batch; keep logits.clone() instead, or {ADVICE}"
             )
-        if torch_private.version(self._inputs[0]) != self._version:
-            raise BadInput(f"the head's input was changed in place before its logits were used; {ADVICE}")
+        is_same = self._first_row is None or self._first_row.allclose(
+            self._inputs[1][0], 0, 0, equal_nan=True
+        )
+        if self._versions_now() != self._versions or not is_same:
+            raise BadInput(f"the head's input or weights were changed before its logits were used; {ADVICE}")
         return self._inputs
+
+    def _versions_now(self) -> list[int]:
+        tensors = (each for each in self._inputs or () if each is not None and not each.is_inference())
+        return list(map(torch_private.version, tensors))
 
     def projection(self, selection: Selection, tokens: Tensor) -> Projection:
         """`tokens` is flat."""
         hidden, weight, bias = self.inputs()
+        self.has_loss |= torch.is_grad_enabled()
         hidden = hidden.reshape(self._count, hidden.shape[-1])
         if not torch.equal(tokens, torch.arange(self._count)):
             hidden = hidden.index_select(0, start_copy(tokens, self.device))
@@ -132,6 +148,7 @@ class HeadCall:
             self._keep_guesses(selection, missing, found)
         return guesses[start_copy(tokens, self.device)].view(selection.tokens.shape)
 
+    @torch.inference_mode(False)
     def _guesses_of(self, selection: Selection) -> tuple[Tensor, Tensor]:
         if selection.transforms not in self._guesses:
             guesses = torch.zeros(self._count, dtype=torch.int64, device=self.device)

@@ -54,7 +54,8 @@ class Head:
         wrap_forward(model.get_submodule(name), self._wrap)
 
     @contextmanager
-    def on_demand(self) -> Iterator[None]:
+    def on_demand(self, first: bool = True) -> Iterator[None]:
+        self.shared.is_first_pass = first
         self._calls, self._autograd = [], _autograd_state()
         try:
             yield

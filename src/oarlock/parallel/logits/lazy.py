@@ -7,6 +7,7 @@ then runs in chunks. Any other operation computes the whole tensor, and goes on 
 import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -14,6 +15,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from oarlock import torch_private
@@ -90,15 +92,21 @@ def none_of(tensor: Tensor) -> Tensor:
 
 
 def _as_now(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`function`, to be called later in the grad mode and the autocast of now."""
-    records, half = torch.is_grad_enabled(), torch.get_autocast_dtype(device.type)
-    autocasts = torch.is_autocast_enabled(device.type)
+    """`function`, to be called later as autograd and autocast are now."""
+    records, infers, hooks = (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch_private.saved_tensors_hooks(),
+    )
+    autocasts, half = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
 
     def later() -> Tensor:
-        with (
-            torch.set_grad_enabled(records),
-            torch.autocast(device.type, half, autocasts, cache_enabled=False),
-        ):
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(infers))
+            modes.enter_context(torch.set_grad_enabled(records))
+            modes.enter_context(torch.autocast(device.type, half, autocasts, cache_enabled=False))
+            if torch_private.saved_tensors_hooks() != hooks:
+                modes.enter_context(saved_tensors_hooks(*hooks or (Tensor.detach, lambda saved: saved)))
             return function()
 
     return later
@@ -175,7 +183,12 @@ class Logits(Lazy):
         return self.derived(transform, selection, dtype)
 
     def lazily(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name not in _RULES or "out" in kwargs or not (args and (args[0] is self or name in _POINTWISE)):
+        if name in ("register_hook", "retain_grad", "grad") and self.call.has_loss:
+            raise BadInput(f"a loss in chunks has no gradient of the whole logits for {name}(); {ADVICE}")
+        is_operand = any(each is self for each in args[: 1 + (name in _POINTWISE)])
+        # Inside `checkpoint`, the operation would be repeated when these logits are gone.
+        is_recomputed = torch_private.saved_tensors_hooks() != self.call.saved_tensors_hooks
+        if name not in _RULES or "out" in kwargs or not is_operand or is_recomputed:
             return NotImplemented
         if self.axis != self.ndim - 1 and _RULES[name] not in (_loss, _cast, _unchanged):
             return NotImplemented
@@ -223,7 +236,8 @@ class _Operation:
         """The arguments by name, with `dim` for logits of any shape; None unless `dim` is that of the words."""
         named = self.named(*names)
         dim = named.get("dim", -1 if self.name == "topk" else None)
-        if len(self.others) > len(names) or not isinstance(dim, int) or dim not in (-1, logits.axis):
+        is_understood = len(self.others) <= len(names) and named.keys() <= {*names, "dtype", "_stacklevel"}
+        if not (is_understood and isinstance(dim, int) and dim in (-1, logits.axis)):
             return None
         return named | {"dim": -1}
 
@@ -237,7 +251,7 @@ def _cast(logits: Logits, operation: _Operation) -> Any:
     if result.device != logits.device or not result.is_floating_point():
         return NotImplemented
     # Reductions widen their chunks anyway, and logits that differ only so can share an argmax.
-    if torch.promote_types(logits.dtype, result.dtype) == result.dtype:
+    if result.dtype in (logits.dtype, torch.promote_types(logits.dtype, torch.float32)):
         return logits.derived(operation, logits.selection, result.dtype, logits.axis)
     if logits.axis != logits.ndim - 1:
         return NotImplemented
@@ -251,6 +265,10 @@ def _pointwise(logits: Logits, operation: _Operation) -> Any:
         return NotImplemented
     if any(each.shape[:-1].numel() != 1 or each.ndim > min(2, logits.ndim) for each in tensors):
         return NotImplemented
+    # The model may change them, as a running mean, before the chunks are computed.
+    operation.others, operation.kwargs = torch_private.tree_map_only(
+        Tensor, torch.clone, (operation.others, operation.kwargs)
+    )
     result = operation(logits.empty())
     return logits.transformed(operation, result.shape[1], result.dtype, result.requires_grad)
 

@@ -30,6 +30,10 @@ _MATMULS = {
 """Each with the place of its first factor."""
 
 
+_KEYWORDS = ("input", "weight", "other", "mat1", "mat2", "batch1", "batch2", "mat_a", "mat_b", "query", "key")
+"""The names of those factors, in their order."""
+
+
 def token_ids(data: Any) -> Tensor | None:
     """A micro-batch's `input_ids`, or its first tensor if that looks like them."""
     if isinstance(data, Mapping):
@@ -72,7 +76,7 @@ class FlopCounter(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs := kwargs or {}))
-        operands = [*args, *kwargs.values()]
+        operands = [*args, *(kwargs[name] for name in _KEYWORDS if name in kwargs)]
         first = result[0] if isinstance(result, tuple) and result else result
         if type(first) is Tensor and not (
             torch.compiler.is_compiling() or (self._head and self._head.is_checking)
