@@ -1,5 +1,7 @@
 """Logits on demand, against the same code on whole logits in plain PyTorch."""
 
+import re
+
 import pytest
 import torch
 from counting import Largest, Products, graphs, saved_for_backward
@@ -16,7 +18,7 @@ import oarlock
 from oarlock.comm.group import Group
 from oarlock.parallel.logits import chunks
 from oarlock.parallel.logits.call import Shared
-from oarlock.parallel.logits.head import Head
+from oarlock.parallel.logits.head import Head, find_head
 from oarlock.parallel.logits.host_copies import HostCopies
 from oarlock.tasks.text import Text
 
@@ -147,7 +149,7 @@ def both_ways(function, labels=None, model=None, in_forward=True):
         results.append(gradients | {"result": result.detach()})
 
     run()
-    head = Head(model, "head", Shared(remarks.append, in_forward), Group())
+    head = Head(model, Shared("head", remarks.append, in_forward), Group())
     for _ in range(2):
         with head.on_demand():
             run()
@@ -167,7 +169,9 @@ def test_the_usual_losses_run_in_chunks_with_plain_gradients(in_forward):
 @pytest.mark.unit
 @pytest.mark.parametrize("name", WHOLE)
 def test_anything_else_gets_the_whole_tensor_and_a_remark(name):
-    assert "needs the whole tensor" in both_ways(WHOLE[name])[0]
+    assert re.search(
+        r"\(\) at test_logits.py:\d+ needs the whole tensor of logits from head", both_ways(WHOLE[name])[0]
+    )
 
 
 @pytest.mark.unit
@@ -384,3 +388,11 @@ def test_a_wrong_name_for_the_head_is_refused(wanted, message):
     (task := Language()).logits_on_demand = wanted
     with pytest.raises(oarlock.BadInput, match=message):
         oarlock.Engine(task)
+
+
+@pytest.mark.unit
+def test_the_head_is_the_widest_linear_layer_outside_the_blocks():
+    model = nn.ModuleDict(
+        {"head": nn.Linear(4, 9), "block": nn.Sequential(nn.Linear(4, 16)), "value": nn.Linear(4, 1)}
+    )
+    assert find_head(model, True, ["block"]) == "head"

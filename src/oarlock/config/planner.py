@@ -48,5 +48,6 @@ class PlanSettings(QuestionSettings, Settings):
 WITHOUT_ESTIMATE = (
     *("sequence_parallel", "pipeline_schedule", "stages_per_rank", "offload", "towers"),
     *("shared_memory", "workers", "bucket_mb", "compile", "save_in_background", "timeout"),
+    *("cuda_graphs", "tf32", "deterministic"),
 )
 """Settings that the estimates do not model, so `plan` has no flags for them."""

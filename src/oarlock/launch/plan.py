@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shlex
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,11 @@ def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
             # Spelled out, since the file's batch and stage would follow the ranks of another layout.
             own = {name: value for name, value in explicit.items() if name in own or name not in from_file}
         found = planned_for(source.make(explicit), explicit, machines)
+    if own.get("recompute") == "selective":
+        print(
+            "oarlock: --recompute selective is estimated as none, so it will need less memory",
+            file=sys.stderr,
+        )
     if lacks_bf16 and found.workload.precision == "bf16" and not own.get("amp"):
         raise BadInput(f"--gpu {asked.gpu} has no bf16; give --precision fp16")
     return found, _command(task, own, found.hardware, found.chosen) if found.chosen else None

@@ -84,7 +84,7 @@ def parallelize(
         pipeline = Pipeline(model, top_level, mesh, options.stages_per_rank, splits.stages, example)
     beside_head = top_level
     if options.logits_on_demand:
-        head = _head(model, mesh, precision, options)
+        head = _head(model, blocks, mesh, precision, options)
         # Its weight is used after its call: no unit may free it, and no graph or recomputation may hold the call.
         blocks, units, beside_head = (
             [name for name in names if not is_within(head.name, name)] for names in (blocks, units, top_level)
@@ -116,6 +116,11 @@ def parallelize(
     if compiler:
         recompute.move_outside_of_forward(model, blocks)
     if options.recompute != "none":
+        if beside_head and not blocks:
+            mesh.world.say_once(
+                "this model has no blocks, so each layer is recomputed by itself, which saves little; "
+                "group its layers into modules, and name those in splits()"
+            )
         is_compiled = compiler.is_on if compiler else lambda: False
         recompute.apply(model, blocks or beside_head, options.recompute == "selective", is_compiled)
     if is_sharded:
@@ -158,13 +163,16 @@ def parallelize(
     )
 
 
-def _head(model: nn.Module, mesh: Mesh, precision: PrecisionPolicy, options: Options) -> Head:
+def _head(
+    model: nn.Module, blocks: Sequence[str], mesh: Mesh, precision: PrecisionPolicy, options: Options
+) -> Head:
     keeps_many = options.gpipe and mesh.layout.pp > 1
     shared = Shared(
+        find_head(model, options.logits_on_demand, blocks),
         partial(mesh.world.say_once, rank=mesh.first_reporter),
         gradients_in_forward=not (precision.scales_loss or keeps_many),
     )
-    return Head(model, find_head(model, options.logits_on_demand), shared, mesh.tensor)
+    return Head(model, shared, mesh.tensor)
 
 
 def _meta_init(

@@ -145,7 +145,7 @@ class _DryRun:
                 loss
             )
         if task.logits_on_demand and not settings.sample_noise:
-            head = find_head(model, task.logits_on_demand)
+            head = find_head(model, task.logits_on_demand, found)
             for cost in modules:
                 if cost.name == head:
                     # The trace ran on whole logits, and charged the loss's copies of them to the head.

@@ -22,6 +22,7 @@ ADVICE = "set logits_on_demand = False in the task"
 class Shared:
     """What a head's calls have in common."""
 
+    head: str
     say: Callable[[str], None]
     gradients_in_forward: bool
     """Not under fp16, whose loss scale comes later, nor under GPipe, which would keep one for each micro-batch."""

@@ -1,6 +1,6 @@
 """Make a model's head return lazy logits while the task's forward pass, loss and metrics run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,14 +13,16 @@ from torch.overrides import TorchFunctionMode
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput, suggest
+from oarlock.parallel.logits import rules
 from oarlock.parallel.logits.call import HeadCall, Shared
 from oarlock.parallel.logits.lazy import Logits
+from oarlock.parallel.spec import is_within
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
 _CHECKED_TOKENS = 4
 
 
-def find_head(model: nn.Module, wanted: object) -> str:
+def find_head(model: nn.Module, wanted: object, blocks: Sequence[str]) -> str:
     """The head's name. `wanted` is the task's `logits_on_demand`: a name, or True to find it."""
     names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     if isinstance(wanted, str):
@@ -35,23 +37,26 @@ def find_head(model: nn.Module, wanted: object) -> str:
     declared = (
         each.get_output_embeddings() for each in names if hasattr(type(each), "get_output_embeddings")
     )
-    linear = (each for each in reversed(names) if isinstance(each, nn.Linear))
+    outside = (each for each in reversed(names) if not any(is_within(names[each], block) for block in blocks))
+    linear = sorted(
+        (each for each in outside if isinstance(each, nn.Linear)), key=lambda each: -each.out_features
+    )
     if (head := next((each for each in (*declared, *linear) if each in names), None)) is None:
         raise BadInput(
-            "logits_on_demand finds no head in this model; make it an nn.Linear, or leave that out"
+            "logits_on_demand finds no nn.Linear outside the model's blocks; make the head one, or leave that out"
         )
     return names[head]
 
 
 class Head:
-    def __init__(self, model: nn.Module, name: str, shared: Shared, group: Group) -> None:
+    def __init__(self, model: nn.Module, shared: Shared, group: Group) -> None:
         """`group` is the ranks that split the head, and so must all treat it alike."""
-        self.name, self.shared, self._group = name, shared, group
+        self.name, self.shared, self._group = shared.head, shared, group
         self._calls: list[HeadCall] | None = None
         self._autograd: Any = None
         self._agrees: bool | None = None
         self.is_checking = False
-        wrap_forward(model.get_submodule(name), self._wrap)
+        wrap_forward(model.get_submodule(self.name), self._wrap)
 
     @contextmanager
     def on_demand(self, first: bool = True) -> Iterator[None]:
@@ -96,7 +101,7 @@ class Head:
         shared = replace(self.shared, say=lambda _: None) if self.is_checking else self.shared
         shared.flops += 2 * input.numel() * len(weight) * (1 + input.requires_grad + weight.requires_grad)
         self._calls.append(call := HeadCall(input, weight, bias, none.dtype, shared))
-        return Logits.of(call, none.dtype, needs_gradient and torch.is_grad_enabled())
+        return Logits.of(call, none.dtype, needs_gradient and torch.is_grad_enabled(), rules.apply)
 
     def _check(self, forward: Callable[..., Any], hidden: Any = None, *others: Any) -> None:
         """On the first micro-batch: a chunk of a few tokens must have the logits that the head itself gives them."""

@@ -59,6 +59,7 @@ class Text(oarlock.Task):
         lora: The rank of LoRA adapters to train, in place of that model's own weights.
         lora_alpha: The adapters' output is scaled by lora_alpha / lora. Unset, twice the rank.
         lora_targets: The layers to adapt, separated by commas, or all-linear. Unset, peft's choice.
+        logits_on_demand: False computes whole logits, where the default is a chunk of tokens at a time.
     """
 
     logits_on_demand = True
@@ -79,7 +80,10 @@ class Text(oarlock.Task):
         lora: int | None = None,
         lora_alpha: float | None = None,
         lora_targets: str | list[str] | None = None,
+        logits_on_demand: bool | None = None,
     ) -> None:
+        if logits_on_demand is not None:
+            self.logits_on_demand = logits_on_demand
         sizes = {"layers": layers, "width": width, "heads": heads}
         for name, count in {**sizes, "context": context, "lora": lora}.items():
             if count is not None and count < 1:
