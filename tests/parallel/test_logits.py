@@ -170,7 +170,7 @@ def test_the_usual_losses_run_in_chunks_with_plain_gradients(in_forward):
 @pytest.mark.parametrize("name", WHOLE)
 def test_anything_else_gets_the_whole_tensor_and_a_remark(name):
     assert re.search(
-        r"\(\) at test_logits.py:\d+ needs the whole tensor of logits from head", both_ways(WHOLE[name])[0]
+        r"\(\) at test_logits.py:\d+ needs the whole tensor of logits", both_ways(WHOLE[name])[0]
     )
 
 

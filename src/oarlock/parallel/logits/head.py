@@ -24,7 +24,7 @@ _CHECKED_TOKENS = 4
 
 def find_head(model: nn.Module, wanted: object, blocks: Sequence[str]) -> str:
     """The head's name. `wanted` is the task's `logits_on_demand`: a name, or True to find it."""
-    names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
+    names: dict[Any, str] = {module: name for name, module in model.named_modules()}
     if isinstance(wanted, str):
         if wanted not in names.values():
             hint = suggest(wanted, filter(None, names.values()))
