@@ -116,6 +116,8 @@ def reduce_unused_parameters_too(unit: Any) -> None:
     group.post_backward = post_backward
 
 
+never_compiled: Any = torch._disable_dynamo
+"""`torch.compiler.disable`, without importing the compiler until the first call."""
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 

@@ -358,6 +358,8 @@ def test_compiling_takes_the_chunks_softmax_and_leaves_the_head_alone():
         weights = run_engine(task, compile=True, **RECIPE)[0]
     assert difference(weights, plain_loop(task, 6, 1, sgd())[0]) < 1e-12
     assert made.runs_with("full_like") and not made.breaks
+    compiled = torch.compile(flat_loss, backend="aot_eager")
+    both_ways(lambda logits, labels, _: compiled(logits, labels))
 
 
 def test_other_tasks_and_direct_calls_get_plain_tensors(tmp_path):

@@ -51,6 +51,7 @@ class Lazy(Tensor):
         raise NotImplementedError
 
     @classmethod
+    @torch_private.never_compiled  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
