@@ -47,10 +47,22 @@ def train(device, samples, layers, width, **settings):
         oarlock.train(Layers(samples, layers, width), output_dir=run, device=device, **shared, **settings)
 
 
+def resume_and_export(layers):
+    """Each layer has two tensors, and AdamW three more for each."""
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
+        task = Layers(10, layers, 4)
+        with oarlock.Engine(task, device="cpu", optimizer="adamw", output_dir=run) as engine:
+            engine.step(next(engine.batches()))
+            engine.save()
+        with oarlock.Engine(task, device="cpu", output_dir=run, resume=True) as engine:
+            engine.export()
+
+
 def cases(device):
     job = partial(train, device)
     return {
         "Samples: 0.1M and 1M": lambda times: job(100_000 * times, 2, 32),
+        "Tensors, saved, resumed and exported: 200 and 2,000": lambda times: resume_and_export(100 * times),
         "Parameters, by width: 5M and 50M": lambda times: job(1280, 8, round(790 * times**0.5)),
         "Parameters, by depth, under `zero=3`: 5M and 50M": lambda times: job(
             1280, 19 * times, 512, layout="zero=3"

@@ -76,6 +76,11 @@ def test_a_host_file_gives_the_one_process_result_with_text_and_variables_intact
     assert again.count("already holds a run") == 1
 
 
+def test_a_single_host_trains(hosts, unbroken):
+    ends(over_ssh(hosts, *TRAIN, "--hosts=host1"), 0)
+    assert difference(final_weights("run"), unbroken) < 1e-9
+
+
 def test_an_unreachable_host_is_named_and_no_rank_outlives_the_launcher(hosts):
     assert "the command on 10.78.0.9 ended with exit status 255" in ends(
         over_ssh(hosts, *TRAIN, "--hosts=host1,10.78.0.9"), 1

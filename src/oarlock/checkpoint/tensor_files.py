@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +21,9 @@ from oarlock.errors import BadInput
 from oarlock.shards import Region, raw_bytes
 
 SHARDING_KEY = "DCP_SHARDING_INFO"
+# Opening a file parses its whole header, and pages that were read stay in this process until it is closed. So a file
+# is closed after this many bytes for each of its tensors, which keeps both costs in proportion.
+_BYTES_A_TENSOR = 1 << 14
 _CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -108,6 +111,9 @@ class TensorFiles:
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.specs: dict[str, Spec] = {}
+        self._open: dict[Path, tuple[Any, int]] = {}
+        """Each open file, and how many more bytes may be read before it is closed."""
+        self._tensor_counts: dict[Path, int] = {}
         self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
         for file in files:
             try:
@@ -118,7 +124,8 @@ class TensorFiles:
     def _index(self, file: Path) -> None:
         with safe_open(file, "pt") as content:
             sharding = json.loads((content.metadata() or {}).get(SHARDING_KEY, "{}"))
-            for key in content.keys():  # noqa: SIM118 (not a mapping)
+            self._tensor_counts[file] = len(keys := content.keys())
+            for key in keys:
                 stored = content.get_slice(key)
                 shape = stored.get_shape()
                 offsets = sharding[key]["saved_offsets"] if sharding else [0] * len(shape)
@@ -145,11 +152,17 @@ class TensorFiles:
                     source.append(slice(low - start, high - start))
                     target.append(slice(low - wanted.start + place.start, high - wanted.start + place.start))
                 if all(span.start < span.stop for span in source):
-                    # Opened for each read, so that the pages read do not stay in this process.
-                    with safe_open(chunk.file, "pt") as content:
-                        values = content.get_slice(key)[tuple(source)] if source else content.get_tensor(key)
-                        local.detach()[tuple(target)].copy_(values)
-                        filled += values.numel()
+                    values = self._read(chunk.file, key, source)
+                    local.detach()[tuple(target)].copy_(values)
+                    filled += values.numel()
         if filled != local.numel():
             folder = self._chunks[key][0].file.parent
             raise BadInput(f"the files in {folder} do not hold each value of {key} exactly once")
+
+    def _read(self, file: Path, key: str, box: Sequence[slice]) -> Tensor:
+        opened = self._open.pop(file, None)
+        content, left = opened or (safe_open(file, "pt"), _BYTES_A_TENSOR * self._tensor_counts[file])
+        values: Tensor = content.get_slice(key)[tuple(box)] if box else content.get_tensor(key)
+        if left > values.nbytes:
+            self._open[file] = content, left - values.nbytes
+        return values

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from oarlock import console
 from oarlock.cli.commands import app
 from oarlock.cli.flags import prepared
 from oarlock.errors import BadInput, Interrupted, OarlockError, trace_of
@@ -20,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
 
+@console.unbreakable()
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code. An `OarlockError` is printed without a traceback."""
     try:

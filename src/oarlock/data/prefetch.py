@@ -65,8 +65,8 @@ def _exit_on_sigterm_from_parent() -> None:
 
 def _set_up_worker(parent: int | None, _worker: int) -> None:
     # Ctrl-C reaches the whole process group, and the rank still needs data to finish its step.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=_exit_on_sigterm_from_parent, daemon=True).start()

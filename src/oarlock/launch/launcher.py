@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from oarlock import console
 from oarlock.comm import host, schedulers
 from oarlock.comm.world import launched_size
 from oarlock.config import resolve
@@ -21,7 +22,7 @@ from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import local, ssh
-from oarlock.launch.elastic.agent import Agent, RendezvousClient
+from oarlock.launch.elastic.agent import OWNED, Agent, RendezvousClient
 from oarlock.launch.elastic.rendezvous import RendezvousParameters
 from oarlock.training import consistency, layout_options
 
@@ -89,6 +90,7 @@ def _launches(settings: Settings, slot: schedulers.Slot | None) -> bool:
     )
 
 
+@console.unbreakable()
 def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None) -> Any:
     """Run `work` on every rank. Returns the first rank's result, or this rank's if another launcher started it.
 
@@ -125,7 +127,8 @@ def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None
     host.choose_device(settings.first_device, 0, nproc)
     if rendezvous.params.max_nodes == 1:
         layout.over(nproc)
-    if rendezvous.params.max_nodes > 1 or rendezvous.params.regroups:
+    # Under --hosts even a single node has a rendezvous, through which the job's owner follows it.
+    if rendezvous.params.max_nodes > 1 or rendezvous.params.regroups or OWNED in os.environ:
         return Agent(work, nproc, rank, rendezvous).run()
     if not (slot or settings.nnodes):
         _refuse(explicit, ["rdzv_endpoint"], "needs --nnodes")

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 from torch.distributed.elastic.multiprocessing.api import PContext
 
-from oarlock import torch_private
+from oarlock import console, torch_private
 from oarlock.comm import host, watchdog
 from oarlock.errors import Interrupted
 from oarlock.launch import exit_status, forking
@@ -117,6 +117,7 @@ def _start(work: Callable[[], Any], nproc: int, env: WorkerEnv, folder: Path) ->
         )
 
 
+@console.unbreakable()
 def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) -> None:
     """The main function of a rank's process."""
     host.die_with_parent(launcher)
@@ -124,7 +125,7 @@ def _rank_main(work: Callable[[], Any], rank: int, folder: Path, launcher: int) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
-    # Under nohup the launcher outlives its terminal; otherwise its death ends the ranks.
+    # The launcher passes a hang-up on too, unless it runs under nohup.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     watchdog.on_timeout = lambda error: exit_status.write(exit_status.of_error(error), rank, folder)
     went_well = exit_status.record(work, rank, folder)

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _CONTENTS = (
     "model.safetensors",
     "model",
 )
+_RESULTS = ("model.safetensors", "best.safetensors", "model", "metrics.jsonl")
 _RUNS = Path("runs")
 _LOCK_TIMEOUT = 3
 
@@ -148,9 +150,20 @@ class RunFolder:
             # The config goes on marking the folder as a run until the new one replaces it.
             for path in (self.path / name for name in _CONTENTS if name != CONFIG):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        elif resumed_step is None:
+            self._set_aside_results()
         folder.set_aside_after(self.path, -1 if resumed_step is None else resumed_step, self._say)
         content = json.dumps({"format": FORMAT, "task": self._task_name, **config}, indent=2)
         replace_file(self.path / CONFIG, [content.encode(), b"\n"])
+
+    def _set_aside_results(self) -> None:
+        """Those of a run whose checkpoints are gone. Metrics without a model are of an attempt that this repeats."""
+        if any((self.path / name).exists() for name in _RESULTS[:2]):
+            moved = [folder.set_aside(path) for name in _RESULTS if (path := self.path / name).exists()]
+            self._say(
+                f"moved the earlier results to {listing(each.name for each in moved)}; to go on from "
+                f"their weights, start a new run with --init-from {shlex.quote(str(moved[0]))}"
+            )
 
     def release(self) -> None:
         """Unlock the folder, and remove it if this run created it and wrote nothing."""

@@ -3,10 +3,13 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+# Slurm signals every process of a job, and torchrun passes its own on, so a rank gets one request several times.
+_SAME_REQUEST_SECONDS = 5
 
 
 @contextmanager
@@ -36,12 +39,17 @@ def acknowledge() -> None:
 
 
 class Request:
-    """A handler that records signals. A second Ctrl-C or SIGTERM exits at once, in case the step never finishes."""
+    """A handler that records signals. A second Ctrl-C, or a SIGTERM well after the first, exits at once."""
 
     def __init__(self) -> None:
         self.received: set[int] = set()
+        self._first_time: dict[int, float] = {}
 
     def __call__(self, number: int) -> None:
-        if number in self.received and number != signal.SIGUSR1:
+        since_first = time.monotonic() - self._first_time.setdefault(number, time.monotonic())
+        insists = number == signal.SIGINT or (
+            number == signal.SIGTERM and since_first > _SAME_REQUEST_SECONDS
+        )
+        if number in self.received and insists:
             raise KeyboardInterrupt
         self.received.add(number)
