@@ -103,7 +103,7 @@ def test_a_background_save_that_fails_fails_the_job(monkeypatch):
 def test_an_export_that_would_be_incomplete_fails_when_written():
     run = oarlock.train(Masked(), nproc=2, layout="zero=3").output_dir
     manifest = json.loads((path := run / "checkpoints/step-1/checkpoint.json").read_text())
-    del manifest["files"]["model/rank-0.safetensors"]
+    del manifest["files"]["model/rank-0.safetensors"], manifest["crc32"]
     path.write_text(json.dumps(manifest))
     assert cli.run(["export", str(run), "--output", "plain.safetensors"]) == 2
     assert not list(Path().glob("plain*"))

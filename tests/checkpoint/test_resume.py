@@ -5,8 +5,10 @@ import pickle
 import random
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -20,11 +22,13 @@ from harness import (
     on_ranks,
     wait_until,
 )
+from safetensors.torch import save_file
 from torch import nn
 from toys import Masked, Noisy, Regression
 
 import oarlock
-from oarlock.checkpoint import save
+from oarlock import cli
+from oarlock.checkpoint import save, tensor_files
 
 RECIPE = {
     "batch_size": 6,
@@ -195,6 +199,11 @@ def flip_last_byte(content):
         ("optimizer/rank-0.safetensors", flip_last_byte, "checksum"),
         ("optimizer/rank-0.safetensors", None, "cannot be read"),
         ("checkpoint.json", None, "was not finished"),
+        (
+            "checkpoint.json",
+            lambda content: content.replace(b'"steps": ', b'"steps": 1'),
+            "does not match its checksum",
+        ),
         ("checkpoint.json", lambda content: b"[]", "not an Oarlock manifest"),
         ("checkpoint.json", lambda content: pickle.dumps(Counted()), "not readable JSON"),
     ],
@@ -280,7 +289,7 @@ def test_kill_9_at_random_moments_ends_at_the_unbroken_run_and_leaves_nothing_be
     assert {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")} <= shared_before
 
 
-@pytest.mark.parametrize(("nproc", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGTERM)])
+@pytest.mark.parametrize(("nproc", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGHUP)])
 def test_a_signal_saves_and_exits_75(nproc, number):
     launcher = command(nproc, "--save-freq=0")
     wait_until(lambda: Path("run/metrics.jsonl").exists() and lines("run"))
@@ -297,6 +306,9 @@ def test_sigterm_to_every_process_saves_even_with_loader_workers():
     wait_until(lambda: Path("run/metrics.jsonl").exists() and lines("run"))
     for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
         os.kill(process.pid, signal.SIGTERM)
+    # As from Slurm and again from torchrun.
+    time.sleep(0.01)
+    os.kill(launcher.pid, signal.SIGTERM)
     launcher.join()
     assert (launcher.exitcode, len(os.listdir("run/checkpoints"))) == (75, 1)
 
@@ -341,3 +353,41 @@ def test_going_back_by_path_sets_the_later_best_model_aside():
     result = oarlock.train(Masked(), resume="run/checkpoints/step-3", epochs=2)
     assert oarlock.evaluate(Masked(), "run/best.safetensors").loss == pytest.approx(result.validation.loss)
     assert Path("run/old-best.safetensors").exists()
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output(nproc):
+    def into_a_closed_pipe():
+        reader, writer = os.pipe()
+        os.close(reader)
+        sys.stdout, sys.stderr = (os.fdopen(os.dup(writer), "w", buffering=1) for _ in range(2))
+        cli.main(
+            ["train", "toys:Noisy", f"--nproc={nproc}", "--steps=9999", "--save-freq=0", "--output-dir=run"]
+        )
+
+    launcher = in_background(into_a_closed_pipe)
+    wait_until(lambda: not launcher.is_alive() or (Path("run/metrics.jsonl").exists() and lines("run")))
+    os.kill(launcher.pid, signal.SIGINT)
+    launcher.join()
+    assert (launcher.exitcode, len(os.listdir("run/checkpoints"))) == (75, 1)
+    assert "validation" in Path("run/logs/rank-0.log").read_text()
+
+
+@pytest.mark.unit
+def test_a_resume_without_checkpoints_sets_the_finished_runs_results_aside(capsys):
+    oarlock.train(Masked(), epochs=2, output_dir="my run")
+    names = ("model.safetensors", "best.safetensors", "metrics.jsonl")
+    before = [Path("my run", name).read_bytes() for name in names]
+    shutil.rmtree("my run/checkpoints")
+    oarlock.train(Masked(), epochs=1, output_dir="my run", resume=True)
+    assert [Path("my run", f"old-{name}").read_bytes() for name in names] == before
+    assert "--init-from 'my run/old-model.safetensors'" in capsys.readouterr().err
+
+
+@pytest.mark.unit
+def test_reading_many_small_tensors_parses_their_header_twice(monkeypatch):
+    save_file({str(number): torch.full([3], number) for number in range(300)}, "many.safetensors")
+    monkeypatch.setattr(tensor_files, "safe_open", opened := mock.Mock(wraps=tensor_files.safe_open))
+    files = tensor_files.TensorFiles([Path("many.safetensors")])
+    assert [tensor_files.read_whole(files, str(number))[2] for number in range(300)] == list(range(300))
+    assert opened.call_count == 2

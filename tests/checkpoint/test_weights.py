@@ -16,7 +16,7 @@ from toys import Masked
 
 import oarlock
 from oarlock import cli
-from oarlock.checkpoint import folder, save, tensor_files, values
+from oarlock.checkpoint import folder, hugging_face, save, tensor_files, values
 from oarlock.comm.group import Group
 from oarlock.shards import ModelState, Part, Region
 
@@ -177,3 +177,11 @@ def test_tied_weights_export_under_both_keys_and_load_from_either():
     assert difference(exported, final_weights(run)) == 0
     save_file({key: value for key, value in exported.items() if key != "1.weight"}, "one.safetensors")
     assert difference(started_from("one.safetensors", Tied()), exported) == 0
+
+
+@pytest.mark.unit
+def test_a_single_weights_file_wins_over_an_old_index():
+    for name in ("config.json", "model.safetensors"):
+        Path(name).touch()
+    Path("model.safetensors.index.json").write_text('{"weight_map": {"a": "stale.safetensors"}}')
+    assert hugging_face.weight_files(Path()) == [Path("model.safetensors")]

@@ -176,3 +176,17 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
     os.close(screen)
     assert re.search(r"/18.*loss \d.*samples/s  data \d+%  .* left", shown)
     assert "\r\x1b[2K" in shown
+
+
+@pytest.mark.unit
+def test_a_run_that_ends_with_weights_that_are_not_finite_fails():
+    with pytest.raises(oarlock.TrainingFailed, match="not finite; lower --lr"):
+        oarlock.train(Masked(), lr=1e39, steps=8, output_dir="run")
+    assert not Path("run/model.safetensors").exists()
+
+
+@pytest.mark.unit
+def test_an_output_folder_may_be_a_number_and_not_a_url():
+    with pytest.raises(oarlock.BadInput, match="should be a folder on a mounted file system"):
+        oarlock.train(Masked(), output_dir="s3://bucket/run")
+    assert oarlock.train(Masked(), output_dir=2024).output_dir == Path("2024")

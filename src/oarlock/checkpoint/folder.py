@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class Checkpoint:
             raise NewerFormat(f"{path} has format {version}, from a newer Oarlock than this; upgrade Oarlock")
         if version != FORMAT or not all(isinstance(manifest.get(k), kind) for k, kind in _SECTIONS.items()):
             raise _incomplete(path, f"its {MANIFEST} is not an Oarlock manifest")
+        if manifest.pop("crc32", None) not in (None, crc32_of(manifest)):
+            raise _incomplete(path, f"its {MANIFEST} does not match its checksum")
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest["files"]):
             raise _incomplete(path, f"its {MANIFEST} names files outside it")
         return cls(path, manifest)
@@ -84,6 +87,11 @@ class Checkpoint:
     def tensors(self, kind: str) -> TensorFiles:
         """Open the tensors of one `kind`: "model", "optimizer" or "compression"."""
         return TensorFiles(self.path / name for name in self.manifest["files"] if name.startswith(f"{kind}/"))
+
+
+def crc32_of(manifest: dict[str, Any]) -> int:
+    """Of its content, however that is spaced. Checkpoints of the first releases have none."""
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _incomplete(path: Path, reason: str) -> BadInput:

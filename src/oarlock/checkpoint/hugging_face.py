@@ -85,7 +85,8 @@ def weight_files(folder: Path) -> list[Path] | None:
     """List the weight files of a Hugging Face folder, or return None if `folder` is not one."""
     if not any((folder / name).is_file() for name in CONFIGS) or (folder / "checkpoints").is_dir():
         return None
-    if (index := folder / f"{WEIGHTS}.index.json").is_file():
+    # As in transformers, a single file wins over an index, which an earlier save may have left.
+    if (index := folder / f"{WEIGHTS}.index.json").is_file() and not (folder / WEIGHTS).is_file():
         try:
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             return [folder / Path(name).name for name in names]

@@ -85,6 +85,7 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
             manifest[section] = {
                 key: item for each in reversed(written) for key, item in each[section].items()
             }
+        manifest["crc32"] = folder.crc32_of(json.loads(json.dumps(manifest)))
         with writing(path):
             write_durably(partial / folder.MANIFEST, [json.dumps(manifest, indent=1).encode()])
             for each in (*filter(Path.is_dir, partial.iterdir()), partial):

@@ -292,6 +292,14 @@ class StartSettings(Section):
     init_partial: bool = False
     """Let tensors that --init-from lacks, or has in another shape, keep their first values."""
 
+    @field_validator("output_dir", mode="before")
+    @classmethod
+    def _not_a_url(cls, value: Any) -> Any:
+        # A Path has lost the second slash.
+        if re.match(r"(s3|gs|gcs|az|abfss?|hdfs|hf|https?):/", str(value)):
+            raise ValueError("should be a folder on a mounted file system")
+        return as_text(value) if type(value) is int else value
+
     @field_validator("resume", mode="before")
     @classmethod
     def _spelled_switch(cls, value: Any) -> Any:

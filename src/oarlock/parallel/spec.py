@@ -31,6 +31,18 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
     return model
 
 
+def trainable_in_evaluation_mode(model: nn.Module) -> list[str]:
+    """The outermost modules that are wholly in evaluation mode and have weights to train. A lone norm is meant so."""
+    parts: list[str] = []
+    for name, module in model.named_modules():
+        if module.training or any(is_within(name, part) for part in parts[-1:]):
+            continue
+        is_whole = bool(list(module.children())) and not any(each.training for each in module.modules())
+        if is_whole and any(each.requires_grad for each in module.parameters()):
+            parts.append(name)
+    return parts
+
+
 def switch_off_caches(modules: Iterable[nn.Module]) -> list[Any]:
     """Stop Hugging Face models from keeping keys and values for generation. Returns the configs that it changed."""
     changed = []

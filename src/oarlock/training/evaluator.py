@@ -27,7 +27,7 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options, parallelize
 from oarlock.parallel.pipeline.runtime import Example
 from oarlock.parallel.precision import PrecisionPolicy
-from oarlock.parallel.spec import build_model
+from oarlock.parallel.spec import build_model, trainable_in_evaluation_mode
 from oarlock.task import Mean, Splits, Task
 from oarlock.training import backends, consistency, layout_options
 from oarlock.training.evaluate import evaluate
@@ -129,8 +129,14 @@ class Evaluator:
         self.assets = hugging_face.assets_of(
             model, self.task.save_assets if world.rank == 0 else lambda _: None
         )
-        # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
-        model = model if model.training else model.train()
+        # Pretrained models arrive in evaluation mode. Where the task has mixed the modes, they stay so.
+        if not any(each.training for each in model.modules()):
+            model.train()
+        elif not self._scores_only and (parts := trainable_in_evaluation_mode(model)):
+            world.say_once(
+                f"{listing(parts)} will train in evaluation mode, without dropout or batch statistics; "
+                "if that is not meant, call .train() on the model in model()"
+            )
         if settings.sample_noise and not self._scores_only:
             gradients.check_model(model)
             if self.precision.scales_loss:

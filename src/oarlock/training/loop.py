@@ -1,12 +1,13 @@
 """The training loop: when to report, validate, save and stop."""
 
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from oarlock.checkpoint import folder
 from oarlock.data.batch import Batch
-from oarlock.errors import Interrupted, TrainingFailed
+from oarlock.errors import Interrupted, TrainingFailed, listing
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, duration, format_metrics
@@ -63,7 +64,7 @@ class Loop:
                 if decision == _INTERRUPT:
                     raise Interrupted(
                         f"interrupted, and saved at step {self._state.steps}; "
-                        f"to go on, train with --resume --output-dir {self._run}"
+                        f"to go on, train with --resume --output-dir {shlex.quote(str(self._run))}"
                     )
                 self._finish()
         finally:
@@ -79,6 +80,10 @@ class Loop:
         if not self._state.updates and self._state.bad_steps_in_a_row:
             raise TrainingFailed(
                 "no step was finite, so nothing was learnt; look for NaN in the data and the loss"
+            )
+        if spoilt := self._trainer.not_finite_weights():
+            raise TrainingFailed(
+                f"training has left {listing(spoilt)} not finite; lower --lr, or add --clip-norm"
             )
         self._trainer.export(self._run / "model.safetensors")
         if self._trainer.assets:

@@ -4,9 +4,12 @@
 """
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
+
+import torch
 
 from oarlock import seeds
 from oarlock.checkpoint import folder
@@ -63,6 +66,10 @@ def join(explicit: Values, remark_on_device: bool = True) -> World:
     if world.device_remark and remark_on_device:
         world.say_once(world.device_remark)
     return world
+
+
+def _is_below_infinity(values: torch.Tensor) -> bool:
+    return bool((values.abs() if values.is_complex() else values).max() < math.inf)
 
 
 class Trainer(Evaluator):
@@ -222,6 +229,14 @@ class Trainer(Evaluator):
         if "loss_scale" in changed:
             self.state.loss_scale = self.settings.loss_scale
         self.start_schedule(overruled=changed)
+
+    def not_finite_weights(self) -> list[str]:
+        """The trainable ones with a NaN or plus infinity. Minus infinity can be a mask. All ranks call it together."""
+        parts = self.optimizers.shards.trainable
+        mine = [name for name, part in parts.items() if not _is_below_infinity(part.tensor.detach())]
+        return list(
+            dict.fromkeys(name for each in self.world.everyone.all_gather_json(mine) for name in each)
+        )
 
     def _before_writing(self) -> None:
         if self.account:

@@ -138,6 +138,10 @@ class Executor:
             model.rng.in_evaluation = False
             model.buffers.restore()
             model.reshard()
+            # Through train(), which may do work, such as taking a folded adapter out again. Parents come first.
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
             for module, training in modes:
                 module.training = training
 
