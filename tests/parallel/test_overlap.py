@@ -155,3 +155,19 @@ def test_hybrid_sharding_is_fsdps_own_and_sums_the_replicas_once_a_step():
     assert (placements, sums) == ("(Replicate(), Shard(dim=0))", 2 * 3)
     expected = plain_loop(task, 16, 1, sgd(), 0.5)[0]
     assert [difference(each, expected) < 1e-12 for each in results] == [True] * 4
+
+
+class Routed(Masked):
+    """Each of two replicas runs another of two equal blocks."""
+
+    def forward(self, model, batch):
+        return model[-1](model[1 + oarlock.comm.rank() // 2](model[0](batch[0])))
+
+
+@pytest.mark.slow
+def test_replicas_that_run_different_blocks_are_stopped_before_their_sums_are_used():
+    with (
+        policy(native_fsdp_collectives=True),
+        pytest.raises(oarlock.TrainingFailed, match="ran different blocks"),
+    ):
+        on_ranks(4, lambda: run_engine(Routed(), layout="zero=3,shard=2", **RECIPE))

@@ -1,7 +1,6 @@
 """train() and eval() mean what they do in a plain loop."""
 
 import pytest
-import torch
 from harness import difference, final_weights
 from torch import nn
 from toys import Block, Masked, plain_loop, sgd
@@ -38,15 +37,12 @@ def test_a_modules_own_train_undoes_what_its_eval_did_for_validation():
     )
 
 
-def test_a_backbone_stays_frozen_when_only_the_head_was_put_in_training_mode(capsys):
+def test_a_pretrained_model_with_a_new_head_trains_in_training_mode():
     def build():
-        model = nn.Sequential(Block(6, batch_norm=True).requires_grad_(False), nn.Linear(6, 12)).eval()
-        model[1].train()
-        return model
+        return nn.Sequential(Block(6, batch_norm=True)).eval().append(nn.Linear(6, 12))
 
     weights = final_weights(oarlock.train(Built(build), **RECIPE).output_dir)
-    assert torch.equal(weights["0.norm.running_var"], torch.ones(6).double())
-    assert "evaluation mode" not in capsys.readouterr().err
+    assert difference(weights, plain_loop(Built(build), 8, 3, sgd())[0]) < 1e-12
 
 
 def test_a_trainable_part_in_evaluation_mode_is_named(capsys):

@@ -174,6 +174,8 @@ class FSDP:
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
         self._precision = precision
         self.sums_replicas = mesh.policy.native_fsdp_collectives and mesh.replicas.size > 1 and not compresses
+        self._in_step = mesh.data if self.sums_replicas else self._group
+        """The ranks whose collectives pair up by their order, and so must run the same units."""
         self._mesh = (
             _hybrid_mesh(mesh)
             if self.sums_replicas
@@ -314,7 +316,7 @@ class FSDP:
         """Check that all ranks ran the same units, and return this rank's shards of the summed gradients."""
         self.release()
         with _with_advice():
-            calls, self._calls = self._group.announce(self._calls)(), 0
+            calls, self._calls = self._in_step.announce(self._calls)(), 0
         if len(set(calls)) > 1:
             raise TrainingFailed(_DIFFERENT_BLOCKS)
         trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}

@@ -129,8 +129,8 @@ class Evaluator:
         self.assets = hugging_face.assets_of(
             model, self.task.save_assets if world.rank == 0 else lambda _: None
         )
-        # Pretrained models arrive in evaluation mode. Where the task has mixed the modes, they stay so.
-        if not any(each.training for each in model.modules()):
+        # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
+        if not model.training:
             model.train()
         elif not self._scores_only and (parts := trainable_in_evaluation_mode(model)):
             world.say_once(
