@@ -192,13 +192,14 @@ def test_the_collectives_page():
 
 @pytest.mark.unit
 def test_the_tasks_page(reviews):
-    scoring, optimizing, sampling, predicting = blocks("tasks.md")
+    scoring, on_demand, optimizing, sampling, predicting = blocks("tasks.md")
     context = {"oarlock": oarlock, "F": F, "WeightedRandomSampler": torch_data.WeightedRandomSampler}
     own = scoring.run(**context, auc=lambda scores, labels: len(scores))
     own |= sampling.run(**context, weights=[1, 0, 0, 0])
 
     class Tagging(reviews):
         loss, metrics, sampler = own["loss"], own["metrics"], own["sampler"]
+        logits_on_demand = on_demand.run()["logits_on_demand"]
 
         def dataset(self, split):
             rows = [[0, -100], [0, 1], [0, 1], [0, 1]]
