@@ -25,7 +25,7 @@ test: .venv/installed
 	$(TEST)
 
 slow: .venv/installed
-	$(TEST) -m slow
+	$(TEST) -m "slow and not long"
 
 long: .venv/installed
 	$(TEST) -m long

@@ -41,7 +41,11 @@ def wheel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, lambda: f"git+{repository().as_uri()}"], ids=["wheel", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [wheel, pytest.param(lambda: f"git+{repository().as_uri()}", marks=pytest.mark.long)],
+    ids=["wheel", "git"],
+)
 def test_an_installed_copy_runs_the_demo(source):
     run(sys.executable, "-m", "venv", "fresh")
     run("fresh/bin/pip", "install", "--no-deps", source())
@@ -72,7 +76,7 @@ def test_the_readmes_task_trains(monkeypatch):
     assert oarlock.train("circle.py:Circle", nproc=2, epochs=3, lr=0.5).validation.metrics["accuracy"] > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_benchmark_runs():
     script = ROOT / "benchmarks/data_parallel.py"
     printed = run(sys.executable, script, "--workloads=resnet", "--rounds=2", "--steps=1", "--no-peers")

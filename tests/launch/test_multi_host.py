@@ -52,7 +52,7 @@ def over_ssh(hosts, *words):
     return start("job", hosts.command(0, *words, f"--ssh-options=-F {hosts.ssh_config}"))
 
 
-@pytest.mark.parametrize("shell", ["ssh", "pdsh"])
+@pytest.mark.parametrize("shell", ["ssh", pytest.param("pdsh", marks=pytest.mark.long)])
 def test_a_host_file_gives_the_one_process_result_with_text_and_variables_intact(
     hosts, unbroken, shell, monkeypatch
 ):

@@ -80,7 +80,7 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
 
 
 MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): ()}
-MARKS |= dict.fromkeys([("gpt", 4), ("gpt", 8), ("gpt2", 2), ("llama", 2), ("llama", 8)], pytest.mark.slow)
+MARKS |= dict.fromkeys([("gpt", 4), ("gpt", 8), ("llama", 2)], pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
