@@ -123,6 +123,5 @@ class Buffers:
     def commit_unless(self, skip: Tensor, samples: float) -> None:
         """`commit` for a host that has not read the changes. `skip` is a flag on the device."""
         for bundle in self._bundles.values():
-            self._group.all_reduce(bundle.change.masked_fill_(skip, 0))
-            bundle.advance(samples)
-        self.restore()
+            bundle.change.masked_fill_(skip, 0)
+        self.commit([True] * self.kinds, samples)

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import policy_for
-from oarlock.parallel.wrapping import wrap_forward
+from oarlock.parallel.wrapping import Replacing, wrap_forward
 from oarlock.torch_private import BatchNorm
 
 
@@ -38,21 +37,10 @@ def _across_ranks(number: int, is_torchs: bool, forward: Callable[..., Any]) -> 
     def synchronised(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not layer.training:
             return plain(layer, *args, **kwargs)
-        with _Intercepted(number):
+        with Replacing(functional.batch_norm, partial(_batch_norm, number)):
             return plain(layer, *args, **kwargs)
 
     return synchronised  # type: ignore[no-any-return]
-
-
-class _Intercepted(TorchFunctionMode):
-    """Replaces `functional.batch_norm` only, so a subclass keeps whatever else its forward does."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__()
-        self._batch_norm = partial(_batch_norm, number)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._batch_norm if function is functional.batch_norm else function)(*args, **kwargs or {})
 
 
 def _batch_norm(

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from oarlock import torch_private
 
@@ -32,6 +33,17 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
 def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Looked up at each call: FSDP changes the class later, and transformers gives that class its own `forward`."""
     return type(module).forward(module, *args, **kwargs)
+
+
+class Replacing(TorchFunctionMode):
+    """Replaces one torch function only, so a layer's subclass keeps whatever else its forward does."""
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self._original, self._replacement = original, replacement
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._replacement if function is self._original else function)(*args, **kwargs or {})
 
 
 class ModuleChanges:

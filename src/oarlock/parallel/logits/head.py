@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
@@ -17,7 +16,7 @@ from oarlock.parallel.logits import rules
 from oarlock.parallel.logits.call import HeadCall, Shared
 from oarlock.parallel.logits.lazy import Logits
 from oarlock.parallel.spec import is_within
-from oarlock.parallel.wrapping import Forward, wrap_forward
+from oarlock.parallel.wrapping import Forward, Replacing, wrap_forward
 
 _CHECKED_TOKENS = 4
 
@@ -85,7 +84,7 @@ class Head:
                 self._check(lambda *few: forward(module, *few, **kwargs), *args)
             if not self._agrees:
                 return forward(module, *args, **kwargs)
-            with _LazyLinear(self._logits):
+            with Replacing(functional.linear, self._logits):
                 return forward(module, *args, **kwargs)
 
         return run
@@ -111,7 +110,7 @@ class Head:
             autograd, self.is_checking = self._autograd, True
             with torch.no_grad(), seeds.generators_preserved(hidden.device):
                 own, self._autograd = forward(few), _autograd_state()
-                with _LazyLinear(self._logits):
+                with Replacing(functional.linear, self._logits):
                     lazy = forward(few)
                 agrees = isinstance(lazy, Logits) and lazy.whole is None and _close(lazy, own)
             self._autograd, self.is_checking = autograd, False
@@ -133,14 +132,3 @@ def _close(lazy: Logits, own: Tensor) -> bool:
 def _autograd_state() -> tuple[bool, Any]:
     """It changes inside `checkpoint`, and inside an autograd.Function."""
     return torch.is_grad_enabled(), torch_private.saved_tensors_hooks()
-
-
-class _LazyLinear(TorchFunctionMode):
-    """Replaces `functional.linear` only, so a subclass keeps whatever else its forward does."""
-
-    def __init__(self, linear: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._linear = linear
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._linear if function is functional.linear else function)(*args, **kwargs or {})

@@ -88,7 +88,6 @@ class Gauges:
         """All ranks call it together."""
         sums, everyone, self._last = self._sums, self._mesh.world.everyone, {}
         gauges, seconds = self.so_far(), max(sums["seconds"], 1e-9)
-        table = torch.zeros(everyone.size, 5, dtype=torch.float64)
         mine = [
             gauges.pop("peak_memory"),
             sums["own_samples"],
@@ -96,10 +95,8 @@ class Gauges:
             sums["flops"],
             self._peak_flops(),
         ]
-        table[everyone.rank] = torch.tensor(mine, dtype=torch.float64)
-        everyone.all_reduce(table)
-        memory, samples, tokens, flops, peaks = zip(*table.tolist(), strict=True)
-        self._last["peak_memory"] = int(max(memory))
+        memory, samples, tokens, flops, peaks = zip(*everyone.all_gather_json(mine), strict=True)
+        self._last["peak_memory"] = max(memory)
         if any(tokens):
             self._last["tokens_per_second"] = sum(tokens) / seconds
         if all(peaks) and any(flops):
