@@ -98,6 +98,33 @@ def remove_hooks(module: torch.nn.Module, ids: set[int]) -> None:
             del table[number]
 
 
+def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """torch's own tables of those that run before and after its gradient is accumulated."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def next_hook_id() -> int:
+    """Rises with each hook that is registered on anything."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def is_persistent(model: torch.nn.Module, name: str) -> bool:
+    path, _, attribute = name.rpartition(".")
+    return attribute not in model.get_submodule(path)._non_persistent_buffers_set
+
+
+def loads_in_its_own_way(module: torch.nn.Module) -> bool:
+    return type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+
+
+def forget_finished_backward(unit: Any) -> None:
+    """An FSDP unit that reentrant checkpointing runs a second time would take that for the first, and not reduce."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    if all(group._training_state.name == "POST_BACKWARD" for group in groups):
+        state._training_state = type(state._training_state).IDLE
+
+
 def reduce_unused_parameters_too(unit: Any) -> None:
     """Give an FSDP unit's unused parameters zero gradients, or ranks that use different ones would mix them up."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):  # from torch 2.13 on
@@ -119,6 +146,7 @@ def reduce_unused_parameters_too(unit: Any) -> None:
 never_compiled: Any = torch._disable_dynamo
 """`torch.compiler.disable`, without importing the compiler until the first call."""
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_torch_function = torch._C.DisableTorchFunction
 
 
 def tensor_without_values(kind: Any, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:

@@ -61,7 +61,8 @@ def serialised(
     yield header_of(specs, metadata)
     for (dtype, shape), tensor in zip(specs.values(), tensors, strict=True):
         assert (tensor.dtype, tuple(tensor.shape)) == (dtype, tuple(shape))
-        yield raw_bytes(tensor)
+        # A view for NumPy forbids resizing for good, and an observer's buffers grow from one element or none.
+        yield raw_bytes(tensor.clone() if tensor.numel() <= 1 else tensor)
 
 
 def header_of(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:

@@ -93,7 +93,7 @@ class Compiler:
         self._hugging_face_models = [each for each in model.modules() if hasattr(type(each), "can_generate")]
         self.enabled: bool | None = False
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
-        self._second_order = False
+        self._is_off = False
         self._caches_passed: set[bool] = set()
         self.in_one_graph = options.in_one_graph and "" not in top_level
         # A block must be recomputed by the graph that ran it, even if a later shape has made a more general one.
@@ -158,7 +158,7 @@ class Compiler:
             torch.compiler.cudagraph_mark_step_begin()
 
     def is_on(self) -> bool:
-        if torch.compiler.is_compiling() or self._second_order:
+        if torch.compiler.is_compiling() or self._is_off:
             return False
         return torch.is_grad_enabled() if self.enabled is None else self.enabled
 
@@ -206,9 +206,13 @@ class Compiler:
                 hooks.enter_context(module.register_forward_pre_hook(note_cache, with_kwargs=True))
             with _FindSecondOrder() as watch:
                 yield
-        if watch.found and not self._second_order:
-            self._second_order = True
-            self._say("--compile is off: the task differentiates a gradient, which torch.compile cannot")
+        if watch.found:
+            self.switch_off("the task differentiates a gradient, which torch.compile cannot")
+
+    def switch_off(self, reason: str) -> None:
+        if not self._is_off:
+            self._is_off = True
+            self._say(f"--compile is off: {reason}")
 
     @contextmanager
     def without_caches(self) -> Iterator[None]:

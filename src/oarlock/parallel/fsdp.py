@@ -8,6 +8,8 @@ Under half precision only the root is gathered in the master dtype. A loss may r
 and must not get rounded ones.
 """
 
+import math
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,10 +56,19 @@ def find_units(model: nn.Module, blocks: Sequence[str], explicit: bool) -> list[
         return list(blocks)
 
     def always_runs(name: str) -> bool:
-        return not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleDict)
+        container = name.rpartition(".")[0]
+        owner = model.get_submodule(container.rpartition(".")[0])
+        return not (isinstance(model.get_submodule(container), nn.ModuleDict) or _drops_layers(owner))
 
     names = blocks or _by_size(model, "", max(_LEAST_OTHER_UNIT, _size(model) // 8))
     return [name for name in names if _size(model.get_submodule(name)) >= _LEAST_BLOCK and always_runs(name)]
+
+
+def _drops_layers(module: nn.Module) -> bool:
+    """LayerDrop, as transformers names it. Each micro-batch skips other layers."""
+    rate = vars(module).get("layerdrop", getattr(vars(module).get("config"), "layerdrop", 0))
+    has_layers = any(isinstance(each, nn.ModuleList) for each in module.children())
+    return has_layers and isinstance(rate, int | float) and rate > 0
 
 
 def _size(module: nn.Module) -> int:
@@ -101,6 +112,11 @@ def _without_views(output: Any) -> Any:
     if not any(map(is_view, torch_private.tree_flatten(output)[0])):
         return output
     return torch_private.tree_map_only(Tensor, lambda each: each.clone() if is_view(each) else each, output)
+
+
+def _before_recomputation(unit: nn.Module, _: Any) -> None:
+    if torch_private.in_backward():
+        torch_private.forget_finished_backward(unit)
 
 
 @contextmanager
@@ -198,14 +214,20 @@ class FSDP:
         """Those of `gathered` that have half precision, by unit."""
         self.root_parameters: list[str] = []
         """Those that stay gathered for the whole pass."""
-        self._calls = 0
+        self.units: dict[nn.Module, list[str]] = {}
+        """The modules that are gathered as one, the root included, with their sharded parameters."""
+        self.originals: weakref.WeakValueDictionary[str, nn.Parameter] = weakref.WeakValueDictionary()
+        """Those that the sharded ones have replaced, as long as anything holds them."""
+        self._trainable: list[str] = []
+        self._unreduced: dict[str, Tensor] = {}
+        self._calls, self._say, self._is_holding = 0, mesh.world.say_once, False
         for layer in (each for each in model.modules() if isinstance(each, nn.RNNBase)):
             # cuDNN would move the weights out of the memory that each gather fills, and they would never change.
             layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
     @staticmethod
     def own_tensors(unit: str, first_name: Mapping[str, str]) -> list[str]:
-        """What a unit shares with anything outside it is left to the root."""
+        """Those that it shares with nothing outside it."""
         shared = {first for name, first in first_name.items() if not is_within(name, unit)}
         return [first for first in dict.fromkeys(first_name.values()) if first not in shared]
 
@@ -218,13 +240,26 @@ class FSDP:
                 self.gathered_in_half[name] = {each: self.gathered[each] for each in in_half}
             module.register_forward_hook(lambda _, _inputs, output: _without_views(output), prepend=True)
             module.register_forward_pre_hook(partial(self._note_call, name.encode()))
+            module.register_forward_pre_hook(_before_recomputation, prepend=True)
 
     def add_root(self, names: Sequence[str]) -> None:
-        self.root_parameters = self._shard(self._root, names, reshard=False)
+        # FSDP would not look inside the units, so what one of them shares with another module stays replicated.
+        in_units = {each for unit in self.units for each in unit.parameters()}
+        tied = {name for name, each in self._model.named_parameters() if each in in_units}
+        self.root_parameters = self._shard(
+            self._root, [name for name in names if name not in tied], reshard=False
+        )
+        self._trainable = [name for name, each in self.parameters.items() if each.requires_grad]
         gradients = sum(
             each.numel() * each.element_size() for each in self.parameters.values() if each.requires_grad
         )
         self._reduces_once = self._stage == 2 and gradients < self._room
+        for module in filter(_drops_layers, self._model.modules()):
+            # transformers would run the layers that it drops, to keep the ranks in step, and use their outputs.
+            vars(module).pop("_is_fsdp_managed_module", None)
+        for original in (each for each in self.originals.values() if each.requires_grad):
+            # This frees its memory, and a use that nothing redirects cannot pass for the trained weight.
+            original.data = original.new_full((), math.nan).expand_as(original)
 
     def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> list[str]:
         """Returns the parameters that it has sharded. The others stay replicated."""
@@ -235,6 +270,7 @@ class FSDP:
         for each in sharded:
             each.data = each.data.contiguous()
         ignored = {each for each in module.parameters() if not isinstance(each, DTensor)} - sharded
+        self.originals.update({name: self._model.get_parameter(name) for name in chosen})
         del sharded
         unit: Any = fully_shard(
             module,
@@ -255,6 +291,7 @@ class FSDP:
             # The cores that compute also copy, so fetching the next unit early would only take memory.
             unit.set_modules_to_backward_prefetch([unit])
         self._units.append(unit)
+        self.units[module] = chosen
         self.parameters |= {name: self._model.get_parameter(name) for name in chosen}
         unit.unshard()
         self.gathered |= {name: self._model.get_parameter(name) for name in chosen}
@@ -284,6 +321,41 @@ class FSDP:
         start = min(length, -(-length // self._group.size) * self._group.rank)
         return start, start + len(local(self.parameters[name]))
 
+    def is_gathered(self, name: str) -> bool:
+        return self._model.get_parameter(name) is self.gathered[name]
+
+    def gather(self, name: str) -> Tensor:
+        """A whole copy of one parameter, outside its unit. Pass its gradient to `add_gradient`."""
+        self._note_call(name.encode())
+        shard, size = self.parameters[name], self._group.size
+        whole = torch.empty(shard.shape, dtype=shard.dtype, device=self.gathered[name].device)
+        step = -(-len(whole) // size)
+        parts = [whole[rank * step : (rank + 1) * step] for rank in range(size)]
+        parts[self._group.rank].copy_(local(shard).detach())
+        with _with_advice():
+            self._group.all_gather(parts)
+        return whole
+
+    def add_gradient(self, name: str, gradient: Tensor) -> None:
+        """One of the whole parameter, which no unit will reduce."""
+        gradient = gradient.to_dense().to(self.parameters[name].dtype)
+        self._unreduced[name] = self._unreduced[name] + gradient if name in self._unreduced else gradient
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Around a backward pass inside the forward pass. Its graph uses the weights where no hook gathers them."""
+        root = self._units[-1]
+        if not self._is_holding and self._stage == 3:
+            self._say("the task takes a gradient in its forward pass, so weights stay gathered for each step")
+        self._is_holding = True
+        root.set_reshard_after_forward(False)
+        root.set_reshard_after_backward(False)
+        root.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            root.set_requires_gradient_sync(True)
+
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` inside the root unit."""
         # FSDP would move any tensor among the root's arguments to the device.
@@ -294,13 +366,14 @@ class FSDP:
 
     def begin_step(self) -> None:
         self.release()
-        for parameter in self.parameters.values():
+        self._unreduced.clear()
+        for parameter in (*self.parameters.values(), *self.gathered.values()):
             parameter.grad = None
 
     def before_backward(self, last: bool | None) -> None:
         """`last` is None where the user's own loop decides how many passes there are."""
         root, more_follow = self._units[-1], last is False
-        if self._stage == 2:
+        if self._stage == 2 and not self._is_holding:
             root.set_reshard_after_backward(bool(last))
         if self._reduces_once:
             root.set_requires_gradient_sync(not more_follow)
@@ -315,16 +388,32 @@ class FSDP:
     def finish(self) -> dict[str, Tensor]:
         """Check that all ranks ran the same units, and return this rank's shards of the summed gradients."""
         self.release()
+        for name, each in self.gathered.items():
+            if each.grad is not None:  # it came after its unit's reduction
+                self.add_gradient(name, each.grad)
+                each.grad = None
         with _with_advice():
-            calls, self._calls = self._in_step.announce(self._calls)(), 0
-        if len(set(calls)) > 1:
+            calls, self._calls = self._in_step.announce(2 * self._calls + bool(self._unreduced))(), 0
+        if len({each // 2 for each in calls}) > 1:
             raise TrainingFailed(_DIFFERENT_BLOCKS)
-        trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
+        trainable = {name: self.parameters[name] for name in self._trainable}
         # A unit that never ran has no gradient, though a tied copy on another stage may.
-        return {
+        sums = {
             name: torch.zeros_like(local(each)) if each.grad is None else local(each.grad)
             for name, each in trainable.items()
         }
+        if any(each % 2 for each in calls):
+            self._reduce_the_rest(sums)
+        return sums
+
+    def _reduce_the_rest(self, sums: Mapping[str, Tensor]) -> None:
+        names = {name for each in self._in_step.all_gather_json(list(self._unreduced)) for name in each}
+        for name in sorted(names):
+            shard, device = self.parameters[name], self.gathered[name].device
+            whole = self._unreduced.pop(name, None)
+            whole = torch.zeros(shard.shape, dtype=shard.dtype, device=device) if whole is None else whole
+            self._in_step.all_reduce(whole := whole.contiguous())
+            sums[name].add_(whole[slice(*self.rows(name))].to(sums[name].device))
 
     def release(self) -> None:
         """Drop the gathered weights, which an update or a load would leave stale."""

@@ -7,14 +7,16 @@ Gradients are summed, never averaged: the step divides once, by the loss's count
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, all_reduce_coalesced
+from oarlock.errors import BadInput
 from oarlock.parallel.ddp import BucketReducer
 from oarlock.parallel.fsdp import FSDP
+from oarlock.parallel.gradient_hooks import OwnHook
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.tensor.layers import TensorParallel
 
@@ -23,6 +25,9 @@ Holders = tuple[Group, Sequence[str]]
 
 
 class GradSync:
+    passes_running = 0
+    """Backward passes of any engine in this process. One may go through another's model, as a GAN's does."""
+
     def __init__(
         self,
         trainable: Mapping[str, nn.Parameter],
@@ -50,13 +55,15 @@ class GradSync:
         self.used: set[str] = set()
         self.late: set[str] = set()
         """Parameters with a gradient that came after its bucket had been sent."""
-        self.stray = False
-        """A backward pass has run outside a step."""
+        self.stray: set[str] = set()
+        """Those with a gradient from a backward pass that no engine ran."""
+        self.rows: dict[str, Tensor] = {}
+        """Which rows of a sparse gradient this rank has touched, for those that `track_rows` names."""
         self._open, self._real = False, True
-        seen_by_autograd = {name: gathered.get(name, each) for name, each in trainable.items()}
+        self._seen = seen_by_autograd = {name: gathered.get(name, each) for name, each in trainable.items()}
         self._handles = tensor.sum_partial_gradients(seen_by_autograd) if tensor else []
         self._handles += [
-            parameter.register_post_accumulate_grad_hook(partial(self._arrived, name))
+            parameter.register_post_accumulate_grad_hook(OwnHook(self._arrived, name))
             for name, parameter in seen_by_autograd.items()
         ]
 
@@ -74,18 +81,38 @@ class GradSync:
             compressor.add_set({name: shards[name] for name in names}, exact)
 
     def _arrived(self, name: str, parameter: Tensor) -> None:
+        if not GradSync.passes_running:
+            self.stray.add(name)
         if not self._open:
-            self.stray = True
             return
-        if self._real:
-            self.used.add(name)
+        self.note_use(name)
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
         self.ddp.arrived(name)
 
+    def note_use(self, name: str) -> None:
+        if self._real:
+            self.used.add(name)
+
+    def track_rows(self, name: str) -> None:
+        """Gradients are summed densely, and a row whose sum is zero may still have been looked up."""
+        parameter = self._seen[name]
+        self.rows[name] = torch.zeros(parameter.shape[0], dtype=torch.int32, device=parameter.device)
+        self._handles.append(parameter.register_hook(OwnHook(self._mark_rows, name)))
+
+    def _mark_rows(self, name: str, gradient: Tensor) -> None:
+        if not gradient.is_sparse:
+            raise BadInput(
+                f"SparseAdam needs a sparse gradient, and that of {name} is dense; give it to Adam"
+            )
+        if self._open and self._real:
+            self.rows[name][gradient.coalesce().indices()[0]] = 1
+
     def begin_step(self) -> None:
         self.used, self.sums = set(), {}
-        self._open, self.stray = True, False
+        self._open, self._real, self.stray = True, True, set()
+        for rows in self.rows.values():
+            rows.zero_()
         self.ddp.begin_step()
         if self._fsdp:
             self._fsdp.begin_step()

@@ -94,6 +94,10 @@ class Mesh:
         """The rank that speaks for the last pipeline stage."""
         return self.layout.rank_groups("pp")[0][-1]
 
+    def say_for_stage(self, remark: str) -> None:
+        """Print once what only the ranks of this pipeline stage know."""
+        self.world.say_once(remark, self.layout.rank_groups("pp")[0][self.place["pp"]])
+
     def among_pipeline_ranks(self, places: Collection[int]) -> Group:
         """Joins these ranks of each pipeline. Any other rank is left by itself."""
         rank_groups = []

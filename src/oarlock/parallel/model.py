@@ -1,8 +1,8 @@
 """A model in its layout: what this rank holds of it, and what surrounds its forward and backward passes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,18 @@ from oarlock.parallel.compile import Compiler
 from oarlock.parallel.convolutions import KernelSearch
 from oarlock.parallel.fsdp import FSDP, local
 from oarlock.parallel.grad_sync import GradSync
+from oarlock.parallel.gradient_hooks import GradientHooks, Tables
 from oarlock.parallel.logits.head import Head
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.pipeline.runtime import Pipeline
 from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, autocast_grouped_mm
 from oarlock.parallel.rng import ModuleSeeds
-from oarlock.parallel.spec import ModelSpec, is_within, tensors_of
+from oarlock.parallel.spec import ModelSpec, first_names, is_within, tensors_of
 from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.towers import Towers
 from oarlock.parallel.usage_check import UsageCheck
+from oarlock.parallel.weight_writes import WeightWrites
+from oarlock.parallel.whole_weights import WholeWeights
 from oarlock.parallel.wrapping import Forward, ModuleChanges, wrap_forward
 from oarlock.shards import ModelState, Part, Region
 
@@ -52,11 +55,12 @@ class ParallelModel:
         arrivals: Arrivals | None,
         rng: ModuleSeeds,
         changes: ModuleChanges,
+        hooks: Mapping[str, Tables],
         syncs_batch_norm: bool,
         towers: Sequence[torch.device],
         bucket_bytes: float,
     ) -> None:
-        self.module, self.spec, self._mesh, self.precision = module, spec, mesh, precision
+        self.module, self.spec, self.mesh, self.precision = module, spec, mesh, precision
         self.pipeline, self.tensor, self.fsdp, self.compiler, self.rng = pipeline, tensor, fsdp, compiler, rng
         self.arrivals, self.head = arrivals, head
         self.replicas = mesh.data.size
@@ -71,22 +75,44 @@ class ParallelModel:
         self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
         tied = {name: holders[name] for name in spec.trainable if len(holders[name]) > 1}
         self.grad_sync = GradSync(self.trainable, tied, mesh, tensor, fsdp, bucket_bytes)
-        self.buffers = Buffers(module, set(self._keys), mesh.data)
+        sharded = fsdp.parameters if fsdp else {}
+        self.hooks = GradientHooks(self.trainable, hooks, {*sharded, *(tensor.regions if tensor else ())})
+        self.buffers = Buffers(module, set(self._keys), mesh.data, mesh.say_for_stage)
         self.towers = Towers(module, towers, set(self._keys), self.buffers) if towers else None
+        self._writes = WeightWrites({name: each for name, each in parameters.items() if name not in sharded})
+        self._written: set[str] = set()
+        self._note_writes(
+            name for name in _renormalised(module) if name in parameters and name not in sharded
+        )
+        self.whole_weights = (
+            WholeWeights(module, tensor, fsdp, mesh.data, self.grad_sync.note_use) if tensor or fsdp else None
+        )
         self.kernel_search = KernelSearch(module)
-        self._usage_check = UsageCheck(module, tensor, fsdp) if tensor or fsdp else None
+        self._usage_check = UsageCheck(module, tensor, fsdp) if tensor else None
         self._grouped_mm_rule = autocast_grouped_mm(mesh.world.device) if precision.half else None
-        self.has_trained = self._has_evaluated = self._in_pass = self._is_plain = False
-        if fsdp or compiler or precision.half:
+        self.has_trained = self._has_evaluated = self.in_pass = self.is_plain = False
+        self._is_checking = True
+        if fsdp or compiler or precision.half or self.buffers.others:
             wrap_forward(module, self._for_direct_calls)
         changes.record()
 
     def _holds(self, name: str) -> bool:
-        return self._mesh.place["pp"] in self.holders[name]
+        return self.mesh.place["pp"] in self.holders[name]
+
+    def _note_writes(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self._written]:
+            self._written.update(new)
+            for buffers in (self.buffers, *(self.towers.other_buffers if self.towers else ())):
+                buffers.add_weights(new)
+
+    @property
+    def written_weights(self) -> set[str]:
+        """Those that this rank has seen a forward pass change in place."""
+        return self._written | (self.whole_weights.writes.written if self.whole_weights else set())
 
     def _deal_replicated_tensors(self) -> dict[str, int]:
         """Choose the data-parallel rank that saves each, so that all write about as much."""
-        tensors, loads, owners = tensors_of(self.module), [0] * self._mesh.data.size, {}
+        tensors, loads, owners = tensors_of(self.module), [0] * self.mesh.data.size, {}
         for key in self._keys:
             if not (self.fsdp and key in self.fsdp.parameters):
                 owners[key] = owner = loads.index(min(loads))
@@ -95,14 +121,14 @@ class ParallelModel:
 
     def has_first_copy(self, name: str) -> bool:
         """Whether no rank along the tensor and pipeline axes has a better claim to the same values."""
-        place = self._mesh.place
+        place = self.mesh.place
         along_tensor = place["tp"] == 0 or (self.tensor is not None and name in self.tensor.regions)
         return along_tensor and place["pp"] == self.holders[name][-1]
 
     def part(self, name: str, tensor: Tensor) -> Part:
         """Where this rank's values of a tensor lie in the unsharded one, and whether it owns them."""
-        mesh, whole = self._mesh, Region.whole(self.spec.all_shapes[name])
-        if self._is_plain:
+        mesh, whole = self.mesh, Region.whole(self.spec.all_shapes[name])
+        if self.is_plain:
             return Part(tensor, whole, mesh.world.rank == 0)
         region = self.tensor.regions.get(name, whole) if self.tensor else whole
         if self.fsdp and name in self.fsdp.parameters:
@@ -116,6 +142,32 @@ class ParallelModel:
         tensors = tensors_of(self.module)
         parts = {key: self.part(key, tensors[key]) for key in self._keys}
         return ModelState(self.spec.shapes, self.spec.aliases, parts, self._extra_state())
+
+    def share_shapes(self) -> None:
+        """A buffer may take its shape from the first batch, as an observer's does. All ranks call this together."""
+        tensors, shapes = dict(self.module.named_buffers()), self.spec.shapes
+        mine = {
+            key: tensors[key].shape
+            for key in self._keys
+            if key in tensors and tensors[key].shape != shapes[key]
+        }
+        for reshaped in self.mesh.world.everyone.all_gather_json(mine):
+            self.spec.reshape(reshaped)
+
+    def reshape_buffers(self, stored: Mapping[str, Sequence[int]], any_module: bool) -> None:
+        """Before loading, give buffers their stored shapes: if they are empty, or their modules would do so."""
+        for name, buffer in self.module.named_buffers():
+            owner = self.module.get_submodule(name.rpartition(".")[0])
+            if (
+                name not in self.spec.shapes
+                or tuple(stored.get(name, self.spec.shapes[name])) == self.spec.shapes[name]
+            ):
+                continue
+            is_free = any_module or 0 in self.spec.shapes[name] or torch_private.loads_in_its_own_way(owner)
+            if is_free and not isinstance(owner, torch_private.NormWithStatistics):
+                self.spec.reshape({name: stored[name]})
+                if self._holds(name):
+                    buffer.data = buffer.new_zeros(tuple(stored[name]))
 
     def _modules_with_extra_state(self) -> dict[str, nn.Module]:
         elsewhere = self.pipeline.modules_elsewhere if self.pipeline else ()
@@ -146,7 +198,14 @@ class ParallelModel:
                 f"{listing(thawed)} became trainable after the model was laid out, so no rank would share their "
                 "gradients; leave them trainable in model() and freeze them afterwards, or start a new run"
             )
+        self.hooks.find()
+        self._writes.remember()
         self.grad_sync.begin_step()
+
+    def finish_gradients(self) -> None:
+        self.grad_sync.finish()
+        if self.whole_weights and self.fsdp:
+            self.whole_weights.check_writes()
 
     def end_step(self, updated: bool = False) -> None:
         """Forget what recomputation needed. The usage check ends with the first update."""
@@ -156,7 +215,7 @@ class ParallelModel:
         if self.compiler:
             self.compiler.end_step()
         if updated:
-            self._usage_check = None
+            self._usage_check, self._is_checking = None, False
 
     def is_first_pass(self) -> bool:
         """Whether the next micro-batch is the first of training or, without gradients, of evaluation."""
@@ -167,8 +226,10 @@ class ParallelModel:
         self._has_evaluated |= not training
         if self.head:
             self.head.remark_if_unused()
-        if training and self.compiler and not self._is_plain:
-            self.compiler.enabled, self._usage_check = None, None
+        if training and self.compiler and not self.is_plain:
+            self.compiler.enabled, self._usage_check, self._is_checking = None, None, False
+        if self.compiler and self.whole_weights and self.whole_weights.was_needed:
+            self.compiler.switch_off("the task reads sharded weights outside their own modules")
 
     @contextmanager
     def _compiling(self, enabled: bool) -> Iterator[None]:
@@ -185,10 +246,10 @@ class ParallelModel:
         The `first` pass is eager, so that the checks see each operation. A `direct` one is the user's own call.
         """
         with ExitStack() as contexts:
-            self._in_pass = True
-            contexts.callback(setattr, self, "_in_pass", False)
+            self.in_pass = True
+            contexts.callback(setattr, self, "in_pass", False)
             # FSDP refills the same tensors, so autocast's cached copies of them would be stale.
-            contexts.enter_context(self.precision.autocast(self._mesh.world.device, cache=not self.fsdp))
+            contexts.enter_context(self.precision.autocast(self.mesh.world.device, cache=not self.fsdp))
             if first and self.fsdp and self._casts:
                 contexts.enter_context(self._casts.watching(self.fsdp.gathered_in_half))
             if self.compiler:
@@ -201,21 +262,39 @@ class ParallelModel:
                     )
             if self.head and not direct:
                 contexts.enter_context(self.head.on_demand(first))
-            is_checked = not direct and torch.is_grad_enabled() and (first or not self.compiler)
+            is_training = torch.is_grad_enabled() and not direct
+            is_checked = is_training and self._is_checking and (first or not self.compiler)
             if check := self._usage_check if is_checked else None:
                 contexts.enter_context(check.watching())
                 function = partial(check.checked, function)
-            return self.fsdp.run(function, *args) if self.fsdp else function(*args)
+            if is_checked:
+                contexts.enter_context(self._writes.watching())
+            if self.whole_weights:
+                contexts.enter_context(self.whole_weights.in_pass(first or is_checked))
+            result = self.fsdp.run(function, *args) if self.fsdp else function(*args)
+        if is_training:
+            self._writes.look()
+            self._note_writes(self._writes.written)
+        return result
+
+    def watching_buffers(self, buffers: Buffers, samples: int) -> AbstractContextManager[None]:
+        """Around `forward`. Compiled code cannot be traced."""
+        is_eager = not (self.compiler and self.has_trained)
+        return buffers.watching(samples) if is_eager and torch.is_grad_enabled() else nullcontext()
 
     def _for_direct_calls(self, forward: Forward) -> Forward:
         """Make `model(x)` work in a callback, or in a loop of the user's own."""
 
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if self._in_pass or self._is_plain:
+            if self.in_pass or self.is_plain:
                 return forward(module, *args, **kwargs)
-            output = self.forward(
-                partial(forward, module, *args, **kwargs), first=self.is_first_pass(), direct=True
-            )
+            rows = (len(each) for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.ndim)
+            with (
+                self.watching_buffers(self.buffers, next(rows, 1)) if module is self.module else nullcontext()
+            ):
+                output = self.forward(
+                    partial(forward, module, *args, **kwargs), first=self.is_first_pass(), direct=True
+                )
             if not torch.is_grad_enabled():
                 self.end_first_pass(training=False)
             return output
@@ -228,7 +307,11 @@ class ParallelModel:
             self._compiling(not first) if self.compiler else nullcontext(),
             self.pipeline.in_backward() if self.pipeline else nullcontext(),
         ):
-            torch.autograd.backward(list(outputs), list(gradients))
+            GradSync.passes_running += 1
+            try:
+                torch.autograd.backward(list(outputs), list(gradients))
+            finally:
+                GradSync.passes_running -= 1
 
     @property
     def is_sharded(self) -> bool:
@@ -236,20 +319,21 @@ class ParallelModel:
 
     def unshard(self) -> bool:
         """Give every rank the whole model, if all have room for it. All ranks call it together, before `close`."""
-        everyone, device = self._mesh.world.everyone, self._mesh.world.device
+        everyone, device = self.mesh.world.everyone, self.mesh.world.device
         self.reshard()
+        self.share_shapes()
         tensors, shapes = tensors_of(self.module), self.spec.all_shapes
         needed = sum(math.prod(shape) * tensors[name].element_size() for name, shape in shapes.items())
         if device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             room = torch.cuda.mem_get_info(device)[0] + cached
         else:
-            room = psutil.virtual_memory().available // self._mesh.world.local_size
+            room = psutil.virtual_memory().available // self.mesh.world.local_size
         if not all(everyone.announce(2 * needed < room)()):
             return False
         extra = everyone.all_gather_bytes(serialization.encode(self._extra_state()))
         # A buffer that the state dict leaves out is a cache, which a rank that has it can keep.
-        lacking = (name for name in shapes if len(self.holders[name]) < self._mesh.layout.pp)
+        lacking = (name for name in shapes if len(self.holders[name]) < self.mesh.layout.pp)
         gathered = {
             name: self._gather(name, tensors[name])
             for name in dict.fromkeys([*(key for key in self.spec.shapes if key in shapes), *lacking])
@@ -257,8 +341,8 @@ class ParallelModel:
         with torch_private.recurrent_weights_replaced(self.module):
             self._changes.undo()
             self._put(gathered)
-        self.pipeline = self.tensor = self.fsdp = self.head = self._usage_check = None
-        self._keys, self._is_plain = [key for key in self.spec.shapes if key in shapes], True
+        self.pipeline = self.tensor = self.fsdp = self.head = self._usage_check = self.whole_weights = None
+        self._keys, self.is_plain = [key for key in self.spec.shapes if key in shapes], True
         for message in extra:
             self.load_extra_state(serialization.decode(message, device))
         return True
@@ -267,7 +351,7 @@ class ParallelModel:
         """Each value has one owner, so a sum of bytes gives it exactly, whatever its dtype."""
         part = self.part(name, tensor) if self._holds(name) else None
         is_owner = part is not None and part.owned
-        everyone, shape = self._mesh.world.everyone, self.spec.all_shapes[name]
+        everyone, shape = self.mesh.world.everyone, self.spec.all_shapes[name]
         if name not in self.spec.shapes:
             # A cache may have grown.
             shape = next(
@@ -276,7 +360,7 @@ class ParallelModel:
                 if each is not None
             )
             part = part and Part(tensor, Region.whole(shape), is_owner)
-        whole = torch.zeros(shape, dtype=tensor.dtype, device=self._mesh.world.device)
+        whole = torch.zeros(shape, dtype=tensor.dtype, device=self.mesh.world.device)
         if part and is_owner:
             for there, here in part.region.boxes():
                 whole[there] = part.tensor.detach()[here]
@@ -300,15 +384,16 @@ class ParallelModel:
     def close(self) -> None:
         """Make `module` the plain model again. One that is still sharded keeps what it needs to run."""
         self.grad_sync.remove()
+        self.hooks.remove()
         self.rng.remove()
         self._grouped_mm_rule = None
         if self.compiler:
             self.compiler.enabled = False
             self.compiler = None
-        if not (self.is_sharded or self._is_plain):
+        if not (self.is_sharded or self.is_plain):
             with torch_private.recurrent_weights_replaced(self.module):
                 self._changes.undo()
-            self._is_plain = True
+            self.is_plain = True
 
     def own_storage(self) -> None:
         """Move weights and gradients out of the buckets, all of which `pickle` would write with each of them."""
@@ -317,3 +402,11 @@ class ParallelModel:
             parameter.grad = None
             if self.grad_sync.ddp.buckets and parameter.untyped_storage().nbytes() > parameter.nbytes:
                 parameter.data = parameter.data.clone()
+
+
+def _renormalised(model: nn.Module) -> Iterator[str]:
+    """An embedding with `max_norm` rescales the rows that it looks up. Known beforehand, those can be merged."""
+    first = first_names(model)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            yield first.get(f"{name}.weight".lstrip("."), "")

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch.optim import Optimizer
 from oarlock import torch_private
 from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all_reduce
 from oarlock.comm.shm.group import SharedMemoryGroup
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
 from oarlock.parallel.fsdp import local
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
@@ -50,7 +51,7 @@ class OptimizerShards:
         offload: bool,
         compression: Method | None,
     ) -> None:
-        self._model, self._mesh, self._grad_sync = model, mesh, model.grad_sync
+        self.model, self._mesh, self._grad_sync = model, mesh, model.grad_sync
         layout, parameters = mesh.layout, model.trainable
         held = {name: model.part(name, each) for name, each in parameters.items()}
         self.trainable = held = {name: part for name, part in held.items() if part.tensor.numel()}
@@ -75,12 +76,55 @@ class OptimizerShards:
         shares: dict[Tensor, tuple[Tensor, Span | None]] = {
             parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()
         }
-        for optimizer in optimizers:
-            _repoint(optimizer, shares)
+        self._optimizers, self._shares = optimizers, shares
+        self._may_cut = element_wise if uses_zero1 else None
+        self.groups: list[dict[str, Any]] = []
+        self.held: set[str] = set()
+        """The parameters that an optimizer has, on whichever rank."""
+        self.adopt_groups()
+
+    def adopt_groups(self) -> list[list[str]]:
+        """Point any new parameter groups at this rank's shares. Returns the names of each one's parameters."""
+        if sum(len(each.param_groups) for each in self._optimizers) == len(self.groups):
+            return []
+        model, found = self.model, []
+        model.reshard()
+        names = {each: name for name, each in model.module.named_parameters()}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                if not any(group is each for each in self.groups):
+                    found.append(self._adopt(optimizer, group, names))
+        self.groups = [group for each in self._optimizers for group in each.param_groups]
+        return found
+
+    def _adopt(self, optimizer: Optimizer, group: dict[str, Any], names: Mapping[Any, str]) -> list[str]:
+        if not all(each in names for each in group["params"]):
+            raise BadInput(
+                "the optimizer was given parameters that are not the model's; take them from engine.model"
+            )
+        held = [names[each] for each in group["params"]]
+        if self.groups and self._may_cut is not None and granularity(optimizer, group) > Granularity.ELEMENT:
+            raise BadInput(
+                f"under zero=1, {type(optimizer).__name__} must get {listing(held)} in optimizer()"
+            )
+        self.held.update(held)
+        for name in held if isinstance(optimizer, torch.optim.SparseAdam) else ():
+            if self.model.tensor and name in self.model.tensor.regions:
+                raise BadInput(
+                    f"SparseAdam cannot tell which rows of {name} were used under tp; drop its rule"
+                )
+            if name in self.model.trainable:
+                self._grad_sync.track_rows(name)
+        _repoint(optimizer, group, self._shares)
+        return held
+
+    def follow_reload(self) -> None:
+        """`load_state_dict` makes new groups of the same parameters."""
+        self.groups = [group for each in self._optimizers for group in each.param_groups]
 
     def _check_granularity(self, optimizers: Sequence[Optimizer], divided: bool) -> set[str]:
         """Refuse a parameter group that needs more than a rank holds. Returns the parameters that may be cut."""
-        model, layout, element_wise = self._model, self._mesh.layout, set()
+        model, layout, element_wise = self.model, self._mesh.layout, set()
         if not (divided or model.fsdp or model.tensor):
             return set()
         names = {each: name for name, each in model.module.named_parameters()}
@@ -102,20 +146,20 @@ class OptimizerShards:
     def _apply_zero1(self, by_rows: Set[str]) -> dict[str, Span | None]:
         """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
         self._around_update.append(
-            zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows, self._model.arrivals)
+            zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows, self.model.arrivals)
         )
         held, self.trainable = self.trainable, {}
         for name, (weight, rows) in zero1.mine.items():
             region = held[name].region.take(0, [rows]) if rows else held[name].region
-            owned = self._model.has_first_copy(name) and self._mesh.replicas.rank == 0
+            owned = self.model.has_first_copy(name) and self._mesh.replicas.rank == 0
             self.trainable[name] = Part(weight, region, owned)
         return {name: rows for name, (_, rows) in zero1.mine.items()}
 
     def _compress(self, method: Method) -> Compressor:
         mesh, tensor, fsdp, is_hybrid = (
             self._mesh,
-            self._model.tensor,
-            self._model.fsdp,
+            self.model.tensor,
+            self.model.fsdp,
             self._mesh.layout.zero > 0,
         )
         group = mesh.world.plain_group(
@@ -155,11 +199,31 @@ class OptimizerShards:
 
     def squared_gradient_norm(self) -> Tensor | float:
         """This rank's term of it."""
-        return self._grad_sync.squared_norm([name for name, part in self.trainable.items() if part.owned])
+        counted = [name for name, part in self.trainable.items() if part.owned and name in self.held]
+        return self._grad_sync.squared_norm(counted)
+
+    def run_hooks(self, unscale: float, used: Set[str]) -> None:
+        """Pass the whole gradients through the user's hooks. `unscale` turns the sums into true gradients."""
+        model, mesh, sums = self.model, self._mesh, self._grad_sync.sums
+        for name in (name for name in model.hooks if name in used):
+            whole = torch.zeros(
+                model.spec.shapes[name], dtype=model.trainable[name].dtype, device=mesh.world.device
+            )
+            boxes = list(self.trainable[name].region.boxes()) if name in self.trainable else []
+            for there, here in boxes:
+                whole[there] = sums[name][here]
+            if self._may_cut is not None or (model.fsdp and name in model.fsdp.parameters):
+                mesh.gradients.all_reduce(whole)
+            if model.tensor and name in model.tensor.regions:
+                mesh.tensor.all_reduce(whole)
+            whole = model.hooks.run(name, whole * unscale) / unscale
+            for there, here in boxes:
+                sums[name][here] = whole[there]
+            self._grad_sync.ddp.squares.pop(name, None)
 
     def gradient_state(self) -> ModelState:
         """The last step's gradients, as the optimizers got them."""
-        spec, sums = self._model.spec, self._grad_sync.sums
+        spec, sums = self.model.spec, self._grad_sync.sums
         parts = {name: replace(part, tensor=sums[name]) for name, part in self.trainable.items()}
         return ModelState({name: spec.shapes[name] for name in spec.trainable}, {}, parts)
 
@@ -171,7 +235,7 @@ class OptimizerShards:
         gradients = {name: sums[name] for name in self.trainable if name not in unused}
         if self.compressor:
             for name in self.compressor.residuals.keys() & unused:
-                self.compressor.take_back(name, sums[name] / len(self._model.holders[name]))
+                self.compressor.take_back(name, sums[name] / len(self.model.holders[name]))
         if isinstance(scale, Tensor):
             # One kernel takes all gradients only if the factor has their dtype.
             for dtype in {each.dtype for each in gradients.values()}:
@@ -182,6 +246,24 @@ class OptimizerShards:
             torch_private.multiply_all(list(gradients.values()), scale)
         for name, part in self.trainable.items():
             part.tensor.grad = gradients.get(name)
+        with self.changing_weights():
+            self._make_sparse()
+            yield
+
+    def _make_sparse(self) -> None:
+        for name, touched in self._grad_sync.rows.items():
+            self._mesh.data.all_reduce(touched)
+            if (part := self.optimized.get(name)) and (dense := part.tensor.grad) is not None:
+                rows = torch.cat([touched[start:stop] for start, stop in part.region.spans[0]])
+                rows = rows.to(dense.device).nonzero().T
+                part.tensor.grad = None
+                part.tensor.grad = torch.sparse_coo_tensor(
+                    rows, dense[rows[0]], dense.shape, check_invariants=False
+                )
+
+    @contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        """Around whatever an optimizer does to its weights. All ranks enter it together."""
         for helper in self._around_update:
             helper.before_update()
         yield
@@ -215,8 +297,8 @@ class HostCopies:
         for name, part in self._on_device.items():
             host = self.parts[name].tensor
             host.grad = None
+            host.copy_(part.tensor, non_blocking=True)
             if part.tensor.grad is not None:
-                host.copy_(part.tensor, non_blocking=True)
                 host.grad = self._gradients[name].copy_(part.tensor.grad, non_blocking=True)
         if any(part.tensor.is_cuda for part in self._on_device.values()):
             torch.cuda.current_stream().synchronize()
@@ -224,25 +306,30 @@ class HostCopies:
     @torch.no_grad()
     def after_update(self) -> None:
         for name, part in self._on_device.items():
-            if part.tensor.grad is not None:
-                part.tensor.copy_(self.parts[name].tensor, non_blocking=True)
+            part.tensor.copy_(self.parts[name].tensor, non_blocking=True)
 
 
-def _repoint(optimizer: Optimizer, shares: Mapping[Tensor, tuple[Tensor, Span | None]]) -> None:
+def _repoint(
+    optimizer: Optimizer, group: dict[str, Any], shares: Mapping[Tensor, tuple[Tensor, Span | None]]
+) -> None:
     """Replace each parameter by this rank's share, which is some of its rows or all. Drop those without one."""
-    states = dict(optimizer.state)
-    optimizer.state.clear()
-    for group in optimizer.param_groups:
-        kept = [place for place, parameter in enumerate(group["params"]) if parameter in shares]
-        for key in {"params", "param_names"} & group.keys():
-            group[key] = [group[key][place] for place in kept]
-        group["params"] = [shares[parameter][0] for parameter in group["params"]]
     # Some optimizers, such as Adagrad, make their state at once.
-    for parameter, (share, rows) in shares.items():
+    states = {each: optimizer.state.pop(each) for each in group["params"] if each in optimizer.state}
+    kept = [place for place, parameter in enumerate(group["params"]) if parameter in shares]
+    for key in {"params", "param_names"} & group.keys():
+        group[key] = [group[key][place] for place in kept]
+    for parameter in group["params"]:
+        share, rows = shares[parameter]
         for key, value in states.get(parameter, {}).items():
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 value = (local(value)[slice(*rows)] if rows else local(value)).to(share.device, copy=True)
             optimizer.state[share][key] = value
+    group["params"] = [shares[parameter][0] for parameter in group["params"]]
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Schedule-free optimizers do: `eval()` puts the weights to score and keep in place of those that are trained."""
+    return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
 
 
 _NEEDS = {
@@ -250,7 +337,20 @@ _NEEDS = {
     Granularity.MODEL: ("all tensors", "dp alone"),
 }
 _ELEMENT_WISE = frozenset(
-    ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop"]
+    [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Adagrad",
+        "Adadelta",
+        "ASGD",
+        "Rprop",
+        "SparseAdam",
+    ]
 )
 
 
@@ -295,6 +395,8 @@ def _stepped(optimizer: Optimizer, group: dict[str, object], problems: Sequence[
     twin.param_groups = [
         {**group, "params": weights, "lr": 0.1, **({"fused": False} if "fused" in group else {})}
     ]
+    if has_modes(optimizer):
+        type(optimizer).train(twin)  # type: ignore[attr-defined]
     for step in (1, 2, 3):
         for weight, problem in zip(weights, problems, strict=True):
             weight.grad = problem[step].clone().contiguous()

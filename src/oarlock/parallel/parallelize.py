@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from oarlock.comm.compression.compressor import Method
 from oarlock.config.training import Recompute
 from oarlock.errors import BadInput
-from oarlock.parallel import convolutions, recompute, sync_batchnorm
+from oarlock.parallel import convolutions, gradient_hooks, recompute, sync_batchnorm
 from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.blocks import find_blocks, top_level_modules
 from oarlock.parallel.compile import CompileOptions, Compiler
@@ -66,7 +66,7 @@ def parallelize(
     example: Callable[[], Example | None],
 ) -> ParallelModel:
     layout, spec, changes = mesh.layout, ModelSpec(model), ModuleChanges(model)
-    blocks = find_blocks(model, splits.blocks)
+    blocks, hooks = find_blocks(model, splits.blocks), gradient_hooks.tables_of(model)
     top_level, units = (
         list(top_level_modules(model, blocks)),
         find_units(model, blocks, splits.blocks is not None),
@@ -157,6 +157,7 @@ def parallelize(
         arrivals=arrivals,
         rng=rng,
         changes=changes,
+        hooks=hooks,
         syncs_batch_norm=syncs_batch_norm,
         towers=options.towers,
         bucket_bytes=options.bucket_mb * 2**20,

@@ -28,19 +28,75 @@ def apply(model: nn.Module, names: Sequence[str], selective: bool, is_compiled: 
 
     def wrap(forward: Forward) -> Forward:
         options: dict[str, Any] = {"context_fn": _Selection().contexts} if selective else {}
+        rewind = _Rewind()
 
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled() or (selective and is_compiled()):
                 return forward(module, *args, **kwargs)
             # checkpoint() saves the RNG state of each GPU that it finds among the positional arguments.
-            return checkpoint(
-                lambda a, k: forward(module, *a, **k), args, kwargs, use_reentrant=False, **options
-            )
+            call = rewind.around(module, lambda a, k: forward(module, *a, **k))
+            return checkpoint(call, args, kwargs, use_reentrant=False, **options)
 
         return run
 
     for name in names:
         wrap_forward(model.get_submodule(name), wrap)
+
+
+_Slot = tuple[nn.Module, str]
+
+
+def _state_of(block: nn.Module) -> list[_Slot]:
+    """Its plain numbers, and its buffers but for a norm's statistics, which training does not read."""
+    return [
+        (module, name)
+        for module in block.modules()
+        if not isinstance(module, torch_private.NormWithStatistics)
+        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if type(value) in (bool, int, float) or (isinstance(value, Tensor) and name not in vars(module))
+    ]
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _has_changed(slot: _Slot, old: Any) -> bool:
+    now = getattr(*slot)
+    return (
+        not (isinstance(now, Tensor) and torch.equal(old, now)) if isinstance(old, Tensor) else now is not old
+    )
+
+
+class _Rewind:
+    """Gives a block that runs again the state that it first had. Spectral norm changes that, as does a counter."""
+
+    def __init__(self) -> None:
+        self._changing: list[_Slot] | None = None
+
+    def around(self, block: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+        if self._changing == []:
+            return call
+        before = {slot: _copy(getattr(*slot)) for slot in self._changing or _state_of(block)}
+
+        def run(*arguments: Any) -> Any:
+            if not torch_private.in_backward():
+                result = call(*arguments)
+                if self._changing is None:
+                    self._changing = [slot for slot, old in before.items() if _has_changed(slot, old)]
+                    for slot in before.keys() - self._changing:
+                        del before[slot]
+                return result
+            present = {slot: getattr(*slot) for slot in before}
+            for slot, old in before.items():
+                setattr(*slot, _copy(old))
+            try:
+                return call(*arguments)
+            finally:
+                for slot, value in present.items():
+                    setattr(*slot, value)
+
+        return run
 
 
 def _signature(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,8 +2,11 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +19,8 @@ from oarlock.task import Task
 
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
-    """Call the task's `model()` under the seed, and refuse a model that cannot be parallelised."""
-    with seeds.seeded(seed, device):
+    """Call the task's `model()` under the seed, put it in training mode, and refuse what cannot be parallelised."""
+    with seeds.seeded(seed, device), _noting_train_calls() as asked_to_train:
         model = task.model()
     if not isinstance(model, nn.Module):
         raise BadInput(f"model() should return an nn.Module, not {type(model).__name__}")
@@ -28,17 +31,34 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
             raise BadInput(
                 f"{name} belongs to a lazy module; call the model once in model() to give it a shape"
             )
+    # Pretrained models arrive in evaluation mode, perhaps with a new head. Modes that the task has mixed stay so.
+    if not (model.training or any(each.training and each in asked_to_train for each in model.modules())):
+        model.train()
     return model
 
 
-def trainable_in_evaluation_mode(model: nn.Module) -> list[str]:
-    """The outermost modules that are wholly in evaluation mode and have weights to train. A lone norm is meant so."""
+@contextmanager
+def _noting_train_calls() -> Iterator[WeakSet[nn.Module]]:
+    """The flags cannot tell a new layer from one whose `train()` was called."""
+    modules, train = WeakSet[nn.Module](), nn.Module.train
+
+    def noting(module: nn.Module, mode: bool = True) -> nn.Module:
+        if mode:
+            modules.add(module)
+        return train(module, mode)
+
+    with patch.object(nn.Module, "train", noting):
+        yield modules
+
+
+def in_evaluation_mode(model: nn.Module) -> list[str]:
+    """The outermost modules that are wholly in evaluation mode."""
     parts: list[str] = []
     for name, module in model.named_modules():
-        if module.training or any(is_within(name, part) for part in parts[-1:]):
-            continue
-        is_whole = bool(list(module.children())) and not any(each.training for each in module.modules())
-        if is_whole and any(each.requires_grad for each in module.parameters()):
+        if not (
+            any(is_within(name, part) for part in parts[-1:])
+            or any(each.training for each in module.modules())
+        ):
             parts.append(name)
     return parts
 
@@ -92,6 +112,11 @@ class ModelSpec:
         self.frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
 
+    def reshape(self, buffers: Mapping[str, Sequence[int]]) -> None:
+        for name, shape in buffers.items():
+            self.all_shapes[name] = tuple(shape)
+            self.shapes |= {key: tuple(shape) for key in self.shapes if self.first_name[key] == name}
+
 
 def _check_same_shapes(model: nn.Module, group: Group) -> None:
     mine = [
@@ -116,7 +141,9 @@ def agree_on_first_weights(model: nn.Module, group: Group) -> None:
         return
     _check_same_shapes(model, group)
     tensors = [each.detach() for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
-    checksums = group.all_gather_json([zlib.crc32(raw_bytes(tensor)) for tensor in tensors])
+    # Small ones are copied, since a view for NumPy would forbid an observer to resize its buffers.
+    views = (raw_bytes(each.clone() if each.numel() <= 1 else each) for each in tensors)
+    checksums = group.all_gather_json(list(map(zlib.crc32, views)))
     for place, tensor in enumerate(tensors):
         if any(theirs[place] != checksums[0][place] for theirs in checksums):
             group.broadcast(values := tensor.cpu().contiguous())

@@ -52,6 +52,9 @@ class Towers:
             for name, first in self._first_name.items()
         }
         self._others: list[Tower] = []
+        self._unsaved = [name for name, _ in model.named_buffers() if name not in keys]
+        self._handed_on: set[str] = set()
+        """Those of `_unsaved` that passes change in place. Like plain attributes, they go from one to the next."""
         for device in devices[1:]:
             tensors = {name: _copy(each, device) for name, each in self._own().items()}
             with self._holding(tensors):
@@ -91,6 +94,10 @@ class Towers:
             with self._holding(tower.tensors):
                 tower.buffers.begin_step()
 
+    @property
+    def other_buffers(self) -> list[Buffers]:
+        return [tower.buffers for tower in self._others]
+
     def device_of(self, micro_batch: int) -> torch.device:
         return self.devices[micro_batch % len(self.devices)]
 
@@ -98,21 +105,36 @@ class Towers:
     def running(self, micro_batch: int) -> Iterator[tuple[torch.device, Buffers]]:
         """Swap in the tower that runs this micro-batch. Towers take micro-batches round-robin, as ranks do."""
         if (place := micro_batch % len(self.devices)) == 0:
+            versions = {name: torch_private.version(self._model.get_buffer(name)) for name in self._unsaved}
             yield self.devices[0], self._first_buffers
+            self._handed_on.update(
+                name
+                for name in versions
+                if torch_private.version(self._model.get_buffer(name)) > versions[name]
+            )
             return
         tower = self._others[place - 1]
+        for name in self._handed_on:
+            tower.tensors[name] = _copy(self._model.get_buffer(name), tower.device)
         with ExitStack() as contexts:
             if tower.device.type == "cuda":
                 contexts.enter_context(torch.cuda.device(tower.device))
                 contexts.enter_context(seeds.generators_preserved(tower.device))
             contexts.enter_context(self._holding(tower.tensors))
             yield tower.device, tower.buffers
+        for name in self._handed_on:
+            self._model.get_buffer(name).data = tower.tensors[name].to(self.devices[0], copy=True)
+
+    def merge_buffers(self) -> None:
+        for tower in self._others:
+            with self._holding(tower.tensors):
+                self._first_buffers.absorb(tower.buffers)
 
     def merge(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Merge each other tower's buffers into the first's, and yield (the first's parameters, its gradients)."""
+        self.merge_buffers()
         own = self._own()
         for tower in self._others:
-            self._first_buffers.absorb(tower.buffers)
             found = {name: each.grad for name, each in tower.tensors.items() if each.grad is not None}
             if found:
                 gradients = [each.to(self.devices[0], non_blocking=True) for each in found.values()]

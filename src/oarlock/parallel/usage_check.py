@@ -1,4 +1,4 @@
-"""Refuse uses of sharded weights and of activation slices that would be silently wrong.
+"""Under `tp`, refuse uses of split weights and of activation slices that would be silently wrong.
 
 A `TorchFunctionMode` sees every operation of the first forward passes, which run eagerly. Later passes pay nothing.
 """
@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -17,7 +18,6 @@ from oarlock.parallel.fsdp import FSDP
 from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.torch_private import tree_flatten
 
-_GATHERED = "its own block only; read it there, or return oarlock.Splits(blocks=[]), or use zero=1"
 _SLICED = "no rank under tp; call its module, or drop that module's rule, or use zero=3"
 
 
@@ -28,20 +28,14 @@ def _tensors(value: Any) -> list[Tensor]:
 class UsageCheck(TorchFunctionMode):
     """Raises if the model reads a sharded weight outside its layer, or takes an activation slice for all of it."""
 
-    def __init__(self, model: nn.Module, split: TensorParallel | None, fsdp: FSDP | None) -> None:
+    def __init__(self, model: nn.Module, split: TensorParallel, fsdp: FSDP | None) -> None:
         super().__init__()
-        self._model, self._layers, self._inside_layers = model, split.layers if split else {}, 0
+        self._model, self._layers, self._inside_layers = model, split.layers, 0
         self._forbidden: dict[int, str] = {}
         # Each maps a tensor to the name of the column layer, or the replicated parameter, that it comes from.
         self._slices: Any = WeakTensorKeyDictionary()
         self._replicated: Any = WeakTensorKeyDictionary()
-        if fsdp:
-            for name, shard in fsdp.parameters.items():
-                self._forbidden[id(shard)] = (
-                    f"{name} is read where it is sharded: it is whole inside {_GATHERED}"
-                )
-        if split:
-            self._classify({**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}, split)
+        self._classify({**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}, split)
 
     def _classify(self, parameters: Mapping[str, Tensor], split: TensorParallel) -> None:
         for name, parameter in parameters.items():
@@ -94,7 +88,8 @@ class UsageCheck(TorchFunctionMode):
         return next((known[tensor] for tensor in tensors if tensor in known), None)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._inside_layers:
+        # A gradient is a slice only if what it is taken for is one.
+        if self._inside_layers or function is torch.autograd.grad:
             return function(*args, **kwargs or {})
         inputs = _tensors((args, kwargs))
         if getattr(function, "__name__", "") in ("to", "type_as", "expand_as", "view_as"):

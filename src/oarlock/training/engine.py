@@ -19,6 +19,7 @@ from oarlock.config import resolve
 from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
+from oarlock.parallel.fsdp import local
 from oarlock.task import Mean, Task, own_parts
 from oarlock.training import checkpointer, consistency
 from oarlock.training import predict as prediction
@@ -163,8 +164,12 @@ class Engine:
     def backward(self, loss: Tensor | Mean) -> None:
         """Add one micro-batch's gradients. With a loader of your own, all scalar losses weigh the same."""
         self._only_with_own_passes("backward()")
-        if not self._step and self._model.grad_sync.stray:
-            raise BadInput("loss.backward() made gradients that no rank shares; call engine.backward(loss)")
+        stray = (self._model.trainable[name].grad for name in self._model.grad_sync.stray)
+        if not self._step and any(each is not None and local(each).any() for each in stray):
+            raise BadInput(
+                "loss.backward() made gradients that no rank shares; call engine.backward(loss), or, if they "
+                "were for another model, engine.model.zero_grad()"
+            )
         self._gradients.check(wait_for_device=False)
         step = self._step = self._open_step()
         samples = self._handed_out[1].samples if self._handed_out else 1
@@ -176,6 +181,7 @@ class Engine:
         first = not self._model.has_trained
         self._trainer.executor.backward_loss(result, samples, step.scale, last=None, first=first)
         self._gradients.remember()
+        self._model.buffers.count_backward(samples)
         self._model.buffers.restore()
         if not self._handed_out:
             self._seed_own_pass(step.passes)

@@ -27,14 +27,14 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options, parallelize
 from oarlock.parallel.pipeline.runtime import Example
 from oarlock.parallel.precision import PrecisionPolicy
-from oarlock.parallel.spec import build_model, trainable_in_evaluation_mode
+from oarlock.parallel.spec import build_model, in_evaluation_mode
 from oarlock.task import Mean, Splits, Task
 from oarlock.training import backends, consistency, layout_options
 from oarlock.training.evaluate import evaluate
 from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.executors.towers import TowerExecutor
-from oarlock.training.forward import ForwardLoss
+from oarlock.training.forward import forward_loss_of
 from oarlock.training.loaders import Loaders
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import ScalarReducer
@@ -129,12 +129,9 @@ class Evaluator:
         self.assets = hugging_face.assets_of(
             model, self.task.save_assets if world.rank == 0 else lambda _: None
         )
-        # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
-        if not model.training:
-            model.train()
-        elif not self._scores_only and (parts := trainable_in_evaluation_mode(model)):
+        if not self._scores_only and (parts := in_evaluation_mode(model)):
             world.say_once(
-                f"{listing(parts)} will train in evaluation mode, without dropout or batch statistics; "
+                f"{listing(parts)} will stay in evaluation mode while training, without dropout or batch statistics; "
                 "if that is not meant, call .train() on the model in model()"
             )
         if settings.sample_noise and not self._scores_only:
@@ -154,13 +151,7 @@ class Evaluator:
         self._cleanup.callback(model.close)
         if self.mesh.policy.tune_convolutions:
             self._cleanup.enter_context(model.kernel_search.running())
-        loss = self.task.loss
-        if model.compiler and model.head:
-            # The task's loss only records what to do with the logits. The work is in the chunks.
-            model.head.shared.kernel = model.compiler.loss(model.head.shared.kernel)
-        elif model.compiler:
-            loss = model.compiler.loss(loss)
-        self.forward_loss = ForwardLoss(self.task, model.rng.seeding("loss", loss))
+        self.forward_loss = forward_loss_of(self.task, model, is_private=bool(self.settings.sample_noise))
         self.executor = self._executor(lockstep=any(self.world.everyone.announce(bool(collectives))()))
         self._reducer = ScalarReducer(self.mesh)
 
@@ -194,6 +185,7 @@ class Evaluator:
         consistency.take(self.world.everyone, "evaluate()")
         if (loader := self.loaders.of("val")) is None:
             return None
+        self._before_scoring()
         return evaluate(
             loader, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, self.settings.seed
         )
@@ -201,12 +193,16 @@ class Evaluator:
     def predict(self, data: Any) -> Generator[Rows, None, None]:
         """The predictions of each micro-batch, on every rank. `data` is a split's name, or a data set."""
         consistency.take(self.world.everyone, "predict()")
+        self._before_scoring()
         return predictions(
             self.loaders.for_prediction(data), self.executor, self.task, self.mesh, self.settings.seed
         )
 
     def load_weights(self, stored: weights.Weights, in_part: bool = False, advice: str = "") -> list[str]:
         """Returns the keys that kept their values, which only `in_part` allows."""
+        if not in_part:
+            shapes = {key: shape for key, (_, shape) in stored.tensors.specs.items()}
+            self.model.reshape_buffers(shapes, any_module=stored.path.is_dir() and not stored.pretrained)
         kept = weights.load_into(self.model.state(), stored, in_part, advice)
         self.model.load_extra_state(stored.extra)
         return kept
@@ -229,6 +225,9 @@ class Evaluator:
         consistency.take(self.world.everyone, "export()")
         self._before_writing()
         export.export_live(self.model.state(), self.world.everyone, path, metadata or {}, self.assets)
+
+    def _before_scoring(self) -> None:
+        """Runs before evaluation and prediction."""
 
     def _before_writing(self) -> None:
         """Runs before anything that training has made is written."""

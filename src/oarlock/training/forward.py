@@ -1,10 +1,11 @@
 """One micro-batch's forward pass, loss and metrics.
 
-`ForwardLoss` keeps no state and calls no collective of its own, so it runs alike in every executor and in evaluation.
+`ForwardLoss` calls no collective of its own, so it runs alike in every executor and in evaluation.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from oarlock.data.batch import MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.logits.lazy import computed, none_of
+from oarlock.parallel.model import ParallelModel
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
+from oarlock.training.counts import Weighting
 from oarlock.training.reports import RESERVED_NAMES
 
 
@@ -32,15 +35,16 @@ class Loss(NamedTuple):
 @dataclass(frozen=True)
 class ForwardLoss:
     task: Task
-    loss: Callable[[Any, Any], Any]
-    """The task's, seeded and perhaps compiled."""
+    weighting: Weighting
+    """It has the task's loss, seeded and perhaps compiled."""
+    metrics: Callable[[Any, Any], Any]
 
     def __call__(self, model: nn.Module, micro: MicroBatch) -> Loss:
-        output = self.task.forward(model, micro.data)
-        loss = as_mean(self.loss(output, micro.data), micro.samples, "the loss")
+        output, value = self.weighting(partial(self.task.forward, model, micro.data), micro.data)
+        loss = as_mean(value, micro.samples, "the loss")
         training = torch.is_grad_enabled()
         with torch.no_grad():
-            metrics = _checked(self.task.metrics(output, micro.data), micro.samples, training)
+            metrics = _checked(self.metrics(output, micro.data), micro.samples, training)
         if not training or (isinstance(loss.total, Tensor) and loss.total.requires_grad):
             return Loss(loss.total, loss.count, metrics)
         # Other ranks may need this one in their backward pass, so tie the constant to the output.
@@ -48,6 +52,24 @@ class ForwardLoss:
             leaf for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor) and leaf.requires_grad
         )
         return Loss(sum((none_of(each).sum() for each in outputs), loss.total), loss.count, metrics, True)
+
+
+def forward_loss_of(task: Task, model: ParallelModel, is_private: bool) -> ForwardLoss:
+    """DP-SGD clips each sample's own loss, so it cannot weigh tokens."""
+    compiler, whole = model.compiler, model.whole_weights
+    if compiler and model.head:
+        # The task's loss only records what to do with the logits. The work is in the chunks.
+        model.head.shared.kernel = compiler.loss(model.head.shared.kernel)
+
+    def with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+        return whole.in_loss(function, compiler.is_on if compiler else lambda: False) if whole else function
+
+    def prepare(loss: Callable[..., Any]) -> Callable[..., Any]:
+        return model.rng.seeding(
+            "loss", with_weights(compiler.loss(loss) if compiler and not model.head else loss)
+        )
+
+    return ForwardLoss(task, Weighting(task.loss, prepare, is_off=is_private), with_weights(task.metrics))
 
 
 def _checked(metrics: Any, samples: int, training: bool) -> dict[str, Mean | WholeSet]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset
 
 from oarlock import seeds
 from oarlock.checkpoint.folder import Checkpoint
@@ -238,7 +238,8 @@ class Loaders:
 
     def _fresh(self, split: str) -> Any:
         """Build a new copy of a data set. Reading may exhaust a stream, so each look-ahead needs its own."""
-        return _open_dataset(self._task, split, self._settings.seed, self._mesh.world.device)
+        is_lone = self._batching.micro_batch_size == 1
+        return _open_dataset(self._task, split, self._settings.seed, self._mesh.world.device, is_lone)
 
     def _compare_across_ranks(self, dataset: Any, split: str) -> None:
         world = self._mesh.world
@@ -314,7 +315,8 @@ def _lies_on_gpu(data: Any, depth: int = 6) -> bool:
     return depth > 0 and any(_lies_on_gpu(each, depth - 1) for each in itertools.islice(held, 16))
 
 
-def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> Any:
+def _open_dataset(task: Task, split: str, seed: int, device: torch.device, is_lone: bool) -> Any:
+    """`is_lone` says that each micro-batch is one sample."""
     with seeds.seeded(seed, device):
         dataset: Any = task.dataset(split)
     if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
@@ -322,20 +324,21 @@ def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> An
             f'dataset("{split}") returned a {type(dataset).__name__} of {listing(dataset)}; '
             f'return one data set, such as its ["{next(iter(dataset))}"]'
         )
-    if isinstance(dataset, tuple) and _are_columns(dataset):
-        raise BadInput(
-            f'dataset("{split}") returned a tuple of {len(dataset)} arrays with {len(dataset[0])} rows each; '
-            "return a torch.utils.data.TensorDataset of them"
-        )
+    if isinstance(dataset, tuple) and _are_columns(
+        dataset, stacks=type(task).collate is Task.collate and not is_lone
+    ):
+        dataset = StackDataset(*dataset)
     if isinstance(dataset, DataLoader):
         raise BadInput(f'dataset("{split}") returned a DataLoader; return its .dataset, and Oarlock loads it')
     return dataset if dataset is None else _checked(dataset, f'dataset("{split}") should return')
 
 
-def _are_columns(items: tuple[Any, ...]) -> bool:
-    """Return whether a tuple looks like (inputs, labels): a few arrays of one length and different shapes."""
+def _are_columns(items: tuple[Any, ...], stacks: bool) -> bool:
+    """Whether a tuple is (inputs, labels), and not a few samples. If samples are to be stacked, they have one shape."""
     shapes = {tuple(getattr(each, "shape", ())) for each in items}
-    return len(items) <= 4 and len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1
+    if not (len(items) <= 4 and len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1):
+        return False
+    return stacks or len({(each.ndim, each.dtype) for each in items}) > 1
 
 
 def _checked(dataset: Any, demand: str) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from oarlock.checkpoint import folder
 from oarlock.data.batch import Batch
 from oarlock.errors import Interrupted, TrainingFailed, listing
+from oarlock.parallel import callback_check
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, duration, format_metrics
@@ -31,7 +32,7 @@ class Loop:
         (self._engine, self._start_step), self._settings = engine_over(trainer), trainer.settings
         self._world, self._gauges = trainer.world, Gauges(trainer.model, trainer.mesh, trainer.profiler)
         self._window = Window(trainer.loop_state.setdefault("window", {}))
-        self._signal = signals.Request()
+        self._signal, self._calls_back = signals.Request(), 0
         self._saved_step = self._state.steps if saved else None
         self._log: MetricsLog | None = None
         self._display: Display | None = None
@@ -143,8 +144,14 @@ class Loop:
         return state.steps_in_epoch == 0 or _is_multiple(state.steps, self._settings.eval_steps)
 
     def _call_back(self, report: Report) -> None:
-        for callback in self._callbacks:
-            callback(self._engine, report)
+        if not self._callbacks:
+            return
+        self._calls_back += 1
+        with callback_check.checked(
+            self._trainer.model, is_early=self._calls_back <= 2 or report.split == "val"
+        ):
+            for callback in self._callbacks:
+                callback(self._engine, report)
 
     def _decide(self) -> int:
         """Agree on whether to go on: all ranks stop if any got a signal or a callback's request."""

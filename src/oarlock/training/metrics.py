@@ -53,6 +53,8 @@ class Stats:
     """The parameters that any rank used; and those with a gradient that missed its bucket on any rank."""
     needs_host: bool
     """Some rank cannot leave it to its device whether to skip the update."""
+    hooked: bool
+    """Some rank has hooks on parameters."""
     loss_by_rank: list[float]
 
 
@@ -72,6 +74,7 @@ class GradientStats:
     used: Set[str] = frozenset()
     late: Set[str] = frozenset()
     needs_host: bool = False
+    hooked: bool = False
 
 
 class _RunningSum:
@@ -178,7 +181,13 @@ class ScalarReducer:
         self, metrics: MetricAccumulator, totals: Mapping[str, Any], gradients: GradientStats
     ) -> list[float]:
         """What this rank's host knows without asking its device."""
-        numbers = [metrics.samples, metrics.bad_samples, gradients.bytes_sent, gradients.needs_host]
+        numbers = [
+            metrics.samples,
+            metrics.bad_samples,
+            gradients.bytes_sent,
+            gradients.needs_host,
+            gradients.hooked,
+        ]
         for flagged in (gradients.used, gradients.late):
             numbers += [name in flagged for name in self._parameters]
         return [*numbers, *(name in totals for name in self._names)]
@@ -192,7 +201,7 @@ class ScalarReducer:
         return [gradients.squared_norm, *gradients.buffer_changes, *pairs, *loss_by_rank]
 
     def _unpack(self, names: list[str], known: Iterator[float], computed: Iterator[Any]) -> Stats:
-        samples, bad_samples, bytes_sent, needs_host = itertools.islice(known, 4)
+        samples, bad_samples, bytes_sent, needs_host, hooked = itertools.islice(known, 5)
         used, late = ({name for name in self._parameters if next(known)} for _ in range(2))
         seen = {name for name in names if next(known)}
         squared_norm, *buffer_changes = itertools.islice(computed, 1 + self._buffer_kinds)
@@ -210,6 +219,7 @@ class ScalarReducer:
             used,
             late,
             bool(needs_host),
+            bool(hooked),
             list(computed),
         )
 

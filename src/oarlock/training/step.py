@@ -31,6 +31,11 @@ from oarlock.training.reports import Report
 from oarlock.training.state import TrainState
 
 OVERFLOW = "fp16 overflowed, and the loss scale was halved"
+UNKNOWN_COUNT = (
+    "warning: the loss has a mean over masked tokens or weighted labels in it, but its count cannot be told, so "
+    "micro-batches weigh as their samples do, and the result depends on their size; return oarlock.Mean(total, count)"
+)
+_CHECKED_STEPS = (1, 2)
 PendingReport = Callable[[], Report]
 Outcome = tuple[Stats, float, str | None]
 """A step's statistics, its gradient's norm, and why it was skipped."""
@@ -48,6 +53,7 @@ class TrainStep:
         settings: Settings,
         world: World,
         profiler: Profiler,
+        check: Callable[[], None],
     ) -> None:
         self.model, self.executor, self.forward_loss, self.optimizers = (
             model,
@@ -59,7 +65,7 @@ class TrainStep:
         self._profiler = profiler
         self._check_same_call: Callable[[], object] = lambda: None
         self._conclude_last: Callable[[], object] = lambda: None
-        self._has_updated = False
+        self._has_updated, self._steps_begun, self._check = False, 0, check
         self.is_open = False
         """From `begin` until the update is over, so also after an error. Collectives may be under way."""
 
@@ -73,7 +79,7 @@ class TrainStep:
             metrics = self.executor.forward_backward(
                 batch, self.forward_loss, (seed, self.state.steps), scale
             )
-            self._remark_on_collectives(batch)
+            self._remark_on_micro_batches(batch)
             return self.update(metrics, scale(), batch, self._settings.clip_norm)
 
     def update(
@@ -82,8 +88,8 @@ class TrainStep:
         """The step's second half. The gradients so far are those of the loss's total, times `scale`."""
         self._check_same_call()
         with self._profiler.phase("communication"):
-            self.model.grad_sync.finish()
-        stats = self.reduce(metrics)
+            self.model.finish_gradients()
+        stats = self.reduce(metrics, scale)
         describe = partial(self._report, self.state.steps + 1, self.state.epochs_done + 1, self.optimizers.lr)
         if self._device_can_decide(stats.unread):
             self._update_on_device(stats.unread, scale, clip_norm)
@@ -102,6 +108,11 @@ class TrainStep:
 
     def begin(self, batch: Batch | None) -> Scale:
         """Clear the gradients. The result gives what to multiply the loss's total by in the backward passes."""
+        # Callbacks have had their turn by now, and no update has yet mixed what they did on each rank.
+        if self._steps_begun in _CHECKED_STEPS:
+            consistency.take(self._world.everyone, "step()")
+            self._check()
+        self._steps_begun += 1
         self.model.begin_step()
         if self.optimizers.is_seen_by_task:
             self._conclude_last()
@@ -123,32 +134,47 @@ class TrainStep:
     def _loss_scale(self) -> float:
         return self.state.loss_scale if self.model.precision.scales_loss else 1
 
-    def reduce(self, metrics: MetricAccumulator) -> PendingStats:
+    def reduce(self, metrics: MetricAccumulator, scale: float) -> PendingStats:
         """Sum all that the decision needs over the ranks."""
         grad_sync, shards = self.model.grad_sync, self.optimizers.shards
         norm, buffers = shards.squared_gradient_norm(), self.model.buffers.changes()
         needs_host = not (
-            self.reducer.defers
-            and self.optimizers.can_skip_on_device
-            and self.model.buffers.are_cheap_to_send
+            self.reducer.defers and self.optimizers.can_skip_on_device and not self.model.buffers.needs_host
         )
-        mine = GradientStats(norm, shards.bytes_sent, buffers, grad_sync.used, grad_sync.late, needs_host)
+        mine = GradientStats(
+            norm,
+            shards.bytes_sent,
+            buffers,
+            grad_sync.used,
+            grad_sync.late,
+            needs_host,
+            bool(self.model.hooks),
+        )
         stats = self.reducer.start(metrics, mine)
-        if not stats.unread.late:
-            return stats
-        grad_sync.add_late(stats.unread.late)
-        return self.reducer.start(metrics, replace(mine, squared_norm=shards.squared_gradient_norm()))
+
+        def again() -> PendingStats:
+            return self.reducer.start(metrics, replace(mine, squared_norm=shards.squared_gradient_norm()))
+
+        if stats.unread.late:
+            grad_sync.add_late(stats.unread.late)
+            stats = again()
+        # A hook that clips would hide an overflow.
+        if stats.unread.hooked and math.isfinite((read := stats.read()).squared_norm):
+            if unscale := self._unscale(read, scale):
+                shards.run_hooks(unscale, read.used)
+            stats = again()
+        return stats
 
     def _update_on_host(self, stats: Stats, scale: float, clip_norm: float | None) -> Outcome:
         unscale = self._unscale(stats, scale)
         norm = math.sqrt(stats.squared_norm) * unscale
         if skipped := self._reason_to_skip(stats, norm):
-            self.model.buffers.restore()
+            self.model.buffers.discard(merge_weights=bool(stats.buffer_changes[-1]))
         else:
             clip = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
+            self.model.buffers.commit(stats.buffer_changes, stats.samples)
             self.optimizers.step(scale=unscale * clip, unused=self._unused(stats))
             self.optimizers.advance_schedules()
-            self.model.buffers.commit(stats.buffer_changes, stats.samples)
             self._has_updated = True
         self.optimizers.end_step(None if skipped else unscale)
         return stats, norm, skipped
@@ -216,7 +242,11 @@ class TrainStep:
             )
         return set(unused)
 
-    def _remark_on_collectives(self, batch: Batch) -> None:
+    def _remark_on_micro_batches(self, batch: Batch) -> None:
+        if batch.samples > batch.rounds[0].samples:
+            self.model.buffers.remark_on_averages()
+            if self.forward_loss.weighting.is_unknown:
+                self._world.say_once(UNKNOWN_COUNT, self.model.mesh.first_reporter)
         if self.executor.saw_collective and len(batch.rounds) > 1:
             what = "a synchronised BatchNorm" if self.model.syncs_batch_norm else "a collective in the task"
             self._world.say_once(

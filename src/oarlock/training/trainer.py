@@ -21,7 +21,8 @@ from oarlock.comm.init import InitConfig
 from oarlock.comm.world import World
 from oarlock.config.training import Settings, Values
 from oarlock.data.batch import Batch
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
+from oarlock.parallel import model_checks
 from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.task import Task, near_misses
 from oarlock.training import checkpointer, consistency, layout_options
@@ -31,6 +32,7 @@ from oarlock.training.executors.private import PrivateExecutor
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.loaders import DataState
 from oarlock.training.metrics import ScalarReducer
+from oarlock.training.module_state import ModuleState
 from oarlock.training.optim.compression_state import CompressionState
 from oarlock.training.optim.factory import make_optimizers
 from oarlock.training.optim.group import OptimizerGroup
@@ -93,6 +95,7 @@ class Trainer(Evaluator):
             self.start_schedule()
             self.account = Account(self.settings, self.loaders, world) if self.settings.sample_noise else None
             """Under DP-SGD, what privacy has been spent."""
+            self.module_state = ModuleState(self.model, world.everyone)
             self.step = self._make_step()
             self.loop_state = LoopState()
             self.registry = self._register_state()
@@ -127,6 +130,11 @@ class Trainer(Evaluator):
             compression=self._options.compression,
         )
         self._cleanup.callback(shards.close)
+        if left_out := [name for name in self.model.spec.trainable if name not in shards.held]:
+            self.world.say_once(
+                f"no optimizer holds {listing(left_out)}, so training leaves that as it is, and out of the gradient's "
+                "norm; if that is meant, requires_grad_(False) saves the work"
+            )
         return OptimizerGroup(optimizers, shards, Schedule(task, settings, explicit), self.profiler)
 
     def _make_step(self) -> TrainStep:
@@ -142,10 +150,20 @@ class Trainer(Evaluator):
             self.settings,
             self.world,
             self.profiler,
+            self._check_early,
         )
         if self.account:
             return PrivateStep(self.account, lambda: self.loaders.expected_batch_size, *step)
         return TrainStep(*step)
+
+    def _check_early(self) -> None:
+        model_checks.check(self.model)
+        self._compare_attributes()
+
+    def _compare_attributes(self) -> None:
+        # A rank without samples would fall behind in a counter of forward passes.
+        if self.module_state.compare_ranks() and not self.account:
+            self.executor.keep_in_lockstep()
 
     def _register_state(self) -> StateRegistry:
         """In the order of loading."""
@@ -153,6 +171,7 @@ class Trainer(Evaluator):
         registry.add(self.config, run_only=True)
         registry.add(self.state)
         registry.add(DataState(self.loaders, self.config, self.state, self.world.say), run_only=True)
+        registry.add(self.module_state)
         registry.add(self.optimizers)
         registry.add(
             CompressionState(self.optimizers.shards, self.model.holders, self.mesh, self.settings.compress)
@@ -225,6 +244,7 @@ class Trainer(Evaluator):
         self.registry.check(checkpoint)
         self.load_weights(Weights.of(checkpoint))
         self.registry.load(checkpoint)
+        self._compare_attributes()
         changed = self.config.changed_since(checkpoint)
         if "loss_scale" in changed:
             self.state.loss_scale = self.settings.loss_scale
@@ -238,13 +258,25 @@ class Trainer(Evaluator):
             dict.fromkeys(name for each in self.world.everyone.all_gather_json(mine) for name in each)
         )
 
+    def _before_scoring(self) -> None:
+        self.optimizers.set_mode(training=False)
+
+    def settle(self) -> None:
+        """Put the weights to keep in place, and check that the ranks have one model. All call it together."""
+        self._before_scoring()
+        model_checks.check(self.model)
+
     def _before_writing(self) -> None:
+        self.settle()
         if self.account:
             self.account.record()
 
     def unshard(self) -> None:
         """Give every rank the plain model, in storage of its own. All ranks call it together, before `close`."""
         self.checkpointer.wait()
+        if self.optimizers.has_modes and not self.step.is_open:
+            consistency.take(self.world.everyone, "close()")
+            self._before_scoring()
         if not self.model.is_sharded:
             self.model.own_storage()
             return

@@ -27,6 +27,7 @@ from oarlock.federation.flat_files import publish
 from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.loop import UPDATE
+from oarlock.federation.silo.unsent import UnsentCheck
 from oarlock.federation.strategies.local import LocalRound, check_optimizer
 from oarlock.federation.task_model import load_tensors, schema_of, scored, write_tensors
 from oarlock.shards import ModelState
@@ -74,7 +75,7 @@ class TaskLearner:
         self._trainer: Trainer | None = None
         self._silo = ""
         self._narrow: Narrowing | None = None
-        self._frozen_is_loaded = False
+        self._unsent: UnsentCheck | None = None
 
     def become(self, silo: str, narrow: Narrowing | None = None) -> None:
         """Take on a silo's name, which seeds its data order, and optionally a subset of the data.
@@ -118,7 +119,7 @@ class TaskLearner:
     def _set_up(self, run_config: RunConfig) -> None:
         """Build the trainer, from the coordinator's training settings and this silo's own hardware settings."""
         self.close()
-        self._run_config, self._frozen_is_loaded = run_config, False
+        self._run_config, self._unsent = run_config, None
         not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
         local = resolved_config.defaults_of(self._task)
         if local.get("sample_noise", 0) > (run_config.privacy.sample_noise or 0):
@@ -177,9 +178,9 @@ class TaskLearner:
         ]
 
     def _load(self, files: Files) -> TensorFiles:
-        if not self._frozen_is_loaded:
-            load_tensors(self._prepared, files["frozen"])
-            self._frozen_is_loaded = True
+        if self._unsent is None:
+            frozen = load_tensors(self._prepared, files["frozen"])
+            self._unsent = UnsentCheck(self._prepared.model, self._schema, frozen)
         return load_tensors(self._prepared, files["model"])
 
     def score(self, files: Files, model: int) -> dict[str, Any] | None:
@@ -208,6 +209,9 @@ class TaskLearner:
                 metrics = self._steps(rule, number, Path(folder, "paused"))
         except Diverged:
             return TrainResult(failure="its loss or gradient is not finite (NaN or infinity)").model_dump()
+        trainer.settle()
+        assert self._unsent
+        self._unsent.after_round()
         variates, changes = rule.new_controls(trainer.optimizers.shards.trainable)
         state = ModelState({}, {}, variates, trainer.model.state().extra)
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)

@@ -34,7 +34,7 @@ class Stubs:
     def __init__(self, model: nn.Module, modules: Sequence[str]) -> None:
         self.interceptor: Interceptor | None = None
         self._meta = {name: _meta_copy(model.get_submodule(name)) for name in modules}
-        self._kinds = {name: repr(module) for name, module in self._meta.items()}
+        self._kinds = {name: (repr(module), *tensors_of(module)) for name, module in self._meta.items()}
         self._known: dict[Any, Effect] = {}
         for name in modules:
             module: Any = model.get_submodule(name)
@@ -132,4 +132,7 @@ def _meta_copy(module: nn.Module) -> nn.Module:
         memo[id(tensor)] = (
             nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
         )
+    # Those that are computed from weights, as by weight_norm, cannot be copied with their graphs.
+    for tensor in (each for each in _attributes(module).values() if not each.is_leaf):
+        memo[id(tensor)] = tensor.detach().to("meta")
     return copy.deepcopy(module, memo).eval()

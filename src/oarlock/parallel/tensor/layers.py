@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from oarlock import seeds, torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
+from oarlock.parallel.gradient_hooks import OwnHook
 from oarlock.parallel.logits.lazy import Logits, computed
 from oarlock.parallel.spec import first_names, is_within
 from oarlock.parallel.tensor import ops
@@ -153,7 +154,7 @@ class TensorParallel:
     def sum_partial_gradients(self, parameters: Mapping[str, Tensor]) -> list[RemovableHandle]:
         """All-reduce, during backward, the gradients of which each rank computes only a part."""
         return [
-            parameters[name].register_hook(partial(ops.summed, group=self.group))
+            parameters[name].register_hook(OwnHook(ops.summed, group=self.group))
             for name in self.partial & parameters.keys()
             if parameters[name].requires_grad
         ]

@@ -1,6 +1,7 @@
 """The collectives of tensor parallelism, as autograd functions.
 
 A replicated tensor is the same on all ranks of the group, and so is its gradient. A partial one is a term of a sum.
+Each backward pass is another of these functions, so that a gradient penalty can differentiate it.
 """
 
 from typing import Any
@@ -48,7 +49,7 @@ class Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, context.group), None
+        return Sum.apply(gradient, context.group), None
 
 
 class Sum(torch.autograd.Function):
@@ -56,19 +57,25 @@ class Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, partial: Tensor, group: Group) -> Tensor:
+        context.group = group
         return summed(partial, group)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+        return (Spread.apply(gradient, context.group) if gradient.requires_grad else gradient), None
 
 
 class Split(torch.autograd.Function):
     """Slice a replicated tensor or, with `add`, reduce-scatter partial ones. Backward is an all-gather."""
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor, dim: int, group: Group, add: bool) -> Tensor:
-        context.place = (dim, lengths := lengths_of(tensor.shape[dim], group), group)
+    def forward(
+        context: Any, tensor: Tensor, dim: int, group: Group, add: bool, lengths: list[int] | None = None
+    ) -> Tensor:
+        context.place, context.add = (
+            (dim, lengths := lengths or lengths_of(tensor.shape[dim], group), group),
+            add,
+        )
         return (
             _summed_part(tensor, dim, lengths, group)
             if add
@@ -76,8 +83,8 @@ class Split(torch.autograd.Function):
         )
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _joined(gradient, *context.place), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return Join.apply(gradient, *context.place)[context.add], None, None, None, None
 
 
 class Join(torch.autograd.Function):
@@ -100,6 +107,9 @@ class Join(torch.autograd.Function):
         context: Any, replicated: Tensor | None, partial: Tensor | None
     ) -> tuple[Any, None, None, None]:
         dim, lengths, group = context.place
-        terms = [] if replicated is None else [replicated.split(lengths, dim)[group.rank]]
-        terms += [] if partial is None else [_summed_part(partial, dim, lengths, group)]
+        terms = [
+            Split.apply(gradient, dim, group, add, lengths)
+            for gradient, add in ((replicated, False), (partial, True))
+            if gradient is not None
+        ]
         return (sum(terms[1:], terms[0]) if terms else None), None, None, None

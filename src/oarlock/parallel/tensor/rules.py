@@ -115,6 +115,14 @@ def _rule(style: Any, module: nn.Module) -> Rule | str:
     layer = base_of(module)
     if kind not in KINDS or not re.fullmatch(r"([1-9]\d*(,[1-9]\d*)*)?" if kind == "column" else "", shares):
         return f"the rules are {', '.join(KINDS)}, and column:3 or column:4,1,1 for a fused layer"
+    if (
+        kind != "partial"
+        and hasattr(layer, "weight")
+        and "weight" not in dict(layer.named_parameters(recurse=False))
+    ):
+        return (
+            "its weight is computed from others, as by weight_norm or pruning; drop its rule, or use zero=3"
+        )
     if isinstance(layer, nn.Embedding) and kind in ("embedding", "row", "row-whole"):
         return (
             Rule("embedding")

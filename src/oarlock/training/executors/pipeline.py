@@ -60,11 +60,13 @@ class PipelineExecutor(Executor):
                 in_flight[place] = self._forward_stage(action.stage, forward_loss, batch, micro, key, first)
                 self._count_buffer_changes(micro)
                 if action.stage == self._last_stage:
+                    self._check_no_backward(batch, in_flight[place].result)
                     metrics.add(in_flight[place].result, micro.samples)
                 continue
             gradients = self._backward_stage(
                 in_flight.pop(place), micro, scale(), action is actions[-1], first
             )
+            self._count_backward(micro)
             if action.stage:
                 sending_back.append(pipeline.upstream.send(gradients))
                 # Frees what was sent. Round a ring of stages, waiting could block the rank that is waited for.

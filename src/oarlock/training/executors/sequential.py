@@ -17,7 +17,7 @@ from oarlock.comm import stats
 from oarlock.comm.api.scope import Scope
 from oarlock.data.batch import Batch, MicroBatch, to_device
 from oarlock.data.copy_streams import CopyStreams
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.rng import Key
@@ -44,6 +44,9 @@ class Executor:
         self._undecided = False
         self.saw_collective = False
 
+    def keep_in_lockstep(self) -> None:
+        self._lockstep = True
+
     def forward_backward(
         self, batch: Batch, forward_loss: ForwardLoss, key: Key, scale: Scale
     ) -> MetricAccumulator:
@@ -57,8 +60,10 @@ class Executor:
                 self._model.rng.begin_pass(*key, micro.index)
                 loss = self.forward(forward_loss, self._model.module, micro, first)
                 self._count_buffer_changes(micro)
+                self._check_no_backward(batch, loss)
                 metrics.add(loss, micro.samples)
                 self.backward_loss(loss, micro.samples, scale(), last, first)
+                self._count_backward(micro)
                 self._model.end_first_pass(training=True)
         return metrics
 
@@ -82,12 +87,31 @@ class Executor:
             with (
                 naming_nondeterminism(),
                 self._profiler.forward(micro, first) if torch.is_grad_enabled() else nullcontext(),
+                self._model.watching_buffers(self._buffers, micro.samples),
             ):
                 result = self._model.forward(function, model, micro, first=first)
         finally:
             self._scope.dummy, self._scope.before_collective = False, None
         self._decide(False)
         return result
+
+    def _check_no_backward(self, batch: Batch, loss: Loss) -> None:
+        """A task's own `backward()` adds gradients of another scale than the step's, unless on the whole batch."""
+        model = self._model
+        if not (stray := model.grad_sync.stray):
+            return
+        is_cleared = not model.fsdp and all(model.trainable[name].grad is None for name in stray)
+        is_plain = (
+            isinstance(loss.counted, int)
+            and loss.counted == batch.samples
+            and not model.precision.scales_loss
+        )
+        if len(batch.rounds) > 1 or not (is_cleared or is_plain):
+            raise BadInput(
+                f"the task's own backward() gives {listing(sorted(stray))} a gradient, which cannot be summed with "
+                "those of other micro-batches; use torch.autograd.grad, and return the whole loss"
+            )
+        model.grad_sync.used -= stray if is_cleared else set()
 
     def backward_loss(self, loss: Loss, samples: int, scale: float, last: bool | None, first: bool) -> None:
         """Run backward for one micro-batch. A dummy one gets zero weight, and only joins the collectives."""
@@ -134,9 +158,13 @@ class Executor:
         try:
             with torch.no_grad(), seeds.generators_preserved(self._mesh.world.device):
                 yield
+            if model.buffers.in_place.weights and not model.is_plain:
+                if model.towers:
+                    model.towers.merge_buffers()
+                model.buffers.discard(merge_weights=True)
         finally:
             model.rng.in_evaluation = False
-            model.buffers.restore()
+            model.buffers.discard()
             model.reshard()
             # Through train(), which may do work, such as taking a folded adapter out again. Parents come first.
             for module, training in modes:
@@ -162,6 +190,9 @@ class Executor:
 
     def _count_buffer_changes(self, micro: MicroBatch) -> None:
         self._buffers.count_forward(micro.samples)
+
+    def _count_backward(self, micro: MicroBatch) -> None:
+        self._buffers.count_backward(micro.samples)
 
     def _begin_passes(self) -> None:
         self._model.buffers.begin_step()

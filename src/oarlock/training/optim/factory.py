@@ -1,5 +1,6 @@
 """Make the optimizers: the task's own, with the user's flags applied to them, or one from the settings."""
 
+import inspect
 from collections.abc import Sequence, Set
 from typing import Any
 
@@ -30,9 +31,11 @@ def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: 
                 f"optimizer() should return a torch optimizer or a list of them, not {type(optimizer).__name__}; "
                 "a scheduler comes from schedule()"
             )
-        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
             raise BadInput(
-                f"{type(optimizer).__name__} cannot step on one dense gradient; use another optimizer"
+                f"{type(optimizer).__name__} needs a closure, to compute the loss again within a step, and Oarlock "
+                "gives it one gradient; use another optimizer"
             )
         own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if any(parameter not in names for parameter in own):

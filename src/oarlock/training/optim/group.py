@@ -19,7 +19,7 @@ from oarlock.checkpoint.save import Snapshot
 from oarlock.checkpoint.tensor_files import read_whole
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.parallel.optimizer_sharding import OptimizerShards
+from oarlock.parallel.optimizer_sharding import OptimizerShards, has_modes
 from oarlock.shards import Part, Region
 from oarlock.task import own_parts
 from oarlock.training.logging.profiler import Profiler
@@ -41,6 +41,10 @@ class OptimizerGroup(Stateful):
         self._loaded_by_hand: list[dict[str, Any]] = []
         self._schedulers: list[LRScheduler] = []
         self._stepping = False
+        self._with_modes: list[Any] = list(filter(has_modes, optimizers))
+        self._is_training: bool | None = None
+        self._added: list[dict[str, Any]] = []
+        """The parameter groups that came after `optimizer()`, so that a resume can add them again."""
         self._first_states = [_copied(each.state) for each in optimizers]
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(self._refuse_direct_step)
@@ -54,9 +58,40 @@ class OptimizerGroup(Stateful):
         return float(self.optimizers[0].param_groups[0]["lr"])
 
     def begin_step(self, update: int, loss_scale: float) -> None:
+        self._adopt_groups()
+        self.set_mode(training=True)
         self.shards.zero_grad()
         if self.shards.compressor:
             self.shards.compressor.begin_step(update, loss_scale)
+
+    def _adopt_groups(self) -> None:
+        known = self.shards.groups
+        if not (names := self.shards.adopt_groups()):
+            return
+        places = [
+            (number, group) for number, each in enumerate(self.optimizers) for group in each.param_groups
+        ]
+        new = [place for place, (_, group) in enumerate(places) if not any(group is each for each in known)]
+        for place, parameters in zip(new, names, strict=True):
+            first = self._group_values()[place]
+            self._added.append({"optimizer": places[place][0], "parameters": parameters, "values": first})
+            self._first_values, self._scheduled = (
+                [*each[:place], first, *each[place:]] for each in (self._first_values, self._scheduled)
+            )
+            self._by_hand.insert(place, set())
+
+    @property
+    def has_modes(self) -> bool:
+        return bool(self._with_modes)
+
+    def set_mode(self, training: bool) -> None:
+        """For optimizers with `train()` and `eval()`. All ranks call it together."""
+        if self._with_modes and self._is_training != training:
+            self.shards.model.reshard()
+            with self.shards.changing_weights():
+                for optimizer in self._with_modes:
+                    optimizer.train() if training else optimizer.eval()
+            self._is_training = training
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -137,7 +172,7 @@ class OptimizerGroup(Stateful):
         self._scheduled = self._group_values()
         for group, by_hand in zip(self.param_groups, self._loaded_by_hand, strict=False):
             group.update({key: value for key, value in by_hand.items() if key not in overruled})
-        self._loaded_by_hand = []
+        self._loaded_by_hand, self._is_training = [], None
 
     def overridden(self, settings: Settings, explicit: Set[str]) -> list[str]:
         """The explicit settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
@@ -158,7 +193,14 @@ class OptimizerGroup(Stateful):
 
     def save(self, snapshot: Snapshot) -> None:
         """Each parameter's state goes under PARAMETER/NAME, whichever optimizer has it."""
+        self._adopt_groups()
         self._note_changes_by_hand()
+        if self._added:
+            snapshot.training["added_groups"] = values.encode(self._added, "an optimizer group")
+        if any(own := [self._own_entries(each) for each in self.optimizers]):
+            snapshot.training["optimizer_entries"] = own
+        if self._with_modes:
+            snapshot.training["optimizer_is_training"] = bool(self._is_training)
         by_hand = [
             {key: group[key] for key in keys}
             for keys, group in zip(self._by_hand, self.param_groups, strict=False)
@@ -179,6 +221,24 @@ class OptimizerGroup(Stateful):
                 elif saves_unsplit:
                     snapshot.optimizer_values[f"{name}/{key}"] = value
 
+    def _own_entries(self, optimizer: Optimizer) -> dict[str, Any]:
+        """What a subclass adds to `state_dict()`. A tensor might be this rank's shard, so none is taken."""
+        if type(optimizer).state_dict is Optimizer.state_dict:
+            return {}
+        entries = {}
+        for key, value in optimizer.state_dict().items():
+            leaves = torch_private.tree_flatten(value)[0]
+            if key in ("state", "param_groups"):
+                continue
+            if all(isinstance(each, str | int | float | None) for each in leaves):
+                entries[key] = values.encode(value, key)
+            else:
+                self.shards.model.mesh.world.say_once(
+                    f"warning: checkpoints lack {key} of {type(optimizer).__name__}'s state_dict(), so a resume starts "
+                    "that afresh; keep tensors in the optimizer's state of each parameter"
+                )
+        return entries
+
     def check(self, checkpoint: Checkpoint) -> None:
         if self.kind != checkpoint.training["optimizer"]:
             raise BadInput(
@@ -192,8 +252,12 @@ class OptimizerGroup(Stateful):
         states: dict[str, dict[str, Any]] = defaultdict(dict)
         if "optimizer" not in checkpoint.training and not files.specs:
             return  # a silo's round that kept no optimizer
+        self._add_again(values.decode(checkpoint.training.get("added_groups", [])))
         for optimizer in self.optimizers:
             optimizer.state.clear()
+        # Without any state, this only sets their flags. Checkpoints of the first releases are in training mode.
+        self._is_training = None
+        self.set_mode(checkpoint.training.get("optimizer_is_training", True))
         for stored, (dtype, shape) in files.specs.items():
             name, _, key = stored.rpartition("/")
             # A scalar parameter's `step` must not follow it to the GPU, where each update would wait to read it.
@@ -206,15 +270,24 @@ class OptimizerGroup(Stateful):
             name, _, key = stored.rpartition("/")
             states[name][key] = values.decode(value)
         names = {part.tensor: name for name, part in parts.items()}
-        for optimizer in self.optimizers:
+        own = checkpoint.training.get("optimizer_entries") or [{}] * len(self.optimizers)
+        for optimizer, entries in zip(self.optimizers, own, strict=True):
             in_order = [names.get(tensor) for group in optimizer.param_groups for tensor in group["params"]]
             # torch's own loader puts each state on the device, and in the dtype, that the optimizer wants.
-            state_dict = optimizer.state_dict()
+            state_dict = optimizer.state_dict() | {key: values.decode(each) for key, each in entries.items()}
             state_dict["state"] = {
                 place: states[name] for place, name in enumerate(in_order) if name in states
             }
             optimizer.load_state_dict(state_dict)
+        self.shards.follow_reload()
         self._loaded_by_hand = values.decode(checkpoint.training.get("optimizer_groups", []))
+
+    def _add_again(self, groups: list[dict[str, Any]]) -> None:
+        self._adopt_groups()
+        for group in groups[len(self._added) :]:
+            parameters = list(map(self.shards.model.module.get_parameter, group["parameters"]))
+            self.optimizers[group["optimizer"]].add_param_group({**group["values"], "params": parameters})
+            self._adopt_groups()
 
     def reset(self) -> None:
         """As if no optimizer had ever stepped."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from oarlock import secret_random
 from oarlock.errors import BadInput
-from oarlock.torch_private import BatchNorm, version
+from oarlock.torch_private import BatchNorm
 
 _NOISE_AT_A_TIME = 1 << 20
 
@@ -38,6 +38,10 @@ def check_model(model: nn.Module) -> None:
                 raise BadInput(f"DP-SGD cannot train {name}: {fault}")
 
 
+class NotBySample(Exception):
+    """Opacus's hooks cannot give each sample's gradient of this parameter."""
+
+
 class PrivateGradients:
     """Puts Opacus's per-sample hooks on a model, until `remove`."""
 
@@ -55,15 +59,17 @@ class PrivateGradients:
         self._hooks.disable_hooks()
         self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self._checked: set[str] = set()
+        self._with_hooks = True
 
     def _trainable(self) -> dict[str, Any]:
         return {name: each for name, each in self._parameters.items() if each.requires_grad}
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Enable the hooks around one micro-batch's forward pass and `clipped_sum`."""
-        versions = {name: version(each) for name, each in self._model.named_parameters()}
-        self._hooks.enable_hooks()
+    def recording(self, with_hooks: bool) -> Iterator[None]:
+        """Around one micro-batch's forward pass and `clipped_sum`. That of a single sample needs no hooks."""
+        self._with_hooks = with_hooks
+        if with_hooks:
+            self._hooks.enable_hooks()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
@@ -71,17 +77,10 @@ class PrivateGradients:
         except RuntimeError as error:
             if "BackwardHookFunction" not in str(error):
                 raise
-            raise BadInput(
-                "the model changes a layer's output in place, which DP-SGD's hooks forbid; write x = x + y, not x += y"
-            ) from None
+            raise NotBySample("the model changes a layer's output in place") from None
         finally:
             self._hooks.disable_hooks()
             self._forget()
-        for name, each in self._model.named_parameters():
-            if version(each) != versions[name]:
-                raise BadInput(
-                    f"the forward pass changes {name} in place, past DP-SGD's noise; leave it to the update"
-                )
 
     def _forget(self) -> None:
         for parameter in self._parameters.values():
@@ -103,7 +102,7 @@ class PrivateGradients:
             )
         )
         rows = {
-            name: self._rows(name, parameters[name].grad_sample, gradient, samples)
+            name: self._rows(name, vars(parameters[name]).get("grad_sample"), gradient, samples)
             for name, gradient in plain.items()
             if gradient is not None
         }
@@ -123,10 +122,11 @@ class PrivateGradients:
 
     def _rows(self, name: str, found: Any, plain: Tensor, samples: int) -> Tensor:
         """Return a parameter's per-sample gradients. The first time, check that they add up to autograd's."""
+        if not self._with_hooks:
+            return plain.to_dense()[None]
         if not isinstance(found, Tensor) or found.shape != (samples, *plain.shape):
-            raise BadInput(
-                f"DP-SGD finds no gradient of {name} for each sample; its layer must be in training mode, and get one "
-                "row for each sample along dimension 0 (expand shared inputs, such as positions); or freeze it"
+            raise NotBySample(
+                f"the layer of {name} is in evaluation mode, or does not get one row for each sample"
             )
         rows = found.to(plain.dtype)
         if name not in self._checked:
@@ -134,10 +134,7 @@ class PrivateGradients:
             if (rows.sum(0) - plain.to_dense()).norm() > 0.05 * rows.reshape(samples, -1).norm(
                 dim=1
             ).sum() + 1e-5:
-                raise BadInput(
-                    f"{name} is also used outside its own layer, where DP-SGD cannot see each sample's gradient; "
-                    "call its layer, or freeze it"
-                )
+                raise NotBySample(f"{name} is also used outside its own layer")
         return rows
 
     def noise(self, ranks: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,0 +1,90 @@
+"""A callback sees this rank's shard of a weight. Refuse one that would then not do what it does in a plain loop."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from oarlock.errors import BadInput, listing
+from oarlock.parallel.drift import checksum
+from oarlock.parallel.fsdp import local
+from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.tensor.layers import TensorParallel
+from oarlock.parallel.weight_writes import WeightWrites
+from oarlock.torch_private import tree_flatten, without_torch_function
+
+_REDUCE = "norm normalize renorm vector_norm matrix_norm sum mean max min amax amin std var median quantile"
+_REDUCTIONS = frozenset(f"{_REDUCE} topk kthvalue sort argsort softmax matmul mm svd qr".split())
+
+
+@contextmanager
+def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
+    """Around the callbacks, on all ranks. Only in `is_early` steps do they compare what they did."""
+    writes = WeightWrites(model.fsdp.parameters) if model.fsdp and is_early else None
+    with ExitStack() as contexts:
+        if writes:
+            contexts.enter_context(writes.watching())
+        if model.tensor:
+            contexts.enter_context(_SliceCheck(model, model.tensor).watching())
+        yield
+    if writes:
+        writes.look()
+        everyones = list(map(set, model.mesh.data.all_gather_json(sorted(writes.written))))
+        if lone := set.union(*everyones) - set.intersection(*everyones):
+            raise BadInput(
+                f"a callback changes {listing(sorted(lone))} on some ranks only, and each has just a shard of that; "
+                "make the change on every rank"
+            )
+
+
+class _SliceCheck(TorchFunctionMode):
+    """DTensors reduce over all their shards, but the slices of `tp` are plain tensors."""
+
+    def __init__(self, model: ParallelModel, split: TensorParallel) -> None:
+        super().__init__()
+        self._model, self._split = model, split
+        self._slices: Any = WeakTensorKeyDictionary()
+        self._reduced: str | None = None
+        self._before: list[int] = []
+
+    def _bits(self) -> list[int]:
+        with without_torch_function():
+            return checksum(map(local, self._model.module.parameters()))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        for name in self._split.regions:
+            self._slices[self._model.module.get_parameter(name)] = name
+        with self:
+            yield
+        if self._reduced and self._bits() != self._before:
+            raise BadInput(
+                f"a callback reduces {self._reduced} and then changes weights, but under tp each rank has only a slice "
+                "of that; drop its rule, or use zero=3"
+            )
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._model.in_pass:
+            return function(*args, **kwargs)
+        tensors = (each for each in tree_flatten(args)[0] if isinstance(each, Tensor))
+        if (source := next((each for each in tensors if each in self._slices), None)) is None:
+            return function(*args, **kwargs)
+        name, operation = (
+            self._slices[source],
+            getattr(function, "__name__", "").strip("_").removeprefix("linalg_"),
+        )
+        region, dim = self._split.regions[name], kwargs.get("dim")
+        # renorm's `dim` is the one that it keeps.
+        if isinstance(dim, int) and source.ndim == len(region.shape) and operation != "renorm":
+            crosses_ranks = region.local_shape[dim] != region.shape[dim]
+        else:
+            crosses_ranks = True
+        if operation in _REDUCTIONS and crosses_ranks and not self._reduced:
+            self._reduced, self._before = name, self._bits()
+        if isinstance(result := function(*args, **kwargs), Tensor) and result.numel() == source.numel():
+            self._slices[result] = name
+        return result

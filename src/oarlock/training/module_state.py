@@ -1,0 +1,147 @@
+"""What training changes in a model outside its state dict, so that a resume goes on as the unbroken run would.
+
+That is a counter in a plain attribute, a rate or a mode that a callback has set, a small buffer that is not persistent,
+and which parameters a callback has frozen.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock import torch_private
+from oarlock.checkpoint import values
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
+from oarlock.comm.group import Group
+from oarlock.errors import listing
+from oarlock.parallel.drift import checksum
+from oarlock.parallel.model import ParallelModel
+from oarlock.training.state import Stateful
+
+_MOST_ELEMENTS = 1 << 14
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    unsaved = {
+        name: each
+        for name, each in module.named_buffers(recurse=False)
+        if not torch_private.is_persistent(module, name)
+    }
+    return {name: each for name, each in (vars(module) | unsaved).items() if "_hooks" not in name}
+
+
+def _is_small(value: Any) -> bool:
+    is_plain = (
+        type(value) is Tensor and value.layout == torch.strided and not (value.requires_grad or value.is_meta)
+    )
+    return type(value) in (bool, int, float) or (is_plain and value.numel() <= _MOST_ELEMENTS)
+
+
+def _outline(value: Any) -> Any:
+    """If this has changed, the module has built a cache, which its numbers may describe."""
+    if isinstance(value, Tensor):
+        return value.shape
+    return len(value) if isinstance(value, list | dict | tuple) else value is None
+
+
+def _differ(first: Any, now: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(now, Tensor):
+        return not torch.equal(first, now.to(first))
+    return not isinstance(first, Tensor) and not isinstance(now, Tensor) and first != now
+
+
+class ModuleState(Stateful):
+    def __init__(self, model: ParallelModel, group: Group) -> None:
+        self._model, self._group, self._modules = model, group, dict(model.module.named_modules())
+        attributes = {path: _attributes(module) for path, module in self._modules.items()}
+        self._outlines = {
+            path: {name: _outline(each[name]) for name in each} for path, each in attributes.items()
+        }
+        self._first = {
+            path: {name: _copied(value) for name, value in each.items() if _is_small(value)}
+            for path, each in attributes.items()
+        }
+
+    def _changed(self) -> dict[str, dict[str, Any]]:
+        changed = {}
+        for path, module in self._modules.items():
+            now, first = _attributes(module), self._first[path]
+            mine = {
+                name: now[name]
+                for name in first
+                if _is_small(now.get(name)) and _differ(first[name], now[name])
+            }
+            outlines = self._outlines[path]
+            if mine and any(_outline(each) != outlines.get(name, False) for name, each in now.items()):
+                mine = {name: each for name, each in mine.items() if name == "training"}
+            # A caller that has put the whole model in evaluation mode will put it back.
+            if self._model.module.training != self._first[""]["training"]:
+                mine.pop("training", None)
+            if mine:
+                changed[path] = mine
+        return changed
+
+    @property
+    def has_changed(self) -> bool:
+        return any(name != "training" for each in self._changed().values() for name in each)
+
+    def compare_ranks(self) -> bool:
+        """Remark on what differs between the data-parallel ranks. Returns whether any has changed an attribute."""
+        mesh = self._model.mesh
+        if mesh.data.size == 1:
+            return False
+        changed = {
+            f"{path}.{name}".lstrip("."): checksum([value]) if isinstance(value, Tensor) else repr(value)
+            for path, each in self._changed().items()
+            for name, value in each.items()
+        }
+        first, *others = mesh.data.all_gather_json(changed)
+        if apart := sorted(
+            {name for each in others for name in first | each if first.get(name) != each.get(name)}
+        ):
+            mesh.say_for_stage(
+                f"each rank keeps its own {listing(apart)}, which is not in the state dict; if the model's output "
+                "depends on it, register it as a persistent buffer"
+            )
+        return any(self._group.announce(bool(changed))())
+
+    def save(self, snapshot: Snapshot) -> None:
+        """The first rank that has changed a module speaks for it."""
+        frozen = [name for name, each in self._model.trainable.items() if not each.requires_grad]
+        mine = {path: values.encode(each, path) for path, each in self._changed().items()}
+        everyones = self._group.all_gather_json([mine, frozen])
+        if hooked := list(self._model.hooks):
+            snapshot.training["hooked"] = hooked
+        if attributes := {path: each for theirs, _ in reversed(everyones) for path, each in theirs.items()}:
+            snapshot.training["attributes"] = attributes
+        if frozen := sorted({name for _, theirs in everyones for name in theirs}):
+            snapshot.training["frozen"] = frozen
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        for path, stored in checkpoint.training.get("attributes", {}).items():
+            for name, value in values.decode(stored).items():
+                self._set(path, name, value)
+        for name in self._model.trainable.keys() & checkpoint.training.get("frozen", []):
+            self._model.trainable[name].requires_grad_(False)
+        self._model.hooks.find()
+        hooked = self._model.trainable.keys() & checkpoint.training.get("hooked", [])
+        if lost := sorted(hooked.difference(self._model.hooks)):
+            self._model.mesh.world.say_once(
+                f"warning: {listing(lost)} had a hook, which no checkpoint can hold; register it in model()"
+            )
+
+    def reset(self) -> None:
+        for path, changed in self._changed().items():
+            for name in changed:
+                self._set(path, name, self._first[path][name])
+
+    def _set(self, path: str, name: str, value: Any) -> None:
+        """The task's code may have changed since, so only what the module still has is set."""
+        if name in self._first.get(path, ()):
+            now = getattr(module := self._modules[path], name)
+            setattr(module, name, value.to(now.device, copy=True) if isinstance(value, Tensor) else value)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
