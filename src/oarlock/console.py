@@ -13,7 +13,10 @@ class _Unbreakable:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._try(self._stream.write, text)
+        try:
+            self._try(self._stream.write, text)
+        except UnicodeEncodeError:  # as for a file's name that is not UTF-8
+            self._try(self._stream.write, text.encode("ascii", "backslashreplace").decode("ascii"))
         return len(text)
 
     def flush(self) -> None:

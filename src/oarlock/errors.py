@@ -1,10 +1,19 @@
 """The errors that users see. The command prints an error's message without a traceback, and exits with its code."""
 
 import difflib
+import errno
+import itertools
+import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+LESS_MEMORY = "lower --micro-batch-size, or use a higher ZeRO stage, such as --layout zero=3"
+_NO_MEMORY = (
+    "^OutOfMemoryError|can't allocate memory|CUDA (error: )?out of memory|Storage size calculation overflowed"
+)
 
 
 class OarlockError(Exception):
@@ -43,10 +52,18 @@ class Interrupted(OarlockError):
     exit_code = 75
 
 
+def _libraries() -> tuple[str, ...]:
+    """How the paths of files that are not the user's begin. Oarlock's comes first."""
+    return (
+        f"{Path(__file__).parent}/",
+        "<frozen",
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    )
+
+
 def trace_of(error: BaseException) -> str:
     """Format a traceback from where Oarlock called the user's code, or in full if their code is not in it."""
-    ours = f"{Path(__file__).parent}/"
-    libraries = (ours, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
+    ours, *_ = libraries = _libraries()
     place, is_inside = error.__traceback__, False
     while place:
         file = place.tb_frame.f_code.co_filename
@@ -54,6 +71,67 @@ def trace_of(error: BaseException) -> str:
             break
         place, is_inside = place.tb_next, is_inside or file.startswith(ours)
     return "".join(traceback.format_exception(type(error), error, place or error.__traceback__))
+
+
+def _place_of(error: BaseException) -> str:
+    """The last line of the user's code that Oarlock had called, if any."""
+    ours, *_ = libraries = _libraries()
+    frames = itertools.dropwhile(
+        lambda frame: not frame.filename.startswith(ours), traceback.extract_tb(error.__traceback__)
+    )
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+
+
+def _memory_failure(error: BaseException) -> str | None:
+    """Say what could not be allocated and where, or None if the error is of another kind."""
+    if isinstance(error, OarlockError):
+        return None
+    is_torchs = isinstance(error, RuntimeError) and re.search(_NO_MEMORY, f"{type(error).__name__}: {error}")
+    if not (is_torchs or isinstance(error, MemoryError)):
+        return None
+    size = re.search(r"to allocate ([\d.]+) (bytes|[KMGTPE]iB)", str(error))
+    amount = (
+        f"{int(size[1]):,} bytes" if size and size[2] == "bytes" else " ".join(size.groups()) if size else ""
+    )
+    where = "the GPU" if "CUDA" in str(error) else "this machine"
+    return f"{where} cannot allocate {amount or 'what is asked'}{_place_of(error)}"
+
+
+@contextmanager
+def must_fit(what: str, advice: str) -> Iterator[None]:
+    """Refuse `what`, which is made within, if its memory cannot be allocated."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if failure := _memory_failure(error):
+            raise BadInput(f"{what} does not fit: {failure}; {advice}") from None
+        raise
+
+
+def dead_loader_worker(error: BaseException) -> TrainingFailed | None:
+    """torch raises this from a signal handler, so at any line."""
+    found = re.match(r"DataLoader worker \(pid\S* [\d, ]+\) ([^.]*)", str(error))
+    if not (found and isinstance(error, RuntimeError)):
+        return None
+    cause = (
+        "/dev/shm is probably full: enlarge it, or lower --workers"
+        if "Bus error" in found[1]
+        else "if nobody killed it, it ran out of memory or the data set crashed: lower --workers, or try --workers 0"
+    )
+    return TrainingFailed(f"a loader worker {found[1]}; {cause}. --resume goes on from the last checkpoint")
+
+
+def explained(error: BaseException) -> OarlockError | None:
+    """A message for a failure of the machine, about which a traceback says nothing. None for any other error."""
+    if failure := _memory_failure(error):
+        return TrainingFailed(f"out of memory: {failure}; {LESS_MEMORY}")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return TrainingFailed(
+            f"cannot write {error.filename or 'a file'}{_place_of(error)}: {error.strerror}; "
+            "make room, and go on from what was saved earlier"
+        )
+    return dead_loader_worker(error)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

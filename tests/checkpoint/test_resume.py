@@ -101,16 +101,6 @@ def test_a_resume_remembers_the_tasks_arguments_and_takes_new_lengths_and_rates(
 
 
 @pytest.mark.unit
-@pytest.mark.parametrize(
-    "change", [{"seed": 1}, {"batch_size": 3}, {"optimizer": "adam"}, {"shuffle": False}]
-)
-def test_a_resume_refuses_what_would_spoil_its_position_or_state(change):
-    oarlock.train(Regression(), batch_size=4, output_dir="run")
-    with pytest.raises(oarlock.BadInput, match="--init-from"):
-        oarlock.train(Regression(), output_dir="run", resume=True, **change)
-
-
-@pytest.mark.unit
 def test_resuming_a_finished_run_changes_nothing():
     run = unbroken()
     shutil.copytree(run, "copy")

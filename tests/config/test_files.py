@@ -26,6 +26,15 @@ def test_our_own_files_read_the_same_however_they_are_saved(text):
     assert files.read(Path("own.yaml")) == ("digits", expected)
 
 
+def test_names_stay_as_they_are_written_and_numbers_may_have_any_exponent():
+    Path("own.yaml").write_text(
+        "task: digits\noutput_dir: 1.10\ndata_dir: 1_000\nwandb: no\nresume: yes\nsteps: 1e10\nlr: 1e-4"
+    )
+    flags = {"output_dir": "1.10", "data_dir": "1_000", "wandb": "no", "resume": "true"}
+    expected = resolve.checked(flags | {"steps": "1e10", "lr": "1e-4"})
+    assert files.read(Path("own.yaml"))[1] == expected and expected["steps"] == 10**10
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

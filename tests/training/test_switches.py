@@ -116,6 +116,15 @@ def test_deterministic_lasts_for_the_job_and_names_an_operation_that_cannot_be()
     with pytest.raises(oarlock.BadInput, match="no deterministic kernel for put_; leave out --deterministic"):
         run_engine(Putting(), deterministic=True)
     assert not torch.are_deterministic_algorithms_enabled()
+    Putting.defaults = lambda _: {"deterministic": True}
+    with pytest.raises(oarlock.BadInput, match="add --no-deterministic"):
+        run_engine(Putting())
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(oarlock.BadInput, match="give warn_only=True to your torch"):
+            run_engine(Putting(), deterministic=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.unit
@@ -124,6 +133,15 @@ def test_tf32_lasts_for_the_job(monkeypatch):
     with oarlock.Engine(Masked(), tf32=True):
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.unit
+def test_tf32_is_refused_for_a_float64_model(monkeypatch):
+    monkeypatch.setattr(backends, "check", lambda *_: None)
+    task = Masked()
+    task.model = lambda: Masked().model().double()
+    with pytest.raises(oarlock.BadInput, match="this run is in fp64"):
+        oarlock.Engine(task, tf32=True)
 
 
 @pytest.mark.slow

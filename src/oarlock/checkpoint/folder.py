@@ -131,7 +131,9 @@ def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
         )
         raise BadInput(f"a checkpoint is a folder such as RUN/checkpoints/step-100, and {path} {what}")
     run = path.parent if path.name == "checkpoints" else path
-    if (run / "checkpoints").is_dir() or (run / "metrics.jsonl").exists():
+    if (run / "checkpoints").is_dir() or any(
+        (run / name).exists() for name in ("metrics.jsonl", "silo.json")
+    ):
         if checkpoint := newest_whole(run, say):
             return checkpoint
         weights = run / "model.safetensors"

@@ -4,16 +4,15 @@ torch is imported only when a command runs, so that `--help` is quick.
 """
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnknownOptionError
 
 from oarlock import console
 from oarlock.cli.commands import app
-from oarlock.cli.flags import prepared
-from oarlock.errors import BadInput, Interrupted, OarlockError, trace_of
+from oarlock.cli.flags import prepared, unknown_flag
+from oarlock.errors import BadInput, Interrupted, OarlockError, explained, trace_of
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,8 +27,12 @@ def run(arguments: Sequence[str]) -> int:
         try:
             app(prepared(arguments))
         except CycloptsError as error:
-            hint = "; it is called --lr" if re.search("--learning[-_]rate", str(error)) else ""
-            raise BadInput(f"{str(error).rstrip('.') if hint else error}{hint} (see --help)") from None
+            complaint = unknown_flag(error) if isinstance(error, UnknownOptionError) else error
+            raise BadInput(f"{complaint} (see --help)") from None
+        except (RuntimeError, MemoryError, OSError) as error:
+            if known := explained(error):
+                raise known from None
+            raise
     except OarlockError as error:
         if not error.was_told and _first_to_tell(error):
             label = "" if isinstance(error, Interrupted) else "error: "

@@ -9,11 +9,11 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from cyclopts import Group, Parameter
+from cyclopts import Group, Parameter, UnknownOptionError
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from oarlock.config import federation, planner, resolve
+from oarlock.config import advice, federation, planner, resolve
 from oarlock.config.training import (
     BatchSettings,
     FileSettings,
@@ -125,6 +125,20 @@ def prepared(arguments: Sequence[str]) -> list[str]:
         "--resume=true" if word == "--resume" and after.startswith("-") else word
         for word, after in zip(arguments, following, strict=False)
     ]
+
+
+def unknown_flag(error: UnknownOptionError) -> str:
+    """The parser's own advice is the nearest spelling, also if that is hidden or means something else."""
+    typed = (error.token.keyword or error.token.value).partition("=")[0]
+    if not typed.startswith("--"):
+        return str(error)
+    offered = [
+        name[2:].replace("-", "_")
+        for argument in error.argument_collection
+        for name in argument.names
+        if argument.show and name.startswith("--")
+    ]
+    return f"unknown flag {typed}{advice.for_unknown(typed[2:].replace('-', '_'), offered, resolve.flag)}"
 
 
 def explicit(flags: Mapping[str, Any], kind: type[Settings] = Settings) -> Values:

@@ -33,6 +33,7 @@ from oarlock.config.training import (
 )
 
 INVITE_HOURS = 168.0
+MOST_SILOS = 10_000
 Weighting = Literal["size", "counted", "uniform"]
 
 
@@ -130,14 +131,14 @@ class ServerSettings(Section):
 
 
 class SimulationSettings(Section):
-    silos: Count = 4
+    silos: Annotated[Count, Field(le=MOST_SILOS)] = 4
     """Silos that train in each round."""
     partition: Annotated[
         str,
         matching(r"iid|dirichlet:\d*\.?\d+(e-?\d+)?|classes:[1-9]\d*", "iid, dirichlet:ALPHA or classes:N"),
     ] = "iid"
     """How the task's data is divided: iid, dirichlet:ALPHA or classes:N."""
-    partitions: Count | None = None
+    partitions: Annotated[Count, Field(le=MOST_SILOS)] | None = None
     """Divide the data into this many parts, of which each round samples --silos. Default: one for each silo."""
 
 

@@ -4,6 +4,7 @@ A file may come from anyone, so its size and nesting are limited.
 """
 
 import re
+import typing
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +41,28 @@ class _Loader(yaml.SafeLoader):
         )
 
 
+class _SettingsLoader(_Loader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """1e-4 is a number, although YAML 1.1 wants a dot and a sign in it."""
+        if kind is yaml.ScalarNode and implicit[0] and re.fullmatch(r"-?\d+(\.\d*)?[eE][-+]?\d+", value):
+            return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
+
+class _TextLoader(_Loader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Keep numbers and switches as they are written: 1.10 is not 1.1, and no is not False."""
+        tag = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if tag.endswith((":int", ":float", ":bool")) else tag
+
+
 def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
     """The task that the file names, and its validated settings. A task's file is looked for beside it first."""
-    content = parse(path)
-    if not isinstance(content, dict):
-        raise BadInput(f"{path} should hold `key: value` lines, starting with `task: NAME`")
-    raw = {str(key).replace("-", "_"): value for key, value in content.items()}
+    raw, written = _keys(path, _SettingsLoader), _keys(path, _TextLoader)
+    for key in raw.keys() & kind.model_fields.keys():
+        is_switch = key == "resume" and isinstance(raw[key], bool)
+        if _is_text(kind.model_fields[key].annotation) and not is_switch:
+            raw[key] = written[key]
     task = raw.pop("task", None)
     if not isinstance(task, str):
         raise BadInput(f"{path} does not say what to train; add a line such as `task: digits`")
@@ -53,6 +70,23 @@ def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
     if file.endswith(".py") and (path.parent / file).is_file():
         task = f"{path.parent / file}:{name}"
     return task, checked(raw, str(path), kind)
+
+
+def arguments_as_written(path: Path) -> dict[str, Any]:
+    """The file's `set`, with text in place of each number and switch."""
+    return dict(_keys(path, _TextLoader).get("set") or {})
+
+
+def _keys(path: Path, loader: type[_Loader]) -> dict[str, Any]:
+    if not isinstance(content := parse(path, loader), dict):
+        raise BadInput(f"{path} should hold `key: value` lines, starting with `task: NAME`")
+    return {str(key).replace("-", "_"): value for key, value in content.items()}
+
+
+def _is_text(annotation: Any) -> bool:
+    if typing.get_origin(annotation) is dict:
+        return False
+    return annotation is str or annotation is Path or any(map(_is_text, typing.get_args(annotation)))
 
 
 def text_of(path: Path, what: str) -> str:
@@ -76,10 +110,10 @@ def text_of(path: Path, what: str) -> str:
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 
-def parse(path: Path) -> Any:
+def parse(path: Path, loader: type[_Loader] = _Loader) -> Any:
     """Load a YAML file. Any fault in it raises `BadInput`."""
     try:
-        content = yaml.load(text_of(path, "settings file"), _Loader)
+        content = yaml.load(text_of(path, "settings file"), loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from oarlock.errors import BadInput, suggest
 
 RankGroups = list[list[int]]
+MOST_RANKS = 2**20
 AUTO = "auto"
 """Asks the planner for a layout. Until it has chosen, this parses as plain data parallelism."""
 
@@ -43,14 +44,18 @@ class Layout:
             if name in axes:
                 raise BadInput(f"the layout gives {name} twice")
             if not re.fullmatch(r"[0-3]" if name == "zero" else r"[1-9][0-9]{0,6}", str(value)):
-                expected = "0, 1, 2 or 3" if name == "zero" else "a whole number from 1 up"
+                expected = "0, 1, 2 or 3" if name == "zero" else f"a whole number from 1 to {MOST_RANKS:,}"
                 raise BadInput(
                     f"the layout's {name} should be {expected}, not {str(value)!r}; write it as {name}=2"
                 )
             axes[name] = int(str(value))
         if "shard" in axes and not axes.get("zero"):
             raise BadInput("the layout's shard is the size of a ZeRO group; add zero=1, 2 or 3")
-        return cls(**axes)
+        if (layout := cls(**axes)).least_ranks > MOST_RANKS:
+            raise BadInput(
+                f"the layout {layout} needs {layout.least_ranks:,} ranks, and a job may have at most {MOST_RANKS:,}"
+            )
+        return layout
 
     def __str__(self) -> str:
         changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]

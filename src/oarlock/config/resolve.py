@@ -12,8 +12,9 @@ from pydantic import (
     ValidationError,
 )
 
+from oarlock.config import advice
 from oarlock.config.training import SWITCHES, Settings, Values
-from oarlock.errors import BadInput, suggest
+from oarlock.errors import BadInput
 
 # Pairs of settings that exclude each other, such as two units for one quantity.
 _ALTERNATIVES = [
@@ -74,7 +75,8 @@ def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settin
     spellings: dict[str, str] = {}  # for messages: each setting as the user wrote it
     for key, value in raw.items():
         if (name := ALIASES.get(key, key)) not in kind.model_fields:
-            raise BadInput(f"{where}unknown setting {key}{suggest(str(key), [*kind.model_fields, *ALIASES])}")
+            hint = advice.for_unknown(str(key), [*kind.model_fields, *ALIASES])
+            raise BadInput(f"{where}unknown setting {key}{hint}")
         if value is None:
             continue
         spelling = key if source else flag(key)
@@ -88,17 +90,22 @@ def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settin
             raise BadInput(f"{where}{cause}") from None
         name = str(error.errors()[0]["loc"][0])
         raise BadInput(f"{where}{spellings[name]} {complaint(error)}, not {explicit[name]!r}") from None
-    values = {key: getattr(settings, key) for key in explicit}
+    values = _with_none_spelled({key: getattr(settings, key) for key in explicit}, explicit)
     for first, second in _ALTERNATIVES:
         if values.get(first, False) is not False and values.get(second, False) is not False:
             raise BadInput(f"{where}{flag(first)} and {flag(second)} exclude each other; give one of them")
     return {key: value.expanduser() if isinstance(value, Path) else value for key, value in values.items()}
 
 
+def _with_none_spelled(converted: Values, raw: Values) -> Values:
+    """`--compress none` converts to None, which in a layer would mean that it was not given."""
+    return {key: raw[key] if value is None else value for key, value in converted.items()}
+
+
 def complaint(error: ValidationError) -> str:
     """pydantic's first error message, reworded to follow a setting's name."""
     message = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return message.split(", unable to")[0]
+    return message.split(", unable to")[0].replace("less than or equal to", "at most")
 
 
 def layered(*layers: Values) -> Values:
@@ -111,9 +118,13 @@ def layered(*layers: Values) -> Values:
                     merged.pop(other, None)
         if "activation_checkpointing" in layer:
             merged.pop("recompute", None)
-        if "data_dir" in layer.get("set", {}):
+        if layer.get("set", {}).keys() & {"data_dir", "data-dir"}:
             merged.pop("data_dir", None)
-        arguments = {**merged.get("set", {}), **layer.get("set", {})}
+        arguments = {
+            key.replace("-", "_"): value
+            for each in (merged, layer)
+            for key, value in each.get("set", {}).items()
+        }
         merged |= layer
         if arguments:
             merged["set"] = arguments
@@ -136,4 +147,4 @@ def as_json(values: Values, kind: type[Settings] = Settings) -> Values:
 
     if "set" in values:
         values = values | {"set": {key: value for key, value in values["set"].items() if storable(value)}}
-    return kind(**values).model_dump(mode="json", include=set(values))
+    return _with_none_spelled(kind(**values).model_dump(mode="json", include=set(values)), values)

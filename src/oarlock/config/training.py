@@ -7,6 +7,7 @@ come from these fields and their docstrings. Checkpoints store the field names, 
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,11 +24,18 @@ from oarlock.config.layout import AUTO, Layout
 
 
 def as_number(value: Any) -> Any:
-    """Let an integer setting be written as 1e3, which YAML reads as text. Refuse a bool."""
+    """Let an integer setting be written as 1e3. Refuse a bool."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    is_short = isinstance(value, str) and re.fullmatch(r"\s*\d+\.?\d*[eE]\+?\d\s*", value)
-    return float(value) if is_short else value
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,20}(\.\d*)?[eE]\+?\d\d?\s*", value):
+        exact = Decimal(value)
+        return int(exact) if exact == int(exact) else float(exact)
+    return value
+
+
+def is_utf8(path: str) -> bool:
+    """safetensors opens no other path. Python keeps a name's other bytes as surrogates."""
+    return not re.search("[\ud800-\udfff]", path)
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
@@ -41,6 +49,7 @@ def matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+MOST_PROCESSES, MOST_THREADS, MOST_NODES = 1024, 2048, 65536
 SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
 _Number = BeforeValidator(as_number)
 Count = Annotated[int, Field(gt=0), _Number]
@@ -76,15 +85,15 @@ class FileSettings(Section):
 
 
 class HardwareSettings(Section):
-    nproc: Count | None = None
+    nproc: Annotated[Count, Field(le=MOST_PROCESSES)] | None = None
     """Processes to start on this machine. Default: what the layout needs, or what torchrun started."""
     device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     """auto, cpu, cuda, or cuda:N for the first GPU to use."""
     shared_memory: bool = True
     """CPU ranks on one host communicate through shared memory, not gloo."""
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     """Compute threads per CPU rank. Default: the cores divided among the ranks."""
-    workers: CountOrZero | None = None
+    workers: Annotated[CountOrZero, Field(le=MOST_PROCESSES)] | None = None
     """Data-loading processes per rank. Default: 0 on CPUs, up to 8 on GPUs."""
     bucket_mb: Positive = 25
     """MiB of gradients reduced at a time, while the backward pass goes on."""
@@ -116,8 +125,19 @@ def as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(as_text)]
 
 
+def _not_too_many_nodes(value: str) -> str:
+    if max(map(float, value.split(":"))) > MOST_NODES:
+        raise ValueError(f"should be at most {MOST_NODES:,}")
+    return value
+
+
 class MachineSettings(Section):
-    nnodes: Annotated[Text, matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX")] | None = None
+    nnodes: (
+        Annotated[
+            Text, matching(r"[1-9]\d*(:[1-9]\d*)?", "N or MIN:MAX"), AfterValidator(_not_too_many_nodes)
+        ]
+        | None
+    ) = None
     """Machines, each with a launcher of its own. With MIN:MAX the job shrinks and grows."""
     node_rank: CountOrZero | None = None
     """This machine's place among them, from 0. Default: the order of arrival."""
@@ -178,8 +198,14 @@ class LayoutSettings(Section):
     """Data parallelism inside one process, over devices such as cuda:0,cuda:1 or cpu,cpu."""
 
 
+def _unless_none(value: str | None) -> str | None:
+    return None if value == "none" else value
+
+
 class LinkSettings(Section):
-    compress: Literal["fp16", "bf16", "int8", "powersgd"] | None = None
+    compress: Annotated[
+        Literal["none", "fp16", "bf16", "int8", "powersgd"] | None, AfterValidator(_unless_none)
+    ] = None
     """Send gradients between the copies of the model in fewer bytes, at some loss of precision."""
     powersgd_rank: Count = 4
     """Of PowerSGD's factors. A higher one sends more, and loses less."""
@@ -257,9 +283,9 @@ class TrainingSettings(Section):
     """Updates between the drops of the step schedule."""
     decay_epochs: Count | None = None
     """The same in epochs."""
-    decay_factor: Positive = 0.1
+    decay_factor: Annotated[Positive, Field(le=1000)] = 0.1
     """What each drop of the step schedule multiplies the rate by."""
-    loss_scale: Positive = 65536
+    loss_scale: Annotated[Positive, Field(le=1e30)] = 65536
     """fp16's first loss scale."""
     loss_scale_window: CountOrZero = 2000
     """Good steps after which it doubles; 0 keeps it fixed."""
@@ -298,6 +324,8 @@ class StartSettings(Section):
         # A Path has lost the second slash.
         if re.match(r"(s3|gs|gcs|az|abfss?|hdfs|hf|https?):/", str(value)):
             raise ValueError("should be a folder on a mounted file system")
+        if not is_utf8(str(value)):
+            raise ValueError("should have a name in UTF-8, or its checkpoints could not be read")
         return as_text(value) if type(value) is int else value
 
     @field_validator("resume", mode="before")

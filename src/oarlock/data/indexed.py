@@ -109,19 +109,19 @@ class MapLoader:
         if self._size == 0:
             raise BadInput(f'the "{config.split}" data set is empty')
         self._sampler = None if sampler is None else order.SeededSampler(sampler, self._size, config.seed)
-        self.samples: int | None = len(self._order(0)) if self._sampler else self._size
+        self.samples = len(self._order(0)) if self._sampler else self._size
         self._reader = _MapReader(dataset, config)
         batching = config.batching
-        rounds = -(-len(batching.cut(batching.batch_size)) // config.group.size)
+        rounds = -(-len(batching.cut(min(batching.batch_size, self.samples))) // config.group.size)
         self._prefetcher = Prefetcher(self._reader, config.workers, config.pin, ahead=2 * rounds)
         self._dummy: Any = None
 
-    def _order(self, epoch: int) -> NDArray[np.int64]:
+    def _order(self, epoch: int) -> NDArray[np.int64] | range:
         if self._sampler:
             return self._sampler.order(epoch)
         if self._shuffle:
             return order.shuffled(self._size, self._config.seed, epoch)
-        return np.arange(self._size)
+        return range(self._size)
 
     def _steps(self, epoch: int, first: int) -> Iterator[StepIndices]:
         indices, batching = self._order(epoch), self._config.batching
@@ -129,7 +129,7 @@ class MapLoader:
         for number in range(first, steps):
             start = number * batching.batch_size
             taken = indices[start : start + batching.take(len(indices) - start)]
-            yield StepIndices(number, start, taken.tolist(), number == steps - 1)
+            yield StepIndices(number, start, np.asarray(taken).tolist(), number == steps - 1)
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """Yield an epoch's batches, from number `first` on."""

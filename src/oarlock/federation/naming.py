@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Set
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +65,9 @@ def resolve(
         raise BadInput(
             "name the task: a built-in one, file.py:Class, a settings file, or a FedML file with --cf"
         )
-    source, from_file = api.resolve(task, FederationSettings)  # type: ignore[arg-type]
+    source, from_file = api.resolve(task, FederationSettings, (Task, ArraySilo))  # type: ignore[arg-type]
     if misplaced := from_file.keys() - _ANY_SIDE:
         raise _refuse(min(misplaced), command)
-    source = replace(source, kinds=(Task, ArraySilo))
     source.task_class()
     from_file = layered(foreign, from_file)
     if "deepspeed" in (both := layered(from_file, explicit)):

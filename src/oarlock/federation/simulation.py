@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from oarlock.checkpoint.files import writing
 from oarlock.comm import host
 from oarlock.config import federation, resolve
 from oarlock.config.federation import SiloPolicySettings
@@ -176,6 +177,7 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
         )
         cleanup.callback((ended := threading.Event()).set)
 
+        cleanup.enter_context(writing(folder))
         credentials = _credentials(folder, names)
         run.coordinator.service.authority = credentials[0].authority
 
@@ -199,5 +201,7 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
                 run.coordinator.failures.append(error)
 
         for place in range(parts):
+            if run.coordinator.failures:
+                break
             threading.Thread(target=run_silo, args=[place], name="oarlock-silo", daemon=True).start()
         return run.coordinate()

@@ -35,12 +35,19 @@ def write(path: Path, content: BaseModel, private: bool = False) -> None:
         replace_file(path, [text.encode(), b"\n"], private)
 
 
-def read(path: Path, kind: type[Model], what: str) -> Model:
+def read(path: Path, kind: type[Model], what: str, most_bytes: int | None = None) -> Model:
     """Read and validate a document. `what` describes it in errors."""
     try:
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(most_bytes and most_bytes + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path}, which should be {what}: {error.strerror}") from None
+    if most_bytes and len(text) > most_bytes:
+        raise BadInput(
+            f"{path} should be {what}, which has at most {most_bytes / 2**20:g} MiB; name that file"
+        )
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError):
         raise BadInput(f"{path} should be {what}, and is not whole JSON") from None
     version = content.pop("format", None) if isinstance(content, dict) else None

@@ -19,7 +19,7 @@ from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
 from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
 from oarlock.errors import BadInput
-from oarlock.launch import entry_points, launcher
+from oarlock.launch import entry_points, launcher, task_loading
 from oarlock.launch.elastic import agent
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
@@ -122,13 +122,14 @@ def say(remark: str) -> None:
     print(f"oarlock: {remark}", file=sys.stderr)
 
 
-def resolve(task: Named, kind: type[Settings] = Settings) -> tuple[TaskSource, Values]:
+def resolve(
+    task: Named, kind: type[Settings] = Settings, kinds: tuple[type[Any], ...] = (Task,)
+) -> tuple[TaskSource, Values]:
     """The task and, if `task` is a settings file, that file's settings."""
     named = os.fspath(task) if isinstance(task, os.PathLike) else task
     if isinstance(named, str) and named.lower().endswith(files.SUFFIXES):
-        name, values = files.read(Path(named).expanduser(), kind)
-        return TaskSource(name), values
-    return TaskSource(named), {}
+        return task_loading.from_file(Path(named).expanduser(), kind, kinds)
+    return TaskSource(named, kinds), {}
 
 
 def with_files(explicit: Values, source: TaskSource, ranks: int | None = None) -> Values:

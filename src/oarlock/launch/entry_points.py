@@ -77,6 +77,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
         cleanup.callback(trainer.close)
         _check_data(trainer)
+        trainer.config.check_length(trainer.state)
         if trainer.account and not trainer.state.steps and not trainer.account.affords():
             raise BadInput("--privacy-budget does not pay for one step; raise it, or --sample-noise")
 

@@ -17,11 +17,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oarlock.errors import BadInput, Interrupted, LostRank, OarlockError, TrainingFailed, trace_of
+from oarlock.errors import (
+    LESS_MEMORY,
+    BadInput,
+    Interrupted,
+    LostRank,
+    OarlockError,
+    TrainingFailed,
+    explained,
+    trace_of,
+)
 
 _KINDS = {kind.__name__: kind for kind in (BadInput, Interrupted, LostRank, TrainingFailed)}
 ExitStatus = dict[str, Any]
-_LESS_MEMORY = "lower --micro-batch-size, or use a higher ZeRO stage, such as --layout zero=3"
 
 
 def described(error: BaseException, who: str) -> OarlockError:
@@ -36,7 +44,9 @@ def described(error: BaseException, who: str) -> OarlockError:
     no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
         error
     )
-    advice = f", which ran out of memory; {_LESS_MEMORY}" if no_memory else ""
+    if not no_memory and (known := explained(error)):
+        return TrainingFailed(f"{who}: {known}")
+    advice = f", which ran out of memory; {LESS_MEMORY}" if no_memory else ""
     lost_peer = isinstance(error, RuntimeError) and re.search(
         "Connection (closed|reset) by (remote )?peer|Broken pipe", str(error)
     )
@@ -85,7 +95,7 @@ def root_cause(statuses: Mapping[int, ExitStatus], silent_exits: Mapping[int, in
     for rank, code in silent_exits.items():
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         hint = (
-            "; if nobody killed it, the machine ran out of memory: " + _LESS_MEMORY
+            "; if nobody killed it, the machine ran out of memory: " + LESS_MEMORY
             if code == -signal.SIGKILL
             else ""
         )

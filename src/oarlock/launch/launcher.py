@@ -19,7 +19,7 @@ from oarlock.comm.world import launched_size
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO, Layout
 from oarlock.config.resolve import flag
-from oarlock.config.training import Settings, Values
+from oarlock.config.training import MOST_PROCESSES, Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import local, ssh
 from oarlock.launch.elastic.agent import OWNED, Agent, RendezvousClient
@@ -123,6 +123,11 @@ def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None
             "--nnodes needs --rdzv-endpoint HOST:PORT, the same on every node: an address of the first"
         )
     nproc = _nproc(settings, rendezvous.params.min_nodes)
+    if nproc > MOST_PROCESSES:
+        raise BadInput(
+            f"the layout {layout} needs {nproc:,} ranks on a machine, which may run at most {MOST_PROCESSES:,}; "
+            "make it smaller, or add machines with --nnodes"
+        )
     layout_options.check_towers(settings, nproc * rendezvous.params.max_nodes)
     host.choose_device(settings.first_device, 0, nproc)
     if rendezvous.params.max_nodes == 1:

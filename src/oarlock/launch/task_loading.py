@@ -1,5 +1,6 @@
 """Import the task that the user named, convert the `--set` values to its constructor's types, and instantiate it."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -18,7 +19,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from torch import nn
 
 from oarlock import seeds
-from oarlock.config import resolve
+from oarlock.config import files, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, listing, suggest
 from oarlock.task import Task
@@ -77,6 +78,19 @@ class TaskSource:
             raise BadInput(f"{kind.__name__} is {error}; give it with --set NAME=VALUE") from None
         with seeds.seeded(values.get("seed", 0)):
             return _checked(kind(**arguments))
+
+
+def from_file(path: Path, kind: type[Settings], kinds: tuple[type[Any], ...]) -> tuple[TaskSource, Values]:
+    """A settings file's task and settings. An argument that wants text gets it as written, as from `--set`."""
+    name, values = files.read(path, kind)
+    source = TaskSource(name, kinds)
+    if arguments := values.get("set"):
+        annotations, written = _annotations(source.task_class()), files.arguments_as_written(path)
+        for key, value in arguments.items():
+            adapter = _adapter(annotations.get(key.replace("-", "_"), Any))
+            if not _accepts(adapter, value) and _accepts(adapter, written[key]):
+                arguments[key] = written[key]
+    return source, values
 
 
 def _checked(task: Task) -> Task:
@@ -164,16 +178,22 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(kind).parameters.values()
-    named = {
-        each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+def _annotations(kind: type[Task]) -> dict[str, Any]:
+    """The type of each of the constructor's named arguments: its annotation, or else that of a simple default."""
     try:
         hints = typing.get_type_hints(kind.__init__, include_extras=True)
     except (NameError, TypeError):
         hints = {}
+    return {
+        name: hints.get(name, type(each.default) if isinstance(each.default, str | int | float) else Any)
+        for name, each in inspect.signature(kind).parameters.items()
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+
+
+def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
+    named = _annotations(kind)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(kind).parameters.values())
     arguments = {}
     for spelled, value in explicit.items():
         key = spelled.replace("-", "_")
@@ -183,22 +203,31 @@ def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
             is_setting = key in Settings.model_fields or key in resolve.ALIASES
             hint = f"; did you mean {resolve.flag(key)}?" if is_setting else ""
             raise BadInput(f"{kind.__name__} has no argument {key}{hint or suggest(key, named)}")
-        default = named[key].default if key in named else None
-        annotation = hints.get(key, type(default) if isinstance(default, str | int | float) else Any)
-        arguments[key] = _convert(key, value, annotation)
+        arguments[key] = _convert(key, value, named.get(key, Any))
     return arguments
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    except PydanticUserError:  # a model or dataclass, which has a config of its own
+        return TypeAdapter(annotation)
+
+
+def _accepts(adapter: TypeAdapter[Any], value: Any) -> bool:
+    try:
+        adapter.validate_python(value)
+    except ValidationError:
+        return False
+    return True
 
 
 def _convert(key: str, value: Any, annotation: Any) -> Any:
     """Validate `value` as the annotated type, trying each of its readings in turn."""
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
-    except PydanticUserError:  # a model or dataclass, which has a config of its own
-        adapter = TypeAdapter(annotation)
-    readings = [value]
+    adapter, readings = _adapter(annotation), [value]
     if isinstance(value, str):
         readings = _readings(value, text_first=annotation is not Any and key != "data_dir")
-        readings = [value] if key == "data_dir" else readings
+        readings = [value] if key == "data_dir" else [*_as_json(value, adapter), *readings]
     elif isinstance(value, int | float) and not isinstance(value, bool):
         readings.append(str(value))
     failures = []
@@ -208,6 +237,15 @@ def _convert(key: str, value: Any, annotation: Any) -> Any:
         except ValidationError as error:
             failures.append(resolve.complaint(error))
     raise BadInput(f"--set {key} {failures[0]}, not {value!r}")
+
+
+def _as_json(text: str, adapter: TypeAdapter[Any]) -> list[Any]:
+    """null, true, false, a list or a dict, if the type names that beside text. `--hosts` sends them so."""
+    if text in ("null", "true", "false") or text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError, NotImplementedError):
+            adapter.validate_json(text, strict=True)
+            return [json.loads(text)]
+    return []
 
 
 def _readings(text: str, text_first: bool) -> list[Any]:

@@ -1,7 +1,7 @@
 """Compute the loss and metrics over a data set. Each sample counts once, on any number of ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from oarlock.comm import serialization
 from oarlock.comm.group import Group
+from oarlock.data.batch import Batch
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Mean, WholeSet
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.forward import ForwardLoss
-from oarlock.training.loaders import Loader
 from oarlock.training.metrics import MetricAccumulator, ScalarReducer
-from oarlock.training.reports import Report
+from oarlock.training.reports import Report, as_float
 from oarlock.training.state import TrainState
 
 
@@ -51,7 +51,8 @@ class WholeSets:
             )
             chunks = sorted((chunk for each in received for chunk in each), key=lambda chunk: chunk[0])
             columns = zip(*(tensors for _, tensors in chunks), strict=True)
-            mine[name] = float(self._functions[name](*(torch.cat(column) for column in columns)))
+            value = self._functions[name](*(torch.cat(column) for column in columns))
+            mine[name] = as_float(value, f"the function of the WholeSet metric {name} returned")
         return dict(sorted(item for each in group.all_gather_json(mine) for item in each.items()))
 
 
@@ -63,7 +64,7 @@ def kept(rows: Tensor) -> Tensor:
 
 
 def evaluate(
-    loader: Loader,
+    batches: Iterable[Batch],
     executor: Executor,
     forward_loss: ForwardLoss,
     reducer: ScalarReducer,
@@ -71,10 +72,10 @@ def evaluate(
     state: TrainState,
     seed: int,
 ) -> Report:
-    """Run one pass over `loader` in evaluation mode. Every rank gets the same report."""
+    """Run one pass over `batches` in evaluation mode. Every rank gets the same report."""
     sums, whole_sets = MetricAccumulator(mesh), WholeSets()
     with executor.evaluating():
-        for batch in loader.epoch(0):
+        for batch in batches:
             sums.add_bad_samples(batch)
             for micro, loss in executor.forward_only(batch, forward_loss, (seed, "val", batch.number)):
                 sums.add(loss, micro.samples)

@@ -3,8 +3,8 @@
 That is all that scoring, predicting and exporting need. `Trainer` adds what training needs.
 """
 
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
 from oarlock.config.layout import AUTO, Layout
-from oarlock.data.batch import to_device
+from oarlock.data.batch import Batch, to_device
 from oarlock.data.order import Batching
-from oarlock.errors import BadInput, listing
+from oarlock.errors import BadInput, listing, must_fit
 from oarlock.parallel import precision
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.parallelize import Options, parallelize
@@ -35,7 +35,7 @@ from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.executors.towers import TowerExecutor
 from oarlock.training.forward import ForwardLoss
-from oarlock.training.loaders import Loaders
+from oarlock.training.loaders import Loader, Loaders
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import ScalarReducer
 from oarlock.training.predict import Rows, predictions
@@ -43,6 +43,8 @@ from oarlock.training.privacy import account, gradients
 from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import TrainState
+
+_SMALLER_MODEL = 'make it smaller, or build it under torch.device("meta") and shard it with --layout zero=3'
 
 
 class Evaluator:
@@ -65,6 +67,7 @@ class Evaluator:
         weights_follow |= scores_only or bool(self.settings.init_from and not self.settings.init_partial)
         self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow, task)
         self._scores_only = scores_only
+        self._between_batches: Callable[[], None] = lambda: None
         self._check_settings()
         backends.check(self.settings, world.device)
         with ExitStack() as self._cleanup:
@@ -73,7 +76,8 @@ class Evaluator:
             self.profiler = Profiler(self.mesh)
             self._cleanup.callback(self.profiler.close)
             self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
-            self._parallelize(self._build(), self._options)
+            with must_fit("the model", _SMALLER_MODEL):
+                self._parallelize(self._build(), self._options)
             self._cleanup = self._cleanup.pop_all()
 
     def _check_settings(self) -> None:
@@ -89,7 +93,7 @@ class Evaluator:
 
     def _tune_process(self) -> None:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        self._cleanup.enter_context(backends.configured(self.settings))
+        self._cleanup.enter_context(backends.configured(self.settings, self.config.explicit))
         host.share_cores(self.world.local_size, self.settings.threads)
         if self.mesh.policy.tune_allocator:
             host.return_freed_memory(smallest=1 << 20)
@@ -119,6 +123,7 @@ class Evaluator:
         resolved = self.config.resolve(
             self.mesh, precision.own_precision(model), least_micro_batch=1 + batch_norm
         )
+        backends.check_precision(settings, resolved.precision)
         batching = Batching(resolved.batch_size, resolved.micro_batch_size, settings.drop_last, batch_norm)
         self.loaders = Loaders(self.task, settings, self.mesh, batching)
         self._cleanup.callback(self.loaders.close)
@@ -194,9 +199,36 @@ class Evaluator:
         consistency.take(self.world.everyone, "evaluate()")
         if (loader := self.loaders.of("val")) is None:
             return None
-        return evaluate(
-            loader, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, self.settings.seed
-        )
+        batches, seed = self._batches_of(loader), self.settings.seed
+        return evaluate(batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed)
+
+    def _batches_of(self, loader: Loader) -> Iterator[Batch]:
+        for batch in loader.epoch(0):
+            yield batch
+            if not batch.ends_epoch:
+                self._between_batches()
+
+    @contextmanager
+    def interruptible(self, check: Callable[[], None]) -> Iterator[None]:
+        """Within it, all ranks call `check` between the batches of `evaluate`. It raises to give the rest up."""
+        earlier, self._between_batches = self._between_batches, check
+        try:
+            yield
+        finally:
+            self._between_batches = earlier
+
+    def metric_names(self, wanted: str) -> set[str]:
+        """Those that validation reports, as far as the first batch with `wanted`. All ranks call it together."""
+        names = {"loss"}
+        with self.loaders.look_ahead("val") as loader, self.executor.evaluating():
+            for batch in self._batches_of(loader):
+                key = (self.settings.seed, "val", batch.number)
+                losses = self.executor.forward_only(batch, self.forward_loss, key)
+                mine = [name for _, loss in losses for name in loss.metrics]
+                names.update(*self.world.everyone.all_gather_json(mine))
+                if wanted in names:
+                    break
+        return names
 
     def predict(self, data: Any) -> Generator[Rows, None, None]:
         """The predictions of each micro-batch, on every rank. `data` is a split's name, or a data set."""

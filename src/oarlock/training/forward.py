@@ -85,6 +85,11 @@ def as_mean(value: Any, samples: int, what: str) -> Mean:
             if not _is_scalar(number):
                 raise BadInput(f"the {name} of {what} should be one number, not {_described(number)}; sum it")
         return Mean(_widened(value.total), value.count)
+    if value is None:
+        raise BadInput(
+            f"{what} is None; return one from loss(). If that is output.loss, the model got no labels, "
+            'since inputs() drops "labels": define inputs(self, batch) to return the whole batch'
+        )
     if not _is_scalar(value):
         raise BadInput(
             f"{what} should be a scalar or oarlock.Mean(total, count), not {_described(value)}; "

@@ -60,7 +60,7 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool,
         gpipe=settings.pipeline_schedule == "gpipe",
         stages_per_rank=settings.stages_per_rank or (2 if interleaved else 1),
         offload=settings.offload,
-        compression=_compression(settings, mesh),
+        compression=_compression(settings, explicit, mesh),
         towers=towers.devices_of(settings.towers) if settings.towers else (),
     )
 
@@ -79,12 +79,13 @@ def _check_cuda_graphs(settings: Settings, explicit: Set[str], layout: Layout) -
             )
 
 
-def _compression(settings: Settings, mesh: Mesh) -> Method | None:
+def _compression(settings: Settings, explicit: Set[str], mesh: Mesh) -> Method | None:
     layout, on_ring = mesh.layout, settings.all_reduce == "ring"
     if not (settings.compress or on_ring):
         return None
     name = f"--compress {settings.compress}" if settings.compress else "--all-reduce ring"
-    if layout.copies == 1 and ":" in (settings.nnodes or ""):
+    is_from_checkpoint = not on_ring and "compress" not in explicit
+    if layout.copies == 1 and (is_from_checkpoint or ":" in (settings.nnodes or "")):
         mesh.world.say_once(f"{name} rests while the job is down to one copy of the model")
         return None
     if layout.copies == 1 and layout.zero and layout.dp != 1:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from oarlock.data.loading import LoaderConfig
 from oarlock.data.order import Batching
 from oarlock.data.poisson import PoissonLoader
 from oarlock.data.stream import StreamLoader
-from oarlock.errors import BadInput, listing
+from oarlock.errors import BadInput, listing, must_fit
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
 from oarlock.training import consistency
@@ -99,6 +100,15 @@ class Loaders:
         return MapLoader(
             *_through(self._twin(dataset, loading), dataset, loading), shuffle=False, sampler=None
         )
+
+    @contextmanager
+    def look_ahead(self, split: str) -> Iterator[Loader]:
+        """A loader that may be left half read. A stream is opened anew for that."""
+        if isinstance(loader := self.of(split), MapLoader):
+            yield loader
+        else:
+            with closing(self.for_prediction(split)) as fresh:
+                yield fresh
 
     def example(self, split: str) -> Any:
         """Return a micro-batch of two samples for `to_device`, or None if this rank has none."""
@@ -315,7 +325,10 @@ def _lies_on_gpu(data: Any, depth: int = 6) -> bool:
 
 
 def _open_dataset(task: Task, split: str, seed: int, device: torch.device) -> Any:
-    with seeds.seeded(seed, device):
+    with (
+        seeds.seeded(seed, device),
+        must_fit(f'the "{split}" data set', "read its samples as they are asked for"),
+    ):
         dataset: Any = task.dataset(split)
     if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
         raise BadInput(

@@ -3,22 +3,28 @@
 import shlex
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from oarlock.checkpoint import folder
+from oarlock.checkpoint.files import writing
 from oarlock.data.batch import Batch
-from oarlock.errors import Interrupted, TrainingFailed, listing
+from oarlock.errors import BadInput, Interrupted, TrainingFailed, dead_loader_worker, listing
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, duration, format_metrics
 from oarlock.training.logging.gauges import Gauges
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
-from oarlock.training.reports import Report, Result
+from oarlock.training.reports import RESERVED_NAMES, Report, Result, as_float
 from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer
 
 Callback = Callable[[Engine, Report], object]
 _GO_ON, _STOP, _INTERRUPT = range(3)
+
+
+class _ValidationInterrupted(Exception):
+    """All ranks raise it together."""
 
 
 class Loop:
@@ -45,9 +51,10 @@ class Loop:
             self._display = Display(self._state.steps, trainer.total_steps, live=not trainer.settings.towers)
         line = self._world.on_first_rank(lambda: self._log and self._log.last_validation)
         self._validation = report_of(line) if line else None
-        self._best = Best(self._settings.best_metric)
+        self._best, self._best_path = Best(self._settings.best_metric), run / "best.safetensors"
+        self._best_is_checked = self._best.name == "loss"
         if saved:
-            recalled = self._world.on_first_rank(lambda: self._best.recall(run / "best.safetensors"))
+            recalled = self._world.on_first_rank(lambda: self._best.recall(self._best_path))
             self._best.value, self._best.step = recalled
 
     def run(self) -> Result:
@@ -57,16 +64,23 @@ class Loop:
             with signals.handled(self._signal):
                 if self._settings.profile:
                     self._profiler.profile_into(self._run / "logs")
-                decision = self._train()
-                self._save()
-                self._profiler.finish()
-                self._trainer.checkpointer.wait()
-                if decision == _INTERRUPT:
-                    raise Interrupted(
-                        f"interrupted, and saved at step {self._state.steps}; "
-                        f"to go on, train with --resume --output-dir {shlex.quote(str(self._run))}"
-                    )
-                self._finish()
+                try:
+                    decision = self._train()
+                    self._wind_up()
+                    if decision != _INTERRUPT:
+                        self._finish()
+                except _ValidationInterrupted:
+                    decision = _INTERRUPT
+                    self._wind_up()
+            if decision == _INTERRUPT:
+                raise Interrupted(
+                    f"interrupted, and saved at step {self._state.steps}; "
+                    f"to go on, train with --resume --output-dir {shlex.quote(str(self._run))}"
+                )
+        except RuntimeError as error:
+            if failure := dead_loader_worker(error):
+                raise failure from None
+            raise
         finally:
             if self._display and self._log:
                 self._display.close()
@@ -74,6 +88,11 @@ class Loop:
         result = Result(self._run, self._state.steps, self._validation, stopped=decision == _STOP)
         self._summarise(result, time.monotonic() - started)
         return result
+
+    def _wind_up(self) -> None:
+        self._save()
+        self._profiler.finish()
+        self._trainer.checkpointer.wait()
 
     def _finish(self) -> None:
         self._validate()
@@ -91,6 +110,9 @@ class Loop:
 
     def _train(self) -> int:
         trainer = self._trainer
+        if self._validation and self._validation.step == self._state.steps and self._best.value is None:
+            # The rule is new, and the weights of the last validation are still at hand.
+            self._keep_if_best(self._validation)
         # Saving comes before validating, so a crash can leave a checkpoint whose validation is still due.
         if self._state.steps and self._validation_is_due():
             self._validate()
@@ -104,10 +126,12 @@ class Loop:
             if earlier:
                 self._record(earlier())
             # Reading a report waits for the device, so that is left until the next step has given it work.
-            if is_read := bool(self._callbacks) or self._is_due(batch):
+            if is_read := bool(self._callbacks) or self._is_due(batch) or not self._best_is_checked:
                 unread()
             self._gauges.stepped(batch)
             self._profiler.stepped()
+            if not self._best_is_checked:
+                self._check_best_metric(unread())
             if self._callbacks:
                 self._call_back(unread())
             decision = self._decide()
@@ -145,6 +169,24 @@ class Loop:
     def _call_back(self, report: Report) -> None:
         for callback in self._callbacks:
             callback(self._engine, report)
+        for name, value in report.metrics.items():
+            if not isinstance(name, str) or name in RESERVED_NAMES:
+                raise BadInput(f"a callback adds the metric {name!r}, which Oarlock cannot report; rename it")
+            report.metrics[name] = as_float(value, f"a callback set the metric {name} to")
+
+    def _check_best_metric(self, first: Report) -> None:
+        """After the first step, not before it: a model may initialise itself from the first data that it sees."""
+        self._best_is_checked = True
+        if self._best.name in first.metrics or self._trainer.loaders.of("val") is None:
+            return
+        # A signal ends the search, and the loop then saves as after any step.
+        with suppress(_ValidationInterrupted), self._trainer.interruptible(self._stop_on_signal):
+            self._best.check(self._trainer.metric_names(self._best.name))
+        self._gauges.resume()
+
+    def _stop_on_signal(self) -> None:
+        if self._decide() == _INTERRUPT:
+            raise _ValidationInterrupted
 
     def _decide(self) -> int:
         """Agree on whether to go on: all ranks stop if any got a signal or a callback's request."""
@@ -187,18 +229,40 @@ class Loop:
         # A checkpoint from before the callbacks lacks what they changed, so a resume calls them again.
         if self._validation and state.get("called_back_at") != step:
             state["called_back_at"] = step
-            self._call_back(self._validation)
+            before = dict((report := self._validation).metrics)
+            self._call_back(report)
+            if self._log and (added := {name for name, _ in report.metrics.items() - before.items()}):
+                self._log.amend(report.as_dict(), added)
 
     def _score(self) -> None:
-        if (report := self._engine.evaluate()) is None:
+        with self._trainer.interruptible(self._stop_on_signal):
+            report = self._engine.evaluate()
+        if report is None:
             return
         self._record_privacy()
-        self._validation = report
-        if record := self._best.improved_by(report):
-            self._trainer.export(self._run / "best.safetensors", record)
+        self._validation, is_best = report, self._keep_if_best(report)
         if self._log and self._display:
             self._log.write(report.as_dict())
-            self._display.validation(report, best=record is not None)
+            self._display.validation(report, best=is_best)
+
+    def _keep_if_best(self, report: Report) -> bool:
+        is_first = self._best.value is None
+        if not (record := self._best.improved_by(report)):
+            return False
+        if is_first:
+            self._world.on_first_rank(self._set_aside_best)
+        self._trainer.export(self._best_path, record)
+        return True
+
+    def _set_aside_best(self) -> None:
+        """One that another rule chose, before a resume."""
+        if self._best_path.exists():
+            with writing(self._best_path):
+                moved = folder.set_aside(self._best_path)
+            self._world.say(
+                f"moved {self._best_path} to {moved.name}; --best-metric {self._best.rule} chooses "
+                f"from step {self._state.steps} on"
+            )
 
     def _summarise(self, result: Result, seconds: float) -> None:
         if not self._display:
@@ -219,7 +283,7 @@ class Loop:
             lines.append(f"            {self._run / 'model'}, for from_pretrained")
         if self._best.value is not None:
             best = f"{self._best.name} {self._best.value:.4g} at step {self._best.step}"
-            lines.append(f"Best model: {self._run / 'best.safetensors'} ({best})")
+            lines.append(f"Best model: {self._best_path} ({best})")
         lines.append(f"Metrics:    {self._run / 'metrics.jsonl'}, and for TensorBoard {self._run / 'logs'}")
         self._display.print("\n".join(lines))
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oarlock.errors import BadInput
+
 
 @dataclass(frozen=True)
 class Report:
@@ -39,6 +41,18 @@ class Report:
         line |= {"skipped": self.skipped, "bad_samples": self.bad_samples or None}
         line |= {} if self.epsilon is None else {"epsilon": self.epsilon}
         return {key: value for key, value in line.items() if value is not None}
+
+
+def as_float(value: Any, origin: str) -> float:
+    """A metric's value from the user's code: a number, or a tensor or array with one."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        shape = getattr(value, "shape", None)
+        what = type(value).__name__ + ("" if shape is None else f" of shape {list(shape)}")
+        raise BadInput(
+            f"{origin} a {what}; a metric is one number, so report each under its own name"
+        ) from None
 
 
 def json_line(line: dict[str, Any]) -> str:

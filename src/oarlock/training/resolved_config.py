@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,32 +11,17 @@ import torch
 
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
+from oarlock.config import resuming
 from oarlock.config.layout import Layout
 from oarlock.config.resolve import as_json, checked, flag, layered, names, only
-from oarlock.config.training import (
-    BatchSettings,
-    LoopSettings,
-    Precision,
-    PrivacySettings,
-    Settings,
-    TaskSettings,
-    TrainingSettings,
-    Values,
-)
+from oarlock.config.resuming import OF_COMPRESSION, OF_THE_JOB, SAVED, spelled
+from oarlock.config.training import Precision, Settings, TaskSettings, Values
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
-from oarlock.task import Task
-from oarlock.training.state import Stateful
+from oarlock.task import Task, own_parts
+from oarlock.training.state import Stateful, TrainState
 
-_PORTABLE = names(
-    BatchSettings,
-    TrainingSettings,
-    PrivacySettings,
-    LoopSettings,
-) - {"overwrite", "profile", "wandb"}
-SAVED = _PORTABLE | names(TaskSettings)
-"""What a resume takes from its checkpoint, unless the user sets it again."""
-_TASK_DEFAULTS = _PORTABLE | {
+_TASK_DEFAULTS = (SAVED - names(TaskSettings)) | {
     "workers",
     "bucket_mb",
     "compile",
@@ -44,8 +30,8 @@ _TASK_DEFAULTS = _PORTABLE | {
     "activation_checkpointing",
     "init_from",
 }
-# The data position and the optimizer's state mean nothing under other values of these.
-_FIXED = ("seed", "shuffle", "drop_last", "optimizer")
+_OVER_OWN_OPTIMIZER = frozenset({"lr", "weight_decay", "momentum", "nesterov"})
+_GROUP_KEYS = {"lr_scaling": "lr", "momentum": "betas", "beta2": "betas", "adam_epsilon": "eps"}
 _OF_FP16 = {"loss_scale", "loss_scale_window", "loss_scale_hysteresis", "least_loss_scale"}
 
 
@@ -94,9 +80,15 @@ class ResolvedConfig(Stateful):
         self._task, self._resumed, self._begun, self._pinned = type(task), resumed, begun, pinned
         earlier = resumed.training if resumed else begun
         saved, explicit_before = saved_layers(earlier) if earlier else ({}, {})
-        self.values = layered(defaults_of(task) if defaults is None else defaults, saved, explicit)
-        self.explicit = frozenset(layered(explicit_before, explicit))
-        """The settings that came from the user, not from the task. Each must be honoured or refused."""
+        compression = only(_job_of(earlier), OF_COMPRESSION) if earlier else {}
+        self.values = layered(
+            defaults_of(task) if defaults is None else defaults, saved, compression, explicit
+        )
+        self._given = frozenset(layered(explicit_before, explicit))
+        # An earlier flag cannot be left out, so it is never refused: like a default, it counts where it applies.
+        still_binding = _OVER_OWN_OPTIMIZER if own_parts(type(task))[0] else frozenset()
+        self.explicit = frozenset(explicit) | (self._given & still_binding)
+        """The settings that the user asks for, not the task. Each must be honoured or refused."""
         self.settings = Settings(**self.values)
 
     def resolve(self, mesh: Mesh, model_precision: Precision, least_micro_batch: int) -> Resolved:
@@ -113,7 +105,27 @@ class ResolvedConfig(Stateful):
         if self.resolved.precision != "fp16" and not settings.amp:
             for name in sorted(self.explicit & _OF_FP16):
                 world.say_once(f"{flag(name)} applies to fp16, and this run is in {self.resolved.precision}")
+        if self._resumed:
+            self._announce(self._resumed, world.say)
         return self.resolved
+
+    def _announce(self, resumed: Checkpoint, say: Callable[[str], None]) -> None:
+        training = resumed.training
+        among = SAVED | OF_THE_JOB if "job" in training else SAVED
+        if changes := resuming.changes(saved_layers(training)[0] | _job_of(training), self.values, among):
+            say(f"this resume goes on with {', '.join(changes)}")
+        if self.settings.init_from and "init_from" in self.explicit:
+            say(f"--init-from is not used, since the weights come from {resumed.path}")
+
+    def check_length(self, state: TrainState) -> None:
+        """Refuse a new length that the resumed run has passed already."""
+        changed = self.changed_since(self._resumed) if self._resumed else set()
+        for name, reached in (("steps", state.steps), ("epochs", state.epoch)):
+            if name in changed and (wanted := getattr(self.settings, name)) < reached:
+                raise BadInput(
+                    f"the run is past {flag(name)} {wanted}; give {reached} or more, "
+                    "or name an earlier checkpoint after --resume"
+                )
 
     def described(self, wanted: frozenset[str] = SAVED) -> dict[str, Any]:
         """Return the `wanted` settings and the resolved values, as a checkpoint stores them."""
@@ -121,13 +133,16 @@ class ResolvedConfig(Stateful):
             "task": self._task.__name__,
             "built_in": self._task.__module__.startswith("oarlock.tasks."),
             "settings": as_json(only(self.values, wanted)),
-            "given": sorted(self.explicit & wanted),
+            "given": sorted(self._given & wanted),
+            "job": as_json(only(self.values, OF_THE_JOB)),
             "resolved": dataclasses.asdict(self.resolved),
         }
 
     def changed_since(self, checkpoint: Checkpoint) -> set[str]:
+        """The names of the changed settings, and of the keys that they set in an optimizer's groups."""
         before = saved_layers(checkpoint.training)[0]
-        return {name for name, value in self.values.items() if before.get(name) != value}
+        changed = {name for name, value in self.values.items() if before.get(name) != value}
+        return changed | {_GROUP_KEYS[name] for name in changed & _GROUP_KEYS.keys()}
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.training.update(self.described())
@@ -169,6 +184,11 @@ def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
     return every, only(every, frozenset(training["given"]))
 
 
+def _job_of(training: dict[str, Any]) -> Values:
+    """Checkpoints of the first releases have none. A later release's may have settings that this one lacks."""
+    return checked(only(training.get("job", {}), OF_THE_JOB), "the checkpoint")
+
+
 def _continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> Resolved:
     """Return the values to resume a checkpoint with. Raises if the settings contradict it."""
     before, resolved = Settings(**saved_layers(training)[0]), Resolved(**training["resolved"])
@@ -176,13 +196,17 @@ def _continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> R
     def changed(*names: str) -> bool:
         return any(getattr(settings, name) != getattr(before, name) for name in names)
 
-    conflicts = [(name, getattr(before, name), getattr(settings, name)) for name in _FIXED if changed(name)]
+    conflicts = [
+        (spelled(name, getattr(before, name)), spelled(name, getattr(settings, name)))
+        for name in resuming.conflicts(before, settings)
+    ]
     if changed("batch_size", "batch_size_per_rank") and now.batch_size != resolved.batch_size:
-        conflicts.append(("batch_size", resolved.batch_size, now.batch_size))
+        name = "batch_size_per_rank" if settings.batch_size_per_rank else "batch_size"
+        conflicts.append((spelled("batch_size", resolved.batch_size), spelled(name, getattr(settings, name))))
     if conflicts:
-        name, old, new = conflicts[0]
+        old, new = conflicts[0]
         raise BadInput(
-            f"the checkpoint was trained with {flag(name)} {old}, and cannot go on with {new}; "
+            f"the checkpoint was trained with {old}, and cannot go on with {new}; "
             "keep that value, or start a new run from its weights with --init-from"
         )
     asked_for_micro_batch = changed("micro_batch_size") and settings.micro_batch_size is not None

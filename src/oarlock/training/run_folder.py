@@ -15,6 +15,7 @@ from typing import IO, Any
 from oarlock.checkpoint import folder
 from oarlock.checkpoint.files import replace_file
 from oarlock.checkpoint.folder import Checkpoint
+from oarlock.config.training import is_utf8
 from oarlock.errors import BadInput, listing
 from oarlock.training.logging.metrics_log import Best
 
@@ -70,6 +71,8 @@ def lock(
     path: Path, say: Callable[[str], None], advice: str = "stop it, or choose another --output-dir"
 ) -> IO[bytes]:
     """Create the folder and lock it. Closing the returned file releases the lock."""
+    if not is_utf8(str(path)):
+        raise BadInput(f"the name of {path} is not UTF-8, so weights in it could not be read; rename it")
     try:
         path.mkdir(parents=True, exist_ok=True)
         file = (path / ".lock").open("ab")
@@ -110,7 +113,7 @@ class RunFolder:
                 "choose another --output-dir"
             )
         elsewhere = isinstance(resume, Path) and not resume.resolve().is_relative_to(self.path.resolve())
-        if present and not overwrite and (not resume or elsewhere):
+        if self._holds_work(present) and not overwrite and (not resume or elsewhere):
             raise BadInput(
                 f"{self.path} already holds a run; continue it with --resume, replace it with --overwrite, "
                 "or choose another --output-dir"
@@ -126,6 +129,12 @@ class RunFolder:
         if resume and not checkpoint:
             self._say(f"{self.path} holds no whole checkpoint, so this run starts afresh")
         return checkpoint
+
+    def _holds_work(self, present: list[str]) -> bool:
+        """Not after an attempt that ended before its first line, so that the corrected command can be run as it is."""
+        metrics = self.path / "metrics.jsonl"
+        has_lines = metrics.exists() and metrics.stat().st_size > 0
+        return has_lines or bool(set(present) - {CONFIG, "logs", metrics.name})
 
     def _config(self) -> dict[str, Any] | None:
         try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.config import federation, resolve
+from oarlock.config import federation, resolve, resuming
 from oarlock.config.federation import FederationSettings, SimulationSettings
 from oarlock.config.resolve import flag
 from oarlock.config.training import TaskSettings, Values
@@ -107,7 +107,22 @@ def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator |
     if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
     source.arguments(values)
+    if run and store.rounds_closed():
+        _go_on(resolve.layered(run.defaults, saved), resolve.layered(run.defaults, values), algorithm)
     return RunSettings(values, settings, algorithm, run, frozenset(explicit))
+
+
+def _go_on(before: Values, now: Values, algorithm: Algorithm) -> None:
+    """Say which settings have changed, and refuse those that the silos' optimizers cannot follow."""
+    kept = all(each.get("keep_optimizer", algorithm.keeps_optimizer) for each in (before, now))
+    if kept and (names := resuming.conflicts(FederationSettings(**before), FederationSettings(**now))):
+        (change,) = resuming.changes(before, now, {names[0]}, FederationSettings)
+        raise BadInput(
+            f"the silos keep their optimizers' state, which cannot go on with {change}; "
+            "keep that value, or add --no-keep-optimizer"
+        )
+    if changes := resuming.changes(before, now, REMEMBERED, FederationSettings):
+        api.say(f"the run goes on with {', '.join(changes)}")
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:

@@ -4,10 +4,10 @@ import ipaddress
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
-from oarlock.config.federation import INVITE_HOURS
+from oarlock.config.federation import INVITE_HOURS, MOST_SILOS
 from oarlock.errors import BadInput, suggest
 from oarlock.federation import stored
 from oarlock.federation.pki import certificates
@@ -27,18 +27,22 @@ from oarlock.federation.stored import Audit
 from oarlock.federation.transport import endpoints
 
 PORT = 8443
+_MOST_INVITE_BYTES = 1 << 20
 
 
 def _words(explicit: str | Sequence[str]) -> list[str]:
     return [word.strip() for word in (explicit.split(",") if isinstance(explicit, str) else explicit)]
 
 
-def _check_name(name: str, taken: Sequence[str]) -> None:
+def _check_name(name: str, taken: Set[str]) -> None:
+    """`taken` is in lower case."""
     if not re.fullmatch(NAME, name):
         raise BadInput(f"{name!r} cannot name a silo; use up to 63 ASCII letters, digits, dots, - and _")
     # Names become file names, and some file systems ignore case.
-    if name.lower() in map(str.lower, taken):
+    if name.lower() in taken:
         raise BadInput(f"there is a silo named {name} already; choose another name, or renew its invite")
+    if len(taken) >= MOST_SILOS:
+        raise BadInput(f"a federation may have at most {MOST_SILOS:,} silos")
 
 
 def _checked_host(host: str) -> str:
@@ -101,8 +105,10 @@ def init(
         host, port = mqtt.broker_address()
     host, port = "localhost" if host is None else host, PORT if port is None else port
     path, names, hosts = Path(folder).expanduser(), _words(silos), list(map(_checked_host, _words(host)))
-    for place, name in enumerate(names or [""]):
-        _check_name(name, names[:place])
+    taken: set[str] = set()
+    for name in names or [""]:
+        _check_name(name, taken)
+        taken.add(name.lower())
     if not 0 < port < 65536 or not 0 < invite_hours < 1e6:
         raise BadInput(
             f"--port should be from 1 to 65535 and --invite-hours above 0, not {port} and {invite_hours:g}"
@@ -134,7 +140,7 @@ def init(
 def invite(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) -> Path:
     """Add a silo. It takes part from the round after it joins."""
     with (roster := Roster(folder)).changing() as federation:
-        _check_name(silo, list(federation.silos))
+        _check_name(silo, set(map(str.lower, federation.silos)))
         federation.silos[silo] = RosterEntry(expected=False)
         return _write_invite(roster.folder, federation, silo, invite_hours)
 
@@ -162,7 +168,9 @@ def revoke(folder: StrPath, silo: str, /) -> None:
 
 
 def read_invite(path: StrPath) -> Invite:
-    found = stored.read(Path(path).expanduser(), Invite, "an invite from oarlock fed init")
+    found = stored.read(
+        Path(path).expanduser(), Invite, "an invite from oarlock fed init", _MOST_INVITE_BYTES
+    )
     try:
         certificates.time_left(found.authority)
     except ValueError:

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from oarlock import extras
+from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput
 
 
@@ -16,17 +18,31 @@ class Logger(Protocol):
 
 
 class _TensorBoard:
-    def __init__(self, folder: Path, purge_step: int | None) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Writes its events at once. `SummaryWriter` has a thread, which ends in a traceback when the disk is full."""
 
-        self._writer = SummaryWriter(folder / "logs", purge_step=purge_step, flush_secs=10)
+    def __init__(self, folder: Path, purge_step: int | None) -> None:
+        # TensorBoard reads the files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self._path = folder / "logs" / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+        self._append(file_version="brain.Event:2")
+        if purge_step is not None:
+            self._append(step=purge_step, session_log={"status": "START"})
 
     def write(self, group: str, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._writer.add_scalar(f"{group}/{name}", value, step)
+        values = [{"tag": f"{group}/{name}", "simple_value": value} for name, value in metrics.items()]
+        self._append(step=step, summary={"value": values})
+
+    def _append(self, **event: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with writing(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
     def close(self) -> None:
-        self._writer.close()
+        """No file stays open."""
 
 
 class _WeightsAndBiases:

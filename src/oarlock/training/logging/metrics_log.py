@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection, Set
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,9 @@ class Window:
             {"loss": report.loss, **report.metrics}.items() if math.isfinite(report.loss) else ()
         ):
             self._add(f"seen/{name}", 1)
-            self._add(f"total/{name}", mean * report.counts[name] if report.counts[name] else 0)
-            self._add(f"count/{name}", report.counts[name])
+            count = report.counts.get(name, report.samples)  # a callback's metric has none
+            self._add(f"total/{name}", mean * count if count else 0)
+            self._add(f"count/{name}", count)
 
     def totals(self) -> dict[str, Total]:
         """Return the total and count of the loss, and then of each metric."""
@@ -74,23 +76,35 @@ class MetricsLog:
         """Open the log, and drop the lines after `step`: a resumed run repeats those steps."""
         self._path = run / "metrics.jsonl"
         kept = [(text, line) for text, line in _lines(self._path) if line["step"] <= step]
-        replace_file(self._path, (text for text, _ in kept))
+        with writing(self._path):
+            replace_file(self._path, (text for text, _ in kept))
+        self._last_length = len(kept[-1][0]) if kept else 0
         self.last_validation = next((line for _, line in reversed(kept) if line["split"] == "val"), None)
-        self._file = self._path.open("a")
         config = json.loads((run / "config.json").read_bytes()) if wandb else {}
         self._loggers = loggers.opened(run, wandb, config, purge_step=step + 1 if step else None)
 
     def write(self, line: Line) -> None:
-        with writing(self._path):
-            print(json_line(line), file=self._file, flush=True)
-        metrics = {name: value for name, value in line.items() if name not in ("split", "step")}
+        self._append(line, over=0)
+        self._pass_on(line, line.keys() - {"split", "step"})
+
+    def amend(self, line: Line, names: Set[str]) -> None:
+        """Replace the last line with `line`, in which the metrics `names` are new."""
+        self._append(line, over=self._last_length)
+        self._pass_on(line, names)
+
+    def _append(self, line: Line, over: int) -> None:
+        with writing(self._path), self._path.open("ab") as file:
+            if over:
+                file.truncate(file.tell() - over)
+            self._last_length = file.write(json_line(line).encode() + b"\n")
+
+    def _pass_on(self, line: Line, names: Set[str]) -> None:
         for logger in self._loggers:
-            logger.write(line["split"], line["step"], metrics)
+            logger.write(line["split"], line["step"], {name: line[name] for name in line if name in names})
 
     def close(self) -> None:
         for logger in self._loggers:
             logger.close()
-        self._file.close()
 
 
 def _lines(path: Path) -> list[tuple[bytes, Line]]:
@@ -132,13 +146,15 @@ class Best:
             (float(record["value"]), int(record["step"])) if record.get("best") == self.rule else (None, None)
         )
 
+    def check(self, names: Collection[str]) -> None:
+        if self.name not in names:
+            raise BadInput(
+                f"--best-metric names {self.name}, which the task lacks{suggest(self.name, names)}"
+            )
+
     def improved_by(self, report: Report) -> dict[str, str] | None:
         """If `report` is the best so far, remember it and return the metadata for best.safetensors."""
-        metrics = {"loss": report.loss, **report.metrics}
-        if self.name not in metrics:
-            raise BadInput(
-                f"--best-metric names {self.name}, which the task lacks{suggest(self.name, metrics)}"
-            )
+        self.check(metrics := {"loss": report.loss, **report.metrics})
         value, sign = metrics[self.name], 1 if self._direction == "max" else -1
         if math.isnan(value) or (self.value is not None and sign * value <= sign * self.value):
             return None

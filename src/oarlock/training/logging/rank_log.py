@@ -34,9 +34,13 @@ def kept(folder: Path, rank: int, size: int) -> Iterator[None]:
     """Tee stdout and stderr to logs/rank-N.log within the context, and record exceptions and crashes there."""
     with writing(path := folder / "logs" / f"rank-{rank}.log"):
         path.parent.mkdir(parents=True, exist_ok=True)
+        when = datetime.now().astimezone().isoformat(timespec="seconds")
+        with path.open("a") as log:
+            print(
+                f"--- {when}: rank {rank} of {size}, process {os.getpid()} on {socket.gethostname()}",
+                file=log,
+            )
         log = path.open("a", buffering=1, errors="replace")
-    when = datetime.now().astimezone().isoformat(timespec="seconds")
-    print(f"--- {when}: rank {rank} of {size}, process {os.getpid()} on {socket.gethostname()}", file=log)
     crashes_unwatched = not faulthandler.is_enabled()
     if crashes_unwatched:
         faulthandler.enable(log)

@@ -23,7 +23,7 @@ class CompressionState(Stateful):
         self, shards: OptimizerShards, holders: Mapping[str, Sequence[int]], mesh: Mesh, method: str | None
     ) -> None:
         self._compressor, self._parts = shards.compressor, shards.trainable
-        self._holders, self._mesh, self._method = holders, mesh, method
+        self._holders, self._mesh, self._method = holders, mesh, method if shards.compressor else None
 
     def _stage(self, name: str) -> int:
         """This rank's place among the ranks of its pipeline that hold a parameter."""
