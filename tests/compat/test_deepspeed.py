@@ -12,6 +12,7 @@ import oarlock
 from oarlock import cli
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "formats" / "deepspeed"
+AUTOCAST = {"enabled": True, "dtype": "bfloat16"}
 
 
 def saved(content):
@@ -68,6 +69,10 @@ def test_each_public_sample_converts_to_a_settings_file_that_trains(capfd):
         ({"zero_optimization": {"stagee": 3}}, 2, "zero_optimization.stagee is not a key"),
         ({"fp16": {"enabled": True, "loss_scale": 128}}, 1, {"loss_scale": 128, "loss_scale_window": 0}),
         ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, 1, "exclude each other"),
+        ({"torch_autocast": AUTOCAST | {"lower_precision_safe_modules": ["a"]}}, 1, {"precision": "bf16"}),
+        ({"torch_autocast": {"enabled": True, "dtype": "torch.float16"}}, 1, {"precision": "fp16"}),
+        ({"torch_autocast": {"enabled": True}}, 1, {"amp": True}),
+        ({"torch_autocast": AUTOCAST, "fp16": {"enabled": True}}, 1, "fp16 is enabled too"),
         ({"fp16": {"enabeld": True}}, 1, "fp16.enabeld is not a key"),
         ({"curriculum_learning": {"enabled": True, "min": 1}}, 1, "curriculum_learning is enabled"),
         ('\ufeff{\r\n  // a comment\r\n  "train_batch_size": 8e0,\r\n}', 1, {"batch_size": 8}),

@@ -67,7 +67,10 @@ NOISE = {"enable_dp": True, "dp_solution_type": "ldp", "epsilon": 0.5, "delta": 
             {"update_clip": 1, "update_noise": pytest.approx(2 * 4.495, abs=1e-2)},
         ),
         ({"common_args": {"scenario": "vertical"}}, "no vertical federation"),
-        ({"train_args": {"my_key": 1}}, "my_key is not a key"),
+        (
+            {"train_args": {"local_iterations": 1}},
+            "local_iterations is a key of FedML's that Oarlock does not",
+        ),
         ({"dp_args": NOISE | {"mechanism_type": "laplace"}}, "mechanism_type is 'laplace'"),
     ],
 )
@@ -77,6 +80,14 @@ def test_keys_mean_what_they_do_in_fedml(sections, expected, capfd):
         assert found == 2 and expected in said
     else:
         assert {key: found[key] for key in expected} == expected and "GRPC becomes HTTPS" in said
+
+
+def test_a_key_that_fedml_does_not_read_gets_a_remark(capfd):
+    Path("own.yaml").write_text(yaml.safe_dump({"train_args": {"my_note": "x"}}))
+    path = config(train_args={"lerning_rate": 9}, client_specific_args={"data_silo_config": ["own.yaml"]})
+    found, said = converted(capfd, path)
+    assert found == converted(capfd, config())[0]
+    assert "is not used; did you mean learning_rate?" in said and "my_note is not a key" in said
 
 
 def test_a_silos_own_file_is_followed_or_refused_and_local_noise_is_its_policy(capfd):

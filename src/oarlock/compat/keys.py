@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from itertools import accumulate
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
@@ -31,6 +33,11 @@ def flattened(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{key}", value
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[kind, BeforeValidator(as_number)] if kind in (int, float) else kind)
+
+
 class Keys:
     """A file's keys. A converter consumes them one by one, and `left` holds those that remain."""
 
@@ -39,23 +46,32 @@ class Keys:
         self._ignored: list[str] = []
         self._refusals: list[str] = []
         self.remarks: list[str] = []
+        self.known: set[str] = set()
+        """The keys and sections that the converter has looked for."""
 
     def take(self, key: str, kind: type[Kind]) -> Kind | None:
         """Consume a key, and return its value validated as `kind`: None if it is absent or null."""
+        self.known.add(key)
         if (value := self.left.pop(key, None)) is None:
             return None
-        number = Annotated[kind, BeforeValidator(as_number)]  # type: ignore[valid-type]
         try:
-            return TypeAdapter[Kind](number if kind in (int, float) else kind).validate_python(value)
+            return cast(Kind, _adapter(cast(Any, kind)).validate_python(value))
         except ValidationError as error:
             raise BadInput(f"{self._source}: {key} {resolve.complaint(error)}, not {value!r}") from None
 
-    def within(self, section: str) -> list[str]:
-        return [key for key in self.left if key == section or key.startswith(f"{section}.")]
+    def within(self, *sections: str) -> list[str]:
+        """The keys that are left of these names and sections."""
+        wanted, depth = set(sections), 1 + max((each.count(".") for each in sections), default=0)
+        return [
+            key
+            for key in self.left
+            if not wanted.isdisjoint(accumulate(key.split(".", depth)[:depth], "{}.{}".format))
+        ]
 
     def no_effect(self, *sections: str) -> None:
         """Consume keys, or entire sections, that do not change the result."""
-        for key in (key for section in sections for key in self.within(section)):
+        self.known.update(sections)
+        for key in self.within(*sections):
             self._ignored.append(key)
             del self.left[key]
 

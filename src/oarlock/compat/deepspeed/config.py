@@ -56,7 +56,7 @@ def read(
 ) -> Conversion:
     """Convert the file, and lay `flags` over it. `owns` says whether the task has its own optimizer and schedule."""
     content = dict(flattened(_parse(path)))
-    automatic = [key for key, value in content.items() if value == "auto"]
+    automatic = dict.fromkeys(key for key, value in content.items() if value == "auto")
     keys = Keys(str(path), {key: value for key, value in content.items() if key not in automatic})
     if automatic:
         keys.remarks.append(f"left to the flags, the task and the defaults: {', '.join(automatic)}")
@@ -79,13 +79,13 @@ def read(
     keys.only_if("gradient_allreduce_op", "mean", "and Oarlock always takes the mean")
     keys.only_if("communication_data_type", "fp32", "and Oarlock sums in full precision; see --compress")
     keys.only_if("data_types.grad_accum_dtype", "fp32", "and Oarlock sums in full precision")
-    for section in {
+    sections = [
         key.partition(".")[0] for key in keys.left if key.count(".") == 1 and key.endswith(".enabled")
-    }:
+    ]
+    for section in sections:
         if keys.take(f"{section}.enabled", bool):
             keys.refuse(section, "is enabled, and Oarlock has nothing like it; switch it off")
-        for key in keys.within(section):
-            keys.no_effect(key)
+    keys.no_effect(*sections)
     remarks = keys.finish("is not a key that Oarlock knows; remove it, if it does not change the result")
     merged = resolve.layered(resolve.checked(values, str(path)), flags)
     return Conversion(merged | resolve.only(values, frozenset({"layout"})), remarks)
@@ -93,10 +93,12 @@ def read(
 
 def _parse(path: Path) -> dict[str, Any]:
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for place, (key, _) in enumerate(pairs):
-            if key in dict(pairs[:place]):
+        content = {}
+        for key, value in pairs:
+            if key in content:
                 raise BadInput(f"{path} gives {key} twice; remove one")
-        return dict(pairs)
+            content[key] = value
+        return content
 
     try:
         content = hjson.loads(files.text_of(path, "DeepSpeed file"), object_pairs_hook=once_each)

@@ -8,6 +8,11 @@ from oarlock.config.training import Values
 
 Value = TypeVar("Value")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_DTYPES = {
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16", "bfloat"), "bf16"),
+    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+}
 _OPTIMIZER, _SCHEDULER = "optimizer.params.", "scheduler.params."
 _OF_FP16 = """
     loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
@@ -20,7 +25,7 @@ def _or(value: Value | None, default: Value) -> Value:
 
 
 def precision(keys: Keys, flags: Values) -> Values:
-    """Convert the `fp16` and `bf16` sections, with their loss scaling."""
+    """Convert the `fp16`, `bf16` and `torch_autocast` sections, with their loss scaling."""
     fp16 = keys.take("fp16.enabled", bool)
     bf16 = any([keys.take(f"{name}.enabled", bool) for name in ("bf16", "bfloat16")])  # noqa: C419 (takes both)
     if fp16 and bf16:
@@ -31,7 +36,9 @@ def precision(keys: Keys, flags: Values) -> Values:
             "half precision is autocast over float32 weights, so it rounds less than DeepSpeed's"
         )
     keys.no_effect("fp16.auto_cast", "bf16.immediate_grad_update", "bf16.check_grad_overflow")
-    if flags.get("precision", None if flags.get("amp") else values["precision"]) != "fp16":
+    scales = flags.get("precision", None if flags.get("amp") else values["precision"]) == "fp16"
+    values |= _autocast(keys, values["precision"])
+    if not scales:
         keys.no_effect(*(f"fp16.{name}" for name in _OF_FP16.split()))
         return values
     keys.only_if("fp16.fp16_master_weights_and_grads", False, "and Oarlock keeps float32 master weights")
@@ -48,6 +55,23 @@ def precision(keys: Keys, flags: Values) -> Values:
         "loss_scale_hysteresis": _or(keys.take("fp16.hysteresis", int), 2),
         "least_loss_scale": keys.take("fp16.min_loss_scale", float) or None,
     }
+
+
+def _autocast(keys: Keys, other: str | None) -> Values:
+    """It is what Oarlock's half precision is. `other` is the precision of the `fp16` or `bf16` section."""
+    if not keys.take("torch_autocast.enabled", bool):
+        keys.no_effect("torch_autocast")
+        return {}
+    keys.no_effect("torch_autocast.lower_precision_safe_modules")
+    if (dtype := keys.take("torch_autocast.dtype", str)) is None:
+        if not other:
+            keys.remarks.append("torch_autocast has no dtype, so it is the device's best half precision")
+        return {} if other else {"amp": True}
+    if (chosen := _DTYPES.get(dtype.lower().removeprefix("torch."))) is None:
+        keys.refuse("torch_autocast.dtype", f"is {dtype!r}; use bfloat16 or float16")
+    elif other not in (None, chosen):
+        keys.refuse("torch_autocast.dtype", f"is {dtype!r}, and {other} is enabled too; switch one off")
+    return {"precision": chosen}
 
 
 def optimizer_and_schedule(

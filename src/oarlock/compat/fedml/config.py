@@ -9,6 +9,7 @@ from oarlock.compat.keys import Conversion, Keys
 from oarlock.config import resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.config.training import Values
+from oarlock.errors import suggest
 
 _WITHOUT_EFFECT = """
     using_mlops config_version name project exist_ok bootstrap launcher model_file_cache_folder global_model_file_path
@@ -16,7 +17,13 @@ _WITHOUT_EFFECT = """
     trpc_master_config_path customized_training_mqtt_config customized_training_s3_config enable_cuda_rpc
     cuda_rpc_gpu_mapping mqtt_config_path s3_config_path is_mobile wandb_key wandb_name wandb_only_server run_name
     log_file_dir local_log_output_path enable_rdp_accountant rdp_alpha enable_sa sa_method enable_contribution
-    contribution_alg manual_launch node_addresses momentum lr wd ci
+    contribution_alg manual_launch node_addresses momentum lr wd ci run_id role env_version cpu_transfer
+    sys_perf_profiling wandb_group_id skip_log_model_net pg_master_address pg_master_port
+"""
+# FedML reads them, and they can change its result.
+_NOT_FOLLOWED = """
+    local_iterations mu gmf dampening nesterov private_local_data synthetic_data_url data_file_path partition_file_path
+    deeplearning_backend
 """
 _OF_DEFENCES = (
     "defense_type byzantine_client_num krum_param_m norm_bound beta trim_param_b cosine_similarity_bound"
@@ -28,6 +35,7 @@ _DATA_SETS = {
     "fashion_mnist": "fashion-mnist",
     "fashionmnist": "fashion-mnist",
 }
+_MOST_REMARKS = 10
 _ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
 _BACKENDS = {
     "GRPC": "becomes HTTPS",
@@ -51,8 +59,8 @@ def read(
 ) -> Conversion:
     """Convert the file as `rank` sees it: 0 is the coordinator, silos count from 1, and None is the main file alone.
 
-    `own_task` and `own_trainer` say that the user supplies those. Unknown keys are refused, unless `own_keys`
-    says that a user's class may read them.
+    `own_task` and `own_trainer` say that the user supplies those. `own_keys` says that a user's class may read
+    the keys that Oarlock does not.
     """
     remarks: list[str] = []
     keys = Keys(str(path), flat := files.keys_of(path, rank, remarks))
@@ -71,26 +79,43 @@ def read(
     )
     if rank:
         values |= _silo_policy(values)
-    _check_own_files(keys, path, rank, own_trainer)
+    _check_own_files(keys, path, rank, own_trainer, own_keys)
     keys.no_effect(*_WITHOUT_EFFECT.split())
     if own_keys and keys.left:
         keys.remarks.append(f"left to your classes, in args: {', '.join(keys.left)}")
         keys.left.clear()
+    _remark_on_unknown(keys)
     said = keys.finish(
-        "is not a key of FedML's cross-silo trainer; remove it, or read it in a class given by --trainer"
+        "is a key of FedML's that Oarlock does not follow; remove it, or read it in a class given by --trainer"
     )
     return Conversion(resolve.checked(values, str(path), FederationSettings), said, task)
 
 
-def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool) -> None:
+def _remark_on_unknown(keys: Keys) -> None:
+    """FedML takes any key, and a misspelt one changes nothing there either."""
+    unknown = [key for key in keys.left if key not in _NOT_FOLLOWED.split()]
+    for key in unknown[:_MOST_REMARKS]:
+        hint = suggest(key[:100], keys.known)
+        keys.remarks.append(f"{key} is not a key of FedML's cross-silo trainer, and is not used{hint}")
+    if rest := unknown[_MOST_REMARKS:]:
+        keys.remarks.append(f"nor are {', '.join(rest)}")
+    for key in unknown:
+        del keys.left[key]
+
+
+def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool, own_keys: bool) -> None:
     """Refuse overrides in the ranks' own files that would not be followed."""
     if rank is None:
         ignored = {*_WITHOUT_EFFECT.split(), *_OF_RANKS, "using_gpu"}
+        known = {*keys.known, *_NOT_FOLLOWED.split(), "model_name_or_path"}
         for file, changed in files.changes_by_file(path).items():
             for key in sorted(changed - ignored):
-                keys.refuse(
-                    key, f"differs in {file}, which only fed serve, fed join and convert --rank follow"
-                )
+                if own_keys or key in known:
+                    keys.refuse(
+                        key, f"differs in {file}, which only fed serve, fed join and convert --rank follow"
+                    )
+                else:
+                    keys.left.setdefault(key, None)
         keys.no_effect(*files.OF_OWN_FILES)
         return
     for key in files.OF_OWN_FILES:

@@ -66,7 +66,7 @@ def changes_by_file(config: Path) -> dict[str, set[str]]:
     base, changes = _flat(config, []), {}
     for listed in filter(None, map(base.get, OF_OWN_FILES)):
         for named in listed if isinstance(listed, list) else [listed]:
-            if path := beside(config, named):
+            if str(named) not in changes and (path := beside(config, named)):
                 changes[str(named)] = {
                     key for key, value in _flat(path, []).items() if value != base.get(key)
                 }
