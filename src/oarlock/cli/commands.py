@@ -166,7 +166,7 @@ def verify(
     tolerance: Annotated[float | None, Parameter(validator=Number(gt=0))] = None,
     **flags: Any,
 ) -> None:
-    """Run a few steps (3, or --steps) in a layout and in one process, and compare them. Exit 1 if they differ.
+    """Run a few steps (3, or --steps) in a layout, in one process and in a plain loop. Exit 1 if they differ.
 
     Parameters
     ----------
@@ -177,9 +177,10 @@ def verify(
         --precision is given.
     """
     values = explicit(flags)
+    from oarlock.cli.verdict import print_verdict
     from oarlock.launch import verify
 
-    printing.print_verdict(verify.verify(task, tolerance, values))
+    print_verdict(verify.verify(task, tolerance, values))
 
 
 @app.command(sort_key=4.5)

@@ -1,10 +1,11 @@
-"""`oarlock verify`: check on the user's own task that a layout gives the one-process result.
+"""`oarlock verify`: check on the user's own task that a layout gives the model that plain PyTorch would.
 
-It trains a few steps in the layout and again in this process, and compares losses, gradients and weights step by
-step.
+It trains a few steps in the layout and again in this process, and compares losses, gradients, weights and buffers step
+by step. `verify_plain.py` then compares this process with a plain loop, so a difference shows which side has it.
 """
 
 import dataclasses
+import shutil
 import tempfile
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from oarlock.config.training import (
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
+from oarlock.launch.verify_plain import PlainComparison
 from oarlock.training import resolved_config, verification
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.trainer import Trainer, join
@@ -48,22 +50,40 @@ STEPS = 3
 
 @dataclass(frozen=True)
 class Verdict:
-    """The differences between the two runs, and the tolerance that they are held to."""
+    """The differences between the runs, and the tolerances that they are held to."""
 
     layout: str
     precision: str
     tolerance: float
     differences: list[Difference]
-    is_lossy: bool = False
+    """Between the layout and one process."""
+    is_lossy: bool
+    plain_tolerance: float
+    from_plain: list[Difference]
+    """Between one process and a plain loop, on batches of `sizes[0]`."""
+    of_halves: list[Difference] | str
+    """The same with micro-batches of `sizes[1]`, or why the model does not allow that."""
+    sizes: tuple[int, int]
+    cuts_batches: bool
+    """The layout's run has several micro-batches, so `of_halves` concerns it."""
+
+    def over(self, differences: list[Difference] | str) -> list[Difference]:
+        """Those of one of the three comparisons that exceed its tolerance."""
+        tolerance = self.tolerance if differences is self.differences else self.plain_tolerance
+        return (
+            []
+            if isinstance(differences, str)
+            else [each for each in differences if each.relative > tolerance]
+        )
 
     @property
     def off(self) -> list[Difference]:
-        """The differences that exceed the tolerance."""
-        return [each for each in self.differences if each.relative > self.tolerance]
+        halves = self.over(self.of_halves) if self.cuts_batches else []
+        return [*self.over(self.differences), *self.over(self.from_plain), *halves]
 
 
 def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
-    """Run both and compare them, in float64 unless `flags` name a precision or the task cannot run in it."""
+    """Run all and compare them, in float64 unless `flags` name a precision or the task cannot run in it."""
     if (launched_size() or 1) > 1:
         raise BadInput(
             "verify starts its own ranks, and then one process; run it with --nproc, not under torchrun"
@@ -96,13 +116,23 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
             alone["device"] = Settings(**values).first_device
         their_record = _record(source, alone, theirs, steps, our_record)
         differences = verification.compare(ours, theirs, our_record, their_record)
-    precision = our_record["resolved"]["precision"]
+        for folder in (ours, theirs):
+            shutil.rmtree(folder)
+        resolved = resolved_config.Resolved(**our_record["resolved"])
+        plain = PlainComparison(source, alone, resolved, steps, Path(scratch))
+        from_plain, of_halves = plain.with_whole_batches(), plain.with_halves()
+    precision = resolved.precision
     return Verdict(
         our_record["layout"],
         precision,
         tolerance or verification.TOLERANCES[precision],
         differences,
         "compress" in values,
+        tolerance or verification.TOLERANCES[plain.precision],
+        from_plain,
+        str(plain.why_no_halves) if of_halves is None else of_halves,
+        (plain.whole, plain.half),
+        resolved.micro_batch_size < resolved.batch_size,
     )
 
 
@@ -117,7 +147,7 @@ def _record(
     """Train `steps` steps, saving each one's gradients and weights in `folder`. Returns a record of the run.
 
     For the one-process run, `like` is the record of the layout's run, whose batch sizes it must take. `gathers`
-    says that the task calls a collective, so that its loss couples the ranks' micro-batches.
+    says that the ranks' micro-batches act as one: through a collective, or by changing the model once between them.
     """
     world = join(explicit)
     pinned = resolved_config.Resolved(**like["resolved"]) if like else None
@@ -135,19 +165,19 @@ def _record(
             raise BadInput("each rank reads a stream of its own, so no one-process run sees the same batches")
         with verification.without_dropout() if no_dropout else nullcontext():
             record, resolved = verification.record(trainer, folder, steps), trainer.config.resolved
-        gathered = trainer.mesh.data.size > 1 and any(
-            world.everyone.announce(trainer.executor.saw_collective)()
-        )
+        width = len(trainer.model.towers.devices) if trainer.model.towers else trainer.mesh.data.size
+        gathered = width > 1 and (record["has_collective"] or record["is_in_order"])
     if gathered and not gathers:
+        cause = (
+            "the task has a collective" if record["has_collective"] else "the forward pass changes the model"
+        )
         world.say(
-            "the task has a collective, so one process takes the ranks' micro-batches as one; "
+            f"{cause}, so one process takes the ranks' micro-batches as one; "
             "dropout is switched off, and BatchNorm frozen unless it is synchronised"
         )
         return _record(source, explicit, folder, steps, None, gathers=True)
     if gathered:
-        resolved = dataclasses.replace(
-            resolved, micro_batch_size=resolved.micro_batch_size * trainer.mesh.data.size
-        )
+        resolved = dataclasses.replace(resolved, micro_batch_size=resolved.micro_batch_size * width)
     elif no_dropout and not like:
         world.say(
             "any dropout is switched off, because tensor parallelism draws other masks than one process"

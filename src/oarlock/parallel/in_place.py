@@ -59,6 +59,11 @@ class InPlace:
         return [name for name, entry in self._entries.items() if entry.kept is None]
 
     @property
+    def ordered(self) -> list[str]:
+        """Those whose values depend on how a batch is cut."""
+        return [name for name, entry in self._entries.items() if entry.rule is Rule.ORDERED]
+
+    @property
     def not_averages(self) -> list[str]:
         """Of the buffers."""
         entries = self._entries.items()

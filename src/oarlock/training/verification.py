@@ -16,6 +16,7 @@ from torch.nn import functional
 from oarlock import torch_private
 from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import TensorFiles, read_whole
+from oarlock.shards import ModelState
 from oarlock.training.trainer import Trainer
 
 TOLERANCES = {"fp64": 1e-6, "fp32": 2e-3, "bf16": 0.1, "fp16": 0.03}
@@ -40,32 +41,54 @@ def without_dropout() -> Iterator[None]:
         yield
 
 
-def freeze_batch_norm(model: nn.Module) -> None:
+def freeze_batch_norm(model: nn.Module, synchronised_too: bool = False) -> None:
     for module in model.modules():
-        if isinstance(module, torch_private.BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
+        if isinstance(module, torch_private.BatchNorm) and (
+            synchronised_too or not isinstance(module, nn.SyncBatchNorm)
+        ):
             module.eval()
 
 
 def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
-    """Write each step's gradients and weights, and the weights before the first. Returns each step's metrics."""
-    model, shards, everyone, reports = trainer.model, trainer.optimizers.shards, trainer.world.everyone, []
-    export.export_live(model.state(), everyone, folder / "weights-0.safetensors", {})
+    """Write each step's gradients and weights, and the weights before the first. Returns what else it has seen.
+
+    One batch is validated after the first step, so that the others show what validation has left behind.
+    """
+    model, shards, everyone = trainer.model, trainer.optimizers.shards, trainer.world.everyone
+    reports, validation = [], None
+
+    def write(state: ModelState, name: str) -> None:
+        export.export_live(state, everyone, folder / f"{name}-{len(reports)}.safetensors", {})
+
+    write(model.state(), "weights")
     for batch in trainer.batches(lambda: trainer.state.steps >= steps):
         report = trainer.step.train_step(batch, trainer.settings.seed)()
-        export.export_live(
-            shards.gradient_state(), everyone, folder / f"gradients-{report.step}.safetensors", {}
-        )
-        export.export_live(model.state(), everyone, folder / f"weights-{report.step}.safetensors", {})
         reports.append({"loss": report.loss, "grad_norm": report.grad_norm, "skipped": report.skipped})
-    order = [key for key in model.spec.shapes if key not in model.spec.aliases]
-    return dict(json.loads(json.dumps({"steps": reports, "order": order})))
+        write(shards.gradient_state(), "gradients")
+        if report.step == 1:
+            validation = trainer.evaluate(most_batches=1)
+        if report.step == steps:
+            trainer.settle()
+        model.share_shapes()
+        write(model.state(), "weights")
+    kinds = {key: "buffer" for key in model.spec.shapes if key not in model.spec.aliases}
+    kinds |= dict.fromkeys(model.spec.trainable, "weight") | dict.fromkeys(model.spec.frozen, "frozen weight")
+    findings = {
+        "has_batch_norm": any(isinstance(each, torch_private.BatchNorm) for each in model.module.modules()),
+        "has_collective": trainer.executor.saw_collective,
+        "is_in_order": bool(model.written_weights or model.buffers.in_place.ordered)
+        or trainer.module_state.has_changed,
+    }
+    findings = {name: any(everyone.announce(found)()) for name, found in findings.items()}
+    seen = {"steps": reports, "validation": validation and validation.loss, "kinds": kinds}
+    return dict(json.loads(json.dumps(seen | findings)))
 
 
 @dataclass(frozen=True)
 class Difference:
     step: int
     what: str
-    """"loss", "gradient norm", "gradient" or "weight"."""
+    """"loss", "validation loss", "gradient norm", "gradient", "weight", "frozen weight" or "buffer"."""
     tensor: str | None
     relative: float
 
@@ -74,7 +97,7 @@ def compare(
     ours: Path, theirs: Path, our_record: dict[str, Any], their_record: dict[str, Any]
 ) -> list[Difference]:
     """Return the differences between two records, in the order of computation, so that causes come before effects."""
-    order, noisy = their_record["order"], dict[str, Tensor]()
+    order, noisy = their_record["kinds"], dict[str, Tensor]()
     differences = _of_tensors(0, "weight", ours, theirs, order, noisy)
     for step, (mine, other) in enumerate(zip(our_record["steps"], their_record["steps"], strict=True), 1):
         differences.append(Difference(step, "loss", None, _relative(mine["loss"], other["loss"])))
@@ -84,16 +107,21 @@ def compare(
                 Difference(step, "gradient norm", None, _relative(mine["grad_norm"], other["grad_norm"]))
             )
         differences += _of_tensors(step, "weight", ours, theirs, order, noisy)
+        if step == 1 and (loss := their_record["validation"]) is not None:
+            differences.append(
+                Difference(step, "validation loss", None, _relative(our_record["validation"], loss))
+            )
     return differences
 
 
 def _relative(ours: float, theirs: float) -> float:
-    difference = 0.0 if ours == theirs else abs(ours - theirs) / max(abs(theirs), 1e-30)
+    is_same = ours == theirs or (math.isnan(ours) and math.isnan(theirs))
+    difference = 0.0 if is_same else abs(ours - theirs) / max(abs(theirs), 1e-30)
     return math.inf if math.isnan(difference) else difference
 
 
 def _of_tensors(
-    step: int, what: str, ours: Path, theirs: Path, order: list[str], noisy: dict[str, Tensor]
+    step: int, what: str, ours: Path, theirs: Path, order: dict[str, str], noisy: dict[str, Tensor]
 ) -> list[Difference]:
     """Compare one step's weights or gradients, each relative to its own RMS, with a floor for tiny tensors."""
     mine, other = (TensorFiles([folder / f"{what}s-{step}.safetensors"]) for folder in (ours, theirs))
@@ -103,6 +131,10 @@ def _of_tensors(
     differences = []
     for key in keys:
         expected, found = _numbers(read_whole(other, key)), _numbers(read_whole(mine, key))
+        kind = order[key] if what == "weight" else what
+        if found.shape != expected.shape:
+            differences.append(Difference(step, kind, key, math.inf))
+            continue
         error = torch.where(found == expected, 0, found - expected)
         if what == "gradient":
             faint = (expected.abs() < _NOISE * typical) & (error != 0)
@@ -111,7 +143,7 @@ def _of_tensors(
             error = error.masked_fill(noisy[key], 0)
         scale = max(_size(expected), 0.01 * typical, 1e-30)
         differences.append(
-            Difference(step, what, key, _size(error) / scale if error.isfinite().all() else math.inf)
+            Difference(step, kind, key, _size(error) / scale if error.isfinite().all() else math.inf)
         )
     return differences
 
