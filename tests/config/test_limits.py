@@ -10,6 +10,7 @@ import oarlock
 from oarlock import cli
 from oarlock.config.federation import FederationSettings
 from oarlock.config.resolve import checked
+from oarlock.launch import ssh
 
 pytestmark = pytest.mark.unit
 
@@ -36,6 +37,15 @@ def test_a_size_has_a_limit(name, largest, too_large, limit):
 def test_a_layout_cannot_start_more_ranks_than_nproc_could():
     with pytest.raises(oarlock.BadInput, match="may run at most 1,024"):
         oarlock.train("toys:Masked", layout="dp=1025")
+
+
+def test_a_count_of_ranks_from_elsewhere_meets_the_same_limit(capsys):
+    with pytest.raises(oarlock.BadInput, match="--nproc should be at most 1024"):
+        ssh.flags_for({"nproc": 2048})
+    assert cli.run(["plan", "--params=7b", "--devices=4096", "--devices-per-host=2048"]) == 2
+    Path("ds.json").write_text('{"train_micro_batch_size_per_gpu": 2}')
+    assert cli.run(["convert", "ds.json", "--nproc=2048"]) == 0
+    assert "\nbatch_size: 4096\n" in capsys.readouterr().out
 
 
 def test_an_invite_and_a_roster_have_limits():

@@ -10,6 +10,7 @@ from oarlock.compat.fedml import files as fedml_files
 from oarlock.compat.keys import Conversion
 from oarlock.config import files, resolve
 from oarlock.config.federation import FederationSettings
+from oarlock.config.training import MOST_PROCESSES
 from oarlock.errors import BadInput
 
 
@@ -18,7 +19,8 @@ def convert(path: Path, nproc: int | None, rank: int | None, task: str | None) -
     if path.suffix.lower() not in files.SUFFIXES:
         if rank is not None:
             raise BadInput("--rank applies to FedML's files; for DeepSpeed's, give --nproc")
-        return deepspeed.read(path, {"nproc": nproc} if nproc else {}, nproc)
+        # More ranks than one machine may run are those of several, which the file need not name.
+        return deepspeed.read(path, {"nproc": nproc} if nproc and nproc <= MOST_PROCESSES else {}, nproc)
     if not fedml_files.is_one(path):
         raise BadInput(
             f"{path} is not a FedML configuration, which has sections such as train_args; name that file"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field
 
-from oarlock.config.training import Count, Section, Settings, Text
+from oarlock.config.training import MOST_PROCESSES, Count, Section, Settings, Text
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
@@ -28,7 +28,7 @@ class QuestionSettings(Section):
     """With --params: the tokens to train on in all."""
     devices: Annotated[Count, Field(le=2**17)] | None = None
     """On all hosts together. Default: this machine's for a task, and otherwise 8."""
-    devices_per_host: Count | None = None
+    devices_per_host: Annotated[Count, Field(le=MOST_PROCESSES)] | None = None
     """Those that share a host's fast links. Default: as measured, or 8."""
     device_memory: Annotated[ByteSize, Field(ge=1e6)] | None = None
     """Such as 80GB. Default: as measured, or from the table."""

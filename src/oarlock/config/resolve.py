@@ -83,18 +83,25 @@ def checked(raw: Mapping[str, Any], source: str | None = None, kind: type[Settin
         if name in explicit:
             raise BadInput(f"{where}{spellings[name]} and {spelling} are the same setting; give one of them")
         explicit[name], spellings[name] = value, spelling
-    try:
-        settings = kind(**explicit)
-    except ValidationError as error:
-        if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), BadInput):
-            raise BadInput(f"{where}{cause}") from None
-        name = str(error.errors()[0]["loc"][0])
-        raise BadInput(f"{where}{spellings[name]} {complaint(error)}, not {explicit[name]!r}") from None
+    settings = _validated(explicit, kind, spellings, where)
     values = _with_none_spelled({key: getattr(settings, key) for key in explicit}, explicit)
     for first, second in _ALTERNATIVES:
         if values.get(first, False) is not False and values.get(second, False) is not False:
             raise BadInput(f"{where}{flag(first)} and {flag(second)} exclude each other; give one of them")
     return {key: value.expanduser() if isinstance(value, Path) else value for key, value in values.items()}
+
+
+def _validated(
+    values: Values, kind: type[Settings], spellings: Mapping[str, str], where: str = ""
+) -> Settings:
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), BadInput):
+            raise BadInput(f"{where}{cause}") from None
+        name = str(error.errors()[0]["loc"][0])
+        spelling = spellings.get(name, flag(name))
+        raise BadInput(f"{where}{spelling} {complaint(error)}, not {values[name]!r}") from None
 
 
 def _with_none_spelled(converted: Values, raw: Values) -> Values:
@@ -147,4 +154,6 @@ def as_json(values: Values, kind: type[Settings] = Settings) -> Values:
 
     if "set" in values:
         values = values | {"set": {key: value for key, value in values["set"].items() if storable(value)}}
-    return _with_none_spelled(kind(**values).model_dump(mode="json", include=set(values)), values)
+    return _with_none_spelled(
+        _validated(values, kind, {}).model_dump(mode="json", include=set(values)), values
+    )

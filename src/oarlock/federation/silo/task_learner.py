@@ -185,7 +185,8 @@ class TaskLearner:
     def score(self, files: Files, model: int) -> dict[str, Any] | None:
         """Evaluate the global model on this silo's validation data. Returns `Metrics`, or None without such data."""
         self._load(files)
-        return scored(self._prepared)
+        with self._prepared.interruptible(self._after_step):
+            return scored(self._prepared)
 
     def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
         """Train round `number` from the global model in `files`, and return a `TrainResult`.
