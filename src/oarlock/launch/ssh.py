@@ -58,29 +58,36 @@ def hosts_of(settings: Settings) -> list[RemoteHost]:
         for name in names:
             if not re.fullmatch(_HOST, name):
                 raise BadInput(f"--hosts takes names such as node1,user@node2, and {name!r} is not one")
+            if name.count(":") == 1:
+                raise BadInput(
+                    f"--hosts takes names alone, not {name}; give the ranks by --nproc or in a --hostfile, "
+                    "and a port by --ssh-options='-p PORT'"
+                )
         return list(map(RemoteHost, names))
     return parse_host_file(files.text_of(settings.hostfile, "host file"), str(settings.hostfile))
 
 
 def parse_host_file(text: str, source: str) -> list[RemoteHost]:
-    """Parse lines of `HOST` or `HOST slots=N`. `source` names the file in errors."""
-    hosts: list[RemoteHost] = []
+    """Parse lines of `HOST`, Open MPI's `HOST slots=N` or MPICH's `HOST:N`. `source` names the file in errors."""
+    hosts: dict[str, RemoteHost] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
-        pattern = rf"({_HOST})(?:\s+slots\s*=\s*0*([1-9]\d*))?(?:\s+max[-_]slots\s*=\s*\d+)?"
-        if len(re.findall(r"\sslots\s*=", line)) > 1:
+        # An IPv6 address has more than one colon.
+        plain = re.sub(r"^([^\s:]+):(\d+)(?!\S)", r"\1 slots=\2", re.sub("[\"']", "", line))
+        pattern = rf"({_HOST})(?:\s+slots\s*=\s*0*([1-9]\d{{0,8}}))?(?:\s+max[-_]slots\s*=\s*\d+)?"
+        if len(re.findall(r"\sslots\s*=", plain)) > 1:
             raise BadInput(f"{source}, line {number}, gives slots twice; remove one")
-        if not (found := re.fullmatch(pattern, re.sub("[\"']", "", line), re.IGNORECASE)):
-            raise BadInput(f"{source}, line {number}, should be HOST or HOST slots=N, not {line!r}")
-        if any(each.name == found[1] for each in hosts):
+        if not (found := re.fullmatch(pattern, plain, re.IGNORECASE)) or found[1].count(":") == 1:
+            raise BadInput(f"{source}, line {number}, should be HOST or HOST slots=N or HOST:N, not {line!r}")
+        if found[1] in hosts:
             raise BadInput(
                 f"{source}, line {number}, gives {found[1]} twice; name it once, with all its slots"
             )
-        hosts.append(RemoteHost(found[1], int(found[2]) if found[2] else None))
+        hosts[found[1]] = RemoteHost(found[1], int(found[2]) if found[2] else None)
     if not hosts:
         raise BadInput(f"{source} names no host; write one to a line, as HOST slots=N")
-    return hosts
+    return list(hosts.values())
 
 
 def _ssh_options(settings: Settings) -> list[str]:
