@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from oarlock.comm.api import scope
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
@@ -56,8 +57,13 @@ class BucketReducer:
         group: Group,
         bucket_bytes: float,
         tied: Set[str] = frozenset(),
+        fixed_order: bool = False,
     ) -> None:
-        """Parameters `tied` to another pipeline stage's get a bucket each, so both stages shard them alike."""
+        """Parameters `tied` to another pipeline stage's get a bucket each, so both stages shard them alike.
+
+        With `fixed_order`, no bucket is sent before the last of the task's own collectives. A rank that does not use
+        a parameter fills its bucket later than the others, and NCCL may deadlock if ranks differ in which comes first.
+        """
         self.parameters, self._group, self.tied = parameters, group, tied
         together = {name: each for name, each in parameters.items() if name not in tied}
         sets = [together, *({name: each} for name, each in parameters.items() if name in tied)]
@@ -68,6 +74,7 @@ class BucketReducer:
         self.compressor: Compressor | None = None
         self._launched = 0
         self._overlap = False
+        self._fixed_order, self._is_predictable = fixed_order, False
         self._expected = set(parameters)
         self._late: set[str] = set()
         self._stragglers: dict[str, Tensor | None] = {}
@@ -81,6 +88,7 @@ class BucketReducer:
         for bucket in self.buckets:
             bucket.wait = None
         self._launched, self._overlap = 0, False
+        scope.current().due_in_backward = 0
         self._late, self.sums, self.squares = set(), {}, {}
 
     def before_backward(self, overlap: bool) -> None:
@@ -104,6 +112,8 @@ class BucketReducer:
         if name not in bucket.kept and parameter.grad is not (view := bucket.views[name]):
             parameter.grad = copy_into(view, parameter.grad)
         bucket.awaited.discard(name)
+        if self._fixed_order and (scope.current().due_in_backward or not self._is_predictable):
+            return
         while self._overlap and self._launched < len(self.buckets):
             if self.buckets[self._launched].awaited:
                 break
@@ -134,6 +144,8 @@ class BucketReducer:
     def finish(self, used: Set[str]) -> set[str]:
         """Reduce the remaining buckets and wait for `sums`. Returns the parameters whose gradient missed its bucket."""
         self._overlap = False
+        # Not if a hook or a recomputed block has called a collective, since no forward pass announces those.
+        self._is_predictable = scope.current().due_in_backward == 0
         while self._launched < len(self.buckets):
             self._launch_next()
         for bucket in self.buckets:

@@ -43,7 +43,7 @@ class GradSync:
             self._holders.append((mesh.among_pipeline_ranks(places), names))
         gathered = fsdp.gathered if fsdp else {}
         replicated = {name: each for name, each in trainable.items() if name not in gathered}
-        self.ddp = BucketReducer(replicated, mesh.gradients, bucket_bytes, set(tied))
+        self.ddp = BucketReducer(replicated, mesh.gradients, bucket_bytes, set(tied), mesh.policy.fixed_order)
         self._between_replicas: tuple[Compressor, list[list[str]]] | None = None
         self.sums: dict[str, Tensor] = {}
         """This rank's part of each summed gradient, after `finish`."""

@@ -26,6 +26,8 @@ class DevicePolicy:
     """zero=1 all-gathers the new weights during the next forward pass."""
     connect_early: bool = False
     """Pipeline neighbours exchange a tensor at the start, because NCCL blocks at a pair's first transfer."""
+    fixed_order: bool = False
+    """All ranks keep one order of transfers and collectives, also between groups, because NCCL's kernels block."""
     loader_workers: bool = False
     """Spare cores load data, unless the user sets `workers`."""
     prepare_on_device: bool = False
@@ -45,6 +47,7 @@ GPU_POLICY = DevicePolicy(
     reduce_once=True,
     overlap_gather=True,
     connect_early=True,
+    fixed_order=True,
     loader_workers=True,
     prepare_on_device=True,
     tune_convolutions=True,

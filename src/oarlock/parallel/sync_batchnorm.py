@@ -60,6 +60,7 @@ def _batch_norm(
         current.before_collective()
     if not training or current.group.size == 1:
         return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    current.due_in_backward += 1
     # gloo aborts on unequal sizes. On a GPU the check would cost a network round trip in every layer.
     checks = not policy_for(input.device).defer_host_reads
     if checks and len(set(current.group.announce(layer << 32 | input.shape[1])())) > 1:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from oarlock.comm.api import scope
 from oarlock.comm.api.consistency import CollectiveCall, Fingerprint, check_consistent
 from oarlock.comm.api.ops import CollectiveOp
 from oarlock.errors import BadInput
@@ -80,6 +81,7 @@ class _Node:
         ]
         self._inputs = [_metas(each) for each in inputs]
         self.outputs: list[list[_TensorMeta]] = []
+        scope.current().due_in_backward += 1
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = []
@@ -95,6 +97,7 @@ class _Node:
                 f"{self._name} needs rank {self._absent[0]}, which made the call under torch.no_grad(); "
                 "enable gradients on all ranks, or detach the input"
             )
+        scope.current().due_in_backward -= 1
         check_consistent(self._group, Fingerprint(self._name))
         returned = []
         for index, own in enumerate(_regrouped(gradients, self.outputs)):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
+from oarlock import torch_private
 from oarlock.comm.api import external_groups
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
@@ -23,6 +24,8 @@ class Scope:
     dummy: bool = False
     """This rank runs a dummy micro-batch, only to join the collectives, so it adds no rows to them."""
     before_collective: Callable[[], None] | None = None
+    due_in_backward: int = 0
+    """How many collectives the step's backward passes have yet to run. One that came unannounced stays counted."""
 
 
 _active: list[Scope] = []
@@ -38,6 +41,8 @@ def for_collective(process_group: dist.ProcessGroup | None) -> Scope:
     # This comes first: a rank without samples joins only once it is told that there is a collective.
     if _active and (before_collective := _active[-1].before_collective):
         before_collective()
+    if torch_private.in_backward():
+        current().due_in_backward += 1
     return _on(process_group, external_groups.fastest)
 
 

@@ -1,7 +1,8 @@
 """Send tensors of any shape between neighbouring pipeline ranks, without blocking the sender."""
 
 import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,13 +14,17 @@ from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 
 _HEADER_BYTES = 2048
+Order = deque[tuple["Channel", bool]]
+"""The transfers that a rank has yet to start, each as its channel and whether it is a send. Empty for any order."""
 
 
 class Channel:
     """One direction of the ring: each rank sends to the rank `step` ahead, and receives from the one `step` behind."""
 
-    def __init__(self, mesh: Mesh, step: int) -> None:
-        self._device = mesh.world.device
+    def __init__(self, mesh: Mesh, step: int, order: Order) -> None:
+        """Both directions share `order`."""
+        self._device, self._order = mesh.world.device, order
+        self._started: deque[Callable[[], list[Tensor]]] = deque()
         me, ranks = mesh.place["pp"], mesh.layout.pp
         self._to, self._source = (me + step) % ranks, (me - step) % ranks
         # NCCL may run a group's transfers in order, so no rank sends in the group that it receives in.
@@ -52,6 +57,7 @@ class Channel:
             raise BadInput(
                 f"{len(tensors)} tensors would pass between two stages, too many; begin the stage elsewhere"
             )
+        self._catch_up(sends=True)
         payload = [torch.frombuffer(bytearray(header), dtype=torch.uint8)]
         payload += [each.detach().contiguous() for each in tensors if each.numel()]
         works = [
@@ -61,12 +67,32 @@ class Channel:
 
     def receive(self) -> list[Tensor]:
         """Block until the tensors of one `send` have arrived."""
+        if self._started:
+            return self._started.popleft()()
+        self._catch_up(sends=False)
+        return self._start_receiving()()
+
+    def _catch_up(self, sends: bool) -> None:
+        """Start the receives that come before this transfer in the order, though nothing needs their tensors yet."""
+        while self._order and (entry := self._order.popleft()) != (self, sends):
+            channel, is_send = entry
+            assert not is_send
+            channel._started.append(channel._start_receiving())
+
+    def _start_receiving(self) -> Callable[[], list[Tensor]]:
         self._in.receive(header := torch.empty(_HEADER_BYTES, dtype=torch.uint8), self._source)
-        tensors = []
-        for dtype, shape, requires_grad, is_cpu in json.loads(header.numpy().tobytes()):
-            # The device picks the backend, and a model on a GPU may still pass lengths or a constant on the CPU.
-            device = "cpu" if is_cpu else self._device
-            if (tensor := torch.empty(shape, dtype=getattr(torch, dtype), device=device)).numel():
-                self._in.receive(tensor, self._source)
-            tensors.append(tensor.requires_grad_(requires_grad))
-        return tensors
+        described = json.loads(header.numpy().tobytes())
+        # The device picks the backend, and a model on a GPU may still pass lengths or a constant on the CPU.
+        tensors = [
+            torch.empty(shape, dtype=getattr(torch, dtype), device="cpu" if is_cpu else self._device)
+            for dtype, shape, _, is_cpu in described
+        ]
+        group = self._in.process_group
+        works = [dist.irecv(each, group=group, group_src=self._source) for each in tensors if each.numel()]
+
+        def wait() -> list[Tensor]:
+            for work in filter(None, works):
+                work.wait()
+            return [each.requires_grad_(entry[2]) for each, entry in zip(tensors, described, strict=True)]
+
+        return communicating(wait, "receive")

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.pipeline import stages, trace
-from oarlock.parallel.pipeline.p2p import Channel
+from oarlock.parallel.pipeline import schedules, stages, trace
+from oarlock.parallel.pipeline.p2p import Channel, Order
 from oarlock.parallel.pipeline.stages import Stage
 from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.rng import ModuleSeeds
@@ -73,8 +73,20 @@ class Pipeline:
             )
         self.stages = [Stage(**stage) for stage in planned[0]]
         self._used_outside: set[str] = set(planned[1])
-        self.downstream, self.upstream = Channel(mesh, 1), Channel(mesh, -1)
+        self._keeps_order, self._order = mesh.policy.fixed_order, Order()
+        self.downstream, self.upstream = Channel(mesh, 1, self._order), Channel(mesh, -1, self._order)
         self._stubs.interceptor = _refuse_call
+
+    def begin(self, micro_batches: int, gpipe: bool, training: bool) -> list[schedules.Action]:
+        """Return this rank's actions for a batch, and prepare the channels for them."""
+        shape = (self.rank, self.ranks, len(self.stages) // self.ranks, micro_batches, gpipe)
+        self._order.clear()
+        if self._keeps_order:
+            self._order.extend(
+                (self.upstream if backward else self.downstream, sends)
+                for backward, sends in schedules.transfers(*shape, training)
+            )
+        return schedules.actions(*shape)
 
     def _trace(self, sample: Example) -> trace.Trace:
         try:

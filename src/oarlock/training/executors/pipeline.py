@@ -80,7 +80,7 @@ class PipelineExecutor(Executor):
         self, batch: Batch, function: MicroBatchFunction, key: Key
     ) -> Iterator[tuple[MicroBatch, Any]]:
         (micro_batches, actions), is_first_batch = (
-            self._schedule(batch, gpipe=True),
+            self._schedule(batch, gpipe=True, training=False),
             self._model.is_first_pass(),
         )
         sending = []
@@ -97,13 +97,11 @@ class PipelineExecutor(Executor):
             self._model.end_first_pass(training=False)
         self._model.end_step()
 
-    def _schedule(self, batch: Batch, gpipe: bool) -> tuple[list[MicroBatch], list[schedules.Action]]:
-        pipeline = self._pipeline
+    def _schedule(
+        self, batch: Batch, gpipe: bool, training: bool = True
+    ) -> tuple[list[MicroBatch], list[schedules.Action]]:
         micro_batches = [micro for micro in batch.rounds if micro.samples or self._lockstep]
-        stages_per_rank = len(pipeline.stages) // pipeline.ranks
-        return micro_batches, schedules.actions(
-            pipeline.rank, pipeline.ranks, stages_per_rank, len(micro_batches), gpipe
-        )
+        return micro_batches, self._pipeline.begin(len(micro_batches), gpipe, training)
 
     def _forward_stage(
         self, index: int, function: MicroBatchFunction, batch: Batch, micro: MicroBatch, key: Key, first: bool
