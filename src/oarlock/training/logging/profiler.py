@@ -1,4 +1,4 @@
-"""Profile a few steps for --profile, and detect straggler ranks in every run.
+"""Profile a few steps for --profile, and time every step for `stragglers.py`.
 
 On a GPU, phases are timed by events in its stream, which are read at the end. Waiting for the device after each phase
 would destroy the overlap that is being measured.
@@ -6,9 +6,7 @@ would destroy the overlap that is being measured.
 
 import contextlib
 import os
-import statistics
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -22,10 +20,10 @@ from oarlock.comm.world import World
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel.mesh import Mesh
 from oarlock.training.logging.flops import FlopCounter
+from oarlock.training.logging.stragglers import Stragglers
 
 PHASES = ("data", "forward", "backward", "communication", "update", "other")
 _WARM_UP, _PROFILED = 2, 5
-_WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
 
 
 class _Mark(NamedTuple):
@@ -40,9 +38,7 @@ class Profiler:
 
     def __init__(self, mesh: Mesh) -> None:
         self._world: World = mesh.world
-        self._peers = mesh.layout.rank_groups("replica", "shard", "tp")
-        self._busy, self._steps = 0.0, 0
-        self._slow_windows: Counter[int] = Counter()
+        self._stragglers, self._steps = Stragglers(mesh), 0
         self._folder: Path | None = None
         self._trace: torch.profiler.profile | None = None
         self._spans: list[tuple[str, _Mark, _Mark]] = []
@@ -54,6 +50,8 @@ class Profiler:
         self._folder = folder
 
     def phase(self, name: str) -> AbstractContextManager[None]:
+        if name == "communication":
+            self._stragglers.clock.computed()
         return self._timed(name) if self._trace else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -108,6 +106,7 @@ class Profiler:
                 counters.progress += 1
                 # The first batch of a resumed stream comes only after all before it have been read again.
                 counters.is_stepping, self._began = not is_first, self._now()
+                self._stragglers.clock.began()
                 with self.phase("data"):
                     batch = next(pending, None)
                 if batch is None:
@@ -122,32 +121,13 @@ class Profiler:
         """End the timing of a step. Every few steps this is a collective, which compares the ranks' speeds."""
         stats.current().is_stepping = False
         now, began = self._now(), self._began
-        self._busy += now.time - began.time - (now.waited - began.waited)
         self._steps += 1
         if self._trace:
             self._spans.append(("step", began, now))
             self._profiled += 1
             if self._profiled == _PROFILED:
                 self.finish()
-        if self._steps % _WINDOW == 0 and self._world.size > 1:
-            self._compare_ranks()
-
-    def _compare_ranks(self) -> None:
-        """Warn of a rank that is steadily slower than the others of its pipeline stage, which have the same work."""
-        busy = [each / 1e6 for each in self._world.everyone.announce(int(self._busy / _WINDOW * 1e6))()]
-        self._busy = 0.0
-        for group in (group for group in self._peers if len(group) > 1 and self._world.rank == 0):
-            usual = statistics.median_low(busy[rank] for rank in group)
-            for rank in group:
-                is_slow = busy[rank] > max(usual * _SLOWER, usual + _LEAST_SECONDS)
-                if self._slow_windows[rank] < _WINDOWS_IN_A_ROW:
-                    self._slow_windows[rank] = self._slow_windows[rank] + 1 if is_slow else 0
-                    if self._slow_windows[rank] == _WINDOWS_IN_A_ROW:
-                        self._world.say(
-                            f"rank {rank} is steadily slower: it works {busy[rank] * 1e3:,.0f} ms a step, and the "
-                            f"others {usual * 1e3:,.0f} ms; look at its machine, "
-                            f"its data and its share of the micro-batches"
-                        )
+        self._stragglers.stepped(now.time - began.time - (now.waited - began.waited))
 
     def finish(self) -> None:
         """Stop profiling, write each rank's trace, and print the table of phases. All ranks must call it."""
