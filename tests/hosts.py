@@ -76,12 +76,17 @@ class Hosts:
         enter = ["ip", "netns", "exec", self._namespaces[i], "unshare", "--uts"]
         return [*enter, "sh", "-c", script, str(self._folder / f"hosts{i}"), *map(str, words)]
 
-    def mpirun(self, hosts, slots):
+    def mpirun(self, hosts, slots, interfaces="eth0"):
         """Run it on host 0, with the program appended."""
         places = ",".join(f"{self.addresses[i]}:{slots}" for i in hosts)
         words = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--host", places]
         words += ["-n", str(len(hosts) * slots), "--mca", "plm_rsh_agent", f"ssh -F {self.ssh_config}"]
-        return [*words, "--mca", "oob_tcp_if_include", "eth0"]  # or it also dials the decoy
+        return [*words, "--mca", "oob_tcp_if_include", interfaces]  # or it also dials the decoy
+
+    def add_interface(self, i, name, address):
+        """One that leads to no other host."""
+        ip(f"-n {self._namespaces[i]} link add {name} up type bridge")
+        ip(f"-n {self._namespaces[i]} address add {address} dev {name}")
 
     def cut(self, i):
         """Detaching keeps the carrier up, so the host gets no sign that its packets are lost."""

@@ -54,6 +54,8 @@ class Troubled(Noisy):
             os.kill(os.getpid(), signal.SIGSTOP)
         elif self.trouble == "lone collective":
             dist.all_reduce(torch.zeros(3))
+        elif self.trouble == "raises":
+            int("not a number")
         elif self.trouble == "debugs":
             clue = 6 * 7
             oarlock.breakpoint(rank=self.rank)

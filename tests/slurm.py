@@ -24,12 +24,12 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/{binding}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+NodeName=localhost NodeAddr=127.0.0.1 CPUs={cpus}
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -39,7 +39,9 @@ def available():
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, binds=False):
+        """If it `binds` tasks to cores, the node has as many as this machine."""
+        self._options = {"binding": "affinity" if binds else "none", "cpus": os.cpu_count() if binds else 4}
         self._folder = Path(folder).resolve() / "slurm"
         self._namespace = f"slurm-{os.getpid()}-{next(_serial)}"
         self._daemons = []
@@ -47,7 +49,7 @@ class Slurm:
     def __enter__(self):
         folder = self._folder
         (folder / "spool").mkdir(parents=True)
-        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
+        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, **self._options))
         # slurmd always loads a cgroup plugin. The v1 one does nothing until used, and nothing here uses it.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "munge.key").touch(mode=0o600)

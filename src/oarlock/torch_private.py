@@ -1,5 +1,6 @@
 """Every private torch name that Oarlock uses, so that an upgrade touches one file."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -305,8 +306,20 @@ def gloo_timeout(process_group: Any) -> float:
     return float(getattr(gloo, "wrapped_pg", gloo).options._timeout.total_seconds())
 
 
-def frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+def frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread."""
+    return sys._current_frames()
+
+
+def is_running_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def flight_records() -> dict[str, Any]:
+    """By back end. A build without NCCL has only gloo's."""
+    dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+    found = {backend: getattr(torch._C._distributed_c10d, name, None) for backend, name in dumps.items()}
+    return {backend: json.loads(dump()) for backend, dump in found.items() if dump}
 
 
 def preload() -> None:

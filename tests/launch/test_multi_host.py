@@ -1,6 +1,8 @@
 """Hosts in network namespaces, reached by a real sshd, pdsh, mpirun and Slurm."""
 
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -190,3 +192,124 @@ def test_the_sbatch_example_and_plain_srun_run_under_slurm(tmp_path, unbroken, m
             0,
         )
     assert "on 2 cpu ranks" in log("job") and difference(final_weights("batch"), unbroken) < 1e-9
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("slots", "more"), [(2, []), (1, ["--nproc=2"])])
+def test_open_mpi_finds_a_first_host_that_has_several_addresses(hosts, unbroken, slots, more):
+    hosts.add_interface(0, "private", "10.76.0.1/24")
+    mpirun = hosts.mpirun([0, 1], slots, interfaces="eth0,private")
+    script = 'echo "$OMPI_MCA_orte_hnp_uri"; exec "$@"'
+    printed = ends(
+        start("job", hosts.command(0, *mpirun, "-x", "PYTHONPATH", "sh", "-c", script, "-", *TRAIN, *more)), 0
+    )
+    assert "tcp://10.77.0.1,10.76.0.1:" in printed and "4 cpu ranks (gloo on eth0, 2 hosts)" in printed
+    assert difference(final_weights("run"), unbroken) < 1e-9
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch, request):
+    if not slurm.available():
+        pytest.skip("needs root, network namespaces and Slurm")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    with slurm.Slurm(tmp_path, binds=getattr(request, "param", False)) as made:
+        yield made
+
+
+MPICH = os.environ.get("OARLOCK_TEST_MPICH") or shutil.which("mpiexec.mpich")
+needs_mpich = pytest.mark.skipif(not MPICH, reason="needs mpiexec.mpich, or its path in OARLOCK_TEST_MPICH")
+
+
+@pytest.mark.long
+@needs_mpich
+def test_mpich_inside_a_slurm_job_trains_one_model(cluster, unbroken):
+    printed = ends(start("job", cluster.command("salloc", "-n2", MPICH, "-n", 2, *TRAIN)), 0)
+    assert printed.count("Training") == printed.count("on 2 cpu ranks") == 1
+    assert difference(final_weights("run"), unbroken) < 1e-9
+
+
+@pytest.mark.long
+@needs_mpich
+def test_mpich_trains_across_hosts_once_it_is_told_the_first(hosts, unbroken):
+    Path("ssh").write_text(f'#!/bin/sh\nexec ssh -F {hosts.ssh_config} "$@"\n'), Path("ssh").chmod(0o755)
+    Path("hosts.txt").write_text("".join(f"{address}:1\n" for address in hosts.addresses[:2]))
+    job = hosts.command(
+        0, MPICH, "-launcher-exec", Path("ssh").absolute(), "-f", "hosts.txt", "-n", 2, *TRAIN
+    )
+    assert "give --rdzv-endpoint HOST" in ends(start("job", job), 2)
+    assert "2 cpu ranks (gloo on eth0, 2 hosts)" in ends(start("job", [*job, "--rdzv-endpoint=host0"]), 0)
+    assert difference(final_weights("run"), unbroken) < 1e-9
+
+
+@pytest.mark.long
+def test_the_shell_of_srun_pty_is_no_rank_but_its_steps_are(cluster):
+    def train(name):
+        return shlex.join([*TRAIN[:5], f"--output-dir={name}", *TRAIN[6:]])
+
+    def in_terminal(name, words, typed=""):
+        command = [
+            "script",
+            "-qec",
+            shlex.join(cluster.command("srun", "-n2", "--pty", *words)),
+            f"{name}.log",
+        ]
+        subprocess.run(command, input=typed, text=True, stdout=subprocess.DEVNULL, timeout=200, check=True)
+
+    typed = [
+        f"{train('typed')} </dev/null >typed.log 2>&1",
+        f"srun --overlap -n2 {train('step')} </dev/null >step.log 2>&1",
+        f"sbatch -n2 --wait -o script.log --wrap {shlex.quote(train('script'))} </dev/null",
+        "exit\n",
+    ]
+    in_terminal("shell", ["bash", "--norc"], "\n".join(typed))
+    in_terminal("direct", shlex.split(train("direct")))
+    for name, where in [("typed", "cpu in"), ("script", "cpu in"), ("step", "2 cpu"), ("direct", "2 cpu")]:
+        assert f"Troubled on {where}" in log(name) and "Finished" in log(name), name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cluster", [True], indirect=True)
+def test_each_task_keeps_the_cores_that_slurm_has_bound_to_it(cluster):
+    # A share of one core cannot be told from a share that was divided again, so each core counts eightfold.
+    script = """if True:
+        import os
+        from oarlock.comm import host, world
+        host.processors = lambda: [8 * core + each for core in os.sched_getaffinity(0) for each in range(8)]
+        print(f"{len(os.sched_getaffinity(0))} gives {world.join('cpu', True, 60).cores}")"""
+    bound = cluster.command("srun", "-n2", "--cpu-bind=map_cpu:0,1", sys.executable, "-c", script)
+    assert ends(start("job", bound), 0).count("1 gives 8") == 2
+
+
+@pytest.mark.long
+def test_one_ranks_error_ends_a_step_of_srun(cluster):
+    printed = ends(start("job", cluster.command("srun", "-n2", *TRAIN, "--set=trouble=raises")), 1)
+    assert "not a number" in printed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["scancel torchrun", "limit torchrun", "limit srun", "example"])
+def test_a_job_that_slurm_ends_is_saved(cluster, how):
+    train = [*TRAIN[3:], "--set=trouble=lags", "--steps=100000"]
+    train.remove(f"--steps={RECIPE['steps']}")
+    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "oarlock"]
+    srun = ["-n1", "-c2", *torchrun] if "torchrun" in how else ["-n2", "--kill-on-bad-exit=1", "oarlock"]
+    script = ["-n2", "--wrap", shlex.join(["srun", *srun, *train])]
+    if how == "example":
+        script = [
+            "--nodes=1",
+            "--ntasks-per-node=2",
+            "-c1",
+            "--gres=none",
+            ROOT / "examples/train.sbatch",
+            *train[1:],
+        ]
+    Path("job.log").touch()
+    subprocess.run(cluster.command("sbatch", "--output=job.log", *script), check=True)
+    wait_for("job", "step 10/")
+    # With five minutes left, the example's own signal is due.
+    limit = ["scontrol", "update", "job=1", f"TimeLimit={5 if how == 'example' else 1}"]
+    subprocess.run(cluster.command(*(["scancel", 1] if "scancel" in how else limit)), check=True)
+    wait_until(lambda: not subprocess.check_output(cluster.command("squeue", "-h")), 200)
+    assert "interrupted, and saved at step" in log("job") and "stopped at once" not in log("job"), log("job")
+    assert ("DUE TO TIME LIMIT" in log("job")) == ("limit" in how)
+    assert list(Path("run/checkpoints").glob("step-*/checkpoint.json"))

@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from federations import free_port
 from harness import on_ranks
 from machines import RECIPE, Troubled, flags, log, wait_for
 
 import oarlock
 from oarlock import cli
 from oarlock.checkpoint import save
-from oarlock.comm import watchdog
+from oarlock.comm import watchdog, world
 
 
 def train(trouble, rank=1, **settings):
@@ -55,6 +58,66 @@ def test_a_stall_is_explained_early_and_stopped_at_the_timeout(
         train(trouble, rank, timeout=4, **settings)
     assert re.search(story, str(raised.value), re.S), raised.value
     assert re.search(story, printed := capfd.readouterr().err, re.S) and printed.count("no step for") == 1
+    if trouble == "lone collective":
+        pattern = re.search(r"last collectives are in (\S+)", str(raised.value))[1]
+        records = [json.loads(Path(pattern.replace("N.", f"{each}.")).read_text()) for each in range(3)]
+        assert all(each["gloo"]["entries"][-1]["profiling_name"].startswith("gloo:") for each in records)
+
+
+@pytest.mark.slow
+def test_a_collective_in_autograds_own_thread_is_seen_and_counted():
+    # A GPU's backward pass always runs in such a thread, and a CPU's once it is nested deeply. That rules out forks.
+    script = """if True:
+        import threading, torch
+        from oarlock.comm import stalls, stats
+
+        def look():
+            inside, _, location, _ = stalls.inspect_stack(stalls.stack_of(main, {main}), counters.inside)
+            print(threading.get_ident() == main, inside, location.split()[-1])
+
+        def nested(depth):
+            leaf = torch.zeros((), requires_grad=True)
+            leaf.register_hook(lambda _: nested(depth - 1) if depth else stats.communicating(look, "gather")())
+            leaf.backward()
+
+        stats.claim_backward_threads()
+        main, counters = threading.get_ident(), stats.current()
+        nested(70)
+        print(counters.collectives)"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["False", "gather", "look", "1"]
+
+
+def test_a_failed_rank_skips_nccls_shutdown_and_the_others_stop_soon_after(launchers, monkeypatch):
+    # As under NCCL, the shutdown never returns, and rank 0 does not notice that rank 1 is gone.
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "cpu:gloo,cuda:nccl")
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: time.sleep(600))
+    monkeypatch.setattr(watchdog, "DEADLOCK_SECONDS", 0.1), monkeypatch.setattr(watchdog, "POLL_SECONDS", 0.2)
+    main = cli.main
+
+    def main_and_exit(words):
+        try:
+            main(words)
+        except SystemExit:
+            world.leave()
+            raise
+
+    def misbehave(_):
+        time.sleep(600 * (os.environ["RANK"] == "0"))
+        raise oarlock.BadInput("only on rank 1")
+
+    monkeypatch.setattr(cli, "main", main_and_exit), monkeypatch.setattr(Troubled, "misbehave", misbehave)
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    first, second = (
+        launchers.start(
+            f"r{rank}",
+            *("train", "machines:Troubled", f"--set=rank={rank}", *flags(**RECIPE | {"batch_size": 4})),
+            variables=shared | {"RANK": str(rank)},
+        )
+        for rank in (0, 1)
+    )
+    assert "only on rank 1" in launchers.ends(second, 2)
+    assert "rank 1 has exited after an error" in launchers.ends(first, 1)
 
 
 def test_one_collective_with_different_sizes_names_both():

@@ -5,6 +5,7 @@ may call.
 """
 
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -12,6 +13,9 @@ import platform
 import signal
 import socket
 import sys
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import psutil
@@ -57,27 +61,47 @@ def choose_device(asked: str, local_rank: int, local_size: int) -> tuple[torch.d
     return torch.device("cuda", first + local_rank), None
 
 
-def cores() -> int:
-    """How many processors this process may use, given its affinity mask and its container's CPU quota."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def processors() -> list[int]:
+    """Those that this process's affinity mask allows."""
+    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
+
+
+def _quota() -> int:
+    """The container's CPU quota, in processors."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(allowed, math.ceil(int(quota) / int(period)))
+        return math.ceil(int(quota) / int(period))
     except (OSError, ValueError):
-        return allowed
+        return sys.maxsize
 
 
-def share_cores(local_size: int, threads: int | None) -> None:
-    """Set torch's thread count to `threads`, or else, unless OMP_NUM_THREADS is set, to this rank's share."""
+def cores() -> int:
+    """How many processors this process may use, given its affinity mask and its container's CPU quota."""
+    return min(len(processors()), _quota())
+
+
+def cores_of_rank(masks: Sequence[Sequence[int]]) -> int:
+    """This rank's share of the processors. `masks` has the `processors()` of each rank on the host.
+
+    Those that Slurm or mpirun has bound to this rank alone are not divided again.
+    """
+    users = Counter(itertools.chain(*masks))
+    share = sum(Fraction(1, users[each] or 1) for each in processors())
+    return max(1, min(int(share), _quota() // len(masks)))
+
+
+def share_cores(local_size: int, threads: int | None, own: int | None = None) -> None:
+    """Set torch's thread count to `threads`, or else, unless OMP_NUM_THREADS is set, to this rank's share.
+
+    `own` is `cores_of_rank`, where the ranks' masks may differ.
+    """
     if threads is None and local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        own = own or cores() // local_size
         # torch's own default counts physical cores, which is the better limit where there are fewer.
-        threads = min(torch.get_num_threads(), max(1, _physical_cores() // local_size))
+        physical = (psutil.cpu_count(logical=False) or sys.maxsize) // local_size
+        threads = max(1, min(torch.get_num_threads(), own, physical))
     if threads is not None:
         torch.set_num_threads(threads)
-
-
-def _physical_cores() -> int:
-    return min(cores(), psutil.cpu_count(logical=False) or cores())
 
 
 def _glibc() -> ctypes.CDLL | None:

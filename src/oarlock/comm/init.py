@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from oarlock.comm import network, schedulers
+from oarlock.comm import gpus, network, schedulers
 from oarlock.errors import BadInput, TrainingFailed, listing
 from oarlock.version import __version__
 
@@ -29,15 +29,20 @@ class InitConfig:
     interface: str | None = None
 
 
-def _set_rank_variables(endpoint: str | None) -> str:
+def _set_rank_variables(config: InitConfig) -> str:
     """Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT from a scheduler's variables, unless they are set already.
 
     Returns the variables that were read, for error messages.
     """
-    if "RANK" not in os.environ and (slot := schedulers.slot()):
-        os.environ.update(
-            zip(_RANK_VARIABLES, map(str, (slot.rank, slot.size, *slot.endpoint(endpoint))), strict=True)
-        )
+    if slot := schedulers.slot():
+        nproc = slot.settings.get("nproc", "")
+        if "nnodes" in slot.settings or (nproc.isdecimal() and int(nproc) > 1):
+            raise BadInput(
+                f"{slot.launcher} expects a launcher in each pod ({slot.read}), and an Engine starts no processes; "
+                "start this script by torchrun"
+            )
+        endpoint = slot.endpoint(config.endpoint, config.interface)
+        os.environ.update(zip(_RANK_VARIABLES, map(str, (slot.rank, slot.size, *endpoint)), strict=True))
         return slot.read
     if missing := [name for name in _RANK_VARIABLES if name not in os.environ]:
         raise BadInput(f"RANK and WORLD_SIZE are set, but not {missing[0]}; set it, or start by torchrun")
@@ -66,11 +71,14 @@ def _open_store(host: str, port: int, hosting: bool, deadline: float) -> dist.St
     return None
 
 
-def connect_store(config: InitConfig) -> dist.Store:
-    """Return the job's store once all ranks have connected to it, and set gloo's and NCCL's interface."""
-    read, started = _set_rank_variables(config.endpoint), time.monotonic()
+def connect_store(config: InitConfig, complaint: str | None = None) -> dist.Store:
+    """Return the job's store once all ranks have connected to it, and set gloo's and NCCL's interface.
+
+    If any rank has a `complaint`, all raise it.
+    """
+    read, started = _set_rank_variables(config), time.monotonic()
     rank, size, host, port = (os.environ[name] for name in _RANK_VARIABLES)
-    address, deadline = network.resolved(host), started + config.timeout
+    address, deadline = network.resolved(host, config.timeout), started + config.timeout
     if config.interface:
         network.checked_interface(config.interface)
 
@@ -90,6 +98,8 @@ def connect_store(config: InitConfig) -> dist.Store:
         store.set(
             "complaint", f"the ranks run different versions: {first}, and {mine}; install the same on all"
         )
+    if complaint:
+        store.set("complaint", complaint)
     if not network.is_loopback(address):
         store.set("outside", address)
     store.set(f"here/{rank}", "")
@@ -132,6 +142,6 @@ def _await_others(store: dist.Store, size: int, deadline: float) -> list[int]:
 def _use_interface(asked: str | None, address: str) -> None:
     if asked or not os.environ.get("GLOO_SOCKET_IFNAME"):
         os.environ["GLOO_SOCKET_IFNAME"] = asked or network.interface_towards(address)
-    if asked or "NCCL_SOCKET_IFNAME" not in os.environ:
+    if asked or not gpus.nccl_is_told("NCCL_SOCKET_IFNAME"):
         # Without the "=", NCCL matches the name as a prefix.
         os.environ["NCCL_SOCKET_IFNAME"] = f"={os.environ['GLOO_SOCKET_IFNAME']}"

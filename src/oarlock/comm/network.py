@@ -2,25 +2,60 @@
 
 import ipaddress
 import socket
+import sys
+import time
+from collections.abc import Sequence
 
 import psutil
 
 from oarlock.errors import BadInput, suggest
 
+_EVERYWHERE = "0.0.0.0"
 
-def resolved(host: str) -> str:
-    """The IP address of `host`, preferring IPv4."""
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise BadInput(
-            f"cannot find the address of {host}; check the name, or give --rdzv-endpoint an IP address"
-        ) from None
-    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+def resolved(host: str, timeout: float = 0) -> str:
+    """The IP address of `host`, preferring IPv4.
+
+    It asks again for `timeout` seconds, since a pod's name appears only some time after the pod.
+    """
+    deadline, told = time.monotonic() + timeout, False
+    while True:
+        try:
+            found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, UnicodeError) or time.monotonic() >= deadline:
+                raise BadInput(
+                    f"cannot find the address of {host}; check the name, or give --rdzv-endpoint an IP address"
+                ) from None
+        if not told:
+            told = True
+            print(f"oarlock: the name {host} is unknown so far; waiting up to {timeout:g} s", file=sys.stderr)
+        time.sleep(min(0.5, timeout / 10))
+
+
+def nearest(addresses: Sequence[str], interface: str | None = None) -> str:
+    """Of one host's IPv4 addresses, the one to use from here: if possible in the subnet of `interface`, or of any.
+
+    That host itself cannot know which the others will choose, so it gets the address that means all of them.
+    """
+    if len(set(addresses)) == 1:
+        return addresses[0]
+    own = [
+        (name, ipaddress.IPv4Interface(f"{each.address}/{each.netmask or 32}"))
+        for name, found in psutil.net_if_addrs().items()
+        for each in found
+        if each.family == socket.AF_INET
+    ]
+    # Some, such as Docker's bridge, are the same on every host.
+    others = [each for each in addresses if each not in {str(mine.ip) for _, mine in own}]
+    subnets = [mine.network for name, mine in own if interface in (None, name)]
+    near = [each for each in others if any(ipaddress.IPv4Address(each) in subnet for subnet in subnets)]
+    return (near or others or [_EVERYWHERE])[0]
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` is spelled as loopback.
+    """Whether `host` is spelled as loopback, or as 0.0.0.0, which a client reaches through loopback.
 
     Names are not resolved: a machine's own often means loopback only there.
     """
@@ -28,7 +63,7 @@ def is_loopback(host: str) -> bool:
         address = ipaddress.ip_address(host.removeprefix("::ffff:"))
     except ValueError:
         return host == "localhost"
-    return address.is_loopback
+    return address.is_loopback or host == _EVERYWHERE
 
 
 def family_of(address: str) -> socket.AddressFamily:

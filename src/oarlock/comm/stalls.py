@@ -6,13 +6,14 @@ The watchdog calls these functions. They keep no state and do not communicate.
 import sysconfig
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 from torch import Tensor
 
+from oarlock import torch_private
 from oarlock.errors import listing
 
 _PACKAGE = Path(__file__).parent.parent
@@ -39,13 +40,31 @@ class RankStatus:
     is_stepping: bool
 
 
-def inspect_stack(frame: FrameType, inside: str | None) -> tuple[str | None, object, str, str | None]:
+def stack_of(thread: int, earlier: Set[int]) -> list[tuple[FrameType, int]]:
+    """A thread's frames with their lines, innermost first. Empty once it has ended.
+
+    On a GPU, `backward` hands its work to a thread of autograd's and waits, so that thread's frames come first. It is
+    neither one of `threading`'s, nor among the `earlier` ones, which had frames outside any backward pass.
+    """
+    frames = torch_private.frames()
+    own = list(traceback.walk_stack(frames[thread])) if thread in frames else []
+    if own and torch_private.is_running_backward(own[0][0]):
+        for other in frames.keys() - earlier - {thread}:
+            stack = list(traceback.walk_stack(frames[other]))
+            if stack[-1][0].f_globals.get("__name__") != "threading":
+                return stack + own
+    return own
+
+
+def inspect_stack(
+    frames: Sequence[tuple[FrameType, int]], inside: str | None
+) -> tuple[str | None, object, str, str | None]:
     """Read a thread's stack. `inside` names the Oarlock collective that the thread is in, if any.
 
     Returns the collective that it waits in (also a direct torch.distributed call), a token that tells this call
     from the next, its source location (in the user's code if possible), and its exemption.
     """
-    stack = [(each, line, each.f_globals.get("__name__", "")) for each, line in traceback.walk_stack(frame)]
+    stack = [(each, line, each.f_globals.get("__name__", "")) for each, line in frames]
     modules = {module for *_, module in stack}
     calls = [each for each, _, module in stack if module == "torch.distributed.distributed_c10d"]
     if calls and not inside:

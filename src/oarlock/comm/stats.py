@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from oarlock import torch_private
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -28,11 +30,22 @@ class CommStats:
 
 
 _threads = threading.local()
+_trainer = CommStats()
+
+
+def claim_backward_threads() -> None:
+    """Count what autograd's own threads do as the calling thread's. On a GPU, they run its backward passes."""
+    global _trainer
+    _trainer = current()
 
 
 def current() -> CommStats:
     """The calling thread's counters."""
-    found: CommStats = vars(_threads).get("stats") or vars(_threads).setdefault("stats", CommStats())
+    found: CommStats | None = vars(_threads).get("stats")
+    if found is None and torch_private.in_backward():
+        return _trainer
+    if found is None:
+        found = _threads.stats = CommStats()
     return found
 
 

@@ -19,9 +19,9 @@ from functools import partial
 import torch.distributed as dist
 
 from oarlock import torch_private
-from oarlock.comm import stalls, stats
+from oarlock.comm import flight_recorder, stalls, stats
 from oarlock.comm.stalls import RankStatus
-from oarlock.errors import TrainingFailed
+from oarlock.errors import LostRank, TrainingFailed
 
 NOTICE_SECONDS, DEADLOCK_SECONDS, POLL_SECONDS = 30.0, 5.0, 1.0
 _SLOW_TIMEOUT_FACTOR = 10
@@ -36,6 +36,12 @@ on_timeout: Callable[[TrainingFailed], None] = _print_error
 _running: list["Watchdog"] = []
 
 
+def _exit(error: TrainingFailed) -> None:
+    with contextlib.suppress(Exception):
+        on_timeout(error)
+    os._exit(1)
+
+
 def watch(timeout: float) -> None:
     """Start watching the calling thread, or change the timeout if it is watched already."""
     if _running and _running[0].watched != threading.get_ident():
@@ -47,7 +53,6 @@ def watch(timeout: float) -> None:
             else None
         )
         _running.append(Watchdog(store))
-        atexit.register(stop)
     _running[0].timeout = timeout
 
 
@@ -62,6 +67,13 @@ def disconnect_clients() -> None:
         time.sleep(1.2 * POLL_SECONDS)
 
 
+def announce_failure() -> None:
+    """Tell the other ranks that this one exits after an error. Under NCCL they would not notice before the timeout."""
+    if _running:
+        _running[0].publish("failed")
+
+
+@atexit.register
 def stop() -> None:
     while _running:
         _running.pop().stop()
@@ -88,10 +100,12 @@ class Watchdog:
         self._store = store
         self._rank, self._size = (dist.get_rank(), dist.get_world_size()) if store else (0, 1)
         self.watched, self._counters = threading.get_ident(), stats.current()
+        self._earlier_threads = set(torch_private.frames())
         self._moved_at = self._entered_at = time.monotonic()
         self._progress, self._collective = -1, tuple[object, ...]()
         self._longest_pause, self._notice_at, self._exempt_at = 0.0, 0.0, 0.0
-        self._was_stepping = False
+        self._was_stepping = self._has_dumped = False
+        self._failed_rank: int | None = None
         self._heard: dict[int, tuple[bytes, float]] = {}
         self._stopped = threading.Event()
         self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -109,15 +123,29 @@ class Watchdog:
         # A thread that frees the store while Python shuts down aborts the process.
         self._runner.join(2)
 
+    def publish(self, key: str) -> None:
+        """Set `key` to this rank's number, without waiting for the store."""
+
+        def request() -> None:
+            with contextlib.suppress(RuntimeError):
+                if self._store:
+                    self._store.set(key, str(self._rank))
+
+        self._requests.put(request)
+
     def _run_requests(self) -> None:
         while request := self._requests.get():
             request()
             self._request_is_done.set()
 
+    @property
+    def _poll_seconds(self) -> float:
+        return min(POLL_SECONDS, self.timeout / 8)
+
     def _run(self) -> None:
         while True:
             slept_at = time.monotonic()
-            if self._stopped.wait(min(POLL_SECONDS, self.timeout / 8)):
+            if self._stopped.wait(self._poll_seconds):
                 return
             # A job that was suspended has not stalled.
             if (absent := time.monotonic() - slept_at) > 3 * POLL_SECONDS:
@@ -128,15 +156,21 @@ class Watchdog:
             # Ranks 0 and 1 both check, in case one of them is the lost one. The others join in only after the timeout.
             listens = stalled > (min(2, self.timeout / 4) if self._rank < 2 else self.timeout + 5)
             statuses = self._exchange(own, listens)
+            if self._failed_rank is not None and stalled > 2 * DEADLOCK_SECONDS and not own.exemption:
+                _exit(
+                    LostRank(
+                        f"rank {self._failed_rank} has exited after an error, so rank {self._rank} stops"
+                    )
+                )
             if listens:
                 self._check(statuses)
 
     def _own_status(self) -> RankStatus | None:
         """Sample the watched thread. None once it has ended."""
-        if (frame := torch_private.frame_of(self.watched)) is None:
+        if not (frames := stalls.stack_of(self.watched, self._earlier_threads)):
             return None
         counters, now = self._counters, time.monotonic()
-        inside, call, location, exemption = stalls.inspect_stack(frame, counters.inside)
+        inside, call, location, exemption = stalls.inspect_stack(frames, counters.inside)
         if counters.progress != self._progress or exemption == "debugger":
             if self._was_stepping and not exemption:
                 self._longest_pause = max(self._longest_pause, now - self._moved_at)
@@ -159,9 +193,13 @@ class Watchdog:
 
         def request(store: dist.Store) -> None:
             try:
+                if store.check(["failed"]):
+                    self._failed_rank = int(store.get("failed"))
                 if store.check(["closing"]):
                     self._store = None
                     return
+                if store.check(["dump"]):
+                    self._dump()
                 store.set(str(self._rank), json.dumps([time.monotonic(), dataclasses.astuple(own)]))
                 known = [
                     rank
@@ -188,6 +226,11 @@ class Watchdog:
         }
         return heard | {self._rank: own}
 
+    def _dump(self) -> None:
+        if not self._has_dumped:
+            self._has_dumped = True
+            flight_recorder.dump(self._rank, 2)
+
     def _check(self, statuses: dict[int, RankStatus]) -> None:
         """Warn of a long stall or a deadlock, and exit the process at the timeout."""
         exemptions, now = {each.exemption for each in statuses.values()}, time.monotonic()
@@ -201,15 +244,17 @@ class Watchdog:
             stalled = min(stalled, now - self._exempt_at)
         if stalled >= self.timeout:
             report = stalls.describe(statuses, self._size)
+            if self._size > 1 and (path := flight_recorder.path_of("N")):
+                report += f"\nEach rank's last collectives are in {path}"
+                # The launcher kills the others as soon as this rank exits.
+                self.publish("dump")
+                self._dump()
+                time.sleep(1.2 * self._poll_seconds)
             # Let the lowest rank that still answers report first.
             time.sleep(0 if self._rank == min(statuses) else 3)
-            with contextlib.suppress(Exception):
-                on_timeout(
-                    TrainingFailed(
-                        f"no step for {stalled:.0f} s: {report}\nIf it is only slow, raise --timeout"
-                    )
-                )
-            os._exit(1)
+            _exit(
+                TrainingFailed(f"no step for {stalled:.0f} s: {report}\nIf it is only slow, raise --timeout")
+            )
         due = max(NOTICE_SECONDS, 3 * self._longest_pause, 4 * self._notice_at)
         stuck = not self._notice_at and stalls.is_deadlock(
             statuses, self._size, max(DEADLOCK_SECONDS, 2 * self._longest_pause)

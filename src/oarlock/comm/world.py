@@ -8,34 +8,36 @@ hosts, and otherwise gloo or NCCL.
 import atexit
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from oarlock.comm import host, init, schedulers, watchdog
+from oarlock.comm import gpus, host, init, schedulers, stats, watchdog
 from oarlock.comm.group import Group
 from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
 from oarlock.comm.shm.hierarchical import HierarchicalGroup
-from oarlock.errors import BadInput, OarlockError, TrainingFailed
+from oarlock.errors import BadInput, Interrupted, OarlockError, TrainingFailed
 
 # Process groups get no real timeout, because the watchdog enforces --timeout.
 _NO_LIMIT = timedelta(days=7)
 _started_here: list[object] = []
 _jobs: list[object] = []
+_has_failed = False
+_EXIT_SECONDS = 30
 
 
 def launched_size() -> int | None:
     """The world size, if torchrun, a scheduler or the user has started this process as a rank. Otherwise None."""
     if dist.is_initialized():
         return dist.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["WORLD_SIZE"])
-    return slot.size if (slot := schedulers.slot()) else None
+    if slot := schedulers.slot():
+        return slot.size
+    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
 class World:
@@ -50,27 +52,27 @@ class World:
         self._bootstrap = Group(self._process_group([range(self.size)], "gloo"))
         self.hosts: list[str] = self._bootstrap.all_gather_json(host.identity())
         self.local_size = self.hosts.count(self.hosts[self.rank])
-        local_rank = self.hosts[: self.rank].count(self.hosts[self.rank])
-        if self.size > 1 and self._has_own_gpu(device):
-            self.device, self.device_remark = torch.device("cuda", 0), None
-        else:
-            self.device, self.device_remark = host.choose_device(device, local_rank, self.local_size)
+        masks = zip(self.hosts, self._bootstrap.all_gather_json(host.processors()), strict=True)
+        self.cores = host.cores_of_rank([mask for each, mask in masks if each == self.hosts[self.rank]])
+        """This rank's share of its host's processors."""
+        self._raise_any(gpus.failure_to_start() if gpus.are_wanted(device) else None)
+        # Every rank takes part, since nodes may have been given different devices.
+        views = [gpus.View(*each) for each in self._bootstrap.all_gather_json(gpus.view(device))]
+        self.device, self.device_remark = host.choose_device(device, *gpus.place(views, self.rank))
         if len(kinds := set(self._bootstrap.all_gather_json(self.device.type))) > 1:
             raise BadInput(f"the ranks' devices differ ({', '.join(sorted(kinds))}); give all one --device")
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+            self._raise_any(gpus.failure_to_start(self.device))
         if len(set(self._bootstrap.all_gather_json(shared_memory))) > 1:
             raise BadInput("the ranks disagree on --shared-memory; give all nodes the same settings")
         self._shares_memory = shared_memory and self.device.type == "cpu" and sys.platform == "linux"
         self.everyone = self.group("everyone")
+        if self.device.type == "cuda" and self.size > 1:
+            gpus.connect(self.everyone, self.device, views)
 
-    def _has_own_gpu(self, asked: str) -> bool:
-        """Whether each rank sees exactly one GPU, and a different one, as schedulers such as Slurm can arrange."""
-        sees_one = asked in ("auto", "cuda") and torch.cuda.device_count() == 1
-        gpu = str(torch.cuda.get_device_properties(0).uuid) if sees_one else None
-        # Every rank takes part, since nodes may have been given different devices.
-        gpus = self._bootstrap.all_gather_json(gpu)
-        return None not in gpus and len(set(gpus)) == self.size
+    def _raise_any(self, complaint: str | None) -> None:
+        if first := next(filter(None, self._bootstrap.all_gather_json(complaint)), None):
+            raise BadInput(first)
 
     @property
     def transport(self) -> str:
@@ -170,9 +172,11 @@ def join(
 ) -> World:
     """Join the ranks that a launcher has started, or form a world of one. Later calls reuse the same groups."""
     if not dist.is_initialized() and (size := launched_size() or 1) > 1:
-        store, level = init.connect_store(init_config or init.InitConfig()), dist.get_debug_level()
+        # Even making NCCL's process group needs CUDA.
+        complaint = gpus.failure_to_start() if gpus.are_wanted(device) else None
+        store, level = init.connect_store(init_config or init.InitConfig(), complaint), dist.get_debug_level()
         # With NCCL beside gloo, a task's own torch.distributed calls work on either kind of tensor.
-        backend = "gloo" if device == "cpu" or not torch.cuda.device_count() else "cpu:gloo,cuda:nccl"
+        backend = "cpu:gloo,cuda:nccl" if gpus.are_wanted(device) else "gloo"
         # Only those calls use the default group. DETAIL turns a mismatch into an error, where gloo would abort.
         dist.set_debug_level(dist.DebugLevel.DETAIL if backend == "gloo" else level)
         try:
@@ -181,6 +185,7 @@ def join(
             dist.set_debug_level(level)
         _started_here.append(dist.group.WORLD)
         atexit.register(leave)
+    stats.claim_backward_threads()
     # Watch a single rank only under a launcher: otherwise it is the user's own process, such as a notebook.
     if (launched_size() or 1) > 1 or "TORCHELASTIC_USE_AGENT_STORE" in os.environ:
         watchdog.watch(timeout)
@@ -205,16 +210,30 @@ def in_use() -> Iterator[None]:
         yield
     finally:
         _jobs.pop()
+        note_outcome(sys.exception())
         if not _jobs and dist.is_initialized() and dist.group.WORLD not in _started_here:
             watchdog.stop()
 
 
+def note_outcome(error: BaseException | None) -> None:
+    """Tell `leave` how the last job ended. After an error, the other ranks may be in any collective."""
+    global _has_failed
+    is_orderly = isinstance(error, Interrupted) or (isinstance(error, SystemExit) and not error.code)
+    _has_failed = error is not None and not is_orderly
+
+
 def leave() -> None:
     """Stop the watchdog and destroy the process group that `join` made. It runs at exit."""
+    is_uncaught = hasattr(sys, "last_value")
+    if failed := _has_failed or is_uncaught:
+        # Freeing a process group or CUDA's memory may wait for ranks that are not coming, with no watchdog left.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_SECONDS)
+        watchdog.announce_failure()
     watchdog.stop()
     if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         watchdog.disconnect_clients()
     _world_of.cache_clear()
-    # After an uncaught error, NCCL's shutdown would wait for ranks that are not coming.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    # NCCL's shutdown first finishes the collectives that are under way.
+    if dist.is_initialized() and not (is_uncaught or (failed and "nccl" in dist.get_backend())):
         dist.destroy_process_group()

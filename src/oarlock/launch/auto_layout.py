@@ -30,7 +30,7 @@ def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | Non
     A resumed run keeps its batch sizes, which decide its result.
     """
     threads = torch.get_num_threads()
-    host.share_cores(world.local_size, explicit.get("threads"))
+    host.share_cores(world.local_size, explicit.get("threads"), world.cores)
     hardware = microbenchmarks.measure(world)
     torch.set_num_threads(threads)
     if resumed:

@@ -38,7 +38,7 @@ def examine(explicit: Values) -> dict[str, Any]:
 def _examine(explicit: Values) -> dict[str, Any]:
     """What each rank runs."""
     world = join(explicit)
-    host.share_cores(world.local_size, explicit.get("threads"))
+    host.share_cores(world.local_size, explicit.get("threads"), world.cores)
     ranks = world.everyone.all_gather_json(_machine(world))
     firsts = [rank for rank, each in enumerate(world.hosts) if world.hosts.index(each) == rank]
     machines = [ranks[rank] | {"first_rank": rank} for rank in firsts]

@@ -15,6 +15,7 @@ from typing import Any
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.files import writing
 from oarlock.checkpoint.folder import Checkpoint
+from oarlock.comm import flight_recorder
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO
@@ -92,6 +93,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         if trainer.account:
             trainer.account.keep_in(path)
         cleanup.enter_context(rank_log.kept(path, world.rank, world.size))
+        cleanup.enter_context(flight_recorder.dumping_into(path / "logs"))
         if world.rank == 0:
             print(_introduction(trainer, name, resumed), flush=True)
         saved_here = resumed is not None and resumed.path.resolve().parent == path.resolve() / "checkpoints"

@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -42,6 +43,9 @@ def _cuda_has_started() -> bool:
             torch.cuda.init()
             torch.zeros((), requires_grad=True).backward()
             os._exit(0)
+        except RuntimeError as error:
+            # A new interpreter would fare no better with such a driver.
+            os._exit(0 if re.search("driver.* too old|no NVIDIA driver|Error 80[34]", str(error)) else 1)
         finally:
             os._exit(1)
     return os.waitpid(child, 0)[1] != 0

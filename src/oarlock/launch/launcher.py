@@ -1,6 +1,6 @@
 """Choose how a job's ranks are started. `start` picks one of five ways:
 
-- torchrun, srun or mpirun has started this process as a rank: run here.
+- torchrun, srun, mpirun or Kubeflow has started this process as a rank: run here.
 - `--hosts`: start a launcher on each host over ssh (`ssh.py`).
 - `--nnodes` or `--max-restarts`: be one node's elastic agent (`elastic/`).
 - Several ranks on this machine: start them as processes (`local.py`).
@@ -8,6 +8,7 @@
 """
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from oarlock import console
 from oarlock.comm import host, schedulers
-from oarlock.comm.world import launched_size
+from oarlock.comm.world import launched_size, note_outcome
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO, Layout
 from oarlock.config.resolve import flag
@@ -70,12 +71,29 @@ def _nproc(settings: Settings, nodes: int) -> int:
     return settings.nproc or gpus or max(1, Layout.parse(settings.layout).least_ranks // nodes)
 
 
+def _with_scheduler(explicit: Values, slot: schedulers.Slot | None) -> Values:
+    """Lay the explicit settings over those that the scheduler has for a launcher."""
+    if not (slot and slot.settings):
+        return explicit
+    given: Values = dict(slot.settings)
+    # torchrun's words for one rank on each device.
+    if given.get("nproc") in ("auto", "gpu", "cpu"):
+        on_gpus = given["nproc"] != "cpu" and explicit.get("device", "auto") in ("auto", "cuda")
+        if (gpus := on_gpus and torch.cuda.device_count()) > 1:
+            given["nproc"] = gpus
+        else:
+            del given["nproc"]
+    try:
+        return resolve.checked(given) | explicit
+    except BadInput as error:
+        raise BadInput(f"{error} (read: {slot.read})") from None
+
+
 def planned_ranks(explicit: Values) -> int:
     """The largest number of ranks that `start` will run with these settings."""
-    settings = Settings(**explicit)
+    settings = Settings(**_with_scheduler(explicit, slot := schedulers.slot()))
     if settings.hosts or settings.hostfile:
         return sum(each.slots or settings.nproc or 1 for each in ssh.hosts_of(settings))
-    slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched := launched_size() or 1) > 1 and not _launches(settings, slot):
         return launched
     nodes = int((settings.nnodes or str(launched)).rpartition(":")[2])
@@ -96,8 +114,8 @@ def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None
 
     `words` is the `oarlock` command that does the same work on another host, or None if there is none.
     """
+    explicit = _with_scheduler(explicit, slot := schedulers.slot())
     settings, layout = Settings(**explicit), Layout.parse(explicit.get("layout", ""))
-    slot = None if "RANK" in os.environ else schedulers.slot()
     if (launched_size() or 1) > 1 and not _launches(settings, slot):
         unused = (*_OF_NODES, *ssh.OWN_SETTINGS, *(() if slot else ("rdzv_endpoint",)))
         _refuse(
@@ -105,14 +123,21 @@ def start(work: Callable[[], Any], explicit: Values, words: Sequence[str] | None
             unused,
             f"has no effect on ranks that {slot.launcher if slot else 'torchrun'} has started; leave it out",
         )
-        return work()
+        try:
+            return work()
+        finally:
+            note_outcome(sys.exception())
     if settings.hosts or settings.hostfile:
         return _over_hosts(explicit, words)
     _refuse(explicit, ssh.OWN_SETTINGS, "needs --hosts or --hostfile")
     rank: int | None
-    if slot and settings.nnodes != "1":
-        _refuse(explicit, ["node_rank"], f"comes from {slot.launcher}; leave it out")
-        rendezvous, rank = _rendezvous(explicit, slot.size, slot.endpoint(settings.rdzv_endpoint)), slot.rank
+    if slot and slot.size > 1 and settings.nnodes != "1":
+        rank = slot.rank if settings.node_rank is None else settings.node_rank
+        if slot.rank not in (None, rank):
+            _refuse(explicit, ["node_rank"], f"comes from {slot.launcher}; leave it out")
+        rendezvous = _rendezvous(
+            explicit, slot.size, slot.endpoint(settings.rdzv_endpoint, settings.interface)
+        )
     else:
         rendezvous, rank = (
             _rendezvous(explicit, 1, _explicit_endpoint(settings) or ("127.0.0.1", 0)),

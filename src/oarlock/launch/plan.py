@@ -131,7 +131,7 @@ _HARDWARE = TypeAdapter(Hardware)
 
 def _measure(explicit: Values) -> dict[str, Any]:
     world = join(explicit, remark_on_device=False)
-    host.share_cores(world.local_size, explicit.get("threads"))
+    host.share_cores(world.local_size, explicit.get("threads"), world.cores)
     return dataclasses.asdict(microbenchmarks.measure(world))
 
 

@@ -90,7 +90,7 @@ class Evaluator:
     def _tune_process(self) -> None:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._cleanup.enter_context(backends.configured(self.settings))
-        host.share_cores(self.world.local_size, self.settings.threads)
+        host.share_cores(self.world.local_size, self.settings.threads, self.world.cores)
         if self.mesh.policy.tune_allocator:
             host.return_freed_memory(smallest=1 << 20)
             self._cleanup.callback(host.return_freed_memory)

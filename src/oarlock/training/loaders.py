@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from oarlock import seeds
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
-from oarlock.comm import host
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
 from oarlock.data.compact import Twin, twin_of
@@ -160,9 +159,7 @@ class Loaders:
     def _loading(self, split: str, dataset: Any) -> LoaderConfig:
         settings, world = self._settings, self._mesh.world
         on_gpu = world.device.type == "cuda"
-        spare_cores = (
-            max(0, min(8, host.cores() // world.local_size - 1)) if self._mesh.policy.loader_workers else 0
-        )
+        spare_cores = max(0, min(8, world.cores - 1)) if self._mesh.policy.loader_workers else 0
         workers = spare_cores if settings.workers is None else settings.workers
         if workers and _lies_on_gpu(dataset):
             if settings.workers:

@@ -6,6 +6,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from toys import Masked, plain_loop, sgd
 
 import oarlock
 from oarlock import cli
-from oarlock.comm import host, network, schedulers, world
+from oarlock.comm import host, network, world
 from oarlock.comm.shm import hierarchical
 from oarlock.launch import ssh
 
@@ -126,33 +127,6 @@ def test_slurm_ranks_that_never_start_are_listed_with_what_was_read(launchers):
             and "SLURM_NTASKS=4" in printed
             and "Traceback" not in printed
         )
-
-
-@pytest.mark.unit
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}, None),
-        (
-            {
-                "SLURM_PROCID": "3",
-                "SLURM_STEP_NUM_TASKS": "4",
-                "SLURM_NNODES": "4",
-                "SLURM_NODELIST": "a[07-09]-ib,b",
-            },
-            (3, 4, True, "a07-ib"),
-        ),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "1"}, None),
-        (
-            {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"},
-            (1, 2, False, "127.0.0.1"),
-        ),
-        ({"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, (1, 4, False, None)),
-    ],
-)
-def test_a_schedulers_variables_are_read(variables, expected):
-    slot = schedulers.slot(variables)
-    assert (slot and (slot.rank, slot.size, slot.alone_on_host, slot.first_host)) == expected
 
 
 @pytest.mark.unit
@@ -303,6 +277,33 @@ def test_a_host_file_may_have_comments_and_windows_line_ends():
     ]
 
 
+@pytest.mark.unit
+def test_a_host_file_may_count_slots_as_mpich_does():
+    assert ssh.parse_host_file("node1:8\nme@10.0.0.2:04 # old\nfd00::8\nfd00::9 slots=2", "") == [
+        ssh.RemoteHost("node1", 8),
+        ssh.RemoteHost("me@10.0.0.2", 4),
+        ssh.RemoteHost("fd00::8"),
+        ssh.RemoteHost("fd00::9", 2),
+    ]
+    for text, complaint in [
+        ("a:0", "should be HOST"),
+        ("a:many", "should be HOST"),
+        ("a:" + "9" * 5000, "should be HOST"),
+        ("a:2 slots=2", "gives slots twice"),
+        ("a:2\na slots=2", "gives a twice"),
+    ]:
+        with pytest.raises(oarlock.BadInput, match=complaint):
+            ssh.parse_host_file(text, "")
+
+
+@pytest.mark.unit
+def test_a_long_host_file_is_read_in_linear_time():
+    text, started = "".join(f"node{number}\n" for number in range(20_000)), time.process_time()
+    with pytest.raises(oarlock.BadInput, match="line 20001, gives node7 twice"):
+        ssh.parse_host_file(text + "node7", "")
+    assert time.process_time() - started < 2
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
@@ -315,6 +316,7 @@ def test_a_host_file_may_have_comments_and_windows_line_ends():
         ("--interface lo", "needs several ranks"),
         ("--export TOKEN", "needs --hosts"),
         ("--hosts=-oProxyCommand=x", "is not one"),
+        ("--hosts a:8", "takes names alone"),
         ("--hosts a --hostfile hosts", "exclude each other"),
         ("--hostfile absent", "cannot read the host file"),
         ("--hostfile hosts", "line 2, should be HOST or HOST slots=N"),

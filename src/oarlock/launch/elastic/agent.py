@@ -80,6 +80,9 @@ class Agent:
     def run(self) -> Any:
         """Take part in the job until it ends. Returns the first rank's result, or raises the job's error."""
         torch_private.preload()
+        # A pod's name may resolve later, but that of a host which ssh has reached will not.
+        if OWNED not in os.environ:
+            network.resolved(self._rendezvous.host, self._rendezvous.params.join_timeout)
         try:
             with signals.handled(self._request):
                 while True:
