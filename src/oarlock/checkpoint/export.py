@@ -1,6 +1,8 @@
 """Export unsharded weights from running ranks or from a checkpoint, holding one full tensor in memory at a time."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from oarlock.checkpoint import folder
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.checkpoint.hugging_face import Assets
+from oarlock.checkpoint.rearrangement import Expression, evaluate, sources_of
 from oarlock.checkpoint.tensor_files import (
     DTYPES,
     Spec,
@@ -19,6 +22,7 @@ from oarlock.checkpoint.tensor_files import (
     serialised,
     widest_first,
 )
+from oarlock.checkpoint.weights import Weights, metadata_for
 from oarlock.comm.group import Group
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, TrainingFailed
@@ -82,19 +86,13 @@ def export_live(
     All ranks call it together, and rank 0 writes.
     """
     gatherer = Gatherer(state, group)
-    keys = _keys(path, gatherer.specs, state.aliases, assets)
-    full_tensors = gatherer.full_tensors(keys.values())
+    contents = _Contents(_keys(path, gatherer.specs, state.aliases, assets), gatherer.specs)
+    full_tensors = gatherer.full_tensors(contents.sources)
 
     def write() -> None:
         try:
             if group.rank == 0:
-                _write(
-                    path,
-                    {key: gatherer.specs[source] for key, source in keys.items()},
-                    full_tensors,
-                    metadata,
-                    assets,
-                )
+                _write(path, contents, full_tensors, metadata, assets)
         finally:
             # The others are still sending, even if the disk is full.
             for _ in full_tensors:
@@ -104,15 +102,47 @@ def export_live(
 
 
 def export_checkpoint(checkpoint: folder.Checkpoint, path: Path) -> None:
-    export_stored(checkpoint.tensors("model"), checkpoint.manifest["aliases"], checkpoint.assets(), path)
+    stored = Weights.of(checkpoint)
+    export_stored(stored.tensors, stored.aliases, checkpoint.assets(), path, stored.classes)
 
 
-def export_stored(tensors: Tensors, aliases: Mapping[str, str], assets: Assets | None, path: Path) -> None:
+def export_stored(
+    tensors: Tensors,
+    aliases: Mapping[str, str],
+    assets: Assets | None,
+    path: Path,
+    classes: list[str] | None = None,
+) -> None:
     """Like `export_live`, for tensors on disk, in one process."""
     specs = tensors.specs | {alias: tensors.specs[key] for alias, key in aliases.items()}
-    keys = _keys(path, specs, aliases, assets)
-    full_tensors = (read_whole(tensors, aliases.get(source, source)) for source in keys.values())
-    _write(path, {key: specs[source] for key, source in keys.items()}, full_tensors, {}, assets)
+    contents = _Contents(_keys(path, specs, aliases, assets), specs)
+    full_tensors = (read_whole(tensors, aliases.get(source, source)) for source in contents.sources)
+    _write(path, contents, full_tensors, metadata_for(classes), assets)
+
+
+class _Contents:
+    """The tensors of the file to write, in groups that are made from the same tensors of the model."""
+
+    def __init__(self, keys: Mapping[str, Expression], specs: Mapping[str, Spec]) -> None:
+        groups: dict[tuple[str, ...], dict[str, Expression]] = defaultdict(dict)
+        for key, expression in keys.items():
+            groups[sources_of(expression)][key] = expression
+        made: dict[str, Spec] = {}
+        for sources, group in groups.items():
+            meta = {
+                key: torch.empty(tuple(specs[key][1]), dtype=specs[key][0], device="meta") for key in sources
+            }
+            results = evaluate(list(group.values()), meta)
+            made |= {key: (each.dtype, each.shape) for key, each in zip(group, results, strict=True)}
+        self.specs = widest_first(made)
+        in_order = itertools.groupby((keys[key] for key in self.specs), sources_of)
+        self._groups = [(sources, list(expressions)) for sources, expressions in in_order]
+        self.sources = [key for sources, _ in self._groups for key in sources]
+        """The model's keys, in the order that `made_from` needs their tensors."""
+
+    def made_from(self, full_tensors: Iterator[Tensor]) -> Iterator[Tensor]:
+        for sources, expressions in self._groups:
+            yield from evaluate(expressions, {key: next(full_tensors) for key in sources})
 
 
 def _is_file(path: Path) -> bool:
@@ -121,27 +151,25 @@ def _is_file(path: Path) -> bool:
 
 def _keys(
     path: Path, specs: Mapping[str, Spec], aliases: Mapping[str, str], assets: Assets | None
-) -> dict[str, str]:
-    """Map each key to write, in the file's order, to the model's key that it comes from."""
+) -> Mapping[str, Expression]:
+    """Map each key to write to the model's tensors that it comes from."""
     if _is_file(path):
-        keys = {key: key for key in specs}
-    elif assets is None or path.is_file():
+        return {key: key for key in specs}
+    if assets is None or path.is_file():
         raise BadInput(f"weights are exported to a file whose name ends in .safetensors, not to {path}")
-    else:
-        # from_pretrained ties weights again by itself.
-        keys = assets.keys or {key: key for key in specs if key not in aliases}
-    return {key: keys[key] for key in widest_first({key: specs[source] for key, source in keys.items()})}
+    # from_pretrained ties weights again by itself.
+    return assets.keys or {key: key for key in specs if key not in aliases}
 
 
 def _write(
     path: Path,
-    specs: Mapping[str, Spec],
-    full_tensors: Iterable[Tensor],
+    contents: _Contents,
+    full_tensors: Iterator[Tensor],
     metadata: Mapping[str, str],
     assets: Assets | None,
 ) -> None:
     with writing(path):
-        files = {path: serialised(specs, full_tensors, metadata)}
+        files = {path: serialised(contents.specs, contents.made_from(full_tensors), metadata)}
         if assets and not _is_file(path):
             files = {path / assets.weights_file: files[path]}
             files |= {path / name: iter([content]) for name, content in assets.files.items()}

@@ -4,21 +4,29 @@ transformers and peft are used only if the model is one of theirs.
 """
 
 import copy
+import dataclasses
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from oarlock import transformers_private
+from oarlock.checkpoint import adapters, preprocessors, rearrangement
+from oarlock.checkpoint.rearrangement import Expression
 from oarlock.errors import BadInput
 
-WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-CONFIGS = ("config.json", ADAPTER_CONFIG)
+WEIGHTS = "model.safetensors"
+CONFIGS = ("config.json", adapters.CONFIG)
+NO_PREPROCESSOR = (
+    "no tokenizer or processor was saved with it; keep the model's as an attribute of the task, "
+    "or write it in save_assets()"
+)
 
 
 @dataclass(frozen=True)
@@ -27,58 +35,105 @@ class Assets:
 
     files: dict[str, bytes]
     weights_file: str
-    keys: dict[str, str] | None
-    """For a peft adapter, each key of the adapter file mapped to the model's key. None saves the entire model."""
+    keys: Mapping[str, Expression] | None
+    """How each tensor of the weights file is made from the model's. None saves the model's own, tied ones once."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.weights_file == adapters.WEIGHTS
+
+    @property
+    def has_preprocessor(self) -> bool:
+        return preprocessors.are_among(self.files)
 
     @property
     def lora_alpha(self) -> float | None:
         """LoRA's alpha, which scales the adapters and is in no tensor."""
-        alpha: float | None = json.loads(self.files.get(ADAPTER_CONFIG, "{}")).get("lora_alpha")
+        alpha: float | None = json.loads(self.files.get(adapters.CONFIG, "{}")).get("lora_alpha")
         return alpha
 
+    def with_preprocessors_of(self, task: object, model: nn.Module) -> "Assets":
+        """Add the tokenizers and processors that the task holds, unless it has saved some itself."""
+        name = getattr(model, "name_or_path", None)
+        if self.has_preprocessor or not (found := preprocessors.held_by(task, name)):
+            return self
+        files = _written_by(*(each.save_pretrained for each in found))
+        return dataclasses.replace(self, files=files | self.files)
 
-def assets_of(model: nn.Module, save_more: Callable[[Path], None]) -> Assets | None:
+
+def assets_of(
+    model: nn.Module, save_more: Callable[[Path], None], say: Callable[[str], None]
+) -> Assets | None:
     """Collect the assets of a transformers or peft model, or return None for any other model.
 
     Call it before the model is parallelized. `save_more` adds the task's own files, such as a tokenizer, to a
     folder.
     """
-    plain: Any = model
-    peft, transformers = sys.modules.get("peft"), sys.modules.get("transformers.modeling_utils")
-    is_adapted = peft is not None and isinstance(model, peft.PeftModel)
-    if not (is_adapted or (transformers is not None and isinstance(model, transformers.PreTrainedModel))):
-        return None
-    keys = None
-    with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
-        if peft and is_adapted:
-            config = copy.deepcopy(plain.peft_config[plain.active_adapter])
-            config.inference_mode = True
-            config.save_pretrained(scratch)
-            state = plain.state_dict()
-            key_of = {id(tensor): key for key, tensor in state.items()}
-            saved = peft.get_peft_model_state_dict(
-                plain, state, plain.active_adapter, save_embedding_layers=False
+    transformers = sys.modules.get("transformers.modeling_utils")
+    keys: Mapping[str, Expression] | None
+    if adapters.is_adapted(model):
+        save_config, weights_file, keys = _save_adapter_config, adapters.WEIGHTS, adapters.stored_keys(model)
+        if keys is None:
+            say(
+                "peft computes what it saves of this adapter, so it is exported as a file only; load that "
+                "with load_state_dict, and call save_pretrained"
             )
-            keys = {key: key_of[id(tensor)] for key, tensor in saved.items()}
-        else:
-            _save_config(plain, scratch)
-        save_more(Path(scratch))
-        files = {
-            str(path.relative_to(scratch)): path.read_bytes()
-            for path in Path(scratch).rglob("*")
-            if path.is_file()
-        }
-    return Assets(files, ADAPTER_WEIGHTS if is_adapted else WEIGHTS, keys)
+            return None
+    elif transformers is not None and isinstance(model, transformers.PreTrainedModel):
+        save_config, weights_file, keys = _save_config, WEIGHTS, _stored_keys(model, say)
+    else:
+        return None
+    files = _written_by(partial(save_config, model), save_more)
+    return Assets(files, weights_file, keys)
 
 
-def _save_config(model: Any, folder: str) -> None:
+def _stored_keys(model: nn.Module, say: Callable[[str], None]) -> dict[str, Expression] | None:
+    try:
+        return rearrangement.record(
+            partial(transformers_private.as_saved, model), transformers_private.meta_state(model)
+        )
+    except (rearrangement.NotRearranged, NotImplementedError):
+        say("this model's folder will have the keys of its state_dict(), not those of save_pretrained")
+        return None
+
+
+def _written_by(*writers: Callable[[Path], object]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
+        for write in writers:
+            write(Path(scratch))
+        files = filter(Path.is_file, Path(scratch).rglob("*"))
+        return {str(path.relative_to(scratch)): path.read_bytes() for path in files}
+
+
+def _save_adapter_config(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.peft_config[model.active_adapter])
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+
+
+def _save_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    if hasattr(config, "use_cache"):
-        config.use_cache = True
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None and hasattr(part, "use_cache"):
+            part.use_cache = True
     config.save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def is_single_file(path: Path) -> bool:
+    """Whether this file holds all the weights of a folder that transformers or peft wrote."""
+    config, key = (
+        (adapters.CONFIG, "peft_type") if path.name == adapters.WEIGHTS else (CONFIGS[0], "model_type")
+    )
+    try:
+        is_theirs = path.name in (WEIGHTS, adapters.WEIGHTS) and key in json.loads(
+            path.with_name(config).read_bytes()
+        )
+    except (OSError, ValueError, TypeError):
+        return False
+    return is_theirs and weight_files(path.parent) == [path]
 
 
 def weight_files(folder: Path) -> list[Path] | None:
@@ -92,7 +147,7 @@ def weight_files(folder: Path) -> list[Path] | None:
             return [folder / Path(name).name for name in names]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BadInput(f"{index} is not an index of weight files") from None
-    for name in (WEIGHTS, ADAPTER_WEIGHTS, "pytorch_model.bin"):
+    for name in (WEIGHTS, adapters.WEIGHTS, "pytorch_model.bin", "adapter_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
     raise BadInput(f"{folder} holds neither {WEIGHTS} nor {WEIGHTS}.index.json, nor a checkpoint")

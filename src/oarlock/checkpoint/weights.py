@@ -1,21 +1,28 @@
 """Open weights from a checkpoint, a Hugging Face folder, or a safetensors or .pt file, and load each rank's shards."""
 
+import json
+import math
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
-from oarlock.checkpoint import folder, hugging_face, values
+from oarlock.checkpoint import adapters, folder, hugging_face, values
 from oarlock.checkpoint.tensor_files import Spec, TensorFiles, Tensors
 from oarlock.errors import BadInput, listing
-from oarlock.shards import ModelState, Region
+from oarlock.shards import ModelState, Region, raw_bytes
+from oarlock.transformers_private import without_peft
 
+CLASSES = "classes"
+"""The key of a classifier's class names, in a checkpoint's training state and in a file's metadata."""
+_COMPARED_AT_ONCE = 2**22
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_NAMES = ("module", "_orig_mod")
 _NO_LONGER_STORED = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq", ".position_ids")
@@ -31,11 +38,29 @@ class Weights:
     extra: dict[str, Any] = field(default_factory=dict)
     pretrained: bool = False
     """Whether they are from a Hugging Face folder, whose keys may be spelled differently or be unused."""
+    is_adapter: bool = False
+    classes: list[str] | None = None
 
     @classmethod
     def of(cls, checkpoint: folder.Checkpoint) -> "Weights":
         extra = {key: values.decode(item) for key, item in checkpoint.manifest["extra_state"].items()}
-        return cls(checkpoint.path, checkpoint.tensors("model"), checkpoint.manifest["aliases"], extra)
+        aliases, classes = checkpoint.manifest["aliases"], checkpoint.training.get(CLASSES)
+        return cls(checkpoint.path, checkpoint.tensors("model"), aliases, extra, classes=classes)
+
+
+def metadata_for(classes: list[str] | None) -> dict[str, str]:
+    """What an exported file says about its classes."""
+    return {CLASSES: json.dumps(classes)} if classes else {}
+
+
+def _classes_in(file: Path) -> list[str] | None:
+    with safe_open(file, "pt") as content:
+        text = (content.metadata() or {}).get(CLASSES, "null")
+    try:
+        names = json.loads(text)
+    except (ValueError, RecursionError):
+        return None  # another program's note
+    return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
 
 class _InMemory:
@@ -63,9 +88,14 @@ def locate(path: Path, say: Callable[[str], None]) -> Path:
 
 def open_weights(path: Path) -> Weights:
     """Open a path that `locate` returned."""
+    if hugging_face.is_single_file(path):
+        path = path.parent
     if path.is_dir() and (files := hugging_face.weight_files(path)):
-        tensors = TensorFiles(files) if files[0].suffix == ".safetensors" else open_weights(files[0]).tensors
-        return Weights(path, tensors, pretrained=True)
+        is_adapter = files[0].stem == Path(adapters.WEIGHTS).stem
+        if files[0].suffix != ".safetensors":
+            return Weights(path, open_weights(files[0]).tensors, pretrained=True, is_adapter=is_adapter)
+        tensors = TensorFiles(files)
+        return Weights(path, tensors, pretrained=True, is_adapter=is_adapter, classes=_classes_in(files[0]))
     if path.is_dir():
         return Weights.of(folder.Checkpoint.open(path))
     try:
@@ -74,7 +104,7 @@ def open_weights(path: Path) -> Weights:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     if start[8:] == b"{" or path.suffix == ".safetensors":
-        return Weights(path, TensorFiles([path]))
+        return Weights(path, TensorFiles([path]), classes=_classes_in(path))
     content = _load_restricted(path)
     while isinstance(content, Mapping) and (
         inner := [content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]
@@ -109,59 +139,104 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(module for module in modules if module not in _WRAPPER_NAMES), name])
 
 
-def _hugging_face_spellings(key: str) -> list[str]:
-    """List how a Hugging Face folder may spell a key: without peft's wrappers, or the model's prefix."""
-    bare = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
-    return [key.replace(".default.", "."), bare, bare.partition(".")[2]]
+def _spellings(key: str, weights: Weights) -> list[str]:
+    """List how the weights may spell a key: in a Hugging Face folder, also without peft's wrappers or a prefix."""
+    if not weights.pretrained:
+        return [key]
+    bare = without_peft(key)
+    return [
+        key,
+        key.replace(".default.", "."),
+        *(() if weights.is_adapter else (bare, bare.partition(".")[2])),
+    ]
 
 
-def left_over(state: ModelState, weights: Weights) -> list[str]:
-    """List the stored keys that the model does not use, apart from buffers that models no longer store."""
-    taken = {spelling for key in state.shapes for spelling in (key, *_hugging_face_spellings(key))}
-    return [key for key in weights.tensors.specs if key not in taken and not key.endswith(_NO_LONGER_STORED)]
+@dataclass(frozen=True)
+class Match:
+    """How stored weights fit a model. Tied tensors go by their first key."""
+
+    weights: Weights
+    sources: dict[str, str]
+    """The stored key for each of the model's that has one."""
+    missing: list[str]
+    unfit: dict[str, str]
+    """Keys whose stored tensors cannot be used, each with the reason."""
+    unknown: list[str]
+    """The stored keys that the model has no use for."""
+
+    @property
+    def fitting(self) -> dict[str, str]:
+        return {key: source for key, source in self.sources.items() if key not in self.unfit}
+
+    def check(self, expected: Collection[str], partial: bool, advice: str) -> None:
+        """Raise if nothing fits or, without `partial`, if anything is amiss. The error then ends in `advice`."""
+        missing = [key for key in self.missing if key in expected]
+        # A model may leave out a pretrained head.
+        may_hold_more = self.weights.pretrained and not self.weights.is_adapter
+        faults = [
+            *([f"it lacks {listing(missing)}"] if missing else []),
+            *([f"the model has no {listing(self.unknown)}"] if self.unknown and not may_hold_more else []),
+            *([listing(self.unfit.values(), 2)] if self.unfit else []),
+        ]
+        if not self.fitting:
+            advice = ""
+        if self.weights.is_adapter:
+            advice = (
+                f"; it holds only an adapter, so give the model one like its {adapters.CONFIG}, which for the "
+                f"text task is --set lora=RANK and lora_targets=LAYERS{advice}"
+            )
+        if faults and not (partial and self.fitting):
+            raise BadInput(f"{self.weights.path} does not fit the model: {'; '.join(faults)}{advice}")
 
 
-def load_into(state: ModelState, weights: Weights, partial: bool = False, advice: str = "") -> list[str]:
-    """Check all keys and shapes, and only then load this rank's shards.
-
-    With `partial`, missing and misshapen keys are skipped and returned; otherwise they are an error, which ends
-    in `advice`.
-    """
-    stored = {key: key for key in weights.tensors.specs} | weights.aliases
+def match(state: ModelState, weights: Weights) -> Match:
+    specs = weights.tensors.specs
+    stored = {key: key for key in specs} | weights.aliases
     unwrapped = {_unwrapped(key): source for key, source in stored.items()}
     sources: dict[str, str] = {}
-    for key in state.shapes:
-        spellings = [key, *(_hugging_face_spellings(key) if weights.pretrained else ())]
-        if source := next(filter(None, map(stored.get, spellings)), None) or unwrapped.get(_unwrapped(key)):
-            sources.setdefault(state.aliases.get(key, key), source)
-    misshapen = {
-        key: f"{key} is {list(shape)} there and {list(state.shapes[key])} in the model"
-        for key, source in sources.items()
-        if tuple(shape := weights.tensors.specs[source][1]) != state.shapes[key]
-    }
+    unfit: dict[str, str] = {}
+    used: set[str] = set()
+    for key, shape in state.shapes.items():
+        source = next(filter(None, map(stored.get, _spellings(key, weights))), unwrapped.get(_unwrapped(key)))
+        if source is None:
+            continue
+        used.add(source)
+        first = state.aliases.get(key, key)
+        if tuple(specs[source][1]) != shape:
+            unfit[first] = f"{key} is {list(specs[source][1])} there and {list(shape)} in the model"
+        other = sources.setdefault(first, source)
+        if other != source and first not in unfit and not _are_equal(weights.tensors, other, source):
+            unfit[first] = (
+                f"{first} and {key} differ there, and are one tensor in the model (untie them in model(), "
+                "for transformers with tie_word_embeddings=False)"
+            )
     missing = [key for key in state.shapes if key not in sources and key not in state.aliases]
     known = {_unwrapped(key) for key in (*state.shapes, *state.extra)}
-    unknown = [key for key in stored if _unwrapped(key) not in known]
-    if weights.pretrained:
-        # New adapters keep their initial values, and a model may leave out a pretrained head.
-        missing, unknown = [key for key in missing if ".lora_" not in key], []
-    faults = [
-        *([f"it lacks {listing(missing)}"] if missing else []),
-        *([f"the model has no {listing(unknown)}"] if unknown else []),
-        *([listing(misshapen.values(), 2)] if misshapen else []),
+    unknown = [
+        key
+        for key, source in stored.items()
+        if _unwrapped(key) not in known
+        and not (weights.pretrained and (source in used or key.endswith(_NO_LONGER_STORED)))
     ]
-    if weights.pretrained and missing and left_over(state, weights):
-        advice = "; if transformers renames these keys on loading, call from_pretrained in model()"
-    if missing and (weights.path / hugging_face.ADAPTER_CONFIG).is_file():
-        advice = (
-            f"; it holds only adapters, so name the run's model.safetensors{advice.replace('; ', ', or ', 1)}"
-        )
-    nothing_fits = len(sources) == len(misshapen)
-    if faults and (nothing_fits or not partial):
-        raise BadInput(
-            f"{weights.path} does not fit the model: {'; '.join(faults)}{'' if nothing_fits else advice}"
-        )
+    return Match(weights, sources, missing, unfit, unknown)
+
+
+def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
+    """Compare two stored tensors of one shape, some rows at a time."""
+    (dtype, shape), whole = tensors.specs[first], Region.whole(tensors.specs[first][1])
+    rows = max(1, _COMPARED_AT_ONCE // max(1, math.prod(shape[1:])))
+    blocks = [whole.take(0, [(row, row + rows)]) for row in range(0, shape[0], rows)] if shape else [whole]
+    for block in blocks:
+        ours, theirs = torch.empty((2, *block.local_shape), dtype=dtype)
+        tensors.read_into(first, block, ours)
+        tensors.read_into(second, block, theirs)
+        if not (torch.equal(ours, theirs) or raw_bytes(ours) == raw_bytes(theirs)):
+            return False
+    return True
+
+
+def read(state: ModelState, weights: Weights, sources: Mapping[str, str]) -> None:
+    """Load this rank's shards of the keys in `sources`."""
     for key, part in state.parts.items():
-        if key in sources and key not in misshapen:
+        if key in sources:
             weights.tensors.read_into(sources[key], part.region, part.tensor)
-    return [*missing, *misshapen]

@@ -13,6 +13,7 @@ from typing import Any
 
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.export import export_checkpoint
+from oarlock.checkpoint.hugging_face import NO_PREPROCESSOR
 from oarlock.comm import host
 from oarlock.compat.deepspeed import config
 from oarlock.config import files
@@ -110,6 +111,8 @@ def export(checkpoint: Path, output: Path | None) -> Path:
     if output.is_file() or (not suffix and output.is_dir() and any(output.iterdir())):
         raise BadInput(f"{output} exists; remove it, or name another with --output")
     export_checkpoint(found, output)
+    if output.is_dir() and (assets := found.assets()) and not assets.has_preprocessor:
+        say(f"{output}: {NO_PREPROCESSOR}")
     return output
 
 

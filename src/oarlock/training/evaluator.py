@@ -30,6 +30,7 @@ from oarlock.parallel.precision import PrecisionPolicy
 from oarlock.parallel.spec import build_model, trainable_in_evaluation_mode
 from oarlock.task import Mean, Splits, Task
 from oarlock.training import backends, consistency, layout_options
+from oarlock.training.class_names import ClassNames
 from oarlock.training.evaluate import evaluate
 from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
@@ -41,8 +42,9 @@ from oarlock.training.metrics import ScalarReducer
 from oarlock.training.predict import Rows, predictions
 from oarlock.training.privacy import account, gradients
 from oarlock.training.reports import Report
-from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.resolved_config import ResolvedConfig, defaults_of
 from oarlock.training.state import TrainState
+from oarlock.training.weight_loading import WeightLoader
 
 
 class Evaluator:
@@ -74,6 +76,7 @@ class Evaluator:
             self._cleanup.callback(self.profiler.close)
             self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
             self._parallelize(self._build(), self._options)
+            self.class_names = ClassNames(task, self.loaders, self.model.spec.shapes)
             self._cleanup = self._cleanup.pop_all()
 
     def _check_settings(self) -> None:
@@ -126,8 +129,11 @@ class Evaluator:
         """Those that `model()` made in half precision, with their dtypes."""
         self.precision = PrecisionPolicy.of(resolved.precision)
         self.precision.cast(model)
-        self.assets = hugging_face.assets_of(
-            model, self.task.save_assets if world.rank == 0 else lambda _: None
+        self._assets = hugging_face.assets_of(
+            model, self.task.save_assets if world.rank == 0 else lambda _: None, world.say_once
+        )
+        self._weights = WeightLoader(
+            model, self._assets, world, lambda: defaults_of(self.task).get("init_from")
         )
         # Pretrained models arrive in evaluation mode. A part that the task froze by itself stays frozen.
         if not model.training:
@@ -194,6 +200,7 @@ class Evaluator:
         consistency.take(self.world.everyone, "evaluate()")
         if (loader := self.loaders.of("val")) is None:
             return None
+        self.class_names.check_validation()
         return evaluate(
             loader, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, self.settings.seed
         )
@@ -207,7 +214,9 @@ class Evaluator:
 
     def load_weights(self, stored: weights.Weights, in_part: bool = False, advice: str = "") -> list[str]:
         """Returns the keys that kept their values, which only `in_part` allows."""
-        kept = weights.load_into(self.model.state(), stored, in_part, advice)
+        kept = self._weights.load(self.model.state(), stored, self.class_names, in_part, advice)
+        if self._scores_only:
+            self.class_names.loaded = stored
         self.model.load_extra_state(stored.extra)
         return kept
 
@@ -217,18 +226,25 @@ class Evaluator:
         if path is None:
             if in_part:
                 raise BadInput("--init-partial applies to --init-from; add that, or leave it out")
+            if not self._options.weights_follow:
+                self._weights.check_without_file()
             return
-        stored = weights.open_weights(Path(world.on_first_rank(lambda: str(weights.locate(path, world.say)))))
-        if kept := self.load_weights(stored, in_part, "; --init-partial loads what fits"):
+        if kept := self.load_weights(self._weights.open(path), in_part, "; --init-partial loads what fits"):
             world.say(f"{listing(kept, 8)} did not come from {path}, and keep their first values")
-        if stored.pretrained and (unused := weights.left_over(self.model.state(), stored)):
-            world.say(f"{path} also holds {listing(unused, 8)}, which the model does not have")
+
+    @property
+    def assets(self) -> hugging_face.Assets | None:
+        """A Hugging Face model's other files. The task is searched late, as it may load its tokenizer with its data."""
+        if self._assets and self.world.rank == 0:
+            self._assets = self._assets.with_preprocessors_of(self.task, self.model.module)
+        return self._assets
 
     def export(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         """Write the plain model's weights."""
         consistency.take(self.world.everyone, "export()")
         self._before_writing()
-        export.export_live(self.model.state(), self.world.everyone, path, metadata or {}, self.assets)
+        metadata = {**(metadata or {}), **weights.metadata_for(self.class_names.to_store())}
+        export.export_live(self.model.state(), self.world.everyone, path, metadata, self.assets)
 
     def _before_writing(self) -> None:
         """Runs before anything that training has made is written."""

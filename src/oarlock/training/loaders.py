@@ -57,6 +57,10 @@ class Loaders:
         full = self._datasets[split]
         return self._narrow(split, full) if self._narrow and full is not None else full
 
+    def opened(self, split: str) -> Any:
+        """The task's whole data set for a split, or None if nothing has asked for it."""
+        return self._datasets.get(split)
+
     def of(self, split: str) -> Loader | None:
         """Return a split's loader, or None if the task has no such split."""
         if split not in self._loaders:

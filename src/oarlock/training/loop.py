@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from oarlock.checkpoint import folder
+from oarlock.checkpoint import folder, hugging_face
 from oarlock.data.batch import Batch
 from oarlock.errors import Interrupted, TrainingFailed, listing
 from oarlock.training import consistency, signals
@@ -215,8 +215,10 @@ class Loop:
         if result.validation:
             lines.append(f"Validation: {format_metrics(result.validation.as_dict())}")
         lines.append(f"Model:      {result.model_path}")
-        if self._trainer.assets:
+        if assets := self._trainer.assets:
             lines.append(f"            {self._run / 'model'}, for from_pretrained")
+            if not assets.has_preprocessor:
+                lines.append(f"            ({hugging_face.NO_PREPROCESSOR})")
         if self._best.value is not None:
             best = f"{self._best.name} {self._best.value:.4g} at step {self._best.step}"
             lines.append(f"Best model: {self._run / 'best.safetensors'} ({best})")

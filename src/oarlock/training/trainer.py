@@ -87,6 +87,8 @@ class Trainer(Evaluator):
             world, self.settings.save_in_background, self.mesh.policy.experimental
         )
         try:
+            # Stored weights are checked against its class names.
+            self.loaders.dataset("train")
             if not (resumed and self.settings.init_from):
                 self.load_first_weights()
             self.optimizers = self._make_optimizers()
@@ -151,6 +153,7 @@ class Trainer(Evaluator):
         """In the order of loading."""
         registry = StateRegistry()
         registry.add(self.config, run_only=True)
+        registry.add(self.class_names, run_only=True)
         registry.add(self.state)
         registry.add(DataState(self.loaders, self.config, self.state, self.world.say), run_only=True)
         registry.add(self.optimizers)

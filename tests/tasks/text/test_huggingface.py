@@ -9,13 +9,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from harness import difference, weights_of
+from language_models import hugging_face
+from safetensors.torch import save_file
 
 import oarlock
 from oarlock.tasks.text import tokens as text_tokens
 from oarlock.tasks.text.task import Text
 
 transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
 peft = pytest.importorskip("peft")
 
 PROSE = "The café's oars dip and rise.\n\nOn we row,  past the mill.\n" * 20
@@ -116,15 +119,84 @@ def test_pickled_weights_are_loaded_at_once_and_quietly(saved, capfd):
     assert transformers.utils.logging.is_progress_bar_enabled()
 
 
-def test_keys_that_need_conversion_are_loaded_by_transformers(saved):
-    config = transformers.MixtralConfig(
-        vocab_size=280, hidden_size=32, intermediate_size=8, num_hidden_layers=1, head_dim=2
+def first_weights(task, **settings):
+    with oarlock.Engine(task, **settings) as engine:
+        return weights_of(engine)
+
+
+@pytest.mark.parametrize("store", [lambda state: save_file(state, f"tiny/{WEIGHTS}"), pickle_only])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embeddings(saved, store, caplog):
+    state = {key: value.clone() for key, value in saved.state_dict().items()}
+    store(state)
+    assert (model := text().model()).lm_head.weight is model.transformer.wte.weight
+    assert "untied" not in caplog.text
+    state["lm_head.weight"][-1, -1] += 1
+    store(state)
+    with oarlock.Engine(text()) as engine:
+        exported = transformers.AutoModelForCausalLM.from_pretrained(engine.export("exported"))
+    assert difference(exported.state_dict(), state) == 0
+    assert "ties lm_head.weight to transformer.wte.weight" in caplog.text
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_an_adapter_is_loaded_over_its_base(saved, pickled):
+    if pickled:
+        pickle_only(saved.state_dict())
+    config = peft.LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, fan_in_fan_out=True)
+    (theirs := peft.get_peft_model(saved, config)).save_pretrained("adapter")
+    for settings in ({}, {"init_partial": True}, {"init_from": "adapter/adapter_model.safetensors"}):
+        assert difference(first_weights(text(lora=2), **{"init_from": "adapter"} | settings), theirs.state_dict()) == 0
+    ids, labels = text().collate(list(text().dataset("val")))
+    loss = torch.nn.functional.cross_entropy(theirs(ids).logits.flatten(0, 1), labels.flatten())
+    assert oarlock.evaluate(text(lora=2), "adapter").loss == pytest.approx(loss.item())
+    for options, message in [
+        ({}, "holds only an adapter, .* --set lora=RANK"),
+        ({"lora": 3}, "has r=2, .* --set lora=2"),
+        ({"lora": 2, "lora_alpha": 2}, "--set lora_alpha=4"),
+        ({"lora": 2, "lora_targets": "c_attn,c_fc"}, "it lacks .*c_fc.lora_A.* --init-partial"),
+    ]:
+        with pytest.raises(oarlock.BadInput, match=message):
+            oarlock.Engine(text(**options), init_from="adapter")
+
+
+def test_what_a_partial_file_lacks_comes_from_the_pretrained_model(saved):
+    save_file(part := {"transformer.ln_f.bias": torch.ones(16)}, "part.safetensors")
+    weights = first_weights(text(), init_from="part.safetensors", init_partial=True)
+    assert difference(weights, saved.state_dict() | part) == 0
+
+
+def test_lora_leaves_out_a_router_that_is_a_linear_layer_only_by_class(saved):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 2, "intermediate_size_mlp": 8}
+    (base := hugging_face("llama4_text", vocab_size=280, **sizes)).save_pretrained("tiny")
+    ids = torch.tensor([[3, 1, 4]])
+    with oarlock.Engine(text(lora=2, logits_on_demand=False)) as engine:
+        torch.testing.assert_close(engine.model(ids).logits, base(ids).logits)
+        assert "q_proj" in adapted(engine.model)
+    with pytest.raises(oarlock.BadInput, match="names router, which does more than a linear layer"):
+        text(lora=2, lora_targets="q_proj,router").model()
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A <|endoftext|>"])
+def test_documents_and_samples_have_the_tokenizers_special_tokens(saved, tokenizer, template, monkeypatch):
+    own = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    own.add_special_tokens(["<s>"])
+    start, end = own.token_to_id("<s>"), tokenizer.eos_token_id
+    own.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[("<s>", start), (tokenizer.eos_token, end)]
     )
-    experts = transformers.MixtralForCausalLM(config)
-    experts.save_pretrained("tiny")
-    assert load_file(f"tiny/{WEIGHTS}").keys() != experts.state_dict().keys()
-    assert "init_from" not in text().defaults()
-    torch.testing.assert_close(text().model().state_dict(), experts.state_dict())
+    transformers.TokenizersBackend(tokenizer_object=own, eos_token=tokenizer.eos_token).save_pretrained("tiny")
+    edit(vocab_size=281)
+    monkeypatch.setattr(text_tokens, "CHUNK", 40)
+    Path("a.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in ["row", "<s>row", PROSE]))
+    assert text(val_fraction=0).dataset("train").tokens.tolist() == own.encode(PROSE).ids
+    expected = [token for each in ("row", "row", PROSE) for token in (start, *tokenizer.encode(each), end)]
+    for context in (len(tokenizer.encode("row")) + 1, 16):
+        task = text(data_dir="a.jsonl", val_fraction=0, context=context)
+        assert task.dataset("train").tokens.tolist() == expected
+        ids, labels = task.collate(list(task.dataset("train")))
+        assert (ids[:, 0] == start).all() and (ids[:, 1] != start).all()
+        assert labels[(labels >= 0) & (labels != start)].tolist() == [each for each in expected if each != start]
+        assert torch.equal(ids[:, 1:][labels[:, 1:] >= 0], labels[:, :-1][labels[:, 1:] >= 0])
 
 
 def test_the_loss_is_the_one_that_transformers_computes(saved):

@@ -124,9 +124,9 @@ def test_validation_files_stay_out_of_training(tmp_path, files):
 
 
 @pytest.mark.unit
-@pytest.mark.parametrize("name", ["a.jsonl", "a.NDJSON"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.NDJSON", "a.json"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_json_lines_are_documents_with_a_blank_line_between(tmp_path, name, encoding, line_end):
     records = [{"text": "one\u2028é", "id": 1}, {"text": ""}, {"text": "two\r\nthree\n"}]
     lines = ["", *(json.dumps(record, ensure_ascii=False) for record in records), " ", '{"text": "four"}']
@@ -138,6 +138,28 @@ def test_json_lines_are_documents_with_a_blank_line_between(tmp_path, name, enco
 def test_json_lines_take_another_field_and_files_for_each_split(tmp_path):
     write(tmp_path, {"train.jsonl": '{"body": "one", "text": "no"}', "valid.ndjson": '{"body": "two"}'})
     assert texts(tmp_path, field="body") == ("one\n\n", "two\n\n")
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("suffix", "content"),
+    [
+        ("json", json.dumps([{"text": 'one, "1"\n2'}, {"text": "long" * 40000}], indent=1)),
+        ("csv", '\ufeffid,text\r\n1,"one, ""1""\r\n2"\r\n\r\n2,' + "long" * 40000),
+        ("TSV", 'text\tid\r"one, ""1""\r2"\t1\r' + "long" * 40000 + "\t2\r"),
+    ],
+    ids=range(3),
+)
+def test_arrays_and_tables_are_read_as_records(tmp_path, suffix, content):
+    write(tmp_path, {f"train.{suffix}": content, f"val.{suffix}": content})
+    assert texts(tmp_path) == ('one, "1"\n2\n\n' + "long" * 40000 + "\n\n",) * 2
+
+
+@pytest.mark.unit
+def test_metadata_beside_the_text_is_left_out_with_the_reason(tmp_path, caplog):
+    write(tmp_path, {"a.txt": "one", "b.txt": "two", "index.csv": "file\na.txt", "info.json": "{\n}"})
+    assert texts(tmp_path, 0) == ("one\ntwo\n", None)
+    assert "info.json" in caplog.text and "no field 'text' among ['file']" in caplog.text
 
 
 @pytest.mark.unit
@@ -179,6 +201,10 @@ def test_a_bad_json_line_is_named_by_file_and_number(tmp_path, line, message):
         ({}, {"dropout": 1.0}, "dropout=1.0"),
         ({}, {"encoding": "ansii"}, "encoding=ansii is unknown"),
         ({"a.txt": PROSE}, {"field": "body"}, "field=body has no use"),
+        ({"a.csv": "id,body\n1,one"}, {}, r"a.csv, line 2: no field 'text' among \['id', 'body'\]"),
+        ({"a.csv": "text\none\ntwo, three"}, {}, "a.csv, line 3: 2 cells under the header"),
+        ({"a.csv": 'text\none\n"two'}, {}, "a.csv, line 3: unexpected end of data"),
+        ({"a.json": '[\n{"text": "one"},\n{"text"}]'}, {}, "a.json, line 3: not valid JSON"),
         ({"a.jsonl": "\n"}, {}, "holds no text"),
         ({"a.txt": PROSE, "b.jsonl": PNG}, {}, "b.jsonl is not plain text"),
         ({}, {"lora": 4}, "lora=4 has no use for the byte-level GPT"),

@@ -106,6 +106,12 @@ class Images(oarlock.Task):
         return source
 
     @property
+    def _class_names(self) -> list[str] | None:
+        """What Oarlock stores with the weights. A subclass with its own model and data never opens the source."""
+        source = vars(self).get("_source")
+        return source.names if isinstance(source, sources.ClassFolders) else None
+
+    @property
     def _shape(self) -> sources.Shape:
         """The (channels, height, width) of the model's input."""
         usual = models.usual_size(self._model)

@@ -34,9 +34,9 @@ class ClassFolders:
 
     def __init__(self, train: Path, val: Path | None) -> None:
         self._folders = {"train": train, "val": val}
-        self._names = folders.class_names(train)
+        self.names = folders.class_names(train)
         self._indexes: dict[str, folders.Index] = {}
-        self.classes = len(self._names)
+        self.classes = len(self.names)
 
     def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None:
         index = self.index(split)
@@ -46,7 +46,7 @@ class ClassFolders:
         if (folder := self._folders[split]) is None:
             return None
         if split not in self._indexes:
-            self._indexes[split] = folders.scan(folder, self._names, every_class=split == "train")
+            self._indexes[split] = folders.scan(folder, self.names, every_class=split == "train")
         return self._indexes[split]
 
 

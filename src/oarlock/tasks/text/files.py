@@ -1,16 +1,17 @@
-"""Read training and validation text from plain or JSON Lines files, detecting encodings and skipping binary files."""
+"""Read training and validation text from plain files or files of records, skipping binary files."""
 
 import codecs
-import json
+import io
 import logging
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import oarlock
 from oarlock.tasks.file_tree import entries, find_split, walk
+from oarlock.tasks.text import records
 
 _log = logging.getLogger(__name__)
 
@@ -22,13 +23,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _HEAD_BYTES = 8192
 _CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1a\x1b")
 
 
 class Passage(NamedTuple):
-    """The text of one file, or of one JSON Lines record."""
+    """The text of one file, or of one record."""
 
     text: str
     is_document: bool
@@ -43,17 +43,23 @@ def read_splits(
         raise oarlock.BadInput(f"{path} does not exist; give --data-dir a text file or a folder of them")
     train = val = None
     if path.is_dir():
-        suffixes = ("", ".txt", *_JSON_LINES_SUFFIXES)
-        train, val = (find_split(path, split, suffixes) for split in ("train", "val"))
+        train, val = (
+            find_split(path, split, ("", ".txt", *records.JSON_LINES))
+            or find_split(path, split, records.SUFFIXES)
+            for split in ("train", "val")
+        )
     if train and (unused := [path / e.name for e in entries(path) if path / e.name not in (train, val)]):
         _log.warning("training on %s, and leaving out %s", train, _some(unused))
     roots = {"train": train or path} | ({"val": val} if val else {})
     files = {split: list(map(Path, walk(root))) if root.is_dir() else [root] for split, root in roots.items()}
     if val:
         files["train"] = [file for file in files["train"] if not file.is_relative_to(val)]
-    documents = any(_is_json_lines(file) for listed in files.values() for file in listed)
+    files = {split: _without_metadata(listed, encoding, field or "text") for split, listed in files.items()}
+    documents = any(_has_records(file) for listed in files.values() for file in listed)
     if field is not None and not documents:
-        raise oarlock.BadInput(f"field={field} has no use, as {path} has no .jsonl or .ndjson file; drop it")
+        raise oarlock.BadInput(
+            f"field={field} has no use, as {path} has no JSON or CSV records with it; drop it"
+        )
     if documents and field is None:
         field = "text"
     return {split: _read(root, files[split], encoding, field) for split, root in roots.items()}
@@ -72,7 +78,7 @@ def _read(root: Path, files: list[Path], encoding: str | None, field: str | None
         except OSError as error:
             raise oarlock.BadInput(f"cannot read {file}: {error.strerror}; repair or remove it") from error
         if not encodings:
-            if file == root or file.suffix.lower() == ".txt" or _is_json_lines(file):
+            if file == root or file.suffix.lower() == ".txt" or _has_records(file):
                 raise oarlock.BadInput(
                     f"{file} is not plain text; unpack it or save it as UTF-8, or name its encoding "
                     "with --set encoding=NAME"
@@ -85,23 +91,39 @@ def _read(root: Path, files: list[Path], encoding: str | None, field: str | None
         _log.warning("left out files that are not plain text: %s", _some(binary))
 
 
-def _is_json_lines(file: Path) -> bool:
-    return file.suffix.lower() in _JSON_LINES_SUFFIXES
+def _has_records(file: Path) -> bool:
+    return file.suffix.lower() in records.SUFFIXES
+
+
+def _without_metadata(files: list[Path], encoding: str | None, field: str) -> list[Path]:
+    """Leave out the JSON and CSV files whose first record has no text, unless there is nothing else to read."""
+    reasons: dict[Path, oarlock.BadInput] = {}
+    for file in files:
+        if _has_records(file) and file.suffix.lower() not in records.JSON_LINES:
+            try:
+                next(_read(file, [file], encoding, field))
+            except oarlock.BadInput as error:
+                reasons[file] = error
+    if not reasons or len(reasons) == len(files):
+        return files
+    _log.warning("left out %s: %s", _some(list(reasons)), next(iter(reasons.values())))
+    return [file for file in files if file not in reasons]
 
 
 def _texts(file: Path, encodings: list[str], field: str | None) -> Iterator[str]:
-    if field is not None and _is_json_lines(file):
-        yield from filter(None, map(_tidy, _documents(file, _lines(file, encodings), field)))
+    if field is not None and _has_records(file):
+        yield from filter(None, map(_tidy, records.documents(file, _lines(file, encodings), field)))
     elif text := _tidy(_decode(file.read_bytes(), encodings, file)):
         yield text if text.endswith("\n") else text + "\n"
 
 
 def _lines(file: Path, encodings: list[str]) -> Iterator[str]:
+    """Yield the lines with their ends: LF, CRLF or CR."""
     if encodings[0] != "utf-8":  # in UTF-16 and UTF-32, a line does not end at the byte 0x0a
-        yield from _decode(file.read_bytes(), encodings, file).split("\n")
+        yield from io.StringIO(_decode(file.read_bytes(), encodings, file), newline="")
         return
     with file.open("rb") as stream:
-        for number, line in enumerate(stream, 1):
+        for number, line in enumerate((line for chunk in stream for line in chunk.splitlines(True)), 1):
             yield _decode(line, encodings, file, first_line=number)
 
 
@@ -165,38 +187,3 @@ def _tidy(text: str) -> str:
 
 def _some(files: Sequence[Path]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
-
-
-def _documents(file: Path, lines: Iterable[str], field: str) -> Iterator[str]:
-    """Yield `field` of each record in a JSON Lines file."""
-    for number, line in enumerate(lines, 1):
-        # Byte-order marks turn up on any line, where files were joined.
-        if record := line.lstrip("\ufeff").strip():
-            yield _field_of(record, field, f"{file}, line {number}")
-
-
-def _field_of(line: str, field: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = f" ({error.msg}: column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-        raise oarlock.BadInput(f"{where}: not valid JSON{cause}; put one whole object on each line") from None
-    if not isinstance(record, dict):
-        raise oarlock.BadInput(f'{where}: not a JSON object; write each line as {{"{field}": "..."}}')
-    if field not in record:
-        raise oarlock.BadInput(
-            f"{where}: no field {field!r} among {list(record)[:8]}; name the text's with --set field=NAME"
-        )
-    text = record[field]
-    if not isinstance(text, str):
-        raise oarlock.BadInput(
-            f"{where}: {field!r} is {json.dumps(text)[:40]}, not a string; repair the line, or name another "
-            "field with --set field=NAME"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise oarlock.BadInput(
-            f"{where}: {text[error.start]!a} is half of a character; repair or remove the line"
-        ) from None
-    return text

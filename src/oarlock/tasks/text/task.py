@@ -1,6 +1,7 @@
 """The text task: a small GPT over bytes, or a Hugging Face model with its tokenizer."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,27 +26,43 @@ _SEE_LOGITS = ("model", "forward", "loss", "metrics", "predictions")
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
-    """Consecutive (ids, next ids) windows. Every token but the first is a label exactly once."""
+    """Consecutive (ids, next ids) windows. Every token but the first is a label exactly once.
 
-    def __init__(self, tokens: Ids, context: int) -> None:
+    Each window begins with the tokens `start`, since a model such as Gemma has never seen a sequence without them.
+    """
+
+    def __init__(self, tokens: Ids, context: int, start: Sequence[int] = ()) -> None:
         self.tokens = tokens
         self.context = context
+        self._start = torch.tensor(start[:context], dtype=torch.int64)
+        self._stride = context + 1 - max(1, len(self._start))
+        self._first_label = len(self._start) * self._has_start(self._span(0, context)) if start else 1
 
     def __len__(self) -> int:
-        return math.ceil((len(self.tokens) - 1) / self.context)
+        return math.ceil((len(self.tokens) - self._first_label) / self._stride)
 
     def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
-        start = range(len(self))[position] * self.context
-        window = torch.from_numpy(self.tokens[start : start + self.context + 1].astype("int64"))
+        first = self._first_label + range(len(self))[position] * self._stride
+        window = self._span(first, first + self._stride)
+        if not len(self._start):
+            window = self._span(first - 1, first + self._stride)
+        elif not self._has_start(window) or len(window) == len(self._start):
+            window = torch.cat([self._start, window])
         padding = (0, self.context + 1 - len(window))
         return functional.pad(window[:-1], padding), functional.pad(window[1:], padding, value=IGNORED)
+
+    def _span(self, start: int, stop: int) -> Tensor:
+        return torch.from_numpy(self.tokens[start:stop].astype("int64"))
+
+    def _has_start(self, window: Tensor) -> bool:
+        return torch.equal(window[: len(self._start)], self._start)
 
 
 class Text(oarlock.Task):
     """Predict the next byte or token of text.
 
     Args:
-        data_dir: A text or JSON Lines file or a folder of them, optionally split into train and val.
+        data_dir: A text, JSON Lines or CSV file or a folder of them, optionally split into train and val.
         layers: The byte-level GPT's transformer blocks. Unset, 4.
         width: The size of each of its tokens' vectors. Unset, 128.
         heads: The attention heads in each of its blocks. They must divide the width. Unset, 4.
@@ -53,7 +70,7 @@ class Text(oarlock.Task):
         dropout: The dropout probability. Unset, 0, or a Hugging Face model's own.
         val_fraction: The tail of the text to validate on, where there are no files for it. Unset, 0.1.
         encoding: The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252.
-        field: The field of each JSON line that holds its text. Unset, "text".
+        field: The field or column of each record that holds its text. Unset, "text".
         model: A Hugging Face causal language model, by hub name or folder. Unset, the byte-level GPT.
         pretrained: False trains that model's architecture from scratch.
         lora: The rank of LoRA adapters to train, in place of that model's own weights.
@@ -147,7 +164,8 @@ class Text(oarlock.Task):
 
     def dataset(self, split: str) -> Windows | None:
         tokens = self._tokens.get(split)
-        return None if tokens is None else Windows(tokens, self._context)
+        start = self._huggingface.special_tokens[0] if self._huggingface else ()
+        return None if tokens is None else Windows(tokens, self._context, start)
 
     def loss(self, output: Any, batch: tuple[Tensor, Tensor]) -> oarlock.Mean:
         logits, labels = _logits(output).flatten(0, 1), batch[1].flatten()
@@ -213,7 +231,9 @@ class Text(oarlock.Task):
             _refuse(f"as {self._path} has validation files; leave it out", val_fraction=self._val_fraction)
         context, tokenizer = self._context, self._huggingface
         ids = {
-            split: byte_ids(passages) if tokenizer is None else token_ids(passages, tokenizer)
+            split: byte_ids(passages)
+            if tokenizer is None
+            else token_ids(passages, tokenizer, *tokenizer.special_tokens)
             for split, passages in splits.items()
         }
         fraction = HELD_OUT if self._val_fraction is None else self._val_fraction

@@ -1,8 +1,8 @@
 """Turn passages of text into one compact array of token ids, tokenizing a chunk at a time to bound memory."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,24 +35,39 @@ def byte_ids(passages: Iterable[Passage]) -> Ids:
     return np.frombuffer(data, np.uint8)
 
 
-def token_ids(passages: Iterable[Passage], tokenizer: Tokenizer) -> Ids:
-    """Tokenize the passages. The end-of-text token follows each document."""
+def token_ids(
+    passages: Iterable[Passage], tokenizer: Tokenizer, before: Sequence[int] = (), after: Sequence[int] = ()
+) -> Ids:
+    """Tokenize each passage between the special tokens `before` and `after`. The end-of-text token ends a document."""
     dtype = np.uint16 if tokenizer.vocabulary <= 2**16 else np.int32
     data = bytearray()
     for batch in _batches(passages):
-        for ids, (_, ends_document) in zip(tokenizer.encode([text for text, _ in batch]), batch, strict=True):
-            data += np.array([*ids, tokenizer.end_of_text()] if ends_document else ids, dtype).tobytes()
+        for ids, chunk in zip(tokenizer.encode([chunk.text for chunk in batch]), batch, strict=True):
+            # Text that went through a chat template spells its start token out.
+            if chunk.is_first and ids[: len(before)] != list(before):
+                ids = [*before, *ids]
+            if chunk.is_last:
+                lacks_end = chunk.of_document and tokenizer.end_of_text() not in after
+                ids = [*ids, *after, tokenizer.end_of_text()] if lacks_end else [*ids, *after]
+            data += np.array(ids, dtype).tobytes()
     return np.frombuffer(data, dtype)
 
 
-def _batches(passages: Iterable[Passage]) -> Iterator[list[tuple[str, bool]]]:
-    """Yield batches of (chunk, whether it ends a document). Short chunks share a batch, to save tokenizer calls."""
+class _Chunk(NamedTuple):
+    text: str
+    is_first: bool
+    is_last: bool
+    of_document: bool
+
+
+def _batches(passages: Iterable[Passage]) -> Iterator[list[_Chunk]]:
+    """Cut the passages into chunks. Short ones share a batch, to save tokenizer calls."""
     batch, size = [], 0
     for text, is_document in passages:
         start = 0
         while start < len(text):
             end = _cut(text, start)
-            batch.append((text[start:end], is_document and end == len(text)))
+            batch.append(_Chunk(text[start:end], start == 0, end == len(text), is_document))
             size += end - start
             start = end
             if size >= CHUNK:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
+import torch
 from huggingface_hub import utils as hub
 from safetensors import safe_open
 from transformers.utils import logging
@@ -32,6 +33,7 @@ _TOKENIZER = [
 ]
 # In the order that transformers prefers them.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,26 @@ def locate(model: str | Path) -> ModelFiles:
     return files
 
 
-def stored_shapes(weights: list[Path]) -> dict[str, tuple[int, ...]]:
-    """Read the tensors' shapes from the headers of safetensors files."""
-    shapes: dict[str, tuple[int, ...]] = {}
+def stored_tensors(weights: list[Path]) -> dict[str, torch.Tensor]:
+    """Read the headers of safetensors files, as meta tensors of the right shapes."""
+    tensors: dict[str, torch.Tensor] = {}
     for path in weights:
         with refusing(f"cannot read {path}", "copy or download it again"), safe_open(path, "pt") as file:
             keys = file.keys()
-            shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in keys}
-    return shapes
+            tensors |= {key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in keys}
+    return tensors
+
+
+def are_equal(weights: list[Path], first: str, second: str) -> bool:
+    """Compare two stored tensors of one shape, some rows at a time."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in weights]
+        file_of = {key: file for file in files for key in list(file.keys())}
+        ours, theirs = (file_of[key].get_slice(key) for key in (first, second))
+        if not (shape := ours.get_shape()):
+            return torch.equal(ours[...], theirs[...])
+        blocks = (slice(row, min(row + _ROWS, shape[0])) for row in range(0, shape[0], _ROWS))
+        return all(torch.equal(ours[rows], theirs[rows]) for rows in blocks)
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -18,8 +18,12 @@ ALL_LINEAR = "all-linear"
 def adapt(model: PreTrainedModel, rank: int, alpha: float, targets: list[str] | None) -> nn.Module:
     """Wrap `model` with peft. Without `targets`, use peft's usual layers for the model, or else all linear ones."""
     chosen: list[str] | str | None = targets
+    excluded = None
     if targets == [ALL_LINEAR] or (not targets and model.config.model_type not in USUAL_TARGETS):
-        chosen = ALL_LINEAR
+        chosen, excluded = (
+            ALL_LINEAR,
+            [name for name, each in model.named_modules() if _is_more_than_linear(each)] or None,
+        )
     elif targets:
         _check_targets(model, targets)
     with (
@@ -30,7 +34,13 @@ def adapt(model: PreTrainedModel, rank: int, alpha: float, targets: list[str] | 
     ):
         # peft corrects this for each layer, which no single value could do for Conv1D and Linear together.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=chosen, task_type="CAUSAL_LM")  # type: ignore[arg-type]
+        config = peft.LoraConfig(
+            r=rank,
+            lora_alpha=alpha,  # type: ignore[arg-type]
+            target_modules=chosen,
+            exclude_modules=excluded,
+            task_type="CAUSAL_LM",
+        )
         adapted = peft.get_peft_model(model, config)
     _draw_adapters(adapted)
     return adapted
@@ -40,7 +50,13 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
     """Refuse a target that matches no layer. peft ignores it, as long as another one matches."""
     modules = dict(model.named_modules())
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
+        matches = [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]
+        if any(map(_is_more_than_linear, matches)):
+            raise oarlock.BadInput(
+                f"lora_targets names {target}, which does more than a linear layer, so LoRA cannot adapt it; "
+                "leave it out"
+            )
+        if not matches:
             layers = {
                 name.rpartition(".")[2]
                 for name, module in modules.items()
@@ -49,6 +65,19 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
             raise oarlock.BadInput(
                 f"lora_targets names {target}, which the model lacks; choose from {', '.join(sorted(layers))}"
             )
+
+
+def _is_more_than_linear(module: nn.Module) -> bool:
+    """Whether this subclass of Linear has other inputs or outputs, as Llama 4's router has. peft takes it for one."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return False
+    meta = {name: weight.to("meta") for name, weight in module.named_parameters()}
+    inputs = torch.empty(1, module.in_features, dtype=module.weight.dtype, device="meta")
+    try:
+        output = torch.func.functional_call(module, meta, inputs)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return True
+    return not isinstance(output, torch.Tensor) or output.shape != (1, module.out_features)
 
 
 def _draw_adapters(model: nn.Module) -> None:

@@ -1,18 +1,30 @@
 """Build a Hugging Face causal language model: on the meta device, if each rank can load its own shards later."""
 
 import copy
-from collections import defaultdict
+import itertools
+import logging
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oarlock
-from oarlock.tasks.text.huggingface.files import ModelFiles, locate, quiet, refusing, stored_shapes
+from oarlock.tasks.text.huggingface.files import (
+    ModelFiles,
+    are_equal,
+    locate,
+    quiet,
+    refusing,
+    stored_tensors,
+)
+from oarlock.transformers_private import LoadRules, declared_ties, kept_in_float32
 
+_log = logging.getLogger(__name__)
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -58,6 +70,18 @@ class LanguageModel:
             raise self._outside_vocabulary(highest)
         return ids
 
+    @cached_property
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer puts before a text, and after it."""
+        with quiet():
+            encoded = self.tokenizer("a 1", return_special_tokens_mask=True)
+        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+        first = [*added, 0].index(0)
+        before, after = ids[:first], list(itertools.compress(ids[first:], added[first:]))
+        if (highest := max([*before, *after], default=0)) >= self.vocabulary:
+            raise self._outside_vocabulary(highest)
+        return before, after
+
     def end_of_text(self) -> int:
         token: int | None = self.tokenizer.eos_token_id
         if token is None:
@@ -69,9 +93,13 @@ class LanguageModel:
             raise self._outside_vocabulary(token)
         return token
 
-    @cached_property
+    @property
     def init_from(self) -> Path | None:
         """The folder to load the meta model from. None from scratch, or if transformers must load it."""
+        return self._files.folder if self._stored else None
+
+    @cached_property
+    def _stored(self) -> "_Stored | None":
         if not self._pretrained:
             return None
         weights = self._files.weights()
@@ -82,14 +110,23 @@ class LanguageModel:
             )
         if any(path.suffix != ".safetensors" for path in weights):
             return None
-        return self._files.folder if _fits(self._empty(torch.float32), stored_shapes(weights)) else None
+        return _inspected(self._empty(torch.float32), weights)
 
     def build(self, frozen: bool) -> PreTrainedModel:
         """Build the model in float32 or, if it is to be `frozen`, in its stored precision."""
         dtype = (
             self._config.dtype if frozen and isinstance(self._config.dtype, torch.dtype) else torch.float32
         )
-        model = self._loaded(dtype) if self._pretrained and not self.init_from else self._empty(dtype)
+        model = self._loaded(dtype) if self._pretrained and not self._stored else self._empty(dtype)
+        if self._stored:
+            self._stored.prepare(model, dtype)
+        state = model.state_dict(keep_vars=True)
+        for key, other in declared_ties(model).items():
+            if state.get(key) is not state.get(other):
+                _log.warning(
+                    "the config of %s ties %s to %s, but its files hold different values, so they stay untied",
+                    *(self.name, key, other),
+                )
         model.name_or_path = model.config.name_or_path = self.name
         # Training has no use for a key-value cache, and a recomputed block would append to it twice.
         for config in (model.config, model.config.get_text_config()):
@@ -180,10 +217,45 @@ def _set_dropout(config: PreTrainedConfig, probability: float, name: str) -> Non
         setattr(text, key, float(probability))
 
 
-def _fits(model: PreTrainedModel, stored: dict[str, tuple[int, ...]]) -> bool:
-    """Return whether every tensor is stored in its shape, under one of its keys, with or without the model's prefix."""
-    found: dict[int, bool] = defaultdict(bool)
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        shape = stored.get(key, stored.get(key.removeprefix(f"{model.base_model_prefix}.")))
-        found[id(tensor)] |= shape == tuple(tensor.shape)
-    return all(found.values())
+@dataclass(frozen=True)
+class _Stored:
+    """What `from_pretrained` would make of a model's files, found without loading them."""
+
+    rules: LoadRules
+    untied: list[str]
+    """Keys that the config ties to another, and whose stored values differ from that one's."""
+
+    def prepare(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        """Make a meta model as `from_pretrained` would leave it."""
+        self.rules.save_alike(model)
+        state = model.state_dict(keep_vars=True)
+        for key in self.untied:
+            _put(model, key, torch.empty_like(state[key]))
+        for key in kept_in_float32(model, dtype):
+            if state[key].dtype == dtype != torch.float32:
+                _put(model, key, state[key].detach().float())
+
+
+def _put(model: nn.Module, key: str, tensor: Tensor) -> None:
+    path, _, name = key.rpartition(".")
+    old = getattr(module := model.get_submodule(path), name)
+    setattr(
+        module, name, nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor
+    )
+
+
+def _inspected(model: PreTrainedModel, weights: list[Path]) -> _Stored | None:
+    """Return None unless the files give every tensor in its shape, under one of its keys."""
+    rules, state = LoadRules(model), model.state_dict(keep_vars=True)
+    sources = rules.sources(stored_tensors(weights))
+    if any(source.like.shape != state[key].shape for key, source in sources.items() if key in state):
+        return None
+    if {id(tensor) for tensor in state.values()} - {id(state.get(key)) for key in sources}:
+        return None
+    untied = []
+    for key, other in declared_ties(model).items():
+        if key in sources and other in sources:
+            first, second = sources[key].origin, sources[other].origin
+            if not (isinstance(first, str) and isinstance(second, str) and are_equal(weights, first, second)):
+                untied.append(key)
+    return _Stored(rules, untied)

@@ -1,0 +1,88 @@
+"""Store the names of a classifier's classes with its weights, and compare them with the data's when they are loaded.
+
+A label is only a place in a list of names, so weights mean nothing under another list.
+"""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Subset
+
+from oarlock.checkpoint.folder import Checkpoint
+from oarlock.checkpoint.save import Snapshot
+from oarlock.checkpoint.weights import CLASSES, Weights
+from oarlock.errors import BadInput, listing
+from oarlock.task import Task
+from oarlock.training.loaders import Loaders
+from oarlock.training.state import Stateful
+
+
+class ClassNames(Stateful):
+    """The names come from a built-in task, or from a data set's `classes`, which torchvision's have."""
+
+    def __init__(self, task: Task, loaders: Loaders, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._task, self._loaders, self._shapes = task, loaders, shapes
+        self.loaded: Weights | None = None
+        """In an evaluation, the weights that are scored."""
+
+    def of(self, split: str) -> list[str] | None:
+        """None if the split is not open or has no names, or if the model has no output for each of them."""
+        if names := getattr(self._task, "_class_names", None):
+            return list(names)
+        dataset: Any = self._loaders.opened(split)
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+            return None
+        return [unicodedata.normalize("NFC", name) for name in names] if self.head(len(names)) else None
+
+    def to_store(self) -> list[str] | None:
+        """None for a task that validates on other classes than it trains on, as in retrieval."""
+        names = self.of("train")
+        return names if self.of("val") in (None, names) else None
+
+    def head(self, classes: int) -> list[str]:
+        """The keys of the last layer with a row for each class, or of one logit for two classes."""
+        matrices = [key for key, shape in self._shapes.items() if len(shape) > 1]
+        with_rows = [key for key in matrices if self._shapes[key][0] == classes]
+        one_logit = [key for key in matrices[-1:] if classes == 2 and self._shapes[key][0] == 1]
+        if not (found := one_logit or with_rows):
+            return []
+        layer, rows = found[-1].rpartition(".")[0], self._shapes[found[-1]][0]
+        return [
+            key
+            for key, shape in self._shapes.items()
+            if key.rpartition(".")[0] == layer and rows in shape[:1]
+        ]
+
+    def check_against(self, stored: list[str] | None, path: Path, split: str, advice: str = "") -> None:
+        if (ours := self.of(split)) and stored and ours != stored:
+            raise BadInput(
+                f"{path} was trained on other classes: {difference(stored, ours)}; "
+                f"give the data the classes that it was trained on{advice}"
+            )
+
+    def check_validation(self) -> None:
+        if self.loaded:
+            self.check_against(self.loaded.classes, self.loaded.path, "val")
+
+    def save(self, snapshot: Snapshot) -> None:
+        if names := self.to_store():
+            snapshot.training[CLASSES] = names
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        advice = ", or start a new run with --init-from and --init-partial"
+        self.check_against(checkpoint.training.get(CLASSES), checkpoint.path, "train", advice)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """The names stay the data's."""
+
+
+def difference(stored: Sequence[str], ours: Sequence[str]) -> str:
+    lost, new = sorted(set(stored) - set(ours)), sorted(set(ours) - set(stored))
+    changes = [f"the data lacks {listing(lost)}"] if lost else []
+    changes += [f"the model does not know {listing(new)}"] if new else []
+    return ", and ".join(changes) or f"the same names, in the order {listing(stored, 8)}"
