@@ -34,7 +34,8 @@ class WrongSplit(Language):
 
 class WrongScale(Masked):
     def loss(self, output, batch):
-        output.register_hook(lambda gradient: gradient * oarlock.comm.size())
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient * oarlock.comm.size())
         return super().loss(output, batch)
 
 

@@ -31,6 +31,7 @@ from oarlock.parallel.precision import PrecisionPolicy
 from oarlock.parallel.spec import build_model, in_evaluation_mode
 from oarlock.task import Mean, Splits, Task
 from oarlock.training import backends, consistency, layout_options
+from oarlock.training.class_names import ClassNames
 from oarlock.training.evaluate import evaluate
 from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
@@ -42,8 +43,9 @@ from oarlock.training.metrics import ScalarReducer
 from oarlock.training.predict import Rows, predictions
 from oarlock.training.privacy import account, gradients
 from oarlock.training.reports import Report
-from oarlock.training.resolved_config import ResolvedConfig
+from oarlock.training.resolved_config import ResolvedConfig, defaults_of
 from oarlock.training.state import TrainState
+from oarlock.training.weight_loading import WeightLoader
 
 _SMALLER_MODEL = 'make it smaller, or build it under torch.device("meta") and shard it with --layout zero=3'
 
@@ -79,6 +81,7 @@ class Evaluator:
             self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
             with must_fit("the model", _SMALLER_MODEL):
                 self._parallelize(self._build(), self._options)
+            self.class_names = ClassNames(task, self.loaders, self.model.spec.shapes)
             self._cleanup = self._cleanup.pop_all()
 
     def _check_settings(self) -> None:
@@ -132,8 +135,11 @@ class Evaluator:
         """Those that `model()` made in half precision, with their dtypes."""
         self.precision = PrecisionPolicy.of(resolved.precision)
         self.precision.cast(model)
-        self.assets = hugging_face.assets_of(
-            model, self.task.save_assets if world.rank == 0 else lambda _: None
+        self._assets = hugging_face.assets_of(
+            model, self.task.save_assets if world.rank == 0 else lambda _: None, world.say_once
+        )
+        self._weights = WeightLoader(
+            model, self._assets, world, lambda: defaults_of(self.task).get("init_from")
         )
         if not self._scores_only and (parts := in_evaluation_mode(model)):
             world.say_once(
@@ -191,6 +197,7 @@ class Evaluator:
         consistency.take(self.world.everyone, "evaluate()")
         if (loader := self.loaders.of("val")) is None:
             return None
+        self.class_names.check_validation()
         self._before_scoring()
         batches, seed = itertools.islice(self._batches_of(loader), most_batches), self.settings.seed
         return evaluate(batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed)
@@ -236,7 +243,9 @@ class Evaluator:
         if not in_part:
             shapes = {key: shape for key, (_, shape) in stored.tensors.specs.items()}
             self.model.reshape_buffers(shapes, any_module=stored.path.is_dir() and not stored.pretrained)
-        kept = weights.load_into(self.model.state(), stored, in_part, advice)
+        kept = self._weights.load(self.model.state(), stored, self.class_names, in_part, advice)
+        if self._scores_only:
+            self.class_names.loaded = stored
         self.model.load_extra_state(stored.extra)
         return kept
 
@@ -246,18 +255,25 @@ class Evaluator:
         if path is None:
             if in_part:
                 raise BadInput("--init-partial applies to --init-from; add that, or leave it out")
+            if not self._options.weights_follow:
+                self._weights.check_without_file()
             return
-        stored = weights.open_weights(Path(world.on_first_rank(lambda: str(weights.locate(path, world.say)))))
-        if kept := self.load_weights(stored, in_part, "; --init-partial loads what fits"):
+        if kept := self.load_weights(self._weights.open(path), in_part, "; --init-partial loads what fits"):
             world.say(f"{listing(kept, 8)} did not come from {path}, and keep their first values")
-        if stored.pretrained and (unused := weights.left_over(self.model.state(), stored)):
-            world.say(f"{path} also holds {listing(unused, 8)}, which the model does not have")
+
+    @property
+    def assets(self) -> hugging_face.Assets | None:
+        """A Hugging Face model's other files. The task is searched late, as it may load its tokenizer with its data."""
+        if self._assets and self.world.rank == 0:
+            self._assets = self._assets.with_preprocessors_of(self.task, self.model.module)
+        return self._assets
 
     def export(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         """Write the plain model's weights."""
         consistency.take(self.world.everyone, "export()")
         self._before_writing()
-        export.export_live(self.model.state(), self.world.everyone, path, metadata or {}, self.assets)
+        metadata = {**(metadata or {}), **weights.metadata_for(self.class_names.to_store())}
+        export.export_live(self.model.state(), self.world.everyone, path, metadata, self.assets)
 
     def _before_scoring(self) -> None:
         """Runs before evaluation and prediction."""
