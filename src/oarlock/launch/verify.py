@@ -149,7 +149,7 @@ def _record(
     For the one-process run, `like` is the record of the layout's run, whose batch sizes it must take. `gathers`
     says that the ranks' micro-batches act as one: through a collective, or by changing the model once between them.
     """
-    world = join(explicit)
+    world = join(explicit, remark_on_device=not (like or gathers))
     pinned = resolved_config.Resolved(**like["resolved"]) if like else None
     gathers = like["gathers"] if like else gathers
     config = ResolvedConfig(task := source.make(explicit), explicit, pinned=pinned)

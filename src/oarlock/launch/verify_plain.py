@@ -84,7 +84,7 @@ class PlainComparison:
         self.whole = min(resolved.batch_size, 2 * resolved.micro_batch_size)
         self.half = min(resolved.micro_batch_size, -(-self.whole // 2))
         self._resolved = dataclasses.replace(resolved, batch_size=self.whole, precision=self.precision)
-        self._world = join(self._explicit)
+        self._world = join(self._explicit, remark_on_device=False)
         self.why_no_halves = "a batch has one sample" if self.whole < 2 else None
 
     def with_whole_batches(self) -> list[Difference]:
