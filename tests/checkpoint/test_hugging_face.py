@@ -108,8 +108,12 @@ def test_weights_that_only_the_task_ties_are_exported_under_both_keys():
 
 
 def test_different_values_for_tied_weights_are_refused():
-    save_file({key: torch.randn_like(each) for key, each in tiny("gpt2").state_dict().items()}, "untied.safetensors")
-    with pytest.raises(oarlock.BadInput, match=r"wte.weight and lm_head.weight differ there.*tie_word_embeddings"):
+    save_file(
+        {key: torch.randn_like(each) for key, each in tiny("gpt2").state_dict().items()}, "untied.safetensors"
+    )
+    with pytest.raises(
+        oarlock.BadInput, match=r"wte.weight and lm_head.weight differ there.*tie_word_embeddings"
+    ):
         oarlock.Engine(Of(lambda: tiny("gpt2")), init_from="untied.safetensors")
 
 
@@ -120,7 +124,9 @@ def lora(**options):
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("kind", ["resized", "embeddings", "head", "norm", "dora", "prompt"])
 def test_an_adapters_folder_gives_the_trained_model(kind):
-    hugging_face("llama", num_hidden_layers=1, vocab_size=VOCABULARY - 2 * (kind == "resized")).save_pretrained("base")
+    hugging_face(
+        "llama", num_hidden_layers=1, vocab_size=VOCABULARY - 2 * (kind == "resized")
+    ).save_pretrained("base")
 
     def base():
         model = transformers.AutoModelForCausalLM.from_pretrained(Path("base").absolute())
@@ -149,7 +155,9 @@ def test_an_adapters_folder_gives_the_trained_model(kind):
         (trained := adapted()).load_state_dict(weights_of(engine))
     trained.save_pretrained("theirs")
     ours, theirs = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("ours", "theirs"))
-    assert ours.keys() ^ theirs.keys() == ({"base_model.model.model.norm.weight"} if kind == "norm" else set())
+    assert ours.keys() ^ theirs.keys() == (
+        {"base_model.model.model.norm.weight"} if kind == "norm" else set()
+    )
     assert torch.equal(peft.PeftModel.from_pretrained(base(), "ours")(IDS).logits, trained(IDS).logits)
     with oarlock.Engine(Task(adapted), init_from="ours", seed=1) as engine:
         assert difference(weights_of(engine), trained.state_dict()) == 0

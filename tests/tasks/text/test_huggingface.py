@@ -145,7 +145,12 @@ def test_an_adapter_is_loaded_over_its_base(saved, pickled):
     config = peft.LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, fan_in_fan_out=True)
     (theirs := peft.get_peft_model(saved, config)).save_pretrained("adapter")
     for settings in ({}, {"init_partial": True}, {"init_from": "adapter/adapter_model.safetensors"}):
-        assert difference(first_weights(text(lora=2), **{"init_from": "adapter"} | settings), theirs.state_dict()) == 0
+        assert (
+            difference(
+                first_weights(text(lora=2), **{"init_from": "adapter"} | settings), theirs.state_dict()
+            )
+            == 0
+        )
     ids, labels = text().collate(list(text().dataset("val")))
     loss = torch.nn.functional.cross_entropy(theirs(ids).logits.flatten(0, 1), labels.flatten())
     assert oarlock.evaluate(text(lora=2), "adapter").loss == pytest.approx(loss.item())
@@ -184,7 +189,9 @@ def test_documents_and_samples_have_the_tokenizers_special_tokens(saved, tokeniz
     own.post_processor = tokenizers.processors.TemplateProcessing(
         template, special_tokens=[("<s>", start), (tokenizer.eos_token, end)]
     )
-    transformers.TokenizersBackend(tokenizer_object=own, eos_token=tokenizer.eos_token).save_pretrained("tiny")
+    transformers.TokenizersBackend(tokenizer_object=own, eos_token=tokenizer.eos_token).save_pretrained(
+        "tiny"
+    )
     edit(vocab_size=281)
     monkeypatch.setattr(text_tokens, "CHUNK", 40)
     Path("a.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in ["row", "<s>row", PROSE]))
@@ -195,7 +202,9 @@ def test_documents_and_samples_have_the_tokenizers_special_tokens(saved, tokeniz
         assert task.dataset("train").tokens.tolist() == expected
         ids, labels = task.collate(list(task.dataset("train")))
         assert (ids[:, 0] == start).all() and (ids[:, 1] != start).all()
-        assert labels[(labels >= 0) & (labels != start)].tolist() == [each for each in expected if each != start]
+        assert labels[(labels >= 0) & (labels != start)].tolist() == [
+            each for each in expected if each != start
+        ]
         assert torch.equal(ids[:, 1:][labels[:, 1:] >= 0], labels[:, :-1][labels[:, 1:] >= 0])
 
 
