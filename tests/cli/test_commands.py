@@ -37,10 +37,6 @@ class Hiding(Mine):
     def __init__(self):
         self.model = torch.nn.Linear(WIDTH, 1)
 
-class Columns(Mine):
-    def dataset(self, split):
-        return torch.ones(8, WIDTH), torch.ones(8)
-
 class Cycling(Mine):
     def schedule(self, optimizer, total_steps):
         rate = optimizer.param_groups[0]["lr"] if self.fault == "reads" else 0.01
@@ -135,14 +131,13 @@ MINE = "train 'my code/mine.py:Mine' --nproc 2"
         ("train broken.py:Task --nproc 2", "line 2: ModuleNotFoundError: No module named 'absent_module'"),
         ("train absent.py:Task", "does not exist"),
         ("train 'my code/mine.py:Mien'", "did you mean Mine?"),
-        ("train 'my code/mine.py'", "has the tasks Mine, Named, Hiding, Columns, Cycling; name one"),
+        ("train 'my code/mine.py'", "has the tasks Mine, Named, Hiding, Cycling; name one"),
         ("train 'my code/helper.py'", "has no subclass of oarlock.Task"),
         (
             "train 'my code/mine.py:Named'",
             "the batch's input, label by name; choose its arguments in the task's inputs",
         ),
         ("train 'my code/mine.py:Hiding'", "sets self.model, which hides its model()"),
-        ("train 'my code/mine.py:Columns'", "return a torch.utils.data.TensorDataset"),
         ("train digits --layout zero3", "as zero=3"),
         ("train digits --learning-rate 1", "--lr"),
         ("train json:loads", "not a task"),

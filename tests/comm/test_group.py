@@ -108,7 +108,9 @@ def test_ranks_on_different_hosts_use_gloo_and_may_name_their_device_differently
 
 def test_ranks_share_the_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(host, "_physical_cores", lambda: 4)
+    monkeypatch.setattr(host, "processors", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(host, "_quota", lambda: 4)
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 4)
 
     def work():
         torch.set_num_threads(4)

@@ -484,6 +484,27 @@ class ModuleHooks(Habit):
         model.layers[2].register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-0.005, 0.005)
+
+
+class Rounding(nn.Module):
+    def forward(self, x):
+        return StraightThrough.apply(x)
+
+
+class ClampsInBackward(Habit):
+    """An `autograd.Function` clamps its gradient (straight-through estimators)"""
+
+    layer = Rounding
+
+
 class Reentrant(Net):
     def run(self, layer, x):
         for _ in range(2):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from language_models import Language
+from torch.nn import functional as F
 from toys import Contrastive, Masked
 
 import oarlock
@@ -69,3 +70,40 @@ class NoisyGather(Contrastive):
 
 def test_a_gather_beside_dropout_and_batch_norm_passes():
     assert verify.verify(NoisyGather(), None, {"nproc": 2, "batch_size": 6}).off == []
+
+
+class HiddenCount(Masked):
+    def loss(self, output, batch):
+        return F.cross_entropy(output.view(-1, 3), batch[1].flatten()) + output.square().mean()
+
+
+@pytest.mark.parametrize(("micro_batch_size", "code"), [(4, 1), (8, 0)])
+def test_a_loss_that_depends_on_the_cut_fails_a_run_that_cuts(micro_batch_size, code, monkeypatch, capfd):
+    monkeypatch.setattr("toys.HiddenCount", HiddenCount, raising=False)
+    assert (
+        cli.run(f"verify toys:HiddenCount --batch-size 8 --micro-batch-size {micro_batch_size}".split())
+        == code
+    )
+    assert "oarlock.Mean(total, count)" in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("habit", "broken", "name"),
+    [
+        (
+            "MovingAverage",
+            "oarlock.parallel.buffers.Buffers.commit",
+            "buffer that is off is layers.1.before.centre",
+        ),
+        (
+            "GradientHooks",
+            "oarlock.parallel.gradient_hooks.GradientHooks.__bool__",
+            "first.weight: its gradient",
+        ),
+    ],
+)
+def test_a_fault_of_oarlocks_own_shows_against_the_plain_loop(habit, broken, name, monkeypatch, capfd):
+    assert cli.run(["verify", f"habits:{habit}", "--batch-size", "8"]) == 0
+    monkeypatch.setattr(broken, lambda self, *_: getattr(self, "discard", bool)())
+    assert cli.run(["verify", f"habits:{habit}", "--batch-size", "8"]) == 1
+    assert name in (message := capfd.readouterr().err) and "does not give a plain loop's result" in message

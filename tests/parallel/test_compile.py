@@ -212,9 +212,10 @@ class ReadsTheHead(Language):
         return {}
 
 
-def test_a_loss_that_reads_a_sharded_weight_is_refused_when_compiled_too():
-    with pytest.raises(oarlock.BadInput, match=r"tokens\.weight is read outside its layer"):
-        on_ranks(2, lambda: counted(ReadsTheHead(), layout="tp=2"))
+def test_a_loss_that_reads_a_sharded_weight_gets_all_of_it_and_runs_eagerly(capfd):
+    weights = on_ranks(2, lambda: counted(ReadsTheHead(), layout="tp=2")[0])[0]
+    assert difference(weights, run_engine(ReadsTheHead(), **RECIPE)[0]) < 1e-5
+    assert "--compile is off" in capfd.readouterr().err
 
 
 def test_a_failing_compiler_is_reported_with_the_way_out(monkeypatch):
@@ -290,6 +291,18 @@ class CallsTheModel(Plain):
 def test_a_loss_that_calls_the_model_twice_gets_the_eager_masks():
     task = CallsTheModel(8, (0.3, 0.3))
     assert difference(counted(task, "eager")[0], run_engine(task, **RECIPE)[0]) < 1e-12
+
+
+class ScalarLoss(Masked):
+    def loss(self, output, batch):
+        return F.cross_entropy(output.view(-1, 3), batch[1].flatten()) / 2
+
+
+@pytest.mark.oldest
+def test_a_scalar_loss_is_one_graph_and_is_weighted_by_its_labels():
+    weights, counts = counted(ScalarLoss(8), "eager")
+    assert (counts["cross_entropy"], counts["breaks"]) == ([3], 0)
+    assert difference(weights, plain_weights(ScalarLoss(8))) < 1e-12
 
 
 class RandomWeight(Masked):

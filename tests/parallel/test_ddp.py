@@ -125,7 +125,9 @@ def test_buckets_leave_during_backward_and_once_a_step():
             group = engine._trainer.mesh.gradients
             start = group.start_all_reduce
             group.start_all_reduce = lambda flat: (events.append(flat.data_ptr()), start(flat))[1]
-            engine.model[0].weight.register_hook(lambda _: events.append("first layer"))
+            engine.model[0].register_forward_hook(
+                lambda _, __, output: output.register_hook(lambda _: events.append("first layer")) and None
+            )
             engine.step(next(engine.batches()))
         return events
 

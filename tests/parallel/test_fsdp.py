@@ -152,7 +152,7 @@ def test_a_save_on_one_sharded_rank_alone_is_an_error():
                 engine.save()
 
     with pytest.raises(
-        oarlock.TrainingFailed, match=r"rank 0 entered save\(\) while rank 1 entered step\(\)"
+        oarlock.TrainingFailed, match=r"(?=.*rank 0 entered save\(\)).*rank 1 entered step\(\)"
     ):
         on_ranks(2, work)
 

@@ -38,7 +38,7 @@ def test_zero1_waits_for_each_bucket_just_before_its_block_runs():
             wait = start(group, parts)
             return lambda: events.append("wait") or wait()
 
-        with oarlock.Engine(Masked(24, blocks=3), layout="zero=1", bucket_mb=0.002, **RECIPE) as engine:
+        with oarlock.Engine(Masked(48, blocks=3), layout="zero=1", bucket_mb=0.002, **RECIPE) as engine:
             for block in engine.model[1:4]:
                 block.register_forward_hook(lambda *_: events.append("block"))
             with mock.patch.object(Group, "start_all_gather", noting):
@@ -50,7 +50,7 @@ def test_zero1_waits_for_each_bucket_just_before_its_block_runs():
     with policy(overlap_gather=True):
         events, weights = on_ranks(2, work)[0]
     assert " ".join(events).startswith("wait wait block wait block wait block block")
-    assert difference(weights, plain_loop(Masked(24, blocks=3), 12, 1, sgd())[0]) < 1e-12
+    assert difference(weights, plain_loop(Masked(48, blocks=3), 12, 1, sgd())[0]) < 1e-12
 
 
 @pytest.mark.oldest

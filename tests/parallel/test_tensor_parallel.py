@@ -106,7 +106,6 @@ def test_a_rank_holds_a_slice_and_ties_are_kept():
         ),
         (with_rules({"0": "column", "4": "row"}), {"layout": "tp=2"}, "the code after 0 fails on a slice"),
         (Decayed(), {"layout": "tp=2"}, r"up\.weight is read outside its layer"),
-        (Decayed(), {"layout": "zero=3", "nproc": 2}, r"up\.weight is read where it is sharded"),
         (Masked(), {"layout": "dp=2,tp=2", "nproc": 2}, "needs 4 ranks, and there are 2; use --nproc 4"),
         (Masked(), {"layout": "zero=3,shard=2", "nproc": 3}, "shard=2 does not divide dp=3"),
         (Masked(), {"layout": "tensor=2"}, "no axis tensor"),

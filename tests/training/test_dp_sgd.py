@@ -46,9 +46,9 @@ class Numbered(Masked):
             TensorDataset(*tensors(self.samples, 1), torch.arange(self.samples)) if split == "train" else None
         )
 
-    def loss(self, output, batch):
-        self.seen += batch[2].tolist()
-        return super().loss(output, batch)
+    def collate(self, samples):
+        self.seen += [int(each[2]) for each in samples]
+        return super().collate(samples)
 
 
 def plain_private_steps(task, draws, expected_size):
@@ -158,7 +158,14 @@ class Shared(Masked):
 
 class Unbatched(Masked):
     def forward(self, model, batch):
-        return model[1:](batch[0][:, :1] + model[0](torch.ones(1, 6)))
+        return model[1:](batch[0][:, :1] + model[0](torch.ones_like(batch[0][:1])))
+
+
+@pytest.mark.parametrize("task", [Shared(samples=4), Unbatched(samples=4), Language("gpt2", samples=4)])
+def test_a_model_that_hides_its_samples_from_the_hooks_runs_them_one_by_one(task, without_noise, capsys):
+    weights, _ = run_engine(task, steps=2, batch_size=4, **CLIPPED)
+    assert difference(weights, plain_private_steps(task, [range(4)] * 2, 4)) < 1e-9
+    assert "one sample at a time" in capsys.readouterr().err
 
 
 class Marking(Masked):
@@ -173,8 +180,6 @@ class Marking(Masked):
     [
         (Masked(batch_norm=True), {}, "1.norm is a BatchNorm"),
         (Marking(), {}, "changes 0.bias in place"),
-        (Shared(), {}, "0.weight is also used outside its own layer"),
-        (Unbatched(), {}, "no gradient of 0.weight for each sample"),
         (Masked(), {"towers": "cpu,cpu"}, "cannot go with --towers"),
         (Masked(), {"precision": "fp16"}, "cannot go with --precision fp16"),
         (Masked(), {"privacy_budget": 0.01}, "does not pay for one step"),

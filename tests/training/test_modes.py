@@ -45,8 +45,8 @@ def test_a_pretrained_model_with_a_new_head_trains_in_training_mode():
     assert difference(weights, plain_loop(Built(build), 8, 3, sgd())[0]) < 1e-12
 
 
-def test_a_trainable_part_in_evaluation_mode_is_named(capsys):
+def test_a_part_in_evaluation_mode_is_named(capsys):
     oarlock.train(
         Built(lambda: nn.Sequential(nn.BatchNorm1d(6).eval(), Block(6, 0.5).eval(), nn.Linear(6, 12)))
     )
-    assert "oarlock: 1 will train in evaluation mode" in capsys.readouterr().err
+    assert "oarlock: 0, 1 will stay in evaluation mode" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import numpy as np
@@ -74,7 +74,7 @@ class PlainComparison:
         """`explicit` and `resolved` are the one-process run's."""
         self._source, self._steps, self._scratch = source, steps, scratch
         # Half precision would only hide mistakes that are not its own.
-        self.precision = "fp64" if resolved.precision == "fp64" else "fp32"
+        self.precision: Literal["fp32", "fp64"] = "fp64" if resolved.precision == "fp64" else "fp32"
         of_half = ("amp", "precision", "tf32")
         self._explicit = {
             key: each for key, each in explicit.items() if key not in of_half and "loss_scale" not in key

@@ -176,7 +176,7 @@ def _rule(name: str, origin: _Origin, sums: Set[str]) -> Rule:
     if origin.extreme and not factor:
         return origin.extreme
     # A function of a total or a count, such as a codebook or Welford's mean, is not the mean of its ranks' values.
-    uses_count = any(other.rpartition(".")[0] == module for other in sums.intersection(origin.factors))
+    uses_count = any(other.rpartition(".")[0] == module for other in sums & origin.factors.keys())
     return Rule.ORDERED if origin.is_total or uses_count else Rule.MEAN
 
 

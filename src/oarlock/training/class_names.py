@@ -29,7 +29,14 @@ class ClassNames(Stateful):
 
     def of(self, split: str) -> list[str] | None:
         """None if the split is not open or has no names, or if the model has no output for each of them."""
-        if names := getattr(self._task, "_class_names", None):
+        names = self._listed(split)
+        return names if names and (self._of_task() or self.head(len(names))) else None
+
+    def _of_task(self) -> list[str] | None:
+        return getattr(self._task, "_class_names", None)
+
+    def _listed(self, split: str) -> list[str] | None:
+        if names := self._of_task():
             return list(names)
         dataset: Any = self._loaders.opened(split)
         while isinstance(dataset, Subset):
@@ -37,12 +44,12 @@ class ClassNames(Stateful):
         names = getattr(dataset, "classes", None)
         if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
             return None
-        return [unicodedata.normalize("NFC", name) for name in names] if self.head(len(names)) else None
+        return [unicodedata.normalize("NFC", name) for name in names]
 
     def to_store(self) -> list[str] | None:
         """None for a task that validates on other classes than it trains on, as in retrieval."""
         names = self.of("train")
-        return names if self.of("val") in (None, names) else None
+        return names if self._listed("val") in (None, names) else None
 
     def head(self, classes: int) -> list[str]:
         """The keys of the last layer with a row for each class, or of one logit for two classes."""
@@ -59,7 +66,7 @@ class ClassNames(Stateful):
         ]
 
     def check_against(self, stored: list[str] | None, path: Path, split: str, advice: str = "") -> None:
-        if (ours := self.of(split)) and stored and ours != stored:
+        if (ours := self._listed(split) if split == "val" else self.of(split)) and stored and ours != stored:
             raise BadInput(
                 f"{path} was trained on other classes: {difference(stored, ours)}; "
                 f"give the data the classes that it was trained on{advice}"

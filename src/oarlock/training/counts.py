@@ -21,6 +21,11 @@ _ADDS = ("add", "radd", "iadd", "sub", "isub")
 _GUARDS = ("clamp", "clamp_min", "clip", *_ADDS)
 
 
+@torch.compiler.assume_constant_result
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", "").strip("_")
+
+
 class _Scalar(NamedTuple):
     tensor: Tensor
     kind: Literal["sum", "guarded sum", "mean", "mean and more", "other"]
@@ -44,14 +49,13 @@ class Counts(TorchFunctionMode):
         """The count of each, and what that would be without a mask, if known."""
 
     def _find(self, value: Any) -> _Scalar | None:
-        if isinstance(value, Tensor):
-            for each in reversed(self._scalars):
-                if each.tensor is value:
-                    return each
+        for each in reversed(self._scalars):
+            if each.tensor is value:
+                return each
         return None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "").strip("_")
+        name = _name_of(function)
         if self._is_traced or not torch.compiler.is_compiling():
             return self._call(function, name, args, kwargs or {})
         if name in _OF_LABELS:
@@ -159,7 +163,8 @@ class Weighting:
         """The loss was computed from a mean over masked tokens, in a way that hides its count."""
 
     def _loss_with_counts(self, output: Any, batch: Any) -> Any:
-        with Counts(is_traced=True) as counts:
+        counts = Counts(is_traced=True)  # `as` would give None after a graph break
+        with counts:
             value = self._task_loss(output, batch)
         return self._weighed(counts, value, may_wait=False)
 
@@ -169,19 +174,20 @@ class Weighting:
             self.is_unknown = self.is_unknown or counts.saw_mask(may_wait)
         return loss
 
-    def __call__(self, forward: Callable[[], Any], batch: Any) -> tuple[Any, Any]:
-        """Returns the output and the loss."""
-        is_training = torch.is_grad_enabled()
+    def for_forward(self) -> Counts | None:
+        """What the next forward pass must run under, if anything."""
+        return Counts() if self.in_model or torch.is_grad_enabled() not in self._seen else None
+
+    def loss(self, output: Any, batch: Any, counts: Counts | None) -> Any:
+        """`counts` is from `for_forward`."""
+        if counts is None:
+            return (self._counted if self._is_scalar else self._plain)(output, batch)
+        is_training, in_model = torch.is_grad_enabled(), bool(counts.means)
         is_first = is_training not in self._seen
-        if not (is_first or self.in_model):
-            return (output := forward()), (self._counted if self._is_scalar else self._plain)(output, batch)
-        with Counts() as counts:
-            output = forward()
-            if hasattr(output, "to_tuple"):  # a Hugging Face model's
-                counts.accept_other_terms()
-            in_model = bool(counts.means)
-            with torch.compiler.set_stance("force_eager"):
-                value = self._plain(output, batch)
+        if hasattr(output, "to_tuple"):  # a Hugging Face model's
+            counts.accept_other_terms()
+        with counts, torch.compiler.set_stance("force_eager"):
+            value = self._plain(output, batch)
         loss = self._weighed(counts, value, may_wait=is_first)
         # A constant says that this micro-batch has nothing to learn from, and so nothing about the others.
         if is_first and (
@@ -190,4 +196,4 @@ class Weighting:
             self._seen.add(is_training)
             self._is_scalar = not isinstance(value, Mean)
         self.in_model |= in_model and loss is not value
-        return output, loss
+        return loss

@@ -196,6 +196,8 @@ class Engine:
         self._model.end_first_pass(training=True)
         self._gradients = GradientWatch(self.model)
         report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)()
+        # The next step begins only after its first forward pass, which changes each rank's buffers.
+        self._trainer.step.check_if_early()
         self._between_steps()
         return report
 

@@ -4,8 +4,8 @@
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -40,8 +40,9 @@ class ForwardLoss:
     metrics: Callable[[Any, Any], Any]
 
     def __call__(self, model: nn.Module, micro: MicroBatch) -> Loss:
-        output, value = self.weighting(partial(self.task.forward, model, micro.data), micro.data)
-        loss = as_mean(value, micro.samples, "the loss")
+        with (counts := self.weighting.for_forward()) or nullcontext():
+            output = self.task.forward(model, micro.data)
+        loss = as_mean(self.weighting.loss(output, micro.data, counts), micro.samples, "the loss")
         training = torch.is_grad_enabled()
         with torch.no_grad():
             metrics = _checked(self.metrics(output, micro.data), micro.samples, training)

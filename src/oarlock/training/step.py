@@ -74,6 +74,8 @@ class TrainStep:
 
         Call the result before anything but another step.
         """
+        # Callbacks have had their turn by now, and no update has yet mixed what they did on each rank.
+        self.check_if_early()
         with seeds.generators_preserved(self._world.device), torch.enable_grad():
             scale = self.begin(batch)
             metrics = self.executor.forward_backward(
@@ -106,14 +108,17 @@ class TrainStep:
             self._conclude_last = report
         return report
 
-    def begin(self, batch: Batch | None) -> Scale:
-        """Clear the gradients. The result gives what to multiply the loss's total by in the backward passes."""
-        # Callbacks have had their turn by now, and no update has yet mixed what they did on each rank.
+    def check_if_early(self) -> None:
+        """Between two of the first steps, check that the ranks hold one model."""
         if self._steps_begun in _CHECKED_STEPS:
             consistency.take(self._world.everyone, "step()")
             self._check()
+
+    def begin(self, batch: Batch | None) -> Scale:
+        """Clear the gradients. The result gives what to multiply the loss's total by in the backward passes."""
         self._steps_begun += 1
         self.model.begin_step()
+        self.executor.whole_count = None
         if self.optimizers.is_seen_by_task:
             self._conclude_last()
         self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
@@ -123,10 +128,9 @@ class TrainStep:
         def scale() -> float:
             # By now this step's first forward pass keeps the device busy.
             self._conclude_last()
-            # The true count is known only afterwards; an estimate keeps fp16 gradients in range until then.
-            return self._loss_scale / (
-                self.state.expected_count(batch.samples if batch else self.model.replicas) or 1
-            )
+            # The true count is mostly known only afterwards; an estimate keeps fp16 gradients in range until then.
+            samples = batch.samples if batch else self.model.replicas
+            return self._loss_scale / (self.executor.whole_count or self.state.expected_count(samples) or 1)
 
         return scale
 
@@ -243,7 +247,7 @@ class TrainStep:
         return set(unused)
 
     def _remark_on_micro_batches(self, batch: Batch) -> None:
-        if batch.samples > batch.rounds[0].samples:
+        if batch.rounds and batch.samples > batch.rounds[0].samples:
             self.model.buffers.remark_on_averages()
             if self.forward_loss.weighting.is_unknown:
                 self._world.say_once(UNKNOWN_COUNT, self.model.mesh.first_reporter)

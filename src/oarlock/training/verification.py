@@ -55,7 +55,8 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
     One batch is validated after the first step, so that the others show what validation has left behind.
     """
     model, shards, everyone = trainer.model, trainer.optimizers.shards, trainer.world.everyone
-    reports, validation = [], None
+    reports: list[dict[str, Any]] = []
+    validation = None
 
     def write(state: ModelState, name: str) -> None:
         export.export_live(state, everyone, folder / f"{name}-{len(reports)}.safetensors", {})

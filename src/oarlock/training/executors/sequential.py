@@ -43,6 +43,8 @@ class Executor:
         self._to_device = CopyStreams().to_device if mesh.policy.experimental else to_device
         self._undecided = False
         self.saw_collective = False
+        self.whole_count: float | None = None
+        """The step's count, if it is known before the backward pass. Hooks then see a plain loop's gradients."""
 
     def keep_in_lockstep(self) -> None:
         self._lockstep = True
@@ -62,6 +64,9 @@ class Executor:
                 self._count_buffer_changes(micro)
                 self._check_no_backward(batch, loss)
                 metrics.add(loss, micro.samples)
+                if self._mesh.data.size == 1 and micro.samples == batch.samples:
+                    is_on_device = isinstance(loss.counted, Tensor) and self._mesh.policy.defer_host_reads
+                    self.whole_count = None if is_on_device else float(loss.counted)
                 self.backward_loss(loss, micro.samples, scale(), last, first)
                 self._count_backward(micro)
                 self._model.end_first_pass(training=True)
