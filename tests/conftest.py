@@ -42,11 +42,16 @@ def pytest_make_collect_report():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_thread():
+def one_thread_and_warm_caches(request):
     # Imported here, so that xdist's controller, which runs no test, starts the workers at once.
     import torch
 
     torch.set_num_threads(1)
+    # On a machine with a GPU, a backward pass would forbid forking.
+    if request.config.option.markexpr != "unit" and not torch.cuda.device_count():
+        from warm_up import warm_up
+
+        warm_up()
 
 
 @pytest.fixture(autouse=True)

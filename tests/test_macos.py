@@ -62,18 +62,18 @@ def test_the_commands_of_one_process_work():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--workers 1", "--layout zero=3"])
+@pytest.mark.parametrize("flags", [pytest.param("--workers 1", marks=pytest.mark.long), "--layout zero=3"])
 def test_several_ranks_use_gloo_and_give_the_same_weights(flags):
     assert "2 cpu ranks (gloo)" in on_macos(train(f"--nproc 2 {flags}"))
     assert difference(final_weights("run"), on_linux()) < 1e-9
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_federation_can_be_simulated():
     on_macos("fed simulate toys:Masked --silos 2 --nproc 1 --rounds 1 --output-dir run")
     assert lines("run", "val")[-1]["round"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_doctor_does_not_miss_shared_memory():
     assert "No problem found" in on_macos("doctor")

@@ -161,11 +161,16 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def own_step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    """The tables of those that run before this optimizer's step, and after it."""
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
 def step_hooks(optimizer: Any) -> list[Any]:
     """All that run before or after an optimizer's step."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    own = own_step_hooks(optimizer)
     return [
         hook
         for table in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)

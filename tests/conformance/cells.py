@@ -40,7 +40,9 @@ COLUMNS = {
     "resumed": (1, {}),
     "one silo": (1, {}),
 }
-_NAMES_A_CAUSE = r"(first|last|layers|teacher|student)\.\w|LBFGS|forward\(\)|collective"
+_NAMES_A_CAUSE = (
+    r"(first|last|layers|teacher|student)\.\w|LBFGS|Projected|the hook clip|forward\(\)|collective"
+)
 
 
 @cache

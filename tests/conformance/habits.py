@@ -402,14 +402,15 @@ class SpectralNorm(Habit):
 class Annealed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.shift = 0, None
         self.register_buffer("scale", torch.tensor(1.0), persistent=False)
 
     def forward(self, x):
         if self.training:
             self.calls += 1
             self.scale.mul_(0.9)
-        return x * self.scale.clone() + 1 / (1 + self.calls)
+            self.shift = torch.ones(WIDTH) if self.shift is None else self.shift / 2
+        return x * self.scale.clone() + 1 / (1 + self.calls) + self.shift
 
 
 class PlainCounter(Habit):
@@ -578,6 +579,20 @@ class Reading(Net):
         return super().forward(x + self.layers[2].down.bias[:6]) * self.layers[0].down.bias.sum()
 
 
+class LossCallsModel(Habit):
+    """The loss calls the model again, with a weight that the task anneals"""
+
+    calls = 0
+
+    def loss(self, output, batch):
+        with torch.no_grad():
+            target = self.built(-batch[0])
+        return super().loss(output - target * self.calls / 9, batch)
+
+    def callback(self, model, optimizer, step):
+        self.calls += 1
+
+
 class ReadElsewhere(Habit):
     """`forward` reads a block's weights outside that block"""
 
@@ -712,6 +727,33 @@ class OwnStateDict(Habit):
         return Counting(model.parameters())
 
 
+class Projected(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if F.cosine_similarity(each.grad.flatten(), each.flatten(), 0).abs() < 1e-3 or each.norm() < 2:
+                each.grad -= each * (each * each.grad).sum() / each.square().sum()
+        super().step()
+
+
+class RareBranch(Habit):
+    """An optimizer uses a whole tensor only now and then (AdamP)"""
+
+    def optimizer(self, model):
+        return Projected(model.parameters(), 0.1)
+
+
+class ClippingHook(Habit):
+    """A hook before the optimizer's step clips by the norm"""
+
+    def optimizer(self, model):
+        def clip(optimizer, *_):
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+
+        (optimizer := super().optimizer(model)).register_step_pre_hook(clip)
+        return optimizer
+
+
 class Closure(Habit):
     """An optimizer needs a closure (L-BFGS)"""
 
@@ -768,6 +810,16 @@ class Clamping(Habit):
     def callback(self, model, optimizer, step):
         for each in model.parameters():
             each.data.clamp_(-0.25, 0.25)
+        model.last.weight.data = model.last.weight.data * 0.9
+
+
+class Restarting(Habit):
+    """A callback clears some of the optimizer's state (ReLoRA)"""
+
+    def callback(self, model, optimizer, step):
+        if step == 2:
+            for each in model.layers.parameters():
+                optimizer.state.pop(each, None)
 
 
 class Projecting(Habit):

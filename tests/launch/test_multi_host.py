@@ -131,6 +131,7 @@ def test_an_elastic_job_outlives_a_killed_node_and_a_cut_link(hosts, unbroken):
     assert difference(final_weights("run"), unbroken) < 1e-9
 
 
+@pytest.mark.long
 def test_a_silo_of_two_nodes_in_a_federation(hosts):
     invites, task = fed.init("f", "a,b", host=hosts.addresses[0]), ["federations:Site", "--device=cpu"]
     recipe = [
@@ -156,6 +157,7 @@ def test_a_silo_of_two_nodes_in_a_federation(hosts):
     assert difference(final_weights("f"), plain_federation([Site(0), Site(1)], 2)) < 1e-9
 
 
+@pytest.mark.long
 def test_doctor_measures_the_links_between_hosts(hosts):
     printed = ends(
         over_ssh(hosts, *OARLOCK, "doctor", "--hosts=host1,host2", "--device=cpu", "--output-dir=shared"), 0

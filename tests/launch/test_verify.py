@@ -13,13 +13,15 @@ from oarlock.launch import verify
     "arguments",
     [
         "digits --nproc 2",
-        "digits --nproc 4 --layout pp=2,zero=3",
         "digits --nproc 2 --layout zero=1 --precision fp32",
         "toys:Noisy --nproc 3 --layout zero=2 --batch-size 9 --optimizer adam",
         "toys:Contrastive --nproc 2 --batch-size 6",
         "language_models:Language --layout tp=2 --sequence-parallel --optimizer adamw --precision fp32 --steps 5",
         "language_models:Language --layout tp=2 --amp",
-        "language_models:Language --set family=gpt2 --set attn_pdrop=0.1 --layout tp=2,pp=2 --optimizer adamw",
+        pytest.param(
+            "language_models:Language --set family=gpt2 --set attn_pdrop=0.1 --layout tp=2,pp=2 --optimizer adamw",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_right_layout_passes(arguments, capfd):

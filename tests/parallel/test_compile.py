@@ -37,9 +37,9 @@ def plain_weights(task):
         # Of a rank's micro-batches, the first is eager.
         (1, {}, 3 * BLOCKS),
         (1, RECOMPUTED, 2 * 3 * BLOCKS),
-        (2, {"layout": "zero=3"}, BLOCKS),
+        pytest.param(2, {"layout": "zero=3"}, BLOCKS, marks=pytest.mark.long),
         pytest.param(2, {"layout": "zero=3"} | RECOMPUTED, 2 * BLOCKS, marks=pytest.mark.oldest),
-        (2, {"layout": "pp=2"} | RECOMPUTED, 3 * BLOCKS),
+        pytest.param(2, {"layout": "pp=2"} | RECOMPUTED, 3 * BLOCKS, marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -61,8 +61,8 @@ def test_equal_blocks_share_one_graph_and_the_head_and_the_loss_have_theirs(rank
     [
         pytest.param("llama", {"layout": "zero=3"}, marks=pytest.mark.oldest),
         ("llama", {"layout": "pp=2"} | RECOMPUTED),
-        ("gpt2", {"layout": "zero=2"}),
-        ("qwen3", {"layout": "zero=3"} | RECOMPUTED),
+        pytest.param("gpt2", {"layout": "zero=2"}, marks=pytest.mark.long),
+        pytest.param("qwen3", {"layout": "zero=3"} | RECOMPUTED, marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -156,7 +156,7 @@ class Draws(Masked):
         ("NumPy", "aot_eager"),
         ("no blocks", "aot_eager"),
         pytest.param("blocks", "inductor", marks=pytest.mark.oldest),
-        ("no blocks", "inductor"),
+        pytest.param("no blocks", "inductor", marks=pytest.mark.long),
     ],
 )
 @pytest.mark.slow
@@ -328,7 +328,7 @@ def test_compiling_for_longer_than_the_timeout_is_no_hang(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["dp=2", "zero=3"])
+@pytest.mark.parametrize("layout", [pytest.param("dp=2", marks=pytest.mark.long), "zero=3"])
 def test_hugging_faces_own_recomputation_shares_one_graph_too(layout):
     weights, counts = on_ranks(2, lambda: counted(CheckpointsItself("llama"), layout=layout))[0]
     assert (counts[ATTENTION], counts["breaks"]) == ([2 * BLOCKS], 0)

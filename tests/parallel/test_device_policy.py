@@ -40,7 +40,7 @@ def test_every_layout_matches_a_plain_loop_with_the_choices_for_gpus(as_on_gpus)
     assert all(1e-6 < difference(weights, expected) < 2e-3 for weights in halves)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_no_single_choice_changes_the_result():
     def work():
         results = {}

@@ -79,8 +79,7 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
         assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
 
 
-MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): ()}
-MARKS |= dict.fromkeys([("gpt", 4), ("gpt", 8), ("llama", 2)], pytest.mark.slow)
+MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): pytest.mark.slow, ("gpt", 8): pytest.mark.slow}
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_language_models_train_as_in_a_plain_loop(family, ranks):
     check(Language(family), ranks, LAYOUTS[ranks], 1e-7 if family == "llama" else 1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_four_tensor_ranks_and_a_sequence_shorter_than_that():
     check(Language(), 4, [("tp=4", {}), ("tp=4", SEQUENCE | {"micro_batch_size": 1})])
 
@@ -107,7 +106,7 @@ def test_frozen_parameters_mean_the_same_everywhere():
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.long), "llama"])
 @pytest.mark.slow
 def test_lora_trains_in_every_layout(family):
     layouts = [("zero=1", {}), ("zero=3", {}), ("tp=2", {}), ("tp=2", SEQUENCE), ("pp=2", RECOMPUTED)]

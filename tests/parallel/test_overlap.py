@@ -142,7 +142,10 @@ def test_hybrid_sharding_is_fsdps_own_and_sums_the_replicas_once_a_step():
             ) as calls:
                 for batch in engine.batches():
                     engine.step(batch)
-            sums = sum(call.kwargs.get("group") is replicas for call in calls.call_args_list)
+            sums = sum(
+                call.kwargs.get("group") is replicas and call.args[0].numel() > 2
+                for call in calls.call_args_list
+            )
             results = [weights_of(engine)]
         results += [own_loop(task, layout="zero=2,shard=2", **settings)]
         for layout in ("zero=2,shard=2", "zero=2,pp=2"):

@@ -81,7 +81,7 @@ def bytes_saved(width, family, **settings):
     ("family", "compile"),
     [
         ("gpt", False),
-        pytest.param("gpt", True, marks=pytest.mark.slow),
+        pytest.param("gpt", True, marks=pytest.mark.long),
         pytest.param("mixtral", False, marks=pytest.mark.slow),
     ],
 )

@@ -102,7 +102,7 @@ def test_each_rank_of_each_layout_gets_the_plain_model():
     on_ranks(2, work)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hugging_face_model_comes_back_from_three_axes_and_generates():
     def work():
         check_closed(Language("llama"), layout="tp=2,pp=2,zero=3", **RECOMPUTED)

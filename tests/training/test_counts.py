@@ -62,6 +62,10 @@ class Scalar(Masked):
         super().__init__()
         self.of = loss
 
+    def dataset(self, split):
+        (data := super().dataset(split)).tensors[1][3:6] = -100
+        return data
+
     def loss(self, output, batch):
         return self.of(output.view(-1, 3), batch[1].flatten())
 
@@ -78,7 +82,17 @@ def _each(logits, labels):
         lambda logits, labels: F.nll_loss(logits.log_softmax(1), labels.clamp(-1), ignore_index=-1),
         lambda logits, labels: _each(logits, labels)[labels >= 0].mean(),
         lambda logits, labels: _each(logits, labels).sum() / (labels >= 0).sum().clamp(min=1),
-        lambda logits, labels: _each(logits, labels).sum() / (labels >= 0).sum().item(),
+        lambda logits, labels: _each(logits, labels).sum() / max((labels >= 0).sum().item(), 1),
+        lambda logits, labels: _each(logits, labels).sum() / max(1, int((labels >= 0).sum())),
+        lambda logits, labels: (
+            (kept := _each(logits, labels)[labels >= 0]).sum() / len(kept)
+            if (labels >= 0).any()
+            else 0 * logits.sum()
+        ),
+        lambda logits, labels: _each(logits, labels)[torch.where(labels >= 0)].mean(),
+        lambda logits, labels: _each(logits, labels).masked_fill(labels < 0, torch.nan).nanmean(),
+        # A selection that is written back leaves a mean over the samples.
+        lambda logits, labels: logits.index_put((labels != 0,), 2 * logits[labels != 0]).square().mean(),
     ],
 )
 def test_a_count_is_found_however_the_mean_is_written(loss, capsys):

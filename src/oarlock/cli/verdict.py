@@ -11,6 +11,7 @@ _COLUMNS = {
     "buffers": ("buffer",),
 }
 _OF_LAYOUT = {
+    "weight": "Its gradient is right, so check the optimizer, which may have only a share of it",
     "buffer": "Check how the model updates that buffer: each rank sees only its own samples",
     "frozen weight": "Check what changes that weight in place: each rank may have only a shard of it",
     "validation loss": "Check what the model's eval() does, and what it keeps outside its state dict",
@@ -36,8 +37,8 @@ def print_verdict(verdict: Verdict) -> None:
         )
     if off := verdict.over(verdict.differences):
         advice = _OF_LAYOUT.get(
-            off[0].what,
-            "Check the rules in splits(), and any use of the rank or of weights outside the model's own forward",
+            _cause(off).what,
+            "Check the rules in splits(), any use of the rank, and state that a module keeps outside its state dict",
         )
         raise TrainingFailed(
             f"{verdict.layout} does not give the one-process result, which is a plain loop's; "
@@ -79,8 +80,12 @@ def _largest(differences: list[Difference] | str) -> str:
     return f"{worst.relative:.1e}" + f", in {worst.tensor or f'the {worst.what}'}" * bool(worst.relative)
 
 
+def _cause(off: list[Difference]) -> Difference:
+    return next((each for each in off if each.tensor and each.step == off[0].step), off[0])
+
+
 def _first(off: list[Difference], tolerance: float) -> str:
-    first = next((each for each in off if each.tensor and each.step == off[0].step), off[0])
+    first = _cause(off)
     if first.what == "buffer":
         what = f"the first buffer that is off is {first.tensor}: it"
     elif first.tensor:

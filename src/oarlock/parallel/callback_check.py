@@ -1,5 +1,6 @@
 """A callback sees this rank's shard of a weight. Refuse one that would then not do what it does in a plain loop."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +17,9 @@ from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.weight_writes import WeightWrites
 from oarlock.torch_private import tree_flatten, without_torch_function
 
+_OF_SHARDS = re.compile(
+    "DTensor|Sharding propagation|invalid python storage|size of tensor|expanded size|size mismatch"
+)
 _REDUCE = "norm normalize renorm vector_norm matrix_norm sum mean max min amax amin std var median quantile"
 _REDUCTIONS = frozenset(f"{_REDUCE} topk kthvalue sort argsort softmax matmul mm svd qr".split())
 
@@ -29,7 +33,15 @@ def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
             contexts.enter_context(writes.watching())
         if model.tensor:
             contexts.enter_context(_SliceCheck(model, model.tensor).watching())
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if not (model.is_sharded and type(error) is RuntimeError and _OF_SHARDS.search(str(error))):
+                raise
+            raise BadInput(
+                f"a callback failed ({str(error).splitlines()[0][:200]}), and under {model.mesh.layout} it sees "
+                "only this rank's shard of each weight; use dp or zero=1, or engine.export()"
+            ) from error
     if writes:
         writes.look()
         everyones = list(map(set, model.mesh.data.all_gather_json(sorted(writes.written))))

@@ -12,7 +12,7 @@ import math
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -30,10 +30,11 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import torch_private
 from oarlock.comm.group import Group
-from oarlock.errors import TrainingFailed
+from oarlock.errors import BadInput, TrainingFailed
 from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.precision import PrecisionPolicy, gathered_in_half
@@ -62,6 +63,28 @@ def find_units(model: nn.Module, blocks: Sequence[str], explicit: bool) -> list[
 
     names = blocks or _by_size(model, "", max(_LEAST_OTHER_UNIT, _size(model) // 8))
     return [name for name in names if _size(model.get_submodule(name)) >= _LEAST_BLOCK and always_runs(name)]
+
+
+_SHARDED: Any = WeakIdKeyDictionary()
+
+
+def _assign_data_in_place(parameters: Iterable[Tensor]) -> None:
+    """Make `weight.data = ...` change the shard. On a DTensor it would change nothing, without a word."""
+    plain: Any = Tensor.data
+
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        if tensor in _SHARDED and isinstance(value, DTensor):
+            tensor.detach().copy_(value)
+        elif tensor in _SHARDED:
+            raise BadInput(
+                "a sharded weight's .data is set to a plain tensor; compute the value from the weight itself, "
+                "or use dp or zero=1"
+            )
+        else:
+            plain.__set__(tensor, value)
+
+    _SHARDED.update(dict.fromkeys(parameters, True))
+    DTensor.data = property(plain.__get__, assign)  # type: ignore[assignment]
 
 
 def _drops_layers(module: nn.Module) -> bool:
@@ -293,6 +316,7 @@ class FSDP:
         self._units.append(unit)
         self.units[module] = chosen
         self.parameters |= {name: self._model.get_parameter(name) for name in chosen}
+        _assign_data_in_place(self.parameters[name] for name in chosen)
         unit.unshard()
         self.gathered |= {name: self._model.get_parameter(name) for name in chosen}
         unit.reshard()

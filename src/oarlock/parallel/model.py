@@ -199,8 +199,11 @@ class ParallelModel:
                 "gradients; leave them trainable in model() and freeze them afterwards, or start a new run"
             )
         self.hooks.find()
-        self._writes.remember()
         self.grad_sync.begin_step()
+
+    def remember_weights(self) -> None:
+        """Changes from here on are the passes' own."""
+        self._writes.remember()
 
     def finish_gradients(self) -> None:
         self.grad_sync.finish()

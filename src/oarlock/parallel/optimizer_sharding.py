@@ -4,13 +4,12 @@ An optimizer is built on the parallel model, and its parameters are then replace
 shards, zero=1's shares of the buckets, or copies on the host. It thus works alike in every layout, fused or not.
 """
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from enum import IntEnum
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all
 from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.fsdp import local
+from oarlock.parallel.granularity import Granularity, granularity
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.zero1 import Zero1
@@ -29,14 +29,6 @@ from oarlock.shards import ModelState, Part, Span
 
 # CPU ranks that share memory split the update of a model this large, as under zero=1, because it is faster.
 WORTH_SPLITTING_BYTES = 4 << 20
-
-
-class Granularity(IntEnum):
-    """What an optimizer's update of one value depends on."""
-
-    ELEMENT = 0
-    TENSOR = 1
-    MODEL = 2
 
 
 class OptimizerShards:
@@ -77,6 +69,8 @@ class OptimizerShards:
             parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()
         }
         self._optimizers, self._shares = optimizers, shares
+        self.is_divided = bool(uses_zero1 or model.is_sharded)
+        """The optimizers have only a share of the model."""
         self._may_cut = element_wise if uses_zero1 else None
         self.groups: list[dict[str, Any]] = []
         self.held: set[str] = set()
@@ -94,7 +88,7 @@ class OptimizerShards:
             for group in optimizer.param_groups:
                 if not any(group is each for each in self.groups):
                     found.append(self._adopt(optimizer, group, names))
-        self.groups = [group for each in self._optimizers for group in each.param_groups]
+        self.follow_reload()
         return found
 
     def _adopt(self, optimizer: Optimizer, group: dict[str, Any], names: Mapping[Any, str]) -> list[str]:
@@ -119,7 +113,12 @@ class OptimizerShards:
         return held
 
     def follow_reload(self) -> None:
-        """`load_state_dict` makes new groups of the same parameters."""
+        """`load_state_dict` makes new groups of the same parameters, and a new state."""
+        shares = {each: share for each, share in self._shares.items() if share[0] is not each}
+        for optimizer in self._optimizers:
+            if shares and type(vars(optimizer).get("state")) is defaultdict:
+                optimizer.state = state = _StateByParameter(dict, optimizer.state)
+                state.shares = shares
         self.groups = [group for each in self._optimizers for group in each.param_groups]
 
     def _check_granularity(self, optimizers: Sequence[Optimizer], divided: bool) -> set[str]:
@@ -327,78 +326,34 @@ def _repoint(
     group["params"] = [shares[parameter][0] for parameter in group["params"]]
 
 
-def has_modes(optimizer: Optimizer) -> bool:
-    """Schedule-free optimizers do: `eval()` puts the weights to score and keep in place of those that are trained."""
-    return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
-
-
 _NEEDS = {
     Granularity.TENSOR: ("whole tensors", "zero=1 or pp"),
     Granularity.MODEL: ("all tensors", "dp alone"),
 }
-_ELEMENT_WISE = frozenset(
-    [
-        "SGD",
-        "Adam",
-        "AdamW",
-        "Adamax",
-        "NAdam",
-        "RAdam",
-        "RMSprop",
-        "Adagrad",
-        "Adadelta",
-        "ASGD",
-        "Rprop",
-        "SparseAdam",
-    ]
-)
 
 
-def granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
-    """Of one parameter group. Any optimizer but torch's element-wise ones is tried on small tensors."""
-    kind = type(optimizer)
-    if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:
-        return Granularity.ELEMENT
-    generator = torch.Generator().manual_seed(0)
-    # Each holds a weight and its gradients for three steps, large enough for any built-in clipping to act.
-    first, second = (
-        torch.randn(4, 6, 4, generator=generator, dtype=torch.float64) * size for size in (30, 200)
-    )
+class _StateByParameter(defaultdict[Any, Any]):
+    """An optimizer's state, where a callback finds that of this rank's share under the model's own parameter."""
 
-    def same(ours: Tensor, theirs: Tensor) -> bool:
-        return torch.allclose(ours, theirs, rtol=1e-12, atol=0)
+    shares: Mapping[Any, tuple[Tensor, Span | None]] = MappingProxyType({})
 
-    try:
-        (alone,) = _stepped(optimizer, group, [first])
-        if torch.equal(alone, first[0]) or not same(_stepped(optimizer, group, [first, second])[0], alone):
-            return Granularity.MODEL
-        return (
-            Granularity.ELEMENT
-            if same(_stepped(optimizer, group, [first[:, :2, :3]])[0], alone[:2, :3])
-            else Granularity.TENSOR
-        )
-    except Exception:  # it is the user's code, on tensors that it has never seen
-        return Granularity.MODEL
+    def _key(self, key: Any) -> Any:
+        return self.shares[key][0] if key in self.shares else key
 
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._key(key))
 
-def _stepped(optimizer: Optimizer, group: dict[str, object], problems: Sequence[Tensor]) -> list[Tensor]:
-    weights = [problem[0].clone().contiguous().requires_grad_() for problem in problems]
-    twin = object.__new__(type(optimizer))
-    # Shallow copies, so that counters and lists on the real optimizer stay as they are.
-    vars(twin).update(
-        {
-            key: copy.copy(value) if isinstance(value, list | dict) else value
-            for key, value in vars(optimizer).items()
-        }
-    )
-    twin.state = defaultdict(dict)
-    twin.param_groups = [
-        {**group, "params": weights, "lr": 0.1, **({"fused": False} if "fused" in group else {})}
-    ]
-    if has_modes(optimizer):
-        type(optimizer).train(twin)  # type: ignore[attr-defined]
-    for step in (1, 2, 3):
-        for weight, problem in zip(weights, problems, strict=True):
-            weight.grad = problem[step].clone().contiguous()
-        type(optimizer).step(twin)
-    return [weight.detach() for weight in weights]
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(self._key(key), value)
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(self._key(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(self._key(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(self._key(key), default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(self._key(key), *default)

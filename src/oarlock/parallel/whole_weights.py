@@ -24,6 +24,7 @@ from oarlock.parallel.fsdp import FSDP, local
 from oarlock.parallel.tensor import ops
 from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.weight_writes import WeightWrites
+from oarlock.parallel.wrapping import Forward, wrap_forward
 
 _OF_KIND = {
     "dtype",
@@ -83,6 +84,7 @@ class WholeWeights(TorchFunctionMode):
         if tensor:
             seen = {**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}
             self._split = {id(seen[name]): name for name in tensor.regions}
+            wrap_forward(model, self._with_slices)
         if fsdp:
             self._sharded = {id(each): name for name, each in fsdp.parameters.items()}
             for name, original in fsdp.originals.items():
@@ -92,6 +94,18 @@ class WholeWeights(TorchFunctionMode):
             for unit, names in fsdp.units.items():
                 unit.register_forward_pre_hook(partial(self._before_unit, names), prepend=True)
                 unit.register_forward_hook(partial(self._after_unit, names), prepend=True)
+
+    def _with_slices(self, forward: Forward) -> Forward:
+        """A loss may call the model again."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            was_in_loss, self._in_loss = self._in_loss, False
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._in_loss = was_in_loss
+
+        return run
 
     @contextmanager
     def in_pass(self, first: bool) -> Iterator[None]:

@@ -18,9 +18,9 @@ from oarlock.data.batch import to_device
 from oarlock.data.order import Batching
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel import blocks
+from oarlock.parallel.granularity import Granularity, granularity
 from oarlock.parallel.logits.chunks import CHUNKS
 from oarlock.parallel.logits.head import find_head
-from oarlock.parallel.optimizer_sharding import Granularity, granularity
 from oarlock.parallel.pipeline import stages
 from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.pipeline.trace import probe

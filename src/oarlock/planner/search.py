@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from oarlock.config.layout import AUTO, Layout, divisors
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
-from oarlock.parallel.optimizer_sharding import Granularity
+from oarlock.parallel.granularity import Granularity
 from oarlock.planner.costs import Estimate, Variant, estimate
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.workload import Workload

@@ -4,14 +4,15 @@ The count is that of a cross-entropy's labels, of the elements that a mask has s
 divides a total. It is followed through scaling and casts to the scalar that the task returns.
 """
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock.task import Mean
+from oarlock.torch_private import tree_flatten
 
 _OF_LABELS = ("cross_entropy", "nll_loss")
 _KEEPS = ("float", "double", "to", "type", "type_as", "mean", "sum", "squeeze", "view", "reshape")
@@ -19,6 +20,8 @@ _DIVIDES = ("div", "truediv", "itruediv", "true_divide")
 _SCALES = ("mul", "rmul", "imul", "neg", *_DIVIDES)
 _ADDS = ("add", "radd", "iadd", "sub", "isub")
 _GUARDS = ("clamp", "clamp_min", "clip", *_ADDS)
+_RESHAPES = ("view", "reshape", "flatten")
+_WRITES_BACK = ("put", "scatter", "index_add", "index_copy")
 
 
 @torch.compiler.assume_constant_result
@@ -33,6 +36,7 @@ class _Scalar(NamedTuple):
     counted: Any = None
     total: Tensor | None = None
     """Of a mean, where the task has computed it. It stays finite when the count is 0."""
+    unguarded: Tensor | None = None
 
 
 class Counts(TorchFunctionMode):
@@ -43,8 +47,10 @@ class Counts(TorchFunctionMode):
         super().__init__()
         self._is_traced = is_traced
         self._scalars: list[_Scalar] = []
-        self._sums_read: list[float] = []
-        self._selections: list[int] = []
+        self._counts_read: list[float] = []
+        self._selected: Any = None
+        """The tensors that have a row for each element that a mask has selected."""
+        self.uses_host = self.saw_empty_mask = self.has_other_terms = False
         self.means: list[tuple[Any, int | None]] = []
         """The count of each, and what that would be without a mask, if known."""
 
@@ -64,18 +70,45 @@ class Counts(TorchFunctionMode):
 
     def _call(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
-        if name == "item":
-            if (read := self._find(args[0])) and read.kind.endswith("sum") and not args[0].requires_grad:
-                self._sums_read.append(result)
-        elif not (args and isinstance(result, Tensor)) or name == "get":
-            pass
-        elif result.ndim == 0:
+        if not torch.compiler.is_compiling():
+            self._note_reads(name, args, result)
+            self._note_selections(name, args, result)
+        if args and isinstance(result, Tensor) and result.ndim == 0 and name != "get":
             self._scalars.append(self._follow(name, args, kwargs, result) or _Scalar(result, "other"))
-        elif name in ("getitem", "masked_select") and len(args) > 1:
-            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-            if isinstance(index, Tensor) and index.dtype == torch.bool:
-                self._selections.append(result.shape[0])
         return result
+
+    def _is_selected(self, value: Any) -> bool:
+        return self._selected is not None and isinstance(value, Tensor) and value in self._selected
+
+    def _note_reads(self, name: str, args: Any, result: Any) -> None:
+        """Of a mask's sum, or of a selection's size."""
+        if not (args and isinstance(result, int | float | torch.Size)):
+            return
+        read = self._find(args[0]) if name in ("item", "int", "float", "bool") else None
+        if read and not args[0].requires_grad:
+            self.uses_host, self.saw_empty_mask = True, self.saw_empty_mask or not result
+            if read.kind.endswith("sum") and not isinstance(result, bool | torch.Size):
+                self._counts_read.append(result)
+        elif self._is_selected(args[0]) and not isinstance(result, bool):
+            self._counts_read += [args[0].numel(), args[0].shape[0]]
+
+    def _note_selections(self, name: str, args: Any, result: Any) -> None:
+        finds = name in ("masked_select", "nonzero", "argwhere") or (name == "where" and len(args) == 1)
+        if not (finds or name == "getitem" or self._selected):
+            return
+        made = [each for each in tree_flatten(result)[0] if isinstance(each, Tensor) and each.ndim]
+        if name == "getitem":
+            indices = [each for each in tree_flatten(args[1])[0] if isinstance(each, Tensor)]
+            first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            finds = bool(indices) and first is indices[0] and first.dtype == torch.bool
+        if not finds:
+            rows = {each.shape[0] for each in tree_flatten(args)[0] if self._is_selected(each)}
+            is_kept = bool(rows) and not any(word in name for word in _WRITES_BACK)
+            made = [each for each in made if is_kept and (each.shape[0] in rows or name in _RESHAPES)]
+        for each in made:
+            self._selected = self._selected or WeakIdKeyDictionary()
+            self._selected[each] = self.uses_host = True
+            self.saw_empty_mask |= not each.numel()
 
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> _Scalar | None:
         other = args[1] if len(args) > 1 else None
@@ -86,13 +119,16 @@ class Counts(TorchFunctionMode):
         if first is None:
             return self._reduced(name, args, kwargs, result)
         if name in _KEEPS:
-            return _Scalar(result, first.kind, first.counted, first.total)
+            return _Scalar(result, first.kind, first.counted, first.total, first.unguarded)
         is_count = second is not None and second.kind.endswith("sum") and not second.tensor.requires_grad
         if (
             first.kind == "sum"
             and name in _DIVIDES
-            and (is_count or (is_number and other in self._sums_read))
+            and (is_count or (is_number and other in self._counts_read))
         ):
+            if second is not None and second.unguarded is not None:
+                # An empty micro-batch must not count as the guard's 1.
+                other = other * ((second.unguarded != 0) | (args[0].detach() != 0))
             self.means.append((other, None))
             return _Scalar(result, "mean", other, None if result is args[0] else args[0])
         if name in _SCALES and is_number:
@@ -101,7 +137,7 @@ class Counts(TorchFunctionMode):
             factor = -1 if other is None else 1 / other if name in _DIVIDES else other
             return _Scalar(result, first.kind, first.counted, first.total * factor)
         is_guarded = first.kind.endswith("sum") and name in _GUARDS and is_number
-        return _Scalar(result, "guarded sum") if is_guarded else None
+        return _Scalar(result, "guarded sum", unguarded=args[0]) if is_guarded else None
 
     def _reduced(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> _Scalar | None:
         is_loss = name.endswith("_loss") or "cross_entropy" in name
@@ -109,15 +145,22 @@ class Counts(TorchFunctionMode):
         if not (isinstance(args[0], Tensor) and args[0].ndim) or is_deprecated:
             return None
         reduction = kwargs.get("reduction", "mean") if is_loss else "sum" if name == "count_nonzero" else name
+        if name == "nanmean":
+            self.means.append((count := (~args[0].isnan()).sum(), args[0].numel()))
+            return _Scalar(result, "mean", count)
         if reduction != "mean":
             return _Scalar(result, "sum") if reduction == "sum" else None
-        is_selected = args[0].shape[0] in self._selections
+        is_selected = self._is_selected(args[0])
         if name in _OF_LABELS and len(args) == 2 and not (labels := args[1]).is_floating_point():
             is_counted, weights = labels != kwargs.get("ignore_index", -100), kwargs.get("weight")
             count = (is_counted if weights is None else weights[labels * is_counted] * is_counted).sum()
             # A number spares the step some operations, and on a CPU reading it costs nothing.
             count = count.item() if count.is_cpu and not torch.compiler.is_compiling() else count
             self.means.append((count, None if is_selected else labels.numel()))
+        elif name in _OF_LABELS and args[0].ndim > 1:
+            # Soft labels, which other micro-batches may not have.
+            count = args[0].numel() // args[0].shape[1]
+            self.means.append((count, None if is_selected else count))
         elif is_selected:
             self.means.append((count := args[0].numel(), None))
         else:
@@ -126,6 +169,7 @@ class Counts(TorchFunctionMode):
 
     def accept_other_terms(self) -> None:
         """Those so far, such as a mixture's balancing loss, which is itself a mean over the tokens."""
+        self.has_other_terms = any(each.kind == "mean and more" for each in self._scalars)
         self._scalars = [
             each._replace(kind="mean") if each.counted is not None else each for each in self._scalars
         ]
@@ -145,55 +189,3 @@ class Counts(TorchFunctionMode):
     def saw_mask(self, may_wait: bool) -> bool:
         readable = (each for each in self.means if may_wait or not isinstance(each[0], Tensor))
         return any(unmasked is None or count != unmasked for count, unmasked in readable)
-
-
-class Weighting:
-    """Runs the task's loss under `Counts`, and its forward pass too if the model computes the loss."""
-
-    def __init__(
-        self, loss: Callable[[Any, Any], Any], prepare: Callable[[Any], Callable[..., Any]], is_off: bool
-    ) -> None:
-        """`prepare` wraps a loss as the layout needs, and may compile it. With `is_off`, counts are never used."""
-        self._task_loss, self._is_off = loss, is_off
-        self._plain, self._counted = prepare(loss), prepare(self._loss_with_counts)
-        self._seen: set[bool] = set()
-        self._is_scalar = True
-        self.in_model = False
-        self.is_unknown = False
-        """The loss was computed from a mean over masked tokens, in a way that hides its count."""
-
-    def _loss_with_counts(self, output: Any, batch: Any) -> Any:
-        counts = Counts(is_traced=True)  # `as` would give None after a graph break
-        with counts:
-            value = self._task_loss(output, batch)
-        return self._weighed(counts, value, may_wait=False)
-
-    def _weighed(self, counts: Counts, value: Any, may_wait: bool) -> Any:
-        loss = value if self._is_off else counts.weighed(value)
-        if not (isinstance(loss, Mean) or torch.compiler.is_compiling()):
-            self.is_unknown = self.is_unknown or counts.saw_mask(may_wait)
-        return loss
-
-    def for_forward(self) -> Counts | None:
-        """What the next forward pass must run under, if anything."""
-        return Counts() if self.in_model or torch.is_grad_enabled() not in self._seen else None
-
-    def loss(self, output: Any, batch: Any, counts: Counts | None) -> Any:
-        """`counts` is from `for_forward`."""
-        if counts is None:
-            return (self._counted if self._is_scalar else self._plain)(output, batch)
-        is_training, in_model = torch.is_grad_enabled(), bool(counts.means)
-        is_first = is_training not in self._seen
-        if hasattr(output, "to_tuple"):  # a Hugging Face model's
-            counts.accept_other_terms()
-        with counts, torch.compiler.set_stance("force_eager"):
-            value = self._plain(output, batch)
-        loss = self._weighed(counts, value, may_wait=is_first)
-        # A constant says that this micro-batch has nothing to learn from, and so nothing about the others.
-        if is_first and (
-            isinstance(value, Mean) or getattr(value, "requires_grad", False) or not is_training
-        ):
-            self._seen.add(is_training)
-            self._is_scalar = not isinstance(value, Mean)
-        self.in_model |= in_model and loss is not value
-        return loss

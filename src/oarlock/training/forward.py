@@ -18,8 +18,8 @@ from oarlock.parallel.logits.lazy import computed, none_of
 from oarlock.parallel.model import ParallelModel
 from oarlock.task import Mean, Task, WholeSet
 from oarlock.torch_private import tree_flatten
-from oarlock.training.counts import Weighting
 from oarlock.training.reports import RESERVED_NAMES
+from oarlock.training.weighting import Weighting
 
 
 class Loss(NamedTuple):

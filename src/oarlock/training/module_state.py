@@ -1,11 +1,12 @@
 """What training changes in a model outside its state dict, so that a resume goes on as the unbroken run would.
 
-That is a counter in a plain attribute, a rate or a mode that a callback has set, a small buffer that is not persistent,
-and which parameters a callback has frozen.
+That is a counter in an attribute of a module or of the task, a rate or a mode that a callback has set, a small buffer
+that is not persistent, and which parameters a callback has frozen.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,11 +32,15 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in (vars(module) | unsaved).items() if "_hooks" not in name}
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (bool, int, float) or isinstance(value, np.integer | np.floating)
+
+
 def _is_small(value: Any) -> bool:
     is_plain = (
         type(value) is Tensor and value.layout == torch.strided and not (value.requires_grad or value.is_meta)
     )
-    return type(value) in (bool, int, float) or (is_plain and value.numel() <= _MOST_ELEMENTS)
+    return _is_number(value) or (is_plain and value.numel() <= _MOST_ELEMENTS)
 
 
 def _outline(value: Any) -> Any:
@@ -47,19 +52,23 @@ def _outline(value: Any) -> Any:
 
 def _differ(first: Any, now: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(now, Tensor):
-        return not torch.equal(first, now.to(first))
-    return not isinstance(first, Tensor) and not isinstance(now, Tensor) and first != now
+        return first.shape != now.shape or not torch.equal(first, now.to(first))
+    return isinstance(first, Tensor) or isinstance(now, Tensor) or bool(first != now)
 
 
 class ModuleState(Stateful):
-    def __init__(self, model: ParallelModel, group: Group) -> None:
+    def __init__(self, model: ParallelModel, task: object, group: Group, is_private: bool) -> None:
+        """Under DP-SGD no value is saved, since it may come from a sample."""
+        self._task, self._is_private = task, is_private
+        of_task = [each for owner in (*reversed(type(task).__mro__), task) for each in vars(owner).items()]
+        self._of_task = {name: each for name, each in dict(of_task).items() if _is_number(each)}
         self._model, self._group, self._modules = model, group, dict(model.module.named_modules())
         attributes = {path: _attributes(module) for path, module in self._modules.items()}
         self._outlines = {
             path: {name: _outline(each[name]) for name in each} for path, each in attributes.items()
         }
         self._first = {
-            path: {name: _copied(value) for name, value in each.items() if _is_small(value)}
+            path: {name: _copied(value) for name, value in each.items() if value is None or _is_small(value)}
             for path, each in attributes.items()
         }
 
@@ -73,7 +82,8 @@ class ModuleState(Stateful):
                 if _is_small(now.get(name)) and _differ(first[name], now[name])
             }
             outlines = self._outlines[path]
-            if mine and any(_outline(each) != outlines.get(name, False) for name, each in now.items()):
+            others = ((name, each) for name, each in now.items() if name not in mine)
+            if mine and any(_outline(each) != outlines.get(name, False) for name, each in others):
                 mine = {name: each for name, each in mine.items() if name == "training"}
             # A caller that has put the whole model in evaluation mode will put it back.
             if self._model.module.training != self._first[""]["training"]:
@@ -106,10 +116,20 @@ class ModuleState(Stateful):
             )
         return any(self._group.announce(bool(changed))())
 
+    def _to_save(self) -> dict[str, dict[str, Any]]:
+        return {
+            path: {name: value for name, value in each.items() if name == "training" or not self._is_private}
+            for path, each in self._changed().items()
+        }
+
     def save(self, snapshot: Snapshot) -> None:
         """The first rank that has changed a module speaks for it."""
         frozen = [name for name, each in self._model.trainable.items() if not each.requires_grad]
-        mine = {path: values.encode(each, path) for path, each in self._changed().items()}
+        mine = {path: values.encode(each, path) for path, each in self._to_save().items() if each}
+        now = {name: (first, getattr(self._task, name, None)) for name, first in self._of_task.items()}
+        counters = {name: pair for name, pair in now.items() if _is_number(pair[1]) and _differ(*pair)}
+        if counters and not self._is_private:
+            snapshot.training["task_attributes"] = values.encode(counters, "the task")
         everyones = self._group.all_gather_json([mine, frozen])
         if hooked := list(self._model.hooks):
             snapshot.training["hooked"] = hooked
@@ -122,6 +142,12 @@ class ModuleState(Stateful):
         for path, stored in checkpoint.training.get("attributes", {}).items():
             for name, value in values.decode(stored).items():
                 self._set(path, name, value)
+        for name, (first, value) in values.decode(
+            checkpoint.training.get("task_attributes", {"dict": []})
+        ).items():
+            # Another first value was given on purpose.
+            if self._of_task.get(name) == first:
+                vars(self._task)[name] = value
         for name in self._model.trainable.keys() & checkpoint.training.get("frozen", []):
             self._model.trainable[name].requires_grad_(False)
         self._model.hooks.find()
@@ -140,7 +166,8 @@ class ModuleState(Stateful):
         """The task's code may have changed since, so only what the module still has is set."""
         if name in self._first.get(path, ()):
             now = getattr(module := self._modules[path], name)
-            setattr(module, name, value.to(now.device, copy=True) if isinstance(value, Tensor) else value)
+            device = now.device if isinstance(now, Tensor) else self._model.mesh.world.device
+            setattr(module, name, value.to(device, copy=True) if isinstance(value, Tensor) else value)
 
 
 def _copied(value: Any) -> Any:

@@ -35,6 +35,10 @@ UNKNOWN_COUNT = (
     "warning: the loss has a mean over masked tokens or weighted labels in it, but its count cannot be told, so "
     "micro-batches weigh as their samples do, and the result depends on their size; return oarlock.Mean(total, count)"
 )
+OTHER_TERMS = (
+    "the model adds other terms to its cross-entropy, such as a balancing loss; each micro-batch computes its own, "
+    "so the result may depend on --micro-batch-size"
+)
 _CHECKED_STEPS = (1, 2)
 PendingReport = Callable[[], Report]
 Outcome = tuple[Stats, float, str | None]
@@ -123,6 +127,7 @@ class TrainStep:
             self._conclude_last()
         self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
         self.optimizers.begin_step(self.state.updates, self._loss_scale)
+        self.model.remember_weights()
 
         @cache
         def scale() -> float:
@@ -251,6 +256,8 @@ class TrainStep:
             self.model.buffers.remark_on_averages()
             if self.forward_loss.weighting.is_unknown:
                 self._world.say_once(UNKNOWN_COUNT, self.model.mesh.first_reporter)
+            elif self.forward_loss.weighting.has_other_terms:
+                self._world.say_once(OTHER_TERMS, self.model.mesh.first_reporter)
         if self.executor.saw_collective and len(batch.rounds) > 1:
             what = "a synchronised BatchNorm" if self.model.syncs_batch_norm else "a collective in the task"
             self._world.say_once(

@@ -97,7 +97,7 @@ class Trainer(Evaluator):
             self.start_schedule()
             self.account = Account(self.settings, self.loaders, world) if self.settings.sample_noise else None
             """Under DP-SGD, what privacy has been spent."""
-            self.module_state = ModuleState(self.model, world.everyone)
+            self.module_state = ModuleState(self.model, task, world.everyone, bool(self.account))
             self.step = self._make_step()
             self.loop_state = LoopState()
             self.registry = self._register_state()

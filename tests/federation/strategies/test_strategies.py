@@ -86,7 +86,7 @@ MIXED = [{"nproc": 4, "layout": "pp=2,zero=2"}, {"nproc": 4, "layout": "tp=2,zer
         pytest.param(
             name,
             layouts,
-            marks=[] if layouts is SHARDED and name in ("scaffold", "diloco") else pytest.mark.slow,
+            marks=pytest.mark.slow if name in ("scaffold", "diloco") else pytest.mark.long,
         )
         for name in CASES
         for layouts in (SHARDED, MIXED)

@@ -205,7 +205,7 @@ def test_a_signal_to_one_node_saves_on_all_and_a_killed_node_ends_all(launchers)
         )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ten_random_kills_end_at_the_unbroken_weights(launchers):
     recipe, generator = RECIPE | {"steps": 200, "save_steps": 3}, random.Random(0)
     # In the same layout: over so many steps, Adam and BatchNorm blow up the order of a sum.

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,7 +19,8 @@ from oarlock.checkpoint.save import Snapshot
 from oarlock.checkpoint.tensor_files import read_whole
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.parallel.optimizer_sharding import OptimizerShards, has_modes
+from oarlock.parallel.granularity import CheckedHook, has_modes
+from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.shards import Part, Region
 from oarlock.task import own_parts
 from oarlock.training.logging.profiler import Profiler
@@ -59,10 +60,20 @@ class OptimizerGroup(Stateful):
 
     def begin_step(self, update: int, loss_scale: float) -> None:
         self._adopt_groups()
+        self._check_hooks()
         self.set_mode(training=True)
         self.shards.zero_grad()
         if self.shards.compressor:
             self.shards.compressor.begin_step(update, loss_scale)
+
+    def _check_hooks(self) -> None:
+        if not self.shards.is_divided:
+            return
+        ours, layout = (self._refuse_direct_step, factory.start_late), str(self.shards.model.mesh.layout)
+        for table in (table for each in self.optimizers for table in torch_private.own_step_hooks(each)):
+            for key, hook in table.items():
+                if not (isinstance(hook, CheckedHook) or hook in ours):
+                    table[key] = CheckedHook(hook, layout)
 
     def _adopt_groups(self) -> None:
         known = self.shards.groups
@@ -208,7 +219,7 @@ class OptimizerGroup(Stateful):
         snapshot.training.update(
             optimizer=self.kind, optimizer_groups=values.encode(by_hand, "an optimizer group")
         )
-        states = {tensor: state for optimizer in self.optimizers for tensor, state in optimizer.state.items()}
+        states = {tensor: state for optimizer in self.optimizers for tensor, state in _states(optimizer)}
         tensors = snapshot.tensors["optimizer"] = {}
         for name, part in self.shards.optimized.items():
             # One of the ranks that share a parameter saves what is not split with it.
@@ -294,6 +305,14 @@ class OptimizerGroup(Stateful):
         for optimizer, first in zip(self.optimizers, self._first_states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_copied(first))
+
+
+def _states(optimizer: Optimizer) -> Iterable[tuple[Tensor, Any]]:
+    """A wrapper such as Lookahead leaves them with the optimizer inside it."""
+    if optimizer.state or type(optimizer).state_dict is Optimizer.state_dict:
+        return optimizer.state.items()
+    weights = [each for group in optimizer.param_groups for each in group["params"]]
+    return [(weights[place], state) for place, state in optimizer.state_dict().get("state", {}).items()]
 
 
 def _copied(states: dict[Tensor, Any]) -> dict[Tensor, Any]:
