@@ -8,6 +8,7 @@ gives later dropout other masks.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
@@ -47,18 +48,18 @@ _Slot = tuple[nn.Module, str]
 
 
 def _state_of(block: nn.Module) -> list[_Slot]:
-    """Its plain numbers, and its buffers but for a norm's statistics, which training does not read."""
+    """Its plain numbers and tensors, but for a norm's statistics, which training does not read."""
     return [
         (module, name)
         for module in block.modules()
         if not isinstance(module, torch_private.NormWithStatistics)
         for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
-        if type(value) in (bool, int, float) or (isinstance(value, Tensor) and name not in vars(module))
+        if type(value) in (bool, int, float, NoneType) or (type(value) is Tensor and not value.requires_grad)
     ]
 
 
 def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+    return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
 
 
 def _has_changed(slot: _Slot, old: Any) -> bool:
