@@ -40,13 +40,12 @@ COLUMNS = {
     "resumed": (1, {}),
     "one silo": (1, {}),
 }
-_NAMES_A_CAUSE = (
-    r"(first|last|layers|teacher|student)\.\w|LBFGS|Projected|the hook clip|forward\(\)|collective"
-)
+_NAMES_A_CAUSE = r"(first|last|layers|teacher|student)\.\w|begin at first|forward\(\)|collective"
+_NAMES_A_CAUSE += "|LBFGS|Projected|the hook clip"
 
 
 @cache
-def plain(name, micro_batch_size):
+def plain(name, micro_batch_size, validates):
     """The final weights and validation loss, by none of Oarlock's code."""
     torch.manual_seed(0)
     model = (task := HABITS[name]()).model()
@@ -78,7 +77,8 @@ def plain(name, micro_batch_size):
         switch(False)
         model.eval()
         with torch.no_grad():
-            loss = task.loss(task.forward(model, task.dataset("val")[:]), task.dataset("val")[:])
+            batch = task.dataset("val")[:]
+            loss = task.loss(task.forward(model, batch), batch) if validates else None
         getattr(task, "train", lambda model: model.train())(model)
     return model.state_dict() | {"validation loss": loss}
 
@@ -123,7 +123,8 @@ def _compared(name):
     )
     gaps = []
     for size in (8, 4) if habit.in_order else (8,):
-        right = plain(name, size)
+        # A silo scores a copy of the global model, so what that does to the weights does not last.
+        right = plain(name, size, validates=loss is not None)
         if lacking := right.keys() - found.keys() - {"validation loss"}:
             return f"lacks {lacking}"
         gaps.append(

@@ -410,7 +410,7 @@ class Annealed(nn.Module):
             self.calls += 1
             self.scale.mul_(0.9)
             self.shift = torch.ones(WIDTH) if self.shift is None else self.shift / 2
-        return x * self.scale.clone() + 1 / (1 + self.calls) + self.shift
+        return x * self.scale.clone() + 1 / (1 + self.calls) + (0 if self.shift is None else self.shift)
 
 
 class PlainCounter(Habit):

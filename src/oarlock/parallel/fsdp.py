@@ -34,7 +34,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock import torch_private
 from oarlock.comm.group import Group
-from oarlock.errors import BadInput, TrainingFailed
+from oarlock.errors import TrainingFailed
 from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.precision import PrecisionPolicy, gathered_in_half
@@ -75,11 +75,6 @@ def _assign_data_in_place(parameters: Iterable[Tensor]) -> None:
     def assign(tensor: Tensor, value: Tensor) -> None:
         if tensor in _SHARDED and isinstance(value, DTensor):
             tensor.detach().copy_(value)
-        elif tensor in _SHARDED:
-            raise BadInput(
-                "a sharded weight's .data is set to a plain tensor; compute the value from the weight itself, "
-                "or use dp or zero=1"
-            )
         else:
             plain.__set__(tensor, value)
 
