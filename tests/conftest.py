@@ -6,6 +6,7 @@ Mark it `slow` if it takes many seconds, or needs root or a server. `make test` 
 
 import gc
 import multiprocessing.util
+import os
 import sys
 from pathlib import Path
 
@@ -28,6 +29,13 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "unit" and collection_path.match("test_*.py"):
         return "mark.unit" not in collection_path.read_text() or None
     return None
+
+
+def pytest_collection(session):
+    if session.config.option.markexpr not in ("unit", "tools"):
+        from oarlock import extras
+
+        extras.import_bitsandbytes()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,6 +65,14 @@ def one_thread_and_warm_caches(request):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_own_cache(tmp_path_factory, monkeypatch):
+    """For token stores. Hugging Face's cache stays where it is."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture(autouse=True)

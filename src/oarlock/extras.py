@@ -1,10 +1,15 @@
 """Check that an optional dependency is installed, and name the command that installs it if it is not."""
 
+import logging
+import sys
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from oarlock.errors import BadInput
 
 _MODULES = {
+    "huggingface": ("transformers", "peft"),
     "keras": ("keras",),
     "mqtt": ("paho", "boto3"),
     "mpi": ("mpi4py",),
@@ -21,3 +26,17 @@ def require(extra: str, user: str) -> None:
                 f"{user} needs {module}, which is not installed; "
                 f"run pip install '.[{extra}]' in Oarlock's folder"
             )
+
+
+def import_bitsandbytes() -> None:
+    """Call it before peft does. On some CPUs bitsandbytes would ask the hub for a kernel that nobody has named."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    was_disabled, log.disabled, sys.modules["kernels"] = log.disabled, True, ModuleType("kernels")
+    try:
+        import_module("bitsandbytes")
+    finally:
+        log.disabled = was_disabled
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})

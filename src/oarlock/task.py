@@ -53,6 +53,10 @@ class Task(ABC):
 
     logits_on_demand: bool | str = False
     """True, or the name of the model's head: losses and argmaxes of its logits then run in chunks, to save memory."""
+    exports_frozen: bool = True
+    """False leaves frozen weights that came from a file out of exported files, which name that file instead."""
+    reports_perplexity: bool = False
+    """True if the loss is a mean cross-entropy over tokens. Its exponential is then reported too."""
 
     @abstractmethod
     def model(self) -> nn.Module:

@@ -161,6 +161,11 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def in_function() -> bool:
+    """Whether this is inside an `autograd.Function`, which unlike `no_grad` also stops forward-mode gradients."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def own_step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The tables of those that run before this optimizer's step, and after it."""
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]

@@ -15,6 +15,8 @@ from oarlock.errors import BadInput
 from oarlock.torch_private import NormWithStatistics
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_CONFIG = "base_config.json"
+"""The base's own config, for merging. Named config.json, it would make the folder pass for a whole model."""
 # These change what an adapter computes, and show in no tensor's name or shape.
 _UNSEEN_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
 

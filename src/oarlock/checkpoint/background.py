@@ -27,7 +27,7 @@ def frozen(snapshot: Snapshot, pinned: bool) -> Snapshot:
     )
     values, training = copy.deepcopy((snapshot.optimizer_values, snapshot.training))
     tensors = {kind: copies(parts) for kind, parts in snapshot.tensors.items()}
-    return Snapshot(model, snapshot.assets, tensors, values, training)
+    return replace(snapshot, model=model, tensors=tensors, optimizer_values=values, training=training)
 
 
 class Background:

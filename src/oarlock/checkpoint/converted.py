@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from oarlock.checkpoint.rearrangement import Expression, NotRearranged, record
 from oarlock.checkpoint.tensor_files import Tensors, read_whole
 from oarlock.shards import Region
 from oarlock.transformers_private import Conversion, LoadRules
@@ -20,7 +21,7 @@ class ConvertedTensors:
             key: torch.empty(tuple(shape), dtype=dtype, device="meta")
             for key, (dtype, shape) in stored.specs.items()
         }
-        sources = rules.sources(meta)
+        self._meta, sources = meta, rules.sources(meta)
         self._origins = {key: source.origin for key, source in sources.items()}
         used = {
             key
@@ -29,6 +30,16 @@ class ConvertedTensors:
         }
         self.specs = {key: spec for key, spec in stored.specs.items() if key not in used}
         self.specs |= {key: (source.like.dtype, source.like.shape) for key, source in sources.items()}
+
+    def origin(self, key: str) -> Expression | None:
+        """How it is made from the stored tensors. None if that is more than a rearrangement."""
+        if isinstance(origin := self._origins.get(key, key), str):
+            return origin
+        try:
+            needed = {each: self._meta[each] for each in origin.patterns}
+            return record(lambda stored: origin.run(stored.__getitem__), needed)[key]
+        except NotRearranged:
+            return None
 
     def read_into(self, key: str, region: Region, local: Tensor) -> None:
         origin = self._origins.get(key, key)

@@ -1,6 +1,7 @@
 """Export unsharded weights from running ranks or from a checkpoint, holding one full tensor in memory at a time."""
 
 import itertools
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint import folder
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.rearrangement import Expression, evaluate, sources_of
@@ -22,11 +22,13 @@ from oarlock.checkpoint.tensor_files import (
     serialised,
     widest_first,
 )
-from oarlock.checkpoint.weights import Weights, metadata_for
+from oarlock.checkpoint.weights import metadata_for
 from oarlock.comm.group import Group
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.shards import ModelState, Region
+
+SHARD_BYTES = 5 * 10**9
 
 
 class Gatherer:
@@ -101,9 +103,23 @@ def export_live(
     together(group, write)
 
 
-def export_checkpoint(checkpoint: folder.Checkpoint, path: Path) -> None:
-    stored = Weights.of(checkpoint)
-    export_stored(stored.tensors, stored.aliases, checkpoint.assets(), path, stored.classes)
+class Cast:
+    """`Tensors` whose floating-point ones have another dtype."""
+
+    def __init__(self, tensors: Tensors, dtype: torch.dtype) -> None:
+        self._tensors, self._dtype = tensors, dtype
+        self.specs: dict[str, Spec] = {
+            key: (dtype if own.is_floating_point else own, shape)
+            for key, (own, shape) in tensors.specs.items()
+        }
+
+    def read_into(self, key: str, region: Region, local: Tensor) -> None:
+        self._tensors.read_into(key, region, local)
+        if (
+            local.dtype == torch.float16
+            and (local.isinf() & region.cut(read_whole(self._tensors, key)).isfinite()).any()
+        ):
+            raise BadInput(f"{key} has values that are too large for fp16; use --dtype bf16")
 
 
 def export_stored(
@@ -112,12 +128,26 @@ def export_stored(
     assets: Assets | None,
     path: Path,
     classes: list[str] | None = None,
+    in_shards: bool = False,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Like `export_live`, for tensors on disk, in one process."""
+    """Like `export_live`, for tensors on disk, in one process. `in_shards` divides a large model's folder."""
+    contents, full_tensors = _reading(tensors, aliases, assets, path)
+    _write(path, contents, full_tensors, {**metadata_for(classes), **(metadata or {})}, assets, in_shards)
+
+
+def as_in_folder(tensors: Tensors, aliases: Mapping[str, str], assets: Assets) -> dict[str, Tensor]:
+    """What the weights file of an exported folder would hold."""
+    contents, full_tensors = _reading(tensors, aliases, assets, Path())
+    return dict(zip(contents.specs, contents.made_from(full_tensors), strict=True))
+
+
+def _reading(
+    tensors: Tensors, aliases: Mapping[str, str], assets: Assets | None, path: Path
+) -> tuple["_Contents", Iterator[Tensor]]:
     specs = tensors.specs | {alias: tensors.specs[key] for alias, key in aliases.items()}
     contents = _Contents(_keys(path, specs, aliases, assets), specs)
-    full_tensors = (read_whole(tensors, aliases.get(source, source)) for source in contents.sources)
-    _write(path, contents, full_tensors, metadata_for(classes), assets)
+    return contents, (read_whole(tensors, aliases.get(source, source)) for source in contents.sources)
 
 
 class _Contents:
@@ -161,17 +191,48 @@ def _keys(
     return assets.keys or {key: key for key in specs if key not in aliases}
 
 
+def _bytes(spec: Spec) -> int:
+    return spec[0].itemsize * math.prod(spec[1])
+
+
+def _shards(specs: Mapping[str, Spec]) -> dict[str, dict[str, Spec]]:
+    """By the names that the hub gives them."""
+    shards: list[dict[str, Spec]] = []
+    room = 0
+    for key, spec in specs.items():
+        if _bytes(spec) > room or not shards:
+            shards, room = [*shards, {}], SHARD_BYTES
+        shards[-1][key], room = spec, room - _bytes(spec)
+    return {
+        f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)
+    }
+
+
+def _index(shards: Mapping[str, Mapping[str, Spec]]) -> bytes:
+    size = sum(_bytes(spec) for specs in shards.values() for spec in specs.values())
+    files = {key: name for name, specs in shards.items() for key in specs}
+    return json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2).encode()
+
+
 def _write(
     path: Path,
     contents: _Contents,
     full_tensors: Iterator[Tensor],
     metadata: Mapping[str, str],
     assets: Assets | None,
+    in_shards: bool = False,
 ) -> None:
     with writing(path):
-        files = {path: serialised(contents.specs, contents.made_from(full_tensors), metadata)}
+        made = contents.made_from(full_tensors)
+        files = {path: serialised(contents.specs, made, metadata)}
         if assets and not _is_file(path):
             files = {path / assets.weights_file: files[path]}
+            if in_shards and not assets.is_adapter and len(shards := _shards(contents.specs)) > 1:
+                files = {
+                    path / name: serialised(specs, itertools.islice(made, len(specs)), metadata)
+                    for name, specs in shards.items()
+                }
+                files[path / f"{assets.weights_file}.index.json"] = iter([_index(shards)])
             files |= {path / name: iter([content]) for name, content in assets.files.items()}
         for file, content in files.items():
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,8 @@ from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.errors import BadInput
 
-FORMAT = 1
+FORMAT, WITH_REFERENCES = 1, 2
+"""The second is written only if frozen weights are left out, which a reader of the first would miss."""
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial"
 _STEP = re.compile(r"step-(\d+)")
@@ -43,9 +44,11 @@ class Checkpoint:
         except (OSError, ValueError, RecursionError):
             raise _incomplete(path, f"its {MANIFEST} is not readable JSON") from None
         version = manifest.get("format") if isinstance(manifest, dict) else None
-        if isinstance(version, int) and version > FORMAT:
+        if isinstance(version, int) and version > WITH_REFERENCES:
             raise NewerFormat(f"{path} has format {version}, from a newer Oarlock than this; upgrade Oarlock")
-        if version != FORMAT or not all(isinstance(manifest.get(k), kind) for k, kind in _SECTIONS.items()):
+        if version not in (FORMAT, WITH_REFERENCES) or not all(
+            isinstance(manifest.get(k), kind) for k, kind in _SECTIONS.items()
+        ):
             raise _incomplete(path, f"its {MANIFEST} is not an Oarlock manifest")
         if manifest.pop("crc32", None) not in (None, crc32_of(manifest)):
             raise _incomplete(path, f"its {MANIFEST} does not match its checksum")

@@ -80,14 +80,14 @@ def assets_of(
             )
             return None
     elif transformers is not None and isinstance(model, transformers.PreTrainedModel):
-        save_config, weights_file, keys = _save_config, WEIGHTS, _stored_keys(model, say)
+        save_config, weights_file, keys = _save_config, WEIGHTS, stored_keys(model, say)
     else:
         return None
     files = _written_by(partial(save_config, model), save_more)
     return Assets(files, weights_file, keys)
 
 
-def _stored_keys(model: nn.Module, say: Callable[[str], None]) -> dict[str, Expression] | None:
+def stored_keys(model: nn.Module, say: Callable[[str], None]) -> dict[str, Expression] | None:
     try:
         return rearrangement.record(
             partial(transformers_private.as_saved, model), transformers_private.meta_state(model)
@@ -109,6 +109,10 @@ def _save_adapter_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.peft_config[model.active_adapter])
     config.inference_mode = True
     config.save_pretrained(str(folder))
+    transformers = sys.modules.get("transformers.modeling_utils")
+    if transformers is not None and isinstance(base := model.get_base_model(), transformers.PreTrainedModel):
+        _save_config(base, folder)
+        (folder / "config.json").rename(folder / adapters.BASE_CONFIG)
 
 
 def _save_config(model: Any, folder: Path) -> None:

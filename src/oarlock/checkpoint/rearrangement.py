@@ -48,6 +48,9 @@ class _Recorder(TorchDispatchMode):
             made = self.expression(args[0])
         elif func is torch.ops.aten.cat.default:
             made = {"of": list(map(self.expression, args[0])), "cat": args[1] if len(args) > 1 else 0}
+        elif func is torch.ops.aten.stack.default:
+            dim = args[1] if len(args) > 1 else 0
+            made = {"of": [self.expression(each.unsqueeze(dim)) for each in args[0]], "cat": dim}
         if made and result.is_contiguous():
             self._storages[result.untyped_storage()] = made, result.shape
         return result

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.checkpoint import folder, values
+from oarlock.checkpoint import folder, references, values
 from oarlock.checkpoint.files import FileChecksum, sync_folder, write_durably, writing
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import SHARDING_KEY, serialised, widest_first
@@ -33,6 +33,8 @@ class Snapshot:
     """The optimizer's non-tensor state."""
     training: dict[str, Any] = field(default_factory=dict)
     """The trainer's state as JSON, the same on every rank."""
+    references: list[Any] = field(default_factory=list)
+    """To the frozen weights that `model` leaves out."""
 
 
 def save(path: Path, snapshot: Snapshot, group: Group) -> None:
@@ -76,6 +78,8 @@ def save(path: Path, snapshot: Snapshot, group: Group) -> None:
             return
         manifest = {"format": folder.FORMAT, "oarlock": __version__, "training": snapshot.training}
         manifest["aliases"] = snapshot.model.aliases
+        if snapshot.references:
+            manifest |= {"format": folder.WITH_REFERENCES, references.KEY: snapshot.references}
         if snapshot.assets:
             manifest["hugging_face"] = {
                 "weights_file": snapshot.assets.weights_file,

@@ -5,8 +5,8 @@ import math
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from oarlock.checkpoint import adapters, folder, hugging_face, values
+from oarlock.checkpoint import adapters, folder, hugging_face, references, values
+from oarlock.checkpoint.references import Reference
 from oarlock.checkpoint.tensor_files import Spec, TensorFiles, Tensors
 from oarlock.errors import BadInput, listing
 from oarlock.shards import ModelState, Region, raw_bytes
@@ -40,12 +41,23 @@ class Weights:
     """Whether they are from a Hugging Face folder, whose keys may be spelled differently or be unused."""
     is_adapter: bool = False
     classes: list[str] | None = None
+    references: Sequence[Reference] = ()
+    """To those of `tensors` that lie in other files."""
 
     @classmethod
     def of(cls, checkpoint: folder.Checkpoint) -> "Weights":
         extra = {key: values.decode(item) for key, item in checkpoint.manifest["extra_state"].items()}
         aliases, classes = checkpoint.manifest["aliases"], checkpoint.training.get(CLASSES)
-        return cls(checkpoint.path, checkpoint.tensors("model"), aliases, extra, classes=classes)
+        own = cls(checkpoint.path, checkpoint.tensors("model"), aliases, extra, classes=classes)
+        return own.joined_with(checkpoint.manifest.get(references.KEY, []))
+
+    def joined_with(self, described: list[Any]) -> "Weights":
+        found = [Reference(each, self.path, lambda path: _open_alone(path).tensors) for each in described]
+        return (
+            replace(self, tensors=references.Joined([*found, self.tensors]), references=found)
+            if found
+            else self
+        )
 
 
 def metadata_for(classes: list[str] | None) -> dict[str, str]:
@@ -53,13 +65,23 @@ def metadata_for(classes: list[str] | None) -> dict[str, str]:
     return {CLASSES: json.dumps(classes)} if classes else {}
 
 
-def _classes_in(file: Path) -> list[str] | None:
+def metadata_of(described: list[Any], aliases: Mapping[str, str]) -> dict[str, str]:
+    """What a file that leaves its frozen weights out says about them."""
+    content = {"format": folder.WITH_REFERENCES, "references": described, "aliases": aliases}
+    return {references.KEY: json.dumps(content)} if described else {}
+
+
+def _note_in(file: Path, key: str) -> Any:
     with safe_open(file, "pt") as content:
-        text = (content.metadata() or {}).get(CLASSES, "null")
+        text = (content.metadata() or {}).get(key, "null")
     try:
-        names = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        return None  # another program's note
+        return None  # another program's
+
+
+def _classes_in(file: Path) -> list[str] | None:
+    names = _note_in(file, CLASSES)
     return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
 
 
@@ -88,6 +110,18 @@ def locate(path: Path, say: Callable[[str], None]) -> Path:
 
 def open_weights(path: Path) -> Weights:
     """Open a path that `locate` returned."""
+    stored = _open_alone(path)
+    note = (
+        _note_in(path, references.KEY) if isinstance(stored.tensors, TensorFiles) and path.is_file() else None
+    )
+    if not (isinstance(note, dict) and "references" in note):
+        return stored
+    if note.get("format") != folder.WITH_REFERENCES:
+        raise folder.NewerFormat(f"{path} is from a newer Oarlock than this; upgrade Oarlock")
+    return replace(stored, aliases=note["aliases"]).joined_with(note["references"])
+
+
+def _open_alone(path: Path) -> Weights:
     if hugging_face.is_single_file(path):
         path = path.parent
     if path.is_dir() and (files := hugging_face.weight_files(path)):
@@ -210,6 +244,11 @@ def match(state: ModelState, weights: Weights) -> Match:
                 f"{first} and {key} differ there, and are one tensor in the model (untie them in model(), "
                 "for transformers with tie_word_embeddings=False)"
             )
+    if weights.pretrained and not weights.is_adapter:
+        # peft's trainable copy of a tied head starts from the embeddings.
+        tied = {without_peft(key): sources[first] for key, first in state.aliases.items() if first in sources}
+        copies = (key for key in state.shapes if key not in state.aliases and without_peft(key) in tied)
+        sources = {key: tied[without_peft(key)] for key in copies} | sources
     missing = [key for key in state.shapes if key not in sources and key not in state.aliases]
     known = {_unwrapped(key) for key in (*state.shapes, *state.extra)}
     unknown = [

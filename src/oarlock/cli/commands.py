@@ -6,7 +6,7 @@ Each imports what it runs inside its body, to keep torch out of `--help`.
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 from cyclopts.validators import Number
@@ -45,6 +45,7 @@ app = App(
     result_action="return_none",
 )
 app.command(fed)
+Switch = Annotated[bool, Parameter(negative=())]
 
 
 @app.command(sort_key=1)
@@ -67,7 +68,7 @@ def train(task: str = "digits", /, **flags: Any) -> None:
     Parameters
     ----------
     task
-        A built-in task (digits, images, text), file.py:Class, module:Class, or a YAML settings file.
+        A built-in task (chat, digits, images, text), file.py:Class, module:Class, or a YAML settings file.
     """
     values = explicit(flags)
     from oarlock.launch import api
@@ -132,19 +133,76 @@ def predict(
 
 
 @app.command(sort_key=3)
-def export(checkpoint: Path, /, output: Path | None = None) -> None:
+def export(
+    checkpoint: Path,
+    /,
+    output: Path | None = None,
+    *,
+    best: Switch = False,
+    merge: Switch = False,
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
+    base: Path | None = None,
+) -> None:
     """Write plain weights, which load into the model without Oarlock.
 
     Parameters
     ----------
     checkpoint
-        A checkpoint, or a run's folder (its newest checkpoint).
+        A checkpoint, or the folder of a run (its newest checkpoint) or of a federation.
     output
         The .safetensors file to write, or for a Hugging Face model a folder. Default: step-N, here.
+    best
+        Take the weights of the run's best validation.
+    merge
+        Add a peft adapter to its base, and write the whole model.
+    dtype
+        Of the floating-point tensors. Default: that of the master weights.
+    base
+        The file or folder that the frozen weights came from, if it has moved.
     """
-    from oarlock.launch import api
+    from oarlock.launch import api, exporting
 
-    print(f"Wrote {api.export(checkpoint, output)}")
+    print(f"Wrote {exporting.export_trained(checkpoint, output, api.say, best, merge, dtype, base)}")
+
+
+@app.command(sort_key=2.7)
+def generate(
+    run: Path,
+    /,
+    *,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    max_new_tokens: Annotated[int, Parameter(validator=Number(gt=0))] = 256,
+    temperature: Annotated[float, Parameter(validator=Number(gte=0, lte=100))] = 0,
+    seed: Annotated[int, Parameter(validator=Number(gte=0, lt=2**63))] = 0,
+    best: Switch = False,
+    base: Path | None = None,
+) -> None:
+    """Print a language model's answer to a prompt, or its continuation of a text.
+
+    Parameters
+    ----------
+    run
+        A checkpoint, the folder of a run or a federation, or a whole model's exported folder.
+    prompt
+        The user's message. For a model of the text task, or without a chat template, the text to continue.
+    system
+        A system message to put before it.
+    max_new_tokens
+        The longest answer.
+    temperature
+        Above 0, tokens are sampled at this temperature. At 0 the likeliest is taken.
+    seed
+        Of the sampling.
+    best
+        Take the weights of the run's best validation.
+    base
+        The file or folder that the frozen weights came from, if it has moved.
+    """
+    from oarlock.cli.generating import answer
+    from oarlock.tasks.text.generation import Request
+
+    print(answer(run, best, base, Request(prompt, system, max_new_tokens, temperature, seed)))
 
 
 @app.command(sort_key=4)

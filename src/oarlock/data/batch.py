@@ -61,6 +61,8 @@ class Batch:
     """Set by the engine: prepares one of `rounds` for a user's own loop, and returns its data."""
     is_fresh_draw: bool = False
     """Whether it was Poisson-sampled for DP-SGD, and no step has used it yet."""
+    bookmark: Any = None
+    """For a stream with a `state_dict`, the `Bookmark` of where the next batch begins."""
 
     def micro_batches(self) -> Iterator[Any]:
         """For a loop of your own: each of this rank's micro-batches, on its device."""

@@ -16,6 +16,7 @@ from oarlock.comm.host import start_copy
 from oarlock.data import order
 from oarlock.data.batch import Batch, MicroBatch, Unfinished
 from oarlock.data.loading import LoaderConfig, tell_epoch
+from oarlock.data.permutation import Permutation
 from oarlock.data.prefetch import Prefetcher
 from oarlock.errors import BadInput, BadSample
 from oarlock.shards import raw_bytes
@@ -108,6 +109,7 @@ class MapLoader:
         self._config, self._shuffle, self._size = config, shuffle, len(dataset)
         if self._size == 0:
             raise BadInput(f'the "{config.split}" data set is empty')
+        self.always_array = False
         self._sampler = None if sampler is None else order.SeededSampler(sampler, self._size, config.seed)
         self.samples = len(self._order(0)) if self._sampler else self._size
         self._reader = _MapReader(dataset, config)
@@ -116,11 +118,11 @@ class MapLoader:
         self._prefetcher = Prefetcher(self._reader, config.workers, config.pin, ahead=2 * rounds)
         self._dummy: Any = None
 
-    def _order(self, epoch: int) -> NDArray[np.int64] | range:
+    def _order(self, epoch: int) -> NDArray[np.int64] | range | Permutation:
         if self._sampler:
             return self._sampler.order(epoch)
         if self._shuffle:
-            return order.shuffled(self._size, self._config.seed, epoch)
+            return order.shuffled(self._size, self._config.seed, epoch, self.always_array)
         return range(self._size)
 
     def _steps(self, epoch: int, first: int) -> Iterator[StepIndices]:

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from oarlock import seeds
+from oarlock.data.permutation import Permutation
 from oarlock.errors import BadInput
+
+LONGEST_ARRAY = 2**24
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class Batching:
         return self.join_lone_sample and self.micro_batch_size > 1 and size > 1 and remaining == size + 1
 
 
-def shuffled(length: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """Return the epoch's permutation of the indices."""
+def shuffled(
+    length: int, seed: int, epoch: int, always_array: bool = False
+) -> NDArray[np.int64] | Permutation:
+    """Return the epoch's permutation of the indices. The first releases made an array of any length."""
+    if length > LONGEST_ARRAY and not always_array:
+        return Permutation(length, seeds.derive(seed, "order", epoch))
     # RandomState's stream is frozen, so an upgrade of NumPy or torch cannot change a resumed run.
     return np.random.RandomState(seeds.derive(seed, "order", epoch) % 2**32).permutation(length)
 

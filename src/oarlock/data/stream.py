@@ -13,7 +13,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,14 +47,32 @@ def _same_in_any_process(hugging_face_stream: Any) -> Any:
     return own
 
 
-def _samples(dataset: Any, epoch: int, *key: int | str) -> Iterator[Any]:
-    """Iterate over one epoch, seeding the random generators by position before each sample."""
-    if _is_hugging_face(dataset):
-        dataset = _same_in_any_process(dataset)
+class Bookmark(NamedTuple):
+    """A place in a stream that has a `state_dict`, from which a resume goes on without reading what came before."""
+
+    epoch: int
+    number: int
+    """Of the batch that begins there."""
+    state: Any
+    fingerprint: str
+    """Of that batch. A state may leave something out, as Hugging Face's does a shuffle's buffer."""
+
+
+def _has_state(dataset: Any) -> bool:
+    return all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _opened(dataset: Any, epoch: int) -> Any:
+    dataset = _same_in_any_process(dataset) if _is_hugging_face(dataset) else dataset
     tell_epoch(dataset, epoch)
+    return dataset
+
+
+def _samples(opened: Any, epoch: int, *key: int | str, first: int = 0) -> Iterator[Any]:
+    """Iterate over one epoch, seeding the random generators by position before each sample."""
     seeds.seed_generators(seeds.derive(*key, epoch, "start"))
-    iterator = iter(dataset)
-    for position in itertools.count():
+    iterator = iter(opened)
+    for position in itertools.count(first):
         seeds.seed_generators(seeds.derive(*key, epoch, position))
         if (sample := next(iterator, _END)) is _END:
             return
@@ -90,6 +108,7 @@ class _StepData:
     samples: int
     micro_batches: int
     last: bool
+    bookmark: Bookmark | None
 
     def pin_memory(self) -> "_StepData":
         return replace(self, mine=[micro.pin_memory() for micro in self.mine])
@@ -98,7 +117,7 @@ class _StepData:
 class _StreamReader:
     """Reads one step for each (epoch, step) request. It runs in a single worker, which keeps the stream's position.
 
-    A request out of order, as after a resume, restarts the epoch and skips ahead.
+    A request out of order, as after a resume, goes to its bookmark, or else restarts the epoch and skips ahead.
     """
 
     def __init__(self, dataset: Any, config: LoaderConfig, batching: Batching, per_rank: bool) -> None:
@@ -109,15 +128,50 @@ class _StreamReader:
         self._next: tuple[int, int] | None = None
         self._stream: Iterator[Any] = iter(())
         self._ahead: deque[Any] = deque()
+        self._states: dict[int, Any] = {}
+        """By the number of the batch that begins there."""
 
-    def __call__(self, request: tuple[int, int]) -> _StepData:
-        epoch, number = request
-        if request != self._next:
-            self._stream, self._ahead = _samples(self._dataset, epoch, *self._key), deque()
+    def _open(self, dataset: Any, epoch: int, number: int, state: Any = None) -> None:
+        opened, size = _opened(dataset, epoch), self._batching.batch_size
+        if state is not None:
+            opened.load_state_dict(copy.deepcopy(state))
+
+        def noting_states() -> Iterator[Any]:
+            for count, sample in enumerate(
+                _samples(opened, epoch, *self._key, first=number * size), number * size + 1
+            ):
+                if count % size == 0 and _has_state(opened):
+                    self._states[count // size] = copy.deepcopy(opened.state_dict())
+                    self._states.pop(count // size - 4, None)
+                yield sample
+
+        self._stream, self._ahead, self._states = noting_states(), deque(), {}
+
+    def _go_to(self, bookmark: Bookmark) -> bool:
+        """On a copy, since a loaded state may outlast its epoch."""
+        try:
+            self._open(copy.deepcopy(self._dataset), *bookmark[:3])
+            self._fill()
+        except Exception:  # the user's code, on a state that may be from another version of it
+            return False
+        return self._fingerprint() == bookmark.fingerprint
+
+    def _fingerprint(self) -> str:
+        try:
+            return _fingerprint(itertools.islice(self._ahead, self._batching.batch_size))
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return ""
+
+    def __call__(self, request: tuple[int, int, Bookmark | None]) -> _StepData:
+        epoch, number, bookmark = request
+        if (epoch, number) != self._next and not (bookmark and self._go_to(bookmark)):
+            self._open(self._dataset, epoch, 0)
             for _ in range(number):
                 self._take()
         self._next = (epoch, number + 1)
         samples = self._take()
+        state = self._states.get(number + 1)
+        bookmark = None if state is None else Bookmark(epoch, number + 1, state, self._fingerprint())
         micro_batches = self._batching.cut(len(samples))
         mine = []
         for place, span in enumerate(micro_batches):
@@ -126,13 +180,20 @@ class _StreamReader:
                 seeds.seed_generators(seeds.derive(*self._key, epoch, number, index, "collate"))
                 mine.append(MicroBatch(index, len(span), self._collate(samples[span.start : span.stop])))
         return _StepData(
-            mine, len(samples), len(micro_batches), last=not self._batching.take(len(self._ahead))
+            mine,
+            len(samples),
+            len(micro_batches),
+            last=not self._batching.take(len(self._ahead)),
+            bookmark=bookmark,
         )
 
-    def _take(self) -> list[Any]:
+    def _fill(self) -> None:
         # Reading a step ahead tells whether this step is the last.
         wanted = 2 * self._batching.batch_size + 1 - len(self._ahead)
         self._ahead.extend(itertools.islice(self._stream, wanted))
+
+    def _take(self) -> list[Any]:
+        self._fill()
         return [self._ahead.popleft() for _ in range(self._batching.take(len(self._ahead)))]
 
 
@@ -143,6 +204,8 @@ class StreamLoader:
         self._group, self._split, batching = config.group, config.split, config.batching
         self.per_rank = self._group.size > 1 and self._differs_by_rank(dataset, config, fresh)
         self.samples: int | None = None
+        self.bookmark: Bookmark | None = None
+        """A checkpoint's."""
         if self.per_rank:
             micro_batches = batching.cut(batching.batch_size)
             if len(micro_batches) < self._group.size:
@@ -175,7 +238,7 @@ class StreamLoader:
 
         def fingerprint() -> str:
             with seeds.generators_preserved():
-                return _fingerprint(_samples(fresh(), 0, config.seed, config.split))
+                return _fingerprint(_samples(_opened(fresh(), 0), 0, config.seed, config.split))
 
         differs = len(set(self._group.all_gather_json(mine := fingerprint()))) > 1
         # Unseeded, its shuffle draws from the system, and each rank would take all samples for its own.
@@ -189,7 +252,10 @@ class StreamLoader:
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """Yield an epoch's batches, from number `first` on. All ranks take each batch together."""
         rank, ranks = self._group.rank, self._group.size
-        requests = ((epoch, number) for number in itertools.count(first))
+        bookmark = self.bookmark if self.bookmark and self.bookmark[:2] == (epoch, first) else None
+        requests = (
+            (epoch, number, bookmark if number == first else None) for number in itertools.count(first)
+        )
         for number, read in enumerate(self._prefetcher.answers(requests), first):
             if self.per_rank:
                 states = self._group.all_gather_json([read.samples, read.micro_batches, read.last])
@@ -207,7 +273,16 @@ class StreamLoader:
                 return
             self._set_dummy(read, every_rank_has_data=full_rounds > 0)
             absent = [MicroBatch(turn * ranks + rank, 0, None) for turn in range(len(read.mine), rounds)]
-            yield Batch(epoch, number, samples, last, read.mine + absent, full_rounds, self.dummy)
+            yield Batch(
+                epoch,
+                number,
+                samples,
+                last,
+                read.mine + absent,
+                full_rounds,
+                self.dummy,
+                bookmark=read.bookmark,
+            )
             if last:
                 return
 

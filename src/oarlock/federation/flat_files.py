@@ -10,13 +10,13 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from oarlock.checkpoint import export
+from oarlock.checkpoint import export, weights
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import DTYPES, Spec, TensorFiles, code_of, header_of, widest_first
 from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
@@ -154,9 +154,24 @@ def opened(path: Path, specs: Mapping[str, TensorSpec]) -> FlatFile | None:
 FINAL_MODEL = "model.safetensors"
 
 
-def publish(files: Mapping[str, str], schema: ModelSchema, folder: Path, assets: Assets | None) -> None:
-    """Export the frozen tensors and the last round's together as plain weights, without SCAFFOLD's control variates."""
+def publish(
+    files: Mapping[str, str],
+    schema: ModelSchema,
+    folder: Path,
+    assets: Assets | None,
+    references: list[Any] | None = None,
+) -> None:
+    """Export the frozen tensors and the last round's together as plain weights, without SCAFFOLD's control variates.
+
+    With `references`, the file has those in place of the frozen tensors.
+    """
     tensors = TensorFiles(map(Path, files.values()))
     tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
-    for path in [folder / FINAL_MODEL, *([folder / "model"] if assets else [])]:
-        export.export_stored(tensors, schema.aliases, assets, path)
+    if assets:
+        export.export_stored(tensors, schema.aliases, assets, folder / "model")
+    if references:
+        frozen = schema.of("frozen")
+        tensors.specs = {key: spec for key, spec in tensors.specs.items() if key not in frozen}
+    aliases = {alias: key for alias, key in schema.aliases.items() if key in tensors.specs}
+    metadata = weights.metadata_of(references or [], schema.aliases)
+    export.export_stored(tensors, aliases, assets, folder / FINAL_MODEL, metadata=metadata)

@@ -1,4 +1,4 @@
-"""`oarlock.train`, `evaluate`, `predict` and `export`: complete jobs, from Python or the command line.
+"""`oarlock.train`, `evaluate` and `predict`: complete jobs, from Python or the command line.
 
 This runs in the caller's process. It resolves the task and the settings, and hands a function to the launcher.
 """
@@ -11,9 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import folder, weights
-from oarlock.checkpoint.export import export_checkpoint
-from oarlock.checkpoint.hugging_face import NO_PREPROCESSOR
+from oarlock.checkpoint import weights
 from oarlock.comm import host
 from oarlock.compat.deepspeed import config
 from oarlock.config import files
@@ -98,22 +96,6 @@ def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
         if spec.endswith(f":{name}") and checkpoint and checkpoint.training["built_in"]:
             return built_in, path
     raise BadInput(f"name the task too: oarlock {command} FILE.py:{name or 'Class'} {shlex.quote(named)}")
-
-
-def export(checkpoint: Path, output: Path | None) -> Path:
-    """Write a checkpoint's unsharded weights to `output`, by default step-N in the current folder.
-
-    Returns that path.
-    """
-    found = folder.find(checkpoint, say)
-    suffix = "" if found.manifest.get("hugging_face") else ".safetensors"
-    output = output or Path(f"step-{found.training['progress']['steps']}{suffix}")
-    if output.is_file() or (not suffix and output.is_dir() and any(output.iterdir())):
-        raise BadInput(f"{output} exists; remove it, or name another with --output")
-    export_checkpoint(found, output)
-    if output.is_dir() and (assets := found.assets()) and not assets.has_preprocessor:
-        say(f"{output}: {NO_PREPROCESSOR}")
-    return output
 
 
 def is_first_rank() -> bool:

@@ -144,7 +144,8 @@ def _introduction(trainer: Trainer, name: str, resumed: Checkpoint | None) -> st
     steps = f"{trainer.total_steps:,} steps" if trainer.total_steps else "steps"
     lines = [
         f"Training {name} on {where} in {resolved.precision}, into {trainer.settings.output_dir}",
-        f"{trainer.model.spec.parameter_count:,} parameters; {steps} at batch size {resolved.batch_size}, "
+        f"{trainer.model.spec.parameter_count + trainer.frozen.quantized_count:,} parameters{_trainable(trainer)}; "
+        f"{steps} at batch size {resolved.batch_size}, "
         f"micro-batch size {resolved.micro_batch_size}",
     ]
     if trainer.settings.layout:
@@ -154,6 +155,12 @@ def _introduction(trainer: Trainer, name: str, resumed: Checkpoint | None) -> st
     if resumed:
         lines.append(f"Resuming from {resumed.path}")
     return "\n".join(lines)
+
+
+def _trainable(trainer: Trainer) -> str:
+    spec = trainer.model.spec
+    count = sum(math.prod(spec.shapes[name]) for name in spec.trainable)
+    return f", {count:,} of them trainable" if spec.frozen else ""
 
 
 def _stages(trainer: Trainer) -> str:

@@ -25,6 +25,7 @@ from oarlock.errors import BadInput, listing, suggest
 from oarlock.task import Task
 
 BUILT_IN = {
+    "chat": "oarlock.tasks.text.chat.task:Chat",
     "digits": "oarlock.tasks.digits:Digits",
     "images": "oarlock.tasks.images:Images",
     "text": "oarlock.tasks.text:Text",

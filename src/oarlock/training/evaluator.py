@@ -37,12 +37,13 @@ from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.executors.towers import TowerExecutor
 from oarlock.training.forward import forward_loss_of
+from oarlock.training.frozen_weights import FrozenWeights
 from oarlock.training.loaders import Loader, Loaders
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import ScalarReducer
 from oarlock.training.predict import Rows, predictions
 from oarlock.training.privacy import account, gradients
-from oarlock.training.reports import Report
+from oarlock.training.reports import Report, perplexity
 from oarlock.training.resolved_config import ResolvedConfig, defaults_of
 from oarlock.training.state import TrainState
 from oarlock.training.weight_loading import WeightLoader
@@ -82,6 +83,7 @@ class Evaluator:
             with must_fit("the model", _SMALLER_MODEL):
                 self._parallelize(self._build(), self._options)
             self.class_names = ClassNames(task, self.loaders, self.model.spec.shapes)
+            self.frozen = FrozenWeights(self.model, world, self._weights.quantized)
             self._cleanup = self._cleanup.pop_all()
 
     def _check_settings(self) -> None:
@@ -200,7 +202,12 @@ class Evaluator:
         self.class_names.check_validation()
         self._before_scoring()
         batches, seed = itertools.islice(self._batches_of(loader), most_batches), self.settings.seed
-        return evaluate(batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed)
+        report = evaluate(
+            batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed
+        )
+        if self.task.reports_perplexity:
+            report.metrics.setdefault("perplexity", perplexity(report.loss))
+        return report
 
     def _batches_of(self, loader: Loader) -> Iterator[Batch]:
         for batch in loader.epoch(0):
@@ -219,7 +226,7 @@ class Evaluator:
 
     def metric_names(self, wanted: str) -> set[str]:
         """Those that validation reports, as far as the first batch with `wanted`. All ranks call it together."""
-        names = {"loss"}
+        names = {"loss", "perplexity"} if self.task.reports_perplexity else {"loss"}
         with self.loaders.look_ahead("val") as loader, self.executor.evaluating():
             for batch in self._batches_of(loader):
                 key = (self.settings.seed, "val", batch.number)
@@ -243,7 +250,11 @@ class Evaluator:
         if not in_part:
             shapes = {key: shape for key, (_, shape) in stored.tensors.specs.items()}
             self.model.reshape_buffers(shapes, any_module=stored.path.is_dir() and not stored.pretrained)
-        kept = self._weights.load(self.model.state(), stored, self.class_names, in_part, advice)
+        kept = self._weights.load(
+            self.model.state(), stored, self.class_names, in_part, advice, self.settings.init_from
+        )
+        if not self._scores_only:
+            self.frozen.loaded(self._weights.read)
         if self._scores_only:
             self.class_names.loaded = stored
         self.model.load_extra_state(stored.extra)
@@ -257,9 +268,16 @@ class Evaluator:
                 raise BadInput("--init-partial applies to --init-from; add that, or leave it out")
             if not self._options.weights_follow:
                 self._weights.check_without_file()
+                self.frozen.loaded({})
             return
         if kept := self.load_weights(self._weights.open(path), in_part, "; --init-partial loads what fits"):
             world.say(f"{listing(kept, 8)} did not come from {path}, and keep their first values")
+
+    def load_base(self) -> bool:
+        """For a silo: load the weights that the task itself starts from. False if it has none."""
+        if path := defaults_of(self.task).get("init_from"):
+            self.load_weights(self._weights.open(path), in_part=True)
+        return bool(path) or not self._weights.has_empty_frozen
 
     @property
     def assets(self) -> hugging_face.Assets | None:
@@ -273,7 +291,11 @@ class Evaluator:
         consistency.take(self.world.everyone, "export()")
         self._before_writing()
         metadata = {**(metadata or {}), **weights.metadata_for(self.class_names.to_store())}
-        export.export_live(self.model.state(), self.world.everyone, path, metadata, self.assets)
+        state = self.model.state()
+        if not self.task.exports_frozen and path.suffix == ".safetensors":
+            state, references = self.frozen.left_out(state, path, is_checkpoint=False)
+            metadata |= weights.metadata_of(references, state.aliases)
+        export.export_live(state, self.world.everyone, path, metadata, self.assets)
 
     def _before_scoring(self) -> None:
         """Runs before evaluation and prediction."""

@@ -1,8 +1,9 @@
 """Open a task's data sets when they are first needed, and iterate over the batches of a run."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset
 
 from oarlock import seeds
+from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
 from oarlock.config.training import Settings
@@ -20,7 +22,7 @@ from oarlock.data.indexed import MapLoader, outline
 from oarlock.data.loading import LoaderConfig
 from oarlock.data.order import Batching
 from oarlock.data.poisson import PoissonLoader
-from oarlock.data.stream import StreamLoader
+from oarlock.data.stream import Bookmark, StreamLoader
 from oarlock.errors import BadInput, listing, must_fit
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
@@ -44,9 +46,14 @@ class Loaders:
         self._loaders: dict[str, Loader | None] = {}
         self._seed = settings.seed
         self._narrow: Narrowing | None = None
+        self.bookmarks: deque[Bookmark] = deque(maxlen=2)
+        """After the last batches of the training stream. A loop may have asked for one more than it has used."""
+        self.always_array = False
+        """The run was begun by a release that shuffled any number of samples in an array."""
 
     def reopen(self, seed: int, narrow: Narrowing | None) -> None:
         """Set the seed of shuffling and augmentation, and the subset. The task's data sets are not rebuilt."""
+        self.bookmarks.clear()
         if seed != self._seed:
             self.close()
         self._seed, self._narrow = seed, narrow
@@ -158,17 +165,28 @@ class Loaders:
         while not finished():
             loader, loads = self.train(), position.loads
             epoch, first = position.epochs_done, position.steps_in_epoch
+            if isinstance(loader, StreamLoader):
+                loader.bookmark = self.bookmark_at(position)
+            else:
+                loader.always_array = self.always_array
             batches, empty = loader.epoch(epoch, first), first == 0
             while not finished() and position.loads == loads and position.epochs_done == epoch:
                 if self.train_streams > 1:
                     consistency.take(self._mesh.world.everyone, "batches()")
                 if (batch := next(batches, None)) is not None:
                     empty = False
+                    self.bookmarks.extend([batch.bookmark] if batch.bookmark else [])
                     yield batch
                 elif empty:
                     raise BadInput(f'the "train" stream gave no batch in epoch {epoch + 1}')
                 else:
                     position.end_epoch()
+
+    def bookmark_at(self, position: TrainState) -> Bookmark | None:
+        return next(
+            (each for each in self.bookmarks if each[:2] == (position.epochs_done, position.steps_in_epoch)),
+            None,
+        )
 
     def _loading(self, split: str, dataset: Any) -> LoaderConfig:
         settings, world = self._settings, self._mesh.world
@@ -274,15 +292,25 @@ class Loaders:
 class DataState(Stateful):
     """Saves the training data's size, to notice a change on resume. The position in the data is in `TrainState`."""
 
-    def __init__(
-        self, loaders: Loaders, config: ResolvedConfig, state: TrainState, say: Callable[[str], None]
-    ) -> None:
-        self._loaders, self._config, self._state, self._say = loaders, config, state, say
+    def __init__(self, loaders: Loaders, config: ResolvedConfig, state: TrainState, mesh: Mesh) -> None:
+        self._loaders, self._config, self._state, self._say = loaders, config, state, mesh.world.say
+        self._group = mesh.data
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.training.update(
             train_samples=self._loaders.train_samples, train_streams=self._loaders.train_streams
         )
+        snapshot.training["order"] = 1 if self._loaders.always_array else 2
+        if isinstance(self._loaders.of("train"), StreamLoader):
+            mine = None
+            with suppress(BadInput):  # a state that only pickle could store
+                mine = (
+                    values.encode(tuple(self._loaders.bookmark_at(self._state) or ()), "a stream")
+                    if self._loaders.bookmarks
+                    else None
+                )
+            everyones = self._group.all_gather_json(mine)[: self._loaders.train_streams]
+            snapshot.training["bookmarks"] = everyones
 
     def check(self, checkpoint: Checkpoint) -> None:
         streams, before = self._loaders.train_streams, checkpoint.training["train_streams"]
@@ -303,6 +331,11 @@ class DataState(Stateful):
                 f"the training data had {before['train_samples']} samples at the checkpoint and has "
                 f"{loaders.train_samples} now, so this epoch goes on in another order"
             )
+        loaders.always_array = before.get("order", 1) == 1
+        loaders.bookmarks.clear()
+        if len(bookmarks := before.get("bookmarks", [])) == loaders.train_streams:
+            fields = values.decode(bookmarks[self._group.rank % len(bookmarks)])
+            loaders.bookmarks.extend([Bookmark(*fields)] if fields and fields[-1] else [])
         loaders.rebatch(self._config.resolved.batch_size, self._config.resolved.micro_batch_size)
         if resized and (per_epoch := loaders.steps_per_epoch):
             state.steps_over = (

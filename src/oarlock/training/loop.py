@@ -16,7 +16,7 @@ from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, duration, format_metrics
 from oarlock.training.logging.gauges import Gauges
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
-from oarlock.training.reports import RESERVED_NAMES, Report, Result, as_float
+from oarlock.training.reports import RESERVED_NAMES, Report, Result, as_float, perplexity
 from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer
 
@@ -37,6 +37,7 @@ class Loop:
         self._trainer, self._run, self._callbacks = trainer, run, callbacks
         (self._engine, self._start_step), self._settings = engine_over(trainer), trainer.settings
         self._world, self._gauges = trainer.world, Gauges(trainer.model, trainer.mesh, trainer.profiler)
+        self._gauges.earlier_tokens = trainer.loop_state.get("tokens_seen", 0)
         self._window = Window(trainer.loop_state.setdefault("window", {}))
         self._signal, self._calls_back = signals.Request(), 0
         self._saved_step = self._state.steps if saved else None
@@ -206,6 +207,8 @@ class Loop:
             self._display.step(report, self._gauges.so_far)
         if last or _is_multiple(report.step, self._settings.print_freq):
             line, gauges = self._window.close(report), self._gauges.lap()
+            if self._trainer.task.reports_perplexity:
+                line.setdefault("perplexity", perplexity(line["loss"]))
             if self._trainer.precision.scales_loss:
                 line["loss_scale"] = self._state.loss_scale
             self._record_privacy()
@@ -226,6 +229,7 @@ class Loop:
                 folder.prune(self._run, self._settings.keep_checkpoints, best_step)
 
         if step != self._saved_step:
+            self._trainer.loop_state["tokens_seen"] = self._gauges.tokens_seen()
             self._trainer.save(folder.step_folder(self._run, step), then=prune)
             self._saved_step = step
 
@@ -283,6 +287,8 @@ class Loop:
             lines.append(
                 f"Privacy:    epsilon {account.epsilon:.3g} at delta {self._settings.privacy_delta:g}{spent}"
             )
+        if tokens := self._trainer.loop_state.get("tokens_seen"):
+            lines[0] = lines[0].replace(", in ", f" and {tokens:,} tokens, in ")
         if result.validation:
             lines.append(f"Validation: {format_metrics(result.validation.as_dict())}")
         lines.append(f"Model:      {result.model_path}")

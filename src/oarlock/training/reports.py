@@ -43,6 +43,10 @@ class Report:
         return {key: value for key, value in line.items() if value is not None}
 
 
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
 def as_float(value: Any, origin: str) -> float:
     """A metric's value from the user's code: a number, or a tensor or array with one."""
     try:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint import references
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
 from oarlock.config import resuming
@@ -114,7 +115,11 @@ class ResolvedConfig(Stateful):
         among = SAVED | OF_THE_JOB if "job" in training else SAVED
         if changes := resuming.changes(saved_layers(training)[0] | _job_of(training), self.values, among):
             say(f"this resume goes on with {', '.join(changes)}")
-        if self.settings.init_from and "init_from" in self.explicit:
+        if (
+            self.settings.init_from
+            and "init_from" in self.explicit
+            and references.KEY not in resumed.manifest
+        ):
             say(f"--init-from is not used, since the weights come from {resumed.path}")
 
     def check_length(self, state: TrainState) -> None:

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -173,7 +174,7 @@ class Trainer(Evaluator):
         registry.add(self.config, run_only=True)
         registry.add(self.class_names, run_only=True)
         registry.add(self.state)
-        registry.add(DataState(self.loaders, self.config, self.state, self.world.say), run_only=True)
+        registry.add(DataState(self.loaders, self.config, self.state, self.mesh), run_only=True)
         registry.add(self.module_state)
         registry.add(self.optimizers)
         registry.add(
@@ -232,7 +233,9 @@ class Trainer(Evaluator):
         consistency.take(self.world.everyone, "save()")
         self.checkpointer.wait()
         self._before_writing()
-        self.checkpointer.write(path, self.registry.snapshot(self.model.state(), self.assets), then)
+        state, references = self.frozen.left_out(self.model.state(), path, is_checkpoint=True)
+        snapshot = replace(self.registry.snapshot(state, self.assets), references=references)
+        self.checkpointer.write(path, snapshot, then)
 
     def load(self, path: Path) -> None:
         """Go on from a checkpoint, or from a run's newest one."""

@@ -3,16 +3,19 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import nn
 
 from oarlock.checkpoint import adapters, weights
 from oarlock.checkpoint.converted import ConvertedTensors
 from oarlock.checkpoint.hugging_face import Assets
-from oarlock.checkpoint.tensor_files import read_whole
+from oarlock.checkpoint.rearrangement import Expression
+from oarlock.checkpoint.references import Reference
+from oarlock.checkpoint.tensor_files import Spec, read_whole
 from oarlock.checkpoint.weights import Weights
 from oarlock.comm.world import World
 from oarlock.errors import BadInput, listing
@@ -33,9 +36,27 @@ class WeightLoader:
         self._on_meta = {key for key, tensor in tensors_of(model).items() if tensor.is_meta}
         self._trainable = {key for key, weight in model.named_parameters() if weight.requires_grad}
         self._frozen = [key for key, weight in model.named_parameters() if not weight.requires_grad]
+        self._quantized: dict[str, Any] = {
+            f"{name}.weight": module
+            for name, module in model.named_modules()
+            if hasattr(type(module), "quantize_weight")
+        }
+        self._on_meta |= self._quantized.keys()
+        self._frozen += self._quantized
+        self.read: dict[Path, dict[str, Expression]] = {}
+        """For the last load: each file or folder, with how it gave the frozen keys."""
         self._is_adapted = adapters.is_adapted(model)
         pretrained = _pretrained_part(model)
         self._rules = None if pretrained is None else LoadRules(pretrained)
+
+    @property
+    def quantized(self) -> dict[str, Spec]:
+        """The weights that modules take whole, to keep in a form of their own. The state dict lacks them."""
+        return {key: (torch.float32, tuple(each.weight_shape)) for key, each in self._quantized.items()}
+
+    @property
+    def has_empty_frozen(self) -> bool:
+        return not self._on_meta.isdisjoint(self._frozen)
 
     def open(self, path: Path) -> Weights:
         """All ranks call it together."""
@@ -43,9 +64,23 @@ class WeightLoader:
         return weights.open_weights(Path(world.on_first_rank(lambda: str(weights.locate(path, world.say)))))
 
     def load(
-        self, state: ModelState, stored: Weights, classes: ClassNames, partial: bool, advice: str
+        self,
+        state: ModelState,
+        stored: Weights,
+        classes: ClassNames,
+        partial: bool,
+        advice: str,
+        elsewhere: Path | None,
     ) -> list[str]:
-        """Check everything, and only then load. Returns the keys that no file filled, which `partial` allows."""
+        """Check everything, and only then load. Returns the keys that no file filled, which `partial` allows.
+
+        `elsewhere` may be a copy of the frozen weights that `stored` refers to.
+        """
+        state = dataclasses.replace(
+            state, shapes=state.shapes | {key: tuple(shape) for key, (_, shape) in self.quantized.items()}
+        )
+        for reference in stored.references:
+            self._find(reference, elsewhere)
         if not partial:
             classes.check_against(stored.classes, stored.path, "train", advice.replace("; ", ", or ", 1))
         match = weights.match(state, stored := self._in_models_keys(stored))
@@ -65,9 +100,10 @@ class WeightLoader:
                 f"no file fills {listing(empty)}: {stored.path} does not, and model() leaves them on the meta "
                 f"device, where frozen weights would stay random; give the model a base: {_NAME_A_BASE}"
             )
+        self.read = {}
         if base:
-            weights.read(state, base, from_base)
-        weights.read(state, stored, sources)
+            self._read(state, base, from_base)
+        self._read(state, stored, sources)
         if head and names and stored.classes:
             matched = _read_rows(state, match, head, stored.classes, names)
             self._world.say(
@@ -84,6 +120,26 @@ class WeightLoader:
                 f"warning: no file fills {listing(never_trained)}, which are frozen as model() made them"
             )
         return kept
+
+    def _find(self, reference: Reference, elsewhere: Path | None) -> None:
+        places = [each for each in (elsewhere, self._base()) if each]
+        flag = "--init-from on a resume, or else as the task's base model"
+        reference.path = Path(self._world.on_first_rank(lambda: str(reference.find(places, flag))))
+
+    def _read(self, state: ModelState, stored: Weights, sources: Mapping[str, str]) -> None:
+        weights.read(state, stored, sources)
+        for key in self._quantized.keys() & sources.keys():
+            self._quantized[key].quantize_weight(read_whole(stored.tensors, sources[key]))
+        for key in filter(sources.__contains__, self._frozen):
+            path, origin = stored.path, cast(Expression | None, sources[key])
+            if reference := next((each for each in stored.references if sources[key] in each.origins), None):
+                path, origin = reference.path or reference.find(), reference.origins[sources[key]]
+            elif isinstance(stored.tensors, ConvertedTensors):
+                origin = stored.tensors.origin(sources[key])
+            elif path.is_dir() and not stored.pretrained:
+                continue  # a checkpoint's own
+            if origin is not None:
+                self.read.setdefault(path, {})[key] = origin
 
     def check_without_file(self) -> None:
         """For a run that starts from no file."""

@@ -193,7 +193,7 @@ def test_a_bad_json_line_is_named_by_file_and_number(tmp_path, line, message):
         ({}, {"data_dir": None}, "give --data-dir"),
         ({"a.txt": "short"}, {}, "too little text: 5 bytes .* needs 129"),
         ({"a.txt": PROSE}, {"val_fraction": 0.001}, "too little text to validate on"),
-        ({"a.gz": gzip.compress(PROSE.encode())}, {}, r"only binary files \(.*a.gz"),
+        ({"a.xz": gzip.compress(PROSE.encode())}, {}, r"only binary files \(.*a.xz"),
         ({"a.txt": PROSE, "b.txt": PNG}, {}, "b.txt is not plain text"),
         ({"a.txt": PROSE, "val.txt": PROSE}, {"val_fraction": 0.2}, "val_fraction=0.2 has no use"),
         ({}, {"heads": 3}, "heads=3 does not divide width=128"),

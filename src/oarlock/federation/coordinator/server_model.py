@@ -14,7 +14,6 @@ from oarlock.errors import BadInput
 from oarlock.federation import array_silo, task_model
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml.classes import FedMLAggregator
-from oarlock.federation.flat_files import publish
 from oarlock.federation.protocol import LocalRule
 from oarlock.federation.strategies import local
 from oarlock.launch.task_loading import TaskSource
@@ -65,6 +64,8 @@ class TaskServerModel:
             schedules.built_in_factor(evaluator.settings, evaluator.config.explicit, (1000, 100))
         if fresh:
             evaluator.load_first_weights()
+        elif evaluator.frozen.quantized_count:
+            evaluator.load_base()
         self._schema = task_model.schema_of(evaluator)
         if any(spec.dtype in ("BF16", "F16") for spec in self._schema.of("parameter").values()):
             world.say(
@@ -117,7 +118,7 @@ class TaskServerModel:
 
     def publish(self, files: dict[str, str], folder: str) -> None:
         """Export the final model, with its Hugging Face files."""
-        publish(files, self._schema, Path(folder), self._evaluator.assets)
+        task_model.publish_for(self._evaluator, files, self._schema, Path(folder))
 
 
 class ArrayServerModel:

@@ -80,6 +80,9 @@ class ArrayLearner:
         write_tensors(self._as_due(sent), Path(folder, UPDATE))
         return TrainResult(size=float(returned[1]), counted=float(returned[1]), figures=metrics).model_dump()
 
+    def write_frozen(self, path: str) -> bool:
+        return False
+
     def publish(self, files: Mapping[str, str], folder: str) -> None:
         publish(files, self._run_config.outline, Path(folder), None)
 

@@ -182,10 +182,22 @@ class Silo:
         self.phase, files = "receiving", {}
         for name, manifest in (("frozen", self._run_config.frozen), ("model", instruction.parcel)):
             held = self._held.pop(path := self._folder / f"{name}.safetensors", None)
+            if name == "frozen" and held != manifest and not path.exists():
+                held = self._own_frozen(path)
             if held != manifest and not (name == "model" and self._apply_compressed(instruction, path, held)):
                 self._transport.fetch(manifest, path)
             self._held[path], files[name] = manifest, str(path)
         return files
+
+    def _own_frozen(self, path: Path) -> FileManifest | None:
+        """A silo that has the same base model can write that file itself."""
+        if not (self._run_config.outline.of("frozen") and self._learner("write_frozen", path=str(path))):
+            return None
+        if (manifest := manifest_of(path)) == self._run_config.frozen:
+            self._say("this silo holds the frozen weights, so it does not download them")
+            return manifest
+        path.unlink()
+        return None
 
     def _apply_compressed(self, instruction: Instruction, path: Path, held: FileManifest | None) -> bool:
         """Try to build the new global model from the previous one and a compressed change.

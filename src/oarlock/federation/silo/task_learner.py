@@ -23,13 +23,12 @@ from oarlock.comm.world import World
 from oarlock.config import federation, resolve
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, Diverged, Interrupted
-from oarlock.federation.flat_files import publish
 from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.loop import UPDATE
 from oarlock.federation.silo.unsent import UnsentCheck
 from oarlock.federation.strategies.local import LocalRound, check_optimizer
-from oarlock.federation.task_model import load_tensors, schema_of, scored, write_tensors
+from oarlock.federation.task_model import load_tensors, publish_for, schema_of, scored, write_tensors
 from oarlock.shards import ModelState
 from oarlock.task import Task
 from oarlock.training import checkpointer, resolved_config
@@ -142,6 +141,9 @@ class TaskLearner:
         config = ResolvedConfig(self._task, explicit, defaults=defaults)
         self._trainer = trainer = Trainer(self._task, config, self._world, weights_follow=True)
         self._schema = schema_of(trainer)
+        # Quantised weights never travel.
+        if trainer.frozen.quantized_count:
+            trainer.load_base()
         self.become(self._silo, self._narrow)
         if trainer.settings.profile:
             trainer.profiler.profile_into(self._own["output_dir"] / "logs")
@@ -176,6 +178,16 @@ class TaskLearner:
             *trainer.registry.run_only,
             *([] if self._run_config.keep_optimizer else [trainer.optimizers]),
         ]
+
+    def write_frozen(self, path: str) -> bool:
+        """Write the task's own frozen weights as the coordinator would. False if it has none, or has trained."""
+        try:
+            if self._unsent or not (self._prepared.frozen.quantized_count or self._prepared.load_base()):
+                return False
+        except BadInput:
+            return False  # the task's init_from may lie only at the coordinator
+        write_tensors(self._prepared, self._schema.of("frozen"), Path(path))
+        return True
 
     def _load(self, files: Files) -> TensorFiles:
         if self._unsent is None:
@@ -305,7 +317,7 @@ class TaskLearner:
     def publish(self, files: Files, folder: str) -> None:
         """Write the final model into `folder`."""
         self._world.on_first_rank(
-            lambda: publish(files, self._run_config.outline, Path(folder), self._prepared.assets)
+            lambda: publish_for(self._prepared, files, self._run_config.outline, Path(folder))
         )
 
     def close(self) -> None:

@@ -75,10 +75,18 @@ class Head:
                 f"logits on demand are off: the model does not call {self.name}, or calls it compiled or recomputed"
             )
 
+    def _may_defer(self) -> bool:
+        """Also under a plain `no_grad` of the task's, as around a reference model's pass."""
+        now = _autograd_state()
+        is_alike = self._autograd == now or (
+            self._autograd == (True, now[1]) and not torch_private.in_function()
+        )
+        return self._calls is not None and is_alike
+
     def _wrap(self, forward: Forward) -> Forward:
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             # What is compiled or recomputed must do the same each time, also outside `on_demand`.
-            if torch.compiler.is_compiling() or self._calls is None or self._autograd != _autograd_state():
+            if torch.compiler.is_compiling() or not self._may_defer():
                 return forward(module, *args, **kwargs)
             if self._agrees is None:
                 self._check(lambda *few: forward(module, *few, **kwargs), *args)
@@ -92,8 +100,11 @@ class Head:
     def _logits(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # A subclass, such as a quantised weight, may know no other product than this one.
         is_plain = {type(input), type(weight)} <= {Tensor, nn.Parameter}
-        if not is_plain or self._calls is None or self._autograd != _autograd_state():
+        if not is_plain or self._calls is None or not self._may_defer():
             return functional.linear(input, weight, bias)
+        if not torch.is_grad_enabled():
+            # The chunks may be computed after the task has left `no_grad`.
+            input, weight, bias = input.detach(), weight.detach(), bias if bias is None else bias.detach()
         # A product of no tokens checks the shapes, and tells what autocast and autograd make of it.
         none = functional.linear(input.new_empty(0, input.shape[-1]), weight.detach()[:0])
         needs_gradient = any(each is not None and each.requires_grad for each in (input, weight, bias))

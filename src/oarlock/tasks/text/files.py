@@ -1,107 +1,107 @@
-"""Read training and validation text from plain files or files of records, skipping binary files."""
+"""Find the training and validation files of a corpus, and read their text or records a piece at a time."""
 
-import codecs
 import io
 import logging
-import math
-import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import oarlock
 from oarlock.tasks.file_tree import entries, find_split, walk
 from oarlock.tasks.text import records
+from oarlock.tasks.text.decoding import HEAD_BYTES, decode, encodings_for, tidy
+from oarlock.tasks.text.records import Records
 
 _log = logging.getLogger(__name__)
-
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_HEAD_BYTES = 8192
-_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1a\x1b")
+_OF_IDS = (".npy", ".bin")
+PIECE = 1 << 24
+"""A larger file is read in pieces of about this many bytes."""
 
 
 class Passage(NamedTuple):
     """The text of one file, or of one record."""
 
-    text: str
+    text: Any
+    """A string, or an array of token ids."""
     is_document: bool
     """Whether a separator follows it. Plain text runs on into the next file."""
+
+
+class Unfinished(Passage):
+    """The next passage is more of the same text."""
 
 
 def read_splits(
     path: Path, encoding: str | None = None, field: str | None = None
 ) -> dict[str, Iterator[Passage]]:
     """Return the passages for "train", and for "val" if it has files. Files are read lazily."""
+    return {split: corpus.passages() for split, corpus in corpora(path, encoding, field).items()}
+
+
+def corpora(
+    path: Path, encoding: str | None, field: str | None, are_records: bool = False
+) -> dict[str, "Corpus"]:
+    """For "train", and for "val" if it has files. With `are_records`, other files in a folder are left out."""
     if not path.exists():
         raise oarlock.BadInput(f"{path} does not exist; give --data-dir a text file or a folder of them")
-    train = val = None
-    if path.is_dir():
-        train, val = (
-            find_split(path, split, ("", ".txt", *records.JSON_LINES))
-            or find_split(path, split, records.SUFFIXES)
-            for split in ("train", "val")
-        )
+    train, val = (_find(path, split) if path.is_dir() else None for split in ("train", "val"))
     if train and (unused := [path / e.name for e in entries(path) if path / e.name not in (train, val)]):
         _log.warning("training on %s, and leaving out %s", train, _some(unused))
     roots = {"train": train or path} | ({"val": val} if val else {})
     files = {split: list(map(Path, walk(root))) if root.is_dir() else [root] for split, root in roots.items()}
     if val:
         files["train"] = [file for file in files["train"] if not file.is_relative_to(val)]
-    files = {split: _without_metadata(listed, encoding, field or "text") for split, listed in files.items()}
+    if are_records:
+        files = {split: _only_records(roots[split], listed) for split, listed in files.items()}
+    else:
+        files = {
+            split: _without_metadata(listed, encoding, field or "text") for split, listed in files.items()
+        }
     documents = any(_has_records(file) for listed in files.values() for file in listed)
     if field is not None and not documents:
         raise oarlock.BadInput(
             f"field={field} has no use, as {path} has no JSON or CSV records with it; drop it"
         )
-    if documents and field is None:
-        field = "text"
-    return {split: _read(root, files[split], encoding, field) for split, root in roots.items()}
+    field = (field or "text") if documents else None
+    return {split: Corpus(root, files[split], encoding, field) for split, root in roots.items()}
 
 
-def _read(root: Path, files: list[Path], encoding: str | None, field: str | None) -> Iterator[Passage]:
-    """Yield each file's text, ending in a newline. With a `field`, each record and each file is a document."""
-    empty, binary = True, []
-    for file in files:
-        try:
-            encodings = _encodings_of(file, encoding)
-            if encodings:
-                for text in _texts(file, encodings, field):
-                    empty = False
-                    yield Passage(text, is_document=field is not None)
-        except OSError as error:
-            raise oarlock.BadInput(f"cannot read {file}: {error.strerror}; repair or remove it") from error
-        if not encodings:
-            if file == root or file.suffix.lower() == ".txt" or _has_records(file):
-                raise oarlock.BadInput(
-                    f"{file} is not plain text; unpack it or save it as UTF-8, or name its encoding "
-                    "with --set encoding=NAME"
-                )
-            binary.append(file)
-    if empty:
-        found = f", only binary files ({_some(binary)})" if binary else ""
-        raise oarlock.BadInput(f"{root} holds no text{found}; give --data-dir plain text files")
-    if binary:
-        _log.warning("left out files that are not plain text: %s", _some(binary))
+def _find(path: Path, split: str) -> Path | None:
+    for kinds in (("", ".txt", *records.JSON_LINES), (*records.SUFFIXES, *_OF_IDS)):
+        suffixes = [kind + packed for kind in kinds for packed in ("", *records.COMPRESSED)]
+        if found := find_split(path, split, kinds) or find_split(path, split, suffixes):
+            return found
+    return None
 
 
 def _has_records(file: Path) -> bool:
-    return file.suffix.lower() in records.SUFFIXES
+    return records.kind_of(file) in records.SUFFIXES
+
+
+def _only_records(root: Path, files: list[Path]) -> list[Path]:
+    if not (kept := list(filter(_has_records, files))):
+        raise oarlock.BadInput(
+            f"{root} has no .jsonl, .json, .csv or .parquet file; give --data-dir one, under such a name"
+        )
+    if len(kept) < len(files):
+        _log.warning(
+            "left out %s: not a file of records", _some([each for each in files if not _has_records(each)])
+        )
+    return kept
 
 
 def _without_metadata(files: list[Path], encoding: str | None, field: str) -> list[Path]:
     """Leave out the JSON and CSV files whose first record has no text, unless there is nothing else to read."""
     reasons: dict[Path, oarlock.BadInput] = {}
     for file in files:
-        if _has_records(file) and file.suffix.lower() not in records.JSON_LINES:
+        if _has_records(file) and records.kind_of(file) not in (*records.JSON_LINES, ".parquet"):
             try:
-                next(_read(file, [file], encoding, field))
+                next(Corpus(file, [file], encoding, field).passages())
             except oarlock.BadInput as error:
                 reasons[file] = error
     if not reasons or len(reasons) == len(files):
@@ -110,79 +110,194 @@ def _without_metadata(files: list[Path], encoding: str | None, field: str) -> li
     return [file for file in files if file not in reasons]
 
 
-def _texts(file: Path, encodings: list[str], field: str | None) -> Iterator[str]:
-    if field is not None and _has_records(file):
-        yield from filter(None, map(_tidy, records.documents(file, _lines(file, encodings), field)))
-    elif text := _tidy(_decode(file.read_bytes(), encodings, file)):
-        yield text if text.endswith("\n") else text + "\n"
+class Corpus:
+    """The files of one split. With a `field`, each record and each file is a document."""
+
+    def __init__(self, root: Path, files: list[Path], encoding: str | None, field: str | None) -> None:
+        self.root, self._files, self._encoding, self._field = root, files, encoding, field
+        self._done = 0
+        self._raw: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_raw": None}
+
+    def identity(self) -> list[Any]:
+        """JSON that changes when a file does, without reading all of it."""
+        found: list[Any] = [self._encoding, self._field]
+        for file in filter(Path.is_file, self._files):
+            with _reading(file), file.open("rb") as stream:
+                stat = file.stat()
+                # The first bytes tell apart two versions that were written within one tick of the clock.
+                found.append(
+                    [
+                        str(file.absolute()),
+                        stat.st_size,
+                        stat.st_mtime_ns,
+                        stat.st_ctime_ns,
+                        zlib.crc32(stream.read(HEAD_BYTES)),
+                    ]
+                )
+        return found
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self._files if file.is_file())
+
+    @property
+    def position(self) -> int:
+        """The bytes of `size` that have been read."""
+        return self._done + (self._raw.tell() if self._raw and not self._raw.closed else 0)
+
+    def _in_turn(self) -> Iterator[Path]:
+        self._done = 0
+        for file in self._files:
+            yield file
+            self._done += file.stat().st_size if file.is_file() else 0
+
+    @contextmanager
+    def _open(self, file: Path) -> Iterator[Any]:
+        with _reading(file), file.open("rb") as raw:
+            self._raw = raw
+            if (suffix := file.suffix.lower()) not in records.COMPRESSED:
+                yield raw
+                return
+            import pyarrow
+
+            method = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}[suffix]
+            yield io.BufferedReader(pyarrow.input_stream(raw, compression=method))
+
+    def _encodings(self, file: Path) -> list[str]:
+        """Empty for a binary file in a folder, which is left out."""
+        encodings = []
+        # A pipe could not give every rank the same text.
+        if file.is_file() or not file.exists():
+            with self._open(file) as stream:
+                encodings = encodings_for(stream.read(HEAD_BYTES), self._encoding)
+        if not encodings and (file == self.root or records.kind_of(file) == ".txt" or _has_records(file)):
+            raise oarlock.BadInput(
+                f"{file} is not plain text; unpack it or save it as UTF-8, or name its encoding "
+                "with --set encoding=NAME"
+            )
+        return encodings
+
+    def records(self) -> Records:
+        """Each with its file and line."""
+        empty = True
+        for file in self._in_turn():
+            for record in self._records_of(file):
+                empty = False
+                yield record
+        if empty:
+            raise oarlock.BadInput(
+                f"{self.root} holds no records; give --data-dir a file with one on each line"
+            )
+
+    def _records_of(self, file: Path) -> Records:
+        is_parquet = records.kind_of(file) == ".parquet"
+        encodings = [] if is_parquet else self._encodings(file)
+        with self._open(file) as stream:
+            if is_parquet:
+                found = records.of_parquet(file, stream if stream is self._raw else io.BytesIO(stream.read()))
+            else:
+                found = records.of_lines(file, _lines(stream, encodings, file))
+            yield from ((record, f"{file}, {where}") for record, where in found)
+
+    def passages(self, vocabulary: int = 256, as_documents: bool = False) -> Iterator[Passage]:
+        """Each file's text ends in a newline. `vocabulary` says how wide the ids in a .bin file are."""
+        empty, binary = True, []
+        has_only_ids = all(file.suffix.lower() in _OF_IDS for file in self._files)
+        for file in self._in_turn():
+            if file.suffix.lower() == ".npy" or has_only_ids:
+                found = _ids_in(file, vocabulary)
+            elif self._field is not None and _has_records(file):
+                found = _documents(self._records_of(file), self._field, vocabulary)
+            elif encodings := self._encodings(file):
+                found = self._pieces(file, encodings, as_documents or self._field is not None)
+            else:
+                binary.append(file)
+                continue
+            for passage in found:
+                empty = False
+                yield passage
+        if empty:
+            others = f", only binary files ({_some(binary)})" if binary else ""
+            raise oarlock.BadInput(f"{self.root} holds no text{others}; give --data-dir plain text files")
+        if binary:
+            _log.warning("left out files that are not plain text: %s", _some(binary))
+
+    def _pieces(self, file: Path, encodings: list[str], is_document: bool) -> Iterator[Passage]:
+        with self._open(file) as stream:
+            line = 1
+            while data := stream.read(PIECE if encodings[0] == "utf-8" else -1):
+                # No token spans the start of a line that begins with a word.
+                data += stream.readline()
+                data += b"".join(
+                    iter(lambda: stream.readline() if stream.peek(1)[:1].isspace() else b"", b"")
+                )
+                text, line = tidy(decode(data, encodings, file, line)), line + data.count(b"\n")
+                if stream.peek(1):
+                    yield Unfinished(text, is_document)
+                elif text:
+                    yield Passage(text if text.endswith("\n") else text + "\n", is_document)
 
 
-def _lines(file: Path, encodings: list[str]) -> Iterator[str]:
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise oarlock.BadInput(
+            f"cannot read {file}: {error.strerror or error}; repair or remove it"
+        ) from error
+
+
+def _documents(found: Records, field: str, vocabulary: int) -> Iterator[Passage]:
+    for record, where in found:
+        if not isinstance(value := records.field_of(record, field, where), str):
+            yield Passage(_checked(value, vocabulary, where), is_document=True)
+        elif text := tidy(value):
+            yield Passage(text, is_document=True)
+
+
+def _ids_in(file: Path, vocabulary: int) -> Iterator[Passage]:
+    """A .bin file has bare ids, of 2 bytes each or, for over 65,536 words, 4."""
+    try:
+        with _reading(file):
+            is_bare = file.suffix.lower() == ".bin"
+            ids = (
+                np.memmap(file, "<u2" if vocabulary <= 2**16 else "<u4", "r")
+                if is_bare
+                else np.load(file, "r")
+            )
+        if ids.dtype.kind not in "iu":
+            raise ValueError(f"it holds {ids.dtype}")
+    except (ValueError, EOFError, AttributeError) as error:
+        raise oarlock.BadInput(
+            f"{file} is not an array of token ids ({error}); write it with numpy.save"
+        ) from None
+    for start in range(0, ids.size, PIECE):
+        yield Passage(
+            _checked(np.array(ids.reshape(-1)[start : start + PIECE]), vocabulary, str(file)),
+            is_document=False,
+        )
+
+
+def _checked(ids: Any, vocabulary: int, where: str) -> Any:
+    if len(outside := ids[(ids < 0) | (ids.astype(np.int64) >= vocabulary)]):
+        raise oarlock.BadInput(
+            f"{where} has the token id {outside[0]}, and the model has {vocabulary} tokens; name the model whose "
+            "tokenizer made them, with --set model=NAME"
+        )
+    return ids
+
+
+def _lines(stream: Any, encodings: list[str], file: Path) -> Iterator[str]:
     """Yield the lines with their ends: LF, CRLF or CR."""
     if encodings[0] != "utf-8":  # in UTF-16 and UTF-32, a line does not end at the byte 0x0a
-        yield from io.StringIO(_decode(file.read_bytes(), encodings, file), newline="")
+        yield from io.StringIO(decode(stream.read(), encodings, file), newline="")
         return
-    with file.open("rb") as stream:
-        for number, line in enumerate((line for chunk in stream for line in chunk.splitlines(True)), 1):
-            yield _decode(line, encodings, file, first_line=number)
-
-
-def _decode(data: bytes, encodings: list[str], file: Path, first_line: int = 1) -> str:
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError as error:
-            offset = error.start
-    line = first_line + data[:offset].decode(encoding, "replace").count("\n")
-    raise oarlock.BadInput(
-        f"{file}, line {line}: byte 0x{data[offset]:02x} is not valid {encoding.upper()}; save the file "
-        "as UTF-8, or name its encoding, for example with --set encoding=cp1252"
-    )
-
-
-def _encodings_of(file: Path, fallback: str | None) -> list[str]:
-    if file.exists() and not file.is_file():
-        return []  # a pipe could not give every rank the same text
-    with file.open("rb") as stream:
-        return _encodings(stream.read(_HEAD_BYTES), fallback)
-
-
-def _encodings(head: bytes, fallback: str | None) -> list[str]:
-    """Return the encodings to try on a file that starts with `head`: none for a binary file."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return [encoding]
-    # A stray NUL does not make UTF-8 text binary.
-    if b"\0" not in head or _is_prose(head, "utf-8"):
-        if head.startswith(b"%PDF-") or not _is_prose(head, "latin-1"):
-            return []
-        return ["utf-8", fallback] if fallback else ["utf-8"]
-    if fallback and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32")):
-        return [fallback] if _is_prose(head, fallback) else []
-    # In UTF-16 without a mark, spaces and line ends show the byte order, in any script.
-    little, big = (
-        sum(map(head.decode(order, "replace").count, " \n")) for order in ("utf-16-le", "utf-16-be")
-    )
-    order = "utf-16-le" if little > big else "utf-16-be"
-    return [order] if max(little, big) > len(head) / 400 and _is_prose(head, order) else []
-
-
-def _is_prose(head: bytes, encoding: str) -> bool:
-    """Return whether `head` decodes to text with at most 2% control characters."""
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(head)
-    except UnicodeError:
-        return False
-    return sum(map(text.count, _CONTROLS)) <= math.ceil(len(text) / 50)
-
-
-def _tidy(text: str) -> str:
-    """Normalise line ends and Unicode, and drop byte-order marks."""
-    # Marks turn up inside files too, where several were joined. DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    for line_end in ("\r\r\n", "\r\n", "\r"):
-        text = text.replace(line_end, "\n")
-    return unicodedata.normalize("NFC", text)
+    for number, line in enumerate((line for chunk in stream for line in chunk.splitlines(True)), 1):
+        yield decode(line, encodings, file, first_line=number)
 
 
 def _some(files: Sequence[Path]) -> str:

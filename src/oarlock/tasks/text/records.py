@@ -1,4 +1,4 @@
-"""Take the text out of each record of a JSON Lines, JSON, CSV or TSV file."""
+"""Read the records of a JSON Lines, JSON, CSV, TSV or Parquet file, and take the text out of one."""
 
 import csv
 import itertools
@@ -7,25 +7,62 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 import oarlock
 
 JSON_LINES = (".jsonl", ".ndjson")
-SUFFIXES = (*JSON_LINES, ".json", ".csv", ".tsv")
+SUFFIXES = (*JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
+COMPRESSED = (".gz", ".zst", ".bz2")
 _LONGEST_CELL = 2**31 - 1
+_OF_CHAT = (
+    ["messages"],
+    ["conversations"],
+    ["prompt", "completion"],
+    ["instruction"],
+    ["chosen", "rejected"],
+)
+Records = Iterator[tuple[Any, str]]
+"""Each with its place in the file."""
 
 
-def documents(file: Path, lines: Iterable[str], field: str) -> Iterator[str]:
-    """Yield `field` of each record. The lines keep their ends."""
+def kind_of(file: Path) -> str:
+    """Its suffix, under that of any compression."""
+    return (Path(file.stem) if file.suffix.lower() in COMPRESSED else file).suffix.lower()
+
+
+def of_lines(file: Path, lines: Iterable[str]) -> Records:
+    """The lines keep their ends."""
     # Byte-order marks turn up on any line, where files were joined.
     lines = (line.lstrip("\ufeff") for line in lines)
-    read = _rows if file.suffix.lower() in (".csv", ".tsv") else _objects
-    for record, where in read(file, lines):
-        yield _field_of(record, field, f"{file}, {where}")
+    return (_rows if kind_of(file) in (".csv", ".tsv") else _objects)(file, lines)
+
+
+def of_parquet(file: Path, stream: Any) -> Records:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        batches = parquet.ParquetFile(stream).iter_batches(256, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from ((_without_nulls(row), f"row {number}") for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise oarlock.BadInput(
+            f"{file} is not a whole Parquet file ({error}); copy or write it again"
+        ) from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _objects(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
     for number, line in enumerate(lines, 1):
-        if file.suffix.lower() == ".json" and line.lstrip().startswith("["):
+        if kind_of(file) == ".json" and line.lstrip().startswith("["):
             array = _parsed("".join(itertools.chain([line], lines)), file, number)
             yield from ((record, f"item {place}") for place, record in enumerate(array, 1))
         elif line.strip():
@@ -47,7 +84,7 @@ def _parsed(text: str, file: Path, line: int) -> Any:
 def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
     # The module's own limit is 128 kB, which a document may well exceed.
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(lines, "excel-tab" if file.suffix.lower() == ".tsv" else "excel", strict=True)
+    reader = csv.reader(lines, "excel-tab" if kind_of(file) == ".tsv" else "excel", strict=True)
     rows = (row for row in reader if "".join(row).strip())
     fix = 'put each cell that holds a separator or a quote in quotes, and write a quote in it as ""'
     try:
@@ -62,18 +99,31 @@ def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
         raise oarlock.BadInput(f"{file}, line {reader.line_num}: {error}; {fix}") from None
 
 
-def _field_of(record: Any, field: str, where: str) -> str:
+def field_of(record: Any, field: str, where: str) -> str | NDArray[Any]:
+    """Its text, or its token ids."""
     if not isinstance(record, dict):
         raise oarlock.BadInput(f'{where}: not a JSON object; write each line as {{"{field}": "..."}}')
+    field = "input_ids" if field == "text" and field not in record and "input_ids" in record else field
+    if field not in record and any(all(key in record for key in keys) for keys in _OF_CHAT):
+        raise oarlock.BadInput(
+            f"{where}: it has {list(record)[:8]}, and no {field!r}; train on conversations with "
+            "oarlock train chat --data-dir DATA --set model=NAME"
+        )
     if field not in record:
         raise oarlock.BadInput(
             f"{where}: no field {field!r} among {list(record)[:8]}; name the text's with --set field=NAME"
         )
     text = record[field]
+    if isinstance(text, list) and text and all(type(each) is int and 0 <= each < 2**31 for each in text):
+        return np.array(text, np.int32)
+    if isinstance(text, list) and text and isinstance(text[0], dict):
+        raise oarlock.BadInput(
+            f"{where}: {field!r} is a list of messages; train on those with oarlock train chat"
+        )
     if not isinstance(text, str):
         raise oarlock.BadInput(
-            f"{where}: {field!r} is {json.dumps(text)[:40]}, not a string; repair the line, or name another "
-            "field with --set field=NAME"
+            f"{where}: {field!r} is {json.dumps(text, default=repr)[:40]}, not a string; repair the line, "
+            "or name another field with --set field=NAME"
         )
     try:
         text.encode()

@@ -50,6 +50,8 @@ class Gauges:
         is_known = gpus.peak_flops(device_name(mesh.world.device), self._precision)
         self._flops = profiler.flops = FlopCounter(model.head) if is_known else None
         self._sums: dict[str, float] = defaultdict(float)
+        self.earlier_tokens = 0
+        """Of all ranks, up to the last `lap`."""
         self._last: dict[str, float] = {}
         self._since, self._waited = time.perf_counter(), 0.0
 
@@ -99,10 +101,15 @@ class Gauges:
         self._last["peak_memory"] = max(memory)
         if any(tokens):
             self._last["tokens_per_second"] = sum(tokens) / seconds
+            self._last["tokens_seen"] = self.earlier_tokens = self.earlier_tokens + int(sum(tokens))
         if all(peaks) and any(flops):
             self._last["mfu"] = sum(flops) / seconds / sum(peaks)
         sums.clear()
         return gauges | {"samples_per_second": sum(samples) / seconds} | self._last
+
+    def tokens_seen(self) -> int:
+        """Since the start of the run. All ranks call it together."""
+        return self.earlier_tokens + int(sum(self._mesh.world.everyone.all_gather_json(self._sums["tokens"])))
 
     def _peak_flops(self) -> float:
         precision: str = self._precision

@@ -27,6 +27,7 @@ _TOKENIZER = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "tekken.json",
     "*.model",
     "*.tiktoken",
@@ -83,7 +84,9 @@ def locate(model: str | Path) -> ModelFiles:
     else:
         files = ModelFiles(name, _download(name, _CONFIGS + _TOKENIZER), on_hub=True)
     if (files.folder / "adapter_config.json").exists():
-        raise oarlock.BadInput(f"{files.name} holds a peft adapter; give its base model, or merge the two")
+        raise oarlock.BadInput(
+            f"{files.name} holds a peft adapter; give its base as the model, and the adapter to --init-from"
+        )
     if not (files.folder / "config.json").is_file():
         raise oarlock.BadInput(f"{files.name} has no config.json; give a model that save_pretrained wrote")
     return files

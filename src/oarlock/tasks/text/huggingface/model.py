@@ -1,7 +1,9 @@
 """Build a Hugging Face causal language model: on the meta device, if each rank can load its own shards later."""
 
 import copy
+import hashlib
 import itertools
+import json
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oarlock
+from oarlock.tasks.text.arguments import Lora
+from oarlock.tasks.text.huggingface import packing
 from oarlock.tasks.text.huggingface.files import (
     ModelFiles,
     are_equal,
@@ -32,11 +36,13 @@ _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 class LanguageModel:
     """A model by hub name or folder. Its config is read at once, its tokenizer and weights on first use."""
 
-    def __init__(self, model: str | Path, pretrained: bool, dropout: float | None) -> None:
+    def __init__(
+        self, model: str | Path, pretrained: bool, dropout: float | None, name: str | None = None
+    ) -> None:
         self._files = locate(model)
         self._pretrained = pretrained
         self._config = _read_config(self._files)
-        self.name = self._files.name
+        self.name = name or self._files.name
         if dropout is not None:
             _set_dropout(self._config, dropout, self.name)
 
@@ -44,6 +50,24 @@ class LanguageModel:
     def context_limit(self) -> int | None:
         limits = (getattr(self._config.get_text_config(), name, None) for name in _LIMITS)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    def context(self, explicit: int | None, default: int) -> int:
+        limit = self.context_limit
+        if explicit and limit and explicit > limit:
+            raise oarlock.BadInput(
+                f"context={explicit} is more than the {limit} tokens that {self.name} takes; use {limit} or less"
+            )
+        return explicit or min(default, limit or default)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the ids of a text."""
+        tokenizer: Any = self.tokenizer
+        facts = [self.special_tokens, self.vocabulary, tokenizer.special_tokens_map, type(tokenizer).__name__]
+        facts += [tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()]
+        return hashlib.sha256(
+            json.dumps([*facts, tokenizer.split_special_tokens], sort_keys=True).encode()
+        ).hexdigest()
 
     @property
     def vocabulary(self) -> int:
@@ -66,9 +90,12 @@ class LanguageModel:
         with quiet():
             encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         ids: list[list[int]] = encoded["input_ids"]
+        self.check_ids(ids)
+        return ids
+
+    def check_ids(self, ids: list[list[int]]) -> None:
         if (highest := max(max(each, default=0) for each in ids)) >= self.vocabulary:
             raise self._outside_vocabulary(highest)
-        return ids
 
     @cached_property
     def special_tokens(self) -> tuple[list[int], list[int]]:
@@ -135,19 +162,64 @@ class LanguageModel:
         model.train()
         return model
 
+    def adapted(self, model: PreTrainedModel, lora: Lora | None) -> nn.Module:
+        if lora is None:
+            return model
+        from oarlock.tasks.text.huggingface.lora import adapt
+
+        adapted = adapt(model, lora.rank, lora.alpha, lora.targets)
+        if lora.quantize:
+            from oarlock.tasks.text.huggingface.quantized import quantize
+
+            if not self._stored:
+                raise oarlock.BadInput(
+                    f"quantize needs the weights of {self.name} as safetensors; save it again with save_pretrained"
+                )
+            quantize(model)
+        return adapted
+
+    def stop_at(self, model: Any, token: int) -> None:
+        """Make generation end at this token too."""
+        ends = model.generation_config.eos_token_id
+        if token not in (ends := [] if ends is None else [ends] if isinstance(ends, int) else list(ends)):
+            model.generation_config.eos_token_id = [*ends, token]
+
+    def why_not_packed(self, longest: int) -> str | None:
+        return packing.why_not(self._empty(torch.float32), longest)
+
+    def for_generation(self, state: dict[str, Tensor] | None) -> PreTrainedModel:
+        """The plain model with its stored weights, or with `state` in place of its files."""
+        if state is None:
+            self._files.weights()
+            return self._loaded("auto").eval()
+        with refusing(f"cannot load {self.name}", "export it, and load that in Python"):
+            kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
+            if kind.__name__ not in (self._config.architectures or [kind.__name__]):
+                raise oarlock.BadInput(
+                    f"{self.name} is a {self._config.architectures}, which generates no text; try oarlock predict"
+                )
+            model: PreTrainedModel = kind.from_pretrained(
+                None, config=copy.deepcopy(self._config), state_dict=state
+            )
+            self._add_generation_config(model)
+        return model.eval()
+
+    def _add_generation_config(self, model: PreTrainedModel) -> None:
+        if (self._files.folder / "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                self._files.folder, local_files_only=True
+            )
+
     def _empty(self, dtype: torch.dtype) -> PreTrainedModel:
         with refusing(f"cannot build {self.name}", "check its config.json and generation_config.json"):
             with torch.device("meta"):
                 model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
                     copy.deepcopy(self._config), dtype=dtype, trust_remote_code=False
                 )
-            if (self._files.folder / "generation_config.json").is_file():
-                model.generation_config = transformers.GenerationConfig.from_pretrained(
-                    self._files.folder, local_files_only=True
-                )
+            self._add_generation_config(model)
         return model
 
-    def _loaded(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _loaded(self, dtype: torch.dtype | str) -> PreTrainedModel:
         with refusing(f"cannot load the weights of {self.name}", "they must be whole files of plain tensors"):
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self._files.folder,

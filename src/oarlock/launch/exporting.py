@@ -1,0 +1,130 @@
+"""Open what a run has trained, with none of its task's code, for `oarlock export` and `oarlock generate`."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from oarlock.checkpoint import adapters, export, folder, hugging_face, merging, model_card, weights
+from oarlock.checkpoint.hugging_face import NO_PREPROCESSOR, Assets
+from oarlock.checkpoint.tensor_files import Tensors
+from oarlock.checkpoint.weights import Weights
+from oarlock.errors import BadInput
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    assets: Assets | None
+    training: dict[str, Any]
+    """A checkpoint's. Empty for a federation."""
+    run: Path
+    step: int | None
+
+    @classmethod
+    def open(cls, path: Path, best: bool, base: Path | None, say: Say) -> "Trained":
+        """`path` is a checkpoint, or the folder of a run or a federation. `base` is a copy of its frozen weights."""
+        if (path / "model.safetensors").is_file() and any(
+            (path / name).exists() for name in ("run.json", "silo.json")
+        ):
+            trained = cls(
+                weights.open_weights(path / "model.safetensors"), _assets_in(path / "model"), {}, path, None
+            )
+        else:
+            found = folder.find(path, say)
+            run, step = found.path.parent.parent, found.training["progress"]["steps"]
+            trained = cls(Weights.of(found), found.assets(), found.training, run, step)
+        if best:
+            if not (file := path / "best.safetensors").is_file():
+                raise BadInput(
+                    f"--best needs the folder of a run that has validated, and {path} has no {file.name}"
+                )
+            stored = weights.open_weights(file)
+            with safe_open(file, "pt") as content:
+                step = (content.metadata() or {}).get("step")
+            trained = dataclasses.replace(trained, weights=stored, step=step and int(step))
+        if base and not trained.weights.references:
+            raise BadInput(f"--base has no use, as {path} holds all its weights; leave it out")
+        for reference in trained.weights.references:
+            reference.places += [base] if base else []
+        return trained
+
+    def scores(self) -> dict[str, Any]:
+        """The validation of these weights, if the run has logged one."""
+        found: dict[str, Any] = {}
+        with suppress(OSError, ValueError), (self.run / "metrics.jsonl").open("rb") as log:
+            for line in map(json.loads, log):
+                if line.get("split") == "val" and line.get("step") == self.step:
+                    found = line
+        return found
+
+    def merged(self) -> tuple[Tensors, dict[str, str], Assets | None]:
+        """The tensors, tied keys and files of a model that needs no peft."""
+        if not (self.assets and self.assets.is_adapter):
+            return self.weights.tensors, self.weights.aliases, self.assets
+        tensors, assets = merging.merged(self.weights, self.assets)
+        return tensors, {}, assets
+
+
+def _assets_in(path: Path) -> Assets | None:
+    """Those of a federation's exported folder."""
+    if not (path.is_dir() and (stored := hugging_face.weight_files(path))):
+        return None
+    files = {
+        str(each.relative_to(path)): each.read_bytes()
+        for each in path.rglob("*")
+        if each.is_file() and each not in stored
+    }
+    return Assets(files, stored[0].name, None)
+
+
+def export_trained(
+    path: Path, output: Path | None, say: Say, best: bool, merge: bool, dtype: str | None, base: Path | None
+) -> Path:
+    """Write the weights to `output`, by default step-N in the current folder, and return that path."""
+    trained = Trained.open(path, best, base, say)
+    tensors, aliases, assets = trained.weights.tensors, trained.weights.aliases, trained.assets
+    if merge and not (assets and assets.is_adapter):
+        raise BadInput(f"--merge has no use, as {path} has no peft adapter; leave it out")
+    suffix = "" if assets else ".safetensors"
+    output = output or Path(f"step-{trained.step}{suffix}" if trained.training else f"final{suffix}")
+    if output.is_file() or (not suffix and output.is_dir() and any(output.iterdir())):
+        raise BadInput(f"{output} exists; remove it, or name another with --output")
+    origin = (
+        json.loads(assets.files.get(adapters.CONFIG, "{}")).get("base_model_name_or_path") if assets else None
+    )
+    if merge:
+        tensors, aliases, assets = trained.merged()
+    elif assets and not trained.training and output.suffix != ".safetensors":
+        # A federation has written that folder already, under the right keys.
+        tensors, aliases = weights.open_weights(path / "model").tensors, {}
+    if dtype:
+        tensors = export.Cast(tensors, DTYPES[dtype])
+    if assets:
+        files = {"README.md": model_card.card(trained.training, trained.scores(), origin, assets.is_adapter)}
+        files |= assets.files
+        if "config.json" in files and (dtype or merge):
+            files["config.json"] = _with_dtype(files["config.json"], tensors)
+        assets = dataclasses.replace(assets, files=files)
+    export.export_stored(tensors, aliases, assets, output, trained.weights.classes, in_shards=True)
+    if output.is_dir() and assets and not assets.has_preprocessor:
+        say(f"{output}: {NO_PREPROCESSOR}")
+    return output
+
+
+def _with_dtype(config: bytes, tensors: Tensors) -> bytes:
+    """`from_pretrained` loads in the dtype that the config names."""
+    dtype = next(dtype for dtype, _ in tensors.specs.values() if dtype.is_floating_point)
+    name, content = str(dtype).removeprefix("torch."), json.loads(config)
+    for part in (content, *(each for each in content.values() if isinstance(each, dict) and "dtype" in each)):
+        part["dtype"] = name
+    return json.dumps(content, indent=2).encode()

@@ -1,0 +1,70 @@
+"""Turn the bytes of a text file into text, whichever editor saved it."""
+
+import codecs
+import math
+import unicodedata
+from pathlib import Path
+
+import oarlock
+
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+HEAD_BYTES = 8192
+_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1a\x1b")
+
+
+def decode(data: bytes, encodings: list[str], file: Path, first_line: int = 1) -> str:
+    for encoding in encodings:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            offset = error.start
+    line = first_line + data[:offset].decode(encoding, "replace").count("\n")
+    raise oarlock.BadInput(
+        f"{file}, line {line}: byte 0x{data[offset]:02x} is not valid {encoding.upper()}; save the file "
+        "as UTF-8, or name its encoding, for example with --set encoding=cp1252"
+    )
+
+
+def encodings_for(head: bytes, fallback: str | None) -> list[str]:
+    """Return the encodings to try on a file that starts with `head`: none for a binary file."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return [encoding]
+    # A stray NUL does not make UTF-8 text binary.
+    if b"\0" not in head or _is_prose(head, "utf-8"):
+        if head.startswith(b"%PDF-") or not _is_prose(head, "latin-1"):
+            return []
+        return ["utf-8", fallback] if fallback else ["utf-8"]
+    if fallback and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32")):
+        return [fallback] if _is_prose(head, fallback) else []
+    # In UTF-16 without a mark, spaces and line ends show the byte order, in any script.
+    little, big = (
+        sum(map(head.decode(order, "replace").count, " \n")) for order in ("utf-16-le", "utf-16-be")
+    )
+    order = "utf-16-le" if little > big else "utf-16-be"
+    return [order] if max(little, big) > len(head) / 400 and _is_prose(head, order) else []
+
+
+def _is_prose(head: bytes, encoding: str) -> bool:
+    """Return whether `head` decodes to text with at most 2% control characters."""
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeError:
+        return False
+    return sum(map(text.count, _CONTROLS)) <= math.ceil(len(text) / 50)
+
+
+def tidy(text: str) -> str:
+    """Normalise line ends and Unicode, and drop byte-order marks."""
+    # Marks turn up inside files too, where several were joined. DOS tools end a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    for line_end in ("\r\r\n", "\r\n", "\r"):
+        text = text.replace(line_end, "\n")
+    return unicodedata.normalize("NFC", text)
