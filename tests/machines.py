@@ -25,7 +25,9 @@ def flags(**settings):
 class Troubled(Noisy):
     def __init__(self, trouble: str = "", rank: int = 1, at: int = 3, note: str = ""):
         super().__init__()
-        self.trouble, self.rank, self.at, self.seen = trouble, rank, at, 0
+        self.trouble, self.rank, self.at = trouble, rank, at
+        # Not a number, which a resume would restore.
+        self.seen = []
         if note:
             Path(f"note-{os.environ['RANK']}").write_text(
                 f"{note}|{os.environ.get('MY_TOKEN')}|{os.environ.get('UNNAMED')}"
@@ -33,14 +35,14 @@ class Troubled(Noisy):
 
     def loss(self, output, batch):
         rank, training = dist.get_rank() if dist.is_initialized() else 0, torch.is_grad_enabled()
-        self.seen += training
+        self.seen += [1] * training
         if self.trouble == "gated" and rank == 0 and training:
             passing("gate")
-        if self.trouble == "size" and self.seen == self.at:
+        if self.trouble == "size" and len(self.seen) == self.at:
             dist.all_reduce(torch.zeros(4 + rank))
         if rank == self.rank and self.trouble == ("lags" if training else "scores slowly"):
             time.sleep(0.04 if training else 0.6)
-        if rank == self.rank and self.seen == self.at and training:
+        if rank == self.rank and len(self.seen) == self.at and training:
             self.misbehave()
         return super().loss(output, batch)
 

@@ -64,7 +64,12 @@ class Executor:
                 self._count_buffer_changes(micro)
                 self._check_no_backward(batch, loss)
                 metrics.add(loss, micro.samples)
-                if self._mesh.data.size == 1 and micro.samples == batch.samples:
+                # In half precision the scale decides the rounding, which must not depend on the ranks.
+                if (
+                    self._mesh.data.size == 1
+                    and micro.samples == batch.samples
+                    and not self._model.precision.half
+                ):
                     is_on_device = isinstance(loss.counted, Tensor) and self._mesh.policy.defer_host_reads
                     self.whole_count = None if is_on_device else float(loss.counted)
                 self.backward_loss(loss, micro.samples, scale(), last, first)
