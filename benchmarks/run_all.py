@@ -16,7 +16,7 @@ if __name__ == "__main__":
     # A round's overhead involves no training, and bytes are counted on CPU ranks.
     scripts |= {"sharded_bytes": (), "federation_rounds": ("speed",)}
     if device == "cpu":
-        scripts |= {"against_trl": (), "checks": ()}
+        scripts |= {"against_trl": (), "checks": (), "chat_against_trl": (), "second_start": ()}
     failed = [
         name
         for name, words in scripts.items()

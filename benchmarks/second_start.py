@@ -18,7 +18,8 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def start(folder, name):
     """Seconds, and the peak RSS in MiB."""
-    words = f"train text --data-dir {name} --set model=tiny --set pretrained=false --set val_fraction=0 --steps 1 --batch-size 1"
+    words = f"train text --data-dir {name} --steps 1 --batch-size 1"
+    words += " --set model=tiny --set pretrained=false --set val_fraction=0"
     started = time.perf_counter()
     command = [sys.executable, "-m", "oarlock", *words.split(), "--device", "cpu"]
     job = subprocess.Popen(
