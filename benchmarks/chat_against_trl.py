@@ -16,16 +16,20 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import environments
+import turns as taking_turns
 from measuring import highest_rss, print_table, ratio, spread
 from turns import Pipes, Turns
 
 import oarlock
+from oarlock import extras
 from oarlock.comm import host
 from oarlock.tasks.text.chat.task import Chat
 
 MODEL, RANK, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2e-4
+# A step takes many seconds.
+taking_turns.WARM_UP = 1
 WORDS = " ".join(topics.values()).split()
-LENGTHS = (8, 14, 22, 36, 60, 100, 170, 290)
+LENGTHS = (6, 10, 16, 26, 40, 64, 104, 170)
 """In words. Half of them are the assistant's."""
 OF_TRL = {
     "TRL, default batching": {"per_device_train_batch_size": 8},
@@ -117,6 +121,7 @@ def hub_home():
 
 def follow(name, folder, settings, turns, parent):
     host.die_with_parent(parent)
+    extras.import_bitsandbytes()
     tick = Turns(**turns).clock("cpu", rank=0) if turns else lambda: None
     losses = (ours if name == "Oarlock" else of_trl)(folder, tick=tick, **settings)
     Path(folder, f"{name}.json").write_text(json.dumps(losses))
@@ -179,7 +184,7 @@ def losses(folder, options):
     draw = random.Random(0)
 
     def turn(role):
-        return [said(role, draw.choice(LENGTHS[:4]) // 2, draw.randrange(len(WORDS) - 99))]
+        return [said(role, draw.choice(LENGTHS[:3]) // 2, draw.randrange(len(WORDS) - 99))]
 
     kinds = {
         "SFT": (lambda: {"messages": turn("user") + turn("assistant")}, {"assistant_only_loss": True}),
@@ -200,7 +205,7 @@ def losses(folder, options):
             found.append(json.loads(Path(folder, f"{name}.json").read_text()))
         gap = max(abs(a - b) for a, b in zip(*found, strict=True))
         rows.append(
-            [kind, len(found[0]), *(f"{each[0]:.4f} to {each[-1]:.4f}" for each in found), f"{gap:.1e}"]
+            [kind, str(len(found[0])), *(f"{each[0]:.4f} to {each[-1]:.4f}" for each in found), f"{gap:.1e}"]
         )
     print_table(["", "Steps", "Oarlock's loss", "TRL's", "Largest difference"], rows)
 

@@ -161,6 +161,18 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
+    return output
+
+
+def is_transformed() -> bool:
+    """Whether code runs under the compiler, `torch.func` or forward-mode differentiation."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def in_function() -> bool:
     """Whether this is inside an `autograd.Function`, which unlike `no_grad` also stops forward-mode gradients."""
     return not torch._C._is_fwd_grad_enabled()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from oarlock.comm.compression.compressor import Method
 from oarlock.config.training import Recompute
 from oarlock.errors import BadInput
-from oarlock.parallel import convolutions, gradient_hooks, recompute, sync_batchnorm
+from oarlock.parallel import convolutions, gradient_hooks, onednn, recompute, sync_batchnorm
 from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.blocks import find_blocks, top_level_modules
 from oarlock.parallel.compile import CompileOptions, Compiler
@@ -89,6 +89,10 @@ def parallelize(
         blocks, units, beside_head = (
             [name for name in names if not is_within(head.name, name)] for names in (blocks, units, top_level)
         )
+    # The compiler, selective recomputation and tp's checks know only torch's own products.
+    is_eager = not options.compile and options.recompute != "selective" and layout.tp == 1
+    if mesh.world.device.type == "cpu" and precision.name == "fp32" and is_eager and onednn.pays():
+        onednn.use_for_frozen_layers(model)
     if layout.tp > 1:
         tensor = TensorParallel(
             model, rules.find_rules(model, splits.tensor, layout.tp), mesh.tensor, mesh.world.device
