@@ -73,7 +73,8 @@ def test_others_are_stored_once_and_move_with_their_run(expected):
 @pytest.mark.unit
 def test_what_has_changed_or_may_be_replaced_is_not_named(expected):
     def change(engine, report):
-        engine.model[0].bias.data.add_(report.step == 1 and report.split == "train")
+        if (report.step, report.split) == (1, "train"):
+            engine.model[0].bias.data[[0, 1021]] = engine.model[0].bias.data[[1021, 0]]
 
     oarlock.train(Probe(), init_from="base.safetensors", callbacks=[change], **RECIPE)
     assert keys_in("run/checkpoints/step-3") & FROZEN == {"0.bias"}
@@ -81,6 +82,16 @@ def test_what_has_changed_or_may_be_replaced_is_not_named(expected):
     shutil.rmtree("run")
     assert cli.run(["export", "next", "a.safetensors"]) == 0
     assert difference(load_file("a.safetensors"), final_weights("next")) == 0
+
+
+@pytest.mark.unit
+def test_an_export_over_the_first_weights_leaves_the_checkpoints_whole(expected):
+    with oarlock.Engine(Probe(), init_from="base.safetensors") as engine:
+        engine.step(next(engine.batches()))
+        engine.save("saved")
+        engine.export("base.safetensors")
+    assert cli.run(["export", "saved", "a.safetensors"]) == 0
+    assert difference(load_file("a.safetensors"), load_file("base.safetensors")) == 0
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word")

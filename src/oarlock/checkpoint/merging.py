@@ -22,8 +22,8 @@ def merged(stored: Weights, assets: Assets) -> tuple["Merged", Assets]:
     """The tensors and the files of the base model's own folder."""
     if adapters.BASE_CONFIG not in assets.files:
         raise BadInput(
-            f"{stored.path} is from an Oarlock that did not keep the base's config; export the adapter without "
-            "--merge, and call peft's merge_and_unload() on it"
+            f"{stored.path} is from an Oarlock that did not keep the base's config; load its adapter's folder "
+            "with peft, which can generate from it and merge it"
         )
     extras.require("huggingface", "merging an adapter")
     extras.import_bitsandbytes()
@@ -58,13 +58,15 @@ class Merged:
         self._layers = {
             key: f"{name}."
             for name, module in reversed(list(self._adapted.named_modules()))
-            if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer)
+            if issubclass(type(module), peft.tuners.tuners_utils.BaseTunerLayer)
             for key in (transformers_private.without_peft(f"{name}.{each}") for each in module.state_dict())
             if key in plain
         }
         known = stored.tensors.specs.keys() | stored.aliases.keys()
         if lacking := [key for key in plain if self._sources.get(key) not in known]:
-            raise BadInput(f"{stored.path} lacks {listing(lacking)}, which its base has; leave out --merge")
+            raise BadInput(
+                f"{stored.path} lacks {listing(lacking)}, which its base has; load its adapter with peft"
+            )
         self.specs: dict[str, Spec] = {
             key: stored.tensors.specs[self._first(self._sources[key])] for key in plain
         }

@@ -43,6 +43,11 @@ def digests_of(stamp: Stamp) -> list[str]:
     return [digest(path) for path, _, _ in stamp]
 
 
+def kept_copy(path: Path, digests: list[str]) -> Path:
+    """Where the weights at `path` go when an export replaces them."""
+    return path.with_name(f"{digests[0][:16]}-{path.name}")
+
+
 def described(
     path: Path, digests: list[str], tensors: Mapping[str, tuple[Expression, Spec]], holder: Path
 ) -> dict[str, Any]:
@@ -79,7 +84,15 @@ class Reference:
 
     def find(self, elsewhere: Iterable[Path] = (), flag: str = "--base") -> Path:
         """The first place that has the right files. `flag` is how the user can name another."""
-        places = list(dict.fromkeys([*self.places, *elsewhere]))
+        places = list(
+            dict.fromkeys(
+                [
+                    *self.places,
+                    *elsewhere,
+                    *(kept_copy(each, self._digests) for each in self.places if each.name),
+                ]
+            )
+        )
         stamps = {place: stamp for place in places if (stamp := stamp_of(place))}
         for place, stamp in stamps.items():
             with suppress(OSError):

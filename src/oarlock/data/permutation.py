@@ -32,4 +32,4 @@ class Permutation:
             mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)
             mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
             left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
-        return (left << self._half) | right
+        return np.asarray((left << self._half) | right)

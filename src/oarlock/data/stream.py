@@ -141,7 +141,9 @@ class _StreamReader:
                 _samples(opened, epoch, *self._key, first=number * size), number * size + 1
             ):
                 if count % size == 0 and _has_state(opened):
-                    self._states[count // size] = copy.deepcopy(opened.state_dict())
+                    # It may be a method for another library, with other arguments.
+                    with contextlib.suppress(Exception):
+                        self._states[count // size] = copy.deepcopy(opened.state_dict())
                     self._states.pop(count // size - 4, None)
                 yield sample
 

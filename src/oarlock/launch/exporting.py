@@ -33,6 +33,8 @@ class Trained:
     @classmethod
     def open(cls, path: Path, best: bool, base: Path | None, say: Say) -> "Trained":
         """`path` is a checkpoint, or the folder of a run or a federation. `base` is a copy of its frozen weights."""
+        if path.is_file():
+            raise BadInput(f"{path} is a file; name its run's folder, with --best for the best weights")
         if (path / "model.safetensors").is_file() and any(
             (path / name).exists() for name in ("run.json", "silo.json")
         ):
@@ -52,6 +54,10 @@ class Trained:
             with safe_open(file, "pt") as content:
                 step = (content.metadata() or {}).get("step")
             trained = dataclasses.replace(trained, weights=stored, step=step and int(step))
+            # A resume may have changed the recipe since, or the adapter's scale.
+            with suppress(BadInput):
+                then = folder.Checkpoint.open(folder.step_folder(path, trained.step or 0))
+                trained = dataclasses.replace(trained, assets=then.assets(), training=then.training)
         if base and not trained.weights.references:
             raise BadInput(f"--base has no use, as {path} holds all its weights; leave it out")
         for reference in trained.weights.references:

@@ -8,17 +8,22 @@ from torch import Tensor
 
 from oarlock.comm.group import Group
 
+_COLUMNS = 1021
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def checksum(tensors: Iterable[Tensor]) -> list[int]:
-    """The sum of each one's bits. It is computed on the device, and does not depend on the order of the terms."""
+    """Of each one's bits, on the device. They are laid out as a table, whose rows and columns are summed by place."""
     sums = []
     for tensor in tensors:
         real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
         kind = _INTEGERS.get(real.element_size(), torch.int64)
-        # In its own width, where it wraps around: a wider sum would first copy the tensor.
-        sums.append(real.view(kind).sum(dtype=kind).long())
+        bits = real.view(kind).flatten()
+        if whole := len(bits) // _COLUMNS * _COLUMNS:
+            table = bits[:whole].view(-1, _COLUMNS)
+            # In their own width, where they wrap around: a wider sum would first copy the tensor.
+            bits = torch.cat([table.sum(0, dtype=kind), table.sum(1, dtype=kind), bits[whole:]])
+        sums.append((bits * torch.arange(1, 2 * len(bits) + 1, 2, device=bits.device).square()).sum())
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 

@@ -38,10 +38,8 @@ def use_for_frozen_layers(model: Any) -> None:
 def _with_onednn(forward: Forward) -> Forward:
     def run(module: Any, input: Tensor) -> Any:
         weight, bias = module.weight, module.bias
-        if (
-            not (_suits(input) and input.numel() >= _LEAST_ROWS * input.shape[-1] and _suits(weight))
-            or weight.requires_grad
-        ):
+        is_suited = _suits(input) and _suits(weight) and not weight.requires_grad
+        if not is_suited or input.numel() < _LEAST_ROWS * input.shape[-1]:
             return forward(module, input)
         output = _Product.apply(input, weight)
         return output if bias is None else output + bias

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +79,8 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
 def _quiet_fakes() -> Iterator[None]:
     logging.disable(logging.ERROR)
     try:
-        with fake_tensors():
+        # Module.to(), which peft calls, cannot swap fake tensors. `_DryRun` sets their dtypes and devices anyway.
+        with fake_tensors(), patch.object(torch.utils, "swap_tensors", lambda *_: None):
             yield
     finally:
         logging.disable(logging.NOTSET)

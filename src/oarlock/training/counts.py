@@ -24,7 +24,7 @@ _RESHAPES = ("view", "reshape", "flatten")
 _WRITES_BACK = ("put", "scatter", "index_add", "index_copy")
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(function: Any) -> str:
     return getattr(function, "__name__", "").strip("_")
 
@@ -55,6 +55,7 @@ class Counts(TorchFunctionMode):
         """The count of each, and what that would be without a mask, if known."""
 
     def _find(self, value: Any) -> _Scalar | None:
+        each: _Scalar
         for each in reversed(self._scalars):
             if each.tensor is value:
                 return each
@@ -140,6 +141,7 @@ class Counts(TorchFunctionMode):
         return _Scalar(result, "guarded sum", unguarded=args[0]) if is_guarded else None
 
     def _reduced(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> _Scalar | None:
+        count: Any
         is_loss = name.endswith("_loss") or "cross_entropy" in name
         is_deprecated = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
         if not (isinstance(args[0], Tensor) and args[0].ndim) or is_deprecated:

@@ -292,6 +292,7 @@ class Evaluator:
         self._before_writing()
         metadata = {**(metadata or {}), **weights.metadata_for(self.class_names.to_store())}
         state = self.model.state()
+        self.frozen.keep_source(path)
         if not self.task.exports_frozen and path.suffix == ".safetensors":
             state, references = self.frozen.left_out(state, path, is_checkpoint=False)
             metadata |= weights.metadata_of(references, state.aliases)

@@ -4,8 +4,10 @@ One that training has changed, as a teacher's moving average does, is saved like
 """
 
 import math
+import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +24,32 @@ from oarlock.shards import ModelState
 
 # Fewer values than this stay in each checkpoint, which then needs no other file.
 _WORTH_A_FILE = 1 << 16
+_OF_A_RUN = ("checkpoints", "model", "model.safetensors", "best.safetensors")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Source:
     path: Path
     stamp: references.Stamp
     """When it was read."""
     origins: Mapping[str, Expression]
+    digests: list[str] | None = None
+    """Of what was read, once a reference has needed them."""
+
+    def is_intact(self) -> bool:
+        """It also finds `digests`."""
+        stamp = references.stamp_of(self.path)
+        if self.digests is None and stamp and stamp == self.stamp:
+            self.digests = references.digests_of(stamp)
+        return bool(self.digests and stamp) and references.digests_of(stamp) == self.digests
 
 
 def _belongs_to_a_run(path: Path) -> bool:
     """A run replaces its models and deletes its checkpoints, so only that run can rely on them."""
     return any(
-        (each / "checkpoints").is_dir() and (each / "metrics.jsonl").exists() for each in path.parents[:3]
-    ) or (path.parent.name == "checkpoints")
+        (run / "metrics.jsonl").exists() and path.relative_to(run).parts[0] in _OF_A_RUN
+        for run in path.parents[:3]
+    ) or (path.parent.name == "checkpoints" and path.name.startswith("frozen-"))
 
 
 class FrozenWeights:
@@ -58,13 +71,18 @@ class FrozenWeights:
             for path, origins in read.items()
         ]
         self._bits = self._bits_now(self._model.state())
+        # Nothing else holds the stored values of these, so their digests must not wait for a save.
+        for source in (each for each in self._sources if not self._quantized.keys().isdisjoint(each.origins)):
+            _, source.digests = self._world.on_first_rank(
+                lambda each=source: [each.is_intact(), each.digests]
+            )  # type: ignore[misc]
 
     def left_out(self, state: ModelState, holder: Path, is_checkpoint: bool) -> tuple[ModelState, list[Any]]:
         """The state to write to `holder`, and the references to the rest. All ranks call it together."""
         if not (self._model.spec.frozen or self._quantized):
             return state, []
         specs, found = self._unchanged(state) | dict(self._quantized), []
-        store = holder.parent.absolute() if is_checkpoint and holder.parent.name == "checkpoints" else None
+        store = self._store_for(holder.absolute(), is_checkpoint)
         for source in self._sources:
             is_lasting = source.path.parent == store or not _belongs_to_a_run(source.path)
             # No rank has a quantised weight's stored values, so there is nothing else to write for one.
@@ -81,6 +99,12 @@ class FrozenWeights:
         named = {key for each in found for key in each["tensors"]}
         return _only(state, state.shapes.keys() - named), found
 
+    def _store_for(self, holder: Path, is_checkpoint: bool) -> Path | None:
+        """The folder in which the run that `holder` belongs to keeps its frozen weights."""
+        if is_checkpoint:
+            return holder.parent if holder.parent.name == "checkpoints" else None
+        return holder.parent / "checkpoints" if _belongs_to_a_run(holder) else None
+
     def of_quantized(self, holder: Path) -> list[Any]:
         """The references to the quantised weights alone. One rank can call it."""
         found = []
@@ -90,10 +114,8 @@ class FrozenWeights:
                 for key, spec in self._quantized.items()
                 if key in source.origins
             }
-            if tensors and source.stamp == references.stamp_of(source.path):
-                found.append(
-                    references.described(source.path, references.digests_of(source.stamp), tensors, holder)
-                )
+            if tensors and source.digests:
+                found.append(references.described(source.path, source.digests, tensors, holder))
         return found
 
     def _unchanged(self, state: ModelState) -> dict[str, Spec]:
@@ -111,14 +133,23 @@ class FrozenWeights:
     def _reference(self, source: _Source, keys: list[str], specs: dict[str, Spec], holder: Path) -> list[Any]:
         """Takes `keys` out of `specs`, unless the files have changed since they were read."""
 
-        def digests() -> list[str] | None:
-            is_same = source.stamp and source.stamp == references.stamp_of(source.path)
-            return references.digests_of(source.stamp) if is_same else None
-
-        if not (keys and (found := self._world.on_first_rank(digests))):
+        if not keys:
+            return []
+        is_intact, source.digests = self._world.on_first_rank(lambda: [source.is_intact(), source.digests])
+        if not (source.digests and (keys := [key for key in keys if is_intact or key in self._quantized])):
             return []
         tensors = {key: (source.origins[key], specs.pop(key)) for key in keys}
-        return [references.described(source.path, found, tensors, holder)]
+        return [references.described(source.path, source.digests, tensors, holder)]
+
+    def keep_source(self, path: Path) -> None:
+        """Before an export replaces `path`: copy it, if a checkpoint needs it. All ranks call it together."""
+        for source in self._sources:
+            if source.digests and source.path == path.absolute():
+                source.path = references.kept_copy(source.path, source.digests)
+                self._world.on_first_rank(partial(_copy, path, source.path))
+                self._world.say(
+                    f"checkpoints need the frozen weights that {path} held, so those are now in {source.path.name}"
+                )
 
     def _stored_once(self, state: ModelState, store: Path) -> _Source:
         """Under its digest, so that a later one never replaces what an earlier checkpoint needs."""
@@ -136,6 +167,15 @@ class FrozenWeights:
         return _Source(
             path, references.stamp_of(path), {key: key for key in state.shapes if key not in state.aliases}
         )
+
+
+def _copy(source: Path, target: Path) -> None:
+    with writing(target):
+        if not target.exists():
+            (shutil.copytree if source.is_dir() else shutil.copy2)(
+                source, copy := target.with_name(f"{target.name}.partial")
+            )
+            copy.rename(target)
 
 
 def _only(state: ModelState, keys: Collection[str]) -> ModelState:

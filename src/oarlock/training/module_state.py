@@ -23,6 +23,11 @@ from oarlock.training.state import Stateful
 _MOST_ELEMENTS = 1 << 14
 
 
+def _with_own_state(model: nn.Module) -> dict[str, nn.Module]:
+    """A quantised layer's buffers are its loaded weight."""
+    return {path: each for path, each in model.named_modules() if not hasattr(type(each), "quantize_weight")}
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
     unsaved = {
         name: each
@@ -62,7 +67,7 @@ class ModuleState(Stateful):
         self._task, self._is_private = task, is_private
         of_task = [each for owner in (*reversed(type(task).__mro__), task) for each in vars(owner).items()]
         self._of_task = {name: each for name, each in dict(of_task).items() if _is_number(each)}
-        self._model, self._group, self._modules = model, group, dict(model.module.named_modules())
+        self._model, self._group, self._modules = model, group, _with_own_state(model.module)
         attributes = {path: _attributes(module) for path, module in self._modules.items()}
         self._outlines = {
             path: {name: _outline(each[name]) for name in each} for path, each in attributes.items()

@@ -123,7 +123,7 @@ class WeightLoader:
 
     def _find(self, reference: Reference, elsewhere: Path | None) -> None:
         places = [each for each in (elsewhere, self._base()) if each]
-        flag = "--init-from on a resume, or else as the task's base model"
+        flag = "--set model=FOLDER, if it was the task's model, or else with --init-from on a resume"
         reference.path = Path(self._world.on_first_rank(lambda: str(reference.find(places, flag))))
 
     def _read(self, state: ModelState, stored: Weights, sources: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import oarlock
-from oarlock.tasks.file_tree import entries, find_split, walk
+from oarlock.tasks.file_tree import SPLIT_NAMES, entries, find_split, walk
 from oarlock.tasks.text import records
 from oarlock.tasks.text.decoding import HEAD_BYTES, decode, encodings_for, tidy
 from oarlock.tasks.text.records import Records
 
 _log = logging.getLogger(__name__)
 _OF_IDS = (".npy", ".bin")
+_SHARD = re.compile(r"(\w+)-\d+-of-\d+[\w.-]*")
 PIECE = 1 << 24
 """A larger file is read in pieces of about this many bytes."""
 
@@ -56,6 +58,11 @@ def corpora(
     files = {split: list(map(Path, walk(root))) if root.is_dir() else [root] for split, root in roots.items()}
     if val:
         files["train"] = [file for file in files["train"] if not file.is_relative_to(val)]
+    if not (train or val) and path.is_dir():
+        files = _by_shards(path, files["train"]) or files
+        roots = dict.fromkeys(files, path)
+    if val and not files["train"]:
+        raise oarlock.BadInput(f"{path} has {val.name}, and nothing to train on; put a train file beside it")
     if are_records:
         files = {split: _only_records(roots[split], listed) for split, listed in files.items()}
     else:
@@ -77,6 +84,21 @@ def _find(path: Path, split: str) -> Path | None:
         if found := find_split(path, split, kinds) or find_split(path, split, suffixes):
             return found
     return None
+
+
+def _by_shards(root: Path, files: list[Path]) -> dict[str, list[Path]] | None:
+    """For files that are named as on the hub, such as train-00000-of-00002.parquet."""
+    shards = {file: found[1].lower() for file in files if (found := _SHARD.fullmatch(file.name))}
+    splits = {
+        split: [file for file in shards if shards[file] in names] for split, names in SPLIT_NAMES.items()
+    }
+    if not splits["train"]:
+        return None
+    if unused := [
+        file for file in files if not any(shards.get(file) in names for names in SPLIT_NAMES.values())
+    ]:
+        _log.warning("training on the train shards in %s, and leaving out %s", root, _some(unused))
+    return {split: listed for split, listed in splits.items() if listed}
 
 
 def _has_records(file: Path) -> bool:
@@ -207,7 +229,7 @@ class Corpus:
         empty, binary = True, []
         has_only_ids = all(file.suffix.lower() in _OF_IDS for file in self._files)
         for file in self._in_turn():
-            if file.suffix.lower() == ".npy" or has_only_ids:
+            if has_only_ids:
                 found = _ids_in(file, vocabulary)
             elif self._field is not None and _has_records(file):
                 found = _documents(self._records_of(file), self._field, vocabulary)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Dataset
 
 import oarlock
+from oarlock.tasks.file_tree import entries
 
+_log = logging.getLogger(__name__)
 Mix = str | Mapping[str, float]
 
 
@@ -38,6 +41,18 @@ def sources(folder: Path | None, mix: Mix | None, task: str) -> dict[Path, float
         found[path] = share
     if not found:
         raise oarlock.BadInput("mix is empty; name sources, as in mix=books:3,code:1, or leave it out")
+    if (
+        folder
+        and folder.is_dir()
+        and (
+            unused := [
+                each.name
+                for each in entries(folder)
+                if not any(path.is_relative_to(each.path) for path in found)
+            ]
+        )
+    ):
+        _log.warning("mix leaves out %s, also from validation", ", ".join(unused[:8]))
     return found
 
 

@@ -86,7 +86,8 @@ def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
     csv.field_size_limit(_LONGEST_CELL)
     reader = csv.reader(lines, "excel-tab" if kind_of(file) == ".tsv" else "excel", strict=True)
     rows = (row for row in reader if "".join(row).strip())
-    fix = 'put each cell that holds a separator or a quote in quotes, and write a quote in it as ""'
+    fix = "separate cells by commas, or in a .tsv by tabs, "
+    fix += 'put each cell that holds a separator or a quote in quotes, and write a quote in it as ""'
     try:
         header = [name.strip() for name in next(rows, [])]
         for row in rows:

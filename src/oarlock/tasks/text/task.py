@@ -142,7 +142,7 @@ class Text(oarlock.Task):
     def collate(self, samples: list[Any]) -> Any:
         batch = super().collate(samples)
         if self._is_separated and self._huggingface:
-            return separated(*batch, self._huggingface.end_of_text())
+            return separated(batch[0], batch[1], self._huggingface.end_of_text())
         return batch
 
     def loss(self, output: Any, batch: tuple[Any, Tensor]) -> oarlock.Mean:

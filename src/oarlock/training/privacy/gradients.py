@@ -151,8 +151,8 @@ class PrivateGradients:
 
     def remove(self) -> None:
         self._hooks.remove_hooks()
-        self._hooks.del_grad_sample()
         for parameter in self._model.parameters():
-            vars(parameter).pop("_forward_counter", None)
+            for name in ("grad_sample", "_forward_counter"):
+                vars(parameter).pop(name, None)
         for module in self._changed_in_place:
             setattr(module, "inplace", True)  # noqa: B010

@@ -123,15 +123,23 @@ def test_every_format_and_file_gives_the_same_sample():
             "conversations": [{"from": "human", "value": "row\n\nrise"}, {"from": "gpt", "value": "café"}],
         },
         {"system": "dip", "instruction": "row", "input": "rise", "output": "café"},
+        {
+            "system_prompt": "dip",
+            "question": "row",
+            "input": float("nan"),
+            "context": "rise",
+            "response": "café",
+        },
+        {"messages": [system, question], "completion": json.dumps([answer])},
     ]
     first, *others = marked(write("a.jsonl", records))
-    assert others == [first] * 5
+    assert others == [first] * 7
     Path("b.json").write_text(json.dumps(records, indent=1), "utf-16")
     Path("c.jsonl.gz").write_bytes(gzip.compress(Path("a.jsonl").read_bytes()))
     Path("d.jsonl.zst").write_bytes(pyarrow.compress(Path("a.jsonl").read_bytes(), "zstd", asbytes=True))
-    parquet.write_table(pyarrow.Table.from_pylist([records[0]] * 6), "e.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist([records[0]] * 8), "e.parquet")
     for name in ("b.json", "c.jsonl.gz", "d.jsonl.zst", "e.parquet"):
-        assert marked(name) == [first] * 6
+        assert marked(name) == [first] * 8
 
 
 def test_only_a_completion_or_an_answer_counts_and_what_is_cut_or_left_out_is_reported(caplog):
@@ -150,9 +158,18 @@ def test_only_a_completion_or_an_answer_counts_and_what_is_cut_or_left_out_is_re
     pairs = [
         {"prompt": TALK[:3], "chosen": "row", "rejected": "dip"},
         {"chosen": TALK, "rejected": [*TALK[:3], *turns("", "dip")[1:]]},
-        {"prompt": "row", "chosen": TALK, "rejected": [*TALK[:3], *turns("", "dip")[1:]]},
+        {"messages": TALK[:3], "chosen": TALK[3], "rejected": turns("", "dip")[1]},
+        {"prompt": "row ", "chosen": TALK, "rejected": [*TALK[:3], *turns("", "dip")[1:]]},
     ]
-    assert marked(write("b.jsonl", pairs)) == [first, first.replace("[row", "[dip")] * 3
+    assert marked(write("b.jsonl", pairs)) == [first, first.replace("[row", "[dip")] * 4
+
+
+def test_shards_with_the_hubs_names_keep_their_splits():
+    save()
+    for count, split in enumerate(("test", "validation", "train"), 1):
+        for shard in (0, 1):
+            write(f"data/{split}-0000{shard}-of-00002.jsonl", [{"messages": TALK}] * count)
+    assert [len(Chat("data", "tiny").dataset(split)) for split in ("train", "val")] == [6, 4]
 
 
 def test_a_bad_line_gets_its_file_its_number_and_a_fix():
@@ -170,6 +187,10 @@ def test_a_bad_line_gets_its_file_its_number_and_a_fix():
         ({"messages": turns("row", "\ud83d")}, "half of a character"),
         ({"messages": TALK[1:]}, r"the chat template fails \(User first\)"),
         ({"messages": WITH_TOOL}, "leaves tool calls out"),
+        ({"messages": TALK, "tools": [CALL]}, 'leaves "tools" out'),
+        ({"prompt": "row", "completion": "dip", "label": False}, "marks a bad answer"),
+        ({"instruction": "row", "output": "dip", "history": 5}, "list of .question"),
+        ({"chosen": "a", "rejected": "b"}, "has no prompt"),
         ({"prompt": "row", "chosen": "a", "rejected": "b"}, "each kind its own run"),
     ]:
         with pytest.raises(oarlock.BadInput, match=f"^a.jsonl, line 2: .*{message}"):

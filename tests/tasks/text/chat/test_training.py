@@ -159,9 +159,25 @@ def test_qlora_is_bitsandbytes_own_and_resumes_and_merges():
     theirs = transformers.AutoModelForCausalLM.from_pretrained("tiny", quantization_config=config)
     expected = adapters(plain(with_first_adapters(theirs, quantize="nf4").train()))
     task, recipe = chat(lora=2, quantize="nf4"), RECIPE | {"precision": "fp32", "output_dir": "run"}
-    oarlock.train(task, layout="zero=1", nproc=2, callbacks=[lambda engine, _: engine.stop()], **recipe)
+    oarlock.train(
+        task,
+        layout="zero=1",
+        nproc=2,
+        callbacks=[lambda engine, _: (Path("tiny/model.safetensors").chmod(0o600), engine.stop())],
+        **recipe,
+    )
     oarlock.train(chat(lora=2, quantize="nf4"), resume=True, **recipe)
     assert difference(final_weights("run"), expected) < 1e-5
+    options = {"silos": 1, "rounds": 1, "nproc": 1, "data_dir": "a.jsonl", "partition": "iid"}
+    arguments = {"model": "tiny", "lora": 2, "quantize": "nf4", "val_fraction": 0}
+    fed.simulate(
+        "chat",
+        set=arguments,
+        **options,
+        **{key: recipe[key] for key in recipe if key != "epochs"} | {"output_dir": "silo"},
+    )
+    assert difference(final_weights("silo"), expected) < 1e-5
+    assert cli.run(["plan", "chat", "--data-dir", "a.jsonl", "--set", "model=tiny", "--set", "lora=2"]) == 0
     assert cli.run(["export", "run", "merged", "--merge"]) == 0
     merged = peft.PeftModel.from_pretrained(base, "run/model").merge_and_unload()
     assert difference(load_file("merged/model.safetensors"), merged.state_dict()) < 1e-6
@@ -209,6 +225,12 @@ def test_a_federation_of_adapters_can_be_merged_and_its_silos_use_their_own_base
     )
     merged = peft.PeftModel.from_pretrained(base, "run/model").merge_and_unload()
     assert difference(load_file("merged/model.safetensors"), merged.state_dict()) < 1e-6
+
+
+def test_dp_sgd_trains_adapters_on_padded_conversations():
+    save()
+    weights, _ = run_engine(chat(lora=2, packing=False), sample_noise=1, steps=1, batch_size=8)
+    assert all(each.any() for each in weights.values())
 
 
 def test_an_adapter_that_was_trained_elsewhere_goes_on():

@@ -19,6 +19,8 @@ _ROLES = {
 _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _KNOWN = ("system", "developer", "user", "assistant", "tool", "ipython")
 _LISTS = ("messages", "conversations", "conversation")
+_QUESTIONS = ("instruction", "prompt", "question", "input", "context")
+_ANSWERS, _SYSTEMS = ("completion", "output", "response"), ("system", "system_prompt")
 _FORMATS = 'give it "messages", "prompt" and "completion", "conversations", '
 _FORMATS += '"instruction" and "output", or "chosen" and "rejected"'
 
@@ -40,7 +42,8 @@ def conversations(record: Any) -> list[Conversation]:
     """One, or the chosen and the rejected one. Errors do not say where the record is."""
     if not isinstance(record, dict):
         raise oarlock.BadInput('not a JSON object; write each line as {"messages": [...]}')
-    record = {key: value for key, value in record.items() if value is not None}
+    # pandas writes an empty cell as NaN.
+    record = {key: value for key, value in record.items() if value is not None and value == value}
     options = _decoded(record.get("chat_template_kwargs")) or {}
     tools = _decoded(record.get("tools"))
     if not isinstance(options, dict) or (tools and not isinstance(tools, list)):
@@ -48,26 +51,19 @@ def conversations(record: Any) -> list[Conversation]:
             '"tools" should be a list, and "chat_template_kwargs" an object; repair the line'
         )
     options = options | ({"tools": tools} if tools else {})
-    if is_preference(record):
-        prompt = _prompt(record)
-        answers = [_turns(record, name, "assistant") for name in ("chosen", "rejected")]
-        # Each answer often repeats the prompt.
-        shared = next(
-            (n for n, (a, b) in enumerate(zip(*answers, strict=False)) if a != b), min(map(len, answers)) - 1
+    if record.get("label") in (False, "False", "false") and isinstance(record["label"], bool | str):
+        raise oarlock.BadInput(
+            'its "label" marks a bad answer; remove such records, or pair them as "chosen" and "rejected"'
         )
-        if any(each["role"] == "user" for each in answers[0][:shared]):
-            prompt = (
-                [each for each in prompt if each["role"] == "system" != answers[0][0]["role"]]
-                if _repeats(prompt, answers[0])
-                else prompt
-            )
-        prompt, answers = prompt + answers[0][:shared], [each[shared:] for each in answers]
+    if is_preference(record):
+        prompt, answers = _pair(record)
         return [_conversation(prompt, each, options, record) for each in answers]
-    if name := next((name for name in _LISTS if name in record), None):
-        return [_conversation([], _turns(record, name, None), options, record)]
+    talk = next((name for name in _LISTS if name in record), None)
+    answer = next((name for name in _ANSWERS if name in record), None)
+    if talk and (turns := _turns(record, talk, None)) and not (answer and turns[-1]["role"] != "assistant"):
+        return [_conversation([], turns, options, record)]
     if prompt := _prompt(record):
-        name = next((name for name in ("completion", "output", "response") if name in record), "completion")
-        return [_conversation(prompt, _turns(record, name, "assistant"), options, record)]
+        return [_conversation(prompt, _turns(record, answer or _ANSWERS[0], "assistant"), options, record)]
     if "text" in record:
         raise oarlock.BadInput(
             'it has plain "text", and no conversation; train on that with oarlock train text'
@@ -75,31 +71,63 @@ def conversations(record: Any) -> list[Conversation]:
     raise oarlock.BadInput(f"no conversation among {list(record)[:8]}; {_FORMATS}")
 
 
-def _repeats(prompt: list[Message], answer: list[Message]) -> bool:
-    return all(each in answer for each in prompt if each["role"] == "user")
+def unread(record: dict[str, Any]) -> list[str]:
+    """The fields that no format has."""
+    known = {
+        *_LISTS,
+        *_ANSWERS,
+        *_QUESTIONS,
+        *_SYSTEMS,
+        "chosen",
+        "rejected",
+        "history",
+        "tools",
+        "chat_template_kwargs",
+    }
+    return [name for name in record if name not in known]
+
+
+def _pair(record: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
+    """The prompt, and the two answers without it."""
+    answers = [_turns(record, name, "assistant") for name in ("chosen", "rejected")]
+    differing = (place for place, (a, b) in enumerate(zip(*answers, strict=False)) if a != b)
+    shared = answers[0][: next(differing, min(map(len, answers)) - 1)]
+    # Both answers often begin with the prompt, whether or not it is also given by itself.
+    asked = [each["content"].strip() for each in shared if each["role"] == "user"]
+    prompt = [] if asked and "messages" in record and "prompt" not in record else _prompt(record)
+    if asked and all(each["content"].strip() in asked for each in prompt if each["role"] == "user"):
+        prompt = [each for each in prompt if each["role"] == "system" != shared[0]["role"]]
+    if not any(each["role"] == "user" for each in (*prompt, *shared)):
+        raise oarlock.BadInput(
+            'the pair has no prompt; give it a "prompt", or write both answers as lists of messages'
+        )
+    return prompt + shared, [each[len(shared) :] for each in answers]
 
 
 def _prompt(record: dict[str, Any]) -> list[Message]:
-    if "instruction" in record:
-        parts = [_text(record[name], name) for name in ("instruction", "input", "context") if name in record]
-        history = record.get("history") or []
-        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise oarlock.BadInput('"history" should be a list of [question, answer] pairs; repair the line')
-        earlier = [
-            _message({"role": role, "content": text})
-            for pair in history
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-        return [*earlier, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
-    name = next((name for name in ("prompt", "question", *_LISTS[1:]) if name in record), None)
-    return _turns(record, name, "user") if name else []
+    """Several texts, such as an instruction and its input, are joined by blank lines."""
+    given = [_turns(record, name, "user") for name in _QUESTIONS if name in record]
+    if not given or any(len(each) > 1 for each in given):
+        name = next((name for name in _LISTS if name in record), None)
+        return max(given, key=len) if given else _turns(record, name, None) if name else []
+    history = _decoded(record.get("history")) or []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise oarlock.BadInput('"history" should be a list of [question, answer] pairs; repair the line')
+    earlier = [
+        _message({"role": role, "content": text})
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    texts = dict.fromkeys(turn["content"] for (turn,) in given if turn["content"].strip())
+    return [*earlier, given[0][0] | {"content": "\n\n".join(texts)}]
 
 
 def _conversation(
     prompt: list[Message], rest: list[Message], options: dict[str, Any], record: dict[str, Any]
 ) -> Conversation:
-    if record.get("system") and not any(each["role"] == "system" for each in (*prompt, *rest)):
-        prompt = [{"role": "system", "content": _text(record["system"], "system")}, *prompt]
+    system = next((name for name in _SYSTEMS if record.get(name)), None)
+    if system and not any(each["role"] == "system" for each in (*prompt, *rest)):
+        prompt = [{"role": "system", "content": _text(record[system], system)}, *prompt]
     messages = [{key: value for key, value in each.items() if key != "weight"} for each in (*prompt, *rest)]
     trained = [
         place
@@ -113,7 +141,13 @@ def _turns(record: dict[str, Any], name: str, role: str | None) -> list[Message]
     """A plain string is one message from `role`."""
     if name not in record:
         raise oarlock.BadInput(f"no {name!r} among {list(record)[:8]}; {_FORMATS}")
-    value = record[name] if role else _decoded(record[name])
+    value = _decoded(record[name])
+    if role and not (
+        isinstance(value, list)
+        and value
+        and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
+    ):
+        value = record[name]
     if role and isinstance(value, str | int | float):
         return [{"role": role, "content": _text(value, name)}]
     if not (turns := [value] if role and isinstance(value, dict) else value) or not isinstance(turns, list):

@@ -227,7 +227,7 @@ class Chat(oarlock.Task):
     def _sources(self) -> list[dict[str, "Conversations"]]:
         from oarlock.tasks.text.chat import samples
 
-        found = []
+        found, first = [], next(self._corpora[0]["train"].records())[0]
         for splits in self._corpora:
             data = {split: self._read(corpus) for split, corpus in splits.items()}
             if "val" in data:
@@ -241,6 +241,8 @@ class Chat(oarlock.Task):
                     "val": data["train"].part(slice(-held, None)),
                 }
             found.append(data)
+        if unread := formats.unread(first):
+            _log.warning("these fields are not read: %s", ", ".join(unread[:8]))
         _log.warning(
             "the first sample, with its ⟦trained tokens⟧:\n%s", samples.shown(found[0]["train"], self._files)
         )

@@ -21,6 +21,7 @@ PLAIN = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_START = "{{ bos_token }}"
 _PLACEHOLDER = "\U000f0a11\U000f0a12"
 _ASKED: Message = {"role": "user", "content": "Hello"}
 _ANSWERED: Message = {"role": "assistant", "content": _PLACEHOLDER}
@@ -48,8 +49,8 @@ class Template:
     """It changes the tokenizer's template, so that an export renders what was trained on."""
 
     def __init__(self, model: LanguageModel, given: str | None) -> None:
-        self._model, self._tokenizer = model, model.tokenizer
-        tokenizer: Any = self._tokenizer
+        tokenizer: Any = model.tokenizer
+        self._model, self._tokenizer = model, tokenizer
         if not tokenizer.is_fast:
             raise oarlock.BadInput(
                 f"the tokenizer of {model.name} cannot tell where tokens lie; give it a tokenizer.json"
@@ -64,10 +65,11 @@ class Template:
             number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
         }
         start = model.special_tokens[0]
-        if model.encode([self._probe([_ASKED])])[0][: len(start)] != start and isinstance(
-            tokenizer.chat_template, str
-        ):
-            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+        if model.encode([self._probe([_ASKED])])[0][: len(start)] != start:
+            own = tokenizer.chat_template
+            tokenizer.chat_template = (
+                _START + own if isinstance(own, str) else {name: _START + own[name] for name in own}
+            )
         asked, prompted = self._probe([_ASKED]), self._probe([_ASKED], add_generation_prompt=True)
         self._header = prompted[_shared_start(asked, prompted) :]
         # Without a generation prompt, the answer follows the user's turn, and any space between is the model's.
@@ -137,14 +139,22 @@ class Template:
             # A tool call may have another end-of-turn token, whose last letters are the usual one's.
             if not (first < last and ids[last - 1] in self._special and ends[last - 1] > end):
                 last = self._after_closing(text, end, ids, starts)
-            if self._adds_end and place == len(messages) - 1:
-                ids, last = [*ids, self.end_of_turn], len(ids) + 1
+            if self._adds_end and place == conversation.trained[-1] and ids[last - 1] not in self._special:
+                ids = [*(ids if place == len(messages) - 1 else ids[:last]), self.end_of_turn]
+                last = len(ids)
             trained[first:last], earliest = True, end
         self._model.check_ids([ids])
         trained[0] = False
         return np.array(ids), trained[: len(ids)]
 
     def _check_nothing_is_lost(self, conversation: Conversation, text: str) -> None:
+        if (
+            "tools" in (options := conversation.options)
+            and self._render(conversation.messages, options | {"tools": None}) == text
+        ):
+            raise oarlock.BadInput(
+                'the chat template leaves "tools" out; remove them, or give one with --set template=FILE'
+            )
         for place, message in enumerate(conversation.messages):
             if message.get("tool_calls"):
                 without = {key: each for key, each in message.items() if key != "tool_calls"}

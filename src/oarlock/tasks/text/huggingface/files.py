@@ -85,7 +85,8 @@ def locate(model: str | Path) -> ModelFiles:
         files = ModelFiles(name, _download(name, _CONFIGS + _TOKENIZER), on_hub=True)
     if (files.folder / "adapter_config.json").exists():
         raise oarlock.BadInput(
-            f"{files.name} holds a peft adapter; give its base as the model, and the adapter to --init-from"
+            f"{files.name} holds a peft adapter; give its base as the model and the adapter to --init-from, "
+            "or merge the two with oarlock export --merge"
         )
     if not (files.folder / "config.json").is_file():
         raise oarlock.BadInput(f"{files.name} has no config.json; give a model that save_pretrained wrote")

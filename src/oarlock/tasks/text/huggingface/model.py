@@ -191,7 +191,7 @@ class LanguageModel:
         """The plain model with its stored weights, or with `state` in place of its files."""
         if state is None:
             self._files.weights()
-            return self._loaded("auto").eval()
+            return self._loaded("auto")
         with refusing(f"cannot load {self.name}", "export it, and load that in Python"):
             kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
             if kind.__name__ not in (self._config.architectures or [kind.__name__]):
@@ -202,7 +202,7 @@ class LanguageModel:
                 None, config=copy.deepcopy(self._config), state_dict=state
             )
             self._add_generation_config(model)
-        return model.eval()
+        return model
 
     def _add_generation_config(self, model: PreTrainedModel) -> None:
         if (self._files.folder / "generation_config.json").is_file():

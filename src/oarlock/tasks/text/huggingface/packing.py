@@ -80,7 +80,7 @@ class _Attention:
         return self._packed(partial(own, module, **options), lengths, options, *tensors), None
 
     # Traced, each new set of lengths would cost a graph.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _packed(
         self, own: Callable[..., Any], lengths: Sequence[int], options: dict[str, Any], *tensors: Any
     ) -> Tensor:
@@ -149,6 +149,8 @@ def _agrees(
 
 def why_not(model: Any, longest: int) -> str | None:
     """Why packing would change this model's result. None if it would not. The model may be on the meta device."""
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the row"  # only from thousands of tokens on
     with quiet(), torch.random.fork_rng([]), torch.no_grad():
         try:
             small = _small_copy(model)
