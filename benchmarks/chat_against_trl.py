@@ -31,6 +31,13 @@ taking_turns.WARM_UP = 1
 WORDS = " ".join(topics.values()).split()
 LENGTHS = (6, 10, 16, 26, 40, 64, 104, 170)
 """In words. Half of them are the assistant's."""
+# The model's own text. TRL would also train on the line break after the end-of-turn token, so the last one is left out.
+MARKED = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>"
+    "{% for m in messages %}{{ '\\n<|im_start|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '\\n<|im_start|>assistant\\n' }}{% endif %}"
+)
 OF_TRL = {
     "TRL, default batching": {"per_device_train_batch_size": 8},
     "TRL, padding-free": {"per_device_train_batch_size": 8, "padding_free": True, "max_length": None},
@@ -87,9 +94,15 @@ def of_trl(folder, recomputes, tick, is_dpo=False, **settings):
     data = Dataset.from_list(list(map(json.loads, Path(folder, "data.jsonl").read_text().splitlines())))
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     model = peft.PeftModel.from_pretrained(model, f"{folder}/first", is_trainable=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template = MARKED
     kind, config = (trl.DPOTrainer, trl.DPOConfig) if is_dpo else (trl.SFTTrainer, trl.SFTConfig)
     trainer = kind(
-        model, args=config(tempfile.mkdtemp(dir=folder), **settings), train_dataset=data, callbacks=[Tick()]
+        model,
+        args=config(tempfile.mkdtemp(dir=folder), **settings),
+        train_dataset=data,
+        processing_class=tokenizer,
+        callbacks=[Tick()],
     )
     trainer.train()
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
