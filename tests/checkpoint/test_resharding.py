@@ -55,6 +55,7 @@ def test_a_3d_run_resumes_under_zero_3_and_in_one_process(family):
     ],
 )
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_run_can_change_its_layout_at_every_step(task, layouts):
     def work():
         for steps, layout in enumerate(layouts, 1):

@@ -260,6 +260,7 @@ def gone(process):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 6))])
+@pytest.mark.slow
 def test_kill_9_at_random_moments_ends_at_the_unbroken_run_and_leaves_nothing_behind(seed):
     choices, shared_before, config = random.Random(seed), set(os.listdir("/dev/shm")), Path("run/config.json")
     for _ in range(6):

@@ -20,10 +20,11 @@ from oarlock.launch import verify
         "language_models:Language --layout tp=2 --amp",
         pytest.param(
             "language_models:Language --set family=gpt2 --set attn_pdrop=0.1 --layout tp=2,pp=2 --optimizer adamw",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_right_layout_passes(arguments, capfd):
     assert cli.run(["verify", *arguments.split()]) == 0, capfd.readouterr()
     printed = capfd.readouterr().out

@@ -50,6 +50,7 @@ def train(trouble, rank=1, **settings):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_stall_is_explained_early_and_stopped_at_the_timeout(
     trouble, rank, settings, story, capfd, monkeypatch
 ):
@@ -165,6 +166,7 @@ def test_a_steadily_slower_rank_is_named_and_the_profile_shows_why(capfd):
     assert sum(event.get("name") == "oarlock: forward" for event in events) == 5
 
 
+@pytest.mark.slow
 def test_doctor_measures_links_and_fails_on_too_little_shared_memory(capfd, monkeypatch):
     monkeypatch.setattr("oarlock.launch.doctor._LEAST_SHARED_BYTES", 0)
     assert cli.run(["doctor", "--json", "--output-dir=shared"]) == 0

@@ -43,6 +43,7 @@ def plain_weights(task):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_equal_blocks_share_one_graph_and_the_head_and_the_loss_have_theirs(ranks, settings, block_runs):
     results = on_ranks(ranks, lambda: counted(Deep(), **settings))
     passes = 3 if ranks == 1 or "pp" in settings.get("layout", "") else 1
@@ -189,12 +190,14 @@ class Plain(Masked):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(("dropout", "parts"), [((0, 0), 1), ((0, 0.3), 1), ((0.3, 0.3), 2)])
+@pytest.mark.slow
 def test_a_model_without_blocks_is_cut_only_between_dropouts(dropout, parts):
     weights, counts = counted(Plain(8, dropout))
     assert (counts["linear"], counts["breaks"]) == ([3] * parts, 0)
     assert difference(weights, run_engine(Plain(8, dropout), **RECIPE)[0]) < 1e-12
 
 
+@pytest.mark.slow
 def test_a_model_without_blocks_takes_any_number_of_samples():
     task, sizes = Plain(18, (0.3, 0.3)), {"batch_size": 7, "micro_batch_size": 6}
     assert difference(counted(task, **sizes)[0], run_engine(task, **RECIPE | sizes)[0]) < 1e-12

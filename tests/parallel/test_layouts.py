@@ -79,7 +79,7 @@ def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
         assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
 
 
-MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): pytest.mark.slow, ("gpt", 8): pytest.mark.slow}
+MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): (), ("gpt", 8): ()}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): pytest.mark.slow, ("gpt", 8
         for ranks in LAYOUTS
     ],
 )
+@pytest.mark.slow
 def test_language_models_train_as_in_a_plain_loop(family, ranks):
     # Llama computes its norms and rotations in float32.
     check(Language(family), ranks, LAYOUTS[ranks], 1e-7 if family == "llama" else 1e-9)
@@ -173,6 +174,7 @@ def test_dropout_batch_norm_and_augmentation_match_one_process():
         assert difference(weights, expected) < 1e-9, layout
 
 
+@pytest.mark.slow
 def test_transformer_dropout_matches_one_process_wherever_tensors_are_unsharded():
     everywhere, outside_attention = Language(dropout=0.2), Language("gpt2", resid_pdrop=0.2, embd_pdrop=0.2)
     cases = [(everywhere, "zero=3"), (everywhere, "pp=2"), (outside_attention, "tp=2")]
@@ -184,6 +186,7 @@ def test_transformer_dropout_matches_one_process_wherever_tensors_are_unsharded(
 
 
 @pytest.mark.parametrize("extra", [{}, SEQUENCE])
+@pytest.mark.slow
 def test_dropout_on_tensor_shards_is_independent_and_replicated_weights_stay_equal(extra):
     def work():
         results = []
@@ -207,6 +210,7 @@ def test_dropout_on_tensor_shards_is_independent_and_replicated_weights_stay_equ
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_half_precision_keeps_float32_masters_and_agrees_across_layouts(precision):
     settings = RECIPE | {"precision": precision}
     layouts = ["zero=1", "zero=3", "pp=2", "tp=2"]

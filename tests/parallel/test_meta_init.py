@@ -21,6 +21,7 @@ def first(task, **settings):
 
 
 @pytest.mark.parametrize("family", ["gpt", "gpt2", "llama"])
+@pytest.mark.slow
 def test_seeded_first_weights_are_the_same_in_every_layout(family):
     task = Language(family, meta=True)
     expected = first(task)

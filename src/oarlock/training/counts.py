@@ -55,8 +55,7 @@ class Counts(TorchFunctionMode):
         """The count of each, and what that would be without a mask, if known."""
 
     def _find(self, value: Any) -> _Scalar | None:
-        each: _Scalar
-        for each in reversed(self._scalars):
+        for each in self._scalars[::-1]:
             if each.tensor is value:
                 return each
         return None

@@ -73,9 +73,11 @@ class FrozenWeights:
         self._bits = self._bits_now(self._model.state())
         # Nothing else holds the stored values of these, so their digests must not wait for a save.
         for source in (each for each in self._sources if not self._quantized.keys().isdisjoint(each.origins)):
-            _, source.digests = self._world.on_first_rank(
-                lambda each=source: [each.is_intact(), each.digests]
-            )  # type: ignore[misc]
+            self._is_intact(source)
+
+    def _is_intact(self, source: _Source) -> bool:
+        is_intact, source.digests = self._world.on_first_rank(lambda: [source.is_intact(), source.digests])
+        return bool(is_intact)
 
     def left_out(self, state: ModelState, holder: Path, is_checkpoint: bool) -> tuple[ModelState, list[Any]]:
         """The state to write to `holder`, and the references to the rest. All ranks call it together."""
@@ -133,9 +135,7 @@ class FrozenWeights:
     def _reference(self, source: _Source, keys: list[str], specs: dict[str, Spec], holder: Path) -> list[Any]:
         """Takes `keys` out of `specs`, unless the files have changed since they were read."""
 
-        if not keys:
-            return []
-        is_intact, source.digests = self._world.on_first_rank(lambda: [source.is_intact(), source.digests])
+        is_intact = bool(keys) and self._is_intact(source)
         if not (source.digests and (keys := [key for key in keys if is_intact or key in self._quantized])):
             return []
         tensors = {key: (source.origins[key], specs.pop(key)) for key in keys}

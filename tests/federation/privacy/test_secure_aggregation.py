@@ -45,6 +45,7 @@ def change_of(site, size=140_000):
     return np.random.default_rng(site).normal(0, 0.5, size).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_twelve_silos_with_a_drop_out_at_each_phase_give_the_survivors_mean_and_uploads_show_nothing(
     federation, monkeypatch
 ):

@@ -100,7 +100,9 @@ def _block(template: Template, context: int, width: int, records: list[tuple[Any
             ]
         else:
             empty += 1
-    tokens, trained = (np.concatenate([each[column] for each in kept] or [np.empty(0)]) for column in (0, 1))
+    tokens, trained = (
+        np.concatenate([each[column] for each in kept] or [np.empty(0, bool)]) for column in (0, 1)
+    )
     ends = np.cumsum([len(ids) for ids, _ in kept], dtype="int64")
     return {
         "tokens": tokens,
