@@ -13,6 +13,9 @@ from federations import Federation, free_port
 from harness import command_in_background, difference, final_weights
 from safetensors.torch import load_file
 
+from oarlock import cli
+from oarlock.checkpoint.tensor_files import read_whole
+from oarlock.checkpoint.weights import open_weights
 from oarlock.federation.pki import certificates, membership
 from oarlock.federation.pki.roster import Roster
 
@@ -121,3 +124,14 @@ def test_an_mqtt_roster_and_invite_open_with_all_their_fields(name):
     assert roster.expected() == ["a"] and roster.current().silos["b"].revoked
     request = certificates.request_for(certificates.new_key(Path("key.pem")))
     assert roster.identify(certificates.as_der(roster.enrol("a", invite.token, request))) == "a"
+
+
+def test_a_checkpoint_and_a_weights_file_that_name_their_frozen_weights_open():
+    """Of format 2. It is Waves with a frozen first layer, after one step."""
+    shutil.copytree(STORED / "references", ".", dirs_exist_ok=True)
+    base = load_file("base.safetensors")
+    assert cli.run(["export", "step-1", "a.safetensors"]) == 0
+    stored = open_weights(Path("adapter.safetensors")).tensors
+    whole = {key: read_whole(stored, key) for key in stored.specs}
+    assert difference(whole, load_file("a.safetensors")) == 0 and whole["0.weight"].equal(base["0.weight"])
+    assert whole.keys() == base.keys() != load_file("adapter.safetensors").keys()

@@ -81,6 +81,24 @@ def test_a_shuffled_stream_resumes_in_mid_epoch():
     assert len(reports) == 2 and difference(resumed, unbroken) == 0
 
 
+def test_a_stream_in_order_resumes_from_its_state_and_its_next_epoch_is_whole():
+    read = []
+
+    def stream():
+        return (
+            ROWS.to_iterable_dataset(num_shards=3).map(lambda row: read.append(1) or row).with_format("torch")
+        )
+
+    with oarlock.Engine(Given(stream), **RECIPE) as engine:
+        for batch in engine.batches():
+            if engine.step(batch).step == 2:
+                checkpoint = engine.save("saved")
+        unbroken = weights_of(engine)
+    read.clear()
+    assert difference(run_engine(Given(stream), resume=checkpoint, **RECIPE)[0], unbroken) == 0
+    assert len(read) < 2 * len(ROWS) - 8
+
+
 def test_a_stream_shuffled_without_a_seed_is_refused_and_not_read_once_by_each_rank():
     with pytest.raises(oarlock.BadInput, match=r"give its shuffle\(\) a seed"):
         on_ranks(2, partial(run_engine, Given(partial(shuffled_stream, seed=None)), **RECIPE))
