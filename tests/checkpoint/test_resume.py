@@ -217,7 +217,7 @@ def test_a_checkpoint_is_json_and_safetensors_only_and_a_newer_format_is_refused
     checkpoint = unbroken() / "checkpoints/step-12"
     assert {path.suffix for path in checkpoint.rglob("*") if path.is_file()} == {".json", ".safetensors"}
     manifest = json.loads((checkpoint / "checkpoint.json").read_text())
-    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest | {"format": manifest["format"] + 1}))
+    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest | {"format": 99}))
     with pytest.raises(oarlock.BadInput, match="upgrade Oarlock"):
         oarlock.train(Noisy(), resume=True)
 

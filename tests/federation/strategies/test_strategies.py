@@ -252,7 +252,9 @@ def test_a_lora_round_is_small_and_the_result_loads_in_peft(federation, monkeypa
     made.join("a", "Adapted", layout="pp=2")
     made.join("b", "Adapted")
     weights, (first, second) = made.finish(), made.rounds()
-    assert second["bytes_down"] + second["bytes_up"] < first["bytes_down"] / 15
+    whole = 2 * sum(tensor.nbytes for tensor in weights.values())
+    # The silos build the same base, so not even the first round sends it.
+    assert all(done["bytes_down"] + done["bytes_up"] < whole / 15 for done in (first, second))
     torch.manual_seed(0)
     before = (model := Adapted().model()).state_dict()
     assert all(torch.equal(weights[key], before[key]) == (".lora_" not in key) for key in before)
