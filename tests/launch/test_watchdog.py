@@ -1,11 +1,13 @@
 """Stalls are explained, and what is merely slow is left alone."""
 
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -209,3 +211,22 @@ def test_a_job_that_was_suspended_goes_on(launchers):
     for process in processes:
         process.resume()
     assert "restart" not in launchers.ends(job, 0)
+
+
+@pytest.mark.unit
+def test_sampling_a_thread_keeps_none_of_its_tensors_alive():
+    """Collected later, they would also lose their attributes on torch 2.9."""
+    main = threading.get_ident()
+
+    def step():
+        activation = torch.zeros(1)
+        sampler = threading.Thread(target=lambda: stalls.inspect_stack(stalls.stack_of(main, {main}), None))
+        sampler.start()
+        sampler.join()
+        return weakref.ref(activation)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ The watchdog calls these functions. They keep no state and do not communicate.
 """
 
 import sysconfig
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
@@ -47,6 +48,8 @@ def stack_of(thread: int, earlier: Set[int]) -> list[tuple[FrameType, int]]:
     neither one of `threading`'s, nor among the `earlier` ones, which had frames outside any backward pass.
     """
     frames = torch_private.frames()
+    # This function's own frame would close a cycle, which keeps the other threads' tensors until a garbage collection.
+    del frames[threading.get_ident()]
     own = list(traceback.walk_stack(frames[thread])) if thread in frames else []
     if own and torch_private.is_running_backward(own[0][0]):
         for other in frames.keys() - earlier - {thread}:
