@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -20,7 +21,7 @@ from machines import RECIPE, Troubled, flags, log, wait_for
 import oarlock
 from oarlock import cli
 from oarlock.checkpoint import save
-from oarlock.comm import watchdog, world
+from oarlock.comm import stalls, watchdog, world
 
 
 def train(trouble, rank=1, **settings):
