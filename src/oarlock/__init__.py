@@ -7,7 +7,7 @@ from oarlock.errors import BadInput, BadSample, Interrupted, OarlockError, Train
 from oarlock.version import __version__
 
 if TYPE_CHECKING:
-    from oarlock import comm, fed
+    from oarlock import comm, fed, metrics
     from oarlock.comm.debugger import breakpoint
     from oarlock.launch.api import evaluate, train
     from oarlock.task import Mean, Splits, Task, WholeSet
@@ -32,6 +32,7 @@ __all__ = [
     "comm",
     "evaluate",
     "fed",
+    "metrics",
     "train",
 ]
 
@@ -51,7 +52,7 @@ _LAZY_IMPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("comm", "fed"):
+    if name in ("comm", "fed", "metrics"):
         return import_module(f"oarlock.{name}")
     if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'oarlock' has no attribute {name!r}")

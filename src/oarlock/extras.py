@@ -11,9 +11,11 @@ from oarlock.errors import BadInput
 _MODULES = {
     "huggingface": ("transformers", "peft"),
     "keras": ("keras",),
+    "lightning": ("lightning",),
     "mqtt": ("paho", "boto3"),
     "mpi": ("mpi4py",),
     "privacy": ("opacus",),
+    "timm": ("timm",),
     "wandb": ("wandb",),
 }
 

@@ -27,11 +27,15 @@ class Mean:
 class WholeSet:
     """A validation metric that needs all samples at once, such as AUC: `WholeSet(auc, scores, labels)`.
 
-    Each tensor is concatenated along dimension 0 over the whole data set, in its order, and `function`
-    gets the results on the CPU.
+    Each tensor, or list of strings, is concatenated over the whole data set, in its order, and `function`
+    gets the results on the CPU. It returns a figure, or a dict of figures by name.
     """
 
-    def __init__(self, function: Callable[..., Tensor | float], *tensors: Tensor) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Tensor | float | Mapping[str, Tensor | float]],
+        *tensors: Tensor | Sequence[str],
+    ) -> None:
         self.function = function
         self.tensors = tensors
 
@@ -127,6 +131,20 @@ class Task(ABC):
 
     def save_assets(self, folder: Path) -> None:  # noqa: B027 (optional)
         """Write files, such as a tokenizer's, that belong beside an exported Hugging Face model."""
+
+    def preprocessing_state(self) -> Mapping[str, Any] | None:
+        """What the task took from its training data, such as classes or a vocabulary, as JSON values.
+
+        It is stored with the weights. Runs after `model()`.
+        """
+        return None
+
+    def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
+        """Take that state back, before `model()` and `dataset()`, to resume, score or predict."""
+
+    def callbacks(self) -> Sequence[Callable[..., object]]:
+        """Callbacks that belong to this task. They run before those that the caller gives."""
+        return ()
 
     def defaults(self) -> Mapping[str, Any]:
         """Training settings that suit this task. A settings file and flags override them."""

@@ -4,7 +4,6 @@
 """
 
 import dataclasses
-import math
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,6 @@ from typing import Any
 
 from oarlock.checkpoint import folder, weights
 from oarlock.checkpoint.files import writing
-from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm import flight_recorder
 from oarlock.comm.world import World
 from oarlock.config import resolve
@@ -25,6 +23,7 @@ from oarlock.launch import auto_layout, local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
+from oarlock.training.banner import banner
 from oarlock.training.evaluator import Evaluator
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
@@ -96,7 +95,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         cleanup.enter_context(rank_log.kept(path, world.rank, world.size))
         cleanup.enter_context(flight_recorder.dumping_into(path / "logs"))
         if world.rank == 0:
-            print(_introduction(trainer, name, resumed), flush=True)
+            print(banner(trainer, name, resumed), flush=True)
         saved_here = resumed is not None and resumed.path.resolve().parent == path.resolve() / "checkpoints"
         result = Loop(trainer, path, callbacks, saved_here).run()
     return dataclasses.asdict(result) | {"output_dir": str(path)}
@@ -131,50 +130,6 @@ def _config(trainer: Trainer) -> dict[str, Any]:
         **used,
         "recipe": begun,
     }
-
-
-def _introduction(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
-    """The lines that rank 0 prints before the first step."""
-    world, resolved = trainer.world, trainer.config.resolved
-    where = (
-        f"{world.size} {world.device.type} ranks ({world.transport})" if world.size > 1 else str(world.device)
-    )
-    if trainer.settings.towers:
-        where = f"the towers {trainer.settings.towers}"
-    steps = f"{trainer.total_steps:,} steps" if trainer.total_steps else "steps"
-    lines = [
-        f"Training {name} on {where} in {resolved.precision}, into {trainer.settings.output_dir}",
-        f"{trainer.model.spec.parameter_count + trainer.frozen.quantized_count:,} parameters{_trainable(trainer)}; "
-        f"{steps} at batch size {resolved.batch_size}, "
-        f"micro-batch size {resolved.micro_batch_size}",
-    ]
-    if trainer.settings.layout:
-        lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
-    if trainer.account and trainer.total_steps:
-        lines.append(trainer.account.forecast(max(0, trainer.total_steps - trainer.state.steps)))
-    if resumed:
-        lines.append(f"Resuming from {resumed.path}")
-    return "\n".join(lines)
-
-
-def _trainable(trainer: Trainer) -> str:
-    spec = trainer.model.spec
-    count = sum(math.prod(spec.shapes[name]) for name in spec.trainable)
-    return f", {count:,} of them trainable" if spec.frozen else ""
-
-
-def _stages(trainer: Trainer) -> str:
-    if (pipeline := trainer.model.pipeline) is None:
-        return ""
-    resolved = trainer.config.resolved
-    micro_batches = math.ceil(resolved.batch_size / resolved.micro_batch_size / trainer.mesh.data.size)
-    schedule = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "interleaved 1F1B"}[
-        trainer.settings.pipeline_schedule
-    ]
-    if micro_batches < pipeline.ranks:
-        schedule = "GPipe, as there are too few for 1F1B" if micro_batches > 1 else "one stage after another"
-    starts = ", ".join(stage.first for stage in pipeline.stages)
-    return f"; stages begin at {starts}; micro-batches a step: {micro_batches} ({schedule})"
 
 
 @contextmanager

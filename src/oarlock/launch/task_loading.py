@@ -28,6 +28,7 @@ BUILT_IN = {
     "chat": "oarlock.tasks.text.chat.task:Chat",
     "digits": "oarlock.tasks.digits:Digits",
     "images": "oarlock.tasks.images:Images",
+    "table": "oarlock.tasks.table.task:Table",
     "text": "oarlock.tasks.text:Text",
 }
 
