@@ -22,7 +22,6 @@ from oarlock.checkpoint.tensor_files import (
     serialised,
     widest_first,
 )
-from oarlock.checkpoint.weights import metadata_for
 from oarlock.comm.group import Group
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, TrainingFailed
@@ -127,13 +126,12 @@ def export_stored(
     aliases: Mapping[str, str],
     assets: Assets | None,
     path: Path,
-    classes: list[str] | None = None,
-    in_shards: bool = False,
     metadata: Mapping[str, str] | None = None,
+    in_shards: bool = False,
 ) -> None:
     """Like `export_live`, for tensors on disk, in one process. `in_shards` divides a large model's folder."""
     contents, full_tensors = _reading(tensors, aliases, assets, path)
-    _write(path, contents, full_tensors, {**metadata_for(classes), **(metadata or {})}, assets, in_shards)
+    _write(path, contents, full_tensors, metadata or {}, assets, in_shards)
 
 
 def as_in_folder(tensors: Tensors, aliases: Mapping[str, str], assets: Assets) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from oarlock.checkpoint import adapters, folder, hugging_face, references, values
+from oarlock.checkpoint import adapters, folder, hugging_face, preprocessing, references, values
 from oarlock.checkpoint.references import Reference
 from oarlock.checkpoint.tensor_files import Spec, TensorFiles, Tensors
 from oarlock.errors import BadInput, listing
@@ -43,12 +43,14 @@ class Weights:
     classes: list[str] | None = None
     references: Sequence[Reference] = ()
     """To those of `tensors` that lie in other files."""
+    preprocessing_state: preprocessing.State | None = None
 
     @classmethod
     def of(cls, checkpoint: folder.Checkpoint) -> "Weights":
         extra = {key: values.decode(item) for key, item in checkpoint.manifest["extra_state"].items()}
         aliases, classes = checkpoint.manifest["aliases"], checkpoint.training.get(CLASSES)
-        own = cls(checkpoint.path, checkpoint.tensors("model"), aliases, extra, classes=classes)
+        tensors, state = checkpoint.tensors("model"), preprocessing.in_checkpoint(checkpoint)
+        own = cls(checkpoint.path, tensors, aliases, extra, classes=classes, preprocessing_state=state)
         return own.joined_with(checkpoint.manifest.get(references.KEY, []))
 
     def joined_with(self, described: list[Any]) -> "Weights":
@@ -60,9 +62,9 @@ class Weights:
         )
 
 
-def metadata_for(classes: list[str] | None) -> dict[str, str]:
-    """What an exported file says about its classes."""
-    return {CLASSES: json.dumps(classes)} if classes else {}
+def metadata_for(classes: list[str] | None, state: preprocessing.State | None) -> dict[str, str]:
+    """What an exported file says about its classes and its task's preprocessing."""
+    return ({CLASSES: json.dumps(classes)} if classes else {}) | preprocessing.metadata_for(state)
 
 
 def metadata_of(described: list[Any], aliases: Mapping[str, str]) -> dict[str, str]:
@@ -80,9 +82,14 @@ def _note_in(file: Path, key: str) -> Any:
         return None  # another program's
 
 
-def _classes_in(file: Path) -> list[str] | None:
-    names = _note_in(file, CLASSES)
-    return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
+def _with_notes(stored: Weights, file: Path) -> Weights:
+    """Add what `metadata_for` wrote into `file`."""
+    state = preprocessing.read(_note_in(file, preprocessing.KEY), file)
+    return replace(stored, classes=class_names_in(_note_in(file, CLASSES)), preprocessing_state=state)
+
+
+def class_names_in(value: Any) -> list[str] | None:
+    return value if isinstance(value, list) and all(isinstance(name, str) for name in value) else None
 
 
 class _InMemory:
@@ -129,7 +136,7 @@ def _open_alone(path: Path) -> Weights:
         if files[0].suffix != ".safetensors":
             return Weights(path, open_weights(files[0]).tensors, pretrained=True, is_adapter=is_adapter)
         tensors = TensorFiles(files)
-        return Weights(path, tensors, pretrained=True, is_adapter=is_adapter, classes=_classes_in(files[0]))
+        return _with_notes(Weights(path, tensors, pretrained=True, is_adapter=is_adapter), files[0])
     if path.is_dir():
         return Weights.of(folder.Checkpoint.open(path))
     try:
@@ -138,7 +145,7 @@ def _open_alone(path: Path) -> Weights:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     if start[8:] == b"{" or path.suffix == ".safetensors":
-        return Weights(path, TensorFiles([path]), classes=_classes_in(path))
+        return _with_notes(Weights(path, TensorFiles([path])), path)
     content = _load_restricted(path)
     while isinstance(content, Mapping) and (
         inner := [content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]

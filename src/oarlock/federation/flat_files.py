@@ -160,18 +160,19 @@ def publish(
     folder: Path,
     assets: Assets | None,
     references: list[Any] | None = None,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
     """Export the frozen tensors and the last round's together as plain weights, without SCAFFOLD's control variates.
 
-    With `references`, the file has those in place of the frozen tensors.
+    With `references`, the file has those in place of the frozen tensors. `notes` go into its metadata.
     """
     tensors = TensorFiles(map(Path, files.values()))
     tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
     if assets:
-        export.export_stored(tensors, schema.aliases, assets, folder / "model")
+        export.export_stored(tensors, schema.aliases, assets, folder / "model", notes)
     if references:
         frozen = schema.of("frozen")
         tensors.specs = {key: spec for key, spec in tensors.specs.items() if key not in frozen}
     aliases = {alias: key for alias, key in schema.aliases.items() if key in tensors.specs}
-    metadata = weights.metadata_of(references or [], schema.aliases)
+    metadata = {**(notes or {}), **weights.metadata_of(references or [], schema.aliases)}
     export.export_stored(tensors, aliases, assets, folder / FINAL_MODEL, metadata=metadata)

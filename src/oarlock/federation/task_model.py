@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import export, references
+from oarlock.checkpoint import export, preprocessing, references
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
 from oarlock.federation.protocol import Metrics, ModelSchema, TensorSpec
@@ -67,7 +67,8 @@ def publish_for(evaluator: Evaluator, files: Mapping[str, str], schema: ModelSch
             references.described(frozen, references.digests_of(references.stamp_of(frozen)), tensors, holder)
         ]
         named += evaluator.frozen.of_quantized(holder)
-    flat_files.publish(files, schema, folder, evaluator.assets, named)
+    notes = preprocessing.metadata_for(preprocessing.of_task(evaluator.task))
+    flat_files.publish(files, schema, folder, evaluator.assets, named, notes)
 
 
 def scored(evaluator: Evaluator) -> dict[str, Any] | None:

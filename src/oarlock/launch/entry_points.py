@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import folder, weights
+from oarlock.checkpoint import folder, preprocessing, weights
 from oarlock.checkpoint.files import writing
 from oarlock.comm import flight_recorder
 from oarlock.comm.world import World
@@ -33,13 +33,17 @@ from oarlock.training.trainer import Trainer, join
 from oarlock.version import __version__
 
 
-def _make_task(source: TaskSource, explicit: Values, earlier: dict[str, Any] | None) -> Task:
+def _make_task(
+    source: TaskSource, explicit: Values, earlier: dict[str, Any] | None, state: preprocessing.State | None
+) -> Task:
     """Build the task. The arguments that an earlier run of the same task saved are defaults, so they need not be
     repeated.
     """
     if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
         explicit = resolve.layered(resolved_config.saved_layers(earlier)[0], explicit)
-    return source.make(explicit)
+    task = source.make(explicit)
+    preprocessing.restore(task, state)
+    return task
 
 
 def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -69,10 +73,11 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         consistency.check_shared_folder(world, path)
         resumed = checkpointer.agreed(world, lambda: run.claim(resume, overwrite))
         begun = world.on_first_rank(run.saved_config) if resume and not resumed else None
-        task = _make_task(source, explicit, resumed.training if resumed else begun)
+        earlier, state = resumed.training if resumed else begun, preprocessing.in_checkpoint(resumed)
+        task = _make_task(source, explicit, earlier, state)
         if explicit.get("layout") == AUTO:
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
-            trial = _make_task(source, explicit, resumed.training if resumed else begun)
+            trial = _make_task(source, explicit, earlier, state)
             explicit = explicit | auto_layout.chosen(trial, explicit, world, resumed)
         trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
         cleanup.callback(trainer.close)
@@ -104,6 +109,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
 def _check_data(trainer: Trainer) -> None:
     """Fail now, not after the first epoch, if the data is unusable or a setting needs a missing validation set."""
     trainer.loaders.train()
+    preprocessing.of_task(trainer.task)
     wanting = trainer.config.explicit & {"eval_steps", "best_metric"}
     if trainer.loaders.of("val") is None and wanting:
         raise BadInput(
@@ -148,10 +154,13 @@ def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> 
         if explicit.keys() & {"batch_size", "batch_size_per_rank"}:
             del as_trained["micro_batch_size"]
         saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
-    task = _make_task(source, explicit, checkpoint.training if checkpoint else None)
+    stored = weights.open_weights(located)
+    task = _make_task(
+        source, explicit, checkpoint.training if checkpoint else None, stored.preprocessing_state
+    )
     config = ResolvedConfig(task, resolve.layered(saved, explicit))
     with closing(Evaluator(task, config, world, scores_only=True)) as evaluator:
-        evaluator.load_weights(stored := weights.open_weights(located))
+        evaluator.load_weights(stored)
         if checkpoint and stored.path == checkpoint.path:
             evaluator.state.load(checkpoint)
         yield evaluator

@@ -121,7 +121,8 @@ def export_trained(
         if "config.json" in files and (dtype or merge):
             files["config.json"] = _with_dtype(files["config.json"], tensors)
         assets = dataclasses.replace(assets, files=files)
-    export.export_stored(tensors, aliases, assets, output, trained.weights.classes, in_shards=True)
+    metadata = weights.metadata_for(trained.weights.classes, trained.weights.preprocessing_state)
+    export.export_stored(tensors, aliases, assets, output, metadata, in_shards=True)
     if output.is_dir() and assets and not assets.has_preprocessor:
         say(f"{output}: {NO_PREPROCESSOR}")
     return output

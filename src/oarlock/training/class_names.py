@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from oarlock.checkpoint import preprocessing
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
 from oarlock.checkpoint.weights import CLASSES, Weights
@@ -79,6 +80,8 @@ class ClassNames(Stateful):
     def save(self, snapshot: Snapshot) -> None:
         if names := self.to_store():
             snapshot.training[CLASSES] = names
+        if (state := preprocessing.of_task(self._task)) is not None:
+            snapshot.training[preprocessing.KEY] = preprocessing.stored(state)
 
     def check(self, checkpoint: Checkpoint) -> None:
         advice = ", or start a new run with --init-from and --init-partial"

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from oarlock import torch_private
-from oarlock.checkpoint import export, hugging_face, weights
+from oarlock.checkpoint import export, hugging_face, preprocessing, weights
 from oarlock.comm import host
 from oarlock.comm import world as worlds
 from oarlock.comm.api import scope
@@ -290,7 +290,8 @@ class Evaluator:
         """Write the plain model's weights."""
         consistency.take(self.world.everyone, "export()")
         self._before_writing()
-        metadata = {**(metadata or {}), **weights.metadata_for(self.class_names.to_store())}
+        notes = weights.metadata_for(self.class_names.to_store(), preprocessing.of_task(self.task))
+        metadata = {**(metadata or {}), **notes}
         state = self.model.state()
         self.frozen.keep_source(path)
         if not self.task.exports_frozen and path.suffix == ".safetensors":
