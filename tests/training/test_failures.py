@@ -45,7 +45,7 @@ class Failing(oarlock.Task):
         return None if self.fault == "none" else output.mean() + torch.zeros(self.size("loss")).sum()
 
     def metrics(self, output, batch):
-        function = {"dict": lambda rows: {"a": 1}, "rows": lambda rows: rows}.get(self.fault, torch.sum)
+        function = {"dict": lambda rows: {"loss": 1}, "rows": lambda rows: rows}.get(self.fault, torch.sum)
         return {"whole": oarlock.WholeSet(function, output)}
 """
 
@@ -59,7 +59,7 @@ class Failing(oarlock.Task):
         ("model --nproc=2", 2, "the model does not fit"),
         ("worker --workers=1", 1, "a loader worker "),
         ("none", 2, 'inputs() drops "labels"'),
-        ("dict", 2, "the WholeSet metric whole returned a dict"),
+        ("dict", 2, "the WholeSet metric whole returned the name 'loss'"),
         ("rows", 2, "returned a Tensor of shape [2, 2]"),
     ],
 )

@@ -1,9 +1,12 @@
 """Compute the loss and metrics over a data set. Each sample counts once, on any number of ranks."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,45 +18,92 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.task import Mean, WholeSet
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.forward import ForwardLoss
-from oarlock.training.metrics import MetricAccumulator, ScalarReducer
-from oarlock.training.reports import Report, as_float
+from oarlock.training.metrics import MetricAccumulator, ScalarReducer, Total
+from oarlock.training.reports import RESERVED_NAMES, Report, as_float
 from oarlock.training.state import TrainState
+
+Column = Tensor | list[str]
 
 
 class WholeSets:
-    """Collects the tensors of `WholeSet` metrics, such as AUC, which need all samples at once."""
+    """Collects the tensors and strings of `WholeSet` metrics, such as AUC, which need all samples at once."""
 
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._rows: dict[str, list[tuple[tuple[int, int], list[Tensor]]]] = defaultdict(list)
+        self._rows: dict[str, list[tuple[tuple[int, int], list[Column]]]] = defaultdict(list)
 
     def add(self, place: tuple[int, int], metrics: Mapping[str, Mean | WholeSet]) -> None:
         for name, metric in metrics.items():
             if isinstance(metric, Mean):
                 continue
-            if not metric.tensors or not all(
-                isinstance(rows, Tensor) and rows.ndim for rows in metric.tensors
-            ):
-                raise BadInput(f"the WholeSet metric {name} needs tensors with a row for each sample")
+            if not metric.tensors:
+                raise _no_rows(name)
             self._functions[name] = metric.function
-            self._rows[name].append((place, [kept(rows) for rows in metric.tensors]))
+            self._rows[name].append((place, [_column(rows, name) for rows in metric.tensors]))
 
-    def results(self, group: Group) -> dict[str, float]:
-        """Gather the tensors, and compute each metric once, on the lowest rank that has its function."""
+    def results(self, group: Group, taken: Collection[str] = ()) -> dict[str, float]:
+        """Gather the rows, and compute each metric once, on the lowest rank that has its function.
+
+        `taken` has the names of the other metrics.
+        """
         names = group.all_gather_json(list(self._rows))
         if not any(names):
             return {}
         messages = group.all_gather_bytes(serialization.encode(dict(self._rows)))
         mine = {}
-        for name in set(names[group.rank]).difference(*names[: group.rank]):
-            received = (
-                serialization.decode(message, torch.device("cpu")).get(name, []) for message in messages
-            )
-            chunks = sorted((chunk for each in received for chunk in each), key=lambda chunk: chunk[0])
-            columns = zip(*(tensors for _, tensors in chunks), strict=True)
-            value = self._functions[name](*(torch.cat(column) for column in columns))
-            mine[name] = as_float(value, f"the function of the WholeSet metric {name} returned")
-        return dict(sorted(item for each in group.all_gather_json(mine) for item in each.items()))
+        if due := set(names[group.rank]).difference(*names[: group.rank]):
+            received = [serialization.decode(message, torch.device("cpu")) for message in messages]
+            for name in sorted(due):
+                chunks = sorted(
+                    (chunk for each in received for chunk in each.get(name, [])), key=itemgetter(0)
+                )
+                columns = zip(*(columns for _, columns in chunks), strict=True)
+                mine[name] = _figures(self._functions[name](*map(_joined, columns)), name)
+        figures: dict[str, float] = {}
+        for name, found in sorted(item for each in group.all_gather_json(mine) for item in each.items()):
+            if twice := found.keys() & {*figures, *taken}:
+                raise BadInput(
+                    f"the WholeSet metric {name} reports {min(twice)}, and so does another metric; rename one"
+                )
+            figures |= found
+        return figures
+
+
+def _no_rows(name: str) -> BadInput:
+    return BadInput(
+        f"the WholeSet metric {name} needs tensors with a row for each sample, or lists of strings"
+    )
+
+
+def _column(rows: object, name: str) -> Column:
+    if isinstance(rows, Tensor) and rows.ndim:
+        return kept(rows)
+    if isinstance(rows, np.ndarray):
+        rows = rows.tolist()
+    if isinstance(rows, list | tuple) and all(isinstance(each, str) for each in rows):
+        # Ranks cannot exchange subclasses of str.
+        return [str(each) for each in rows]
+    raise _no_rows(name)
+
+
+def _joined(chunks: Sequence[Any]) -> Column:
+    return torch.cat(list(chunks)) if isinstance(chunks[0], Tensor) else list(itertools.chain(*chunks))
+
+
+def _figures(value: Any, name: str) -> dict[str, float]:
+    """What the function of the metric `name` returned, under the names to report."""
+    origin = f"the function of the WholeSet metric {name} returned"
+    figures = {}
+    for key, figure in value.items() if isinstance(value, Mapping) else [(name, value)]:
+        if not isinstance(key, str) or key in RESERVED_NAMES:
+            raise BadInput(f"{origin} the name {key!r}, which Oarlock cannot report; rename it")
+        # Those of `oarlock.metrics` may serve as the function, or be called in it.
+        if isinstance(figure, WholeSet):
+            figure = figure.function(*figure.tensors)
+        elif isinstance(figure, Mean):
+            figure = Total(as_float(figure.total, origin), as_float(figure.count, origin)).mean
+        figures[key] = as_float(figure, origin)
+    return figures
 
 
 def kept(rows: Tensor) -> Tensor:
@@ -82,9 +132,8 @@ def evaluate(
                 if mesh.reports:
                     whole_sets.add((batch.number, micro.index), loss.metrics)
         stats = reducer.start(sums).read()
-        metrics = {name: each.mean for name, each in stats.metrics.items()} | whole_sets.results(
-            mesh.world.everyone
-        )
+        metrics = {name: each.mean for name, each in stats.metrics.items()}
+        metrics |= whole_sets.results(mesh.world.everyone, taken=metrics)
     totals = {"loss": stats.loss, **stats.metrics} if stats.samples else {}
     return Report(
         "val",
