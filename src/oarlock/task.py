@@ -68,7 +68,7 @@ class Task(ABC):
 
     @abstractmethod
     def dataset(self, split: str) -> Dataset[Any] | None:
-        """The data for "train" or "val" (None if there is no "val"). Runs under the seed."""
+        """The data for "train", "val" or a split that `--split` names; None if there is none. Runs under the seed."""
 
     @abstractmethod
     def loss(self, output: Any, batch: Any) -> Tensor | Mean:
@@ -124,6 +124,16 @@ class Task(ABC):
     def schedule(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
         """A scheduler for each optimizer, stepped once per update. None follows the settings."""
         return None
+
+    def lr_factors(self, model: nn.Module) -> Mapping[str, float]:
+        """Factors on the learning rate, by parameter name, for the optimizer that the settings make. Others get 1."""
+        return {}
+
+    def begin_epoch(self, model: nn.Module, epoch: int) -> None:  # noqa: B027 (optional)
+        """Runs before each epoch, counted from 0, and again wherever a resume or a silo's round takes one up.
+
+        It may freeze parameters that `model()` left trainable, and thaw them again.
+        """
 
     def splits(self, model: nn.Module) -> Splits | None:
         """Where the model may be cut, if that cannot be inferred."""
