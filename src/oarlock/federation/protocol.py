@@ -184,7 +184,7 @@ class CompressionConfig(BaseModel):
     share: Annotated[Positive, Field(le=1)]
 
 
-_OF_PROTOCOL_2 = ("secure_range", "clipping", "packed_updates", "packed_models")
+_ADDED_LATER = ("secure_range", "clipping", "packed_updates", "packed_models", "preprocessing")
 
 
 class RunConfig(BaseModel):
@@ -210,6 +210,8 @@ class RunConfig(BaseModel):
     clipping: Clipping | None = None
     packed_updates: CompressionConfig | None = None
     packed_models: CompressionConfig | None = None
+    preprocessing: dict[str, Any] | None = None
+    """The `preprocessing_state()` of the coordinator's task, which every silo's task takes over."""
 
     @model_validator(mode="after")
     def _has_sound_privacy_settings(self) -> Self:
@@ -223,8 +225,8 @@ class RunConfig(BaseModel):
 
     @property
     def digest(self) -> str:
-        # Unused fields of protocol 2 are left out, so that a plain run has the digest that protocol 1 gives.
-        content = self.model_dump(exclude={name for name in _OF_PROTOCOL_2 if getattr(self, name) is None})
+        # Unused later fields are left out, so that a plain run has the digest that protocol 1 gives.
+        content = self.model_dump(exclude={name for name in _ADDED_LATER if getattr(self, name) is None})
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @property

@@ -13,6 +13,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from oarlock.checkpoint import preprocessing
 from oarlock.config import federation, resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput, OarlockError
@@ -46,6 +47,7 @@ def _run_config(run: Run, choice: RunSettings) -> RunConfig:
         outline=run.outline,
         frozen=run.frozen,
         defaults=run.defaults,
+        preprocessing=run.preprocessing,
         given=resolve.as_json(resolve.only(choice.values, federation.SHARED)),
         rounds=settings.rounds,
         local_epochs=settings.local_epochs,
@@ -74,11 +76,13 @@ class CoordinatorRun:
     ) -> None:
         self._store, self._choice, self._server_model = store, choice, server_model
         resumes = choice.continued is not None and store.rounds_closed() > 0
+        earlier = choice.continued.preprocessing if choice.continued and resumes else None
         found = server_model(
             "describe",
             rule=choice.algorithm.local_rule,
             fresh=not resumes,
             may_score=choice.settings.own_scores and not simulated,
+            state=earlier,
         )
         self._schema, self._scores = ModelSchema(**found["outline"]), found["scores"]
         defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
@@ -91,6 +95,7 @@ class CoordinatorRun:
             resolve.only(choice.values, run_settings.REMEMBERED), FederationSettings
         )
         run.defaults = defaults
+        run.preprocessing = earlier if resumes else found.get("preprocessing")
         stored.write(store.folder / RUN, run)
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets or choice.settings.aggregator):
@@ -232,7 +237,8 @@ class CoordinatorRun:
         if self._assets:
             self._server_model("publish", files=self._files(model), folder=str(self._store.folder))
         else:
-            publish(self._files(model), self._schema, self._store.folder, None)
+            notes = preprocessing.metadata_for(self.coordinator.service.run_config.preprocessing)
+            publish(self._files(model), self._schema, self._store.folder, None, notes=notes)
 
 
 def _report_of(line: dict[str, Any]) -> Report:

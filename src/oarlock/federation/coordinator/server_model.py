@@ -8,6 +8,7 @@ the "model" tensors.
 from pathlib import Path
 from typing import Any
 
+from oarlock.checkpoint import preprocessing, weights
 from oarlock.config import federation, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
@@ -44,12 +45,17 @@ class TaskServerModel:
         self._task, self._explicit, self._extra = task, explicit, extra
         self._aggregator: FedMLAggregator | None = None
 
-    def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
+    def describe(
+        self, rule: LocalRule, fresh: bool, may_score: bool, state: preprocessing.State | None
+    ) -> dict[str, Any]:
         """Build the model, check the settings against it, and return its schema and the task's defaults.
 
-        `fresh` is false when a run resumes, and needs no initial weights.
+        `fresh` is false when a run resumes, and needs no initial weights. `state` is that run's preprocessing.
         """
         world = join(self._explicit, remark_on_device=False)
+        if fresh and (path := self._explicit.get("init_from")) and not self._explicit.get("init_partial"):
+            state = weights.open_weights(weights.locate(Path(path), lambda _: None)).preprocessing_state
+        preprocessing.restore(self._task, state)
         config = ResolvedConfig(self._task, self._explicit)
         self._evaluator = evaluator = Evaluator(self._task, config, world, weights_follow=not fresh)
         if not evaluator.model.spec.trainable:
@@ -85,6 +91,7 @@ class TaskServerModel:
             "scores": may_score and self._has_data(),
             "assets": evaluator.assets is not None,
             "lora_alpha": evaluator.assets and evaluator.assets.lora_alpha,
+            "preprocessing": preprocessing.of_task(self._task),
         }
 
     def _has_data(self) -> bool:
@@ -127,7 +134,7 @@ class ArrayServerModel:
     def __init__(self, silo: ArraySilo, explicit: Values) -> None:
         self._silo, self._explicit = silo, explicit
 
-    def describe(self, rule: LocalRule, fresh: bool, may_score: bool) -> dict[str, Any]:
+    def describe(self, rule: LocalRule, fresh: bool, may_score: bool, state: None) -> dict[str, Any]:
         array_silo.check_rule(rule, self._explicit.get("sample_noise"))
         if unfit := self._explicit.keys() & {"init_from", "init_partial", "device"}:
             raise BadInput(

@@ -35,6 +35,8 @@ class Run(BaseModel):
     settings: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     """The task's default settings, as they were when the run began."""
+    preprocessing: dict[str, Any] | None = None
+    """And its `preprocessing_state()`."""
 
 
 class ClosedRound(BaseModel):
