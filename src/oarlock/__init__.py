@@ -9,7 +9,7 @@ from oarlock.version import __version__
 if TYPE_CHECKING:
     from oarlock import comm, fed, metrics
     from oarlock.comm.debugger import breakpoint
-    from oarlock.launch.api import evaluate, train
+    from oarlock.launch.api import evaluate, predict, train
     from oarlock.task import Mean, Splits, Task, WholeSet
     from oarlock.training.engine import Engine
     from oarlock.training.reports import Report, Result
@@ -33,6 +33,7 @@ __all__ = [
     "evaluate",
     "fed",
     "metrics",
+    "predict",
     "train",
 ]
 
@@ -47,6 +48,7 @@ _LAZY_IMPORTS = {
     "WholeSet": "oarlock.task",
     "breakpoint": "oarlock.comm.debugger",
     "evaluate": "oarlock.launch.api",
+    "predict": "oarlock.launch.api",
     "train": "oarlock.launch.api",
 }
 

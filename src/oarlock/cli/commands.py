@@ -62,13 +62,14 @@ Switch = Annotated[bool, Parameter(negative=())]
     HardwareSettings,
     MachineSettings,
 )
-def train(task: str = "digits", /, **flags: Any) -> None:
+def train(task: str | None = None, /, **flags: Any) -> None:
     """Train a task.
 
     Parameters
     ----------
     task
-        A built-in task (chat, digits, images, text), file.py:Class, module:Class, or a YAML settings file.
+        A built-in task (chat, digits, images, table, text), file.py:Class, module:Class, or a YAML settings file.
+        Default: the task of the run that --resume continues, or else digits.
     """
     values = explicit(flags)
     from oarlock.launch import api
@@ -78,22 +79,26 @@ def train(task: str = "digits", /, **flags: Any) -> None:
 
 @app.command(name="eval", sort_key=2)
 @with_settings(*OF_EVALUATION, without=NOT_FOR_EVALUATION)
-def evaluate(task: str, /, checkpoint: Path | None = None, **flags: Any) -> None:
-    """Score a checkpoint on the task's validation data, and print the metrics as JSON.
+def evaluate(
+    task: str, /, checkpoint: Path | None = None, *, split: str = "val", best: Switch = False, **flags: Any
+) -> None:
+    """Score a run, a checkpoint or the untrained model, and print the metrics as JSON.
 
     Parameters
     ----------
     task
-        As for train. For a run of a built-in task, its folder alone will do.
+        A run's folder, or a task as for train. A task without a checkpoint is scored untrained, as a baseline.
     checkpoint
-        A checkpoint, a run's folder (its newest checkpoint), or a weights file.
+        After a task: a checkpoint, a run's folder (its newest checkpoint), or a weights file.
+    split
+        What the task's dataset() is asked for: val, train, or a name of its own such as test.
+    best
+        Take the weights of the run's best validation.
     """
     values = explicit(flags)
     from oarlock.launch import api
 
-    if checkpoint is None:
-        task, checkpoint = api.built_in_task_of(task, "eval")
-    line = api.evaluate(task, checkpoint, **values).as_dict()
+    line = api.evaluate(task, checkpoint, split=split, best=best, **values).as_dict()
     if api.is_first_rank():
         print(json_line(line))
 
@@ -105,29 +110,31 @@ def predict(
     /,
     checkpoint: Path | None = None,
     *,
-    split: str = "val",
+    split: str | None = None,
+    best: Switch = False,
     output: Path = Path("predictions.jsonl"),
     **flags: Any,
 ) -> None:
-    """Write the model's outputs for a data set, in its order, each sample once.
+    """Write the model's outputs for a data set or for new files, in their order, each sample once.
 
     Parameters
     ----------
     task
-        As for train. For a run of a built-in task, its folder alone will do.
+        A run's folder, or a task as for train.
     checkpoint
-        A checkpoint, a run's folder (its newest checkpoint), or a weights file.
+        After a task: a checkpoint, a run's folder (its newest checkpoint), or a weights file.
     split
-        What the task's dataset() is asked for: val, train, or a name of its own such as test.
+        What the task's dataset() is asked for: val, train, or a name of its own such as test. Default: val, or
+        everything in a --data-dir that has no val.
+    best
+        Take the weights of the run's best validation.
     output
-        A .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
+        A .csv or .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
     """
     values = explicit(flags)
     from oarlock.launch import api
 
-    if checkpoint is None:
-        task, checkpoint = api.built_in_task_of(task, "predict")
-    samples = api.predict(task, checkpoint, split, output, values)
+    samples = api.predict(task, checkpoint, split=split, best=best, output=output, **values)
     if api.is_first_rank():
         print(f"Wrote {samples:,} predictions to {output}")
 

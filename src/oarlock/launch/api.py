@@ -11,29 +11,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import weights
 from oarlock.comm import host
 from oarlock.compat.deepspeed import config
 from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
 from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
-from oarlock.errors import BadInput
-from oarlock.launch import entry_points, launcher, task_loading
+from oarlock.errors import BadInput, suggest
+from oarlock.launch import entry_points, import_guard, launcher, remembered, scoring, task_loading
 from oarlock.launch.elastic import agent
+from oarlock.launch.scoring import Choice
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
-from oarlock.training import checkpointer
+from oarlock.training import run_folder
 from oarlock.training.logging import loggers
 from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
-Named = Task | type[Task] | str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
+Named = Task | type[Task] | StrPath
 _FOR_EVALUATION = names(*OF_EVALUATION) - set(NOT_FOR_EVALUATION)
 
 
-def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
+def train(task: Named | None = None, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
     """Train a task to the end, starting any ranks that it needs. `task` is a Task, its class, or anything that
-    `oarlock train` takes.
+    `oarlock train` takes. To resume, the run's folder is enough.
 
     Each callback is called on every rank as `callback(engine, report)`, after each step and evaluation.
     """
@@ -43,59 +44,119 @@ def train(task: Named, /, *, callbacks: Iterable[Callback] = (), **settings: Any
             raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
     # Loading the task may make the first tensor.
     host.ask_for_huge_pages()
-    source, from_file = resolve(task)
-    explicit = with_files(layered(from_file, checked(settings)), source)
+    source, explicit, named = _to_train(task, checked(settings))
+    explicit = with_files(explicit, source)
     loggers.check(explicit.get("wandb"))
     result = on_ranks(
         partial(entry_points.train, source, explicit, callbacks),
         source,
         explicit,
-        None if callbacks else ["train", source.named],
+        None if callbacks else ["train", *named],
     )
     validation = result["validation"] and Report(**result["validation"])
     return Result(Path(result["output_dir"]), result["steps"], validation, result["stopped"])
 
 
-def _for_evaluation(task: Named, settings: Values) -> tuple[TaskSource, Values]:
-    """The task and the settings that apply to an evaluation. Others are ignored in a file, and refused as flags."""
+def _to_train(task: Named | None, flags: Values) -> tuple[TaskSource, Values, list[Any]]:
+    """The task, the settings, and the words that name the task to other hosts."""
+    resume, output_dir = flags.get("resume", False), flags.get("output_dir")
+    if remembered.names_weights(task):
+        path = Path(str(task)).expanduser()
+        if resume is not True:
+            raise BadInput(
+                f"{task} is not a task; to go on with a run, give oarlock train --resume {shlex.quote(str(task))}"
+            )
+        task, resume = None, path
+        flags = flags | ({"resume": path} if output_dir or not _is_run(path) else {"output_dir": path})
+    earlier = resume if isinstance(resume, Path) else output_dir if resume and _is_run(output_dir) else None
+    if task is None and earlier and earlier.exists():
+        if remembered.is_federation(earlier):
+            raise BadInput(
+                f"{earlier} is a federation's folder; the same oarlock fed command goes on with it"
+            )
+        return remembered.Run.at(earlier).task_source("oarlock train {task} --resume {run}"), flags, []
+    source, from_file = resolve("digits" if task is None else task)
+    return source, layered(from_file, flags), [source.named]
+
+
+def _is_run(path: Path | None) -> bool:
+    return path is not None and (path / run_folder.CONFIG).is_file()
+
+
+def _for_evaluation(
+    command: str, task: Named, checkpoint: StrPath | None, best: bool, settings: Values
+) -> tuple[TaskSource, Values, Choice | None, list[Any]]:
+    """The task, its settings, the weights, and the command for other hosts.
+
+    Settings that have no meaning in an evaluation are ignored in a file, and refused as flags.
+    """
     flags = checked(settings)
     if unused := flags.keys() - _FOR_EVALUATION:
         raise BadInput(f"{flag(min(unused))} has no meaning in an evaluation; leave it out")
-    source, from_file = resolve(task)
-    return source, layered(only(from_file, _FOR_EVALUATION), flags)
-
-
-def evaluate(task: Named, checkpoint: str | os.PathLike[str], /, **settings: Any) -> Report:
-    """Score a checkpoint, a run's newest one, or a weights file, on the task's validation data."""
-    source, explicit = _for_evaluation(task, settings)
-    work = partial(entry_points.evaluate, source, explicit, Path(checkpoint))
-    return Report(**on_ranks(work, source, explicit, ["eval", source.named, checkpoint]))
-
-
-def predict(task: Named, checkpoint: Path, split: str, output: Path, settings: Values) -> int:
-    """Write the predictions for a split, and return the number of its samples."""
-    source, explicit = _for_evaluation(task, settings)
-    work = partial(entry_points.predict, source, explicit, checkpoint, split, output)
-    words = ["predict", source.named, checkpoint, f"--split={split}", f"--output={output}"]
-    return int(on_ranks(work, source, explicit, words))
-
-
-def built_in_task_of(named: str, command: str) -> tuple[str, Path]:
-    """The built-in task that the checkpoint at `named` was trained with, and its path, for a command given no task.
-
-    Only a built-in task is looked up this way, because opening data must never import code.
-    """
-    path = Path(named)
-    if not path.exists() or path.suffix in (".py", *files.SUFFIXES):
+    switches = ["--best"] if best else []
+    if checkpoint is None and remembered.names_weights(task):
+        run = remembered.Run.at(Path(str(task)).expanduser())
+        source = run.task_source(f"oarlock {command} {{task}} {{run}}")
+        return source, flags, Choice(run.path, best), [command, run.path, *switches]
+    if checkpoint is None and isinstance(task, str | os.PathLike) and not _could_be_a_task(str(task)):
+        raise BadInput(f"{task} is neither a task nor a run that exists{suggest(str(task), BUILT_IN)}")
+    if checkpoint is None and (best or command == "predict"):
         raise BadInput(
-            f"say which weights to use: oarlock {command} TASK CHECKPOINT ({named} is not a checkpoint)"
+            f"say which weights to use: oarlock {command} RUN, or oarlock {command} TASK CHECKPOINT"
         )
-    checkpoint = checkpointer.describing(weights.locate(path, say))
-    name = checkpoint.training["task"] if checkpoint else None
-    for built_in, spec in BUILT_IN.items():
-        if spec.endswith(f":{name}") and checkpoint and checkpoint.training["built_in"]:
-            return built_in, path
-    raise BadInput(f"name the task too: oarlock {command} FILE.py:{name or 'Class'} {shlex.quote(named)}")
+    source, from_file = resolve(task)
+    choice = None if checkpoint is None else Choice(Path(checkpoint).expanduser(), best)
+    words = [command, source.named, *([choice.path] if choice else []), *switches]
+    return source, layered(only(from_file, _FOR_EVALUATION), flags), choice, words
+
+
+def _could_be_a_task(named: str) -> bool:
+    return named in BUILT_IN or ":" in named or named.lower().endswith((".py", *files.SUFFIXES))
+
+
+def evaluate(
+    task: Named,
+    checkpoint: StrPath | None = None,
+    /,
+    *,
+    split: str = "val",
+    best: bool = False,
+    **settings: Any,
+) -> Report:
+    """Score a checkpoint, a run's newest or `best` weights, or a weights file, on one of the task's splits.
+
+    A run's folder alone will do for `task`. A task without a checkpoint is scored untrained, as a baseline.
+    """
+    source, explicit, choice, words = _for_evaluation("eval", task, checkpoint, best, settings)
+    work = partial(scoring.evaluate, source, explicit, choice, split)
+    return Report(**on_ranks(work, source, explicit, [*words, f"--split={split}"]))
+
+
+def predict(
+    task: Named,
+    checkpoint: StrPath | None = None,
+    /,
+    *,
+    split: str | None = None,
+    best: bool = False,
+    output: StrPath | None = None,
+    **settings: Any,
+) -> Any:
+    """Return the task's `predictions` for each sample, in order. A run's folder alone will do for `task`.
+
+    `data_dir` may hold new, unlabelled data. With `output`, a .csv, .jsonl or .safetensors file, they are written
+    there, and their number is returned.
+    """
+    source, explicit, choice, words = _for_evaluation("predict", task, checkpoint, best, settings)
+    assert choice
+    if output is None and (several := explicit.keys() & {"hosts", "hostfile", "nnodes", "max_restarts"}):
+        raise BadInput(f"with {min(several)}, predictions go to a file; name one as output")
+    path = None if output is None else Path(output).expanduser()
+    work = partial(scoring.predict, source, explicit, choice, split, path)
+    result = on_ranks(
+        work, source, explicit, [*words, *([f"--split={split}"] if split else []), f"--output={path}"]
+    )
+    return int(result) if path else scoring.decoded(result)
 
 
 def is_first_rank() -> bool:
@@ -133,9 +194,12 @@ def on_ranks(
     `words` is the subcommand with its positional arguments, from which `--hosts` builds the command for other
     hosts.
     """
-    # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
-    source.task_class()
-    source.arguments(explicit)
-    return launcher.start(
-        work, explicit, list(map(str, words)) if words and isinstance(source.named, str) else None
-    )
+    try:
+        # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
+        source.task_class()
+        source.arguments(explicit)
+        return launcher.start(
+            work, explicit, list(map(str, words)) if words and isinstance(source.named, str) else None
+        )
+    finally:
+        import_guard.keep_out_of(None)

@@ -1,49 +1,32 @@
-"""What each rank runs for `train`, `evaluate` and `predict`.
+"""What each rank runs for `train`.
 
-`api.py` hands one of these functions to the launcher, which calls it on every rank. Results go back through JSON.
+`api.py` hands that function to the launcher, which calls it on every rank. Results go back through JSON.
 """
 
 import dataclasses
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import folder, preprocessing, weights
+from oarlock.checkpoint import folder, preprocessing
 from oarlock.checkpoint.files import writing
 from oarlock.comm import flight_recorder
-from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.layout import AUTO
-from oarlock.config.training import BatchSettings, Values
+from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.launch import auto_layout, local
+from oarlock.launch import auto_layout, local, remembered
 from oarlock.launch.task_loading import TaskSource
-from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
 from oarlock.training.banner import banner
-from oarlock.training.evaluator import Evaluator
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
-from oarlock.training.predict import check_file, write_file
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.trainer import Trainer, join
 from oarlock.version import __version__
-
-
-def _make_task(
-    source: TaskSource, explicit: Values, earlier: dict[str, Any] | None, state: preprocessing.State | None
-) -> Task:
-    """Build the task. The arguments that an earlier run of the same task saved are defaults, so they need not be
-    repeated.
-    """
-    if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
-        explicit = resolve.layered(resolved_config.saved_layers(earlier)[0], explicit)
-    task = source.make(explicit)
-    preprocessing.restore(task, state)
-    return task
 
 
 def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -74,11 +57,13 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         resumed = checkpointer.agreed(world, lambda: run.claim(resume, overwrite))
         begun = world.on_first_rank(run.saved_config) if resume and not resumed else None
         earlier, state = resumed.training if resumed else begun, preprocessing.in_checkpoint(resumed)
-        task = _make_task(source, explicit, earlier, state)
+        before = remembered.Run.at(resume if isinstance(resume, Path) else path)
+        explicit = explicit | before.vetted_settings(earlier, explicit)
+        make = partial(before.make_task, source, explicit, earlier, state)
+        task = make()
         if explicit.get("layout") == AUTO:
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
-            trial = _make_task(source, explicit, earlier, state)
-            explicit = explicit | auto_layout.chosen(trial, explicit, world, resumed)
+            explicit = explicit | auto_layout.chosen(make(), explicit, world, resumed)
         trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
         cleanup.callback(trainer.close)
         _check_data(trainer)
@@ -87,10 +72,12 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
             raise BadInput("--privacy-budget does not pay for one step; raise it, or --sample-noise")
 
         def begin() -> None:
+            record = remembered.record_of(
+                source, trainer.config.values, path, before.record if earlier else None
+            )
+            config = _config(trainer) | {"launch": launch, "source": record}
             with writing(path):
-                run.begin(
-                    _config(trainer) | {"launch": launch}, trainer.state.steps if resumed else None, overwrite
-                )
+                run.begin(config, trainer.state.steps if resumed else None, overwrite)
                 if isinstance(resume, Path):
                     run.set_aside_later_best(trainer.state.steps, trainer.settings.best_metric)
 
@@ -136,55 +123,3 @@ def _config(trainer: Trainer) -> dict[str, Any]:
         **used,
         "recipe": begun,
     }
-
-
-@contextmanager
-def _trained(source: TaskSource, explicit: Values, path: Path, world: World) -> Iterator[Evaluator]:
-    """Yield an evaluator that holds the weights at `path`: a checkpoint, a run's folder or a weights
-    file.
-    """
-    located = Path(world.on_first_rank(lambda: str(weights.locate(path, world.say))))
-    checkpoint = checkpointer.describing(located)
-    saved = resolved_config.saved_layers(checkpoint.training)[0] if checkpoint else {}
-    if checkpoint:
-        # Use the training run's batch sizes and precision, unless explicit settings override them.
-        as_trained = {
-            key: value for key, value in checkpoint.training["resolved"].items() if key != "lr_factor"
-        }
-        if explicit.keys() & {"batch_size", "batch_size_per_rank"}:
-            del as_trained["micro_batch_size"]
-        saved = resolve.layered(resolve.only(saved, resolve.names(BatchSettings)), as_trained)
-    stored = weights.open_weights(located)
-    task = _make_task(
-        source, explicit, checkpoint.training if checkpoint else None, stored.preprocessing_state
-    )
-    config = ResolvedConfig(task, resolve.layered(saved, explicit))
-    with closing(Evaluator(task, config, world, scores_only=True)) as evaluator:
-        evaluator.load_weights(stored)
-        if checkpoint and stored.path == checkpoint.path:
-            evaluator.state.load(checkpoint)
-        yield evaluator
-
-
-def evaluate(source: TaskSource, explicit: Values, path: Path) -> dict[str, Any]:
-    """Score the weights at `path` on the validation data. Returns `Report`'s fields."""
-    with _trained(source, explicit, path, join(explicit)) as evaluator:
-        if (report := evaluator.evaluate()) is None:
-            raise BadInput('there is nothing to score: dataset("val") returned None')
-        return dataclasses.asdict(report)
-
-
-def predict(source: TaskSource, explicit: Values, path: Path, split: str, output: Path) -> int:
-    """Run the model over a split, and write its outputs from rank 0. Returns the number of samples."""
-    world = join(explicit)
-    world.on_first_rank(lambda: check_file(output))
-    with (
-        _trained(source, explicit, path, world) as evaluator,
-        closing(evaluator.predict(split)) as batches,
-    ):
-        if world.rank == 0:
-            with writing(output):
-                samples = write_file(batches, output)
-        else:
-            deque(batches, maxlen=0)
-        return int(world.on_first_rank(lambda: samples))

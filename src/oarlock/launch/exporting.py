@@ -16,6 +16,7 @@ from oarlock.checkpoint.hugging_face import NO_PREPROCESSOR, Assets
 from oarlock.checkpoint.tensor_files import Tensors
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import BadInput
+from oarlock.launch import remembered
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Say = Callable[[str], None]
@@ -35,9 +36,7 @@ class Trained:
         """`path` is a checkpoint, or the folder of a run or a federation. `base` is a copy of its frozen weights."""
         if path.is_file():
             raise BadInput(f"{path} is a file; name its run's folder, with --best for the best weights")
-        if (path / "model.safetensors").is_file() and any(
-            (path / name).exists() for name in ("run.json", "silo.json")
-        ):
+        if (path / "model.safetensors").is_file() and remembered.is_federation(path):
             trained = cls(
                 weights.open_weights(path / "model.safetensors"), _assets_in(path / "model"), {}, path, None
             )
@@ -46,14 +45,8 @@ class Trained:
             run, step = found.path.parent.parent, found.training["progress"]["steps"]
             trained = cls(Weights.of(found), found.assets(), found.training, run, step)
         if best:
-            if not (file := path / "best.safetensors").is_file():
-                raise BadInput(
-                    f"--best needs the folder of a run that has validated, and {path} has no {file.name}"
-                )
-            stored = weights.open_weights(file)
-            with safe_open(file, "pt") as content:
-                step = (content.metadata() or {}).get("step")
-            trained = dataclasses.replace(trained, weights=stored, step=step and int(step))
+            stored = weights.open_weights(file := best_file(path))
+            trained = dataclasses.replace(trained, weights=stored, step=step_of(file))
             # A resume may have changed the recipe since, or the adapter's scale.
             with suppress(BadInput):
                 then = folder.Checkpoint.open(folder.step_folder(path, trained.step or 0))
@@ -64,21 +57,35 @@ class Trained:
             reference.places += [base] if base else []
         return trained
 
-    def scores(self) -> dict[str, Any]:
-        """The validation of these weights, if the run has logged one."""
-        found: dict[str, Any] = {}
-        with suppress(OSError, ValueError), (self.run / "metrics.jsonl").open("rb") as log:
-            for line in map(json.loads, log):
-                if line.get("split") == "val" and line.get("step") == self.step:
-                    found = line
-        return found
-
     def merged(self) -> tuple[Tensors, dict[str, str], Assets | None]:
         """The tensors, tied keys and files of a model that needs no peft."""
         if not (self.assets and self.assets.is_adapter):
             return self.weights.tensors, self.weights.aliases, self.assets
         tensors, assets = merging.merged(self.weights, self.assets)
         return tensors, {}, assets
+
+
+def best_file(run: Path) -> Path:
+    if not (file := run / "best.safetensors").is_file():
+        raise BadInput(f"--best needs the folder of a run that has validated, and {run} has no {file.name}")
+    return file
+
+
+def step_of(best: Path) -> int | None:
+    weights.open_weights(best)  # says what is wrong with a damaged file
+    with safe_open(best, "pt") as content:
+        step = (content.metadata() or {}).get("step", "")
+    return int(step) if step.isdecimal() else None
+
+
+def scores_at(run: Path, step: int | None) -> dict[str, Any]:
+    """The validation of that step, if the run has logged one."""
+    found: dict[str, Any] = {}
+    with suppress(OSError, ValueError), (run / "metrics.jsonl").open("rb") as log:
+        for line in map(json.loads, log):
+            if line.get("split") == "val" and line.get("step") == step:
+                found = line
+    return found
 
 
 def _assets_in(path: Path) -> Assets | None:
@@ -116,7 +123,11 @@ def export_trained(
     if dtype:
         tensors = export.Cast(tensors, DTYPES[dtype])
     if assets:
-        files = {"README.md": model_card.card(trained.training, trained.scores(), origin, assets.is_adapter)}
+        files = {
+            "README.md": model_card.card(
+                trained.training, scores_at(trained.run, trained.step), origin, assets.is_adapter
+            )
+        }
         files |= assets.files
         if "config.json" in files and (dtype or merge):
             files["config.json"] = _with_dtype(files["config.json"], tensors)

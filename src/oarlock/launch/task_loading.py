@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import os
 import sys
 import traceback
 import typing
@@ -22,6 +21,7 @@ from oarlock import seeds
 from oarlock.config import files, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, listing, suggest
+from oarlock.launch import import_guard
 from oarlock.task import Task
 
 BUILT_IN = {
@@ -42,9 +42,12 @@ class TaskSource:
 
     named: str | type[Task] | Task
     kinds: tuple[type[Any], ...] = (Task,)
+    keep_out_of: Path | None = None
+    """The folder of the run that named the task, if the user did not. Nothing is imported from it."""
 
     def task_class(self) -> type[Task]:
         """Import the class if need be, and check that it is a complete subclass of one of `kinds`."""
+        import_guard.keep_out_of(self.keep_out_of)
         found: Any = find(self.named, self.kinds) if isinstance(self.named, str) else self.named
         found = type(found) if isinstance(found, self.kinds) else found
         if not (isinstance(found, type) and issubclass(found, self.kinds)):
@@ -153,7 +156,7 @@ def _where(error: BaseException) -> str:
 
 
 def _import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:  # noqa: PTH109 (sys.path holds strings)
+    if not name.startswith("oarlock.") and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     return importlib.import_module(name)
 

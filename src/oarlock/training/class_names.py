@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from oarlock.checkpoint import preprocessing
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
-from oarlock.checkpoint.weights import CLASSES, Weights
+from oarlock.checkpoint.weights import CLASSES, Weights, class_names_in
 from oarlock.errors import BadInput, listing
 from oarlock.task import Task
 from oarlock.training.loaders import Loaders
@@ -21,7 +21,10 @@ from oarlock.training.state import Stateful
 
 
 class ClassNames(Stateful):
-    """The names come from a built-in task, or from a data set's `classes`, which torchvision's have."""
+    """The names come from the task's preprocessing state, or from a data set's `classes`, which torchvision's have.
+
+    The rest of that state is saved with them.
+    """
 
     def __init__(self, task: Task, loaders: Loaders, shapes: Mapping[str, Sequence[int]]) -> None:
         self._task, self._loaders, self._shapes = task, loaders, shapes
@@ -34,7 +37,9 @@ class ClassNames(Stateful):
         return names if names and (self._of_task() or self.head(len(names))) else None
 
     def _of_task(self) -> list[str] | None:
-        return getattr(self._task, "_class_names", None)
+        if hasattr(type(self._task), "_class_names"):
+            return getattr(self._task, "_class_names", None)
+        return class_names_in((preprocessing.of_task(self._task) or {}).get(CLASSES))
 
     def _listed(self, split: str) -> list[str] | None:
         if names := self._of_task():
@@ -67,15 +72,19 @@ class ClassNames(Stateful):
         ]
 
     def check_against(self, stored: list[str] | None, path: Path, split: str, advice: str = "") -> None:
-        if (ours := self._listed(split) if split == "val" else self.of(split)) and stored and ours != stored:
+        if (
+            (ours := self.of(split) if split == "train" else self._listed(split))
+            and stored
+            and ours != stored
+        ):
             raise BadInput(
                 f"{path} was trained on other classes: {difference(stored, ours)}; "
                 f"give the data the classes that it was trained on{advice}"
             )
 
-    def check_validation(self) -> None:
+    def check_scored(self, split: str) -> None:
         if self.loaded:
-            self.check_against(self.loaded.classes, self.loaded.path, "val")
+            self.check_against(self.loaded.classes, self.loaded.path, split)
 
     def save(self, snapshot: Snapshot) -> None:
         if names := self.to_store():

@@ -4,8 +4,9 @@ That is all that scoring, predicting and exporting need. `Trainer` adds what tra
 """
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,17 @@ from oarlock.training.weight_loading import WeightLoader
 _SMALLER_MODEL = 'make it smaller, or build it under torch.device("meta") and shard it with --layout zero=3'
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """What an evaluator is for, if no run will train its model."""
+
+    splits: Sequence[str] = ("val",)
+    """It reads the first of these that the task has."""
+    predicts: bool = False
+    untrained: bool = False
+    """No trained weights will be loaded."""
+
+
 class Evaluator:
     def __init__(
         self,
@@ -58,9 +70,9 @@ class Evaluator:
         config: ResolvedConfig,
         world: World,
         weights_follow: bool = False,
-        scores_only: bool = False,
+        scoring: Scoring | None = None,
     ) -> None:
-        """With `weights_follow`, the caller will load all weights. With `scores_only`, no run will train the model."""
+        """With `weights_follow`, the caller will load all weights."""
         self.task, self.config, self.settings, self.world = task, config, config.settings, world
         self.state = TrainState(loss_scale=self.settings.loss_scale)
         if self.settings.layout == AUTO:
@@ -68,9 +80,10 @@ class Evaluator:
                 "--layout auto is for oarlock train; here, give the layout that oarlock plan prints"
             )
         self.mesh = Mesh(world, Layout.parse(self.settings.layout))
-        weights_follow |= scores_only or bool(self.settings.init_from and not self.settings.init_partial)
+        weights_follow |= bool(scoring and not scoring.untrained)
+        weights_follow |= bool(self.settings.init_from and not self.settings.init_partial)
         self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow, task)
-        self._scores_only = scores_only
+        self._scoring, self._scores_only = scoring, scoring is not None
         self._between_batches: Callable[[], None] = lambda: None
         self._check_settings()
         backends.check(self.settings, world.device)
@@ -171,7 +184,12 @@ class Evaluator:
 
     def _example(self, model: nn.Module, collectives: list[bool]) -> Example | None:
         """For a pipeline's trace. It runs on this rank alone, and notes in `collectives` if the task has any."""
-        split = "val" if self._scores_only and self.loaders.of("val") else "train"
+        split = self.scored_split() if self._scoring else "train"
+        if self._scoring and not self.loaders.of(split):
+            raise BadInput(
+                f'there is nothing to read: dataset("{split}") returned None; choose another with --split'
+            )
+        may_lack_labels = self._scoring and self._scoring.predicts and split not in ("train", "val")
         if (data := self.loaders.example(split)) is None:
             return None
         data = to_device(data, torch.device("cpu"), self.precision.master)
@@ -182,6 +200,8 @@ class Evaluator:
                 return self.task.forward(model, data)
 
         def score(output: Any) -> Any:
+            if may_lack_labels:
+                return output
             with scope.entered(alone):
                 loss = self.task.loss(output, data)
             return loss.total if isinstance(loss, Mean) else loss
@@ -194,12 +214,17 @@ class Evaluator:
             return PipelineExecutor(*common, self.task, self._options.gpipe)
         return TowerExecutor(*common) if self.model.towers else Executor(*common)
 
-    def evaluate(self, most_batches: int | None = None) -> Report | None:
-        """Score the "val" data set. None if the task has none."""
+    def scored_split(self) -> str:
+        assert self._scoring
+        *preferred, last = self._scoring.splits
+        return next((split for split in preferred if self.loaders.dataset(split) is not None), last)
+
+    def evaluate(self, most_batches: int | None = None, split: str = "val") -> Report | None:
+        """Score a split. None if the task has none of that name."""
         consistency.take(self.world.everyone, "evaluate()")
-        if (loader := self.loaders.of("val")) is None:
+        if (loader := self.loaders.for_scoring(split)) is None:
             return None
-        self.class_names.check_validation()
+        self.class_names.check_scored(split)
         self._before_scoring()
         batches, seed = itertools.islice(self._batches_of(loader), most_batches), self.settings.seed
         report = evaluate(
@@ -207,7 +232,7 @@ class Evaluator:
         )
         if self.task.reports_perplexity:
             report.metrics.setdefault("perplexity", perplexity(report.loss))
-        return report
+        return replace(report, split=split)
 
     def _batches_of(self, loader: Loader) -> Iterator[Batch]:
         for batch in loader.epoch(0):

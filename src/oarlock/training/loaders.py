@@ -33,6 +33,7 @@ from oarlock.training.state import Stateful, TrainState
 Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
 """Takes a split's name and its data set, and returns the subset to use. A split's rows are chosen only once."""
+_SCORED_TRAIN = "train, in order"
 
 
 class Loaders:
@@ -82,6 +83,19 @@ class Loaders:
             raise BadInput('dataset("train") returned None; return the training data')
         return loader
 
+    def for_scoring(self, split: str) -> Loader | None:
+        """Like `of`, but "train" too gives each sample once, in order."""
+        if split != "train" or (dataset := self.dataset(split)) is None:
+            return self.of(split)
+        self._say_if_augmented(split)
+        if _SCORED_TRAIN not in self._loaders:
+            self._loaders[_SCORED_TRAIN] = self._in_order(split, dataset, self._settings.skip_bad_samples)
+        return self._loaders[_SCORED_TRAIN]
+
+    def _say_if_augmented(self, split: str) -> None:
+        if split == "train":
+            self._mesh.world.say_once('the "train" samples come as in training, with any random augmentation')
+
     def for_prediction(self, data: Any) -> Loader:
         """Return an in-order loader over `data`, a split's name or a data set. The caller closes it."""
         split = data if isinstance(data, str) else "val"
@@ -90,19 +104,23 @@ class Loaders:
             raise BadInput(
                 f"predict() needs a data set of samples, not a {type(data).__name__}; use a TensorDataset"
             )
-        if split == "train":
-            self._mesh.world.say_once('the "train" samples come as in training, with any random augmentation')
+        self._say_if_augmented(split)
         if (
             dataset := self._fresh(split) if isinstance(data, str) else _checked(data, "predict() needs")
         ) is None:
             raise BadInput(
                 f'there is nothing to predict: dataset("{split}") returned None; choose another split'
             )
+        return self._in_order(split, dataset, can_reopen=isinstance(data, str))
+
+    def _in_order(
+        self, split: str, dataset: Any, skip_bad_samples: bool = False, can_reopen: bool = True
+    ) -> Loader:
         loading = self._loading(split, dataset)
         loading = replace(
-            loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=False
+            loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=skip_bad_samples
         )
-        if isinstance(dataset, IterableDataset) and not isinstance(data, str):
+        if isinstance(dataset, IterableDataset) and not can_reopen:
             return StreamLoader.of_one_pass(dataset, loading)
         if isinstance(dataset, IterableDataset):
             return StreamLoader(dataset, loading, lambda: self._fresh(split))

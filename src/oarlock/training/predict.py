@@ -1,18 +1,13 @@
 """Run the model over a data set, and collect its outputs in order, each sample once, on any number of ranks."""
 
-import json
-import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint.files import replace_file
-from oarlock.checkpoint.tensor_files import serialised, widest_first
 from oarlock.comm import serialization
 from oarlock.data.batch import MicroBatch, map_tensors
 from oarlock.errors import BadInput
@@ -50,19 +45,19 @@ def predictions(
                 if micro.samples and mesh.reports
             }
             if everyone.size > 1:
-                messages = everyone.all_gather_bytes(_encoded(mine))
-                mine = {index: rows for each in messages for index, rows in _decoded(each).items()}
+                messages = everyone.all_gather_bytes(encoded(mine))
+                mine = {index: rows for each in messages for index, rows in decoded(each).items()}
             yield from (mine[index] for index in sorted(mine))
 
 
-def _encoded(rows: dict[int, Rows]) -> bytes:
+def encoded(rows: Rows | dict[int, Rows]) -> bytes:
     try:
         return serialization.encode(rows)
     except serialization.Unsupported as error:
         raise _not_plain(error) from None
 
 
-def _decoded(message: bytes) -> Any:
+def decoded(message: bytes) -> Any:
     try:
         return serialization.decode(message, torch.device("cpu"))
     except serialization.Unsupported as error:
@@ -114,62 +109,3 @@ def joined(chunks: Sequence[Any]) -> Any:
 
 def _form(rows: Rows) -> object:
     return set(rows) if isinstance(rows, dict) else len(rows) if isinstance(rows, tuple) else None
-
-
-def check_file(path: Path) -> None:
-    """Refuse an output path that exists or has an unknown suffix, and create its folder."""
-    if path.suffix not in (".jsonl", ".safetensors"):
-        raise BadInput(f"--output should end in .jsonl or .safetensors, not be {path}")
-    if path.exists():
-        raise BadInput(f"{path} exists; remove it, or name another with --output")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}; name another with --output") from None
-
-
-def write_file(chunks: Iterable[Rows], path: Path) -> int:
-    """Write predictions atomically, as .jsonl or .safetensors. Returns the number of samples."""
-    samples = 0
-
-    def lines() -> Iterator[bytes]:
-        nonlocal samples
-        for columns in map(_columns, chunks):
-            for row in zip(*columns.values(), strict=True):
-                samples += 1
-                yield json.dumps(dict(zip(columns, map(_plain, row), strict=True))).encode() + b"\n"
-
-    if path.suffix == ".jsonl":
-        replace_file(path, lines())
-        return samples
-    columns = _columns(joined(list(chunks)))
-    for name in (name for name, column in columns.items() if not isinstance(column, Tensor)):
-        raise BadInput(
-            f"the predictions' {name} is not one tensor over all samples; write a .jsonl file instead"
-        )
-    specs = widest_first({name: (column.dtype, column.shape) for name, column in columns.items()})
-    replace_file(path, serialised(specs, (columns[name] for name in specs), {}))
-    return len(next(iter(columns.values())))
-
-
-def _columns(rows: Rows, name: str = "") -> dict[str, Any]:
-    """Flatten nested predictions into columns with dotted names."""
-    if isinstance(rows, dict):
-        named = [(f"{name}.{key}" if name else str(key), item) for key, item in rows.items()]
-    elif isinstance(rows, tuple):
-        named = [(f"{name or 'output'}.{place}", item) for place, item in enumerate(rows)]
-    else:
-        return {name or "output": rows}
-    return {key: column for inner, item in named for key, column in _columns(item, inner).items()}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if not isinstance(value, str | int | float | None):
-        raise BadInput(f"JSON cannot hold a {type(value).__name__}; convert it in the task's predictions()")
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -42,7 +42,7 @@ from oarlock.federation.silo.loop import Silo
 from oarlock.federation.silo.task_learner import TaskLearner
 from oarlock.federation.transport.client import RemoteTransport
 from oarlock.federation.transport.https.client import HttpsTransport
-from oarlock.launch import api, ssh
+from oarlock.launch import api, remembered, ssh
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import consistency, run_folder, signals, trainer
 from oarlock.training.loaders import Narrowing
@@ -138,6 +138,7 @@ def run_silo(
         consistency.check_shared_folder(world, folder)
         cleanup.enter_context(rank_log.kept(folder, world.rank, world.size))
         made: Any = source.make(explicit)
+        world.on_first_rank(lambda: remembered.write_for_federation(folder, source, explicit))
         learner: ArrayLearner | TaskLearner
         if isinstance(made, ArraySilo):
             learner = ArrayLearner(made, invite.silo)
