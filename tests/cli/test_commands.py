@@ -189,12 +189,6 @@ def test_a_schedule_ends_with_a_run_that_was_resumed_on_other_data(size):
     assert lines("run", "train")[-1]["lr"] == pytest.approx(0.01 / 25 / 1e4)
 
 
-def test_eval_never_imports_a_task_that_only_the_checkpoint_names(capfd):
-    assert run(f"{MINE} --output-dir run") == 0
-    assert run("eval run") == 2
-    assert "oarlock eval FILE.py:Mine run" in capfd.readouterr().err
-
-
 def test_help_does_not_import_torch():
     code = (
         "import sys; from oarlock import cli; cli.run(['train', '--help']); assert 'torch' not in sys.modules"

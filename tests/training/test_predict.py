@@ -78,7 +78,7 @@ def test_the_command_writes_what_the_exported_model_gives(capfd):
     assert "Wrote 360 predictions" in capfd.readouterr().out
     for words, message in [
         ([], "predictions.jsonl exists"),
-        (["--output=p.csv"], ".jsonl or .safetensors"),
+        (["--output=p.txt"], ".jsonl, .csv or .safetensors"),
         (["--output=p.jsonl", "--split=test"], 'dataset("test") returned None'),
     ]:
         assert cli.run(["predict", "run", *words]) == 2

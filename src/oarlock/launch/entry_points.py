@@ -7,7 +7,6 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,14 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.launch import auto_layout, local, remembered
 from oarlock.launch.task_loading import TaskSource
+from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
 from oarlock.training.banner import banner
 from oarlock.training.logging import rank_log
 from oarlock.training.loop import Callback, Loop
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.trainer import Trainer, join
+from oarlock.training.weight_loading import first_preprocessing
 from oarlock.version import __version__
 
 
@@ -59,7 +60,13 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         earlier, state = resumed.training if resumed else begun, preprocessing.in_checkpoint(resumed)
         before = remembered.Run.at(resume if isinstance(resume, Path) else path)
         explicit = explicit | before.vetted_settings(earlier, explicit)
-        make = partial(before.make_task, source, explicit, earlier, state)
+
+        def make() -> Task:
+            made = before.make_task(source, explicit, earlier, state)
+            if not resumed:
+                preprocessing.restore(made, first_preprocessing(made, explicit, world))
+            return made
+
         task = make()
         if explicit.get("layout") == AUTO:
             # The planner gets its own instance: a task that has seen fake tensors may keep them.

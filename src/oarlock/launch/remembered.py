@@ -143,7 +143,7 @@ class Run:
 
     def _arguments(self, source: TaskSource, saved: Values, explicit: Values) -> Values:
         """The saved arguments that must be spelled anew here. Raises for one that names code that is not trusted."""
-        changed, stored, given = {}, _arguments_in(saved), _arguments_in(explicit)
+        changed, stored, given = {}, arguments_in(saved), arguments_in(explicit)
         is_named = source.keep_out_of is None
         for key, value in (_defaults_of(source) | stored).items():
             if key in given or not isinstance(value, str | Path):
@@ -167,7 +167,15 @@ class Run:
         try:
             if not (self.record and spec in self.record.code):
                 raise Untrusted("it has no hash of that code")
-            return self.record.code[spec].trusted(self.folder)
+            code, (place, name) = self.record.code[spec], recorded_code.parts_of(spec)
+            trusted = code.trusted(self.folder)
+            is_the_same_here = place.endswith(".py") and (Path(place).resolve(), name) == (
+                code.file,
+                code.name,
+            )
+            if "," in trusted and not is_the_same_here:
+                raise Untrusted(f"{code.file} has a comma in its path")
+            return spec if is_the_same_here else trusted
         except Untrusted as reason:
             raise BadInput(
                 f"{self.path} was trained with {spec!r}, but {reason}; if you trust it, name it with {flag}..."
@@ -175,23 +183,22 @@ class Run:
 
     def vetted_settings(self, earlier: Training | None, explicit: Values) -> Values:
         """The saved settings that name code and are not given anew, spelled for here. Raises if one is not trusted."""
-        return {}
+        if "callbacks" in explicit or not (specs := _callbacks_in(earlier["settings"] if earlier else {})):
+            return {}
+        return {"callbacks": ",".join(self._trusted(spec, "--callbacks ") for spec in specs)}
 
 
 def record_of(source: TaskSource, values: Values, folder: Path, earlier: Record | None) -> dict[str, Any]:
     """What to remember of a run in `folder`, with these settings. Earlier checkpoints keep their entries."""
     earlier, kind = earlier or Record(), source.task_class()
-    arguments = _arguments_in(values)
+    arguments = arguments_in(values)
     if isinstance(source.named, Task):
         has_all = not inspect.signature(kind).parameters
     else:
-        has_all = arguments.keys() == _arguments_in(resolve.as_json(_of_task(values))).keys()
+        has_all = arguments.keys() == arguments_in(resolve.as_json(_of_task(values))).keys()
     spec = source.named if isinstance(source.named, str) else recorded_code.spec_of(kind)
-    code = {
-        text: found
-        for text in arguments.values()
-        if isinstance(text, str) and _NAMES_CODE.fullmatch(text) and (found := Code.of(text))
-    }
+    specs = [each for each in arguments.values() if isinstance(each, str) and _NAMES_CODE.fullmatch(each)]
+    code = {each: found for each in (*specs, *_callbacks_in(values)) if (found := Code.of(each))}
     typed = _defaults_of(source) | source.arguments(_of_task(values))
     paths = {(each.argument, each.given): each for each in earlier.paths} | {
         (key, found.given): found
@@ -229,11 +236,16 @@ def _is_training(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), kind) for key, kind in kinds.items())
 
 
+def _callbacks_in(values: Values) -> list[str]:
+    specs = str(values.get("callbacks", "none"))
+    return [] if specs == "none" else [spec.strip() for spec in specs.split(",")]
+
+
 def _of_task(values: Values) -> Values:
     return resolve.only(values, resolve.names(TaskSettings))
 
 
-def _arguments_in(values: Values) -> dict[str, Any]:
+def arguments_in(values: Values) -> dict[str, Any]:
     arguments = {key.replace("-", "_"): value for key, value in values.get("set", {}).items()}
     return arguments | resolve.only(values, frozenset({"data_dir"}))
 

@@ -96,8 +96,10 @@ def _trained(
 def _default_splits(task: Task, explicit: Values) -> Sequence[str]:
     """Other tasks may answer any name with their training data, and cannot be built without it."""
     stands_alone = type(task).load_preprocessing_state is not Task.load_preprocessing_state
-    has_new_data = "data_dir" in explicit or {"data_dir", "data-dir"} & explicit.get("set", {}).keys()
-    return ["val", "predict"] if stands_alone and has_new_data else ["val"]
+    if not (stands_alone and (data := remembered.arguments_in(explicit).get("data_dir"))):
+        return ["val"]
+    # Of one file the user wants every row, not those that training held out.
+    return ["predict", "val"] if Path(str(data)).is_file() else ["val", "predict"]
 
 
 @contextmanager

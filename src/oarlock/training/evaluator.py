@@ -33,7 +33,7 @@ from oarlock.parallel.spec import build_model, in_evaluation_mode
 from oarlock.task import Mean, Splits, Task
 from oarlock.training import backends, consistency, layout_options
 from oarlock.training.class_names import ClassNames
-from oarlock.training.evaluate import evaluate
+from oarlock.training.evaluate import WholeSets, evaluate
 from oarlock.training.executors.pipeline import PipelineExecutor
 from oarlock.training.executors.sequential import Executor
 from oarlock.training.executors.towers import TowerExecutor
@@ -252,15 +252,20 @@ class Evaluator:
     def metric_names(self, wanted: str) -> set[str]:
         """Those that validation reports, as far as the first batch with `wanted`. All ranks call it together."""
         names = {"loss", "perplexity"} if self.task.reports_perplexity else {"loss"}
+        whole_sets = WholeSets()
         with self.loaders.look_ahead("val") as loader, self.executor.evaluating():
             for batch in self._batches_of(loader):
                 key = (self.settings.seed, "val", batch.number)
-                losses = self.executor.forward_only(batch, self.forward_loss, key)
+                losses = list(self.executor.forward_only(batch, self.forward_loss, key))
                 mine = [name for _, loss in losses for name in loss.metrics]
                 names.update(*self.world.everyone.all_gather_json(mine))
                 if wanted in names:
-                    break
-        return names
+                    return names
+                for micro, loss in losses:
+                    if self.mesh.reports and micro.samples:
+                        whole_sets.add((batch.number, micro.index), loss.metrics)
+        # A WholeSet that returns several figures names them only once it has all samples.
+        return names | whole_sets.results(self.world.everyone).keys()
 
     def predict(self, data: Any) -> Generator[Rows, None, None]:
         """The predictions of each micro-batch, on every rank. `data` is a split's name, or a data set."""

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from oarlock.checkpoint import adapters, weights
+from oarlock.checkpoint import adapters, preprocessing, weights
 from oarlock.checkpoint.converted import ConvertedTensors
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.rearrangement import Expression
@@ -18,13 +18,26 @@ from oarlock.checkpoint.references import Reference
 from oarlock.checkpoint.tensor_files import Spec, read_whole
 from oarlock.checkpoint.weights import Weights
 from oarlock.comm.world import World
+from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.spec import is_within, tensors_of
 from oarlock.shards import ModelState
+from oarlock.task import Task
 from oarlock.training.class_names import ClassNames, difference
 from oarlock.transformers_private import LoadRules
 
 _NAME_A_BASE = "load it in model(), or name its folder as init_from in the task's defaults()"
+
+
+def first_preprocessing(task: Task, explicit: Values, world: World) -> preprocessing.State | None:
+    """The state that comes with all the weights of `--init-from`: they mean nothing under a newly fitted one."""
+    path, is_partial = explicit.get("init_from"), explicit.get("init_partial")
+    takes_it = type(task).load_preprocessing_state is not Task.load_preprocessing_state
+    # A task with `_class_names` has its data's classes compared with the stored ones instead.
+    if not (path and takes_it) or is_partial or hasattr(type(task), "_class_names"):
+        return None
+    located = world.on_first_rank(lambda: str(weights.locate(path, lambda _: None)))
+    return weights.open_weights(Path(located)).preprocessing_state
 
 
 class WeightLoader:
