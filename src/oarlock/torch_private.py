@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "AllGather",
@@ -29,6 +30,11 @@ __all__ = [
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
 flatten_all = torch._utils._flatten_dense_tensors
+
+
+def collate_with(kind: type[Any], collate: Callable[[Any], Any]) -> None:
+    """Make `default_collate` hand a list of samples of this type to `collate`."""
+    default_collate_fn_map[kind] = lambda samples, **_: collate(samples)
 
 
 def buffer_of(module: torch.nn.Module, name: str) -> torch.Tensor:

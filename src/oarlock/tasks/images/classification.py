@@ -1,15 +1,35 @@
 """The image classification task."""
 
-from functools import cached_property
+import math
+from collections.abc import Mapping, Sequence, Set
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
 
 import oarlock
-from oarlock.tasks.images import dali, models, sources
+from oarlock.tasks.file_tree import composed
+from oarlock.tasks.images import dali, folders, layers, mixing, models, samples, sources
+from oarlock.tasks.images import pretrained as libraries
+from oarlock.tasks.images.pretrained import files
+
+_USUAL_MAGNITUDE = 9
+
+
+class _State(BaseModel):
+    """What a run stores with its weights, so that they can be used without the training data or the hub."""
+
+    format: Literal[1] = 1
+    classes: list[str]
+    model: str
+    size: int | None
+    stored_shape: samples.Shape | None
+    pretrained: libraries.Description | None
 
 
 class Images(oarlock.Task):
@@ -18,11 +38,28 @@ class Images(oarlock.Task):
     Args:
         data_dir: A folder with train/ and val/ class folders or with IDX files, or the place for `dataset`.
         dataset: mnist, fashion-mnist or cifar10, downloaded if it is not there yet.
-        model: cnn, logistic, or the name of a torchvision classifier.
+        model: cnn, logistic or a torchvision classifier, with random weights; or a pretrained one: a folder, or a
+            name such as timm/resnet18.a1_in1k, microsoft/resnet-50 or torchvision/resnet50.
         size: The side, in pixels, of the square that the model sees. Unset, it suits the data and model.
         augment: Crop and flip training images at random. Unset, it is on for class folders and CIFAR-10.
         loader: What decodes and augments class folders: pillow, or dali for NVIDIA DALI.
+        pretrained: Whether to start from the model's published weights. Unset, the form of its name decides.
+        classes: The classes in the order of their labels, as in cat,dog,emu. The data may lack some.
+        freeze_epochs: Train only the head for this many epochs.
+        layer_decay: Each layer's learning rate is this times that of the next, as in 0.75.
+        mixup: The alpha of mixup, as in 0.2.
+        cutmix: The alpha of CutMix, as in 1. With mixup too, each pair of images gets one of them.
+        randaugment: RandAugment's magnitude, from 1 to 30; true is 9.
+        label_smoothing: The share of each label that is spread over all classes, as in 0.1.
     """
+
+    # Of the class too, for a subclass that does not call this constructor.
+    _state: _State | None = None
+    _with_ids = _gave_ids = False
+    _body: Set[str] = frozenset()
+    _depths: Mapping[str, int] | None = None
+    _mixing: str | None = None
+    _freeze_epochs, _layer_decay, _label_smoothing = 0, 1.0, 0.0
 
     def __init__(
         self,
@@ -32,71 +69,233 @@ class Images(oarlock.Task):
         size: int | None = None,
         augment: bool | None = None,
         loader: Literal["pillow", "dali"] = "pillow",
+        *,
+        pretrained: bool | None = None,
+        classes: list[str | int] | None = None,
+        freeze_epochs: int = 0,
+        layer_decay: float = 1.0,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
+        randaugment: int | bool = False,
+        label_smoothing: float = 0.0,
     ) -> None:
         names = ", ".join(sources.NAMES)
-        if dataset is None and not data_dir:
+        if dataset is None and not data_dir and not classes:
             raise oarlock.BadInput(f"images needs data; give --data-dir, or --set dataset= one of {names}")
         if dataset is not None and dataset not in sources.NAMES:
             raise oarlock.BadInput(
                 f"dataset={dataset} is unknown; choose from {names}, or give your own with --data-dir alone"
             )
-        if loader not in ("pillow", "dali"):
-            raise oarlock.BadInput(f"loader={loader} is unknown; choose pillow or dali")
-        if loader == "dali":
-            if dataset is not None:
-                raise _no_files_to_decode(f"dataset={dataset}")
-            dali.check_installed()
-        self._loader = loader
+        for name, value, is_right, wanted in [
+            ("freeze_epochs", freeze_epochs, freeze_epochs >= 0, "a number of epochs, such as 1"),
+            ("layer_decay", layer_decay, 0 < layer_decay <= 1, "a factor above 0 and up to 1, such as 0.75"),
+            ("mixup", mixup, 0 <= mixup < math.inf, "an alpha of 0 or more, such as 0.2"),
+            ("cutmix", cutmix, 0 <= cutmix < math.inf, "an alpha of 0 or more, such as 1"),
+            ("randaugment", randaugment, 0 <= randaugment <= 30, "a magnitude up to 30, such as 9"),
+            ("label_smoothing", label_smoothing, 0 <= label_smoothing < 1, "a share below 1, such as 0.1"),
+        ]:
+            if not is_right:
+                raise oarlock.BadInput(f"{name}={value} is out of range; give {wanted}")
         self._root = Path(data_dir).expanduser() if data_dir else None
-        self._dataset = dataset
-        self._model = model.lower()
-        self._size = size
-        self._augment = augment
-        if size is not None and size != (fitting := models.fitting_size(self._model, size)):
+        self._dataset, self._size, self._augment, self._loader = dataset, size, augment, loader
+        self._model, self._is_published = _model_name(str(model), pretrained)
+        self._with_weights = pretrained is not False
+        self._given_classes = None if classes is None else _checked_classes(classes)
+        self._freeze_epochs, self._layer_decay = freeze_epochs, layer_decay
+        self._alphas, self._label_smoothing = (mixup, cutmix), label_smoothing
+        self._mixing = f"mixup={mixup:g}" if mixup else f"cutmix={cutmix:g}" if cutmix else None
+        self._randaugment = _USUAL_MAGNITUDE if randaugment is True else randaugment or None
+        self._check_loader()
+        # The sizes of timm's and transformers' models are tried once those are built.
+        is_ours = not self._is_published or self._model.startswith(libraries.TORCHVISION)
+        name = self._model.removeprefix(libraries.TORCHVISION).lower() if is_ours else ""
+        if size is not None and size != (fitting := models.fitting_size(name, size)):
             raise oarlock.BadInput(
                 f"model={model} cannot take size={size}; the next that fits is size={fitting}"
             )
 
+    def _check_loader(self) -> None:
+        if self._loader not in ("pillow", "dali"):
+            raise oarlock.BadInput(f"loader={self._loader} is unknown; choose pillow or dali")
+        if self._loader == "dali":
+            if self._dataset is not None:
+                raise _no_files_to_decode(f"dataset={self._dataset}")
+            if self._is_published or self._randaugment:
+                lacks = "RandAugment" if self._randaugment else "pretrained model's own preprocessing"
+                raise oarlock.BadInput(f"loader=dali has no {lacks}; leave it out")
+            dali.check_installed()
+
     def model(self) -> nn.Module:
-        return models.build(self._model, self._shape, self._source.classes)
+        classes = self._classes
+        if self._published is None:
+            model = models.build(self._model, self._shape, len(classes))
+        else:
+            # With a state come all the weights.
+            model = self._published.build(classes, self._with_weights and not self._is_stored_model)
+            if self._size:
+                self._try_size(model, self._size)
+        # A layout hides the modules that other ranks hold, so look at the plain model.
+        if self._freeze_epochs:
+            self._body = layers.body_parameters(model, len(classes))
+        if self._layer_decay < 1:
+            self._depths = layers.depths(model, len(classes))
+        return model
+
+    def _try_size(self, model: nn.Module, size: int) -> None:
+        with (
+            files.refusing(f"model={self._model} cannot take size={size}", "leave out size="),
+            torch.no_grad(),
+        ):
+            model.eval()(torch.zeros(1, 3, size, size))
+        model.train()
+
+    def begin_epoch(self, model: nn.Module, epoch: int) -> None:
+        if not self._freeze_epochs:
+            return
+        self._body = self._body or layers.body_parameters(model, len(self._classes))
+        for name, parameter in model.named_parameters():
+            # Another pipeline stage's parameters are on the meta device.
+            if name in self._body and not parameter.is_meta:
+                parameter.requires_grad_(epoch >= self._freeze_epochs)
+
+    def lr_factors(self, model: nn.Module) -> dict[str, float]:
+        if self._layer_decay == 1:
+            return {}
+        depths = self._depths or layers.depths(model, len(self._classes))
+        return {
+            name: self._layer_decay ** depths[name] for name, _ in model.named_parameters() if name in depths
+        }
 
     def dataset(self, split: str) -> Dataset[Any] | None:
-        if split not in ("train", "val"):
+        if (found := self._read(split)) is None:
             return None
-        source, augment = self._source, split == "train" and self._augment is not False
-        if self._loader == "dali" and isinstance(source, sources.ClassFolders):
-            index = source.index(split)
-            return None if index is None else dali.DaliImages(index, self._shape[1], augment)
-        return source.dataset(split, self._shape, augment)
+        images = self._prepared(found, is_training=split == "train")
+        if self._with_ids or split == "predict":
+            self._gave_ids = True
+            return samples.WithIds(images)
+        if self._mixing and split == "train":
+            return mixing.MixedImages(images, mixing.Mixer(len(self._classes), *self._alphas))
+        return images
 
-    def loss(self, output: Tensor, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return functional.cross_entropy(output, batch[1])
+    def _read(self, split: str) -> folders.Index | sources.Arrays | None:
+        has_data = bool(self._root or self._dataset)
+        if (split == "predict" and not self._root) or (split == "train" and not has_data):
+            raise oarlock.BadInput(f"images has no data to {split} on; give --data-dir")
+        if split == "predict" and self._root:
+            return folders.scan_unlabelled(self._root)
+        if split not in ("train", "val", "test") or not has_data:
+            return None
+        source = self._source
+        if isinstance(source, sources.ClassFolders) and (folder := source.folder(split)):
+            # Labels go by name, so the data may lack classes, as a silo's does.
+            if self._state and not set(names := source.training_folders()) <= set(self._classes):
+                _check_same_classes(self._classes, names, "the data")
+            if self._with_ids:
+                return folders.scan_unlabelled(folder)
+        if (found := source.read(split)) is None and split == "train" and not self._with_ids:
+            raise oarlock.BadInput(
+                f"{self._root} has no train/CLASS/ folders or IDX files to train on; check --data-dir"
+            )
+        return found
 
-    def metrics(self, output: Tensor, batch: tuple[Tensor, Tensor]) -> dict[str, oarlock.Mean]:
-        labels = batch[1]
-        likeliest = output.topk(min(5, output.shape[1])).indices
+    def _prepared(self, found: folders.Index | sources.Arrays, is_training: bool) -> Dataset[Any]:
+        augment = is_training and self._augment is not False
+        randaugment = self._randaugment if is_training else None
+        if isinstance(found, folders.Index):
+            if self._loader == "dali":
+                return dali.DaliImages(found, self._shape[1], augment)
+            return samples.FolderImages(found, self._preprocessing, augment, randaugment)
+        augment &= isinstance(self._source, sources.Cifar10)
+        images: Dataset[Any]
+        if self._published:
+            images = samples.ArrayPictures(
+                found.images, found.labels, self._preprocessing, augment, randaugment
+            )
+        else:
+            images = samples.from_arrays(found.images, found.labels, self._shape, augment, randaugment)
+        if found.file:
+            vars(images)["describe"] = partial(_same_file, found.file)
+        return images
+
+    def loss(self, output: Any, batch: Sequence[Any]) -> Tensor:
+        return functional.cross_entropy(_logits(output), batch[1], label_smoothing=self._label_smoothing)
+
+    def metrics(self, output: Any, batch: Sequence[Any]) -> dict[str, oarlock.Mean]:
+        # A blend counts as the class that it has most of.
+        logits, labels = _logits(output), batch[1] if batch[1].ndim == 1 else batch[1].argmax(1)
+        likeliest = logits.topk(min(5, logits.shape[1])).indices
         return {
-            "accuracy": oarlock.Mean((output.argmax(1) == labels).sum(), len(labels)),
+            "accuracy": oarlock.Mean((logits.argmax(1) == labels).sum(), len(labels)),
             "top5": oarlock.Mean((likeliest == labels[:, None]).sum(), len(labels)),
         }
 
-    def defaults(self) -> dict[str, Any]:
+    def predictions(self, output: Any, batch: Any) -> Any:
+        """The logits. For samples with ids, a dict that has them as "output"."""
+        if not self._gave_ids or len(batch) != 3:
+            return _logits(output) if vars(self).get("_published") else output
+        logits = _logits(output)
         return {
-            "batch_size": 128,
+            "id": list(batch[2]),
+            "class": [self._classes[label] for label in logits.argmax(1).tolist()],
+            "probabilities": logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32)),
+            "output": logits,
+        }
+
+    def _predict_with_ids(self) -> None:
+        """`oarlock predict` calls this. A subclass's own methods may expect batches of images and labels only."""
+        self._with_ids = type(self) is Images
+
+    def save_assets(self, folder: Path) -> None:
+        if published := vars(self).get("_published"):
+            published.save_assets(folder)
+
+    def preprocessing_state(self) -> dict[str, Any] | None:
+        if not (self._state or "_source" in vars(self) or "_classes" in vars(self)):
+            return None  # a subclass with its own model and data
+        state = _State(
+            classes=self._classes,
+            model=self._model,
+            size=self._size,
+            stored_shape=self._stored_shape,
+            pretrained=self._description,
+        )
+        return state.model_dump(mode="json")
+
+    def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:
+        try:
+            self._state = _State.model_validate(state)
+        except ValidationError:
+            raise oarlock.BadInput(
+                "the weights were not stored by this version's images task; name the task that trained them, "
+                "or upgrade Oarlock"
+            ) from None
+        if self._given_classes:
+            _check_same_classes(self._state.classes, self._given_classes, "classes=")
+        if self._is_stored_model:
+            self._size = self._size or self._state.size
+        for name in ("_classes", "_source", "_description", "_published", "_preprocessing"):
+            vars(self).pop(name, None)
+
+    def defaults(self) -> dict[str, Any]:
+        is_fine_tuning = self._is_published and self._with_weights
+        return {
+            "batch_size": 32 if is_fine_tuning else 128,
             "epochs": 5,
             "optimizer": "adamw",
-            "lr": 3e-3 if self._model in models.OWN else 1e-3,
+            "lr": 3e-4 if is_fine_tuning else 3e-3 if self._model in models.OWN else 1e-3,
             "schedule": "one-cycle",
             "best_metric": "accuracy:max",
         }
 
     @cached_property
     def _source(self) -> sources.Source:
-        if self._dataset:
-            source = sources.by_name(self._dataset, self._root)
+        if self._state:
+            source = sources.for_trained_model(self._dataset, self._root, self._state.classes)
+        elif self._dataset:
+            source = sources.by_name(self._dataset, self._root, self._given_classes)
         else:
             assert self._root is not None
-            source = sources.in_folder(self._root)
+            source = sources.in_folder(self._root, self._given_classes)
         if self._augment and isinstance(source, sources.IdxFiles | sources.NamedIdx):
             raise oarlock.BadInput(
                 "augment=true is for class folders and CIFAR-10, not IDX files; leave it out"
@@ -105,23 +304,106 @@ class Images(oarlock.Task):
             raise _no_files_to_decode("IDX files")
         return source
 
+    @cached_property
+    def _classes(self) -> list[str]:
+        return self._state.classes if self._state else self._given_classes or self._source.names
+
     @property
     def _class_names(self) -> list[str] | None:
         """What Oarlock stores with the weights. A subclass with its own model and data never opens the source."""
         source = vars(self).get("_source")
-        return source.names if isinstance(source, sources.ClassFolders) else None
+        return source.names if isinstance(source, sources.ClassFolders) else vars(self).get("_given_classes")
 
     @property
-    def _shape(self) -> sources.Shape:
-        """The (channels, height, width) of the model's input."""
+    def _is_stored_model(self) -> bool:
+        """Whatever the case: the name of a folder that has gone is taken for torchvision's, and lowered."""
+        return bool(self._state and self._state.model.lower() == self._model.lower())
+
+    @cached_property
+    def _description(self) -> libraries.Description | None:
+        if self._state and self._is_stored_model:
+            return self._state.pretrained
+        return libraries.describe(self._model) if self._is_published else None
+
+    @cached_property
+    def _published(self) -> libraries.Pretrained | None:
+        return (
+            libraries.from_description(self._model, self._description, self._size)
+            if self._description
+            else None
+        )
+
+    @cached_property
+    def _preprocessing(self) -> samples.Preprocessing:
+        """For image files, and for all data of a pretrained model."""
+        if self._published:
+            return self._published.preprocessing()
+        if self._stored_shape:
+            return samples.as_for_arrays(self._stored_shape, self._shape)
+        return samples.as_for_imagenet(self._shape[1])
+
+    @property
+    def _stored_shape(self) -> samples.Shape | None:
+        if self._state:
+            return self._state.stored_shape
+        return self._source.stored_shape if self._root or self._dataset else None
+
+    @property
+    def _shape(self) -> samples.Shape:
+        """The (channels, height, width) of the input of a model that has no preprocessing of its own."""
         usual = models.usual_size(self._model)
-        channels, height, width = self._source.stored_shape or (3, usual, usual)
+        channels, height, width = self._stored_shape or (3, usual, usual)
         own = self._model in models.OWN
         side = self._size or models.fitting_size(self._model, max(height, width))
         if own and self._size is None and min(height, width) >= models.fitting_size(self._model, 1):
             return channels, height, width
         # Grey is repeated three times for torchvision, so that the weights load into its stock models.
         return channels if own else 3, side, side
+
+
+def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
+    """The name in its one spelling, and whether it is that of a published model."""
+    model = model.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    if libraries.is_named_by(model):
+        return model, True
+    if pretrained and model.lower() in models.OWN:
+        raise oarlock.BadInput(
+            f"model={model} has no pretrained weights; name one that has, such as model=timm/resnet18.a1_in1k"
+        )
+    return (libraries.TORCHVISION + model.lower(), True) if pretrained else (model.lower(), False)
+
+
+def _checked_classes(classes: Sequence[str | int] | str) -> list[str]:
+    names = [
+        composed(str(each))
+        for each in (map(str.strip, classes.split(",")) if isinstance(classes, str) else classes)
+    ]
+    if len(set(names)) < max(2, len(names)) or not all(names):
+        raise oarlock.BadInput(
+            f"classes={','.join(names)} should name two or more classes, each once, as in cat,dog"
+        )
+    return names
+
+
+def _check_same_classes(trained: Sequence[str], now: Sequence[str], holder: str) -> None:
+    if list(trained) == list(now):
+        return
+    lost, new = sorted(set(trained) - set(now)), sorted(set(now) - set(trained))
+    changes = [f"{holder} lacks {', '.join(lost[:5])}"] if lost else []
+    changes += [f"the model does not know {', '.join(new[:5])}"] if new else []
+    raise oarlock.BadInput(
+        f"the model was trained on other classes: {', and '.join(changes) or 'the same names, in another order'}; "
+        f"give {holder} the classes that it was trained on, or start a new run with --init-from and --init-partial"
+    )
+
+
+def _logits(output: Any) -> Tensor:
+    logits: Tensor = output["logits"] if isinstance(output, Mapping) else output
+    return logits
+
+
+def _same_file(path: Path, position: int) -> str:
+    return str(path)
 
 
 def _no_files_to_decode(data: str) -> oarlock.BadInput:

@@ -79,6 +79,9 @@ class DaliImages(Dataset[tuple[Tensor, int]]):
         pixels, label = self._as_bytes(position)
         return _normalised(pixels), label
 
+    def describe(self, position: int) -> str:
+        return str(self.index[position][0])
+
     def _compact_twin(self, experimental: bool) -> samples.Twin:
         if experimental:
             undecoded = samples.CompactSamples(self._undecoded, len(self))

@@ -46,7 +46,7 @@ def idx_files(name: str, root: Path) -> dict[str, idx.Pair]:
         (raw / file).with_suffix("").is_file() and not (raw / file).exists() for file, _ in source.resources
     ):
         return idx.find_in(raw)
-    with _downloading(name, root, f"its four .gz files into {raw}"):
+    with downloading(name, root, f"its four .gz files into {raw}"):
         for file, md5 in source.resources:
             for mirror in source.mirrors:
                 try:
@@ -71,7 +71,7 @@ def cifar10(root: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64
 
     with suppress(RuntimeError):
         return read()
-    with _downloading("cifar10", root, f"{source.filename} into {root}"):
+    with downloading("cifar10", root, f"{source.filename} into {root}"):
         with suppress(RuntimeError):  # another rank may have finished while this one waited
             return read()
         datasets.utils.download_and_extract_archive(
@@ -81,7 +81,7 @@ def cifar10(root: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64
 
 
 @contextmanager
-def _downloading(name: str, root: Path, by_hand: str) -> Iterator[None]:
+def downloading(name: str, root: Path, by_hand: str) -> Iterator[None]:
     """Hold the download lock, and turn a failure into an error that says which files to copy `by_hand`."""
     timeout = socket.getdefaulttimeout()
     try:

@@ -20,13 +20,13 @@ class Index:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._skip = len(os.fsencode(root)) + 1
+        self._skip = len(os.fsencode(root / "_")) - 1 if root.parts else 0
         self._names = bytearray()
         self._ends = array("q", [0])
         self.labels = array("i")
 
     def add(self, path: str, label: int) -> None:
-        self._names += os.fsencode(path)[self._skip :]
+        self._names += os.fsencode(path.removeprefix("./"))[self._skip :]
         self._ends.append(len(self._names))
         self.labels.append(label)
 
@@ -34,9 +34,12 @@ class Index:
         return len(self.labels)
 
     def __getitem__(self, position: int) -> tuple[Path, int]:
+        return self._root / self.name(position), self.labels[position]
+
+    def name(self, position: int) -> str:
+        """The image's path from the indexed folder."""
         position = range(len(self))[position]
-        name = self._names[self._ends[position] : self._ends[position + 1]]
-        return self._root / os.fsdecode(bytes(name)), self.labels[position]
+        return os.fsdecode(bytes(self._names[self._ends[position] : self._ends[position + 1]]))
 
 
 def class_names(train: Path) -> list[str]:
@@ -50,10 +53,11 @@ def class_names(train: Path) -> list[str]:
     return names
 
 
-def scan(folder: Path, classes: Sequence[str], *, every_class: bool) -> Index:
+def scan(folder: Path, classes: Sequence[str], *, every_class: bool, named_by: str | None = None) -> Index:
     """Index one split's images, labelled by their folder's position in `classes`.
 
-    With `every_class`, a class without images is an error.
+    With `every_class`, a class without images is an error. `named_by` says where the classes came from, unless from
+    the training folder.
     """
     labels = {name: label for label, name in enumerate(classes)}
     index = Index(folder)
@@ -66,14 +70,9 @@ def scan(folder: Path, classes: Sequence[str], *, every_class: bool) -> Index:
                 unreadable.append(path)
             elif found == "image":
                 if name not in labels:
-                    raise _unknown_class(entry.path, name, classes)
+                    raise _unknown_class(entry.path, name, classes, named_by)
                 index.add(path, labels[name])
-    if unreadable:
-        others = f" (and {len(unreadable) - 1} more)" if len(unreadable) > 1 else ""
-        raise oarlock.BadInput(
-            f"{unreadable[0]}{others} is in an image format that cannot be read; "
-            "convert it to JPEG or PNG, or move it out of the folder"
-        )
+    _refuse_unreadable(unreadable)
     if every_class and (empty := set(labels.values()) - set(index.labels)):
         raise oarlock.BadInput(
             f"the class folder {folder / classes[min(empty)]} has no images; add some or remove the folder"
@@ -81,6 +80,36 @@ def scan(folder: Path, classes: Sequence[str], *, every_class: bool) -> Index:
     if not index:
         raise oarlock.BadInput(f"{folder} has no images; add class folders of images or remove the folder")
     return index
+
+
+def scan_unlabelled(place: Path) -> Index:
+    """Index one image, or all under a folder at any depth. Each gets the label 0."""
+    if not place.exists():
+        raise oarlock.BadInput(f"{place} does not exist; check --data-dir")
+    index, unreadable = Index(place if place.is_dir() else place.parent), []
+    for path in walk(place) if place.is_dir() else [str(place)]:
+        if (found := kind(path)) == "image":
+            index.add(path, 0)
+        elif found == "unreadable":
+            unreadable.append(path)
+    _refuse_unreadable(unreadable)
+    if not index:
+        fault = "has no images" if place.is_dir() else "is not an image"
+        raise oarlock.BadInput(f"{place} {fault}; give --data-dir an image, or a folder of them")
+    return index
+
+
+def has_images(folder: Path) -> bool:
+    return any(kind(path) != "other" for path in walk(folder))
+
+
+def _refuse_unreadable(paths: Sequence[str]) -> None:
+    if paths:
+        others = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+        raise oarlock.BadInput(
+            f"{paths[0]}{others} is in an image format that cannot be read; "
+            "convert it to JPEG or PNG, or move it out of the folder"
+        )
 
 
 def _class_folders(folder: Path) -> list[os.DirEntry[str]]:
@@ -98,10 +127,13 @@ def _class_folders(folder: Path) -> list[os.DirEntry[str]]:
     return folders
 
 
-def _unknown_class(path: str, name: str, classes: Sequence[str]) -> oarlock.BadInput:
+def _unknown_class(path: str, name: str, classes: Sequence[str], named_by: str | None) -> oarlock.BadInput:
     by_case = {known.lower(): known for known in classes}
     nearest = difflib.get_close_matches(name.lower(), by_case, n=1)
-    advice = (
-        f"did you mean {by_case[nearest[0]]}?" if nearest else "add that class to it or remove this folder"
+    otherwise = (
+        "remove this folder" if named_by == "the model" else "add that class to it or remove this folder"
     )
-    return oarlock.BadInput(f"{path} is a class that the training folder does not have; {advice}")
+    advice = f"did you mean {by_case[nearest[0]]}?" if nearest else otherwise
+    return oarlock.BadInput(
+        f"{path} is a class that {named_by or 'the training folder'} does not have; {advice}"
+    )

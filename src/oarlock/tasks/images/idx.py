@@ -56,12 +56,14 @@ class Pair:
         return images, labels
 
 
-def find(root: Path) -> dict[str, Pair]:
+def find(root: Path, needs_train: bool = True) -> dict[str, Pair]:
     """Find each split's files in `root`, or in torchvision's `NAME/raw` below it. Empty if there are none."""
-    if pairs := find_in(root):
+    if pairs := find_in(root, needs_train):
         return pairs
     folders = [root / "raw", *(Path(entry.path, "raw") for entry in entries(root) if is_folder(entry))]
-    found = {folder: pairs for folder in folders if folder.is_dir() and (pairs := find_in(folder))}
+    found = {
+        folder: pairs for folder in folders if folder.is_dir() and (pairs := find_in(folder, needs_train))
+    }
     if len(found) > 1:
         raise oarlock.BadInput(
             f"{root} holds several IDX data sets; point --data-dir at one of {', '.join(map(str, found))}"
@@ -69,7 +71,7 @@ def find(root: Path) -> dict[str, Pair]:
     return next(iter(found.values()), {})
 
 
-def find_in(folder: Path) -> dict[str, Pair]:
+def find_in(folder: Path, needs_train: bool = True) -> dict[str, Pair]:
     """Find each split's files directly in `folder`."""
     files: dict[tuple[str, str], Path] = {}
     prefixes = set()
@@ -90,10 +92,13 @@ def find_in(folder: Path) -> dict[str, Pair]:
                 raise oarlock.BadInput(f"{folder} has IDX files but no {name}-{part} file; copy it there")
         return Pair(files[name, "images"], files[name, "labels"])
 
-    pairs = {"train": pair("train")}
     present = {name for name, _ in files}
+    pairs = {"train": pair("train")} if needs_train or "train" in present else {}
     if held_out := next((name for name in ("val", "t10k", "test") if name in present), None):
         pairs["val"] = pair(held_out)
+    for name in ("t10k", "test"):
+        if (name, "images") in files and (name, "labels") in files:
+            pairs["test"] = pair(name)
     return pairs
 
 

@@ -76,14 +76,26 @@ def _small_cnn(channels: int, height: int, width: int, classes: int) -> nn.Seque
     )
 
 
+def names() -> list[str]:
+    from torchvision import models
+
+    return [*OWN, *models.list_models(module=models)]
+
+
+def check_in_torchvision(name: str) -> None:
+    if name in OWN or name not in names():
+        nearest = (
+            ["timm/" + name] if "." in name else difflib.get_close_matches(name, set(names()) - {name}, n=1)
+        )
+        others = "use cnn, logistic, one such as resnet50, or a hub name such as timm/resnet18.a1_in1k"
+        advice = f"did you mean {nearest[0]}?" if nearest else others
+        raise oarlock.BadInput(f"model={name} is not a torchvision classifier; {advice}")
+
+
 def _from_torchvision(name: str, size: int, classes: int) -> nn.Module:
     from torchvision import models
 
-    known = models.list_models(module=models)
-    if name not in known:
-        nearest = difflib.get_close_matches(name, [*OWN, *known], n=1)
-        advice = f"did you mean {nearest[0]}?" if nearest else "use cnn, logistic or one such as resnet50"
-        raise oarlock.BadInput(f"model={name} is not a torchvision classifier; {advice}")
+    check_in_torchvision(name)
     options: dict[str, Any] = {}
     if name.startswith(("googlenet", "inception")):
         # Without the auxiliary heads, the output is one tensor in training too.

@@ -1,141 +1,197 @@
 """Recognise which format a data folder is in, and put each format behind the `Source` interface."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from torch.utils.data import Dataset
+import numpy as np
+from numpy.typing import NDArray
 
 import oarlock
-from oarlock.tasks.file_tree import entries, find_split, is_folder
-from oarlock.tasks.images import downloads, folders, idx, samples
+from oarlock.tasks.file_tree import composed, entries, find_split, is_folder
+from oarlock.tasks.images import downloads, folders, idx
 from oarlock.tasks.images.samples import Shape
 
 NAMES = ("mnist", "fashion-mnist", "cifar10")
+
+
+class Arrays(NamedTuple):
+    images: NDArray[np.uint8]
+    labels: NDArray[np.int64]
+    file: Path | None = None
 
 
 class Source(Protocol):
     """An image data set with its splits."""
 
     @property
-    def classes(self) -> int: ...
+    def names(self) -> list[str]:
+        """Of the classes, in the order of their labels."""
 
     @property
     def stored_shape(self) -> Shape | None:
         """Channels, height and width, or None where each image has its own."""
 
-    def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None: ...
+    def read(self, split: str) -> folders.Index | Arrays | None: ...
 
 
 class ClassFolders:
-    """train/CLASS/ folders of images and, optionally, val/CLASS/."""
+    """train/CLASS/ folders of images and, optionally, val/CLASS/ and test/CLASS/."""
 
     stored_shape = None
 
-    def __init__(self, train: Path, val: Path | None) -> None:
-        self._folders = {"train": train, "val": val}
-        self.names = folders.class_names(train)
+    def __init__(self, root: Path, classes: Sequence[str] | None, named_by: str | None) -> None:
+        """Without `classes`, they are the folders in train/."""
+        self._root, self._named_by = root, named_by
         self._indexes: dict[str, folders.Index] = {}
-        self.classes = len(self.names)
+        self.names = list(classes or folders.class_names(self.folder("train") or root / "train"))
 
-    def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None:
-        index = self.index(split)
-        return None if index is None else samples.FolderImages(index, shape[1], augment)
+    def folder(self, split: str) -> Path | None:
+        if not self._root.is_dir():
+            return None
+        if split != "test":
+            return find_split(self._root, split)
+        found = [entry.name for entry in entries(self._root) if entry.name.lower() in ("test", "testing")]
+        if len(found) > 1:
+            raise oarlock.BadInput(
+                f"{self._root} has both {found[0]} and {found[1]}; keep one as the test data"
+            )
+        return self._root / found[0] if found else None
 
-    def index(self, split: str) -> folders.Index | None:
-        if (folder := self._folders[split]) is None:
+    def training_folders(self) -> list[str]:
+        train = self.folder("train")
+        return [composed(entry.name) for entry in entries(train) if is_folder(entry)] if train else []
+
+    def read(self, split: str) -> folders.Index | None:
+        if (folder := self.folder(split)) is None:
             return None
         if split not in self._indexes:
-            self._indexes[split] = folders.scan(folder, self.names, every_class=split == "train")
+            every_class = split == "train" and not self._named_by
+            self._indexes[split] = folders.scan(
+                folder, self.names, every_class=every_class, named_by=self._named_by
+            )
         return self._indexes[split]
 
 
 class IdxFiles:
     """The user's own IDX files."""
 
-    def __init__(self, pairs: dict[str, idx.Pair]) -> None:
-        self._pairs = pairs
+    def __init__(self, pairs: dict[str, idx.Pair], classes: Sequence[str] | None = None) -> None:
+        self._pairs, self._classes = pairs, classes
 
     @cached_property
     def _train(self) -> tuple[Any, Any]:
         return self._pairs["train"].read()
 
     @property
-    def classes(self) -> int:
-        return int(self._train[1].max()) + 1
+    def names(self) -> list[str]:
+        return list(self._classes or map(str, range(int(self._train[1].max()) + 1)))
 
     @property
     def stored_shape(self) -> Shape:
         _, height, width = self._train[0].shape
         return 1, height, width
 
-    def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None:
+    def read(self, split: str) -> Arrays | None:
         if (pair := self._pairs.get(split)) is None:
             return None
         images, labels = self._train if split == "train" else pair.read()
-        if labels.max() >= self.classes:
+        if labels.max() >= len(self.names):
+            fault = "the classes end" if self._classes else "the training labels end"
+            advice = "name every class in classes=" if self._classes else "use files from one data set"
             raise oarlock.BadInput(
-                f"{pair.labels} has the label {labels.max()}, but the training labels end at "
-                f"{self.classes - 1}; use files from one data set"
+                f"{pair.labels} has the label {labels.max()}, but {fault} at {len(self.names) - 1}; {advice}"
             )
-        return samples.from_arrays(images, labels, shape, augment=False)
+        return Arrays(images, labels, pair.images)
 
 
 class NamedIdx:
     """MNIST or Fashion-MNIST, downloaded on first use."""
 
-    classes = 10
     stored_shape = (1, 28, 28)
 
-    def __init__(self, name: str, root: Path) -> None:
-        self._name = name
-        self._root = root
+    def __init__(self, name: str, root: Path, classes: Sequence[str]) -> None:
+        self._name, self._root, self.names = name, root, list(classes)
 
     @cached_property
     def _files(self) -> IdxFiles:
         files = IdxFiles(downloads.idx_files(self._name, self._root))
-        if files.classes > self.classes:
+        if len(files.names) > len(self.names):
             raise oarlock.BadInput(
-                f"the IDX files in {self._root} have {files.classes} classes, so they are not {self._name}; "
+                f"the IDX files in {self._root} have {len(files.names)} classes, so they are not {self._name}; "
                 "leave out dataset= to train on them"
             )
         return files
 
-    def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any] | None:
-        return self._files.dataset(split, shape, augment)
+    def read(self, split: str) -> Arrays | None:
+        return self._files.read(split)
 
 
 class Cifar10:
-    classes = 10
     stored_shape = (3, 32, 32)
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, classes: Sequence[str]) -> None:
+        self._root, self.names = root, list(classes)
 
-    def dataset(self, split: str, shape: Shape, augment: bool) -> Dataset[Any]:
-        return samples.from_arrays(*downloads.cifar10(self._root, split), shape, augment)
+    def read(self, split: str) -> Arrays:
+        return Arrays(*downloads.cifar10(self._root, split))
 
 
-def by_name(name: str, root: Path | None) -> Source:
+_CLASSES = {
+    "mnist": "0,1,2,3,4,5,6,7,8,9",
+    "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
+    "cifar10": "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck",
+}
+
+
+def by_name(name: str, root: Path | None, classes: Sequence[str] | None) -> Source:
     """Return the source for one of `NAMES`, kept in `root` or else in the user's cache."""
-    root = root or downloads.cache_folder()
-    return Cifar10(root) if name == "cifar10" else NamedIdx(name, root)
+    root, classes = root or downloads.cache_folder(), classes or _CLASSES[name].split(",")
+    if len(classes) != 10:
+        raise oarlock.BadInput(
+            f"{name} has 10 classes, not {len(classes)}; name them all in classes=, or none"
+        )
+    return Cifar10(root, classes) if name == "cifar10" else NamedIdx(name, root, classes)
 
 
-def in_folder(root: Path) -> Source:
+def in_folder(root: Path, classes: Sequence[str] | None) -> Source:
     """Return the source that suits the folder's content, or explain what the folder should hold."""
     if not root.is_dir():
         fault = "is a file, not a folder" if root.exists() else "does not exist"
         raise oarlock.BadInput(f"the data folder {root} {fault}; check --data-dir")
-    if train := find_split(root, "train"):
-        return ClassFolders(train, find_split(root, "val"))
+    if find_split(root, "train"):
+        return ClassFolders(root, classes, "classes=" if classes else None)
     if pairs := idx.find(root):
-        return IdxFiles(pairs)
-    found = entries(root)
-    if any(entry.name.startswith(("cifar-10-batches-py", "cifar-10-python")) for entry in found):
+        return IdxFiles(pairs, classes)
+    if _holds_cifar10(root):
         raise oarlock.BadInput(f"{root} holds CIFAR-10; add --set dataset=cifar10")
+    found = entries(root)
     advice = "it needs train/CLASS/ folders of images (and val/CLASS/ to validate), or IDX files"
     if not found:
         raise oarlock.BadInput(f"the data folder {root} is empty; {advice}")
     names = [entry.name + "/" * is_folder(entry) for entry in found[:4]] + ["..."] * (len(found) > 4)
     raise oarlock.BadInput(f"the data folder {root} holds {', '.join(names)}; {advice}")
+
+
+def for_trained_model(name: str | None, root: Path | None, classes: Sequence[str]) -> Source:
+    """As the two above, but no training data need be there, and `root` may be pictures in place of a data set."""
+    if name and not (root and _is_only_pictures(root)):
+        return by_name(name, root, classes)
+    assert root is not None
+    if not root.exists():
+        raise oarlock.BadInput(f"the data folder {root} does not exist; check --data-dir")
+    if root.is_dir() and not find_split(root, "train") and (pairs := idx.find(root, needs_train=False)):
+        return IdxFiles(pairs, classes)
+    return ClassFolders(root, classes, "the model")
+
+
+def _is_only_pictures(root: Path) -> bool:
+    if not root.is_dir():
+        return root.exists()
+    has_data_set = _holds_cifar10(root) or idx.find_in(root, False) or any(root.glob("*MNIST/raw"))
+    return not has_data_set and folders.has_images(root)
+
+
+def _holds_cifar10(root: Path) -> bool:
+    return any(entry.name.startswith(("cifar-10-batches-py", "cifar-10-python")) for entry in entries(root))
