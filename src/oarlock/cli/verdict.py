@@ -7,7 +7,7 @@ from oarlock.training.verification import Difference
 _COLUMNS = {
     "loss": ("loss", "validation loss"),
     "gradients": ("gradient", "gradient norm"),
-    "weights": ("weight", "frozen weight"),
+    "weights": ("weight", "frozen weight", "average"),
     "buffers": ("buffer",),
 }
 _OF_LAYOUT = {

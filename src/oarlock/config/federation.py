@@ -4,6 +4,7 @@ The coordinator decides whatever changes the model, and sends it to the silos. E
 hardware and layout. The `FOR_*` sets list the settings that each `fed` command takes.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,6 +32,7 @@ from oarlock.config.training import (
     as_text,
     matching,
 )
+from oarlock.errors import BadInput
 
 INVITE_HOURS = 168.0
 MOST_SILOS = 10_000
@@ -169,7 +171,18 @@ class FederationSettings(
 
 BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
 """Refused in a federation, because they would make the model depend on each silo's layout."""
-SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {"epochs", "steps"} - BY_RANKS
+NOT_FEDERATED = {
+    "ema": "a silo's weights are replaced in each round, so it has no history to average; leave it out",
+    "patience": "choose the length with --rounds, which a later command can raise",
+    "plateau_patience": "the plateau schedule is for oarlock train; choose another --schedule",
+    "callbacks": "silos call those that the task's callbacks() returns",
+}
+"""Parts of a recipe that a federation refuses, each with its advice."""
+SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {
+    *("epochs", "steps"),
+    *BY_RANKS,
+    *NOT_FEDERATED,
+}
 """Training settings that the coordinator sends to the silos. None of them is a path."""
 OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, UpdatePrivacySettings, TrafficSettings)
 """What a coordinator stores with its run, beside its task's arguments."""
@@ -207,3 +220,12 @@ FOR_SIMULATE = (
 OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank"}
 """A silo is one process there, since the ranks that it forked could not use its MPI."""
 FOR_MPI = FOR_SERVE - {"listen", "rank"} | OF_MPI_SILOS | OF_PARTITIONS
+NO_PLATEAU = "each silo's validation would give it another rate, so a federation has no plateau schedule"
+
+
+def check_recipe(settings: Settings, say: Callable[[str], None]) -> None:
+    """For the coordinator's settings, which include its task's defaults."""
+    if settings.schedule == "plateau":
+        raise BadInput(f"{NO_PLATEAU}; give another --schedule, such as cosine or constant")
+    if unused := [name for name in ("ema", "patience") if getattr(settings, name)]:
+        say(f"a federation has no {' or '.join(unused)}, so that of the task's defaults() is not used")

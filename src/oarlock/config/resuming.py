@@ -35,7 +35,7 @@ SAVED = (
     - OF_THE_JOB
 )
 """A resume takes them from its checkpoint, unless the user sets them again."""
-_FIXED = ("seed", "shuffle", "drop_last", "optimizer", "bias_correction")
+_FIXED = ("seed", "shuffle", "drop_last", "optimizer", "bias_correction", "no_decay")
 
 
 def conflicts(before: Settings, now: Settings) -> list[str]:

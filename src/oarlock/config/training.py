@@ -17,10 +17,12 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     field_validator,
 )
 
 from oarlock.config.layout import AUTO, Layout
+from oarlock.errors import BadInput
 
 
 def as_number(value: Any) -> Any:
@@ -215,13 +217,17 @@ class LinkSettings(Section):
     """How gradients are summed: by shared memory, gloo or NCCL, or round Oarlock's ring."""
 
 
+def _count_or_auto(value: Any) -> int | str:
+    return AUTO if value == AUTO else TypeAdapter(Count).validate_python(value)
+
+
 class BatchSettings(Section):
     batch_size: Count = 32
     """Samples per update, over all ranks."""
     batch_size_per_rank: Count | None = None
     """Samples per update on each data-parallel rank, in place of --batch-size."""
-    micro_batch_size: Count | None = None
-    """Samples per forward pass. Default: a rank's share of the batch."""
+    micro_batch_size: Annotated[int | str, BeforeValidator(_count_or_auto)] | None = None
+    """Samples per forward pass, or auto for the most that fit. Default: a rank's share of the batch."""
     precision: Precision | None = None
     """Default: fp32, or fp64 for a float64 model. bf16 and fp16 keep float32 master weights."""
     amp: bool = False
@@ -232,6 +238,14 @@ class BatchSettings(Section):
     """BatchNorm spans the micro-batches that all data-parallel ranks run at the same time."""
     skip_bad_samples: bool = False
     """Leave out and count unreadable samples, where the default is to stop."""
+
+    @property
+    def given_micro_batch_size(self) -> int | None:
+        if isinstance(self.micro_batch_size, str):
+            raise BadInput(
+                "--micro-batch-size auto is for oarlock train; here, give the number that it prints"
+            )
+        return self.micro_batch_size
 
 
 class TrainingSettings(Section):
@@ -262,21 +276,27 @@ class TrainingSettings(Section):
     nesterov: bool = False
     """Use Nesterov's momentum in SGD."""
     weight_decay: PositiveOrZero | None = None
-    """Of every parameter. Default: 0, or 0.01 for AdamW."""
+    """Of every parameter that --no-decay does not name. Default: 0, or 0.01 for AdamW."""
+    no_decay: Text | None = None
+    """Parameters without weight decay, separated by commas: parts of names, such as bias,norm, or patterns with *."""
+    ema: BelowOne = 0
+    """Keep a moving average of the weights with this decay, such as 0.999, and score and export that; 0 for none."""
     clip_norm: PositiveOrZero | None = None
     """Limit on the norm of the full gradient; 0 for none."""
-    schedule: Literal["constant", "linear", "cosine", "step", "one-cycle", "noam"] = "constant"
-    """How the learning rate moves, once per update."""
+    schedule: Literal["constant", "linear", "cosine", "step", "one-cycle", "noam", "plateau"] = "constant"
+    """How the learning rate moves, once per update. plateau drops it when --best-metric stops improving."""
     warmup_steps: CountOrZero | None = None
     """Updates over which the rate rises to its peak."""
     warmup_epochs: PositiveOrZero | None = None
     """The same in epochs."""
-    warmup_shape: Literal["linear", "deepspeed-log", "deepspeed-linear"] = "linear"
-    """DeepSpeed's also count the schedule's steps as it does."""
+    warmup_ratio: Share | None = None
+    """The same as a share of the schedule's steps."""
+    warmup_shape: Literal["linear", "transformers", "deepspeed-log", "deepspeed-linear"] = "linear"
+    """That of transformers begins at 0. DeepSpeed's also count the schedule's steps as it does."""
     warmup_from: Share = 0
     """The share of the rate that the warm-up starts from."""
     decay_to: Share = 0
-    """The share of the rate that the linear and cosine schedules end at."""
+    """The share of the rate that the linear and cosine schedules end at, and that plateau stops at."""
     schedule_steps: Count | None = None
     """Updates until the schedule ends. Default: those of the run."""
     decay_steps: Count | None = None
@@ -284,7 +304,9 @@ class TrainingSettings(Section):
     decay_epochs: Count | None = None
     """The same in epochs."""
     decay_factor: Annotated[Positive, Field(le=1000)] = 0.1
-    """What each drop of the step schedule multiplies the rate by."""
+    """What each drop of the step and plateau schedules multiplies the rate by."""
+    plateau_patience: CountOrZero = 10
+    """Validations without improvement that the plateau schedule sits out. The next one drops the rate."""
     loss_scale: Annotated[Positive, Field(le=1e30)] = 65536
     """fp16's first loss scale."""
     loss_scale_window: CountOrZero = 2000
@@ -357,6 +379,10 @@ class LoopSettings(Section):
     """Also validate every this many steps."""
     best_metric: Annotated[str, matching(r".+:(max|min)", "NAME:max or NAME:min")] = "loss:min"
     """The validation metric that chooses best.safetensors, as NAME:max or NAME:min."""
+    patience: Count | None = None
+    """Stop after this many validations in a row without a better --best-metric."""
+    callbacks: Text | None = None
+    """Call these after each step and validation: file.py:name or module:name, separated by commas; or none."""
 
 
 class Settings(

@@ -29,6 +29,8 @@ def _refuse(name: str, command: str) -> BadInput:
         advice = f"give the coordinator --rounds and --local-{name}"
     elif name in federation.BY_RANKS:
         advice = "silos differ in their ranks, so give the coordinator --batch-size and --lr"
+    elif name in federation.NOT_FEDERATED:
+        advice = federation.NOT_FEDERATED[name]
     elif name == "resume":
         advice = "the same command, with the same folder, goes on by itself"
     elif command == "mpi":

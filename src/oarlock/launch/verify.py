@@ -92,6 +92,8 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
     explicit = resolve.only(
         api.with_files(resolve.layered(resolve.only(from_file, _USED), flags), source), _USED
     )
+    if of_the_loop := sorted(from_file.keys() & {"callbacks", "patience"}):
+        api.say(f"verify leaves out the file's {' and '.join(of_the_loop)}")
     if explicit.get("compress") == "powersgd":
         explicit = {"powersgd_start": 0} | explicit
     steps = flags.get("steps", STEPS)
@@ -158,6 +160,10 @@ def _record(
             "DP-SGD's batches and noise are secret, so no two runs agree; verify without sample_noise"
         )
     with closing(Trainer(task, config, world)) as trainer:
+        if trainer.callbacks and not (like or gathers):
+            world.say(
+                "verify does not call the task's callbacks(), since a plain loop has no engine for them"
+            )
         no_dropout = like["no_dropout"] if like else gathers or trainer.mesh.layout.tp > 1
         if gathers and not trainer.settings.sync_batch_norm:
             verification.freeze_batch_norm(trainer.model.module)

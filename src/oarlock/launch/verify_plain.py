@@ -16,6 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oarlock import seeds
 from oarlock.config.training import Values
@@ -148,10 +149,12 @@ class PlainComparison:
             optimizers = make_optimizers(task, model, settings, explicit)
             for group in (group for each in optimizers for group in each.param_groups):
                 group["lr"] = group["lr"] * self._resolved.lr_factor
-            schedulers = Schedule(task, settings, explicit).start(optimizers, *self._lengths, 0)
+            own, built_in = Schedule(task, settings, explicit).start(optimizers, *self._lengths, 0)
+            # One validation cannot make a plateau.
+            schedulers = [each for each in (*own, *built_in) if not isinstance(each, ReduceLROnPlateau)]
             data = copy.deepcopy((self._tap.batches, self._tap.validation))
             with tap.on(task), self._steadied(model, is_steady), torch.enable_grad():
-                rest = settings.clip_norm, *data, self._scratch / folder
+                rest = settings.clip_norm, settings.ema, *data, self._scratch / folder
                 return plain_loop.train(task, model, optimizers, schedulers, *rest), tap.draws
 
     def _first_model(self, task: Task, config: ResolvedConfig) -> nn.Module:

@@ -40,8 +40,9 @@ _MOST_REAL_PARAMETERS = 250e6
 
 
 def states_of(settings: Settings) -> float:
-    """Return how many values the built-in optimizer keeps for each parameter."""
-    return float(bool(settings.momentum)) if settings.optimizer == "sgd" else 2.0 + settings.amsgrad
+    """Return how many values the built-in optimizer and `--ema` keep for each parameter."""
+    own = float(bool(settings.momentum)) if settings.optimizer == "sgd" else 2.0 + settings.amsgrad
+    return own + bool(settings.ema)
 
 
 def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
@@ -204,7 +205,7 @@ class _DryRun:
                 for each in state.values()
                 if isinstance(each, Tensor)
             )
-            return sum(each.numel() for each in kept) / sum(
+            return bool(self._settings.ema) + sum(each.numel() for each in kept) / sum(
                 each.numel() for each in model.parameters() if each.requires_grad
             )
-        return 2.0
+        return 2.0 + bool(self._settings.ema)

@@ -19,6 +19,7 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
         f"{trainer.model.spec.parameter_count + trainer.frozen.quantized_count:,} parameters{_trainable(trainer)}; "
         f"{steps} at batch size {resolved.batch_size}, "
         f"micro-batch size {resolved.micro_batch_size}",
+        _recipe(trainer),
     ]
     if trainer.settings.layout:
         lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
@@ -27,6 +28,20 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
     if resumed:
         lines.append(f"Resuming from {resumed.path}")
     return "\n".join(lines)
+
+
+def _recipe(trainer: Trainer) -> str:
+    optimizers, settings = trainer.optimizers, trainer.settings
+    rates = optimizers.peak_rates(trainer.config.resolved.lr_factor)
+    low, high = f"{min(rates):.3g}", f"{max(rates):.3g}"
+    parts = [f"{optimizers.kind} at learning rate {high if low == high else f'{low} to {high}'}"]
+    if own := optimizers.own_schedulers:
+        parts.append(f"the task's {' and '.join(own)}")
+    elif settings.schedule != "constant":
+        parts.append(f"{settings.schedule} schedule")
+    if settings.ema:
+        parts.append(f"scoring a moving average of decay {settings.ema:g}")
+    return ", ".join(parts)
 
 
 def _trainable(trainer: Trainer) -> str:

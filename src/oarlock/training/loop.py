@@ -9,14 +9,15 @@ from pathlib import Path
 from oarlock.checkpoint import folder, hugging_face
 from oarlock.checkpoint.files import writing
 from oarlock.data.batch import Batch
-from oarlock.errors import BadInput, Interrupted, TrainingFailed, dead_loader_worker, listing
-from oarlock.parallel import callback_check
+from oarlock.errors import Diverged, Interrupted, TrainingFailed, dead_loader_worker, listing
 from oarlock.training import consistency, signals
 from oarlock.training.engine import Engine, engine_over
 from oarlock.training.logging.display import Display, duration, format_metrics
 from oarlock.training.logging.gauges import Gauges
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
-from oarlock.training.reports import RESERVED_NAMES, Report, Result, as_float, perplexity
+from oarlock.training.logging.spikes import Spikes
+from oarlock.training.patience import Patience
+from oarlock.training.reports import Report, Result, check_best_metric, perplexity
 from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer
 
@@ -31,15 +32,27 @@ class _ValidationInterrupted(Exception):
 class Loop:
     """Drives an `Engine` to the end of a run, with logging, callbacks, validation and checkpoints."""
 
-    def __init__(self, trainer: Trainer, run: Path, callbacks: Sequence[Callback], saved: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: Path,
+        callbacks: Sequence[Callback],
+        saved: bool,
+        notices_spikes: bool = True,
+    ) -> None:
         """`saved` says that the run's folder already holds a checkpoint of the trainer's current state."""
         self._state, self._profiler = trainer.state, trainer.profiler
-        self._trainer, self._run, self._callbacks = trainer, run, callbacks
+        self._trainer, self._run, self._callbacks = trainer, run, trainer.callbacks
+        self._callbacks.add(callbacks)
         (self._engine, self._start_step), self._settings = engine_over(trainer), trainer.settings
         self._world, self._gauges = trainer.world, Gauges(trainer.model, trainer.mesh, trainer.profiler)
         self._gauges.earlier_tokens = trainer.loop_state.get("tokens_seen", 0)
         self._window = Window(trainer.loop_state.setdefault("window", {}))
-        self._signal, self._calls_back = signals.Request(), 0
+        self._patience = Patience(
+            self._settings.patience, self._settings.best_metric, trainer.loop_state.setdefault("patience", {})
+        )
+        self._signal = signals.Request()
+        self._spikes = Spikes(run, self._state.steps, self._world.say) if notices_spikes else None
         self._saved_step = self._state.steps if saved else None
         self._log: MetricsLog | None = None
         self._display: Display | None = None
@@ -79,6 +92,10 @@ class Loop:
                     f"interrupted, and saved at step {self._state.steps}; "
                     f"to go on, train with --resume --output-dir {shlex.quote(str(self._run))}"
                 )
+        except Diverged:
+            if self._spikes and not self._trainer.account:
+                self._spikes.diverged(self._state.steps)
+            raise
         except RuntimeError as error:
             if failure := dead_loader_worker(error):
                 raise failure from None
@@ -87,7 +104,13 @@ class Loop:
             if self._display and self._log:
                 self._display.close()
                 self._log.close()
-        result = Result(self._run, self._state.steps, self._validation, stopped=decision == _STOP)
+        result = Result(
+            self._run,
+            self._state.steps,
+            self._validation,
+            stopped=decision == _STOP,
+            best_step=self._best.step,
+        )
         self._summarise(result, time.monotonic() - started)
         return result
 
@@ -135,7 +158,7 @@ class Loop:
             if not self._best_is_checked:
                 self._check_best_metric(unread())
             if self._callbacks:
-                self._call_back(unread())
+                trainer.react(self._engine, unread())
             decision = self._decide()
             if decision == _GO_ON and not is_read:
                 continue
@@ -168,20 +191,6 @@ class Loop:
         state = self._state
         return state.steps_in_epoch == 0 or _is_multiple(state.steps, self._settings.eval_steps)
 
-    def _call_back(self, report: Report) -> None:
-        if not self._callbacks:
-            return
-        self._calls_back += 1
-        with callback_check.checked(
-            self._trainer.model, is_early=self._calls_back <= 2 or report.split == "val"
-        ):
-            for callback in self._callbacks:
-                callback(self._engine, report)
-        for name, value in report.metrics.items():
-            if not isinstance(name, str) or name in RESERVED_NAMES:
-                raise BadInput(f"a callback adds the metric {name!r}, which Oarlock cannot report; rename it")
-            report.metrics[name] = as_float(value, f"a callback set the metric {name} to")
-
     def _check_best_metric(self, first: Report) -> None:
         """After the first step, not before it: a model may initialise itself from the first data that it sees."""
         self._best_is_checked = True
@@ -189,7 +198,7 @@ class Loop:
             return
         # A signal ends the search, and the loop then saves as after any step.
         with suppress(_ValidationInterrupted), self._trainer.interruptible(self._stop_on_signal):
-            self._best.check(self._trainer.metric_names(self._best.name))
+            check_best_metric(self._best.name, self._trainer.metric_names(self._best.name))
         self._gauges.resume()
 
     def _stop_on_signal(self) -> None:
@@ -198,10 +207,13 @@ class Loop:
 
     def _decide(self) -> int:
         """Agree on whether to go on: all ranks stop if any got a signal or a callback's request."""
-        mine = _INTERRUPT if self._signal.received else _STOP if self._engine.stop_wanted else _GO_ON
+        stops = self._engine.stop_wanted or self._patience.has_run_out
+        mine = _INTERRUPT if self._signal.received else _STOP if stops else _GO_ON
         return consistency.highest_vote(self._world.everyone, mine)
 
     def _record(self, report: Report, last: bool = False) -> None:
+        if self._spikes:
+            self._spikes.add(report)
         self._window.add(report)
         if self._display:
             self._display.step(report, self._gauges.so_far)
@@ -234,19 +246,17 @@ class Loop:
             self._saved_step = step
 
     def _validate(self) -> None:
-        step, state = self._state.steps, self._trainer.loop_state
-        if not (self._validation and self._validation.step == step):
+        if not (self._validation and self._validation.step == self._state.steps):
             self._score()
-        # A checkpoint from before the callbacks lacks what they changed, so a resume calls them again.
-        if self._validation and state.get("called_back_at") != step:
-            state["called_back_at"] = step
-            before = dict((report := self._validation).metrics)
-            self._call_back(report)
+        if (report := self._validation) and not self._trainer.has_reacted_to(report):
+            before = dict(report.metrics)
+            self._patience.count(report)
+            self._trainer.react(self._engine, report)
             if self._log and (added := {name for name, _ in report.metrics.items() - before.items()}):
                 self._log.amend(report.as_dict(), added)
 
     def _score(self) -> None:
-        with self._trainer.interruptible(self._stop_on_signal):
+        with self._trainer.interruptible(self._stop_on_signal), self._callbacks.paused():
             report = self._engine.evaluate()
         if report is None:
             return
@@ -279,9 +289,13 @@ class Loop:
         if not self._display:
             return
         state = self._state
-        ending = "Stopped by a callback" if result.stopped else "Finished"
+        ending = "Finished"
+        if result.stopped:
+            ending = "Stopped early" if self._patience.has_run_out else "Stopped by a callback"
         skipped = f", {state.steps - state.updates} of them skipped" if state.updates < state.steps else ""
         lines = [f"{ending} after {state.steps:,} steps{skipped}, in {duration(seconds)}."]
+        if result.stopped and self._patience.has_run_out:
+            lines.append(f"Patience:   {self._patience}; to go on, resume with a higher --patience")
         if account := self._trainer.account:
             spent = "" if account.affords() else ", which is all that --privacy-budget allows"
             lines.append(

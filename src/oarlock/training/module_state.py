@@ -1,7 +1,7 @@
 """What training changes in a model outside its state dict, so that a resume goes on as the unbroken run would.
 
 That is a counter in an attribute of a module or of the task, a rate or a mode that a callback has set, a small buffer
-that is not persistent, and which parameters a callback has frozen.
+that is not persistent, and which parameters a callback has frozen or thawed.
 """
 
 from typing import Any
@@ -68,6 +68,7 @@ class ModuleState(Stateful):
         of_task = [each for owner in (*reversed(type(task).__mro__), task) for each in vars(owner).items()]
         self._of_task = {name: each for name, each in dict(of_task).items() if _is_number(each)}
         self._model, self._group, self._modules = model, group, _with_own_state(model.module)
+        self._first_frozen = {name for name, each in model.trainable.items() if not each.requires_grad}
         attributes = {path: _attributes(module) for path, module in self._modules.items()}
         self._outlines = {
             path: {name: _outline(each[name]) for name in each} for path, each in attributes.items()
@@ -135,13 +136,17 @@ class ModuleState(Stateful):
         counters = {name: pair for name, pair in now.items() if _is_number(pair[1]) and _differ(*pair)}
         if counters and not self._is_private:
             snapshot.training["task_attributes"] = values.encode(counters, "the task")
-        everyones = self._group.all_gather_json([mine, frozen])
+        everyones = self._group.all_gather_json([mine, frozen, sorted(self._first_frozen.difference(frozen))])
         if hooked := list(self._model.hooks):
             snapshot.training["hooked"] = hooked
-        if attributes := {path: each for theirs, _ in reversed(everyones) for path, each in theirs.items()}:
+        if attributes := {
+            path: each for theirs, _, _ in reversed(everyones) for path, each in theirs.items()
+        }:
             snapshot.training["attributes"] = attributes
-        if frozen := sorted({name for _, theirs in everyones for name in theirs}):
+        if frozen := sorted({name for _, theirs, _ in everyones for name in theirs}):
             snapshot.training["frozen"] = frozen
+        if thawed := sorted({name for _, _, theirs in everyones for name in theirs}):
+            snapshot.training["thawed"] = thawed
 
     def load(self, checkpoint: Checkpoint) -> None:
         for path, stored in checkpoint.training.get("attributes", {}).items():
@@ -155,6 +160,8 @@ class ModuleState(Stateful):
                 vars(self._task)[name] = value
         for name in self._model.trainable.keys() & checkpoint.training.get("frozen", []):
             self._model.trainable[name].requires_grad_(False)
+        for name in self._model.trainable.keys() & checkpoint.training.get("thawed", []):
+            self._model.trainable[name].requires_grad_(True)
         self._model.hooks.find()
         hooked = self._model.trainable.keys() & checkpoint.training.get("hooked", [])
         if lost := sorted(hooked.difference(self._model.hooks)):
@@ -163,6 +170,8 @@ class ModuleState(Stateful):
             )
 
     def reset(self) -> None:
+        for name, each in self._model.trainable.items():
+            each.requires_grad_(name not in self._first_frozen)
         for path, changed in self._changed().items():
             for name in changed:
                 self._set(path, name, self._first[path][name])

@@ -24,6 +24,7 @@ def train(
     optimizers: Sequence[Optimizer],
     schedulers: Sequence[LRScheduler],
     clip_norm: float | None,
+    ema: float,
     batches: Sequence[Any],
     validation: Any,
     folder: Path,
@@ -32,6 +33,7 @@ def train(
     held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
     names = {each: name for name, each in model.named_parameters()}
     steps, validation_loss = [], None
+    averages: dict[str, Tensor] = {}
     _write(model.state_dict(), folder / "weights-0.safetensors")
     for step, batch in enumerate(batches, 1):
         _switch(optimizers, "train")
@@ -45,6 +47,9 @@ def train(
             for gradient in gradients.values():
                 gradient.mul_(min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0)
             _update(optimizers, schedulers)
+            for name, each in model.named_parameters():
+                if ema and each.requires_grad:
+                    averages[name] = ema * averages.get(name, each.detach()) + (1 - ema) * each.detach()
         _write(gradients, folder / f"gradients-{step}.safetensors")
         steps.append({"loss": loss.item(), "grad_norm": norm, "skipped": None if is_finite else "not finite"})
         if step == 1 and validation is not None:
@@ -53,7 +58,9 @@ def train(
         if step == len(batches):
             _switch(optimizers, "eval")
         _write(model.state_dict(), folder / f"weights-{step}.safetensors")
-    return {"steps": steps, "validation": validation_loss}
+    if ema:
+        _write(averages, folder / f"averages-{len(batches)}.safetensors")
+    return {"has_average": bool(ema), "steps": steps, "validation": validation_loss}
 
 
 def _loss(task: Task, model: nn.Module, batch: Any) -> Tensor:

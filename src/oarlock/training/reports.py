@@ -2,11 +2,12 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, suggest
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,16 @@ class Report:
         return {key: value for key, value in line.items() if value is not None}
 
 
+def check_best_metric(name: str, reported: Collection[str]) -> None:
+    if name not in reported:
+        raise BadInput(f"--best-metric names {name}, which the task lacks{suggest(name, reported)}")
+
+
+def best_metric_in(report: Report, name: str) -> float:
+    check_best_metric(name, metrics := {"loss": report.loss, **report.metrics})
+    return metrics[name]
+
+
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
@@ -75,7 +86,11 @@ class Result:
     validation: Report | None
     """Of the final weights."""
     stopped: bool
-    """A callback ended the run early."""
+    """A callback or `patience` ended the run early."""
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
+    """The lines of metrics.jsonl, also those from before a resume."""
+    best_step: int | None = None
+    """That of best.safetensors."""
 
     @property
     def model_path(self) -> Path:

@@ -22,7 +22,7 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task, own_parts
 from oarlock.training.state import Stateful, TrainState
 
-_TASK_DEFAULTS = (SAVED - names(TaskSettings)) | {
+_TASK_DEFAULTS = (SAVED - names(TaskSettings) - {"callbacks"}) | {
     "workers",
     "bucket_mb",
     "compile",
@@ -40,6 +40,8 @@ def defaults_of(task: Task) -> Values:
     """Return the task's `defaults()`, refusing those that depend on where it runs."""
     source = f"{type(task).__name__}.defaults()"
     values = checked(task.defaults(), source)
+    if "callbacks" in values:
+        raise BadInput(f"{source} sets callbacks; return them from the task's callbacks()")
     if others := values.keys() - _TASK_DEFAULTS:
         raise BadInput(
             f"{source} sets {min(others)}, which depends on where the task runs; give it as a flag"
@@ -173,7 +175,9 @@ def _resolve(
     batch_size = per_rank * ranks if per_rank else settings.batch_size
     # A pipeline is full only with several micro-batches for each of its ranks.
     passes = ranks * (2 * layout.pp if layout.pp > 1 else 1)
-    micro_batch_size = settings.micro_batch_size or max(least_micro_batch, math.ceil(batch_size / passes))
+    micro_batch_size = settings.given_micro_batch_size or max(
+        least_micro_batch, math.ceil(batch_size / passes)
+    )
     precision = _best_half(device) if settings.amp else settings.precision or model_precision
     lr_factor = {None: 1.0, "linear": float(ranks), "sqrt": math.sqrt(ranks)}[settings.lr_scaling]
     return Resolved(batch_size, min(micro_batch_size, batch_size), precision, lr_factor)

@@ -26,6 +26,7 @@ from oarlock.training.executors.sequential import Executor, Scale
 from oarlock.training.forward import ForwardLoss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import GradientStats, MetricAccumulator, PendingStats, ScalarReducer, Stats
+from oarlock.training.optim.average import WeightAverage
 from oarlock.training.optim.group import OptimizerGroup
 from oarlock.training.reports import Report
 from oarlock.training.state import TrainState
@@ -52,6 +53,7 @@ class TrainStep:
         executor: Executor,
         forward_loss: ForwardLoss,
         optimizers: OptimizerGroup,
+        average: WeightAverage,
         reducer: ScalarReducer,
         state: TrainState,
         settings: Settings,
@@ -66,7 +68,7 @@ class TrainStep:
             optimizers,
         )
         self.reducer, self.state, self._settings, self._world = reducer, state, settings, world
-        self._profiler = profiler
+        self._profiler, self._average = profiler, average
         self._check_same_call: Callable[[], object] = lambda: None
         self._conclude_last: Callable[[], object] = lambda: None
         self._has_updated, self._steps_begun, self._check = False, 0, check
@@ -126,6 +128,7 @@ class TrainStep:
         if self.optimizers.is_seen_by_task:
             self._conclude_last()
         self._check_same_call, self.is_open = consistency.start(self._world.everyone, "step()"), True
+        self._average.take_out()
         self.optimizers.begin_step(self.state.updates, self._loss_scale)
         self.model.remember_weights()
 
@@ -183,6 +186,7 @@ class TrainStep:
             clip = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
             self.model.buffers.commit(stats.buffer_changes, stats.samples)
             self.optimizers.step(scale=unscale * clip, unused=self._unused(stats))
+            self._average.update()
             self.optimizers.advance_schedules()
             self._has_updated = True
         self.optimizers.end_step(None if skipped else unscale)
@@ -206,6 +210,7 @@ class TrainStep:
         clipped = unscale * (clip_norm / (norm + 1e-6)).clamp(max=1) if clip_norm else unscale
         self.optimizers.step(scale=clipped, unused=self._unused(unread), skip=skip)
         self.model.buffers.commit_unless(skip, unread.samples)
+        self._average.update(skip)
 
     def _follow_device(self, read: Callable[[], Stats], scale: float) -> Outcome:
         stats = read()

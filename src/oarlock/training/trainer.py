@@ -6,9 +6,10 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Generator, Iterator, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,6 +28,7 @@ from oarlock.parallel import model_checks
 from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.task import Task, near_misses
 from oarlock.training import checkpointer, consistency, layout_options
+from oarlock.training.callbacks import Callbacks
 from oarlock.training.checkpointer import Checkpointer
 from oarlock.training.evaluator import Evaluator
 from oarlock.training.executors.private import PrivateExecutor
@@ -34,13 +36,16 @@ from oarlock.training.executors.sequential import Executor
 from oarlock.training.loaders import DataState
 from oarlock.training.metrics import ScalarReducer
 from oarlock.training.module_state import ModuleState
+from oarlock.training.optim.average import WeightAverage
 from oarlock.training.optim.compression_state import CompressionState
 from oarlock.training.optim.factory import make_optimizers
 from oarlock.training.optim.group import OptimizerGroup
 from oarlock.training.optim.schedules import Schedule
+from oarlock.training.predict import Rows
 from oarlock.training.privacy.account import Account, NoAccount
 from oarlock.training.privacy.gradients import PrivateGradients
 from oarlock.training.privacy.step import PrivateStep
+from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import LoopState, StateRegistry
 from oarlock.training.step import TrainStep
@@ -89,6 +94,8 @@ class Trainer(Evaluator):
         self.checkpointer = Checkpointer(
             world, self.settings.save_in_background, self.mesh.policy.experimental
         )
+        self.epochs_missed = 0
+        """Those of the rounds that a silo took no part in."""
         try:
             # Stored weights are checked against its class names.
             self.loaders.dataset("train")
@@ -96,6 +103,9 @@ class Trainer(Evaluator):
                 self.load_first_weights()
             self.optimizers = self._make_optimizers()
             self.start_schedule()
+            self._check_recipe()
+            self.average = WeightAverage(self.settings.ema, self.optimizers.shards)
+            self.callbacks = Callbacks(task, self.model)
             self.account = Account(self.settings, self.loaders, world) if self.settings.sample_noise else None
             """Under DP-SGD, what privacy has been spent."""
             self.module_state = ModuleState(self.model, task, world.everyone, bool(self.account))
@@ -140,6 +150,30 @@ class Trainer(Evaluator):
             )
         return OptimizerGroup(optimizers, shards, Schedule(task, settings, explicit), self.profiler)
 
+    def _check_recipe(self) -> None:
+        settings, plateaus = self.settings, self.optimizers.plateaus
+        # The argument by which a built-in task blends samples.
+        if mixing := getattr(self.task, "_mixing", None):
+            if settings.sample_noise:
+                raise BadInput(f"{mixing} blends samples, and DP-SGD must clip each by itself; leave it out")
+            if self.config.resolved.micro_batch_size < 2:
+                raise BadInput(f"{mixing} blends pairs of samples; give --micro-batch-size 2 or more")
+        if settings.ema and self.optimizers.has_modes:
+            raise BadInput(
+                f"{self.optimizers.kind} keeps an average of its own, which is what is scored; give --ema 0"
+            )
+        if (plateaus or "patience" in self.config.explicit) and self.loaders.of("val") is None:
+            what = "the plateau schedule" if plateaus else "--patience"
+            raise BadInput(f'{what} needs validation data, and dataset("val") returned None')
+        if (
+            settings.schedule == "plateau"
+            and (settings.patience or math.inf) <= settings.plateau_patience + 1
+        ):
+            self.world.say_once(
+                f"--patience {settings.patience} ends the run before the plateau schedule can help, which waits "
+                f"for {settings.plateau_patience + 1} validations; lower --plateau-patience, or raise --patience"
+            )
+
     def _make_step(self) -> TrainStep:
         model = self.model
         reducer = ScalarReducer(self.mesh, model.spec.trainable, model.buffers.kinds)
@@ -148,6 +182,7 @@ class Trainer(Evaluator):
             self.executor,
             self.forward_loss,
             self.optimizers,
+            self.average,
             reducer,
             self.state,
             self.settings,
@@ -177,6 +212,9 @@ class Trainer(Evaluator):
         registry.add(DataState(self.loaders, self.config, self.state, self.mesh), run_only=True)
         registry.add(self.module_state)
         registry.add(self.optimizers)
+        registry.add(self.optimizers.rates)
+        registry.add(self.average, run_only=True)
+        registry.add(self.callbacks)
         registry.add(
             CompressionState(self.optimizers.shards, self.model.holders, self.mesh, self.settings.compress)
         )
@@ -226,13 +264,48 @@ class Trainer(Evaluator):
 
     def batches(self, finished: Callable[[], bool]) -> Iterator[Batch]:
         """The training batches from the run's position on."""
-        return self.loaders.train_batches(self.state, finished)
+        begun = None
+        for batch in self.loaders.train_batches(self.state, finished):
+            position = (batch.epoch, self.state.loads)
+            if position != begun and type(self.task).begin_epoch is not Task.begin_epoch:
+                self.model.reshard()
+                self.task.begin_epoch(self.model.module, batch.epoch + self.epochs_missed)
+            begun = position
+            yield batch
+
+    def react(self, engine: object, report: Report) -> None:
+        """After a step or a validation: step the plateau schedule, and call the callbacks. Once for each validation."""
+        if self.callbacks.is_paused:
+            return
+        if report.split != "train":
+            if self.has_reacted_to(report):
+                return
+            self.loop_state["called_back_at"] = report.step
+            self.optimizers.plateaus.step(report)
+        self.callbacks.call(engine, report)
+
+    def has_reacted_to(self, validation: Report) -> bool:
+        """A checkpoint from before that lacks what it changed, so a resume reacts again."""
+        return bool(self.loop_state.get("called_back_at") == validation.step)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Report | None:
+        report = super().evaluate(*args, **kwargs)
+        self.average.take_out()
+        return report
+
+    def predict(self, *args: Any, **kwargs: Any) -> Generator[Rows, None, None]:
+        yield from super().predict(*args, **kwargs)
+        self.average.take_out()
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        super().export(*args, **kwargs)
+        self.average.take_out()
 
     def save(self, path: Path, then: Callable[[], None] = lambda: None) -> None:
         """Write a checkpoint. `then` runs once it is complete."""
         consistency.take(self.world.everyone, "save()")
         self.checkpointer.wait()
-        self._before_writing()
+        self._settle_accounts()
         state, references = self.frozen.left_out(self.model.state(), path, is_checkpoint=True)
         snapshot = replace(self.registry.snapshot(state, self.assets), references=references)
         self.checkpointer.write(path, snapshot, then)
@@ -266,23 +339,30 @@ class Trainer(Evaluator):
 
     def _before_scoring(self) -> None:
         self.optimizers.set_mode(training=False)
+        self.average.put_in_model()
 
     def settle(self) -> None:
         """Put the weights to keep in place, and check that the ranks have one model. All call it together."""
-        self._before_scoring()
+        self.average.take_out()
+        self.optimizers.set_mode(training=False)
         model_checks.check(self.model)
 
-    def _before_writing(self) -> None:
+    def _settle_accounts(self) -> None:
         self.settle()
         if self.account:
             self.account.record()
 
+    def _before_writing(self) -> None:
+        self._settle_accounts()
+        self.average.put_in_model()
+
     def unshard(self) -> None:
         """Give every rank the plain model, in storage of its own. All ranks call it together, before `close`."""
         self.checkpointer.wait()
-        if self.optimizers.has_modes and not self.step.is_open:
+        if (self.optimizers.has_modes or self.average.decay) and not self.step.is_open:
             consistency.take(self.world.everyone, "close()")
-            self._before_scoring()
+            self.optimizers.set_mode(training=False)
+            self.average.leave_in_model()
         if not self.model.is_sharded:
             self.model.own_storage()
             return

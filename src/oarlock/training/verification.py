@@ -72,6 +72,10 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
             trainer.settle()
         model.share_shapes()
         write(model.state(), "weights")
+    if trainer.average.decay:
+        trainer.average.put_in_model()
+        write(model.state(), "averages")
+        trainer.average.take_out()
     kinds = {key: "buffer" for key in model.spec.shapes if key not in model.spec.aliases}
     kinds |= dict.fromkeys(model.spec.trainable, "weight") | dict.fromkeys(model.spec.frozen, "frozen weight")
     findings = {
@@ -81,7 +85,12 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
         or trainer.module_state.has_changed,
     }
     findings = {name: any(everyone.announce(found)()) for name, found in findings.items()}
-    seen = {"steps": reports, "validation": validation and validation.loss, "kinds": kinds}
+    seen = {
+        "steps": reports,
+        "validation": validation and validation.loss,
+        "kinds": kinds,
+        "has_average": bool(trainer.average.decay),
+    }
     return dict(json.loads(json.dumps(seen | findings)))
 
 
@@ -89,7 +98,7 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
 class Difference:
     step: int
     what: str
-    """"loss", "validation loss", "gradient norm", "gradient", "weight", "frozen weight" or "buffer"."""
+    """"loss", "validation loss", "gradient norm", "gradient", "weight", "frozen weight", "average" or "buffer"."""
     tensor: str | None
     relative: float
 
@@ -112,6 +121,8 @@ def compare(
             differences.append(
                 Difference(step, "validation loss", None, _relative(our_record["validation"], loss))
             )
+    if their_record["has_average"]:
+        differences += _of_tensors(len(their_record["steps"]), "average", ours, theirs, order, noisy)
     return differences
 
 

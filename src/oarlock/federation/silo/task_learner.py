@@ -31,9 +31,11 @@ from oarlock.federation.strategies.local import LocalRound, check_optimizer
 from oarlock.federation.task_model import load_tensors, publish_for, schema_of, scored, write_tensors
 from oarlock.shards import ModelState
 from oarlock.task import Task
-from oarlock.training import checkpointer, resolved_config
+from oarlock.training import checkpointer, consistency, resolved_config
+from oarlock.training.engine import Engine, engine_over
 from oarlock.training.loaders import Narrowing
 from oarlock.training.logging.metrics_log import Window
+from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import Stateful
 from oarlock.training.trainer import Trainer
@@ -129,7 +131,15 @@ class TaskLearner:
         local = {
             key: value
             for key, value in local.items()
-            if key not in {*not_local, *federation.BY_RANKS, "epochs", "steps", "init_from"}
+            if key
+            not in {
+                *not_local,
+                *federation.BY_RANKS,
+                *federation.NOT_FEDERATED,
+                "epochs",
+                "steps",
+                "init_from",
+            }
         }
         length = (
             {"steps": run_config.rounds * run_config.local_steps}
@@ -140,6 +150,8 @@ class TaskLearner:
         defaults = resolve.layered(_shared(run_config.defaults), local)
         config = ResolvedConfig(self._task, explicit, defaults=defaults)
         self._trainer = trainer = Trainer(self._task, config, self._world, weights_follow=True)
+        if trainer.optimizers.plateaus:
+            raise BadInput(f"{federation.NO_PLATEAU}; have the task's schedule() return another, or None")
         self._schema = schema_of(trainer)
         # Quantised weights never travel.
         if trainer.frozen.quantized_count:
@@ -262,6 +274,8 @@ class TaskLearner:
         # The schedule follows the rounds, also for a silo that has missed some.
         if steps := self._steps_in_a_round:
             trainer.state.updates = (number - 1) * steps
+            epochs = trainer.state.updates // (trainer.loaders.steps_per_epoch or math.inf)
+            trainer.epochs_missed = max(0, int(epochs) - trainer.state.epochs_done)
         trainer.start_schedule()
         extra = earlier.manifest["extra_state"] if earlier else self._first_extra
         trainer.model.load_extra_state({key: values.decode(item) for key, item in extra.items()})
@@ -293,9 +307,13 @@ class TaskLearner:
             trainer.start_schedule()
             sums |= saved.training["sums"]
             rule.momenta, rule.distances = saved.training["rule"]
+        engine = engine_over(trainer)[0] if trainer.callbacks else None
         try:
             for batch in trainer.profiler.batches(trainer.batches(finished)):
-                window.add(trainer.step.train_step(batch, seed)())
+                report = trainer.step.train_step(batch, seed)()
+                if engine:
+                    self._call_back(engine, report)
+                window.add(report)
                 trainer.profiler.stepped()
                 self._after_step()
         except Interrupted:
@@ -313,6 +331,14 @@ class TaskLearner:
             means={name: each.mean for name, each in totals.items()},
             counts={name: each.count for name, each in totals.items()},
         )
+
+    def _call_back(self, engine: Engine, report: Report) -> None:
+        self._prepared.react(engine, report)
+        if consistency.highest_vote(self._world.everyone, engine.stop_wanted):
+            raise BadInput(
+                "a callback of the task called engine.stop(), and in a federation the coordinator's --rounds "
+                "decides when training ends; leave that call out"
+            )
 
     def publish(self, files: Files, folder: str) -> None:
         """Write the final model into `folder`."""

@@ -2,17 +2,16 @@
 
 import json
 import math
-from collections.abc import Collection, Set
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from oarlock.checkpoint.files import replace_file, writing
-from oarlock.errors import BadInput, suggest
 from oarlock.training.logging import loggers
 from oarlock.training.metrics import Total
-from oarlock.training.reports import Report, json_line
+from oarlock.training.reports import Report, Result, best_metric_in, json_line
 
 Line = dict[str, Any]
 
@@ -119,6 +118,13 @@ def _lines(path: Path) -> list[tuple[bytes, Line]]:
     return lines
 
 
+def result_of(fields: dict[str, Any]) -> Result:
+    """Rebuild the `Result` that a rank has sent as JSON. Its history is read here, since it can be long."""
+    run, validation = Path(fields["output_dir"]), fields["validation"] and Report(**fields["validation"])
+    history = [line for _, line in _lines(run / "metrics.jsonl")]
+    return Result(**fields | {"output_dir": run, "validation": validation, "history": history})
+
+
 def report_of(line: Line) -> Report:
     """Rebuild a `Report` from a validation line of metrics.jsonl."""
     numbers: Line = {key: math.nan if value is None else value for key, value in line.items()}
@@ -146,16 +152,9 @@ class Best:
             (float(record["value"]), int(record["step"])) if record.get("best") == self.rule else (None, None)
         )
 
-    def check(self, names: Collection[str]) -> None:
-        if self.name not in names:
-            raise BadInput(
-                f"--best-metric names {self.name}, which the task lacks{suggest(self.name, names)}"
-            )
-
     def improved_by(self, report: Report) -> dict[str, str] | None:
         """If `report` is the best so far, remember it and return the metadata for best.safetensors."""
-        self.check(metrics := {"loss": report.loss, **report.metrics})
-        value, sign = metrics[self.name], 1 if self._direction == "max" else -1
+        value, sign = best_metric_in(report, self.name), 1 if self._direction == "max" else -1
         if math.isnan(value) or (self.value is not None and sign * value <= sign * self.value):
             return None
         self.value, self.step = value, report.step

@@ -1,7 +1,9 @@
 """Make the optimizers: the task's own, with the user's flags applied to them, or one from the settings."""
 
 import inspect
-from collections.abc import Sequence, Set
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput, listing
 from oarlock.task import Task
+from oarlock.training.optim import no_decay
 
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 
@@ -19,10 +22,22 @@ _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> list[Optimizer]:
     """`explicit` names the settings that came from the user, which must be honoured or refused."""
     made: Any = task.optimizer(model)
+    factors = task.lr_factors(model)
     if made is None:
-        return [
-            _from_settings([each for each in model.parameters() if each.requires_grad], settings, explicit)
-        ]
+        optimizers = [_from_settings(_by_factor(model, factors), settings, explicit)]
+    elif factors:
+        raise BadInput(
+            "the task makes its own optimizer, so lr_factors() would have no effect; set the groups' rates there"
+        )
+    else:
+        _override(optimizers := _checked(made, model), settings, explicit)
+    if settings.no_decay:
+        no_decay.exempt(optimizers, model, settings.no_decay, "no_decay" in explicit)
+    return optimizers
+
+
+def _checked(made: Any, model: nn.Module) -> list[Optimizer]:
+    """The task's own."""
     optimizers = list(made) if isinstance(made, list | tuple) and made else [made]
     names, held = {each: name for name, each in model.named_parameters()}, set[Tensor]()
     for optimizer in optimizers:
@@ -48,16 +63,33 @@ def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: 
                 f"two of the task's optimizers hold {listing(twice)}; give each parameter to one of them"
             )
         held.update(own)
-    _override(optimizers, settings, explicit)
     return optimizers
 
 
-def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit: Set[str]) -> Optimizer:
+def _by_factor(model: nn.Module, factors: Mapping[str, float]) -> dict[float, list[Tensor]]:
+    """The trainable parameters by the factor on their rate. The largest is first, since reports show that rate."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if unknown := [name for name in factors if name not in parameters]:
+        raise BadInput(f"lr_factors() names {listing(unknown)}, which the model has no parameter of")
+    if wrong := [name for name, factor in factors.items() if not 0 <= factor < math.inf]:
+        raise BadInput(
+            f"lr_factors() gives {wrong[0]} the factor {factors[wrong[0]]}; it should be 0 or more"
+        )
+    given, found = {parameters[name]: float(factor) for name, factor in factors.items()}, defaultdict(list)
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        found[given.get(parameter, 1.0)].append(parameter)
+    return {factor: [*found[factor]] for factor in sorted(found, reverse=True)}
+
+
+def _from_settings(
+    by_factor: Mapping[float, list[Tensor]], settings: Settings, explicit: Set[str]
+) -> Optimizer:
     def value(name: str, default: float) -> float:
         return default if getattr(settings, name) is None else float(getattr(settings, name))
 
-    fused = all(parameter.is_floating_point() for parameter in parameters)
-    groups = [{"params": parameters}]
+    fused = all(parameter.is_floating_point() for each in by_factor.values() for parameter in each)
+    rate = value("lr", 0.01 if settings.optimizer == "sgd" else 1e-3)
+    groups = [{"params": parameters, "lr": rate * factor} for factor, parameters in by_factor.items()]
     if settings.optimizer == "sgd":
         if of_adam := explicit & _OF_ADAM:
             raise BadInput(
@@ -67,7 +99,7 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit:
             raise BadInput("--nesterov needs a momentum; add --momentum 0.9")
         return torch.optim.SGD(
             groups,
-            lr=value("lr", 0.01),
+            lr=rate,
             momentum=value("momentum", 0),
             nesterov=settings.nesterov and bool(settings.momentum),
             weight_decay=value("weight_decay", 0),
@@ -77,9 +109,7 @@ def _from_settings(parameters: list[nn.Parameter], settings: Settings, explicit:
         raise BadInput(f"--nesterov applies to SGD, not to {settings.optimizer}; add --optimizer sgd")
     kind, decay = (torch.optim.AdamW, 0.01) if settings.optimizer == "adamw" else (torch.optim.Adam, 0)
     betas, epsilon = (value("momentum", 0.9), value("beta2", 0.999)), value("adam_epsilon", 1e-8)
-    adam = kind(
-        groups, value("lr", 1e-3), betas, epsilon, value("weight_decay", decay), settings.amsgrad, fused=fused
-    )
+    adam = kind(groups, rate, betas, epsilon, value("weight_decay", decay), settings.amsgrad, fused=fused)
     if not settings.bias_correction:
         adam.register_step_pre_hook(start_late)
     return adam

@@ -4,13 +4,13 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from oarlock import torch_private
 from oarlock.checkpoint import values
@@ -25,6 +25,8 @@ from oarlock.shards import Part, Region
 from oarlock.task import own_parts
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.optim import factory
+from oarlock.training.optim.changes import ChangedRates, GroupChanges, plain_values
+from oarlock.training.optim.plateau import Plateaus
 from oarlock.training.optim.schedules import Schedule
 from oarlock.training.state import Stateful
 
@@ -37,10 +39,16 @@ class OptimizerGroup(Stateful):
     ) -> None:
         self.optimizers, self.shards, self._schedule, self._profiler = optimizers, shards, schedule, profiler
         self.kind = "+".join(type(each).__name__ for each in optimizers)
-        self._first_values = self._scheduled = self._group_values()
-        self._by_hand: list[set[str]] = [set() for _ in self.param_groups]
+        self._first_values = list(map(plain_values, self.param_groups))
+        self._changes = list(map(GroupChanges, self.param_groups))
         self._loaded_by_hand: list[dict[str, Any]] = []
+        self._loaded_plateaus: list[dict[str, Any]] = []
+        self.rates = ChangedRates(self._changed_rates)
         self._schedulers: list[LRScheduler] = []
+        """Those that step after each update."""
+        self.own_schedulers: list[str] = []
+        """The classes of the task's own."""
+        self.plateaus = Plateaus([], schedule.settings.best_metric)
         self._stepping = False
         self._with_modes: list[Any] = list(filter(has_modes, optimizers))
         self._is_training: bool | None = None
@@ -57,6 +65,13 @@ class OptimizerGroup(Stateful):
     @property
     def lr(self) -> float:
         return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def peak_rates(self, lr_factor: float) -> list[float]:
+        """Each group's, before any schedule. A one-cycle schedule sets its own."""
+        return [
+            float(group.get("max_lr") or (first["lr"] * lr_factor if "lr" in first else group["lr"]))
+            for group, first in zip(self.param_groups, self._first_values, strict=True)
+        ]
 
     def begin_step(self, update: int, loss_scale: float) -> None:
         self._adopt_groups()
@@ -84,12 +99,10 @@ class OptimizerGroup(Stateful):
         ]
         new = [place for place, (_, group) in enumerate(places) if not any(group is each for each in known)]
         for place, parameters in zip(new, names, strict=True):
-            first = self._group_values()[place]
+            first = plain_values(places[place][1])
             self._added.append({"optimizer": places[place][0], "parameters": parameters, "values": first})
-            self._first_values, self._scheduled = (
-                [*each[:place], first, *each[place:]] for each in (self._first_values, self._scheduled)
-            )
-            self._by_hand.insert(place, set())
+            self._first_values.insert(place, first)
+            self._changes.insert(place, GroupChanges(places[place][1]))
 
     @property
     def has_modes(self) -> bool:
@@ -136,11 +149,13 @@ class OptimizerGroup(Stateful):
                 self._stepping = False
 
     def advance_schedules(self) -> None:
-        if self._schedulers:
-            self._note_changes_by_hand()
+        if not self._schedulers:
+            return
+        with ExitStack() as contexts:
+            for changes, group in zip(self._changes, self.param_groups, strict=False):
+                contexts.enter_context(changes.kept(group))
             for scheduler in self._schedulers:
                 scheduler.step()
-            self._scheduled = self._group_values()
 
     def end_step(self, unscale: float | None) -> None:
         """`unscale` turns the step's sums into true gradients. It is None for a skipped step."""
@@ -153,12 +168,6 @@ class OptimizerGroup(Stateful):
                 "optimizer.step() would use gradients that the ranks have not shared; "
                 "call engine.backward(loss) and then engine.update()"
             )
-
-    def _group_values(self) -> list[dict[str, Any]]:
-        return [
-            {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
-            for group in self.param_groups
-        ]
 
     def start_schedule(
         self,
@@ -179,11 +188,19 @@ class OptimizerGroup(Stateful):
             group["lr"] = group["lr"] * lr_factor
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-            self._schedulers = self._schedule.start(self.optimizers, total_steps, steps_per_epoch, updates)
-        self._scheduled = self._group_values()
-        for group, by_hand in zip(self.param_groups, self._loaded_by_hand, strict=False):
-            group.update({key: value for key, value in by_hand.items() if key not in overruled})
-        self._loaded_by_hand, self._is_training = [], None
+            own, built_in = self._schedule.start(self.optimizers, total_steps, steps_per_epoch, updates)
+        self.own_schedulers = list(dict.fromkeys(type(each).__name__ for each in own))
+        made = [*own, *built_in]
+        self._schedulers = [each for each in made if not isinstance(each, ReduceLROnPlateau)]
+        plateaus = [each for each in made if isinstance(each, ReduceLROnPlateau)]
+        self.plateaus = Plateaus(plateaus, self._schedule.settings.best_metric)
+        self.plateaus.load(self._loaded_plateaus)
+        self._changes = list(map(GroupChanges, self.param_groups))
+        by_hand, rates = dict(enumerate(self._loaded_by_hand)), dict(enumerate(self.rates.take()))
+        for place, (changes, group) in enumerate(zip(self._changes, self.param_groups, strict=True)):
+            kept = {key: value for key, value in by_hand.get(place, {}).items() if key not in overruled}
+            changes.restore(group, kept, None if "lr" in overruled else rates.get(place))
+        self._loaded_by_hand, self._loaded_plateaus, self._is_training = [], [], None
 
     def overridden(self, settings: Settings, explicit: Set[str]) -> list[str]:
         """The explicit settings whose values a task's own schedule, such as OneCycleLR, has replaced."""
@@ -198,14 +215,15 @@ class OptimizerGroup(Stateful):
             if name in explicit and keys[1] in group and value not in map(group.get, keys)
         ]
 
-    def _note_changes_by_hand(self) -> None:
-        for keys, now, scheduled in zip(self._by_hand, self._group_values(), self._scheduled, strict=False):
-            keys.update(key for key, value in now.items() if scheduled.get(key) != value)
+    def _changed_rates(self) -> list[dict[str, Any] | None]:
+        self._adopt_groups()
+        return [changes.rate(group) for changes, group in zip(self._changes, self.param_groups, strict=True)]
 
     def save(self, snapshot: Snapshot) -> None:
         """Each parameter's state goes under PARAMETER/NAME, whichever optimizer has it."""
         self._adopt_groups()
-        self._note_changes_by_hand()
+        if self.plateaus:
+            snapshot.training["plateaus"] = self.plateaus.state()
         if self._added:
             snapshot.training["added_groups"] = values.encode(self._added, "an optimizer group")
         if any(own := [self._own_entries(each) for each in self.optimizers]):
@@ -213,8 +231,7 @@ class OptimizerGroup(Stateful):
         if self._with_modes:
             snapshot.training["optimizer_is_training"] = bool(self._is_training)
         by_hand = [
-            {key: group[key] for key in keys}
-            for keys, group in zip(self._by_hand, self.param_groups, strict=False)
+            changes.values(group) for changes, group in zip(self._changes, self.param_groups, strict=True)
         ]
         snapshot.training.update(
             optimizer=self.kind, optimizer_groups=values.encode(by_hand, "an optimizer group")
@@ -292,6 +309,7 @@ class OptimizerGroup(Stateful):
             optimizer.load_state_dict(state_dict)
         self.shards.follow_reload()
         self._loaded_by_hand = values.decode(checkpoint.training.get("optimizer_groups", []))
+        self._loaded_plateaus = checkpoint.training.get("plateaus", [])
 
     def _add_again(self, groups: list[dict[str, Any]]) -> None:
         self._adopt_groups()
