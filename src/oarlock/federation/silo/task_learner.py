@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from oarlock import seeds
+from oarlock.checkpoint import preprocessing, values
 from oarlock.checkpoint import save as saving
-from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint, NewerFormat
 from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.checkpoint.weights import Weights
@@ -121,6 +121,7 @@ class TaskLearner:
         """Build the trainer, from the coordinator's training settings and this silo's own hardware settings."""
         self.close()
         self._run_config, self._unsent = run_config, None
+        preprocessing.restore(self._task, run_config.preprocessing)
         not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
         local = resolved_config.defaults_of(self._task)
         if local.get("sample_noise", 0) > (run_config.privacy.sample_noise or 0):
