@@ -386,3 +386,8 @@ def preload() -> None:
 def processes_of(context: Any) -> list[Any]:
     """The multiprocessing.Process of each rank that torchelastic has started."""
     return list(context._pc.processes)
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an autograd node keeps for its backward pass under this name, or None."""
+    return getattr(node, f"_saved_{name}", None)
