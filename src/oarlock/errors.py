@@ -10,7 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-LESS_MEMORY = "lower --micro-batch-size, or use a higher ZeRO stage, such as --layout zero=3"
+LESS_MEMORY = (
+    "lower --micro-batch-size or set it to auto; or try --recompute full, --precision bf16, "
+    "or on several devices --layout zero=3"
+)
 _NO_MEMORY = (
     "^OutOfMemoryError|can't allocate memory|CUDA (error: )?out of memory|Storage size calculation overflowed"
 )

@@ -53,7 +53,7 @@ def _variants(work: Workload, layout: Layout, settings: Settings, batch_size: in
     sizes = [
         min(
             batch_size,
-            settings.micro_batch_size or max(work.least_micro_batch, math.ceil(batch_size / passes)),
+            settings.given_micro_batch_size or max(work.least_micro_batch, math.ceil(batch_size / passes)),
         )
     ]
     while not settings.micro_batch_size and sizes[-1] > work.least_micro_batch:

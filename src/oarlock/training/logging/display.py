@@ -1,4 +1,4 @@
-"""Console output during a run: a progress bar on a terminal, and plain lines anywhere else."""
+"""Console output during a run: a progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import sys
 import time
@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from oarlock.training.reports import RESERVED_NAMES, Report
 
+_BAR = 20
 _NOT_METRICS = RESERVED_NAMES - {"loss"} | {"bytes_sent"}
 
 
@@ -35,8 +36,10 @@ class Display:
         self._first, self._total = first_step, total_steps
         self._started = self._drawn = time.monotonic()
         self._bar: Progress | None = None
-        if live and sys.stdout.isatty() and (console := Console(highlight=False)).is_interactive:
-            columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        console = Console(highlight=False)
+        self._in_notebook, self._width = live and console.is_jupyter, 0
+        if live and not console.is_jupyter and sys.stdout.isatty() and console.is_interactive:
+            columns = (BarColumn(_BAR), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
             # Redrawn by `step`: a drawing thread would be forked into the loader's workers.
             self._bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
             self._row = self._bar.add_task("", total=total_steps, completed=first_step)
@@ -55,13 +58,25 @@ class Display:
         return status
 
     def step(self, report: Report, gauges: Callable[[], Mapping[str, float]]) -> None:
-        if self._bar and time.monotonic() - self._drawn > 0.1:
-            self._drawn = time.monotonic()
-            status = f"loss {report.loss:.4f}  {self._status(report.step, gauges())}"
+        if not (self._bar or self._in_notebook) or time.monotonic() - self._drawn < 0.1:
+            return
+        self._drawn = time.monotonic()
+        status = f"loss {report.loss:.4f}  {self._status(report.step, gauges())}"
+        if self._bar:
             self._bar.update(self._row, completed=report.step, description=status, refresh=True)
+        elif self._total:
+            done = _BAR * min(report.step, self._total) // self._total
+            self._redraw(f"{'█' * done:░<{_BAR}} {report.step}/{self._total} {status}")
+        else:
+            self._redraw(f"step {report.step} {status}")
+
+    def _redraw(self, line: str) -> None:
+        """A notebook's bar is plain text: that reaches the cell from a forked rank, which a widget would not."""
+        print(f"\r{line:{self._width}}\r", end="", flush=True)
+        self._width = len(line)
 
     def training_line(self, line: Mapping[str, Any], gauges: Mapping[str, float]) -> None:
-        if not self._bar:
+        if not (self._bar or self._in_notebook):
             place = f"epoch {line['epoch']}  step {line['step']}{f'/{self._total}' if self._total else ''}"
             skipped = f"  {line['skipped_steps']} skipped" if "skipped_steps" in line else ""
             status = self._status(line["step"], gauges)
@@ -74,9 +89,15 @@ class Display:
         )
 
     def print(self, text: str) -> None:
+        self._clear()
         print(text, flush=True)
 
+    def _clear(self) -> None:
+        if self._width:
+            self._redraw("")
+
     def close(self) -> None:
+        self._clear()
         if self._bar:
             self._bar.stop()
             self._bar = None

@@ -1,7 +1,5 @@
 """What a training line says about the hardware: throughput, peak memory and model FLOPs utilisation (MFU)."""
 
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oarlock.comm import memory
 from oarlock.config import gpus
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.parallel.mesh import Mesh
@@ -20,13 +19,6 @@ from oarlock.training.logging.profiler import Profiler
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes, since the process began: of tensors on a GPU, and otherwise resident."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _tokens(micro: MicroBatch) -> int:
@@ -84,7 +76,7 @@ class Gauges:
             "samples_per_second": self._sums["samples"] / seconds,
             "data_wait": self._sums["waited"] / seconds,
         }
-        return {"peak_memory": max(map(peak_memory, self._devices))} | self._last | pace
+        return {"peak_memory": max(map(memory.peak, self._devices))} | self._last | pace
 
     def lap(self) -> dict[str, float]:
         """All ranks call it together."""
@@ -97,8 +89,8 @@ class Gauges:
             sums["flops"],
             self._peak_flops(),
         ]
-        memory, samples, tokens, flops, peaks = zip(*everyone.all_gather_json(mine), strict=True)
-        self._last["peak_memory"] = max(memory)
+        used, samples, tokens, flops, peaks = zip(*everyone.all_gather_json(mine), strict=True)
+        self._last["peak_memory"] = max(used)
         if any(tokens):
             self._last["tokens_per_second"] = sum(tokens) / seconds
             self._last["tokens_seen"] = self.earlier_tokens = self.earlier_tokens + int(sum(tokens))

@@ -22,7 +22,7 @@ class _Tee:
     def write(self, text: str) -> int:
         # The progress bar is all control codes; and a full disk is reported by the next save.
         with contextlib.suppress(OSError, ValueError):
-            self._log.write("" if "\x1b[2K" in text and "\n" not in text else text)
+            self._log.write("" if ("\x1b[2K" in text or text.startswith("\r")) and "\n" not in text else text)
         return self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
