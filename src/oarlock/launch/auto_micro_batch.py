@@ -1,7 +1,7 @@
 """`--micro-batch-size auto`: train a copy of the task on growing micro-batches, and keep the largest that fits.
 
-Each size is tried only if the one before it predicts that it fits. Running out of memory is no way to find the limit: the
-kernel kills a CPU rank for it, and the other ranks are left in a collective.
+Each size is tried only if the one before it predicts that it fits. Running out of memory is no way to find the limit:
+the kernel kills a CPU rank for it, and the other ranks are left in a collective.
 """
 
 import copy
@@ -67,6 +67,7 @@ def _for_trials(make: Callable[[], Task]) -> Task:
     build, others = trial.model, [weakref.ref(each) for each in second.model().parameters()]
 
     def model() -> nn.Module:
+        del trial.model
         made = build()
         if {id(each) for each in made.parameters()} & {id(each()) for each in others}:
             raise BadInput(

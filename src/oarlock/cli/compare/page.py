@@ -79,9 +79,9 @@ def _chart(runs: Sequence[Run], split: str, name: str) -> str:
                 f'<text x="{x}" y="{_BOTTOM + 16}" text-anchor="middle">{last * quarter // 4:,}</text>'
             )
     for place, (run, curve) in enumerate(zip(runs, curves, strict=True)):
+        shares = [(step / last, (value - low) / (high - low)) for step, value in _thinned(curve)]
         corners = [
-            f"{_LEFT + (_RIGHT - _LEFT) * step / last:.1f},{_BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low):.1f}"
-            for step, value in _thinned(curve)
+            f"{_LEFT + (_RIGHT - _LEFT) * x:.1f},{_BOTTOM - (_BOTTOM - _TOP) * y:.1f}" for x, y in shares
         ]
         if corners:
             # The tail makes a single point visible.
