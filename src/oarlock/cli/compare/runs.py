@@ -12,7 +12,8 @@ from oarlock.errors import BadInput
 from oarlock.training.reports import RESERVED_NAMES
 
 Point = tuple[int, float]
-_NOT_SETTINGS = {"format", "recipe", "launch", "output_dir", "resume", "overwrite", "set"}
+_FORMAT = 1
+_NOT_SETTINGS = {"format", "recipe", "earlier_recipes", "launch", "output_dir", "resume", "overwrite", "set"}
 _GAUGES = {"samples_per_second", "tokens_per_second", "peak_memory", "mfu"}
 _NOT_FIGURES = (RESERVED_NAMES - _GAUGES - {"loss", "lr", "grad_norm"}) | {
     "round",
@@ -62,7 +63,7 @@ def _read(folder: Path, name: str) -> Run:
     path = folder / ("run.json" if is_federation else "config.json")
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] > 2:
+        if stored["format"] > _FORMAT:
             raise BadInput(
                 f"{path} has format {stored['format']}, from a newer Oarlock than this; upgrade Oarlock"
             )
