@@ -43,6 +43,10 @@ class Small(Masked):
         return Spoilt(super().dataset(split), self.spoilt)
 
 
+def stop(engine, report):
+    engine.stop()
+
+
 FIRST = {"batch_size": 4, "epochs": 1, "print_freq": 1, "lr": 0.1}
 ADAM = {"optimizer": "adam"}
 STEP = {"schedule": "step", "decay_steps": 3}
@@ -50,6 +54,7 @@ COSINE = {"schedule": "cosine"}
 WARM = {"warmup_steps": 6}
 FP16 = {"precision": "fp16", "loss_scale": 2.0**16, "loss_scale_window": 1}
 PRIVATE = {"sample_noise": 1.0}
+WORSENING = {"best_metric": "loss:max"}
 # For each setting: its new value, and the settings of the first run that it needs.
 TAKE_EFFECT = {
     "set": ({"dropout": 0.5}, {}),
@@ -86,6 +91,11 @@ TAKE_EFFECT = {
     "keep_checkpoints": (1, {}),
     "eval_steps": (1, {}),
     "best_metric": ("accuracy:max", {}),
+    "ema": (0.5, {}),
+    "warmup_ratio": (1.0, {}),
+    "plateau_patience": (0, {"schedule": "plateau"} | WORSENING),
+    "patience": (1, WORSENING),
+    "callbacks": (f"{__file__}:stop", {}),
 }
 # For these, a resume fails without the change, or with it.
 DECIDE_AN_ERROR = {"skip_bad_samples", "max_skipped_steps"}
@@ -99,6 +109,7 @@ REFUSED = {
     "batch_size_per_rank": (3, {}),
     "optimizer": ("adam", {}),
     "amsgrad": (True, ADAM),
+    "no_decay": ("bias", {}),
     "bias_correction": (False, ADAM),
 }
 TAKEN_OVER = {"compress", "powersgd_rank", "powersgd_start"}
