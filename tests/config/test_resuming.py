@@ -54,7 +54,6 @@ COSINE = {"schedule": "cosine"}
 WARM = {"warmup_steps": 6}
 FP16 = {"precision": "fp16", "loss_scale": 2.0**16, "loss_scale_window": 1}
 PRIVATE = {"sample_noise": 1.0}
-WORSENING = {"best_metric": "loss:max"}
 # For each setting: its new value, and the settings of the first run that it needs.
 TAKE_EFFECT = {
     "set": ({"dropout": 0.5}, {}),
@@ -93,8 +92,8 @@ TAKE_EFFECT = {
     "best_metric": ("accuracy:max", {}),
     "ema": (0.5, {}),
     "warmup_ratio": (1.0, {}),
-    "plateau_patience": (0, {"schedule": "plateau"} | WORSENING),
-    "patience": (1, WORSENING),
+    "plateau_patience": (0, {"schedule": "plateau"}),
+    "patience": (1, {}),
     "callbacks": (f"{__file__}:stop", {}),
 }
 # For these, a resume fails without the change, or with it.

@@ -1,6 +1,7 @@
 """Callbacks from the task and from the command line: their state, their figures, and what they change."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,7 @@ def halved_cosine():
     def schedule(optimizer):
         return torch.optim.lr_scheduler.LambdaLR(
             optimizer,
-            lambda t: 0.5 ** (t // 2) * (1 + torch.cos(torch.tensor(t / 6).double() * torch.pi).item()) / 2,
+            lambda t: 0.5 ** (t // 2) * (1 + math.cos(math.pi * t / 6)) / 2,
         )
 
     return plain_loop(Masked(), 8, 2, sgd(), schedule=schedule)[0]
