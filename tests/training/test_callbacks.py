@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import difference, final_weights, lines, run_engine
+from safetensors.torch import load_file
 from toys import Masked, plain_loop, sgd
 
 import oarlock
@@ -129,6 +130,46 @@ def test_a_momentum_and_a_thawed_layer_stay_so_under_a_scheduler_and_a_resume():
 
     oarlock.train(Cycling(), callbacks=[change, stop_at_3], output_dir="run", epochs=2, batch_size=8)
     assert oarlock.train(Cycling(), callbacks=[change], output_dir="run", resume=True).steps == 6
+
+
+@pytest.mark.unit
+def test_a_group_that_a_callback_adds_follows_the_schedule():
+    class Head(Masked):
+        def optimizer(self, model):
+            return torch.optim.SGD(model[1:].parameters(), 0.1)
+
+    def add(engine, report):
+        if (report.split, report.step) == ("train", 2):
+            engine.optimizer.add_param_group({"params": engine.model[0].parameters(), "lr": 0.5})
+
+    def both(model):
+        return torch.optim.SGD(
+            [{"params": model[1:].parameters()}, {"params": model[0].parameters(), "lr": 0.5}], 0.1
+        )
+
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(
+            optimizer, [lambda t: 1 - t / 6, lambda t: (t >= 2) * (1 - t / 6)]
+        )
+
+    settings = PLAIN | {"epochs": 2, "schedule": "linear", "output_dir": "run", "resume": True}
+    oarlock.train(Head(), callbacks=[add, stop_at_3], **settings)
+    oarlock.train(Head(), callbacks=[add], **settings)
+    assert difference(final_weights("run"), plain_loop(Masked(), 8, 2, both, schedule=schedule)[0]) < 1e-12
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["dp=2,zero=1", "dp=3,zero=3", "tp=2"])
+def test_a_callback_can_score_and_export_the_average_without_changing_the_run(layout):
+    def look(engine, report):
+        engine.evaluate()
+        engine.export("seen.safetensors")
+
+    settings = PLAIN | {"epochs": 2, "ema": 0.5, "schedule": "plateau", "plateau_patience": 0}
+    seen = final_weights(oarlock.train(Masked(), callbacks=look, layout=layout, **settings).output_dir)
+    assert difference(seen, final_weights(oarlock.train(Masked(), **settings).output_dir)) < 1e-12
+    assert difference(seen, load_file("seen.safetensors")) == 0
 
 
 @pytest.mark.unit

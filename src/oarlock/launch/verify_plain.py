@@ -154,7 +154,7 @@ class PlainComparison:
             schedulers = [each for each in (*own, *built_in) if not isinstance(each, ReduceLROnPlateau)]
             data = copy.deepcopy((self._tap.batches, self._tap.validation))
             with tap.on(task), self._steadied(model, is_steady), torch.enable_grad():
-                rest = settings.clip_norm, settings.ema, *data, self._scratch / folder
+                rest = settings.clip_norm, settings.ema, self._lengths[1], *data, self._scratch / folder
                 return plain_loop.train(task, model, optimizers, schedulers, *rest), tap.draws
 
     def _first_model(self, task: Task, config: ResolvedConfig) -> nn.Module:

@@ -25,6 +25,7 @@ def train(
     schedulers: Sequence[LRScheduler],
     clip_norm: float | None,
     ema: float,
+    steps_per_epoch: int | None,
     batches: Sequence[Any],
     validation: Any,
     folder: Path,
@@ -33,9 +34,13 @@ def train(
     held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
     names = {each: name for name, each in model.named_parameters()}
     steps, validation_loss = [], None
+    averaged = {name: each for name, each in model.named_parameters() if ema and each.requires_grad}
     averages: dict[str, Tensor] = {}
     _write(model.state_dict(), folder / "weights-0.safetensors")
     for step, batch in enumerate(batches, 1):
+        epoch, place = divmod(step - 1, steps_per_epoch or len(batches))
+        if place == 0:
+            task.begin_epoch(model, epoch)
         _switch(optimizers, "train")
         model.zero_grad()
         loss = _loss(task, model, batch)
@@ -47,9 +52,8 @@ def train(
             for gradient in gradients.values():
                 gradient.mul_(min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0)
             _update(optimizers, schedulers)
-            for name, each in model.named_parameters():
-                if ema and each.requires_grad:
-                    averages[name] = ema * averages.get(name, each.detach()) + (1 - ema) * each.detach()
+            for name, each in averaged.items():
+                averages[name] = ema * averages.get(name, each.detach()) + (1 - ema) * each.detach()
         _write(gradients, folder / f"gradients-{step}.safetensors")
         steps.append({"loss": loss.item(), "grad_norm": norm, "skipped": None if is_finite else "not finite"})
         if step == 1 and validation is not None:

@@ -37,6 +37,8 @@ class GroupChanges:
             self._factor = now["lr"] / self._scheduled
             self._keys.discard("lr")
             changed.remove("lr")
+        elif "lr" in changed:
+            self._factor = None  # none leads away from 0, so this rate stays as it is
         self._keys |= changed
         self._last = now
 
@@ -56,21 +58,28 @@ class GroupChanges:
         self._last = plain_values(group)
 
     def values(self, group: Group) -> dict[str, Any]:
-        """The changed ones, apart from a rate that `rate` describes."""
+        """The changed ones, apart from the rate."""
         self._note(group)
-        return {key: group[key] for key in sorted(self._keys)}
+        return {key: group[key] for key in sorted(self._keys - {"lr"})}
 
     def rate(self, group: Group) -> dict[str, Any] | None:
         """A changed rate, for `restore`."""
         self._note(group)
-        if self._factor is None or "lr" in self._keys:
+        if self._factor is None and "lr" not in self._keys:
             return None
         return {"lr": group["lr"], "scheduled": self._scheduled, "factor": self._factor}
+
+    def overlook(self, group: Group) -> None:
+        """Let the schedulers' next step undo what has changed since the last."""
+        self._last = plain_values(group)
 
     def restore(self, group: Group, values: Mapping[str, Any], rate: Mapping[str, Any] | None) -> None:
         group.update(values)
         self._keys |= values.keys() - {"lr"}
-        if rate and self._scheduled is not None:
+        if rate and rate["factor"] is None:
+            self._keys.add("lr")
+            group["lr"] = self._last["lr"] = rate["lr"]
+        elif rate and self._scheduled is not None:
             self._factor = rate["factor"]
             is_same = rate["scheduled"] == self._scheduled
             group["lr"] = self._last["lr"] = rate["lr"] if is_same else self._scheduled * rate["factor"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from oarlock import torch_private
 from oarlock.checkpoint import values
@@ -46,6 +46,7 @@ class OptimizerGroup(Stateful):
         self.rates = ChangedRates(self._changed_rates)
         self._schedulers: list[LRScheduler] = []
         """Those that step after each update."""
+        self._built_in: list[LRScheduler] = []
         self.own_schedulers: list[str] = []
         """The classes of the task's own."""
         self.plateaus = Plateaus([], schedule.settings.best_metric)
@@ -102,7 +103,17 @@ class OptimizerGroup(Stateful):
             first = plain_values(places[place][1])
             self._added.append({"optimizer": places[place][0], "parameters": parameters, "values": first})
             self._first_values.insert(place, first)
+            self._join_schedule(*places[place])
             self._changes.insert(place, GroupChanges(places[place][1]))
+
+    def _join_schedule(self, number: int, group: dict[str, Any]) -> None:
+        """A new group follows the settings' schedule from where that is. A task's own scheduler is the task's."""
+        for scheduler in self._built_in:
+            if isinstance(scheduler, LambdaLR) and scheduler.optimizer is self.optimizers[number]:
+                factor, group["initial_lr"] = scheduler.lr_lambdas[0], group["lr"]
+                scheduler.lr_lambdas.append(factor)
+                scheduler.base_lrs.append(group["lr"])
+                group["lr"] = group["lr"] * factor(scheduler.last_epoch)
 
     @property
     def has_modes(self) -> bool:
@@ -188,9 +199,9 @@ class OptimizerGroup(Stateful):
             group["lr"] = group["lr"] * lr_factor
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-            own, built_in = self._schedule.start(self.optimizers, total_steps, steps_per_epoch, updates)
+            own, self._built_in = self._schedule.start(self.optimizers, total_steps, steps_per_epoch, updates)
         self.own_schedulers = list(dict.fromkeys(type(each).__name__ for each in own))
-        made = [*own, *built_in]
+        made = [*own, *self._built_in]
         self._schedulers = [each for each in made if not isinstance(each, ReduceLROnPlateau)]
         plateaus = [each for each in made if isinstance(each, ReduceLROnPlateau)]
         self.plateaus = Plateaus(plateaus, self._schedule.settings.best_metric)
@@ -200,6 +211,9 @@ class OptimizerGroup(Stateful):
         for place, (changes, group) in enumerate(zip(self._changes, self.param_groups, strict=True)):
             kept = {key: value for key, value in by_hand.get(place, {}).items() if key not in overruled}
             changes.restore(group, kept, None if "lr" in overruled else rates.get(place))
+            # Earlier releases stored the rate there, also long after such a scheduler had overwritten it.
+            if "lr" in kept and any(isinstance(each, LambdaLR) for each in self._schedulers):
+                changes.overlook(group)
         self._loaded_by_hand, self._loaded_plateaus, self._is_training = [], [], None
 
     def overridden(self, settings: Settings, explicit: Set[str]) -> list[str]:
