@@ -17,13 +17,22 @@ from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
 from oarlock.config.training import NOT_FOR_EVALUATION, OF_EVALUATION, Settings, Values
 from oarlock.errors import BadInput, suggest
-from oarlock.launch import entry_points, import_guard, launcher, remembered, scoring, task_loading
+from oarlock.launch import (
+    callback_loading,
+    entry_points,
+    import_guard,
+    launcher,
+    remembered,
+    scoring,
+    task_loading,
+)
 from oarlock.launch.elastic import agent
 from oarlock.launch.scoring import Choice
 from oarlock.launch.task_loading import BUILT_IN, TaskSource
 from oarlock.task import Task, own_parts
 from oarlock.training import run_folder
 from oarlock.training.logging import loggers
+from oarlock.training.logging.metrics_log import result_of
 from oarlock.training.loop import Callback
 from oarlock.training.reports import Report, Result
 
@@ -32,29 +41,33 @@ Named = Task | type[Task] | StrPath
 _FOR_EVALUATION = names(*OF_EVALUATION) - set(NOT_FOR_EVALUATION)
 
 
-def train(task: Named | None = None, /, *, callbacks: Iterable[Callback] = (), **settings: Any) -> Result:
+def train(
+    task: Named | None = None,
+    /,
+    *,
+    callbacks: Iterable[Callback | str] | Callback | str = (),
+    **settings: Any,
+) -> Result:
     """Train a task to the end, starting any ranks that it needs. `task` is a Task, its class, or anything that
     `oarlock train` takes. To resume, the run's folder is enough.
 
     Each callback is called on every rank as `callback(engine, report)`, after each step and evaluation.
+    It may be named as `file.py:name`.
     """
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    for callback in callbacks:
-        if not callable(callback):
-            raise BadInput(f"a callback is called as callback(engine, report), and {callback!r} cannot be")
+    specs, objects = callback_loading.split(callbacks)
     # Loading the task may make the first tensor.
     host.ask_for_huge_pages()
-    source, explicit, named = _to_train(task, checked(settings))
+    source, explicit, named = _to_train(task, checked(settings | {"callbacks": specs}))
     explicit = with_files(explicit, source)
+    callback_loading.named(explicit)  # finds mistakes before any rank starts
     loggers.check(explicit.get("wandb"))
     result = on_ranks(
-        partial(entry_points.train, source, explicit, callbacks),
+        partial(entry_points.train, source, explicit, objects),
         source,
         explicit,
-        None if callbacks else ["train", *named],
+        None if objects else ["train", *named],
     )
-    validation = result["validation"] and Report(**result["validation"])
-    return Result(Path(result["output_dir"]), result["steps"], validation, result["stopped"])
+    return result_of(result)
 
 
 def _to_train(task: Named | None, flags: Values) -> tuple[TaskSource, Values, list[Any]]:

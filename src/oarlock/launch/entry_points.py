@@ -17,7 +17,7 @@ from oarlock.config import resolve
 from oarlock.config.layout import AUTO
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.launch import auto_layout, local, remembered
+from oarlock.launch import auto_layout, callback_loading, local, remembered
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
@@ -60,9 +60,10 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         earlier, state = resumed.training if resumed else begun, preprocessing.in_checkpoint(resumed)
         before = remembered.Run.at(resume if isinstance(resume, Path) else path)
         explicit = explicit | before.vetted_settings(earlier, explicit)
+        callbacks = [*callback_loading.named(explicit, earlier), *callbacks]
 
         def make() -> Task:
-            made = before.make_task(source, explicit, earlier, state)
+            made = before.make_task(source, explicit, earlier, state, world.say_once)
             if not resumed:
                 preprocessing.restore(made, first_preprocessing(made, explicit, world))
             return made
@@ -80,7 +81,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
 
         def begin() -> None:
             record = remembered.record_of(
-                source, trainer.config.values, path, before.record if earlier else None
+                source, trainer.config.values, path, explicit, before if earlier else None
             )
             config = _config(trainer) | {"launch": launch, "source": record}
             with writing(path):

@@ -30,13 +30,15 @@ class RecordedPath(BaseModel):
         )
         if not (is_meant and os.path.exists(value)):  # noqa: PTH110 (it takes any text)
             return None
-        absolute = Path(value).resolve()
+        return cls.at(argument, str(Path(value)), Path(value).resolve(), run)
+
+    @classmethod
+    def at(cls, argument: str, given: str, absolute: Path, run: Path) -> "RecordedPath":
         from_run = Path(os.path.relpath(absolute, run.resolve()))
-        return cls(argument=argument, given=str(Path(value)), absolute=absolute, from_run=from_run)
+        return cls(argument=argument, given=given, absolute=absolute, from_run=from_run)
 
     def moved(self, run: Path, here_first: bool) -> Path | None:
         """Where the data is, if `given` no longer leads there. With `here_first`, whatever it leads to counts."""
         here, beside_run = Path(self.given), (run / self.from_run).resolve()
-        if here.exists() and (here_first or here.resolve() in (self.absolute, beside_run)):
-            return None
-        return next((each for each in (self.absolute, beside_run) if each.exists()), None)
+        found = next((each for each in (self.absolute, beside_run) if each.exists()), None)
+        return None if here.exists() and (here_first or here.resolve() == found) else found

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,7 +124,7 @@ class Run:
                 'notebook or in a script without `if __name__ == "__main__"`'
             )
         if not self.record.has_all_arguments:
-            raise Untrusted(f"{self.path} does not know its task's arguments, which were given in Python")
+            raise Untrusted(f"{self.path} does not know its task's arguments, so give them with --set")
         return self.record.task.trusted(self.folder)
 
     def make_task(
@@ -132,16 +133,19 @@ class Run:
         explicit: Values,
         earlier: Training | None,
         state: preprocessing.State | None,
+        say: Callable[[str], None] = lambda _: None,
     ) -> Task:
         """Build the task, and hand it `state`. What `earlier` saved of the same task is the default."""
         if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
             saved = resolved_config.saved_layers(earlier)[0]
-            explicit = resolve.layered(saved, self._arguments(source, saved, explicit), explicit)
+            explicit = resolve.layered(saved, self._arguments(source, saved, explicit, say), explicit)
         task = source.make(explicit)
         preprocessing.restore(task, state)
         return task
 
-    def _arguments(self, source: TaskSource, saved: Values, explicit: Values) -> Values:
+    def _arguments(
+        self, source: TaskSource, saved: Values, explicit: Values, say: Callable[[str], None]
+    ) -> Values:
         """The saved arguments that must be spelled anew here. Raises for one that names code that is not trusted."""
         changed, stored, given = {}, arguments_in(saved), arguments_in(explicit)
         is_named = source.keep_out_of is None
@@ -160,6 +164,8 @@ class Run:
                 is_this = (each.argument, each.given) == (key, str(Path(text)))
                 if is_this and (moved := each.moved(self.folder, here_first=is_named)):
                     changed[key] = str(moved)
+                    if Path(text).exists():
+                        say(f"{key} is {moved}, as in training, and not the {text} that is here")
         data_dir = {"data_dir": Path(changed.pop("data_dir"))} if "data_dir" in changed else {}
         return data_dir | {"set": changed}
 
@@ -188,9 +194,11 @@ class Run:
         return {"callbacks": ",".join(self._trusted(spec, "--callbacks ") for spec in specs)}
 
 
-def record_of(source: TaskSource, values: Values, folder: Path, earlier: Record | None) -> dict[str, Any]:
-    """What to remember of a run in `folder`, with these settings. Earlier checkpoints keep their entries."""
-    earlier, kind = earlier or Record(), source.task_class()
+def record_of(
+    source: TaskSource, values: Values, folder: Path, explicit: Values, before: Run | None = None
+) -> dict[str, Any]:
+    """What to remember of a run in `folder`, with these settings. `before` is the run that it goes on from."""
+    earlier, kind = (before and before.record) or Record(), source.task_class()
     arguments = arguments_in(values)
     if isinstance(source.named, Task):
         has_all = not inspect.signature(kind).parameters
@@ -205,6 +213,10 @@ def record_of(source: TaskSource, values: Values, folder: Path, earlier: Record 
         for key, value in typed.items()
         if (found := RecordedPath.of(key, value, folder))
     }
+    for each in earlier.paths:
+        moved = each.moved(before.folder, here_first=source.keep_out_of is None) if before else None
+        if moved and each.argument not in arguments_in(explicit):
+            paths[each.argument, each.given] = RecordedPath.at(each.argument, each.given, moved, folder)
     return Record(
         task=Code.of(spec) if spec and spec not in BUILT_IN else None,
         has_all_arguments=has_all,
@@ -225,7 +237,7 @@ def write_for_federation(folder: Path, source: TaskSource, values: Values) -> No
     content = {
         "format": 1,
         "recipe": recipe,
-        "source": record_of(source, values, folder, Run.at(folder).record),
+        "source": record_of(source, values, folder, values),
     }
     with writing(path := folder / OF_FEDERATION):
         replace_file(path, [json.dumps(content, indent=2).encode(), b"\n"])

@@ -72,7 +72,7 @@ def _trained(
     located, run = choice.locate(world), remembered.Run.at(choice.path)
     checkpoint, stored = choice.describing(located), weights.open_weights(located)
     training = checkpoint.training if checkpoint else run.recipe if run.record else None
-    task = run.make_task(source, explicit, training, stored.preprocessing_state)
+    task = run.make_task(source, explicit, training, stored.preprocessing_state, world.say_once)
     if predicts:
         # Engine.predict keeps a built-in task's plain output.
         getattr(task, "_predict_with_ids", lambda: None)()
@@ -107,8 +107,6 @@ def _untrained(source: TaskSource, explicit: Values, world: World, split: str) -
     """Yield an evaluator that holds the weights that training would start from."""
     config = ResolvedConfig(task := source.make(explicit), explicit)
     with closing(Evaluator(task, config, world, scoring=Scoring([split], untrained=True))) as evaluator:
-        if type(task).preprocessing_state is not Task.preprocessing_state:
-            evaluator.loaders.dataset("train")  # as in training, where the task may fit that state
         evaluator.load_first_weights()
         world.say("no checkpoint is named, so this scores the model as it is before training")
         yield evaluator

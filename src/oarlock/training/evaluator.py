@@ -146,6 +146,9 @@ class Evaluator:
         batching = Batching(resolved.batch_size, resolved.micro_batch_size, settings.drop_last, batch_norm)
         self.loaders = Loaders(self.task, settings, self.mesh, batching)
         self._cleanup.callback(self.loaders.close)
+        has_state = type(self.task).preprocessing_state is not Task.preprocessing_state
+        if self._scoring and self._scoring.untrained and has_state:
+            self.loaders.dataset("train")  # as in training, where the task may fit that state
         self.half_tensors = {} if settings.precision in ("fp32", "fp64") else precision.half_tensors(model)
         """Those that `model()` made in half precision, with their dtypes."""
         self.precision = PrecisionPolicy.of(resolved.precision)
