@@ -23,6 +23,8 @@ class MicroBatch:
     data: Any
     bad_samples: tuple[str, ...] = ()
     """The errors of the unreadable samples that were left out."""
+    kept: tuple[tuple[int, Any], ...] = ()
+    """For a replay of a stream, which cannot be read twice: each sample's position, and the sample."""
 
     def pin_memory(self) -> "MicroBatch":
         return dataclasses.replace(

@@ -3,7 +3,9 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from oarlock.data.batch import Batch, MicroBatch, Unfinished
 from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.permutation import Permutation
 from oarlock.data.prefetch import Prefetcher
+from oarlock.data.samples import Sample
 from oarlock.errors import BadInput, BadSample
 from oarlock.shards import raw_bytes
 
@@ -76,6 +79,22 @@ class _MapReader:
                 bad.append(str(error))
         data = (self._collate or default_collate)(samples) if samples else None
         return MicroBatch(request.index, len(samples), data, tuple(bad))
+
+    def samples(self, request: _Request) -> list[Sample]:
+        """The readable ones of a micro-batch, which an earlier call has read in full."""
+        tell_epoch(self._dataset, request.epoch)
+        found = []
+        for position, index in enumerate(request.indices, request.position):
+            seed = seeds.derive(*self._key, request.epoch, position)
+            with suppress(BadSample), seeds.generators_preserved():
+                seeds.seed_generators(seed)
+                found.append(Sample(index, partial(self._copies, self._dataset[index], seed)))
+        return found
+
+    def _copies(self, sample: Any, seed: int, copies: int) -> Any:
+        with seeds.seeded(seed):
+            data = (self._collate or default_collate)([sample] * copies)
+        return Unfinished(data, self._finish) if self._finish else data
 
 
 def _is_tensors(dataset: Any) -> bool:
@@ -158,6 +177,19 @@ class MapLoader:
             )
             batch.is_fresh_draw = step.is_fresh_draw
             yield batch
+
+    def samples_of(self, batch: Batch) -> list[list[Sample]]:
+        """Those of each of this rank's micro-batches, read again."""
+        step = next(self._steps(batch.epoch, batch.number))
+        spans = dict(enumerate(self._config.batching.cut(len(step.indices))))
+        found = []
+        for micro in batch.rounds:
+            span = spans.get(micro.index, range(0))
+            indices = step.indices[span.start : span.stop]
+            found.append(
+                self._reader.samples(_Request(batch.epoch, micro.index, step.position + span.start, indices))
+            )
+        return found
 
     def dummy(self) -> Any:
         """Return the data to run as a dummy micro-batch: the first one or two readable samples."""

@@ -13,6 +13,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.order import Batching
 from oarlock.data.prefetch import Prefetcher
+from oarlock.data.samples import Sample
 from oarlock.errors import BadInput
 from oarlock.shards import raw_bytes
 
@@ -130,6 +132,7 @@ class _StreamReader:
         self._ahead: deque[Any] = deque()
         self._states: dict[int, Any] = {}
         """By the number of the batch that begins there."""
+        self.keeps_samples = False
 
     def _open(self, dataset: Any, epoch: int, number: int, state: Any = None) -> None:
         opened, size = _opened(dataset, epoch), self._batching.batch_size
@@ -180,7 +183,12 @@ class _StreamReader:
             index = place * self._ranks + self._rank if self._per_rank else place
             if index % self._ranks == self._rank:
                 seeds.seed_generators(seeds.derive(*self._key, epoch, number, index, "collate"))
-                mine.append(MicroBatch(index, len(span), self._collate(samples[span.start : span.stop])))
+                taken, first = (
+                    samples[span.start : span.stop],
+                    number * self._batching.batch_size + span.start,
+                )
+                kept = tuple(enumerate(taken, first)) if self.keeps_samples else ()
+                mine.append(MicroBatch(index, len(span), self._collate(taken), kept=kept))
         return _StepData(
             mine,
             len(samples),
@@ -188,6 +196,10 @@ class _StreamReader:
             last=not self._batching.take(len(self._ahead)),
             bookmark=bookmark,
         )
+
+    def copies(self, sample: Any, position: int, copies: int) -> Any:
+        with seeds.seeded(seeds.derive(*self._key, position, "collate")):
+            return self._collate([sample] * copies)
 
     def _fill(self) -> None:
         # Reading a step ahead tells whether this step is the last.
@@ -221,8 +233,8 @@ class StreamLoader:
         elif isinstance(dataset, Sized):
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.samples = len(dataset)
-        reader = _StreamReader(dataset, config, batching, self.per_rank)
-        self._prefetcher = Prefetcher(reader, min(config.workers, 1), config.pin, ahead=2)
+        self._reader = _StreamReader(dataset, config, batching, self.per_rank)
+        self._prefetcher = Prefetcher(self._reader, min(config.workers, 1), config.pin, ahead=2)
         self._dummy: Any = None
         self._dummy_is_set = False
 
@@ -287,6 +299,20 @@ class StreamLoader:
             )
             if last:
                 return
+
+    def keep_samples(self) -> None:
+        """For `samples_of`. Call it before the first batch."""
+        self._reader.keeps_samples = True
+
+    def samples_of(self, batch: Batch) -> list[list[Sample]]:
+        """Those of each of this rank's micro-batches."""
+        return [
+            [
+                Sample(position, partial(self._reader.copies, sample, position))
+                for position, sample in micro.kept
+            ]
+            for micro in batch.rounds
+        ]
 
     def _set_dummy(self, read: _StepData, every_rank_has_data: bool) -> None:
         """Keep the first micro-batch as the dummy one. A rank whose stream is empty gets a peer's."""

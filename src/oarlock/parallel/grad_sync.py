@@ -7,6 +7,7 @@ Gradients are summed, never averaged: the step divides once, by the loss's count
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +80,16 @@ class GradSync:
         self._between_replicas = compressor, list(_bundles(shards, self._bucket_bytes))
         for names in self._between_replicas[1]:
             compressor.add_set({name: shards[name] for name in names}, exact)
+
+    @contextmanager
+    def uncompressed(self) -> Iterator[None]:
+        """Within it the sums are exact, and error feedback stays as it is."""
+        compressors = self.ddp.compressor, self._between_replicas
+        self.ddp.compressor = self._between_replicas = None
+        try:
+            yield
+        finally:
+            self.ddp.compressor, self._between_replicas = compressors
 
     def _arrived(self, name: str, parameter: Tensor) -> None:
         if not GradSync.passes_running:

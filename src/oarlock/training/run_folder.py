@@ -21,6 +21,8 @@ from oarlock.training.logging.metrics_log import Best
 
 FORMAT = 1
 CONFIG = "config.json"
+EARLIER = "earlier_recipes"
+"""In config.json: the settings that held `until` a resume changed them, which a replay needs."""
 _CONTENTS = (
     CONFIG,
     "privacy.json",
@@ -162,8 +164,19 @@ class RunFolder:
         elif resumed_step is None:
             self._set_aside_results()
         folder.set_aside_after(self.path, -1 if resumed_step is None else resumed_step, self._say)
+        if resumed_step and not overwrite and (earlier := self._earlier(resumed_step, config.get("recipe"))):
+            config = config | {EARLIER: earlier}
         content = json.dumps({"format": FORMAT, "task": self._task_name, **config}, indent=2)
         replace_file(self.path / CONFIG, [content.encode(), b"\n"])
+
+    def _earlier(self, step: int, recipe: Any) -> list[dict[str, Any]]:
+        """The recipes up to `step`, from which the run goes on with `recipe`."""
+        before = self._config() or {}
+        earlier = before.get(EARLIER, [])
+        kept = [each for each in earlier if each["until"] < step]
+        last = earlier[len(kept)]["recipe"] if len(kept) < len(earlier) else before.get("recipe")
+        is_same = not last or all(last.get(key) == recipe.get(key) for key in ("settings", "resolved"))
+        return kept if is_same else [*kept, {"until": step, "recipe": last}]
 
     def _set_aside_results(self) -> None:
         """Those of a run whose checkpoints are gone. Metrics without a model are of an attempt that this repeats."""

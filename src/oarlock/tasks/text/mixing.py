@@ -78,10 +78,18 @@ class Mixture(Dataset[Any]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
+        part, index = self._locate(index)
+        return part[index]
+
+    def describe(self, index: int) -> str:
+        part, index = self._locate(index)
+        return str(part.describe(index))
+
+    def _locate(self, index: int) -> tuple[Any, int]:
         number = bisect.bisect_right(self._starts, index := range(len(self))[index]) - 1
         start, stop = self._starts[number : number + 2]
         turn = self._epoch * (stop - start) + index - start
-        return self._parts[number][turn * self._strides[number] % len(self._parts[number])]
+        return self._parts[number], turn * self._strides[number] % len(self._parts[number])
 
 
 def _stride(length: int) -> int:

@@ -136,7 +136,11 @@ class Text(oarlock.Task):
 
     def dataset(self, split: str) -> Any:
         start = self._huggingface.special_tokens[0] if self._huggingface else ()
-        parts = [Windows(each[split], self._context, start) for each in self._tokens if split in each]
+        parts = [
+            Windows(each[split], self._context, start, str(path))
+            for path, each in zip(self._weights, self._tokens, strict=True)
+            if split in each
+        ]
         return mixing.joined(parts, list(self._weights.values()) if split == "train" else None)
 
     def collate(self, samples: list[Any]) -> Any:

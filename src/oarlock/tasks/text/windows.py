@@ -18,8 +18,8 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
     Each window begins with the tokens `start`, since a model such as Gemma has never seen a sequence without them.
     """
 
-    def __init__(self, tokens: Ids, context: int, start: Sequence[int] = ()) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: Ids, context: int, start: Sequence[int] = (), source: str = "") -> None:
+        self.tokens, self._source = tokens, source
         self.context = context
         self._start = torch.tensor(start[:context], dtype=torch.int64)
         self._stride = context + 1 - max(1, len(self._start))
@@ -37,6 +37,10 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
             window = torch.cat([self._start, window])
         padding = (0, self.context + 1 - len(window))
         return functional.pad(window[:-1], padding), functional.pad(window[1:], padding, value=IGNORED)
+
+    def describe(self, position: int) -> str:
+        first = self._first_label + range(len(self))[position] * self._stride
+        return f"{self._source}, tokens {first} to {min(first + self._stride, len(self.tokens)) - 1}"
 
     def _span(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.tokens[start:stop].astype("int64"))

@@ -31,6 +31,7 @@ class Conversations(Dataset[Sample]):
     width: int
     """Sequences in a sample."""
     rows: range
+    source: str = ""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,6 +41,10 @@ class Conversations(Dataset[Sample]):
         for ids, trained in self.whole(index):
             sample.append((ids[:-1], ids.masked_fill(~trained, IGNORED)[1:]))
         return sample
+
+    def describe(self, index: int) -> str:
+        among = " of those with something to learn" if self.counts[1] else ""
+        return f"{self.source}, record {self.rows[index] + 1}{among}"
 
     def whole(self, index: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each sequence's ids, and whether each is trained on."""
@@ -75,7 +80,7 @@ def read(corpus: Corpus, model: LanguageModel, template: Template, context: int,
         in_blocks(corpus.records(), _RECORDS_A_BLOCK),
         partial(_block, template, context, width),
     )
-    return Conversations(arrays, width, range(len(arrays[store.ENDS]) // width))
+    return Conversations(arrays, width, range(len(arrays[store.ENDS]) // width), str(corpus.root))
 
 
 def _block(template: Template, context: int, width: int, records: list[tuple[Any, str]]) -> store.Arrays:
