@@ -12,6 +12,7 @@ from cyclopts import App, Parameter
 from cyclopts.validators import Number
 
 from oarlock.cli import printing
+from oarlock.cli.compare.command import compare
 from oarlock.cli.fed_commands import fed
 from oarlock.cli.flags import Json, explicit, with_settings
 from oarlock.config import planner
@@ -45,6 +46,7 @@ app = App(
     result_action="return_none",
 )
 app.command(fed)
+app.command(compare, sort_key=3.6)
 Switch = Annotated[bool, Parameter(negative=())]
 
 

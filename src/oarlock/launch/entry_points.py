@@ -17,7 +17,7 @@ from oarlock.config import resolve
 from oarlock.config.layout import AUTO
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.launch import auto_layout, callback_loading, local, remembered
+from oarlock.launch import auto_layout, auto_micro_batch, callback_loading, local, remembered
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config, run_folder
@@ -69,9 +69,13 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
             return made
 
         task = make()
+        if measures := explicit.get("micro_batch_size") == AUTO:
+            explicit = {key: value for key, value in explicit.items() if key != "micro_batch_size"}
         if explicit.get("layout") == AUTO:
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
             explicit = explicit | auto_layout.chosen(make(), explicit, world, resumed)
+        if measures:
+            explicit = auto_micro_batch.chosen(make, explicit, world, resumed)
         trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
         cleanup.callback(trainer.close)
         _check_data(trainer)
