@@ -143,7 +143,7 @@ def check_command(words):
     if allowed:
         source, explicit = naming.resolve(task, explicit, allowed, words[1])
         source.arguments(explicit)
-    elif task and not task.endswith(WITH_EXTRAS):
+    elif task and not task.endswith(WITH_EXTRAS) and not task.lower().startswith("run"):
         source, from_file = api.resolve(task)
         source.arguments(resolve.layered(from_file, explicit))
 
@@ -180,6 +180,14 @@ def test_the_readmes_commands_run_one_after_another(capfd):
     scored = next(json.loads(line) for line in capfd.readouterr().out.splitlines() if line.startswith("{"))
     assert last["epoch"] == 5 and scored["accuracy"] == last["accuracy"] > 0.9
     assert lines("runs/fed-circle", "val")[-1]["accuracy"] > 0.9
+
+
+@pytest.mark.unit
+def test_the_predicting_page():
+    [calls] = blocks("predicting.md")
+    oarlock.train("digits", steps=2, output_dir="runs/first")
+    made = calls.run(oarlock=oarlock)
+    assert (made["report"].split, made["logits"].shape) == ("train", (360, 10))
 
 
 @pytest.mark.unit

@@ -58,8 +58,9 @@ def train(
     # Loading the task may make the first tensor.
     host.ask_for_huge_pages()
     source, explicit, named = _to_train(task, checked(settings | {"callbacks": specs}))
-    explicit = with_files(explicit, source)
-    callback_loading.named(explicit)  # finds mistakes before any rank starts
+    with import_guard.released():
+        explicit = with_files(explicit, source)
+        callback_loading.named(explicit)  # finds mistakes before any rank starts
     loggers.check(explicit.get("wandb"))
     result = on_ranks(
         partial(entry_points.train, source, explicit, objects),
@@ -207,12 +208,10 @@ def on_ranks(
     `words` is the subcommand with its positional arguments, from which `--hosts` builds the command for other
     hosts.
     """
-    try:
+    with import_guard.released():
         # Importing the task here finds mistakes before any rank starts, and forked ranks share its modules.
         source.task_class()
         source.arguments(explicit)
         return launcher.start(
             work, explicit, list(map(str, words)) if words and isinstance(source.named, str) else None
         )
-    finally:
-        import_guard.keep_out_of(None)

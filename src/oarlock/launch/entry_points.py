@@ -61,11 +61,12 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
         before = remembered.Run.at(resume if isinstance(resume, Path) else path)
         explicit = explicit | before.vetted_settings(earlier, explicit)
         callbacks = [*callback_loading.named(explicit, earlier), *callbacks]
+        start_from = resolve.layered(resolved_config.saved_layers(begun)[0] if begun else {}, explicit)
 
         def make() -> Task:
             made = before.make_task(source, explicit, earlier, state, world.say_once)
             if not resumed:
-                preprocessing.restore(made, first_preprocessing(made, explicit, world))
+                preprocessing.restore(made, first_preprocessing(made, start_from, world))
             return made
 
         task = make()

@@ -4,7 +4,8 @@ The folder can be within reach of imports as the current directory, or as a pack
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -55,3 +56,12 @@ def keep_out_of(folder: Path | None) -> None:
     sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Guard)]
     if folder:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Guard(folder))
+
+
+@contextmanager
+def released() -> Iterator[None]:
+    """At its end, the caller's own imports are free again."""
+    try:
+        yield
+    finally:
+        keep_out_of(None)

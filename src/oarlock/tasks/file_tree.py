@@ -51,7 +51,7 @@ def walk(folder: str | Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 def find_split(root: Path, split: str, suffixes: Iterable[str] = ("",)) -> Path | None:
     """Find the entry of `root` that is named for a split, in any letter case."""
-    names = {name + suffix for suffix in suffixes for name in SPLIT_NAMES[split]}
+    names = {name + suffix for suffix in suffixes for name in SPLIT_NAMES.get(split, (split.lower(),))}
     found = [entry.name for entry in entries(root) if entry.name.lower() in names]
     if len(found) > 1:
         raise oarlock.BadInput(f"{root} has both {found[0]} and {found[1]}; keep one as the {split} data")

@@ -78,6 +78,15 @@ def corpora(
     return {split: Corpus(root, files[split], encoding, field) for split, root in roots.items()}
 
 
+def other_corpus(
+    path: Path, split: str, encoding: str | None, field: str | None, are_records: bool = False
+) -> "Corpus | None":
+    """The file or folder in `path` that is named for a split such as "test"."""
+    if not (path.is_dir() and _find(path, "train") and (root := _find(path, split))):
+        return None  # without a train file, training has read every file
+    return corpora(root, encoding, field, are_records)["train"]
+
+
 def _find(path: Path, split: str) -> Path | None:
     for kinds in (("", ".txt", *records.JSON_LINES), (*records.SUFFIXES, *_OF_IDS)):
         suffixes = [kind + packed for kind in kinds for packed in ("", *records.COMPRESSED)]
