@@ -15,6 +15,7 @@ from oarlock.cli import printing
 from oarlock.cli.compare.command import compare
 from oarlock.cli.fed_commands import fed
 from oarlock.cli.flags import Json, explicit, with_settings
+from oarlock.cli.replay_command import replay
 from oarlock.config import planner
 from oarlock.config.training import (
     NOT_FOR_EVALUATION,
@@ -46,6 +47,7 @@ app = App(
     result_action="return_none",
 )
 app.command(fed)
+app.command(replay, sort_key=3.5)
 app.command(compare, sort_key=3.6)
 Switch = Annotated[bool, Parameter(negative=())]
 
