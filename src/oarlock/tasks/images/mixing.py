@@ -24,7 +24,7 @@ class Mixer:
         kinds = ((v2.MixUp, mixup), (v2.CutMix, cutmix))
         self._classes = classes
         self._blend = v2.RandomChoice(
-            [kind(alpha=alpha, num_classes=classes) for kind, alpha in kinds if alpha]
+            [kind(alpha=float(alpha), num_classes=classes) for kind, alpha in kinds if alpha]
         )
 
     def __call__(self, samples: Sequence["Unmixed"]) -> list[Tensor]:

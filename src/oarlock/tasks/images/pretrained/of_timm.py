@@ -43,8 +43,9 @@ class Classifier:
         options: dict[str, Any] = {"num_classes": len(classes)}
         if self._size and self._card.get("fixed_input_size"):
             options["img_size"] = self._size  # timm then resamples the position embeddings
+        fix = "check its files, or " + ("leave out size=" if "img_size" in options else "upgrade timm")
         with (
-            files.refusing(f"timm cannot load model={self._name}", "check its files, or upgrade timm"),
+            files.refusing(f"timm cannot load model={self._name}", fix),
             files.written(self._configs) as bare,
         ):
             folder = files.with_weights(self._name) if with_weights else bare
