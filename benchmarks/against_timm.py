@@ -115,7 +115,8 @@ def main(options):
         write_folder(options.fashion_mnist, folder := options.scratch / "images", counts)
         options.data_dir = folder
     speeds, accuracies = {name: [] for name in CONTENDERS}, {name: [] for name in CONTENDERS}
-    for options.seed in range(options.seeds):
+    for seed in range(options.seeds):
+        options.seed = seed
         for name, each in interleaved(CONTENDERS, options, 1, options.steps, options.rounds).items():
             speeds[name] += each
             accuracies[name].append(float((options.scratch / name).read_text()))

@@ -17,10 +17,15 @@ RECIPE = {"batch_size": 6, "lr": 0.05, "weight_decay": 0.1, "schedule": "constan
 RECIPE |= {"precision": "fp64", "optimizer": "sgd", "momentum": 0.9, "epochs": 3}
 
 
+class WithRules(Images):
+    def splits(self, model):
+        return oarlock.Splits(tensor={"blocks.*.mlp.fc1": "column", "blocks.*.mlp.fc2": "row"})
+
+
 @pytest.fixture
 def task(photos, timm_folder):
     arguments = {"freeze_epochs": 2, "layer_decay": 0.5, "label_smoothing": 0.1, "augment": False}
-    return partial(Images, photos, model=str(timm_folder), **arguments)
+    return partial(WithRules, photos, model=str(timm_folder), **arguments)
 
 
 def plain_loop(task, epochs=3):
