@@ -8,7 +8,7 @@ def _is_in_a_run() -> bool:
     files = set(filter(os.path.exists, marks))
     is_run = files - {"config.json"} or (files and os.path.exists("checkpoints"))  # noqa: PTH110 (import nothing yet)
     return bool(is_run) and not any(
-        ":" in word or word.endswith((".py", ".yaml", ".yml")) for word in sys.argv[1:]
+        ".py:" in word or word.endswith((".py", ".yaml", ".yml")) for word in sys.argv[2:]
     )
 
 

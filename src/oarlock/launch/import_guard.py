@@ -3,6 +3,7 @@
 The folder can be within reach of imports as the current directory, or as a package beside the task's file.
 """
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from oarlock.errors import BadInput
+
+_OURS = "oarlock"
 
 
 def is_inside(path: Path | str, folder: Path) -> bool:
@@ -54,7 +57,12 @@ class _Guard:
 def keep_out_of(folder: Path | None) -> None:
     """Guard this folder from now on, in place of any other. None guards none."""
     sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Guard)]
+    if os.environ.get("PYTHONSAFEPATH") == _OURS:
+        del os.environ["PYTHONSAFEPATH"]
     if folder:
+        if is_inside(Path.cwd(), folder):
+            # A spawned rank's Python would search the current directory before it gets this far.
+            os.environ.setdefault("PYTHONSAFEPATH", _OURS)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Guard(folder))
 
 
