@@ -135,7 +135,7 @@ def test_load_moves_a_running_loop_back():
 
 @pytest.mark.unit
 @pytest.mark.parametrize(
-    "settings", [{"nproc": 2}, {"print_freq": 1}, {"set": {"samples": 3}}, {"resume": True}]
+    "settings", [{"nproc": 2}, {"save_steps": 1}, {"set": {"samples": 3}}, {"resume": True}]
 )
 def test_engine_refuses_what_it_cannot_honour(settings):
     with pytest.raises(oarlock.BadInput, match=next(iter(settings))):

@@ -23,6 +23,8 @@ _ALTERNATIVES = [
     ("precision", "amp"),
     ("recompute", "activation_checkpointing"),
     ("warmup_steps", "warmup_epochs"),
+    ("warmup_steps", "warmup_ratio"),
+    ("warmup_epochs", "warmup_ratio"),
     ("decay_steps", "decay_epochs"),
     ("resume", "overwrite"),
     ("hosts", "hostfile"),

@@ -6,7 +6,7 @@ At the start, ranks compare their settings and check that they see one output fo
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -150,8 +150,9 @@ def check_shared_folder(world: World, folder: Path, always: bool = False) -> Non
 class GradientWatch:
     """Detects changes to gradients between `backward()` and `update()`, within one step."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        """Not the model's own list, in which a forward pass leaves FSDP's gathered copies."""
+        self._parameters = list(parameters)
         self._remembered: tuple[list[int | None], Tensor] | None = None
         self._shards_changed: Tensor | bool = False
 
@@ -171,7 +172,7 @@ class GradientWatch:
             )
 
     def _marks(self) -> tuple[list[int | None], Tensor]:
-        gradients = [each.grad for each in self._model.parameters()]
+        gradients = [each.grad for each in self._parameters]
         versions = [None if each is None else torch_private.version(each) for each in gradients]
         # A sharded gradient's version does not rise when it is clipped, so its values have to tell.
         shards = [local(each) for each in gradients if each is not None and local(each) is not each]

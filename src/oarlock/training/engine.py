@@ -3,7 +3,9 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +13,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from oarlock.checkpoint import folder
+from oarlock.checkpoint import folder, preprocessing
 from oarlock.comm.world import launched_size
 from oarlock.compat.deepspeed import config
 from oarlock.config import resolve
@@ -21,18 +24,23 @@ from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.parallel.fsdp import local
 from oarlock.task import Mean, Task, own_parts
-from oarlock.training import checkpointer, consistency
+from oarlock.training import checkpointer, consistency, run_folder
 from oarlock.training import predict as prediction
+from oarlock.training.bare_model import BareModel
 from oarlock.training.consistency import GradientWatch
 from oarlock.training.forward import Loss, as_mean
+from oarlock.training.logging.engine_log import EngineLog, claimed_folder
 from oarlock.training.metrics import MetricAccumulator
-from oarlock.training.reports import Report
+from oarlock.training.own_loop import OwnLoop
+from oarlock.training.reports import RESERVED_NAMES, Report, as_float
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer, join
+from oarlock.training.weight_loading import first_preprocessing
 
 StrPath = str | os.PathLike[str]
 _OF_ARRIVAL = {"rdzv_endpoint", "join_timeout", "interface"}
+_OF_LOGGING = {"print_freq", "wandb", "overwrite"}
 
 
 @dataclass
@@ -47,7 +55,10 @@ class _OpenStep:
 
 
 class Engine:
-    """Lays a task out over the ranks that are running, and steps it. Every rank makes the same calls."""
+    """Lays a task, or a bare model with its optimizer, out over the ranks that are running, and steps it.
+
+    Every rank makes the same calls. Over a bare model, or with `print_freq`, it logs and shows progress.
+    """
 
     model: nn.Module
     """The laid-out model, under its plain names."""
@@ -58,9 +69,21 @@ class Engine:
     device: torch.device
     stop_wanted: bool
 
-    def __init__(self, task: Task, /, **settings: Any) -> None:
-        explicit = resolve.checked(settings)
-        if others := explicit.keys() & resolve.names(LoopSettings):
+    def __init__(
+        self,
+        task: Task | nn.Module,
+        /,
+        optimizer: Optimizer | Sequence[Optimizer] | str | None = None,
+        **settings: Any,
+    ) -> None:
+        if isinstance(optimizer, str):
+            settings, optimizer = settings | {"optimizer": optimizer}, None
+        explicit, name = resolve.checked(settings), type(task).__name__
+        if isinstance(task, nn.Module):
+            task = BareModel(task, optimizer)
+        elif isinstance(task, Task) and optimizer is not None:
+            raise BadInput("a task makes its optimizer in optimizer(model); only a bare model comes with one")
+        if others := explicit.keys() & resolve.names(LoopSettings) - _OF_LOGGING:
             raise BadInput(
                 f"{min(others)} is a setting of oarlock.train; with Engine, your loop decides that"
             )
@@ -69,7 +92,11 @@ class Engine:
         if others := explicit.keys() & resolve.names(MachineSettings) - _OF_ARRIVAL:
             raise BadInput(f"Engine starts no processes, so it has no {min(others)}; give that to torchrun")
         if not isinstance(task, Task):
-            raise BadInput(f"Engine needs an instance of an oarlock.Task subclass, not {task!r}")
+            raise BadInput(
+                f"Engine needs an nn.Module or an instance of an oarlock.Task subclass, not {task!r}"
+            )
+        if isinstance(task, BareModel):
+            explicit = task.checked(explicit, launched_size() or 1)
         say = (
             partial(print, "oarlock:", file=sys.stderr)
             if os.environ.get("RANK", "0") == "0"
@@ -77,15 +104,30 @@ class Engine:
         )
         explicit = config.expanded(explicit, lambda: launched_size() or 1, own_parts(type(task)), say)
         world, resume, output_dir = join(explicit), explicit.get("resume", False), explicit.get("output_dir")
+        if logs := isinstance(task, BareModel) or bool(explicit.keys() & _OF_LOGGING):
+            explicit["output_dir"] = output_dir = Path(
+                world.on_first_rank(lambda: str(run_folder.choose(name, explicit.get("output_dir"), resume)))
+            )
         if output_dir:
             consistency.check_shared_folder(world, output_dir)
         resumed = checkpointer.agreed(world, lambda: checkpointer.to_resume(resume, output_dir, world.say))
-        trainer = Trainer(task, ResolvedConfig(task, explicit, resumed), world, resumed)
-        self._attach(trainer)
+        fitted = (
+            preprocessing.in_checkpoint(resumed) if resumed else first_preprocessing(task, explicit, world)
+        )
+        preprocessing.restore(task, fitted)
+        with claimed_folder(world, name, explicit) if logs else nullcontext() as begin:
+            trainer = Trainer(task, ResolvedConfig(task, explicit, resumed), world, resumed)
+            self._attach(trainer)
+            if begin:
+                self._log = begin(trainer, resumed is not None)
+                # A ported loop has no `close()`.
+                self._close_log = weakref.finalize(self, self._log.close)
+        if isinstance(task, BareModel):
+            self._own = OwnLoop(trainer, task)
         occupied = output_dir and (
             folder.steps_saved(output_dir) or (output_dir / "model.safetensors").exists()
         )
-        self._folder_is_anothers = bool(occupied and not resume)
+        self._folder_is_anothers = bool(occupied and not resume and not logs)
         if output_dir and trainer.account and not self._folder_is_anothers:
             trainer.account.keep_in(output_dir)
 
@@ -98,8 +140,10 @@ class Engine:
         self._step: _OpenStep | None = None
         self._batch: Batch | None = None
         self._handed_out: tuple[int, MicroBatch] | None = None
-        self._gradients = GradientWatch(self.model)
+        self._gradients = GradientWatch(self._model.trainable.values())
         self._folder_is_anothers = self._closed = False
+        self._log: EngineLog | None = None
+        self._own: OwnLoop | None = None
         self._between_steps()
 
     @property
@@ -107,12 +151,39 @@ class Engine:
         return self._trainer.state.steps
 
     @property
+    def epochs_done(self) -> int:
+        return self._trainer.state.epochs_done
+
+    @property
     def total_steps(self) -> int | None:
         """None for epochs of a stream without a length."""
         return self._trainer.total_steps
 
-    def batches(self) -> Iterator[Batch]:
-        """The rest of the run's batches; with neither `epochs` nor `steps` set, the rest of one epoch."""
+    def batches(self, loader: Iterable[Any] | None = None) -> Iterator[Any]:
+        """The rest of the run's batches; with neither `epochs` nor `steps` set, the rest of one epoch.
+
+        Over a bare model, one epoch of `loader`: this rank's share of each of its batches, on the device.
+        """
+        if (loader is None) != (self._own is None):
+            raise BadInput(
+                "a bare model has no data; call engine.batches(loader)"
+                if self._own
+                else "a task's batches come from its dataset(); for a loader of your own, make Engine(model, optimizer)"
+            )
+        batches = self._own.epoch(loader) if self._own and loader is not None else self._of_task()
+        return self._logged(batches, loader, self._log) if self._log else batches
+
+    def _logged(self, batches: Generator[Any, None, None], loader: object, log: EngineLog) -> Iterator[Any]:
+        last_step = self._trainer.settings.steps if self._own else self.total_steps
+        with suppress(TypeError):  # a stream may have no length
+            last_step = last_step or self.steps_done + len(loader)  # type: ignore[arg-type]
+        try:
+            with closing(batches):
+                yield from log.timed(batches, last_step)
+        finally:
+            log.pause()
+
+    def _of_task(self) -> Generator[Batch, None, None]:
         trainer, this_epoch = self._trainer, self._trainer.state.epochs_done + 1
         settings, passed_over = trainer.settings, 0
         ends = settings.schedule in ("linear", "cosine", "one-cycle")
@@ -138,7 +209,13 @@ class Engine:
                 "step() takes a batch from engine.batches(); with a loader of your own, "
                 "call engine.backward(loss) and engine.update()"
             )
-        return self._start_step(batch)()
+        return self._after_step(self._start_step(batch)(), batch)
+
+    def _after_step(self, report: Report, batch: Batch | None) -> Report:
+        self._trainer.react(self, report)
+        if self._log:
+            self._log.step(report, batch)
+        return report
 
     def _start_step(self, batch: Batch) -> PendingReport:
         self._outside_step("step()")
@@ -162,7 +239,10 @@ class Engine:
         return self._handed_out[1].data
 
     def backward(self, loss: Tensor | Mean) -> None:
-        """Add one micro-batch's gradients. With a loader of your own, all scalar losses weigh the same."""
+        """Add one micro-batch's gradients.
+
+        Over a bare model, calls add up, as those of `loss.backward()` do. Over a task, `update` takes their mean.
+        """
         self._only_with_own_passes("backward()")
         stray = (self._model.trainable[name].grad for name in self._model.grad_sync.stray)
         if not self._step and any(each is not None and local(each).any() for each in stray):
@@ -171,10 +251,14 @@ class Engine:
                 "were for another model, engine.model.zero_grad()"
             )
         self._gradients.check(wait_for_device=False)
+        if self._own:
+            result, samples = self._own.part_of(loss, is_first=not self._step)
+        else:
+            samples = self._handed_out[1].samples if self._handed_out else 1
+            mean = as_mean(loss, samples, "the loss")
+            result = Loss(mean.total, mean.count)
         step = self._step = self._open_step()
-        samples = self._handed_out[1].samples if self._handed_out else 1
-        mean = as_mean(loss, samples, "the loss")
-        result, step.passes = Loss(mean.total, mean.count), step.passes + 1
+        step.passes += 1
         self._model.buffers.count_forward(samples)
         step.metrics.add(result, samples)
         # Nothing is sent before update(), so that a change to the gradients meanwhile can be noticed.
@@ -183,6 +267,8 @@ class Engine:
         self._gradients.remember()
         self._model.buffers.count_backward(samples)
         self._model.buffers.restore()
+        if self._own:
+            self._own.keep_buffers(samples)
         if not self._handed_out:
             self._seed_own_pass(step.passes)
 
@@ -190,23 +276,28 @@ class Engine:
         """Share the gradients of the `backward` calls so far, and update the weights."""
         self._only_with_own_passes("update()")
         self._gradients.check(wait_for_device=True)
+        if self._own:
+            self._own.check_same_call("update()")
         limit = resolve.checked({"clip_norm": clip_norm}).get("clip_norm", self._trainer.settings.clip_norm)
         step, self._step = self._step or self._open_step(), None
         # No sooner: a forward pass that ran eagerly may still be waiting for its backward pass.
         self._model.end_first_pass(training=True)
-        self._gradients = GradientWatch(self.model)
+        self._gradients = GradientWatch(self._model.trainable.values())
         report = self._trainer.step.update(step.metrics, step.scale, step.last_batch, limit)()
         # The next step begins only after its first forward pass, which changes each rank's buffers.
         self._trainer.step.check_if_early()
         self._between_steps()
-        return report
+        return self._after_step(report, step.last_batch)
 
     def _open_step(self) -> _OpenStep:
         """The data position after a step is that of the last batch that it took."""
         batch, step = self._batch, self._step
         if step is None:
             self._before_step()
-            step = _OpenStep(batch, self._trainer.step.begin(batch)(), MetricAccumulator(self._trainer.mesh))
+            scale = self._trainer.step.begin(batch)
+            if self._own:
+                self._trainer.executor.whole_count = 1
+            step = _OpenStep(batch, scale(), MetricAccumulator(self._trainer.mesh))
         if batch and batch is not step.last_batch:
             step.last_batch = batch
             step.metrics.add_bad_samples(batch)
@@ -232,13 +323,32 @@ class Engine:
     def evaluate(self) -> Report | None:
         """Score the "val" data set. None if the task has none."""
         self._outside_step("evaluate()")
+        self._only_with_task("evaluate()")
         report = self._trainer.evaluate()
         self._seed_own_pass(0)
+        if report:
+            self._trainer.react(self, report)
+        if report and self._log:
+            self._log.validation(report.as_dict())
         return report
+
+    def log(self, figures: Mapping[str, Any]) -> None:
+        """Write figures that your loop has computed, such as a validation's, as a "val" line. Rank 0's count."""
+        if not self._log:
+            raise BadInput(
+                "this Engine keeps no log; give it print_freq, or in a callback add to report.metrics"
+            )
+        line = {"split": "val", "step": self.steps_done, "epoch": max(1, self.epochs_done)}
+        for name, value in figures.items():
+            if not isinstance(name, str) or name in RESERVED_NAMES - {"loss", "samples"}:
+                raise BadInput(f"log() got the name {name!r}, which Oarlock cannot report; rename it")
+            line[name] = as_float(value, f"log() got for {name}")
+        self._log.validation(line)
 
     def predict(self, data: Any = "val") -> Any:
         """The task's `predictions` for a split or for any data set: in its order, on the CPU, on every rank."""
         self._outside_step("predict()")
+        self._only_with_task("predict()")
         rows = list(self._trainer.predict(data))
         self._seed_own_pass(0)
         return prediction.joined(rows)
@@ -257,6 +367,8 @@ class Engine:
         trainer.load(Path(path) if path else self._output_dir("load()"))
         if trainer.account and trainer.settings.output_dir:
             trainer.account.keep_in(trainer.settings.output_dir)
+        if self._log:
+            self._log.rewind()
         self._between_steps()
 
     def export(self, path: StrPath | None = None) -> Path:
@@ -282,6 +394,12 @@ class Engine:
                 f"towers deal out the passes themselves, so they have no {call}; use engine.step(batch)"
             )
 
+    def _only_with_task(self, call: str) -> None:
+        if self._own:
+            raise BadInput(
+                f"a bare model has no data and no loss, so it has no {call}; call the model in your loop, on every rank"
+            )
+
     def _outside_step(self, call: str) -> None:
         if self._step:
             raise BadInput(f"{call} came between backward() and update(); call update() first")
@@ -305,6 +423,10 @@ class Engine:
                 self._trainer.unshard()
         finally:
             self._trainer.close()
+            if self._log:
+                self._close_log()
+            if self._own:
+                self._own.close()
 
     def __enter__(self) -> Self:
         return self
