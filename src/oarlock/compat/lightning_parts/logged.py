@@ -1,0 +1,117 @@
+"""`self.log`: turn what a step logs into a task's metrics, which Oarlock reduces over all samples and ranks."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.compat.lightning_parts import hooks
+from oarlock.errors import BadInput
+from oarlock.task import Mean, WholeSet
+
+_TAKEN = {"split", "step", "epoch", "loss", "samples", "lr", "grad_norm", "samples_per_second", "loss_scale"}
+_REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+
+
+class Logged:
+    def __init__(self) -> None:
+        self._figures: dict[str, Any] | None = None
+        self._split = "train"
+
+    @contextmanager
+    def recording(self, split: str) -> Iterator[dict[str, Any]]:
+        """The result is complete afterwards."""
+        figures: dict[str, Any] = {}
+        self._figures, self._split = figures, split
+        try:
+            yield figures
+        finally:
+            self._figures = None
+        metrics = {name: each for name, each in figures.items() if hooks.is_metric(each)}
+        figures |= {
+            name: _of_batch(each) if split == "train" else _of_set(each) for name, each in metrics.items()
+        }
+        # No sooner, since the metrics of a collection share their states.
+        for each in metrics.values():
+            each.reset()
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Lightning's signature. Every figure is shown and stored, and is one of all ranks."""
+        if self._figures is None:
+            raise BadInput(
+                f"self.log({name!r}) came outside a training, validation or test step; log it in one"
+            )
+        reduction = str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
+        is_mean = reduction in ("mean", "avg") or (self._split == "train" and not on_epoch)
+        if not (is_mean or (reduction in _REDUCTIONS and self._split != "train")):
+            raise BadInput(
+                f"self.log({name!r}) has reduce_fx={reduction}; training lines hold means, and a validation also "
+                "sum, max and min"
+            )
+        if not hooks.is_metric(value):
+            value = torch.as_tensor(value) if isinstance(value, int) else value
+            value = torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else value
+            if not (isinstance(value, Tensor) and value.numel() == 1):
+                raise BadInput(f"self.log({name!r}) takes one number, or a torchmetrics object")
+            if not is_mean:
+                value = WholeSet(_REDUCTIONS[reduction], value.detach().reshape(1))
+            elif batch_size is not None:
+                value = Mean(value.detach().double() * batch_size, batch_size)
+        self._figures[f"logged_{name}" if name in _TAKEN else name] = value
+
+
+def _of_batch(metric: Any) -> Any:
+    if metric._forward_cache is not None:
+        return metric._forward_cache
+    metric._to_sync = metric.sync_on_compute = False
+    return metric.compute()
+
+
+def _of_set(metric: Any) -> WholeSet:
+    """This micro-batch's states, as rows."""
+    states: Mapping[str, Any] = metric.metric_state
+    if not states or any(
+        isinstance(state, list) and metric._reductions[name] is None for name, state in states.items()
+    ):
+        raise BadInput(
+            f"the states of {type(metric).__name__} cannot be joined over micro-batches; log its value on the batch, "
+            "or use oarlock.WholeSet in a subclass of LightningTask"
+        )
+    rows = [
+        torch.cat([torch.atleast_1d(each) for each in state or [torch.empty(0)]])
+        if isinstance(state, list)
+        else state[None].clone()
+        for state in states.values()
+    ]
+    return WholeSet(partial(_computed, metric), *rows)
+
+
+def _computed(metric: Any, *rows: Tensor) -> Any:
+    """Reduce the micro-batches' states, as torchmetrics reduces those of ranks."""
+    whole = copy.deepcopy(metric).cpu()
+    whole._to_sync = whole.sync_on_compute = False
+    for (name, first), stacked in zip(whole.metric_state.items(), rows, strict=True):
+        reduce = whole._reductions[name] or (lambda each: each)
+        setattr(whole, name, [stacked] if isinstance(first, list) else reduce(stacked))
+    whole._update_count = 1
+    return whole.compute()
