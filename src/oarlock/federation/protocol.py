@@ -233,9 +233,10 @@ class RunConfig(BaseModel):
     def recipe(self) -> str:
         """A digest of all that decides a round's result.
 
-        It leaves out `rounds`, so adding rounds keeps finished updates valid.
+        It leaves out `rounds`, so adding rounds keeps finished updates valid. It also leaves out `preprocessing`,
+        which older silos do not know, and which never changes under one `run`.
         """
-        return self.model_copy(update={"rounds": 0}).digest
+        return self.model_copy(update={"rounds": 0, "preprocessing": None}).digest
 
 
 class JoinRequest(BaseModel):

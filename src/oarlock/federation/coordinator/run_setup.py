@@ -32,7 +32,7 @@ from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.protocol import Metrics, ModelSchema, RunConfig
 from oarlock.federation.transport.chunks import manifest_of
 from oarlock.federation.update_checks import compressor_of
-from oarlock.launch import api
+from oarlock.launch import api, remembered
 from oarlock.launch.task_loading import TaskSource
 from oarlock.launch.worker import Worker
 from oarlock.training import run_folder, signals
@@ -88,15 +88,16 @@ class CoordinatorRun:
         defaults = choice.continued.defaults if choice.continued and resumes else found["defaults"]
         self._effective = FederationSettings(**resolve.layered(defaults, choice.values))
         privacy_config.check(self._effective, choice.explicit_names, choice.algorithm)
-        run, closed = (
-            self._resume(choice.continued) if choice.continued and resumes else self._begin(source, members())
-        )
+        if choice.continued and resumes:
+            run, closed = self._resume(choice.continued)
+        else:
+            run, closed = self._begin(source, members(), found.get("preprocessing"))
         run.settings = resolve.as_json(
             resolve.only(choice.values, run_settings.REMEMBERED), FederationSettings
         )
         run.defaults = defaults
-        run.preprocessing = earlier if resumes else found.get("preprocessing")
         stored.write(store.folder / RUN, run)
+        remembered.write_for_federation(store.folder, source, choice.values)
         self._assets, self.resumed_after = found["assets"], closed.number
         if not (self._scores or self._assets or choice.settings.aggregator):
             server_model.close()
@@ -126,7 +127,9 @@ class CoordinatorRun:
             raise BadInput(f"the aggregator's state_names are not those of {where}; keep them")
         return run, closed
 
-    def _begin(self, source: TaskSource, members: list[str]) -> tuple[Run, ClosedRound]:
+    def _begin(
+        self, source: TaskSource, members: list[str], state: preprocessing.State | None
+    ) -> tuple[Run, ClosedRound]:
         """Commit round 0.
 
         Until a round has closed, each start makes the initial weights again. If they come out the same, the run
@@ -135,7 +138,8 @@ class CoordinatorRun:
         store, earlier = self._store, self._choice.continued
         closed = store.commit(0, partial(self._first_round, members))
         frozen = manifest_of(store.folder / FROZEN)
-        if earlier and (earlier.first_model, earlier.frozen) == (closed.model.digest, frozen):
+        start = closed.model.digest, frozen, state
+        if earlier and (earlier.first_model, earlier.frozen, earlier.preprocessing) == start:
             return earlier.model_copy(update={"outline": self._schema}), closed
         shutil.rmtree(store.inbox(1), ignore_errors=True)
         run = Run(
@@ -144,6 +148,7 @@ class CoordinatorRun:
             outline=self._schema,
             frozen=frozen,
             first_model=closed.model.digest,
+            preprocessing=state,
         )
         return run, closed
 
@@ -220,7 +225,8 @@ class CoordinatorRun:
             ),
             flush=True,
         )
-        return Result(folder, rounds_done, _report_of(line) if line else None, stopped=bool(ending))
+        validation, history = _report_of(line) if line else None, stored.read_lines(folder / "metrics.jsonl")
+        return Result(folder, rounds_done, validation, stopped=bool(ending), history=history)
 
     def _score(self, model: Path) -> Metrics | None:
         try:

@@ -8,7 +8,7 @@ the "model" tensors.
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import preprocessing, weights
+from oarlock.checkpoint import preprocessing
 from oarlock.config import federation, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
@@ -20,7 +20,7 @@ from oarlock.federation.strategies import local
 from oarlock.launch.task_loading import TaskSource
 from oarlock.seeds import seeded
 from oarlock.task import Task
-from oarlock.training import resolved_config
+from oarlock.training import resolved_config, weight_loading
 from oarlock.training.evaluator import Evaluator
 from oarlock.training.optim import factory, schedules
 from oarlock.training.resolved_config import ResolvedConfig
@@ -53,10 +53,11 @@ class TaskServerModel:
         `fresh` is false when a run resumes, and needs no initial weights. `state` is that run's preprocessing.
         """
         world = join(self._explicit, remark_on_device=False)
-        if fresh and (path := self._explicit.get("init_from")) and not self._explicit.get("init_partial"):
-            state = weights.open_weights(weights.locate(Path(path), lambda _: None)).preprocessing_state
+        if fresh:
+            state = weight_loading.first_preprocessing(self._task, self._explicit, world)
         preprocessing.restore(self._task, state)
         config = ResolvedConfig(self._task, self._explicit)
+        federation.check_recipe(config.settings, world.say)
         self._evaluator = evaluator = Evaluator(self._task, config, world, weights_follow=not fresh)
         if not evaluator.model.spec.trainable:
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
@@ -135,6 +136,7 @@ class ArrayServerModel:
         self._silo, self._explicit = silo, explicit
 
     def describe(self, rule: LocalRule, fresh: bool, may_score: bool, state: None) -> dict[str, Any]:
+        federation.check_recipe(Settings(**self._explicit), lambda _: None)
         array_silo.check_rule(rule, self._explicit.get("sample_noise"))
         if unfit := self._explicit.keys() & {"init_from", "init_partial", "device"}:
             raise BadInput(

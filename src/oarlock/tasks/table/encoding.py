@@ -86,6 +86,8 @@ class Encoding(BaseModel):
     numbers: list[NumberColumn] = []
     categories: list[CategoryColumn] = []
     text: TextColumn | None = None
+    rows: Annotated[int, Field(gt=0)] = 1
+    """How many it was fitted on."""
     split_file: str | None = None
     """A digest of the file that was divided into training and validation rows, if one was."""
 

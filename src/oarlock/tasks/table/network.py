@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-_DROPOUT = 0.1
+_DROPOUT = 0.5
 
 
 class Inputs(nn.Module):

@@ -1,6 +1,7 @@
 """The table task. Its data sets are tensors: (inputs, labels, more inputs, keys), with a row for each sample."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from oarlock.tasks.table.classifier import Classifier
 
 _log = logging.getLogger(__name__)
-_VAL_FRACTION, _WIDTH, _DEPTH = 0.2, 128, 2
+_VAL_FRACTION, _WIDTH, _DEPTH = 0.2, 64, 2
 
 Batch = Sequence[Tensor]
 Names = str | list[str] | None
@@ -58,7 +59,7 @@ class Table(oarlock.Task):
         val_fraction: Without val.csv, the share of rows to hold out for validation. Unset, 0.2.
         decimal: The decimal mark, point or comma, for a file that leaves it open.
         encoding: Of a file that is not UTF-8, such as cp1252.
-        width: The size of the network's hidden layers. Unset, 128.
+        width: The size of the network's hidden layers. Unset, 64.
         depth: The number of its residual blocks; 0 makes a linear model. Unset, 2.
         context: The most tokens of a text. Unset, the model's limit, up to 512.
     """
@@ -233,12 +234,14 @@ class Table(oarlock.Task):
                 "schedule": "linear",
                 "clip_norm": 1.0,
             }
+        # A large table gets larger batches, and a tiny one enough steps to converge.
+        rows = self._encoding.rows
+        batch_size = min(max(32, 2 ** int(math.log2(rows / 256))), 1024)
         return {
-            "batch_size": 64,
-            "epochs": 30,
+            "batch_size": batch_size,
+            "epochs": max(15, math.ceil(150 / math.ceil(rows / batch_size))),
             "optimizer": "adamw",
-            "lr": 1e-3,
-            "weight_decay": 0.1,
+            "lr": 1e-3 * math.sqrt(batch_size / 32),
             "schedule": "cosine",
         }
 
@@ -297,6 +300,7 @@ class Table(oarlock.Task):
         labels = encoding.labels_of(sheet, decimal) if classes else Numbers(sheet, target).values(decimal)
         if not len(rows := np.flatnonzero(are_labelled(labels) & ~self._held_out(labels))):
             raise _unlabelled(sheet, target)
+        encoding.rows = len(rows)
         if not classes:
             encoding.value = fitting.scaling(target, labels[rows])
         what = f"the classes {shown(classes)}" if classes else "a number"
