@@ -1,6 +1,6 @@
 """LightningModules through the adapter, against Lightning's own Trainer."""
 
-import importlib
+import importlib.util
 import json
 import sys
 
@@ -18,6 +18,8 @@ from oarlock import cli
 from oarlock.compat.lightning import LightningTask
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+if not importlib.util.find_spec("lightning"):
+    pytest.skip("needs lightning", allow_module_level=True)
 EXAMPLE = f"{ROOT}/examples/lightning_module.py"
 
 

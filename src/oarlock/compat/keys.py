@@ -59,6 +59,9 @@ class Keys:
         except ValidationError as error:
             raise BadInput(f"{self._source}: {key} {resolve.complaint(error)}, not {value!r}") from None
 
+    def take_or(self, key: str, kind: type[Kind], default: Kind) -> Kind:
+        return default if (value := self.take(key, kind)) is None else value
+
     def within(self, *sections: str) -> list[str]:
         """The keys that are left of these names and sections."""
         wanted, depth = set(sections), 1 + max((each.count(".") for each in sections), default=0)

@@ -66,15 +66,27 @@ def read(path: Path, kind: type[Settings] = Settings) -> tuple[str, Values]:
     task = raw.pop("task", None)
     if not isinstance(task, str):
         raise BadInput(f"{path} does not say what to train; add a line such as `task: digits`")
-    file, _, name = task.rpartition(":")
-    if file.endswith(".py") and (path.parent / file).is_file():
-        task = f"{path.parent / file}:{name}"
-    return task, checked(raw, str(path), kind)
+    values = checked(raw, str(path), kind)
+    if callbacks := values.get("callbacks"):
+        values["callbacks"] = ",".join(_beside(path, each.strip()) for each in callbacks.split(","))
+    return _beside(path, task), values
+
+
+def _beside(path: Path, named: str) -> str:
+    file, _, name = named.rpartition(":")
+    return (
+        f"{path.parent / file}:{name}" if file.endswith(".py") and (path.parent / file).is_file() else named
+    )
 
 
 def arguments_as_written(path: Path) -> dict[str, Any]:
     """The file's `set`, with text in place of each number and switch."""
     return dict(_keys(path, _TextLoader).get("set") or {})
+
+
+def parse_settings(path: Path) -> Any:
+    """Load a YAML file in which 1e-4 is a number."""
+    return parse(path, _SettingsLoader)
 
 
 def _keys(path: Path, loader: type[_Loader]) -> dict[str, Any]:

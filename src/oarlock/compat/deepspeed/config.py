@@ -55,7 +55,7 @@ def read(
     path: Path, flags: Values, ranks: int | None, owns: tuple[bool, bool] = (False, False)
 ) -> Conversion:
     """Convert the file, and lay `flags` over it. `owns` says whether the task has its own optimizer and schedule."""
-    content = dict(flattened(_parse(path)))
+    content = dict(flattened(parse(path)))
     automatic = dict.fromkeys(key for key, value in content.items() if value == "auto")
     keys = Keys(str(path), {key: value for key, value in content.items() if key not in automatic})
     if automatic:
@@ -91,7 +91,7 @@ def read(
     return Conversion(merged | resolve.only(values, frozenset({"layout"})), remarks)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def parse(path: Path) -> dict[str, Any]:
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content = {}
         for key, value in pairs:
