@@ -41,8 +41,8 @@ def test_trainers_defaults_are_written_out(capsys):
 
 @pytest.mark.unit
 def test_a_trl_file_becomes_the_chat_task_with_trls_defaults(capsys):
-    text = "model_name_or_path: a/b\ndataset_name: c/d\nuse_peft: true\nlora_target_modules: [q, v]\nsave_strategy: no\n"
-    settings, remarks = converted(capsys, text + "packing: true\nwarmup_ratio: 1e-1\n")
+    text = "model_name_or_path: a/b\ndataset_name: c/d\nuse_peft: true\nlora_target_modules: [q, v]\n"
+    settings, remarks = converted(capsys, text + "save_strategy: no\npacking: true\nwarmup_ratio: 1e-1\n")
     assert settings["set"] == {
         "model": "a/b",
         "context": 1024,

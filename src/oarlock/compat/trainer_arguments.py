@@ -55,8 +55,9 @@ _ONLY_IF = {
 }
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit")
 _TELLING = """
-    per_device_train_batch_size num_train_epochs max_steps learning_rate lr_scheduler_type optim max_grad_norm adam_beta1
-    adam_beta2 logging_steps eval_strategy evaluation_strategy save_strategy gradient_checkpointing model_name_or_path
+    per_device_train_batch_size num_train_epochs max_steps learning_rate lr_scheduler_type optim max_grad_norm
+    adam_beta1 adam_beta2 logging_steps eval_strategy evaluation_strategy save_strategy gradient_checkpointing
+    model_name_or_path
 """
 _OF_THE_PROCESS = (
     "distributed_state",
