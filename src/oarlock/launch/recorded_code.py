@@ -74,7 +74,7 @@ def _places(top_level: str) -> list[Path]:
         spec = importlib.util.find_spec(top_level)
     except ValueError:  # imported already, without a spec
         return []
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(each).resolve() for each in places if each][:1]
 
 

@@ -209,9 +209,9 @@ def record_of(
     code = {each: found for each in (*specs, *_callbacks_in(values)) if (found := Code.of(each))}
     typed = _defaults_of(source) | source.arguments(_of_task(values))
     paths = {(each.argument, each.given): each for each in earlier.paths} | {
-        (key, found.given): found
+        (key, path.given): path
         for key, value in typed.items()
-        if (found := RecordedPath.of(key, value, folder))
+        if (path := RecordedPath.of(key, value, folder))
     }
     for each in earlier.paths:
         moved = each.moved(before.folder, here_first=source.keep_out_of is None) if before else None
