@@ -289,7 +289,7 @@ def test_the_layouts_page(reviews):
 
 @pytest.mark.slow
 def test_the_migration_page_gives_the_same_weights_before_and_after(reviews, monkeypatch):
-    before, after, imports = blocks("migration.md")
+    _plain, _ported, before, after, _lightning, imports = blocks("migration.md")
     data = reviews().dataset("train")
     shared = {"oarlock": oarlock, "torch": torch, "F": F, "Net": reviews().model, "data": data}
 

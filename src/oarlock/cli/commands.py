@@ -73,6 +73,7 @@ def train(task: str | None = None, /, **flags: Any) -> None:
     ----------
     task
         A built-in task (chat, digits, images, table, text), file.py:Class, module:Class, or a YAML settings file.
+        Class may be a LightningModule. With --help, the task's own arguments are shown.
         Default: the task of the run that --resume continues, or else digits.
     """
     values = explicit(flags)
@@ -289,14 +290,14 @@ def convert(
     rank: Annotated[int | None, Parameter(validator=Number(gte=0))] = None,
     task: str | None = None,
 ) -> None:
-    """Print a DeepSpeed or FedML file as Oarlock's settings. Remarks on its keys go to standard error.
+    """Print Trainer's or TRL's arguments, or a DeepSpeed or FedML file, as settings. Remarks go to standard error.
 
     Parameters
     ----------
     file
-        A DeepSpeed .json file, or a FedML .yaml file.
+        Trainer's or TRL's .json, .yaml or training_args.bin, a DeepSpeed .json file, or a FedML .yaml file.
     nproc
-        For DeepSpeed: the ranks, on which its batch sizes depend. Default: what those sizes imply, or 1.
+        For Trainer and DeepSpeed: the ranks, on which its batch sizes depend. Default: what those sizes imply, or 1.
     rank
         For FedML: whose own files to lay over it. 0 is the coordinator, and silos count from 1.
     task

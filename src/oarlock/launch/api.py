@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.comm import host
+from oarlock.compat import lightning
 from oarlock.compat.deepspeed import config
 from oarlock.config import files
 from oarlock.config.resolve import checked, flag, layered, names, only
@@ -189,7 +190,7 @@ def resolve(
     named = os.fspath(task) if isinstance(task, os.PathLike) else task
     if isinstance(named, str) and named.lower().endswith(files.SUFFIXES):
         return task_loading.from_file(Path(named).expanduser(), kind, kinds)
-    return TaskSource(named, kinds), {}
+    return TaskSource(named if isinstance(named, type) else lightning.as_task(named), kinds), {}
 
 
 def with_files(explicit: Values, source: TaskSource, ranks: int | None = None) -> Values:

@@ -204,7 +204,8 @@ def record_of(
         has_all = not inspect.signature(kind).parameters
     else:
         has_all = arguments.keys() == arguments_in(resolve.as_json(_of_task(values))).keys()
-    spec = source.named if isinstance(source.named, str) else recorded_code.spec_of(kind)
+    named = source.named if isinstance(source.named, str | type) else kind
+    spec = named if isinstance(named, str) else recorded_code.spec_of(named)
     specs = [each for each in arguments.values() if isinstance(each, str) and _NAMES_CODE.fullmatch(each)]
     code = {each: found for each in (*specs, *_callbacks_in(values)) if (found := Code.of(each))}
     typed = _defaults_of(source) | source.arguments(_of_task(values))

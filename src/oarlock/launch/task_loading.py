@@ -18,7 +18,8 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from torch import nn
 
 from oarlock import seeds
-from oarlock.config import files, resolve
+from oarlock.compat import lightning
+from oarlock.config import advice, files, resolve
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, listing, suggest
 from oarlock.launch import import_guard
@@ -49,6 +50,7 @@ class TaskSource:
         """Import the class if need be, and check that it is a complete subclass of one of `kinds`."""
         import_guard.keep_out_of(self.keep_out_of)
         found: Any = find(self.named, self.kinds) if isinstance(self.named, str) else self.named
+        found = lightning.as_task(found) if isinstance(found, type) else found
         found = type(found) if isinstance(found, self.kinds) else found
         if not (isinstance(found, type) and issubclass(found, self.kinds)):
             raise BadInput(f"{self.named!r} is not a task; a task is a subclass of oarlock.Task")
@@ -132,6 +134,11 @@ def find(spec: str, kinds: tuple[type[Any], ...]) -> object:
         for key, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, kinds) and value.__module__ == module.__name__
     }
+    tasks = tasks or {
+        key: value
+        for key, value in vars(module).items()
+        if lightning.is_module(value) and value.__module__ == module.__name__
+    }
     if not name and len(tasks) == 1:
         return next(iter(tasks.values()))
     if not name:
@@ -206,7 +213,11 @@ def _converted(kind: type[Task], explicit: Mapping[str, Any]) -> dict[str, Any]:
             if key == "data_dir":
                 raise BadInput(f"{kind.__name__} has no argument named data_dir; leave out --data-dir")
             is_setting = key in Settings.model_fields or key in resolve.ALIASES
-            hint = f"; did you mean {resolve.flag(key)}?" if is_setting else ""
+            hint = (
+                f"; did you mean {resolve.flag(key)}?"
+                if is_setting
+                else advice.for_argument(key, named, Settings.model_fields, resolve.flag)
+            )
             raise BadInput(f"{kind.__name__} has no argument {key}{hint or suggest(key, named)}")
         arguments[key] = _convert(key, value, named.get(key, Any))
     return arguments
