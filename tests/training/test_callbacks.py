@@ -35,7 +35,12 @@ class Halver:
         self.calls = state["calls"]
 
 
-class Halving(Masked):
+class Split(Masked):
+    def splits(self, model):
+        return oarlock.Splits(tensor={"*.up": "column", "*.down": "row"})
+
+
+class Halving(Split):
     def callbacks(self):
         return [Halver()]
 
@@ -167,7 +172,7 @@ def test_a_callback_can_score_and_export_the_average_without_changing_the_run(la
         engine.export("seen.safetensors")
 
     settings = PLAIN | {"epochs": 2, "ema": 0.5, "schedule": "plateau", "plateau_patience": 0}
-    seen = final_weights(oarlock.train(Masked(), callbacks=look, layout=layout, **settings).output_dir)
+    seen = final_weights(oarlock.train(Split(), callbacks=look, layout=layout, **settings).output_dir)
     assert difference(seen, final_weights(oarlock.train(Masked(), **settings).output_dir)) < 1e-12
     assert difference(seen, load_file("seen.safetensors")) == 0
 

@@ -35,7 +35,12 @@ RECIPE = PLAIN | {
 }
 
 
-class Tied(Masked):
+class Split(Masked):
+    def splits(self, model):
+        return oarlock.Splits(tensor={"*.up": "column", "*.down": "row"})
+
+
+class Tied(Split):
     """With tied weights and a frozen one."""
 
     def model(self):
@@ -152,7 +157,7 @@ def test_the_recipe_is_a_plain_loops_in_each_layout_and_across_a_resume(first, s
     assert_follows_plain_recipe(oarlock.train(Tied(), output_dir="run", resume=True, **second), Tied())
 
 
-class Spoilt(Masked):
+class Spoilt(Split):
     """BatchNorm, and a second batch that is not finite."""
 
     def __init__(self):
