@@ -21,6 +21,7 @@ from oarlock.comm import host, watchdog
 from oarlock.comm import world as worlds
 from oarlock.comm.init import InitConfig
 from oarlock.comm.world import World
+from oarlock.compat.lightning import LightningTask
 from oarlock.config.training import Settings, Values
 from oarlock.data.batch import Batch
 from oarlock.errors import BadInput, listing
@@ -101,6 +102,8 @@ class Trainer(Evaluator):
             self.loaders.dataset("train")
             if not (resumed and self.settings.init_from):
                 self.load_first_weights()
+            if isinstance(task, LightningTask):
+                task.follow(self)
             self.optimizers = self._make_optimizers()
             self.start_schedule()
             self._check_recipe()
