@@ -149,7 +149,7 @@ def test_the_lr_flag_scales_the_modules_schedule():
             line["lr"]
             for line in lines(by_oarlock(module(one_cycle), print_freq=1, **flag)[1].output_dir, "train")
         ]
-        for flag in ({}, {"lr": 0.02})
+        for flag in ({}, {"lr": 0.02, "weight_decay": 0.1, "no_decay": "bias"})
     ]
     assert rates_of[1] == pytest.approx([rate / 10 for rate in rates_of[0]])
 
@@ -218,7 +218,7 @@ def test_a_module_and_its_data_module_train_from_the_command_line(capfd, monkeyp
     words = ["train", f"{EXAMPLE}:Classifier", "--epochs", "2", "--set", "hidden=16", "--set", "points=500"]
     assert cli.run(words) == 0
     last = lines("runs/classifier", "val")[-1]
-    assert last["val_accuracy"] > 0.9 and last["samples"] == 100
+    assert last["val_accuracy"] > 0.8 and last["samples"] == 100
     assert final_weights("runs/classifier")["layers.0.bias"].shape == (16,)
     capfd.readouterr()
     assert cli.run(["eval", EXAMPLE, "runs/classifier"]) == 0

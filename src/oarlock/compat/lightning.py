@@ -62,7 +62,6 @@ class LightningTask(Task):
             )
         self._trainer, self._logged = TrainerView(data if is_data_module else None), Logged()
         self._stages: set[str] = set()
-        self._scored = "val"
         self._configured: Configured | None = None
         self._missing: OSError | None = None
         self._attach()
@@ -78,7 +77,9 @@ class LightningTask(Task):
             owner.trainer = self._trainer
         for each in self._module.modules():
             if hooks.is_module(type(each)):
-                vars(each).update(log=self._logged.log, _trainer=self._trainer)
+                vars(each).update(
+                    log=self._logged.log, optimizers=self._trainer.optimizer, _trainer=self._trainer
+                )
 
     def _owner_of(self, hook: str) -> Any:
         return next((each for each in self._owners if hooks.overrides(each, hook)), None)
@@ -117,7 +118,6 @@ class LightningTask(Task):
             return None
         if (loader := self._loader(split)) is None:
             return None
-        self._scored = self._scored if split == "train" else split
         return loaders.dataset_of(loader, split, self._collate_fn)
 
     @property
@@ -126,7 +126,8 @@ class LightningTask(Task):
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], loaders.OfSplit):
-            return self._loaders[samples[0].split].collate_fn([each.sample for each in samples])
+            split = samples[0].split
+            return loaders.OfSplit(split, self._loaders[split].collate_fn([each.data for each in samples]))
         return self._collate_fn(samples)
 
     def sampler(self, dataset: Dataset[Any]) -> Any:
@@ -149,16 +150,23 @@ class LightningTask(Task):
 
     def _place(self) -> None:
         """Oarlock moves tensors without `to()`, from which `self.device` and torchmetrics would learn of it."""
-        if (weight := next(self._module.parameters(), None)) is None or weight.device == self._module.device:
+        weight = next(self._module.parameters())
+        device, dtype = (
+            self._trainer.device or weight.device,
+            torch.promote_types(weight.dtype, torch.float32),
+        )
+        if (device, dtype) == (self._module.device, self._module.dtype):
             return
         for each in self._module.modules():
             if hooks.is_module(type(each)):
-                vars(each)["_device"] = weight.device
+                vars(each).update(_device=device, _dtype=dtype)
             elif hooks.is_metric(each):
-                each.to(weight.device)
+                each.to(device)
 
     def forward(self, model: nn.Module, batch: Any) -> Any:
-        split = "train" if torch.is_grad_enabled() else self._scored
+        split = "train" if torch.is_grad_enabled() else "val"
+        if isinstance(batch, loaders.OfSplit):
+            split, batch = batch
         self._place()
         self._trainer.split = split
         if owner := self._owner_of("on_after_batch_transfer"):
@@ -182,7 +190,7 @@ class LightningTask(Task):
     def _loss_to_score(self, returned: Any, figures: Mapping[str, Any]) -> Any:
         """Lightning has no use for what these steps return, so most of them only log their loss."""
         monitor = self._configured and self._configured.monitor
-        if monitor and self._scored == "val" and figures and monitor not in figures:
+        if monitor and self._trainer.validating and figures and monitor not in figures:
             raise BadInput(
                 f"ReduceLROnPlateau monitors {monitor}, and validation_step() logs only {listing(figures)}; "
                 "monitor one of those"
@@ -197,7 +205,8 @@ class LightningTask(Task):
         if isinstance(returned, Tensor) and returned.numel() == 1:
             return returned
         warnings.warn(
-            f"{_STEPS[self._scored]}() neither logs nor returns a loss; choose a --best-metric", stacklevel=1
+            f"{_STEPS[self._trainer.split]}() neither logs nor returns a loss; choose a --best-metric",
+            stacklevel=1,
         )
         return None
 

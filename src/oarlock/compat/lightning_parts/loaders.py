@@ -18,10 +18,10 @@ from oarlock.errors import BadInput
 
 
 class OfSplit(NamedTuple):
-    """A sample whose split has a collate function of its own."""
+    """A sample or a batch, marked because its split has a collate function or a step of its own."""
 
     split: str
-    sample: Any
+    data: Any
 
 
 class _Marked(Dataset[OfSplit]):
@@ -89,7 +89,9 @@ def dataset_of(loader: DataLoader[Any], split: str, collate_fn: Any) -> Dataset[
         dataset = Subset(dataset, [int(index) for index in sampler.indices])
     elif split != "train" and not _has_plain_order(loader):
         dataset = Subset(dataset, list(sampler))
-    if loader.collate_fn == collate_fn:
+    if split != "train" and _batching(loader).drop_last and not isinstance(dataset, IterableDataset):
+        dataset = Subset(dataset, range(len(loader) * _batching(loader).batch_size))
+    if split in ("train", "val") and loader.collate_fn == collate_fn:
         return dataset
     return _MarkedStream(dataset, split) if isinstance(dataset, IterableDataset) else _Marked(dataset, split)
 

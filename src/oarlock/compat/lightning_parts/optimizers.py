@@ -12,7 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from oarlock.errors import BadInput, listing, suggest
 
 _KEYS = {"scheduler", "interval", "frequency", "monitor", "strict", "name", "reduce_on_plateau"}
-_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr")
+_PLACE = "lightning_group"
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class Configured:
         self.monitor = plateaus[0].monitor if plateaus else None
         self._first = [dict(group) for group in self.optimizer.param_groups]
         # A warm-up has lowered the rate already, and --lr must act on the peak.
-        for group in self.optimizer.param_groups:
-            group["lr"] = _peak(group)
-            for key in _OF_SCHEDULERS:
-                if self._entries:
+        for place, group in enumerate(self.optimizer.param_groups):
+            if self._entries:
+                # --no-decay may yet split a group, and both halves follow its schedule.
+                group.update({"lr": _peak(group), _PLACE: place})
+                for key in _OF_SCHEDULERS:
                     group.pop(key, None)
 
     def scheduler(self, steps_per_epoch: int | None) -> LRScheduler | None:
@@ -62,7 +64,7 @@ class Configured:
             raise BadInput('a scheduler with the interval "epoch" needs a data set with a length; use "step"')
         stand_in = copy.copy(self.optimizer)
         stand_in.param_groups = [dict(group) for group in self._first]
-        return _AtIntervals(self.optimizer, stand_in, self._copied(stand_in), steps_per_epoch)
+        return LightningSchedule(self.optimizer, stand_in, self._copied(stand_in), steps_per_epoch)
 
     def _copied(self, optimizer: Optimizer) -> list[_Entry]:
         return copy.deepcopy(self._entries, {id(self.optimizer): optimizer, id(self._module): self._module})
@@ -72,7 +74,7 @@ def _peak(group: Mapping[str, Any]) -> Any:
     return group.get("max_lr", group.get("initial_lr", group["lr"]))
 
 
-class _AtIntervals(LRScheduler):
+class LightningSchedule(LRScheduler):
     """Steps the module's schedulers when Lightning would, on a stand-in, and passes what they change on."""
 
     def __init__(
@@ -83,7 +85,9 @@ class _AtIntervals(LRScheduler):
         steps_per_epoch: int | None,
     ) -> None:
         self.optimizer, self._entries, self._per_epoch, self._updates = optimizer, entries, steps_per_epoch, 0
-        self._pairs = list(zip(optimizer.param_groups, stand_in.param_groups, strict=True))
+        self._pairs = [
+            (each, stand_in.param_groups[each[_PLACE]]) for each in optimizer.param_groups if _PLACE in each
+        ]
         self._factors = [ours["lr"] / _peak(theirs) if _peak(theirs) else 1 for ours, theirs in self._pairs]
         for (ours, theirs), factor in zip(self._pairs, self._factors, strict=True):
             ours["lr"] = theirs["lr"] * factor

@@ -104,6 +104,19 @@ class TrainerView:
         hosts = self._run.world.hosts if self._run else [None]
         return hosts[: self.global_rank].count(hosts[self.global_rank])
 
+    @property
+    def device(self) -> Any:
+        return self._run.world.device if self._run else None
+
+    @property
+    def optimizers(self) -> Any:
+        """To read. Oarlock refuses a step of the module's own."""
+        return self._begun("optimizers").optimizers.optimizers
+
+    def optimizer(self, use_pl_optimizer: bool = True) -> Any:
+        """The module's `optimizers()`."""
+        return self.optimizers[0]
+
     def check_monitor(self, name: str, mode: str) -> None:
         """Oarlock's loop gives a ReduceLROnPlateau the figure that chooses the best model."""
         rule, wanted = self._run.settings.best_metric if self._run else None, f"{name}:{mode}"
