@@ -10,7 +10,7 @@ from harness import lines
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
-from toys import Masked, Regression, Stream, Uneven, tensors
+from toys import Masked, Noisy, Regression, Stream, Uneven, tensors
 
 import oarlock
 from oarlock import cli
@@ -112,7 +112,7 @@ def figures(found):
 
 
 @pytest.mark.unit
-@pytest.mark.parametrize(("step", "start"), [(1, 0), (4, 0), (5, 4), (7, 4)])
+@pytest.mark.parametrize(("step", "start"), [(1, 0), (4, 0), (5, 4), (8, 4)])
 def test_samples_have_plain_pytorchs_figures_and_the_run_stays_as_it_was(replay, step, start):
     oarlock.train("toys:Masked", output_dir="run", epochs=2, print_freq=3, **IN_ORDER)
     before = contents("run")
@@ -139,6 +139,11 @@ def test_with_dropout_and_augmentation_the_losses_add_up_to_the_recorded_one(rep
     assert mean == pytest.approx(lines("run", "train")[2]["loss"], rel=1e-12)
 
 
+class Split(Noisy):
+    def splits(self, model):
+        return oarlock.Splits(tensor={"*.up": "column", "*.down": "row"})
+
+
 @pytest.mark.parametrize(
     "where",
     [
@@ -160,10 +165,8 @@ def test_with_dropout_and_augmentation_the_losses_add_up_to_the_recorded_one(rep
     ],
 )
 def test_every_layout_gives_what_one_process_does(replay, where):
-    oarlock.train(
-        "toys:Noisy", output_dir="run", batch_size=6, micro_batch_size=3, epochs=2, precision="fp64"
-    )
-    alone, found = replay("run --step 6"), replay(f"run --step 6 {where}")
+    oarlock.train(Split, output_dir="run", batch_size=6, micro_batch_size=3, epochs=2, precision="fp64")
+    alone, found = replay("run --step 6", Split), replay(f"run --step 6 {where}", Split)
     assert figures(found) == [(each["index"], each["loss"], each["grad_norm"]) for each in alone["samples"]]
     assert found["matches"] and found["adds_up"]
 
