@@ -77,9 +77,12 @@ def _as_the_run(record: RunRecord, explicit: Values) -> Values:
     if config.get("tf32") and gpus and torch.cuda.get_device_capability() >= (8, 0):
         values["tf32"] = True
     is_free = not explicit.keys() & _OF_RANKS and not launched_size()
-    if record.tie_to_ranks and is_free and config["world_size"] <= (gpus or _MOST_RANKS_UNASKED):
-        api.say(f"the run had {record.tie_to_ranks}, so this replay has its layout, {config['layout']}")
+    # Dropout inside a split layer has other masks.
+    tie = record.tie_to_ranks or (Layout.parse(config["layout"]).tp > 1 and "tensor parallelism")
+    if tie and is_free and config["world_size"] <= (gpus or _MOST_RANKS_UNASKED):
+        api.say(f"the run had {tie}, so this replay has its layout, {config['layout']}")
         values |= {"layout": config["layout"], "nproc": config["world_size"]}
+        values |= {"sequence_parallel": True} if config.get("sequence_parallel") else {}
     return resolve.checked(values, "the run's config.json")
 
 
@@ -237,8 +240,8 @@ class _Replay:
         causes = "the data or the task's code may have changed, or the run had callbacks that were given from Python"
         if (config["layout"], config["device"]) != (str(trainer.mesh.layout), self.world.device.type):
             causes += (
-                ". Other hardware also rounds differently, which adds up over many steps; the run had "
-                f"--layout {config['layout']} --device {config['device']}"
+                ". Other ranks also round differently, and change a task's collectives and the dropout under tp; "
+                f"the run had --layout {config['layout']} --device {config['device']}"
             )
         elif config["device"] == "cuda" and not config.get("deterministic"):
             causes += ". Without --deterministic, a GPU also rounds differently each time"

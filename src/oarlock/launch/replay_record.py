@@ -55,6 +55,7 @@ class RunRecord:
             recipes = [(int(each["until"]), each["recipe"]) for each in config.get(EARLIER, [])]
             record = cls(path, config, [*recipes, (math.inf, config["recipe"])], training_lines(path))
             is_private = any(recipe["settings"].get("sample_noise") for _, recipe in record.recipes)
+            _ = config["layout"], config["device"], [recipe["resolved"] for _, recipe in record.recipes]
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise BadInput(
                 f"{path} has no {CONFIG} from oarlock train, so it cannot be replayed; an Engine's steps are "

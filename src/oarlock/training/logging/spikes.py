@@ -48,12 +48,12 @@ class _Series:
         # A few values say little about the noise.
         doubt = 1 + 20 / len(recent)
         # A well-fitted model's batches differ by orders of magnitude, but stay near the untrained one's at worst.
-        if value > 4 * doubt * self._peak * (10 if self._is_resumed else 1):
+        if value > 2 * doubt * self._peak * (10 if self._is_resumed else 1):
             return True
         if min(recent) <= 0:
             return False
         noise = statistics.fmean(abs(math.log(new / old)) for old, new in itertools.pairwise(recent))
-        return math.log(value / self.usual) > 8 * doubt * noise
+        return math.log(value / self.usual) > 6 * doubt * noise
 
 
 class Spikes:
