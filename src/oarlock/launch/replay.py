@@ -130,7 +130,8 @@ class _Replay:
             resumed = Checkpoint.open(hand_over)
         if not self._findings:
             raise BadInput(f"the run ends at step {trainer.state.steps}, so it has no step {self.step}")
-        return self._findings | world.on_first_rank(lambda: self._compared(trainer))
+        compared: Findings = world.on_first_rank(lambda: self._compared(trainer))
+        return self._findings | compared
 
     def _trainer(self, recipe: dict[str, Any], resumed: Checkpoint | None) -> ReplayTrainer:
         """As the run's own, when it began or resumed with `recipe`."""
