@@ -11,7 +11,7 @@ import oarlock
 from oarlock.tasks.gpt import GPT
 from oarlock.tasks.text import arguments, mixing, next_token, store, tokens
 from oarlock.tasks.text.arguments import refuse
-from oarlock.tasks.text.files import Corpus, corpora
+from oarlock.tasks.text.files import Corpus, corpora, other_corpus
 from oarlock.tasks.text.tokens import Ids
 from oarlock.tasks.text.windows import Windows, separated
 
@@ -141,6 +141,11 @@ class Text(oarlock.Task):
             for path, each in zip(self._weights, self._tokens, strict=True)
             if split in each
         ]
+        if split not in ("train", "val"):
+            found = (other_corpus(path, split, self._encoding, self._field) for path in self._weights)
+            parts = [
+                Windows(self._stored(each), self._context, start, str(each.root)) for each in found if each
+            ]
         return mixing.joined(parts, list(self._weights.values()) if split == "train" else None)
 
     def collate(self, samples: list[Any]) -> Any:

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 import oarlock
 from oarlock.tasks.text import arguments, mixing, next_token
 from oarlock.tasks.text.chat import formats, preferences
-from oarlock.tasks.text.files import Corpus, corpora
+from oarlock.tasks.text.files import Corpus, corpora, other_corpus
 from oarlock.tasks.text.tokens import IGNORED
 
 if TYPE_CHECKING:
@@ -102,6 +102,9 @@ class Chat(oarlock.Task):
 
     def dataset(self, split: str) -> Any:
         parts = [each[split] for each in self._sources if split in each]
+        if split not in ("train", "val"):
+            found = (other_corpus(path, split, self._encoding, None, True) for path in self._weights)
+            parts = [self._read(each) for each in found if each]
         return mixing.joined(parts, list(self._weights.values()) if split == "train" else None)
 
     def collate(self, samples: list["Sample"]) -> dict[str, Any]:
