@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler as rates
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import oarlock
-from oarlock import cli
+from oarlock import cli, fed
 from oarlock.compat.lightning import LightningTask
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -223,6 +223,32 @@ def test_a_module_and_its_data_module_train_from_the_command_line(capfd, monkeyp
     capfd.readouterr()
     assert cli.run(["eval", EXAMPLE, "runs/classifier"]) == 0
     assert json.loads(capfd.readouterr().out)["val_accuracy"] == last["val_accuracy"]
+
+
+class Wrapped(LightningTask):
+    def __init__(self):
+        super().__init__(module(one_cycle), loader(23), loader(17))
+
+    def splits(self, model):
+        return oarlock.Splits(tensor={"layers.0": "column", "layers.2": "row"})
+
+
+@pytest.mark.long
+def test_tensor_parallelism_gives_lightnings_weights():
+    result = oarlock.train(Wrapped, layout="tp=2", epochs=3)
+    assert difference(final_weights(result.output_dir), by_lightning(module(one_cycle))[0]) < 1e-12
+
+
+@pytest.mark.long
+def test_one_silo_that_keeps_its_optimizer_gives_lightnings_weights():
+    fed.simulate(Wrapped, silos=1, rounds=3, keep_optimizer=True, output_dir="study")
+    assert difference(final_weights("study"), by_lightning(module(one_cycle))[0]) < 1e-9
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("words", [["verify", "--nproc", "2", "--steps", "5"], ["plan"]])
+def test_verify_and_plan_take_a_module_that_reads_the_runs_counters(words):
+    assert cli.run([words[0], f"{__name__}:Wrapped", *words[1:]]) == 0
 
 
 @pytest.mark.long

@@ -42,7 +42,9 @@ def test_trainers_defaults_are_written_out(capsys):
 @pytest.mark.unit
 def test_a_trl_file_becomes_the_chat_task_with_trls_defaults(capsys):
     text = "model_name_or_path: a/b\ndataset_name: c/d\nuse_peft: true\nlora_target_modules: [q, v]\n"
-    settings, remarks = converted(capsys, text + "save_strategy: no\npacking: true\nwarmup_ratio: 1e-1\n")
+    settings, remarks = converted(
+        capsys, text + "eos_token: <EOS_TOKEN>\nsave_strategy: no\npacking: true\nwarmup_ratio: 1e-1\n"
+    )
     assert settings["set"] == {
         "model": "a/b",
         "context": 1024,

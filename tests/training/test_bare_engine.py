@@ -77,6 +77,7 @@ def test_the_manuals_loop_gives_the_plain_loops_weights_and_a_log(ranks):
     for weights in on_ranks(ranks, lambda: after.run(**context)["model"].state_dict()):
         assert difference(weights, before.run(**context)["model"].state_dict()) < 1e-12
     logged = [(line["epoch"], line["step"], line["samples"]) for line in lines("runs/sequential")]
+    assert all(line["samples_per_second"] > 0 for line in lines("runs/sequential"))
     assert logged == [(1, 3, 21), (2, 6, 21), (3, 9, 21)]
 
 
@@ -170,11 +171,14 @@ def test_a_run_is_logged_saved_resumed_and_not_overwritten():
     def run(epochs, **settings):
         torch.manual_seed(0)
         model = net()
-        with oarlock.Engine(model, torch.optim.Adam(model.parameters()), print_freq=2, **settings) as engine:
+        optimizer = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        with oarlock.Engine(model, optimizer, print_freq=2, **settings) as engine:
             for _ in range(engine.epochs_done, epochs):
                 for x, y in engine.batches(DataLoader(samples(), batch_size=10)):
                     engine.backward(F.cross_entropy(model(x), y))
                     engine.update()
+                scheduler.step()
                 engine.log({"accuracy": torch.tensor(0.5)})
             engine.save()
         return model.state_dict()
@@ -184,6 +188,7 @@ def test_a_run_is_logged_saved_resumed_and_not_overwritten():
         run(1, output_dir="run")
     assert difference(run(2, output_dir="run", resume=True), run(2, output_dir="unbroken")) == 0
     assert [line["step"] for line in lines("run", "train")] == [2, 3, 4, 6]
+    assert all(line["samples_per_second"] > 0 for line in lines("run", "train"))
     assert lines("run", "val")[1] == {"split": "val", "step": 6, "epoch": 2, "accuracy": 0.5}
 
 

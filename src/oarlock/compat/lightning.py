@@ -24,7 +24,8 @@ from torch.utils.data import Dataset, default_collate
 from oarlock.compat.lightning_parts import hooks, loaders
 from oarlock.compat.lightning_parts.logged import Logged
 from oarlock.compat.lightning_parts.optimizers import Configured
-from oarlock.compat.lightning_parts.trainer import TrainerView
+from oarlock.compat.lightning_parts.trainer import PlainRun, TrainerView
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput, listing
 from oarlock.task import Mean, Task
 
@@ -175,6 +176,8 @@ class LightningTask(Task):
             return {"batch": batch}
         with self._logged.recording(split) as figures:
             result = self._call(model, _STEPS[split], batch)
+        if split == "train" and isinstance(self._trainer.run, PlainRun):
+            self._trainer.run.count_step()
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if split != "train":
             loss = self._loss_to_score(loss, figures)
@@ -224,12 +227,16 @@ class LightningTask(Task):
         return super().forward(self._module, output["batch"])
 
     def optimizer(self, model: nn.Module) -> Optimizer:
+        if self._trainer.run is None:
+            self.follow(PlainRun(self._length(), self._length(), Settings()))
         self._configured = Configured(model)
+        if isinstance(run := self._trainer.run, PlainRun):
+            run.optimizers.optimizers = [self._configured.optimizer]
         return self._configured.optimizer
 
     def schedule(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
         assert self._configured
-        scheduler = self._configured.scheduler(self._trainer.steps_per_epoch or self._length())
+        scheduler = self._configured.scheduler(self._trainer.steps_per_epoch)
         if isinstance(scheduler, ReduceLROnPlateau):
             self._trainer.check_monitor(str(self._configured.monitor), scheduler.mode)
         return scheduler

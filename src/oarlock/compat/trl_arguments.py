@@ -77,6 +77,8 @@ def read(keys: Keys, task: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
         keys.remarks.append(
             f"chat reads files: save the data of {named[0]} as JSON Lines, and give --data-dir"
         )
+    if keys.left.get("eos_token") == "<EOS_TOKEN>":  # to_json_string() takes it for a secret, even if unset
+        keys.no_effect("eos_token")
     for key, harmless in _AS_IN_CHAT.items():
         keys.only_if(key, harmless, "which chat cannot follow; remove it")
     keys.no_effect(*_WITHOUT_EFFECT.split())

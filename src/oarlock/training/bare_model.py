@@ -92,8 +92,12 @@ class BareModel(Task):
                 else "tp must check the loss's use of split weights"
             )
             raise BadInput(f"{axis}, so a bare model cannot have it; use zero=3, or {_WITH_A_TASK}")
+        if explicit.get("schedule") == "plateau":
+            raise BadInput(
+                "the plateau schedule needs a task's validation; step a ReduceLROnPlateau in your loop"
+            )
         groups = [group for each in self.optimizers for group in each.param_groups]
-        of_rates = explicit.keys() & {"lr", "lr_scaling", *schedules.SETTINGS}
+        of_rates = explicit.keys() & {"lr", "lr_scaling", "no_decay", *schedules.SETTINGS}
         if of_rates and any("initial_lr" in group for group in groups):
             raise BadInput(
                 f"the optimizer has a scheduler, which decides its rates; leave out {min(of_rates)}"

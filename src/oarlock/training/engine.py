@@ -177,11 +177,8 @@ class Engine:
         last_step = self._trainer.settings.steps if self._own else self.total_steps
         with suppress(TypeError):  # a stream may have no length
             last_step = last_step or self.steps_done + len(loader)  # type: ignore[arg-type]
-        try:
-            with closing(batches):
-                yield from log.timed(batches, last_step)
-        finally:
-            log.pause()
+        with closing(batches):
+            yield from log.timed(batches, last_step)
 
     def _of_task(self) -> Generator[Batch, None, None]:
         trainer, this_epoch = self._trainer, self._trainer.state.epochs_done + 1

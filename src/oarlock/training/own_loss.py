@@ -50,6 +50,8 @@ class _Term(NamedTuple):
 
 def weighed(loss: Tensor | Mean, samples: int, group: Group) -> tuple[Tensor, float]:
     """This rank's part of the whole batch's loss, and of its samples. All ranks call it together."""
+    if isinstance(loss, Tensor) and loss.element_size() < 4:
+        loss = loss.float()
     if group.size == 1:
         return torch.as_tensor(loss.total) / loss.count if isinstance(loss, Mean) else loss, 1
     if isinstance(loss, Mean):

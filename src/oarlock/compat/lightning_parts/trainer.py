@@ -1,9 +1,33 @@
 """`self.trainer`: what a LightningModule may read of its Trainer, answered from Oarlock's run."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
+
+
+class PlainRun:
+    """Stands for the run where no Oarlock trainer drives the task: in `verify`'s plain loop, and in the planner."""
+
+    epochs_missed = 0
+    world = SimpleNamespace(rank=0, hosts=[None], device=None)
+
+    def __init__(self, total_steps: int | None, steps_per_epoch: int | None, settings: Settings) -> None:
+        self.total_steps, self.settings, self._steps = total_steps, settings, 0
+        self.loaders = SimpleNamespace(steps_per_epoch=steps_per_epoch)
+        self.optimizers = SimpleNamespace(optimizers=[])
+
+    def count_step(self) -> None:
+        self._steps += 1
+
+    @property
+    def state(self) -> SimpleNamespace:
+        done, within = divmod(self._steps, self.loaders.steps_per_epoch or self._steps + 1)
+        return SimpleNamespace(
+            steps=self._steps, epochs_done=done, steps_in_epoch=within, epoch=done + (within > 0)
+        )
 
 
 class TrainerView:
@@ -20,6 +44,10 @@ class TrainerView:
 
     def follow(self, run: Any) -> None:
         self._run = run
+
+    @property
+    def run(self) -> Any:
+        return self._run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None}

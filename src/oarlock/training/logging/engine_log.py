@@ -1,6 +1,5 @@
 """metrics.jsonl and the progress bar for a loop of the user's own, as the built-in loop writes them."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from oarlock.checkpoint.files import writing
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.training import Values
-from oarlock.data.batch import Batch
+from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
 from oarlock.training.logging import loggers
 from oarlock.training.logging.display import Display, format_metrics
@@ -52,11 +51,18 @@ class EngineLog:
     def timed(self, batches: Iterable[Any], last_step: int | None) -> Iterator[Any]:
         """Yield `batches`, and note the wait for each. The bar runs to `last_step`."""
         self._total = last_step
-        return self._gauges.timed(batches)
+        try:
+            yield from self._gauges.timed(batches)
+        finally:
+            self.pause()
+            self._total = self._trainer.settings.steps
 
     def step(self, report: Report, batch: Batch | None) -> None:
-        batch = batch or Batch(0, 0, report.samples, False, [], 0, lambda: None)
-        self._gauges.stepped(dataclasses.replace(batch, samples=report.samples))
+        if batch is None or batch.samples != report.samples:
+            # The gauges add up the ranks' samples, so one of them counts all.
+            mine = MicroBatch(0, report.samples * (self._trainer.mesh.data.rank == 0), None)
+            batch = Batch(0, 0, report.samples, False, [mine], 0, lambda: None)
+        self._gauges.stepped(batch)
         self._window.add(report)
         self._unwritten = report
         if self._log:
