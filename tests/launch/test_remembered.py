@@ -7,9 +7,11 @@ import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from federations import Federation, Site
 from harness import difference, final_weights, lines
 
 import oarlock
@@ -222,3 +224,13 @@ def test_a_federations_folder_is_enough():
     forget()
     os.chdir("../elsewhere")
     assert oarlock.evaluate("../project/run") == expected
+
+
+@pytest.mark.long
+def test_a_silos_folder_scores_the_final_model_on_its_own_data():
+    with closing(Federation(["a", "b"])) as federation:
+        federation.serve("Site", rounds=1)
+        for site, silo in enumerate("ab"):
+            federation.join(silo, "Site", set={"site": site + 1})
+        federation.finish()
+    assert oarlock.evaluate("f-b") == oarlock.evaluate(Site, "f/model.safetensors", set={"site": 2})

@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import chat_models
 import pytest
 import torch
 from harness import final_weights, lines
@@ -164,6 +165,33 @@ def test_a_state_that_json_would_change_is_refused_before_training(state, compla
     with pytest.raises(oarlock.BadInput, match=complaint):
         oarlock.train(type("Odd", (Scaled,), {"preprocessing_state": lambda _: state}), output_dir="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.unit
+def test_an_engine_resumes_the_state_and_warns_if_it_loads_past_it(capfd):
+    train()
+    write("data/train.json", [10, 20])
+    with oarlock.Engine(task := Scaled(), resume="run"):
+        assert task.mean == 4 and "preprocessing_state" not in capfd.readouterr().err
+    with oarlock.Engine(Scaled(), precision="fp64", batch_size=4) as engine:
+        engine.load("run")
+    assert "preprocessing_state() is not the one in run" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["text", "chat"])
+def test_language_tasks_score_a_test_file_as_they_would_a_validation_file(task):
+    chat_models.save()
+    for seed, files in enumerate([["a/train", "b/train"], ["a/val"], ["a/test", "b/val"]]):
+        talks = chat_models.conversations(8, seed)
+        for file in files:
+            chat_models.write(f"{file}.jsonl", [{"messages": each, "text": str(each)} for each in talks])
+    arguments = {"model": "tiny", "lora": 2} if task == "chat" else {"context": 16}
+    test, val = (
+        oarlock.evaluate(task, data_dir=folder, split=split, set=arguments)
+        for folder, split in [("a", "test"), ("b", "val")]
+    )
+    assert (test.loss, test.samples) == (val.loss, val.samples)
 
 
 @pytest.mark.unit

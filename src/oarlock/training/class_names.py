@@ -3,8 +3,9 @@
 A label is only a place in a list of names, so weights mean nothing under another list.
 """
 
+import json
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ class ClassNames(Stateful):
     The rest of that state is saved with them.
     """
 
-    def __init__(self, task: Task, loaders: Loaders, shapes: Mapping[str, Sequence[int]]) -> None:
-        self._task, self._loaders, self._shapes = task, loaders, shapes
+    def __init__(
+        self, task: Task, loaders: Loaders, shapes: Mapping[str, Sequence[int]], say: Callable[[str], None]
+    ) -> None:
+        self._task, self._loaders, self._shapes, self._say = task, loaders, shapes, say
         self.loaded: Weights | None = None
         """In an evaluation, the weights that are scored."""
 
@@ -97,7 +100,18 @@ class ClassNames(Stateful):
         self.check_against(checkpoint.training.get(CLASSES), checkpoint.path, "train", advice)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """The names stay the data's."""
+        """The names stay the data's. By now the model is built, so it is too late to hand the state back."""
+        stored = preprocessing.in_checkpoint(checkpoint)
+        # As text, since NaN is not equal to itself.
+        if stored is not None and _text(stored) != _text(preprocessing.of_task(self._task)):
+            self._say(
+                f"warning: the task's preprocessing_state() is not the one in {checkpoint.path}; "
+                "an Engine takes that over from resume=, and not from load()"
+            )
+
+
+def _text(state: preprocessing.State | None) -> str:
+    return json.dumps(state, sort_keys=True)
 
 
 def difference(stored: Sequence[str], ours: Sequence[str]) -> str:

@@ -95,7 +95,7 @@ class Evaluator:
             self.scope = self._cleanup.enter_context(scope.entered(scope.Scope(self.mesh.data)))
             with must_fit("the model", _SMALLER_MODEL):
                 self._parallelize(self._build(), self._options)
-            self.class_names = ClassNames(task, self.loaders, self.model.spec.shapes)
+            self.class_names = ClassNames(task, self.loaders, self.model.spec.shapes, world.say_once)
             self.frozen = FrozenWeights(self.model, world, self._weights.quantized)
             self._cleanup = self._cleanup.pop_all()
 
