@@ -8,6 +8,8 @@ from toys import Regression
 
 import oarlock
 from oarlock import metrics
+from oarlock.federation.metrics import pooled
+from oarlock.federation.protocol import Metrics
 
 
 def value(metric):
@@ -99,3 +101,11 @@ def test_a_whole_set_takes_strings_and_gives_several_figures_on_any_ranks():
 def test_a_figure_cannot_take_another_metrics_name():
     with pytest.raises(oarlock.BadInput, match="words reports one, and so does another"):
         scored(Words("one"))
+
+
+@pytest.mark.unit
+def test_a_silo_with_one_class_is_left_out_of_the_pooled_auc():
+    def silo(loss, auc):
+        return Metrics(samples=2, means={"loss": loss, "auc": auc}, counts={"loss": 2})
+
+    assert pooled({"a": silo(1, math.nan), "b": silo(3, 0.75)}) == {"loss": 2, "samples": 4, "auc": 0.75}

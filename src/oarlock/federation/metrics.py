@@ -35,6 +35,9 @@ def pooled(of_silos: Mapping[str, Metrics]) -> JsonLine:
     for _, metrics in sorted(of_silos.items()):
         for name, mean in metrics.means.items():
             total = totals.setdefault(name, [0.0, 0.0])
+            # A silo's whole-set metric may be undefined, as the AUC of one class is.
+            if math.isnan(mean) and metrics.counts and name not in metrics.counts:
+                continue
             if count := metrics.counts.get(name, metrics.samples):
                 total[:] = total[0] + mean * count, total[1] + count
     means = {name: total / count if count else math.nan for name, (total, count) in totals.items()}

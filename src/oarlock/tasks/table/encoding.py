@@ -23,7 +23,7 @@ Say = Callable[[str], None]
 
 def spelling(cell: str) -> str:
     """A class's name. Programs write 1 as 1.0 in a column with gaps, and some locales write 1.5 as 1,5."""
-    name = re.sub(r"^(-?\d+)[.,]00?$", r"\1", tidy(cell))
+    name = re.sub(r"^(-?\d+)[.,](00?|0{4,})$", r"\1", tidy(cell))
     return re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", name)
 
 

@@ -1,6 +1,7 @@
 """Decide what each column is, and fit its scaling or its categories on the training rows."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,6 +49,10 @@ def _meant_as_numbers(cells: Cells, numbers: Numbers) -> bool:
     return bool(20 * strays <= present or len(pc.unique(cells.filter(numbers.strays))) <= 3)
 
 
+def _has_few_values(cells: Cells) -> bool:
+    return len(pc.unique(cells)) <= min(100, max(5, len(cells) / 2))
+
+
 def _names_by_count(cells: Cells, rows: Indices | slice) -> list[str]:
     """Each category once, in its commonest spelling, and the commonest first."""
     found, indices = distinct(cells)
@@ -78,7 +83,7 @@ def classes_in(
         raise oarlock.BadInput(f"{sheet.path} has no value in {shown([target])}; give the rows to learn from")
     is_numeric = _meant_as_numbers(cells, numbers)
     if kind == "number" or (is_numeric and kind is None):
-        values = numbers.values(decimal, ", or add --set kind=classes")
+        values = numbers.values(decimal, ", or add --set kind=classes" if _has_few_values(cells) else "")
         if kind == "number" or not _number_classes(values[numbers.present], of_text):
             return None
     names = [name for name in _names_by_count(cells, slice(None)) if name]
@@ -179,14 +184,15 @@ def _column(
         not is_chosen and bool(_ID_NAME.fullmatch(name)) and not matching(cells, r"^-?\d+[.,]\d*[1-9]").any()
     )
     if not (is_categorical or is_id) and _meant_as_numbers(cells, numbers := Numbers(sheet, name)):
-        values = numbers.values(decimal, f", or add --set categorical={name}")[rows]
+        argument = f"{'categorical' if _has_few_values(cells) else 'ignore'}={name}"
+        values = numbers.values(decimal, f", or add --set {shlex.quote(argument)}")[rows]
         if np.isnan(values).all():
             return "empty"
         if not is_chosen and (values == values[0]).all():
             return "constant"
         if not is_chosen and len(sheet) > 20 and _counts_rows(numbers.values(decimal)):
             say(
-                f"{shown([name])} counts the rows; if it is an id, which can give the target away, add --set id={name}"
+                f"{shown([name])} counts the rows; if it is an id, which can give the target away, name it in --set id="
             )
         return scaling(name, values)
     names = _names_by_count(cells, rows)

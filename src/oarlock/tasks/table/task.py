@@ -201,9 +201,10 @@ class Table(oarlock.Task):
         return named | {"class": classes, "probabilities": logits.softmax(1)}
 
     def splits(self, model: nn.Module) -> oarlock.Splits | None:
-        if isinstance(model, network.TableNetwork):
-            return oarlock.Splits(blocks=["blocks.*"]) if self._depth else None
-        return None
+        if self._text is not None:
+            return self._classifier.splits(model)
+        has_blocks = isinstance(model, network.TableNetwork) and self._depth
+        return oarlock.Splits(blocks=["blocks.*"]) if has_blocks else None
 
     def save_assets(self, folder: Path) -> None:
         if text := self._encoding.text:
@@ -265,7 +266,8 @@ class Table(oarlock.Task):
     def _source(self) -> sources.Source:
         if self._root is None:
             raise oarlock.BadInput(
-                "table needs data; give --data-dir a CSV, TSV or Parquet file, or a folder with train.csv and val.csv"
+                "table needs data; give --data-dir a CSV, TSV or Parquet file, or a folder with train.csv and val.csv. "
+                "A federation's coordinator needs some rows too, as all silos take its scaling and categories"
             )
         return sources.Source(self._root)
 
