@@ -242,6 +242,18 @@ def test_settings_that_a_resume_changed_hold_from_that_step_on(replay):
         assert (found["from_step"], found["loss"]) == (0, lines("run", "train")[step - 1]["loss"])
 
 
+@pytest.mark.unit
+def test_the_first_weights_are_found_from_another_folder(replay, monkeypatch, capfd):
+    oarlock.train("toys:Regression", output_dir="base")
+    oarlock.train("toys:Regression", output_dir="run", init_from="base")
+    monkeypatch.chdir("run")
+    assert replay(". --step 1")["matches"]
+    Path("../base").rename("../moved")
+    assert cli.run(["replay", ".", "--step=1"]) == 2
+    assert "name it with --init-from" in capfd.readouterr().err
+    assert replay(". --step 1 --init-from ../moved")["matches"]
+
+
 CALLBACK = """
 class Shrink:
     calls = 0

@@ -135,6 +135,8 @@ class _Replay:
 
     def _trainer(self, recipe: dict[str, Any], resumed: Checkpoint | None) -> ReplayTrainer:
         """As the run's own, when it began or resumed with `recipe`."""
+        if not (resumed or "init_from" in self.explicit):
+            recipe = self.record.from_the_start(recipe)
         run, settings = remembered.Run.at(self.record.path), saved_layers(recipe)[0]
         before = saved_layers(resumed.training)[0] if resumed else settings
         changes = {key: value for key, value in settings.items() if key in SAVED and before.get(key) != value}

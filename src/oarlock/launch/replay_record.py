@@ -89,6 +89,18 @@ class RunRecord:
                 say(f"{error}; passing over it")
         return None
 
+    def from_the_start(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        """`recipe`, with its first weights where they are now. Those of a task's defaults are left to the task."""
+        settings = dict(recipe["settings"])
+        if (named := settings.pop("init_from", None)) and "init_from" in recipe["given"]:
+            # If both were typed as relative paths, the run's folder shows what they were relative to.
+            typed, here = Path(self.config.get("output_dir") or "").parts, self.path.absolute().parts
+            bases = [Path(*here[: -len(typed)])] if typed and here[-len(typed) :] == typed else []
+            if not (found := [base / named for base in (*bases, Path()) if (base / named).exists()]):
+                raise BadInput(f"the run started from {named}, which is not there; name it with --init-from")
+            settings["init_from"] = str(found[0])
+        return recipe | {"settings": settings}
+
     def line_covering(self, step: int) -> int | None:
         return min((each for each in self.lines if step <= each <= step + _FURTHEST_CHECK), default=None)
 

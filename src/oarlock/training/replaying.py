@@ -28,6 +28,8 @@ class ReplayTrainer(Trainer):
 
     def save(self, path: Path, then: Callable[[], None] = lambda: None) -> None:
         self._end_if_there()
+        if self.finished():
+            raise Arrived
         self.settle()
 
     def export(self, *args: Any, **kwargs: Any) -> None:
