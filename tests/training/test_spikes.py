@@ -50,5 +50,5 @@ def test_notices_are_few():
     assert noticed(losses) == [51, 101, 151, 201, 251, 301]
 
 
-def test_an_overflow_of_fp16_is_no_news():
-    assert noticed([1.0] * 3, [math.inf] * 3, skipped=OVERFLOW) == []
+def test_an_overflow_of_fp16_is_news_only_if_the_loss_leaps():
+    assert noticed([1.0] * 9 + [100.0], [math.inf] * 10, skipped=OVERFLOW) == [10]

@@ -65,10 +65,11 @@ class Spikes:
         self._first_bad_step: int | None = None
 
     def add(self, report: Report) -> None:
-        # DP-SGD's steps cannot be replayed, and fp16 overflows as a matter of course.
-        if report.epsilon is not None or report.skipped == OVERFLOW or report.counts.get("loss") == 0:
+        # DP-SGD's steps cannot be replayed.
+        if report.epsilon is not None or report.counts.get("loss") == 0:
             return
-        if report.skipped:
+        # fp16's gradients overflow as a matter of course, but the loss of such a step may still be a spike.
+        if report.skipped not in (None, OVERFLOW):
             if self._first_bad_step is None:
                 self._first_bad_step = report.step
                 self._notice("not finite", report.step, "was not finite")
@@ -79,7 +80,7 @@ class Spikes:
         leaps = [
             f"{name} {value:.4g} (usually {series.usual:.4g})"
             for (name, series), value in values
-            if series.leaps_to(value, share)
+            if math.isfinite(value) and series.leaps_to(value, share)
         ]
         if leaps:
             self._notice("leap", report.step, f"is a spike: {' and '.join(leaps)}")
