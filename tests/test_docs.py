@@ -32,6 +32,7 @@ from oarlock.config.layout import Layout
 from oarlock.config.planner import PlanSettings
 from oarlock.federation import naming
 from oarlock.launch import api, verify
+from oarlock.launch.task_loading import BUILT_IN
 from oarlock.tasks.gpt import GPT
 
 EXAMPLES = {path.name: path for path in sorted((ROOT / "examples").glob("*.*"))}
@@ -137,13 +138,16 @@ def check_command(words):
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
+    is_a_run = words[0] in ("eval", "predict") and not (
+        task in BUILT_IN or ":" in task or task.endswith((".py", ".yaml"))
+    )
     explicit = flags.explicit(resolve.only(bound.arguments, resolve.names(kind).union(resolve.ALIASES)), kind)
     if "nproc" in explicit and not explicit.keys() & {"hosts", "nnodes"}:
         Layout.parse(explicit.get("layout", "")).over(explicit["nproc"])
     if allowed:
         source, explicit = naming.resolve(task, explicit, allowed, words[1])
         source.arguments(explicit)
-    elif task and not task.endswith(WITH_EXTRAS) and not task.lower().startswith("run"):
+    elif task and not task.endswith(WITH_EXTRAS) and not is_a_run:
         source, from_file = api.resolve(task)
         source.arguments(resolve.layered(from_file, explicit))
 

@@ -35,7 +35,10 @@ class Code(BaseModel):
         file = getattr(sys.modules.get(module), "__file__", None) if module else place
         if not (file and (path := Path(file).expanduser().resolve()).suffix == ".py" and path.is_file()):
             return None
-        return cls(file=path, sha256=_digest(path), name=name, module=module)
+        try:
+            return cls(file=path, sha256=_digest(path), name=name, module=module)
+        except Untrusted:
+            return None
 
     def trusted(self, folder: Path) -> str:
         """How to name this code from any directory. Raises `Untrusted` unless the run in `folder` may load it."""

@@ -208,7 +208,9 @@ def record_of(
     spec = named if isinstance(named, str) else recorded_code.spec_of(named)
     specs = [each for each in arguments.values() if isinstance(each, str) and _NAMES_CODE.fullmatch(each)]
     code = {each: found for each in (*specs, *_callbacks_in(values)) if (found := Code.of(each))}
-    typed = _defaults_of(source) | source.arguments(_of_task(values))
+    typed = _defaults_of(source)
+    with suppress(BadInput):  # saved arguments need not suit a task that is already made, or another class
+        typed |= source.arguments(_of_task(values))
     paths = {(each.argument, each.given): each for each in earlier.paths} | {
         (key, path.given): path
         for key, value in typed.items()

@@ -13,7 +13,17 @@ from oarlock.training.reports import RESERVED_NAMES
 
 Point = tuple[int, float]
 _FORMAT = 1
-_NOT_SETTINGS = {"format", "recipe", "earlier_recipes", "source", "launch", "output_dir", "resume", "overwrite", "set"}
+_NOT_SETTINGS = {
+    "format",
+    "recipe",
+    "earlier_recipes",
+    "source",
+    "launch",
+    "output_dir",
+    "resume",
+    "overwrite",
+    "set",
+}
 _GAUGES = {"samples_per_second", "tokens_per_second", "peak_memory", "mfu"}
 _NOT_FIGURES = (RESERVED_NAMES - _GAUGES - {"loss", "lr", "grad_norm"}) | {
     "round",
