@@ -70,8 +70,7 @@ class LightningTask(Task):
             self._loader("train")
         except OSError as error:  # a coordinator has no data
             self._missing = error
-        if hooks.overrides(module, "configure_model"):
-            self._module.configure_model()
+        self._owners[-1].configure_model()
 
     def _attach(self) -> None:
         for owner in self._owners:
@@ -185,7 +184,7 @@ class LightningTask(Task):
             raise BadInput('training_step() should return the loss, a dict with the key "loss", or None')
         return {"loss": loss, "figures": figures, "batch": batch}
 
-    def _call(self, model: nn.Module, name: str, batch: Any) -> Any:
+    def _call(self, model: Any, name: str, batch: Any) -> Any:
         step = getattr(model, name)
         arguments = (batch, self._trainer.batch_idx, 0)
         return step(*arguments[: hooks.arguments_of(type(model), name)])

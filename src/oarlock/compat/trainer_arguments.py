@@ -12,7 +12,7 @@ from oarlock.compat import trl_arguments
 from oarlock.compat.deepspeed import config as deepspeed
 from oarlock.compat.keys import Conversion, Keys, flattened
 from oarlock.config import files, resolve
-from oarlock.config.training import MOST_PROCESSES, Settings, Values
+from oarlock.config.training import MOST_PROCESSES, Values
 from oarlock.errors import BadInput
 
 _WITHOUT_EFFECT = """
@@ -57,7 +57,7 @@ _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_3
 _TELLING = """
     per_device_train_batch_size num_train_epochs max_steps learning_rate lr_scheduler_type optim max_grad_norm
     adam_beta1 adam_beta2 logging_steps eval_strategy evaluation_strategy save_strategy gradient_checkpointing
-    model_name_or_path
+    model_name_or_path output_dir
 """
 _OF_THE_PROCESS = (
     "distributed_state",
@@ -76,13 +76,7 @@ def content_of(path: Path) -> dict[str, Any] | None:
     content = files.parse_settings(path) if is_yaml else deepspeed.parse(path)
     if not isinstance(content, dict) or "task" in content:
         return None
-    telling = {*_TELLING.split(), *trl_arguments.TELLING}
-    # Alone, a few of Oarlock's own names are Trainer's too.
-    is_plain = not is_yaml and content.keys() <= Settings.model_fields.keys() - {
-        "activation_checkpointing",
-        "amp",
-    }
-    return content if content.keys() & telling or (is_plain and "output_dir" in content) else None
+    return content if content.keys() & {*_TELLING.split(), *trl_arguments.TELLING} else None
 
 
 class _Inert:
@@ -106,7 +100,16 @@ def _unpickled(path: Path) -> dict[str, Any]:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):
             stored = torch.load(path, weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, TypeError, EOFError, LookupError, OSError):
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        OSError,
+    ):
         raise BadInput(f"{path} cannot be read safely as a training_args.bin; {advice}") from None
     if not isinstance(stored, _Inert) or "learning_rate" not in vars(stored):
         raise BadInput(f"{path} does not hold Trainer's arguments; name its training_args.bin")

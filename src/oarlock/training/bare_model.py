@@ -29,7 +29,7 @@ class BareModel(Task):
     """The loop that owns the model also has its data and its loss."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None) -> None:
-        self.optimizers = (
+        self.optimizers: list[Any] = (
             list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer] * bool(optimizer)
         )
         self._model, self._names = model, {each: name for name, each in model.named_parameters()}

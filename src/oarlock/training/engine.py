@@ -68,6 +68,8 @@ class Engine:
     world_size: int
     device: torch.device
     stop_wanted: bool
+    _log: EngineLog | None = None
+    _own: OwnLoop | None = None
 
     def __init__(
         self,
@@ -142,8 +144,6 @@ class Engine:
         self._handed_out: tuple[int, MicroBatch] | None = None
         self._gradients = GradientWatch(self._model.trainable.values())
         self._folder_is_anothers = self._closed = False
-        self._log: EngineLog | None = None
-        self._own: OwnLoop | None = None
         self._between_steps()
 
     @property

@@ -20,9 +20,8 @@ from oarlock.training.trainer import Trainer
 
 def _rows(data: Any) -> int | None:
     """The length of the first tensor in nested data."""
-    lengths: list[int] = []
-    map_tensors(lambda each: (lengths.extend(each.shape[:1]), each)[1], data)
-    return lengths[0] if lengths else None
+    leaves = torch_private.tree_flatten(data)[0]
+    return next((len(each) for each in leaves if isinstance(each, Tensor) and each.ndim), None)
 
 
 class _InputRows:
@@ -30,7 +29,7 @@ class _InputRows:
 
     rows: int | None = None
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
             self.rows = _rows((args, kwargs))

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from oarlock.errors import BadInput
@@ -56,7 +55,6 @@ def overrides(owner: Any, name: str) -> bool:
     return definer is not None and not _of_lightning(definer) and vars(definer)[name] is not None
 
 
-@cache
 def arguments_of(kind: type[Any], step: str) -> int:
     """How many of the batch, its index and the loader's index a step takes."""
     parameters = list(inspect.signature(getattr(kind, step)).parameters.values())[1:]

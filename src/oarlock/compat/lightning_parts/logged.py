@@ -14,7 +14,7 @@ from oarlock.errors import BadInput
 from oarlock.task import Mean, WholeSet
 
 _TAKEN = {"split", "step", "epoch", "loss", "samples", "lr", "grad_norm", "samples_per_second", "loss_scale"}
-_REDUCTIONS = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 
 
 class Logged:
