@@ -67,7 +67,7 @@ def test_a_deepspeed_file_of_many_sections_converts_in_linear_time():
     ("words", "advice"),
     [
         ("train --max-steps 1", "; here that is set by --steps"),
-        ("train --warmup_ratio=0.1", "; here that is set by --warmup-steps or --warmup-epochs"),
+        ("train --warmup_iters=10", "; here that is set by --warmup-steps or --warmup-epochs"),
         ("train --output x", "; did you mean --output-dir?"),
         ("train --test-steps 1", ""),
         ("fed serve x --host a", "; here that is set by --listen"),
@@ -82,5 +82,5 @@ def test_an_unknown_flag_gets_advice_only_where_that_is_right(words, advice, cap
 
 
 def test_an_unknown_key_gets_the_same_advice():
-    with pytest.raises(oarlock.BadInput, match="warmup_ratio; here that is set by warmup_steps or"):
-        checked({"warmup_ratio": 0.1})
+    with pytest.raises(oarlock.BadInput, match="warmup_iters; here that is set by warmup_steps or"):
+        checked({"warmup_iters": 10})

@@ -19,6 +19,8 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from oarlock import seeds
+from oarlock.compat.lightning import LightningTask
+from oarlock.compat.lightning_parts.trainer import PlainRun
 from oarlock.config.training import Values
 from oarlock.launch.task_loading import TaskSource
 from oarlock.parallel.spec import build_model, tensors_of
@@ -145,6 +147,8 @@ class PlainComparison:
         task, tap = self._source.make(self._explicit), _Tap(self._world.device)
         settings, explicit = (config := self._config(task, self.whole)).settings, config.explicit
         model = self._first_model(task, config)
+        if isinstance(task, LightningTask):
+            task.follow(PlainRun(*self._lengths, settings))
         with seeds.seeded(settings.seed, self._world.device):
             optimizers = make_optimizers(task, model, settings, explicit)
             for group in (group for each in optimizers for group in each.param_groups):

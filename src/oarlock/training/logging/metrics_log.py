@@ -122,7 +122,7 @@ def result_of(fields: dict[str, Any]) -> Result:
     """Rebuild the `Result` that a rank has sent as JSON. Its history is read here, since it can be long."""
     run, validation = Path(fields["output_dir"]), fields["validation"] and Report(**fields["validation"])
     history = [line for _, line in _lines(run / "metrics.jsonl")]
-    return Result(**fields | {"output_dir": run, "validation": validation, "history": history})
+    return Result(run, fields["steps"], validation, fields["stopped"], history, fields["best_step"])
 
 
 def report_of(line: Line) -> Report:
