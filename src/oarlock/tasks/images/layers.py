@@ -10,7 +10,7 @@ import oarlock
 
 def head(model: nn.Module, classes: int) -> list[nn.Module]:
     """The layers that give the logits: one, or two in a distilled model."""
-    named: Any = model.get_classifier() if callable(getattr(type(model), "get_classifier", None)) else model
+    named: Any = getattr(model, "get_classifier", lambda: model)()
     named = [each for name, each in model.named_children() if name.endswith("_classifier")] or named
     found = []
     for part in named if isinstance(named, tuple | list) else [named]:

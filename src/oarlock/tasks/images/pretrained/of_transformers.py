@@ -51,7 +51,7 @@ class Classifier:
             if not self._size:
                 return processor
             ratio, settings = self._size / _sides(processor)[0], processor.to_dict()
-            scaled = {
+            scaled: dict[str, Any] = {
                 key: {edge: round(length * ratio) for edge, length in dict(settings[key]).items() if length}
                 for key in ("size", "crop_size")
                 if settings.get(key)
