@@ -167,6 +167,20 @@ def test_a_wrong_model_names_its_fix(photos, arguments, message):
 
 
 @pytest.mark.unit
+@pytest.mark.parametrize(
+    ("config", "lr"),
+    [
+        ({"model_type": "resnet"}, 3e-4),
+        ({"model_type": "dinov2", "num_attention_heads": 6}, 5e-5),
+        ({"architecture": "vit_tiny_patch16_224", "pretrained_cfg": {"fixed_input_size": True}}, 5e-5),
+    ],
+)
+def test_a_transformer_is_fine_tuned_at_a_lower_rate(photos, config, lr):
+    Path("config.json").write_text(json.dumps(config))
+    assert Images(photos, model="./").defaults()["lr"] == lr
+
+
+@pytest.mark.unit
 def test_a_missing_library_names_its_install_command(photos, monkeypatch):
     Path("config.json").write_text('{"architecture": "resnet18"}')
     monkeypatch.setattr(extras, "find_spec", lambda _: None)

@@ -277,12 +277,15 @@ class Images(oarlock.Task):
             vars(self).pop(name, None)
 
     def defaults(self) -> dict[str, Any]:
-        is_fine_tuning = self._is_published and self._with_weights
+        lr, published = 3e-3 if self._model in models.OWN else 1e-3, self._with_weights and self._description
+        if published:
+            # At the higher rate, one step can undo a transformer's pretraining.
+            lr = 5e-5 if libraries.has_attention(self._model, published) else 3e-4
         return {
-            "batch_size": 32 if is_fine_tuning else 128,
+            "batch_size": 32 if published else 128,
             "epochs": 5,
             "optimizer": "adamw",
-            "lr": 3e-4 if is_fine_tuning else 3e-3 if self._model in models.OWN else 1e-3,
+            "lr": lr,
             "schedule": "one-cycle",
             "best_metric": "accuracy:max",
         }

@@ -11,7 +11,7 @@ import oarlock
 def head(model: nn.Module, classes: int) -> list[nn.Module]:
     """The layers that give the logits: one, or two in a distilled model."""
     named: Any = getattr(model, "get_classifier", lambda: model)()
-    named = [each for name, each in model.named_children() if name.endswith("_classifier")] or named
+    named = [each for name, each in model.named_children() if "classifier" in name] or named
     found = []
     for part in named if isinstance(named, tuple | list) else [named]:
         found += [each for each in part.modules() if _outputs(each) == classes][-1:]

@@ -47,6 +47,15 @@ def describe(model: str) -> Description:
     )
 
 
+def has_attention(model: str, description: Description) -> bool:
+    """Judged without building the model. In timm, position embeddings are what fixes the input's size."""
+    if description.library == "torchvision":
+        return model.removeprefix(TORCHVISION).lower().startswith(("vit", "swin", "maxvit"))
+    config = description.configs.get("config.json", {})
+    part = config.get("pretrained_cfg") or config.get("vision_config") or config
+    return any(part.get(key) for key in ("fixed_input_size", "num_attention_heads", "num_heads"))
+
+
 def from_description(model: str, description: Description, size: int | None) -> Pretrained:
     if description.library != "torchvision":
         extras.require("timm" if description.library == "timm" else "huggingface", f"model={model}")
