@@ -138,7 +138,7 @@ def check_command(words):
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
     task = bound.arguments.get("task")
-    is_a_run = words[0] in ("eval", "predict") and not (
+    is_a_run = command.__name__ in ("evaluate", "predict") and not (
         task in BUILT_IN or ":" in task or task.endswith((".py", ".yaml"))
     )
     explicit = flags.explicit(resolve.only(bound.arguments, resolve.names(kind).union(resolve.ALIASES)), kind)
@@ -165,7 +165,7 @@ def scripts():
 
 @pytest.mark.slow
 def test_every_command_passes_the_parser_and_the_settings_checks():
-    commands = [(name, words) for name, script in scripts() for words in manual.commands(script)]
+    commands = [(name, words) for name, script in scripts() for words in manual.commands(script) if words]
     for name, words in commands:
         try:
             check_command(words)
