@@ -67,7 +67,10 @@ def test_a_deepspeed_file_of_many_sections_converts_in_linear_time():
     ("words", "advice"),
     [
         ("train --max-steps 1", "; here that is set by --steps"),
-        ("train --warmup_iters=10", "; here that is set by --warmup-steps or --warmup-epochs"),
+        (
+            "train --warmup_iters=10",
+            "; here that is set by --warmup-steps or --warmup-epochs or --warmup-ratio",
+        ),
         ("train --output x", "; did you mean --output-dir?"),
         ("train --test-steps 1", ""),
         ("fed serve x --host a", "; here that is set by --listen"),
