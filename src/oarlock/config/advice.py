@@ -8,7 +8,7 @@ _ELSEWHERE = {
     "max_steps max_iters num_steps total_steps train_steps iterations": "steps local_steps",
     "max_epochs num_epochs num_train_epochs n_epochs": "epochs local_epochs",
     "learning_rate": "lr",
-    "warmup warmup_iters num_warmup_steps": "warmup_steps warmup_epochs",
+    "warmup warmup_iters num_warmup_steps": "warmup_steps warmup_epochs warmup_ratio",
     "scheduler lr_scheduler lr_scheduler_type": "schedule",
     "min_lr": "decay_to",
     "optim opt": "optimizer",
