@@ -170,7 +170,8 @@ def test_a_wrong_model_names_its_fix(photos, arguments, message):
 @pytest.mark.parametrize(
     ("config", "lr"),
     [
-        ({"model_type": "resnet"}, 3e-4),
+        ({"model_type": "resnet"}, 1e-3),
+        ({"architecture": "convnext_atto"}, 5e-5),
         ({"model_type": "dinov2", "num_attention_heads": 6}, 5e-5),
         ({"architecture": "vit_tiny_patch16_224", "pretrained_cfg": {"fixed_input_size": True}}, 5e-5),
     ],

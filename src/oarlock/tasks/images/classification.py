@@ -278,9 +278,8 @@ class Images(oarlock.Task):
 
     def defaults(self) -> dict[str, Any]:
         lr, published = 3e-3 if self._model in models.OWN else 1e-3, self._with_weights and self._description
-        if published:
-            # At the higher rate, one step can undo a transformer's pretraining.
-            lr = 5e-5 if libraries.has_attention(self._model, published) else 3e-4
+        if published and libraries.is_like_a_transformer(self._model, published):
+            lr = 5e-5  # at a ResNet's rate, one step can undo the pretraining
         return {
             "batch_size": 32 if published else 128,
             "epochs": 5,

@@ -47,11 +47,13 @@ def describe(model: str) -> Description:
     )
 
 
-def has_attention(model: str, description: Description) -> bool:
-    """Judged without building the model. In timm, position embeddings are what fixes the input's size."""
+def is_like_a_transformer(model: str, description: Description) -> bool:
+    """ConvNeXt trains like one. In timm, position embeddings are what fixes the input's size."""
     if description.library == "torchvision":
-        return model.removeprefix(TORCHVISION).lower().startswith(("vit", "swin", "maxvit"))
+        return model.removeprefix(TORCHVISION).lower().startswith(("vit", "swin", "maxvit", "convnext"))
     config = description.configs.get("config.json", {})
+    if "convnext" in str(config.get("model_type") or config.get("architecture")):
+        return True
     part = config.get("pretrained_cfg") or config.get("vision_config") or config
     return any(part.get(key) for key in ("fixed_input_size", "num_attention_heads", "num_heads"))
 
