@@ -204,3 +204,30 @@ def test_silos_encode_as_the_coordinator_does(monkeypatch):
     assert difference(ours, plain_weights(sample, losses)) < 1e-12
     both = (oarlock.predict("table", f"{each}/model.safetensors", data_dir="a.csv") for each in ("f", "f-b"))
     assert torch.allclose(*(each["probabilities"].float() for each in both))
+
+
+@pytest.mark.long
+def test_a_federation_that_goes_on_keeps_its_first_encoding():
+    words = ["fed", "simulate", "table", "--data-dir=t.csv", "--set=target=label", "--set=columns=x,kind"]
+    words += ["--silos=2", "--nproc=1", "--lr=1e-12", "--output-dir=f"]
+    write("new.csv", 5, seed=1)
+    predicted = []
+    for rounds, shift, kinds in [(1, 0, "abc"), (2, 5, "bcde")]:
+        write("t.csv", 30, shift=shift, kinds=kinds)
+        assert cli.run([*words, f"--rounds={rounds}"]) == 0
+        predicted.append(oarlock.predict("f", data_dir="new.csv")["probabilities"])
+    assert torch.allclose(*predicted)
+
+
+@pytest.mark.long
+def test_a_coordinator_of_a_text_classifier_needs_no_table(monkeypatch):
+    monkeypatch.setattr("federations.Table", Table, raising=False)
+    write("a.csv", 10)
+    arguments = {"target": "label", **tiny_model("distilbert")}
+    federation = Federation(["a"])
+    try:
+        federation.serve("Table", set=arguments | {"classes": "no,maybe,=yes"}, rounds=1)
+        federation.join("a", "Table", data_dir="a.csv", set=arguments)
+        assert len(federation.finish()["classifier.bias"]) == 3
+    finally:
+        federation.close()

@@ -80,7 +80,7 @@ class Classifier:
         positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         if positions and "roberta" in self._config.model_type:
             positions -= self.tokenizer.pad_token_id + 1  # its positions start behind that id
-        limit: int = min(positions or np.inf, self.tokenizer.model_max_length)
+        limit = min(positions or np.inf, self.tokenizer.model_max_length)
         least = self.tokenizer.num_special_tokens_to_add() + 1
         if explicit and not least <= explicit <= limit:
             raise oarlock.BadInput(

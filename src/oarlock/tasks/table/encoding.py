@@ -46,7 +46,7 @@ def places(found: Sequence[str], known: Sequence[str]) -> Indices:
         place_of: dict[str, int] = {}
         for place, key in enumerate(map(reading, known)):
             place_of[key] = -1 if key in place_of else place
-        for row in np.flatnonzero(result < 0):
+        for row in np.flatnonzero(result < 0).tolist():
             result[row] = place_of.get(reading(found[row]), -1)
     return result
 
