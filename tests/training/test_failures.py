@@ -123,12 +123,11 @@ def test_a_name_that_is_not_utf8_is_printed_and_is_refused_for_the_output_folder
 
 
 @pytest.mark.unit
-def test_eval_on_a_silos_folder_names_its_weights():
+def test_eval_on_a_silos_folder_scores_its_final_weights():
     Path("silo").mkdir()
     Path("silo/silo.json").touch()
-    oarlock.train(Masked()).model_path.rename("silo/model.safetensors")
-    with pytest.raises(oarlock.BadInput, match=r"its final weights are silo/model\.safetensors"):
-        oarlock.evaluate(Masked(), "silo")
+    (result := oarlock.train(Masked())).model_path.rename("silo/model.safetensors")
+    assert oarlock.evaluate(Masked(), "silo").loss == result.validation.loss
 
 
 @pytest.mark.unit

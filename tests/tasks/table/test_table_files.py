@@ -116,6 +116,7 @@ def test_the_decimal_mark_comes_from_the_file(content, arguments, mean):
         ("x;label\n1.500;a\n2;b\n", {}, "line 2: 'x' is '1.500', where '.' may mark decimals or thousands"),
         ('x,label\n"1,500",a\n2,b\n', {}, "decimal=comma"),
         ("x;label\n1,5;a\n2.5;b\n3,5;b\n", {}, "line 3: 'x' is '2.5'"),
+        ("x;version;label\n1,500;1.2;a\n2;1.3;b\n", {}, "decimal=comma"),
         ("x,label\n$1,a\n€2,b\n", {}, "one unit"),
         ("x,label\n1,a\n\n2,b\nabout 3,b\n", {}, "line 5: 'x' is 'about 3', which is not a number"),
         ("x,label\n1,a\n1,5,b\n", {}, "line 3 has 3 cells"),

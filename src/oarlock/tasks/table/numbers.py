@@ -1,7 +1,7 @@
 """Read a column's cells as numbers, in the ways that spreadsheets write them.
 
 Only a cell such as 1,234 or 1.234 can mean two things. The column's other cells decide, then the file's other
-columns, then its separator. If none does, the user must.
+columns, then its separator. If none does, or the last two disagree, the user must.
 """
 
 import numpy as np
@@ -120,11 +120,14 @@ class Numbers:
         written = {mark for mark in _FORMS if (self.present & matching(self._bare, f"[{mark}]")).any()}
         if not written:
             return "."
-        if len(elsewhere := _marks_in(self._sheet)) == 1:
+        separator, elsewhere = self._sheet.separator, _marks_in(self._sheet)
+        usual = "," if separator == ";" else "."
+        if len(elsewhere) != 1:
+            if usual in written:
+                return usual
+        # One column of versions or lists, such as 1.2 or 1,2, must not overrule the separator.
+        elif elsewhere == {usual} or usual not in written or separator not in (",", ";"):
             return min(elsewhere)
-        usual = "," if self._sheet.separator == ";" else "."
-        if usual in written:
-            return usual
         raise self._refusal(
             self.present & matching(self._bare, "[.,]"),
             f"where {shown(written)} may mark decimals or thousands; "
