@@ -229,13 +229,15 @@ def test_the_tasks_page(reviews):
 
 @pytest.mark.slow
 def test_the_training_page(reviews):
-    whole_job, own_loop, own_passes = blocks("training.md")
+    whole_job, with_state, own_loop, own_passes = blocks("training.md")
     [settings_file] = blocks("training.md", "yaml")
     Path("run.yaml").write_text(settings_file.text)
     assert oarlock.train("run.yaml", steps=101, save_freq=0).steps == 101
 
     made = whole_job.run(oarlock=oarlock, Reviews=reviews)
     assert made["result"].stopped and made["report"].metrics["accuracy"] == 1
+    counted = oarlock.train(reviews(), steps=2, callbacks=with_state.run()["HalveOnSpike"]())
+    assert counted.history[-1]["spikes"] == 0
 
     own_loop.run(oarlock=oarlock, Reviews=reviews)
     with oarlock.Engine(reviews(), epochs=3, batch_size=256) as engine:
