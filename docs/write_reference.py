@@ -12,7 +12,14 @@ from oarlock.cli.flags import TITLES, choices_of
 from oarlock.config.resolve import aliases_of, flag, names
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = ("oarlock", "oarlock.fed", "oarlock.compat.fedml", "oarlock.compat.keras")
+MODULES = (
+    "oarlock",
+    "oarlock.metrics",
+    "oarlock.fed",
+    "oarlock.compat.fedml",
+    "oarlock.compat.keras",
+    "oarlock.compat.lightning",
+)
 TABLED_ELSEWHERE = {"Task": "[Tasks](tasks.md) has its methods."}
 OPENING = """# Reference
 
