@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from oarlock import fetching
 from oarlock.errors import BadInput
 
 _OURS = "oarlock"
@@ -68,8 +69,9 @@ def keep_out_of(folder: Path | None) -> None:
 
 @contextmanager
 def released() -> Iterator[None]:
-    """At its end, the caller's own imports are free again."""
+    """At its end, the caller's own imports and downloads are free again."""
     try:
         yield
     finally:
         keep_out_of(None)
+        fetching.hold_back({})

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from oarlock import fetching
 from oarlock.checkpoint import folder as checkpoints
 from oarlock.checkpoint import preprocessing
 from oarlock.checkpoint.files import replace_file, writing
@@ -138,6 +139,9 @@ class Run:
         """Build the task, and hand it `state`. What `earlier` saved of the same task is the default."""
         if earlier and earlier["task"] == source.task_class().__name__ and not isinstance(source.named, Task):
             saved = resolved_config.saved_layers(earlier)[0]
+            if source.keep_out_of:
+                given = arguments_in(explicit)
+                fetching.hold_back({key: value for key, value in arguments_in(saved).items() if key not in given})
             explicit = resolve.layered(saved, self._arguments(source, saved, explicit, say), explicit)
         task = source.make(explicit)
         preprocessing.restore(task, state)
