@@ -1,0 +1,256 @@
+"""Turn a table's files into data sets: (inputs, labels, more inputs, keys), with a row for each sample.
+
+The encoding is fitted on the training rows when it is first needed, unless a stored one was loaded.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+import oarlock
+from oarlock.tasks.table import files, fitting, sources
+from oarlock.tasks.table.arguments import Arguments
+from oarlock.tasks.table.encoding import NO_LABEL, Encoding, TextColumn, are_labelled
+from oarlock.tasks.table.files import Cells, Indices, Sheet, shown
+from oarlock.tasks.table.numbers import Numbers
+from oarlock.tasks.text.arguments import refuse
+
+if TYPE_CHECKING:
+    from oarlock.tasks.table.classifier import Classifier
+
+_log = logging.getLogger(__name__)
+_VAL_FRACTION = 0.2
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """What a data set's tensors cannot hold. A sample's key is this one's place, and its row in the file."""
+
+    ids: Cells | None
+    fault: oarlock.BadInput | None
+    """Why it cannot be scored. It can still be predicted."""
+
+
+class TableData:
+    def __init__(self, given: Arguments) -> None:
+        self._given = given
+        self._stored: Encoding | None = None
+        self._trains = False
+        self._sheets: dict[Path, Sheet] = {}
+        self._inputs: dict[Path, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._opened: list[_Opened] = []
+        self._said: set[str] = set()
+
+    def dataset(self, split: str) -> TensorDataset | None:
+        self._trains |= split == "train"
+        if (path := self._file_of(split)) is None:
+            return None
+        sheet = self._sheet(path)
+        inputs, more = self._inputs_of(sheet)
+        labels, fault = self._labels_of(sheet, is_needed=self._trains and split in ("train", "val"))
+        if not len(rows := self._rows_of(split, sheet, labels, fault)):
+            return None
+        id_column = self._given.id and sheet.find(self._given.id)
+        if self._given.id and not id_column:
+            self._say(f"{path} has no column {shown([self._given.id])}, so its rows go by their numbers")
+        elif not self._given.id:
+            id_column = fitting.id_column(sheet, [self.encoding.target, *self.encoding.inputs])
+        keys = np.stack([np.full(len(rows), len(self._opened)), rows], 1)
+        self._opened.append(_Opened(sheet.cells(id_column) if id_column else None, fault))
+        dataset: Any = TensorDataset(*map(torch.from_numpy, (inputs[rows], labels[rows], more[rows], keys)))
+        # An attribute and not a subclass, since only a plain TensorDataset is read a batch at a time.
+        dataset.describe = sources.Places(path, sheet.unit, sheet.lines[rows])
+        opened: TensorDataset = dataset
+        return opened
+
+    def ids(self, keys: Tensor) -> list[str]:
+        """The names of a batch's rows."""
+        ids = self._opened[int(keys[0, 0])].ids
+        return [str(row + 1) if ids is None else ids[row].as_py() for row in keys[:, 1].tolist()]
+
+    def check_labels(self, keys: Tensor) -> None:
+        """Raise if a batch is from a file that cannot be scored."""
+        if any(each.fault for each in self._opened) and (fault := self._opened[int(keys[0, 0])].fault):
+            raise fault
+
+    def load(self, stored: Encoding) -> None:
+        if conflict := self._given.conflict_with(stored):
+            raise oarlock.BadInput(
+                f"the stored model, or the coordinator's, {conflict[1]}, and --set {conflict[0]}= does not agree; "
+                "set it as it was for that model, or train a new one"
+            )
+        if stored != self._stored:
+            self._inputs.clear()
+        self._stored = stored
+
+    def _say(self, remark: str) -> None:
+        if remark not in self._said:
+            self._said.add(remark)
+            _log.warning("%s", remark)
+
+    @cached_property
+    def classifier(self) -> "Classifier":
+        from oarlock.tasks.table.classifier import Classifier
+
+        assert self._given.model
+        return Classifier(self._given.model)
+
+    @cached_property
+    def _source(self) -> sources.Source:
+        if self._given.root is None:
+            raise oarlock.BadInput(
+                "table needs data; give --data-dir a CSV, TSV or Parquet file, or a folder with train.csv and val.csv. "
+                "A federation's coordinator needs some rows too, as all silos take its scaling and categories"
+            )
+        return sources.Source(self._given.root)
+
+    def _sheet(self, path: Path) -> Sheet:
+        if path not in self._sheets:
+            known = (
+                [*self._stored.inputs, self._stored.target]
+                if self._stored
+                else [self._given.target, self._given.text]
+            )
+            self._sheets[path] = files.read(path, list(filter(None, known)), self._given.file_encoding)
+        return self._sheets[path]
+
+    @property
+    def encoding(self) -> Encoding:
+        if self._stored is None:
+            self._stored = self._fitted()
+        return self._stored
+
+    def _fitted(self) -> Encoding:
+        if self._given.target and self._given.text and self._given.classes and self._given.root is None:
+            # A federation's coordinator needs no data for this.
+            return Encoding(
+                target=self._given.target,
+                classes=self._given.classes,
+                text=self._text_column(self._given.text),
+            )
+        sheet = self._sheet(self._source.required("train"))
+        if not self._given.target:
+            raise oarlock.BadInput(
+                f"table needs the column to predict; add --set target= one of {shown(sheet.names, 30)}"
+            )
+        target, decimal = sheet.name(self._given.target), self._given.decimal
+        classes = self._given.classes or fitting.classes_in(
+            sheet, target, self._given.kind, decimal, bool(self._given.text)
+        )
+        if classes and self._given.text and not self._given.classes:
+            classes = self.classifier.in_own_order(classes)
+        encoding = Encoding(target=target, classes=classes)
+        labels = encoding.labels_of(sheet, decimal) if classes else Numbers(sheet, target).values(decimal)
+        if not len(rows := np.flatnonzero(are_labelled(labels) & ~self._held_out(labels))):
+            raise _unlabelled(sheet, target)
+        encoding.rows = len(rows)
+        if not classes:
+            encoding.value = fitting.scaling(target, labels[rows])
+        what = f"the classes {shown(classes)}" if classes else "a number"
+        taken = [target, *([sheet.name(self._given.id)] if self._given.id else [])]
+        if self._given.text:
+            encoding.text = self._text_column(sheet.name(self._given.text))
+        else:
+            found = fitting.columns_of(sheet, rows, taken, self._given.choice, decimal, self._say)
+            encoding.numbers, encoding.categories = found
+            what += f", from {len(found[0])} numeric and {len(found[1])} categorical columns"
+        self._say(f"predicting {shown([target])}: {what}")
+        if self._source.file("val") is None:
+            encoding.split_file = sources.digest(sheet, [target, *encoding.inputs])
+        return encoding
+
+    def _text_column(self, name: str) -> TextColumn:
+        classifier = self.classifier
+        return TextColumn(
+            name=name, context=classifier.context(self._given.context), vocabulary=classifier.vocabulary
+        )
+
+    def _file_of(self, split: str) -> Path | None:
+        source = self._source
+        if split in ("train", "predict"):
+            return source.required(split)
+        if split != "val":
+            path = source.file(split)
+            if path == source.root and self._is_training_file(self._sheet(source.root)):
+                raise oarlock.BadInput(
+                    f"{path} is the training file, and has no {split} split; give --data-dir the file to score"
+                )
+            return path
+        if path := source.file("val"):
+            refuse(
+                f"beside {path}; leave it out",
+                val_fraction=self._given.val_fraction if self._trains else None,
+            )
+        return path or source.file("train")
+
+    def _is_training_file(self, sheet: Sheet) -> bool:
+        encoding = self.encoding
+        names = [encoding.target, *encoding.inputs]
+        return all(map(sheet.find, names)) and sources.digest(sheet, names) == encoding.split_file
+
+    def _held_out(self, labels: NDArray[Any]) -> NDArray[np.bool_]:
+        """Of the training file's rows. Each class gives its share."""
+        if self._source.file("val"):
+            return np.zeros(len(labels), bool)
+        groups = -np.isnan(labels).astype(np.int64) if labels.dtype.kind == "f" else labels
+        return sources.held_out(
+            groups, _VAL_FRACTION if self._given.val_fraction is None else self._given.val_fraction
+        )
+
+    def _rows_of(self, split: str, sheet: Sheet, labels: NDArray[Any], fault: Exception | None) -> Indices:
+        if split not in ("train", "val") or fault:
+            return np.arange(len(sheet))
+        kept = are_labelled(labels)
+        if split == "val" and self._source.file("val") is None:
+            if not (self._trains or self._is_training_file(sheet)):
+                self._say(
+                    f"{sheet.path} is not the file that the model was trained on, so all its rows are used"
+                )
+                return np.arange(len(sheet))
+            return np.flatnonzero(self._held_out(labels))
+        if not kept.all():
+            self._say(
+                f"left out {(~kept).sum()} of {len(sheet)} rows that have no {shown([self.encoding.target])}, "
+                f"the first at {sheet.where(int(kept.argmin()))}"
+            )
+        return np.flatnonzero(kept & ~self._held_out(labels))
+
+    def _labels_of(self, sheet: Sheet, is_needed: bool) -> tuple[NDArray[Any], oarlock.BadInput | None]:
+        """Predictions need no labels, so a fault in them is raised only once they are needed."""
+        encoding = self.encoding
+        try:
+            if not are_labelled(labels := encoding.labels_of(sheet, self._given.decimal)).any():
+                raise _unlabelled(sheet, encoding.target)
+        except oarlock.BadInput as fault:
+            if is_needed:
+                raise
+            return np.full(len(sheet), NO_LABEL if encoding.classes else np.float32("nan")), fault
+        return labels, None
+
+    def _inputs_of(self, sheet: Sheet) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Token ids and their lengths, or numbers and categories."""
+        encoding = self.encoding
+        if sheet.path not in self._inputs:
+            self._inputs[sheet.path] = (
+                self.classifier.tokens(sheet.cells(encoding.text.name), encoding.text.context)
+                if encoding.text
+                else (
+                    encoding.numbers_of(sheet, self._given.decimal),
+                    encoding.categories_of(sheet, self._say),
+                )
+            )
+        return self._inputs[sheet.path]
+
+
+def _unlabelled(sheet: Sheet, target: str) -> oarlock.BadInput:
+    return oarlock.BadInput(
+        f"{sheet.path} has no value in {shown([target])}; fill it in, or use oarlock predict"
+    )
