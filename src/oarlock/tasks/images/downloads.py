@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
+from oarlock import fetching
 from oarlock.tasks.images import idx
 
 _FAILURES = (OSError, RuntimeError, HTTPException)
@@ -83,6 +84,7 @@ def cifar10(root: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64
 @contextmanager
 def downloading(name: str, root: Path, by_hand: str) -> Iterator[None]:
     """Hold the download lock, and turn a failure into an error that says which files to copy `by_hand`."""
+    fetching.check(name)
     timeout = socket.getdefaulttimeout()
     try:
         root.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import oarlock
-from oarlock import extras
+from oarlock import extras, fetching
 
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 # In the order of preference.
@@ -77,8 +77,6 @@ def _folder(model: str, patterns: list[str]) -> Path:
         )
     if find_spec("huggingface_hub") is None:
         extras.require("timm" if model.startswith("timm/") else "huggingface", f"model={model}")
-    from huggingface_hub import snapshot_download
-
     with (
         _quiet_hub(),
         refusing(
@@ -86,7 +84,7 @@ def _folder(model: str, patterns: list[str]) -> Path:
             "check the name, which looks like timm/resnet18.a1_in1k or microsoft/resnet-50, and the connection",
         ),
     ):
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        return fetching.from_hub(model, allow_patterns=patterns, ignore_patterns="*/*")
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
 import torch
 from huggingface_hub import utils as hub
 from safetensors import safe_open
 from transformers.utils import logging
 
 import oarlock
+from oarlock import fetching
 
 _CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 _TOKENIZER = [
@@ -121,11 +121,7 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         "check the name and the connection, and for a gated model run `hf auth login`",
     ):
         # Sub-folders hold the same model for other runtimes.
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-        )
+        return fetching.from_hub(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
 
 
 @contextmanager
