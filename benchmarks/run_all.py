@@ -17,6 +17,7 @@ if __name__ == "__main__":
     scripts |= {"sharded_bytes": (), "federation_rounds": ("speed",)}
     if device == "cpu":
         scripts |= {"against_trl": (), "checks": (), "chat_against_trl": (), "second_start": ()}
+        scripts |= {"against_timm": (), "against_trainer": (), "against_sklearn": ()}
     failed = [
         name
         for name, words in scripts.items()

@@ -20,7 +20,10 @@ MODULES = (
     "oarlock.compat.keras",
     "oarlock.compat.lightning",
 )
-TABLED_ELSEWHERE = {"Task": "[Tasks](tasks.md) has its methods."}
+TABLED_ELSEWHERE = {
+    "Task": "[Tasks](tasks.md) has its methods.",
+    "LightningTask": "See [Migration](migration.md).",
+}
 OPENING = """# Reference
 
 [Commands](#commands), [settings](#settings) and [Python](#python).
@@ -77,6 +80,9 @@ def of_commands():
         words = ["oarlock", name]
         for argument in (each for each in arguments if not is_setting(each)):
             field = argument.field_info
+            if field.kind is field.VAR_POSITIONAL:
+                words.append("...")
+                continue
             if field.kind is not field.POSITIONAL_ONLY:
                 default = None if argument.required else field.default
                 meaning = default_and_meaning(default, argument.parameter.help)

@@ -141,7 +141,9 @@ class Run:
             saved = resolved_config.saved_layers(earlier)[0]
             if source.keep_out_of:
                 given = arguments_in(explicit)
-                fetching.hold_back({key: value for key, value in arguments_in(saved).items() if key not in given})
+                fetching.hold_back(
+                    {key: value for key, value in arguments_in(saved).items() if key not in given}
+                )
             explicit = resolve.layered(saved, self._arguments(source, saved, explicit, say), explicit)
         task = source.make(explicit)
         preprocessing.restore(task, state)
