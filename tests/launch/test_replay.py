@@ -210,7 +210,7 @@ def test_train_prints_a_command_that_finds_the_sample(faulty, replay, capfd, val
 def test_the_step_at_which_a_run_diverged_can_be_replayed(faulty, replay, capfd):
     with pytest.raises(oarlock.TrainingFailed):
         faulty("nan", max_skipped_steps=1)
-    assert "oarlock replay 'my run' --step 8\n" in capfd.readouterr().err
+    assert f"oarlock replay '{Path.cwd()}/my run' --step 8\n" in capfd.readouterr().err
     found = replay("'my run' --step 8")
     assert (found["samples"][0]["index"], found["matches"]) == (29, None)
 

@@ -10,6 +10,7 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 from torch import nn
 
@@ -30,7 +31,13 @@ _USABLE = 0.8
 _MOST_SKIPPED_STEPS = 20
 
 
-def chosen(make: Callable[[], Task], explicit: Values, world: World, resumed: Checkpoint | None) -> Values:
+def chosen(
+    make: Callable[[], Task],
+    explicit: Values,
+    world: World,
+    resumed: Checkpoint | None,
+    begun: dict[str, Any] | None,
+) -> Values:
     """`explicit` with a number in place of `auto`. A resumed run keeps its size, which decides its result."""
     if resumed:
         return explicit | {"micro_batch_size": resumed.training["resolved"]["micro_batch_size"]}
@@ -41,7 +48,9 @@ def chosen(make: Callable[[], Task], explicit: Values, world: World, resumed: Ch
         for key, value in explicit.items()
         if key not in ("micro_batch_size", "compile", "cuda_graphs")
     }
-    if (config := ResolvedConfig(task, trial)).settings.sample_noise:
+    # Trials take the first samples again and again, and one of them may be bad.
+    trial["max_skipped_steps"] = 1000 * _MOST_SKIPPED_STEPS
+    if (config := ResolvedConfig(task, trial, begun=begun)).settings.sample_noise:
         raise BadInput("--micro-batch-size auto would read samples outside DP-SGD's account; give a number")
     with closing(Trainer(task, config, world)) as trainer:
         size, peak, limit = _largest(trainer)
@@ -83,28 +92,35 @@ def _for_trials(make: Callable[[], Task]) -> Task:
 def _largest(trainer: Trainer) -> tuple[int, int, int]:
     """The size, and this rank's bytes: those that it took, and all that it has."""
     world, resolved, layout = trainer.world, trainer.config.resolved, trainer.mesh.layout
-    most, engine = resolved.micro_batch_size, engine_over(trainer)[0]
+    # Unlike the engine's step(), this calls no callbacks.
+    most, start_step = resolved.micro_batch_size, engine_over(trainer)[1]
     ranks = len(trainer.settings.towers.split(",")) if trainer.settings.towers else trainer.mesh.data.size
 
-    def peak_at(size: int) -> int:
+    def peak_at(size: int, position: TrainState) -> int:
         # A second pass runs beside the first one's gradients. A pipeline holds many micro-batches at once.
         batch_size = resolved.batch_size if layout.pp > 1 else min(resolved.batch_size, 2 * size * ranks)
         trainer.loaders.rebatch(batch_size, size)
         memory.reset_peak(world.device)
-        engine.step(next(trainer.loaders.train_batches(TrainState(), lambda: False)))
+        try:
+            start_step(next(trainer.loaders.train_batches(position, lambda: False)))()
+        except Exception as error:
+            error.add_note(
+                f"--micro-batch-size auto was trying {size}; if the task cannot take that, give a number"
+            )
+            raise
         return memory.peak(world.device)
 
     has_batch_norm = any(isinstance(each, torch_private.BatchNorm) for each in trainer.model.module.modules())
     size = min(most, 1 + any(world.everyone.all_gather_json(has_batch_norm)))
-    # The optimizer's state exists only after an update, which fp16 skips until it has found its loss scale.
+    # The optimizer's state exists only after an update, which a bad sample or fp16's loss scale may put off.
     while not trainer.state.updates and trainer.state.steps < _MOST_SKIPPED_STEPS:
-        peak_at(size)
+        peak_at(size, trainer.state)
     memory.release(world.device)
     fixed = memory.in_use(world.device)
     world.everyone.barrier()
     free = memory.free(world.device, world.local_size)
     while True:
-        peak = peak_at(size)
+        peak = peak_at(size, TrainState())
         more = (fixed + _USABLE * free - peak) * size / max(1, peak - fixed)
         fits = min(world.everyone.all_gather_json(min(most, 2 * size, size + math.floor(more))))
         if fits <= size or (fits < most and fits < 1.05 * size):

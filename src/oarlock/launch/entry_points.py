@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from oarlock.checkpoint import folder, preprocessing
 from oarlock.checkpoint.files import writing
 from oarlock.comm import flight_recorder
@@ -76,7 +78,7 @@ def train(source: TaskSource, explicit: Values, callbacks: Sequence[Callback]) -
             # The planner gets its own instance: a task that has seen fake tensors may keep them.
             explicit = explicit | auto_layout.chosen(make(), explicit, world, resumed)
         if measures:
-            explicit = auto_micro_batch.chosen(make, explicit, world, resumed)
+            explicit = auto_micro_batch.chosen(make, explicit, world, resumed, begun)
         trainer = Trainer(task, ResolvedConfig(task, explicit, resumed, begun=begun), world, resumed)
         cleanup.callback(trainer.close)
         _check_data(trainer)
@@ -128,6 +130,7 @@ def _config(trainer: Trainer) -> dict[str, Any]:
         "world_size": trainer.world.size,
         "device": trainer.world.device.type,
         "transport": trainer.world.transport,
+        "threads": torch.get_num_threads(),
     }
     return {
         "oarlock": __version__,

@@ -41,12 +41,11 @@ def described(error: BaseException, who: str) -> OarlockError:
     if isinstance(error, OarlockError):
         return error
     trace = trace_of(error)
-    no_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(
-        error
-    )
-    if not no_memory and (known := explained(error)):
+    # An allocator's error says what it could not allocate. Of one that other code raises, only the traceback tells.
+    is_bare = isinstance(error, torch.OutOfMemoryError) and not re.search("allocate|CUDA", str(error))
+    if not is_bare and (known := explained(error)):
         return TrainingFailed(f"{who}: {known}")
-    advice = f", which ran out of memory; {LESS_MEMORY}" if no_memory else ""
+    advice = f", which ran out of memory; {LESS_MEMORY}" if is_bare else ""
     lost_peer = isinstance(error, RuntimeError) and re.search(
         "Connection (closed|reset) by (remote )?peer|Broken pipe", str(error)
     )

@@ -32,7 +32,7 @@ from oarlock.data.batch import Batch, to_device
 from oarlock.data.samples import Sample, file_of
 from oarlock.data.stream import StreamLoader
 from oarlock.errors import BadInput, Diverged, Interrupted, OarlockError, TrainingFailed, trace_of
-from oarlock.launch import api, callback_loading, remembered
+from oarlock.launch import api, callback_loading, launcher, remembered
 from oarlock.launch.replay_record import Line, RunRecord, training_lines
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import checkpointer, consistency
@@ -83,7 +83,15 @@ def _as_the_run(record: RunRecord, explicit: Values) -> Values:
         api.say(f"the run had {tie}, so this replay has its layout, {config['layout']}")
         values |= {"layout": config["layout"], "nproc": config["world_size"]}
         values |= {"sequence_parallel": True} if config.get("sequence_parallel") else {}
-    return resolve.checked(values, "the run's config.json")
+    if config["device"] == "cpu" and not explicit.keys() & {"device", "towers"}:
+        values["device"] = "cpu"  # a GPU draws other dropout masks
+    values = resolve.checked(values, "the run's config.json")
+    # Threads split sums in other places, and training a deep model magnifies that rounding within a few steps.
+    if config["device"] == "cpu" and (threads := config.get("threads")) and "threads" not in explicit:
+        as_run = resolve.checked({"threads": threads}, "the run's config.json")
+        in_all = as_run["threads"] * launcher.planned_ranks(values | explicit)
+        values |= as_run if in_all <= max(host.cores(), _MOST_RANKS_UNASKED) else {}
+    return values
 
 
 def _on_rank(source: TaskSource, explicit: Values, run: Path, step: int, debug: Show | None) -> Findings:
@@ -108,13 +116,27 @@ class _Replay:
 
     def __post_init__(self) -> None:
         self._findings: Findings = {}
-        self._stdout = sys.stdout
+        self._stdout, self._has_loaded = sys.stdout, False
         # A live run's file grows, so rank 0 decides.
         self._line = self.world.on_first_rank(lambda: self.record.line_covering(self.step))
 
     def run(self) -> Findings:
+        """A run that is still training may prune the checkpoint before the replay has read it."""
+        world = self.world
+        while True:
+            resumed = checkpointer.agreed(world, lambda: self.record.checkpoint_before(self.step, world.say))
+            try:
+                return self._from(resumed)
+            except BadInput:
+                if not resumed or self._has_loaded or resumed.path.exists():
+                    raise
+                gone = f"the run has removed {resumed.path} meanwhile"
+                if world.size > 1:  # the others may have read their parts
+                    raise BadInput(f"{gone}; give the command again") from None
+                world.say(gone)
+
+    def _from(self, resumed: Checkpoint | None) -> Findings:
         record, world, last = self.record, self.world, self._line or self.step
-        resumed = checkpointer.agreed(world, lambda: record.checkpoint_before(self.step, world.say))
         self._first = first = int(resumed.training["progress"]["steps"]) if resumed else 0
         world.say(f"replaying from {resumed.path if resumed else 'the start'} to step {self.step}")
         if world.rank == 0 and record.lines:
@@ -123,6 +145,7 @@ class _Replay:
             hand_over = self.scratch / "checkpoints" / f"step-{until}" if until < last else None
             # The loop's lines are only progress here.
             with redirect_stdout(sys.stderr), closing(self._trainer(recipe, resumed)) as trainer:
+                self._has_loaded = True
                 trainer.last_step, trainer.hands_over_to = min(until, last), hand_over
                 self._drive(trainer, saved=resumed is not None)
             if not hand_over or trainer.state.steps < until:
@@ -240,17 +263,24 @@ class _Replay:
 
     def _warning(self, trainer: Trainer, step: int) -> str:
         config = self.record.config
-        causes = "the data or the task's code may have changed, or the run had callbacks that were given from Python"
-        if (config["layout"], config["device"]) != (str(trainer.mesh.layout), self.world.device.type):
-            causes += (
-                ". Other ranks also round differently, and change a task's collectives and the dropout under tp; "
-                f"the run had --layout {config['layout']} --device {config['device']}"
+        here = {"layout": str(trainer.mesh.layout), "device": self.world.device.type}
+        here |= {"threads": torch.get_num_threads()} if config["device"] == "cpu" else {}
+        theirs = {name: config.get(name) or ours for name, ours in here.items()}
+        causes = []
+        if flags := [f"--{name} {value}" for name, value in theirs.items() if value != here[name]]:
+            causes.append(
+                f"the run had {' '.join(flags)}, and other hardware rounds differently, which training magnifies"
             )
-        elif config["device"] == "cuda" and not config.get("deterministic"):
-            causes += ". Without --deterministic, a GPU also rounds differently each time"
+        if config["device"] == "cuda" and not config.get("deterministic"):
+            causes.append("without --deterministic, a GPU rounds differently each time")
+        if "source" not in config:
+            causes.append("the run's release recorded neither its --threads nor the settings before a resume")
+        causes.append(
+            "the data or the task's code has changed, or the run had callbacks that were given from Python"
+        )
         return (
             f"warning: the replay differs from metrics.jsonl at step {step}, so these may not be the run's "
-            f"figures; {causes}"
+            f"figures. Likely causes: {'; or '.join(causes)}"
         )
 
 

@@ -190,6 +190,8 @@ def _best_half(device: torch.device) -> Precision:
 def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
     """Return a checkpoint's settings: all that were set, and those that the user set explicitly."""
     every = checked(training["settings"], "the checkpoint")
+    # Never stored, and a stranger's folder must not send figures anywhere.
+    every.pop("wandb", None)
     return every, only(every, frozenset(training["given"]))
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.training.reports import RESERVED_NAMES
 
 Point = tuple[int, float]
 _FORMAT = 1
+_DEFAULTS = Settings().model_dump(mode="json")
 _NOT_SETTINGS = {
     "format",
     "recipe",
@@ -79,6 +81,9 @@ def _read(folder: Path, name: str) -> Run:
             )
         if is_federation:
             stored = {"task": stored["task"], **stored["defaults"], **stored["settings"]}
+        elif "recipe" in stored:
+            # A run of an earlier release lacks the newer settings, and behaved as their defaults do.
+            stored |= {key: value for key, value in _DEFAULTS.items() if key not in stored}
         settings = {key: value for key, value in stored.items() if key not in _NOT_SETTINGS}
         settings |= {f"set {key}": value for key, value in stored.get("set", {}).items()}
         curves = _curves(folder / "metrics.jsonl")

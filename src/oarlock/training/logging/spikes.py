@@ -58,7 +58,8 @@ class _Series:
 
 class Spikes:
     def __init__(self, run: Path, first_step: int, say: Callable[[str], None]) -> None:
-        self._run, self._say = run, say
+        # The command is often run later, and from another directory.
+        self._run, self._say = shlex.quote(str(run.absolute())), say
         self._series = {"loss": _Series(1.5, first_step > 0), "gradient norm": _Series(5, first_step > 0)}
         self._full_batch = 0
         self._noticed: dict[str, list[int]] = {"leap": [], "not finite": []}
@@ -98,5 +99,4 @@ class Spikes:
             self._say(self._message(step, what + ", the last such step to be pointed out" * is_last))
 
     def _message(self, step: int, what: str) -> str:
-        folder = f"./{self._run}" if str(self._run).startswith("-") else str(self._run)
-        return f"step {step} {what}; to see its samples, run\n  oarlock replay {shlex.quote(folder)} --step {step}"
+        return f"step {step} {what}; to see its samples, run\n  oarlock replay {self._run} --step {step}"
