@@ -119,10 +119,20 @@ def _for_evaluation(
         raise BadInput(
             f"say which weights to use: oarlock {command} RUN, or oarlock {command} TASK CHECKPOINT"
         )
+    if checkpoint is not None and remembered.names_weights(task) and not _could_be_a_task(str(task)):
+        _refuse_data_beside_a_run(command, str(task), os.fspath(checkpoint))
     source, from_file = resolve(task)
     choice = None if checkpoint is None else Choice(Path(checkpoint).expanduser(), best)
     words = [command, source.named, *([choice.path] if choice else []), *switches]
     return source, layered(only(from_file, _FOR_EVALUATION), flags), choice, words
+
+
+def _refuse_data_beside_a_run(command: str, *paths: str) -> None:
+    """`predict RUN new.csv` is many users' first guess."""
+    for run, data in (paths, paths[::-1]):
+        if remembered.Run.at(Path(run).expanduser()).recipe:
+            advice = shlex.join(["oarlock", command, run, "--data-dir", data])
+            raise BadInput(f"{run} is a run, which needs no task; if {data} is the data, use {advice}")
 
 
 def _could_be_a_task(named: str) -> bool:

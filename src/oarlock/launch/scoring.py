@@ -121,8 +121,10 @@ def evaluate(source: TaskSource, explicit: Values, choice: Choice | None, split:
         else _untrained(source, explicit, world, split)
     ) as evaluator:
         if (report := evaluator.evaluate(split=split)) is None:
+            has_data = "data_dir" in remembered.arguments_in(explicit)
             raise BadInput(
                 f'there is nothing to score: dataset("{split}") returned None; choose another with --split'
+                + (", and give --data-dir the folder that holds that split" if has_data else "")
             )
         return dataclasses.asdict(report)
 

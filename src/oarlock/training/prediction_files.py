@@ -28,7 +28,7 @@ _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uf
 
 def check_file(path: Path) -> None:
     """Refuse an output path that exists or has an unknown suffix, and create its folder."""
-    if path.suffix not in (".jsonl", ".csv", ".safetensors"):
+    if path.suffix.lower() not in (".jsonl", ".csv", ".safetensors"):
         raise BadInput(f"--output should end in .jsonl, .csv or .safetensors, not be {path}")
     if path.exists():
         raise BadInput(f"{path} exists; remove it, or name another with --output")
@@ -48,9 +48,9 @@ def write_file(chunks: Iterable[Rows], path: Path, classes: Sequence[str] | None
             samples += len(next(iter(columns.values())))
             yield columns
 
-    if path.suffix == ".jsonl":
+    if path.suffix.lower() == ".jsonl":
         replace_file(path, _json_lines(counted()))
-    elif path.suffix == ".csv":
+    elif path.suffix.lower() == ".csv":
         replace_file(path, _csv_lines(counted(), classes))
     else:
         replace_file(path, _safetensors(joined(list(counted())), classes))

@@ -37,6 +37,8 @@ class _Opened:
     ids: Cells | None
     fault: oarlock.BadInput | None
     """Why it cannot be scored. It can still be predicted."""
+    gaps: str | None
+    """The remark about rows that have no target, which count in predictions but not in scores."""
 
 
 class TableData:
@@ -64,7 +66,8 @@ class TableData:
         elif not self._given.id:
             id_column = fitting.id_column(sheet, [self.encoding.target, *self.encoding.inputs])
         keys = np.stack([np.full(len(rows), len(self._opened)), rows], 1)
-        self._opened.append(_Opened(sheet.cells(id_column) if id_column else None, fault))
+        gaps = None if are_labelled(labels[rows]).all() else self._gaps(sheet, labels)
+        self._opened.append(_Opened(sheet.cells(id_column) if id_column else None, fault, gaps))
         dataset: Any = TensorDataset(*map(torch.from_numpy, (inputs[rows], labels[rows], more[rows], keys)))
         # An attribute and not a subclass, since only a plain TensorDataset is read a batch at a time.
         dataset.describe = sources.Places(path, sheet.unit, sheet.lines[rows])
@@ -77,9 +80,14 @@ class TableData:
         return [str(row + 1) if ids is None else ids[row].as_py() for row in keys[:, 1].tolist()]
 
     def check_labels(self, keys: Tensor) -> None:
-        """Raise if a batch is from a file that cannot be scored."""
-        if any(each.fault for each in self._opened) and (fault := self._opened[int(keys[0, 0])].fault):
-            raise fault
+        """Raise if a batch is from a file that cannot be scored, and say if only some of its rows can."""
+        # Reading a key waits for the device, so only if there may be something to say.
+        if any(each.gaps for each in self._opened):
+            opened = self._opened[int(keys[0, 0])]
+            if opened.fault:
+                raise opened.fault
+            if opened.gaps:
+                self._say(opened.gaps)
 
     def load(self, stored: Encoding) -> None:
         if conflict := self._given.conflict_with(stored):
@@ -120,7 +128,18 @@ class TableData:
                 else [self._given.target, self._given.text]
             )
             self._sheets[path] = files.read(path, list(filter(None, known)), self._given.file_encoding)
+            if self._stored and not self._trains:
+                self._say_how_read(path)
         return self._sheets[path]
+
+    def _say_how_read(self, path: Path) -> None:
+        """A run remembers these for its training file, and a new file may have been saved otherwise."""
+        decimal = self._given.decimal and {".": "point", ",": "comma"}[self._given.decimal]
+        options = {"encoding": self._given.file_encoding, "decimal": decimal}
+        if self._sheets[path].separator and (given := [f"{k}={v}" for k, v in options.items() if v]):
+            self._say(
+                f"reading {path} with {' and '.join(given)}; if it was saved otherwise, say so with --set"
+            )
 
     @property
     def encoding(self) -> Encoding:
@@ -215,13 +234,19 @@ class TableData:
                     f"{sheet.path} is not the file that the model was trained on, so all its rows are used"
                 )
                 return np.arange(len(sheet))
+            if not self._trains and (test := self._source.file("test")) not in (None, sheet.path):
+                self._say(f"using the rows held out of {sheet.path}; --split test takes {test}")
             return np.flatnonzero(self._held_out(labels))
         if not kept.all():
-            self._say(
-                f"left out {(~kept).sum()} of {len(sheet)} rows that have no {shown([self.encoding.target])}, "
-                f"the first at {sheet.where(int(kept.argmin()))}"
-            )
+            self._say(self._gaps(sheet, labels))
         return np.flatnonzero(kept & ~self._held_out(labels))
+
+    def _gaps(self, sheet: Sheet, labels: NDArray[Any]) -> str:
+        gaps = ~are_labelled(labels)
+        return (
+            f"left out {gaps.sum()} of {len(sheet)} rows that have no {shown([self.encoding.target])}, "
+            f"the first at {sheet.where(int(gaps.argmax()))}"
+        )
 
     def _labels_of(self, sheet: Sheet, is_needed: bool) -> tuple[NDArray[Any], oarlock.BadInput | None]:
         """Predictions need no labels, so a fault in them is raised only once they are needed."""

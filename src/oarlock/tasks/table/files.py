@@ -4,6 +4,7 @@ The csv module parses, because it refuses an unclosed quote and knows each row's
 The separator and the header's line are those under which the columns that the task needs appear.
 """
 
+import codecs
 import csv
 import difflib
 import gzip
@@ -170,7 +171,8 @@ def _as_text(column: Any) -> Cells | None:
 
 def _opened(path: Path, encoding: str | None) -> TextIO:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: TextIO = opener(path, "rt", encoding=encoding or "utf-8-sig", newline="")
+    is_utf8 = encoding is None or codecs.lookup(encoding).name == "utf-8"
+    file: TextIO = opener(path, "rt", encoding="utf-8-sig" if is_utf8 else encoding, newline="")
     return file
 
 

@@ -28,13 +28,18 @@ _CODE = r"^(0\d+|\d{16,})$"
 
 
 def id_column(sheet: Sheet, inputs: Sequence[str]) -> str | None:
-    """The first column that is named like an id, and has another value in each row."""
+    """Of the columns that are named like an id, the one that tells most rows apart. A few may repeat."""
     used = set(map(folded, inputs))
-    for name, cells in zip(sheet.names, sheet.columns, strict=True):
-        is_candidate = cells is not None and folded(name) not in used and sheet.names.count(name) == 1
-        if is_candidate and _ID_NAME.fullmatch(name) and len(pc.unique(cells)) == len(sheet):
-            return name
-    return None
+    counts = {
+        name: len(pc.unique(cells))
+        for name, cells in zip(sheet.names, sheet.columns, strict=True)
+        if cells is not None
+        and folded(name) not in used
+        and sheet.names.count(name) == 1
+        and _ID_NAME.fullmatch(name)
+    }
+    best = max(counts, key=lambda name: (counts[name], folded(name) == "id"), default=None)
+    return best if best and 2 * counts[best] > len(sheet) else None
 
 
 def _are_codes(cells: Cells) -> bool:
