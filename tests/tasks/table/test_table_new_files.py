@@ -74,3 +74,28 @@ def test_data_beside_a_run_gets_a_command_that_works():
         advice = shlex.split(str(raised.value).partition("use oarlock")[2])
         assert cli.run([*advice, "--output", f"{number}.CSV"]) == 0
         assert Path(f"{number}.CSV").read_text().splitlines()[20].startswith("019,")
+
+
+def rows_of(task, split, state):
+    task.load_preprocessing_state(state)
+    return set(task.dataset(split).tensors[3][:, 1].tolist())
+
+
+@pytest.mark.unit
+def test_eval_takes_the_held_out_rows_of_a_file_that_a_stored_model_went_on_with():
+    Path("first.csv").write_text(TRAINING, encoding="utf-8")
+    Path("more.csv").write_text(TRAINING.replace(",3,", ",4,"), encoding="utf-8")
+    task = Table("more.csv", val_fraction=0.3)
+    trained = rows_of(task, "train", Table("first.csv", "label").preprocessing_state())
+    state = task.preprocessing_state()
+    assert len(trained) == 14
+    assert rows_of(Table("more.csv"), "val", state) == set(range(20)) - trained
+    with pytest.raises(oarlock.BadInput, match=r"trained with val_fraction=0\.3"):
+        rows_of(Table("more.csv", val_fraction=0.9), "val", state)
+
+
+@pytest.mark.unit
+def test_a_validation_row_without_a_target_is_predicted_too():
+    Path("train.csv").write_text(TRAINING, encoding="utf-8")
+    Path("val.csv").write_text("x,city,label\n1,Rom,1\n2,Rom,\n")
+    assert rows_of(Table("."), "val", Table(".", "label").preprocessing_state()) == {0, 1}

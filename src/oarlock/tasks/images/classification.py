@@ -1,6 +1,7 @@
 """The image classification task."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
@@ -269,6 +270,9 @@ class Images(oarlock.Task):
                 "the weights were not stored by this version's images task; name the task that trained them, "
                 "or upgrade Oarlock"
             ) from None
+        if type(self) is Images and self._model == "cnn" and not self._is_stored_model:
+            argument = shlex.quote(f"model={self._state.model}")
+            raise oarlock.BadInput(f"the weights are not those of the default model; add --set {argument}")
         if self._given_classes:
             _check_same_classes(self._state.classes, self._given_classes, "classes=")
         if self._is_stored_model:

@@ -58,6 +58,9 @@ class TableData:
         sheet = self._sheet(path)
         inputs, more = self._inputs_of(sheet)
         labels, fault = self._labels_of(sheet, is_needed=self._trains and split in ("train", "val"))
+        if split == "train":
+            # A stored encoding may be from another file: that of --init-from, or a coordinator's.
+            self._note_split(self.encoding, sheet)
         if not len(rows := self._rows_of(split, sheet, labels, fault)):
             return None
         id_column = self._given.id and sheet.find(self._given.id)
@@ -182,9 +185,16 @@ class TableData:
             encoding.numbers, encoding.categories = found
             what += f", from {len(found[0])} numeric and {len(found[1])} categorical columns"
         self._say(f"predicting {shown([target])}: {what}")
-        if self._source.file("val") is None:
-            encoding.split_file = sources.digest(sheet, [target, *encoding.inputs])
+        self._note_split(encoding, sheet)
         return encoding
+
+    def _note_split(self, encoding: Encoding, sheet: Sheet) -> None:
+        """Record which rows are held out, so that `eval` scores those and not the training rows."""
+        if self._source.file("val") is None:
+            encoding.split_file = sources.digest(sheet, [encoding.target, *encoding.inputs])
+            encoding.val_fraction = self._val_fraction
+            if self._val_fraction and sheet.path != self._source.root:
+                self._say(f"there is no val.csv, so {self._val_fraction:.0%} of {sheet.path} is held out")
 
     def _text_column(self, name: str) -> TextColumn:
         classifier = self.classifier
@@ -220,9 +230,20 @@ class TableData:
         if self._source.file("val"):
             return np.zeros(len(labels), bool)
         groups = -np.isnan(labels).astype(np.int64) if labels.dtype.kind == "f" else labels
-        return sources.held_out(
-            groups, _VAL_FRACTION if self._given.val_fraction is None else self._given.val_fraction
-        )
+        return sources.held_out(groups, self._val_fraction)
+
+    @property
+    def _val_fraction(self) -> float:
+        given = self._given.val_fraction
+        trained = self._stored.val_fraction if self._stored and not self._trains else None
+        if trained is None:
+            return _VAL_FRACTION if given is None else given
+        if given not in (None, trained):
+            raise oarlock.BadInput(
+                f"the model was trained with val_fraction={trained:g}, so {given:g} gives other rows than those "
+                "held out; leave it out"
+            )
+        return trained
 
     def _rows_of(self, split: str, sheet: Sheet, labels: NDArray[Any], fault: Exception | None) -> Indices:
         if split not in ("train", "val") or fault:
@@ -237,6 +258,8 @@ class TableData:
             if not self._trains and (test := self._source.file("test")) not in (None, sheet.path):
                 self._say(f"using the rows held out of {sheet.path}; --split test takes {test}")
             return np.flatnonzero(self._held_out(labels))
+        if not self._trains:
+            return np.arange(len(sheet))
         if not kept.all():
             self._say(self._gaps(sheet, labels))
         return np.flatnonzero(kept & ~self._held_out(labels))

@@ -90,6 +90,8 @@ class Encoding(BaseModel):
     """How many it was fitted on."""
     split_file: str | None = None
     """A digest of the file that was divided into training and validation rows, if one was."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of that file that was held out."""
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Encoding":

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 import oarlock
 
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".csv.gz", ".tsv.gz")
-_OTHER_NAMES = {"val": ("valid", "validation", "dev")}
+_OTHER_NAMES = {"train": ("training",), "val": ("valid", "validation", "dev")}
 _SEPARATORS = ",;\t|"
 _HEAD_LINES, _ROWS_AT_ONCE, _LONGEST_CELL = 100, 20_000, 2**31 - 1
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
