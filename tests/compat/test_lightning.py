@@ -177,7 +177,7 @@ def test_each_split_keeps_its_collate_function_sampler_and_step():
     [
         ({"automatic_optimization": False}, "manual optimization"),
         (
-            {"on_validation_epoch_end": print, "optimizer_step": print},
+            {"on_train_epoch_end": print, "optimizer_step": print},
             r"epoch_end\(\).*\n.*optimizer_step\(\)",
         ),
         ({"on_before_optimizer_step": print}, "on_before_optimizer_step"),

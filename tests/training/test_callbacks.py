@@ -209,11 +209,6 @@ def test_a_file_that_only_the_runs_folder_names_is_not_imported(capsys):
     assert not Path("imported").exists()
 
 
-class Unsavable(Halver):
-    def state_dict(self):
-        return {"seen": {1, 2}}
-
-
 @pytest.mark.unit
 @pytest.mark.parametrize(
     ("spec", "message"),
@@ -222,7 +217,6 @@ class Unsavable(Halver):
         (__file__, "takes file.py:name"),
         (f"{__file__}:Halfer", "has no callback Halfer"),
         (f"{__file__}:PLAIN", "callback(engine, report)"),
-        (f"{__file__}:Unsavable", "the state of the callback Unsavable holds a set"),
     ],
 )
 def test_a_wrong_callback_is_refused_before_the_first_step(spec, message, capsys):

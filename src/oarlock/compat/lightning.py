@@ -10,7 +10,7 @@ import os
 import sys
 import typing
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -22,8 +22,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import Dataset, default_collate
 
 from oarlock.compat.lightning_parts import hooks, loaders
-from oarlock.compat.lightning_parts.logged import Logged
+from oarlock.compat.lightning_parts.logged import Logged, reported_name
 from oarlock.compat.lightning_parts.optimizers import Configured
+from oarlock.compat.lightning_parts.scoring_hooks import ScoringHooks
 from oarlock.compat.lightning_parts.trainer import PlainRun, TrainerView
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput, listing
@@ -62,6 +63,7 @@ class LightningTask(Task):
                 "give it data with oarlock.compat.lightning.LightningTask(module, data)"
             )
         self._trainer, self._logged = TrainerView(data if is_data_module else None), Logged()
+        self._scoring_hooks = ScoringHooks(module, self._trainer, self._logged)
         self._stages: set[str] = set()
         self._configured: Configured | None = None
         self._missing: OSError | None = None
@@ -191,26 +193,21 @@ class LightningTask(Task):
 
     def _loss_to_score(self, returned: Any, figures: Mapping[str, Any]) -> Any:
         """Lightning has no use for what these steps return, so most of them only log their loss."""
-        monitor = self._configured and self._configured.monitor
-        if monitor and self._trainer.validating and figures and monitor not in figures:
-            raise BadInput(
-                f"ReduceLROnPlateau monitors {monitor}, and validation_step() logs only {listing(figures)}; "
-                "monitor one of those"
-            )
-        losses = [
-            name
-            for name, each in figures.items()
-            if "loss" in name.lower() and isinstance(each, Tensor | Mean)
-        ]
-        if losses:
-            return figures[monitor if monitor in losses else min(losses, key=len)]
-        if isinstance(returned, Tensor) and returned.numel() == 1:
-            return returned
-        warnings.warn(
-            f"{_STEPS[self._trainer.split]}() neither logs nor returns a loss; choose a --best-metric",
-            stacklevel=1,
+        if name := self._loss_among(
+            name for name, each in figures.items() if isinstance(each, Tensor | Mean)
+        ):
+            return figures[name]
+        return returned if isinstance(returned, Tensor) and returned.numel() == 1 else None
+
+    @property
+    def _monitor(self) -> str | None:
+        return (
+            reported_name(self._configured.monitor) if self._configured and self._configured.monitor else None
         )
-        return None
+
+    def _loss_among(self, names: Iterable[str]) -> str | None:
+        losses = [name for name in names if "loss" in name.lower()]
+        return self._monitor if self._monitor in losses else min(losses, key=len, default=None)
 
     def loss(self, output: Any, batch: Any) -> Tensor | Mean:
         if "loss" not in output:
@@ -244,6 +241,30 @@ class LightningTask(Task):
         with suppress(TypeError):  # a stream may have none
             return len(self._loader("train"))
         return None
+
+
+def scoring_hooks(task: Task, split: str) -> tuple[ScoringHooks, int] | None:
+    """The module's hooks around a pass over the split, if it has any, and the batch size of its loader."""
+    if not (isinstance(task, LightningTask) and task._scoring_hooks.exist(split)):
+        return None
+    task._place()
+    loader = task._loader(split) or task._loader("train")
+    return task._scoring_hooks, loader.batch_sampler.batch_size
+
+
+def name_of_loss(task: LightningTask, split: str, figures: Mapping[str, float], has_loss: bool) -> str | None:
+    """Which of a whole pass's figures is its loss. `has_loss` says that its steps gave one."""
+    if split == "val" and task._monitor and task._monitor not in figures:
+        raise BadInput(
+            f"ReduceLROnPlateau monitors {task._monitor}, and validation logs {listing(figures) or 'nothing'}; "
+            "monitor a figure that it logs"
+        )
+    name = task._loss_among(figures)
+    if not (name or has_loss):
+        warnings.warn(
+            f"{_STEPS[split]}() neither logs nor returns a loss; choose a --best-metric", stacklevel=1
+        )
+    return name
 
 
 @contextmanager

@@ -34,7 +34,7 @@ _ELSEWHERE = {
     "save_strategy": "save_freq save_steps",
     "logging_dir run_name default_root_dir": "output_dir",
     "report_to": "wandb",
-    "dataset_name train_file validation_file": "data_dir",
+    "dataset_name train_file validation_file test_file input input_file file": "data_dir",
     "profiler": "profile",
     "bf16 fp16 dtype mixed_precision": "precision",
     "gradient_checkpointing": "recompute",
@@ -56,7 +56,9 @@ _ELSEWHERE = {
 _MEANT = {name: ours.split() for theirs, ours in _ELSEWHERE.items() for name in theirs.split()}
 # Those that are a task's argument here.
 _OF_TASKS = {
-    "model_name_or_path model_name": "model",
+    "model model_name_or_path model_name": "model",
+    "target target_column label_column label_column_name": "target",
+    "text text_column text_column_names": "text",
     "max_length max_seq_length block_size": "context",
     "use_peft lora_r": "lora",
     "lora_alpha": "lora_alpha",

@@ -1,9 +1,11 @@
 """A run's callbacks: the task's own and then the caller's, with the state that they keep in checkpoints."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from oarlock.checkpoint import values
@@ -14,6 +16,7 @@ from oarlock.errors import BadInput, listing
 from oarlock.parallel import callback_check
 from oarlock.parallel.model import ParallelModel
 from oarlock.task import Task
+from oarlock.training import task_hooks
 from oarlock.training.reports import RESERVED_NAMES, Report, as_float
 from oarlock.training.state import Stateful
 
@@ -21,19 +24,32 @@ AnyCallback = Callable[..., object]
 _KEY = "callbacks"
 
 
-def of_task(task: Task) -> list[AnyCallback]:
+def _of_task(task: Task, say: Callable[[str], None]) -> list[AnyCallback]:
     """A task that was written before `Task.callbacks` may use that name for something else."""
-    method = task.callbacks
-    if not callable(method) or "callbacks" in vars(task):
-        return []
-    made: Any = method() or ()
+    made = task_hooks.of(task, "callbacks")() or ()
     callbacks = [made] if callable(made) else made
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
-        raise BadInput(
-            f"{type(task).__name__}.callbacks() should return a list of what can be called as "
-            f"callback(engine, report), not {made!r}"
+        say(
+            f"warning: Oarlock does not call what {type(task).__name__}.callbacks() returns, {made!r:.80}, which "
+            "is not a list of what can be called as callback(engine, report)"
         )
+        return []
     return list(callbacks)
+
+
+def _likeness(callback: Any) -> list[Any]:
+    """What two callbacks share if the same code made them from the same plain values."""
+    if isinstance(callback, partial):
+        kind, held = _likeness(callback.func), [*callback.args, *callback.keywords.values()]
+    elif inspect.ismethod(callback):
+        kind, held = [callback.__func__, _likeness(callback.__self__)], []
+    elif inspect.isfunction(callback):
+        kind, held = [callback.__code__], [*(callback.__defaults__ or ())]
+        with suppress(ValueError):  # a cell may be empty yet
+            held += [cell.cell_contents for cell in callback.__closure__ or ()]
+    else:
+        kind, held = [type(callback)], [*getattr(callback, "__dict__", {}).values()]
+    return [*kind, *(each for each in held if isinstance(each, str | int | float | PurePath))]
 
 
 def _name_of(callback: AnyCallback) -> str:
@@ -52,21 +68,23 @@ class Callbacks(Stateful):
     def __init__(self, task: Task, model: ParallelModel) -> None:
         self._model, self._world = model, model.mesh.world
         self._callbacks: dict[str, Any] = {}
-        self._names: Counter[str] = Counter()
+        self._loaded: dict[str, list[Any]] = {}
         self._first_states: dict[str, Any] = {}
         self._unclaimed: dict[str, list[Any]] = {}
         """What the loaded checkpoint has of callbacks that have not been added."""
         self._calls = 0
         self.is_paused = False
-        self._add(of_task(task))
+        self._of_task = [(each, _likeness(each)) for each in _of_task(task, self._world.say_once)]
+        self._set([each for each, _ in self._of_task])
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
-    def _add(self, callbacks: Sequence[AnyCallback]) -> None:
+    def _set(self, callbacks: Sequence[AnyCallback]) -> None:
+        self._callbacks, self._first_states, names = {}, {}, Counter[str]()
         for callback in callbacks:
-            self._names[name := _name_of(callback)] += 1
-            key = name if self._names[name] == 1 else f"{name} #{self._names[name]}"
+            names[name := _name_of(callback)] += 1
+            key = name if names[name] == 1 else f"{name} #{names[name]}"
             self._callbacks[key] = callback
             if _has_state(callback):
                 self._first_states[key] = self._state_of(key)
@@ -76,8 +94,18 @@ class Callbacks(Stateful):
                 )
 
     def add(self, callbacks: Sequence[AnyCallback]) -> None:
-        """Add all of the caller's, and give them the state that the run has resumed."""
-        self._add(callbacks)
+        """Add all of the caller's, and give them the state that the run has resumed.
+
+        With `train(task, callbacks=task.callbacks())` each is called once.
+        """
+        given = [*map(_likeness, callbacks)]
+        own = [
+            each
+            for each, likeness in self._of_task
+            if likeness not in given and not any(each is other for other in callbacks)
+        ]
+        self._set([*own, *callbacks])
+        self._unclaimed = dict(self._loaded)
         self._hand_over()
         if self._unclaimed:
             self._world.say(
@@ -108,28 +136,33 @@ class Callbacks(Stateful):
                 raise BadInput(f"a callback adds the metric {name!r}, which Oarlock cannot report; rename it")
             report.metrics[name] = as_float(value, f"a callback set the metric {name} to")
 
-    def _state_of(self, key: str) -> Any:
-        state, owner = self._callbacks[key].state_dict(), f"the state of the callback {key}"
+    def _state_of(self, key: str) -> list[Any]:
+        """A list with the state, or an empty one: a `state_dict()` may be meant for the user's own `torch.save`."""
         try:
-            return values.encode(state, owner)
-        except RuntimeError as error:
-            raise BadInput(
-                f"{owner} cannot be saved ({str(error).splitlines()[0][:100]}); keep plain tensors in it, "
-                "not a sharded model's"
-            ) from None
+            return [values.encode(self._callbacks[key].state_dict(), "it")]
+        except (BadInput, RuntimeError, TypeError, AttributeError) as error:
+            self._world.say_once(
+                f"warning: checkpoints lack the state of the callback {key}, so a resume starts that afresh: "
+                f"{str(error).splitlines()[0][:200]}"
+            )
+            return []
 
     def save(self, snapshot: Snapshot) -> None:
         """No state for a callback without any, one if the ranks agree, and otherwise each rank's."""
         stored = {key: list[Any]() for key in self._callbacks}
         everyone = self._world.everyone
         for key in self._first_states:
-            first, *others = together(everyone, partial(self._state_of, key))
-            stored[key] = [first] if all(each == first for each in others) else [first, *others]
+            states = together(everyone, partial(self._state_of, key))
+            if all(states):
+                stored[key] = (
+                    states[0] if all(each == states[0] for each in states) else [each[0] for each in states]
+                )
         if stored := stored | self._unclaimed:
             snapshot.training[_KEY] = stored
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self._unclaimed = dict(checkpoint.training.get(_KEY, {}))
+        self._loaded = checkpoint.training.get(_KEY, {})
+        self._unclaimed = dict(self._loaded)
         self._hand_over()
 
     def _hand_over(self) -> None:
@@ -145,5 +178,6 @@ class Callbacks(Stateful):
             callback.load_state_dict(values.decode(own))
 
     def reset(self) -> None:
-        for key, state in self._first_states.items():
-            self._callbacks[key].load_state_dict(values.decode(state))
+        for key, states in self._first_states.items():
+            if states:
+                self._callbacks[key].load_state_dict(values.decode(states[0]))

@@ -81,7 +81,7 @@ class Engine:
         if isinstance(optimizer, str):
             settings, optimizer = settings | {"optimizer": optimizer}, None
         explicit, name = resolve.checked(settings), type(task).__name__
-        if isinstance(task, nn.Module):
+        if isinstance(task, nn.Module) and not isinstance(task, Task):
             task = BareModel(task, optimizer)
         elif isinstance(task, Task) and optimizer is not None:
             raise BadInput("a task makes its optimizer in optimizer(model); only a bare model comes with one")

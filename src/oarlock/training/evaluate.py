@@ -121,13 +121,20 @@ def evaluate(
     mesh: Mesh,
     state: TrainState,
     seed: int,
+    is_repeat: bool = False,
 ) -> Report:
-    """Run one pass over `batches` in evaluation mode. Every rank gets the same report."""
+    """Run one pass over `batches` in evaluation mode. Every rank gets the same report.
+
+    `is_repeat` says that another data-parallel rank has the same batches, and counts them.
+    """
     sums, whole_sets = MetricAccumulator(mesh), WholeSets()
     with executor.evaluating():
         for batch in batches:
-            sums.add_bad_samples(batch)
+            if not is_repeat:
+                sums.add_bad_samples(batch)
             for micro, loss in executor.forward_only(batch, forward_loss, (seed, "val", batch.number)):
+                if is_repeat:
+                    continue
                 sums.add(loss, micro.samples)
                 if mesh.reports:
                     whole_sets.add((batch.number, micro.index), loss.metrics)

@@ -4,8 +4,8 @@ That is all that scoring, predicting and exporting need. `Trainer` adds what tra
 """
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from oarlock.comm import world as worlds
 from oarlock.comm.api import scope
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
+from oarlock.compat import lightning
 from oarlock.config.layout import AUTO, Layout
 from oarlock.data.batch import Batch, to_device
 from oarlock.data.order import Batching
@@ -229,13 +230,34 @@ class Evaluator:
             return None
         self.class_names.check_scored(split)
         self._before_scoring()
-        batches, seed = itertools.islice(self._batches_of(loader), most_batches), self.settings.seed
-        report = evaluate(
-            batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed
-        )
+        if most_batches is None and isinstance(self.task, lightning.LightningTask) and split != "train":
+            report = self._score_as_lightning(self.task, split, loader)
+        else:
+            report = self._score(itertools.islice(self._batches_of(loader), most_batches))
         if self.task.reports_perplexity:
             report.metrics.setdefault("perplexity", perplexity(report.loss))
         return replace(report, split=split)
+
+    def _score(self, batches: Iterable[Batch], is_repeat: bool = False) -> Report:
+        seed = self.settings.seed
+        return evaluate(
+            batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed, is_repeat
+        )
+
+    def _score_as_lightning(self, task: lightning.LightningTask, split: str, loader: Loader) -> Report:
+        if found := lightning.scoring_hooks(task, split):
+            hooks, batch_size = found
+            batches = self._batches_of(self.loaders.undivided(split, batch_size))
+            with closing(hooks.around(split, batches)) as hooked:
+                report = self._score(hooked, is_repeat=self.mesh.data.rank > 0)
+            hooks.check(split, everyones := self.world.everyone.all_gather_json(hooks.figures))
+            report.metrics.update(everyones[0])
+        else:
+            report = self._score(self._batches_of(loader))
+        if name := lightning.name_of_loss(task, split, report.metrics, bool(report.counts.get("loss"))):
+            counts = report.counts | {"loss": report.counts.get(name, report.samples)}
+            return replace(report, loss=report.metrics[name], counts=counts)
+        return report
 
     def _batches_of(self, loader: Loader) -> Iterator[Batch]:
         for batch in loader.epoch(0):
@@ -255,6 +277,8 @@ class Evaluator:
     def metric_names(self, wanted: str) -> set[str]:
         """Those that validation reports, as far as the first batch with `wanted`. All ranks call it together."""
         names = {"loss", "perplexity"} if self.task.reports_perplexity else {"loss"}
+        if lightning.scoring_hooks(self.task, "val"):
+            return names | {wanted}  # a look ahead would leave its traces in the module
         whole_sets = WholeSets()
         with self.loaders.look_ahead("val") as loader, self.executor.evaluating():
             for batch in self._batches_of(loader):

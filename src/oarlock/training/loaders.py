@@ -15,6 +15,7 @@ from oarlock import seeds
 from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
+from oarlock.comm.group import Group
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
 from oarlock.data.compact import Twin, twin_of
@@ -92,6 +93,18 @@ class Loaders:
             self._loaders[_SCORED_TRAIN] = self._in_order(split, dataset, self._settings.skip_bad_samples)
         return self._loaders[_SCORED_TRAIN]
 
+    def undivided(self, split: str, batch_size: int) -> Loader:
+        """All of a split on every rank, in order, with one micro-batch in each batch."""
+        if (loader := self._loaders.get(key := f"{split}, undivided")) is None:
+            loader = self._loaders[key] = self._in_order(
+                split,
+                self.dataset(split),
+                self._settings.skip_bad_samples,
+                group=Group(),
+                batching=Batching(batch_size, batch_size),
+            )
+        return loader
+
     def _say_if_augmented(self, split: str) -> None:
         if split == "train":
             self._mesh.world.say_once('the "train" samples come as in training, with any random augmentation')
@@ -114,9 +127,14 @@ class Loaders:
         return self._in_order(split, dataset, can_reopen=isinstance(data, str))
 
     def _in_order(
-        self, split: str, dataset: Any, skip_bad_samples: bool = False, can_reopen: bool = True
+        self,
+        split: str,
+        dataset: Any,
+        skip_bad_samples: bool = False,
+        can_reopen: bool = True,
+        **changes: Any,
     ) -> Loader:
-        loading = self._loading(split, dataset)
+        loading = replace(self._loading(split, dataset), **changes)
         loading = replace(
             loading, batching=replace(loading.batching, drop_last=False), skip_bad_samples=skip_bad_samples
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from oarlock.checkpoint import folder, hugging_face
 from oarlock.checkpoint.files import writing
+from oarlock.compat.lightning import scoring_hooks
 from oarlock.data.batch import Batch
 from oarlock.errors import Diverged, Interrupted, TrainingFailed, dead_loader_worker, listing
 from oarlock.training import consistency, signals
@@ -248,6 +249,10 @@ class Loop:
     def _validate(self) -> None:
         if not (self._validation and self._validation.step == self._state.steps):
             self._score()
+        elif not self._trainer.has_reacted_to(self._validation) and scoring_hooks(self._trainer.task, "val"):
+            # The checkpoint lacks what those changed in the module.
+            with self._trainer.interruptible(self._stop_on_signal), self._callbacks.paused():
+                self._engine.evaluate()
         if (report := self._validation) and not self._trainer.has_reacted_to(report):
             before = dict(report.metrics)
             self._patience.count(report)

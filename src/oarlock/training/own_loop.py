@@ -46,6 +46,12 @@ class OwnLoop:
         # Seeding at each layer would change the loop's own draws, and so its loader's order.
         trainer.model.rng.remove()
         bare.restore_modes()
+        if trainer.optimizers.shards.is_divided:
+            whose = "the model's and the optimizer's" if trainer.model.fsdp else "the optimizer's"
+            self._world.say_once(
+                f"under {trainer.mesh.layout}, {whose} state_dict() has only this rank's share; in place of "
+                "torch.save, call engine.export() or engine.save() on every rank"
+            )
 
     def epoch(self, loader: Iterable[Any]) -> Generator[Any, None, None]:
         trainer, state, device = self._trainer, self._trainer.state, self._world.device

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from oarlock.task import Mean, Task
+from oarlock.training import task_hooks
 
 
 def train(
@@ -40,7 +41,7 @@ def train(
     for step, batch in enumerate(batches, 1):
         epoch, place = divmod(step - 1, steps_per_epoch or len(batches))
         if place == 0:
-            task.begin_epoch(model, epoch)
+            task_hooks.of(task, "begin_epoch")(model, epoch)
         _switch(optimizers, "train")
         model.zero_grad()
         loss = _loss(task, model, batch)

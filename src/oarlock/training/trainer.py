@@ -28,7 +28,7 @@ from oarlock.errors import BadInput, listing
 from oarlock.parallel import model_checks
 from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.task import Task, near_misses
-from oarlock.training import checkpointer, consistency, layout_options
+from oarlock.training import checkpointer, consistency, layout_options, task_hooks
 from oarlock.training.callbacks import Callbacks
 from oarlock.training.checkpointer import Checkpointer
 from oarlock.training.evaluator import Evaluator
@@ -108,7 +108,8 @@ class Trainer(Evaluator):
             self.start_schedule()
             self._check_recipe()
             self.average = WeightAverage(self.settings.ema, self.optimizers.shards)
-            self.callbacks = Callbacks(task, self.model)
+            self.callbacks = callbacks = Callbacks(task, self.model)
+            self.optimizers.has_callbacks = lambda: bool(callbacks)
             self.account = Account(self.settings, self.loaders, world) if self.settings.sample_noise else None
             """Under DP-SGD, what privacy has been spent."""
             self.module_state = ModuleState(self.model, task, world.everyone, bool(self.account))
@@ -135,6 +136,8 @@ class Trainer(Evaluator):
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
         for near, meant in near_misses(type(task)).items():
             self.world.say_once(f"Oarlock does not call the task's {near}(); did you mean {meant}()?")
+        for remark in task_hooks.remarks(task):
+            self.world.say_once(remark)
         with seeds.seeded(settings.seed, self.world.device):
             optimizers = make_optimizers(task, self.model.module, settings, explicit)
         shards = OptimizerShards(
@@ -156,7 +159,7 @@ class Trainer(Evaluator):
     def _check_recipe(self) -> None:
         settings, plateaus = self.settings, self.optimizers.plateaus
         # The argument by which a built-in task blends samples.
-        if mixing := getattr(self.task, "_mixing", None):
+        if isinstance(mixing := getattr(self.task, "_mixing", None), str) and "=" in mixing:
             if settings.sample_noise:
                 raise BadInput(f"{mixing} blends samples, and DP-SGD must clip each by itself; leave it out")
             if self.config.resolved.micro_batch_size < 2:
@@ -267,10 +270,10 @@ class Trainer(Evaluator):
 
     def batches(self, finished: Callable[[], bool]) -> Iterator[Batch]:
         """The training batches from the run's position on."""
-        begun = None
+        begun, has_hook = None, task_hooks.is_defined(self.task, "begin_epoch")
         for batch in self.loaders.train_batches(self.state, finished):
             position = (batch.epoch, self.state.loads)
-            if position != begun and type(self.task).begin_epoch is not Task.begin_epoch:
+            if position != begun and has_hook:
                 self.model.reshard()
                 self.task.begin_epoch(self.model.module, batch.epoch + self.epochs_missed)
             begun = position

@@ -7,7 +7,12 @@ from typing import Any
 from oarlock.errors import BadInput
 
 _PACKAGES = ("lightning.pytorch.core.", "pytorch_lightning.core.")
-_HONOURED = {"on_after_batch_transfer", "on_train_epoch_start", "on_gpu"}
+AROUND = {
+    split: [f"on_{stage}_{moment}" for moment in ("start", "epoch_start", "epoch_end", "end")]
+    for split, stage in [("val", "validation"), ("test", "test")]
+}
+"""The hooks around a pass over a split, in their order."""
+_HONOURED = {"on_after_batch_transfer", "on_train_epoch_start", "on_gpu", *AROUND["val"], *AROUND["test"]}
 _REFUSED = {
     "configure_gradient_clipping": "give --clip-norm",
     "configure_callbacks": "give --callbacks, or --patience for EarlyStopping",
@@ -18,8 +23,8 @@ _REFUSED = {
     "on_before_batch_transfer": "do that in collate_fn, or in on_after_batch_transfer()",
     "on_save_checkpoint on_load_checkpoint": "keep that state in buffers, or in get_extra_state()",
     "teardown": "clean up after the run",
-    "on_validation_epoch_end on_test_epoch_end on_train_epoch_end training_epoch_end validation_epoch_end "
-    "test_epoch_end training_step_end validation_step_end": (
+    "validation_epoch_end test_epoch_end": "Lightning 2 has on_validation_epoch_end() and on_test_epoch_end() for it",
+    "on_train_epoch_end training_epoch_end training_step_end validation_step_end": (
         "self.log values or torchmetrics objects in the step, which are then reduced over all samples and ranks"
     ),
 }

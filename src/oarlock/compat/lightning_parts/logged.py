@@ -21,6 +21,18 @@ class Logged:
     def __init__(self) -> None:
         self._figures: dict[str, Any] | None = None
         self._split = "train"
+        self._kept: dict[str, Any] | None = None
+
+    @contextmanager
+    def keeping_metrics(self) -> Iterator[dict[str, Any]]:
+        """Within it, logged torchmetrics objects go into the result and add up, as in one of Lightning's epochs."""
+        self._kept = kept = dict[str, Any]()
+        try:
+            yield kept
+        finally:
+            self._kept = None
+            for each in kept.values():
+                each.reset()
 
     @contextmanager
     def recording(self, split: str) -> Iterator[dict[str, Any]]:
@@ -32,6 +44,9 @@ class Logged:
         finally:
             self._figures = None
         metrics = {name: each for name, each in figures.items() if hooks.is_metric(each)}
+        if self._kept is not None:
+            self._kept.update({name: figures.pop(name) for name in metrics})
+            return
         figures |= {
             name: _of_batch(each) if split == "train" else _of_set(each) for name, each in metrics.items()
         }
@@ -77,7 +92,11 @@ class Logged:
                 value = WholeSet(_REDUCTIONS[reduction], value.detach().reshape(1))
             elif batch_size is not None:
                 value = Mean(value.detach().double() * batch_size, batch_size)
-        self._figures[f"logged_{name}" if name in _TAKEN else name] = value
+        self._figures[reported_name(name)] = value
+
+
+def reported_name(name: str) -> str:
+    return f"logged_{name}" if name in _TAKEN else name
 
 
 def _of_batch(metric: Any) -> Any:

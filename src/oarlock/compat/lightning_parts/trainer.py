@@ -41,6 +41,7 @@ class TrainerView:
     def __init__(self, datamodule: Any) -> None:
         self.datamodule, self.split = datamodule, "train"
         self._run: Any = None
+        self.scored_batch = 0
 
     def follow(self, run: Any) -> None:
         self._run = run
@@ -96,7 +97,7 @@ class TrainerView:
 
     @property
     def batch_idx(self) -> int:
-        return self._run.state.steps_in_epoch if self._run and self.training else 0
+        return self._run.state.steps_in_epoch if self._run and self.training else self.scored_batch
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -2,8 +2,11 @@
 
 Most schedulers compute the rate from its first value, and would undo a change. So they see only their own rate, and a
 change to it is kept as a factor on that. Any other value stays as it was set.
+
+In a run without either, a change comes from the user's own loop, and the schedulers treat it as in a plain loop.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +23,10 @@ def plain_values(group: Group) -> dict[str, Any]:
 
 
 class GroupChanges:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, are_kept: Callable[[], bool]) -> None:
         """`group` is as its scheduler has left it."""
+        self._are_kept = are_kept
+        self._last_factor, self._ratio, self._repeats = 1.0, 1.0, 0
         self._keys: set[str] = set()
         self._factor: float | None = None
         self._scheduled = float(group["lr"]) if isinstance(group["lr"], int | float) else None
@@ -33,20 +38,29 @@ class GroupChanges:
             group["lr"] = float(group["lr"])  # a callback may have computed it with torch or NumPy
         now = plain_values(group)
         changed = {key for key, value in now.items() if self._last.get(key) != value}
-        if "lr" in changed and self._scheduled:
+        has_new_rate = "lr" in changed and (self._are_kept() or self._factor is not None)
+        if has_new_rate and self._scheduled:
             self._factor = now["lr"] / self._scheduled
             self._keys.discard("lr")
             changed.remove("lr")
-        elif "lr" in changed:
+        elif has_new_rate:
             self._factor = None  # none leads away from 0, so this rate stays as it is
         self._keys |= changed
         self._last = now
+
+    @property
+    def compounds(self) -> bool:
+        """Whether the rate was multiplied by one number after each of the last steps."""
+        return self._repeats >= 4
 
     @contextmanager
     def kept(self, group: Group) -> Iterator[None]:
         """Around the schedulers' step."""
         self._note(group)
-        by_hand, factor = {key: group[key] for key in self._keys}, self._factor
+        ratio = (self._factor or 1) / self._last_factor
+        self._repeats = (1 + self._repeats * math.isclose(ratio, self._ratio)) * (ratio != 1)
+        self._ratio, self._last_factor = ratio, self._factor or 1
+        by_hand, factor = {key: group[key] for key in self._keys if self._are_kept()}, self._factor
         if factor is not None:
             group["lr"] = self._scheduled
         yield
@@ -58,14 +72,14 @@ class GroupChanges:
         self._last = plain_values(group)
 
     def values(self, group: Group) -> dict[str, Any]:
-        """The changed ones, apart from the rate."""
+        """The changed ones, apart from a rate that is kept."""
         self._note(group)
-        return {key: group[key] for key in sorted(self._keys - {"lr"})}
+        return {key: group[key] for key in sorted(self._keys) if key != "lr" or not self._are_kept()}
 
     def rate(self, group: Group) -> dict[str, Any] | None:
         """A changed rate, for `restore`."""
         self._note(group)
-        if self._factor is None and "lr" not in self._keys:
+        if self._factor is None and not ("lr" in self._keys and self._are_kept()):
             return None
         return {"lr": group["lr"], "scheduled": self._scheduled, "factor": self._factor}
 

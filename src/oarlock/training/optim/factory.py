@@ -14,6 +14,7 @@ from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput, listing
 from oarlock.task import Task
+from oarlock.training import task_hooks
 from oarlock.training.optim import no_decay
 
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
@@ -22,7 +23,7 @@ _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> list[Optimizer]:
     """`explicit` names the settings that came from the user, which must be honoured or refused."""
     made: Any = task.optimizer(model)
-    factors = task.lr_factors(model)
+    factors = task_hooks.of(task, "lr_factors")(model)
     if made is None:
         optimizers = [_from_settings(_by_factor(model, factors), settings, explicit)]
     elif factors:

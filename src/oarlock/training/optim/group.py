@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -40,7 +40,7 @@ class OptimizerGroup(Stateful):
         self.optimizers, self.shards, self._schedule, self._profiler = optimizers, shards, schedule, profiler
         self.kind = "+".join(type(each).__name__ for each in optimizers)
         self._first_values = list(map(plain_values, self.param_groups))
-        self._changes = list(map(GroupChanges, self.param_groups))
+        self._changes = list(map(self._changes_of, self.param_groups))
         self._loaded_by_hand: list[dict[str, Any]] = []
         self._loaded_plateaus: list[dict[str, Any]] = []
         self.rates = ChangedRates(self._changed_rates)
@@ -50,6 +50,7 @@ class OptimizerGroup(Stateful):
         self.own_schedulers: list[str] = []
         """The classes of the task's own."""
         self.plateaus = Plateaus([], schedule.settings.best_metric)
+        self.has_callbacks: Callable[[], bool] = lambda: False
         self._stepping = False
         self._with_modes: list[Any] = list(filter(has_modes, optimizers))
         self._is_training: bool | None = None
@@ -104,7 +105,7 @@ class OptimizerGroup(Stateful):
             self._added.append({"optimizer": places[place][0], "parameters": parameters, "values": first})
             self._first_values.insert(place, first)
             self._join_schedule(*places[place])
-            self._changes.insert(place, GroupChanges(places[place][1]))
+            self._changes.insert(place, self._changes_of(places[place][1]))
 
     def _join_schedule(self, number: int, group: dict[str, Any]) -> None:
         """A new group follows the settings' schedule from where that is. A task's own scheduler is the task's."""
@@ -167,6 +168,14 @@ class OptimizerGroup(Stateful):
                 contexts.enter_context(changes.kept(group))
             for scheduler in self._schedulers:
                 scheduler.step()
+        if any(changes.compounds for changes in self._changes):
+            self.shards.model.mesh.world.say_once(
+                "warning: a callback multiplies the rate at every step, and each change stays, so they compound; "
+                "for one factor on the schedule, multiply once"
+            )
+
+    def _changes_of(self, group: dict[str, Any]) -> GroupChanges:
+        return GroupChanges(group, lambda: self.has_callbacks() or bool(self.plateaus))
 
     def end_step(self, unscale: float | None) -> None:
         """`unscale` turns the step's sums into true gradients. It is None for a skipped step."""
@@ -206,7 +215,7 @@ class OptimizerGroup(Stateful):
         plateaus = [each for each in made if isinstance(each, ReduceLROnPlateau)]
         self.plateaus = Plateaus(plateaus, self._schedule.settings.best_metric)
         self.plateaus.load(self._loaded_plateaus)
-        self._changes = list(map(GroupChanges, self.param_groups))
+        self._changes = list(map(self._changes_of, self.param_groups))
         by_hand, rates = dict(enumerate(self._loaded_by_hand)), dict(enumerate(self.rates.take()))
         for place, (changes, group) in enumerate(zip(self._changes, self.param_groups, strict=True)):
             kept = {key: value for key, value in by_hand.get(place, {}).items() if key not in overruled}
