@@ -263,7 +263,7 @@ class _Replay:
 
     def _warning(self, trainer: Trainer, step: int) -> str:
         config = self.record.config
-        here = {"layout": str(trainer.mesh.layout), "device": self.world.device.type}
+        here: dict[str, str | int] = {"layout": str(trainer.mesh.layout), "device": self.world.device.type}
         here |= {"threads": torch.get_num_threads()} if config["device"] == "cpu" else {}
         theirs = {name: config.get(name) or ours for name, ours in here.items()}
         causes = []
