@@ -7,6 +7,7 @@ Mark it `slow` if it takes many seconds, or needs root or a server. `make test` 
 import gc
 import multiprocessing.util
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 # Its tables take seconds to build, and would otherwise be lost with a test's scratch folder.
 configuration.set_hypothesis_home_dir(Path(__file__).parents[1] / ".hypothesis")
+# A shell's background job ignores Ctrl-C, and the runs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _STARTS_A_PROCESS = "this test starts a process, so it must not be marked unit"
 _PROCESS_EVENTS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}

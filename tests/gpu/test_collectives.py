@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from comm.api.test_collectives import check_against_plain_pytorch
+from collectives import check_against_plain_pytorch
 from gpu import shared_gpus
 from harness import on_ranks
 
