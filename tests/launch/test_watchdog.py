@@ -75,9 +75,15 @@ def test_a_collective_in_autograds_own_thread_is_seen_and_counted():
         import threading, torch
         from oarlock.comm import stalls, stats
 
-        def look():
+        def watch():
             inside, _, location, _ = stalls.inspect_stack(stalls.stack_of(main, {main}), counters.inside)
-            print(threading.get_ident() == main, inside, location.split()[-1])
+            print(inside, location.split()[-1])
+
+        def look():
+            print(threading.get_ident() == main)
+            watchdog = threading.Thread(target=watch)
+            watchdog.start()
+            watchdog.join()
 
         def nested(depth):
             leaf = torch.zeros((), requires_grad=True)
