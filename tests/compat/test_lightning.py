@@ -69,8 +69,15 @@ def by_lightning(lit, package="lightning.pytorch", epochs=3):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
+    # Looking for a cluster would start MPI in this process, whose later mpirun would then fail.
+    alone = importlib.import_module(f"{package}.plugins.environments").LightningEnvironment()
     trainer = importlib.import_module(package).Trainer(
-        max_epochs=epochs, accelerator="cpu", precision="64-true", num_sanity_val_steps=0, **quiet
+        max_epochs=epochs,
+        accelerator="cpu",
+        precision="64-true",
+        num_sanity_val_steps=0,
+        plugins=[alone],
+        **quiet,
     )
     trainer.fit(lit, loader(23), loader(17))
     return lit.state_dict(), {name: float(value) for name, value in trainer.callback_metrics.items()}
