@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +34,7 @@ def ten_samples_fit(monkeypatch):
     monkeypatch.setattr(memory, "reset_peak", lambda _: largest.__setitem__(0, 0))
     monkeypatch.setattr(memory, "peak", lambda _: 5000 + 100 * largest[0])
     monkeypatch.setattr(memory, "in_use", lambda _: 5000)
-    monkeypatch.setattr(memory, "free", lambda *_: 1250)
+    monkeypatch.setattr(memory, "free", lambda *_: 2500)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +82,20 @@ class Hungry(Masked):
         return Wide(6, 12)
 
 
-@pytest.mark.slow
-def test_the_real_peak_stays_within_what_is_free(monkeypatch):
-    monkeypatch.setattr(memory, "free", lambda *_: 500 * MIB)
+def train_in_500_mib():
+    memory.free = lambda *_: 500 * MIB
     before = memory.in_use(torch.device("cpu"))
-    oarlock.train(Hungry(samples=64), output_dir="run", batch_size=64, micro_batch_size="auto", steps=1)
-    assert 4 <= chosen("run") <= 16 and lines("run", "train")[0]["peak_memory"] < before + 600 * MIB
+    oarlock.train(Hungry(samples=64), output_dir="run", batch_size=64, micro_batch_size="auto", steps=2)
+    assert 2 <= chosen("run") <= 8 and lines("run", "train")[0]["peak_memory"] < before + 500 * MIB
+
+
+@pytest.mark.slow
+def test_the_real_peak_stays_within_what_is_free_whatever_the_starting_process_used():
+    torch.ones(128 * MIB)
+    # A new process, since earlier tests have shaped this one's heap.
+    program = f"import runpy; runpy.run_path({__file__!r})['train_in_500_mib']()"
+    subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        check=True,
+    )

@@ -130,6 +130,12 @@ def return_freed_memory(smallest: int = 32 << 20) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, smallest)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.mallopt(_M_TOP_PAD, 128 << 10)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give back what is free now, and leave malloc's settings as they are."""
+    if libc := _glibc():
         libc.malloc_trim(0)
 
 

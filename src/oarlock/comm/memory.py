@@ -1,5 +1,6 @@
 """A rank's memory, in bytes: that of tensors on a GPU, and otherwise what the process has resident."""
 
+import re
 import resource
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ import torch
 from oarlock.comm import host
 
 _CGROUP = Path("/sys/fs/cgroup")
+_STATUS = Path("/proc/self/status")
 
 
 def in_use(device: torch.device) -> int:
@@ -23,6 +25,9 @@ def peak(device: torch.device) -> int:
     """Since the process began, or since `reset_peak`."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    # On Linux, ru_maxrss also holds the peak of the program that started this one, and cannot be reset below it.
+    if _STATUS.exists() and (found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes())):
+        return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -40,7 +45,7 @@ def release(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     else:
-        host.return_freed_memory()
+        host.trim_heap()
 
 
 def free(device: torch.device, local_size: int) -> int:

@@ -27,7 +27,8 @@ from oarlock.training.state import TrainState
 from oarlock.training.trainer import Trainer
 
 # The rest is for longer samples than those tried, validation, saving and fragmentation.
-_USABLE = 0.8
+# A CPU rank keeps its freed blocks, and over many passes its heap may double.
+_USABLE = {"cuda": 0.8, "cpu": 0.4}
 _MOST_SKIPPED_STEPS = 20
 
 
@@ -121,7 +122,7 @@ def _largest(trainer: Trainer) -> tuple[int, int, int]:
     free = memory.free(world.device, world.local_size)
     while True:
         peak = peak_at(size, TrainState())
-        more = (fixed + _USABLE * free - peak) * size / max(1, peak - fixed)
+        more = (fixed + _USABLE[world.device.type] * free - peak) * size / max(1, peak - fixed)
         fits = min(world.everyone.all_gather_json(min(most, 2 * size, size + math.floor(more))))
         if fits <= size or (fits < most and fits < 1.05 * size):
             break
