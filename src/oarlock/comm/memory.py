@@ -26,8 +26,9 @@ def peak(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, ru_maxrss also holds the peak of the program that started this one, and cannot be reset below it.
-    if _STATUS.exists() and (found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes())):
-        return int(found[1]) * 1024
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes()):
+            return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
