@@ -71,6 +71,7 @@ def test_a_size_mismatch_in_shared_memory_is_an_error():
         on_ranks(2, work)
 
 
+@pytest.mark.slow
 def test_the_timeout_names_the_rank_that_is_waited_for():
     def work():
         everyone = world.join("cpu", True, 2).everyone

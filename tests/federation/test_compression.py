@@ -36,6 +36,7 @@ def test_what_is_decompressed_and_what_is_still_owed_add_up_to_the_changes(kind,
     assert compressed.specs["w"].shape[0] <= {"bf16": 2, "int8": 1.02, "topk": 0.61}[kind] * length + 6
 
 
+@pytest.mark.slow
 def test_compressed_changes_go_both_ways_and_a_restart_changes_nothing(federation):
     def run(folder, *lengths):
         real = federation("a,b", folder=folder)

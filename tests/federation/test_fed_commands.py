@@ -86,6 +86,7 @@ def test_other_settings_replace_a_run_that_has_closed_no_round(federation):
     assert made.finish()["w"][0, 0] == 1 and "this one replaces it" in made.log()
 
 
+@pytest.mark.slow
 def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(capfd):
     Path("run.yaml").write_text(
         "task: digits\nsilos: 12\npartition: dirichlet:0.5\nlocal_epochs: 2\nschedule: constant\noutput_dir: run\n"

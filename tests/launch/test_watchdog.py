@@ -150,6 +150,7 @@ def test_a_long_evaluation_and_a_long_save_raise_no_alarm(monkeypatch, capfd):
     assert "no step" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_breakpoint_opens_pdb_in_one_rank_while_the_others_outwait_the_timeout(launchers):
     reading, writing = os.pipe()
     words = ["train", "machines:Troubled", "--set=trouble=debugs", *flags(nproc=2, timeout=1.5, **RECIPE)]
@@ -161,6 +162,7 @@ def test_a_breakpoint_opens_pdb_in_one_rank_while_the_others_outwait_the_timeout
     assert "misbehave()" in log("job") and "1042" in log("job") and "no step" not in log("job")
 
 
+@pytest.mark.slow
 def test_a_steadily_slower_rank_is_named_and_the_profile_shows_why(capfd):
     run = train("lags", steps=25, profile=True).output_dir
     printed = capfd.readouterr()

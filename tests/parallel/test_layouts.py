@@ -101,6 +101,7 @@ def test_four_tensor_ranks_and_a_sequence_shorter_than_that():
     check(Language(), 4, [("tp=4", {}), ("tp=4", SEQUENCE | {"micro_batch_size": 1})])
 
 
+@pytest.mark.slow
 def test_frozen_parameters_mean_the_same_everywhere():
     check(
         Frozen(), 2, [("zero=1", {}), ("zero=3", {}), ("tp=2", SEQUENCE), ("pp=2", {}), ("pp=2", INTERLEAVED)]
@@ -130,12 +131,14 @@ def test_other_hugging_face_plans_and_decoders(family, changes):
     check(Language(family, **changes), 2, [("tp=2", {}), ("tp=2", SEQUENCE), ("pp=2", {})], 1e-7)
 
 
+@pytest.mark.slow
 def test_accumulation_and_masked_labels_on_a_sequential_model():
     layouts = [*((f"zero={stage}", {}) for stage in range(4)), ("pp=2", {}), ("pp=2", INTERLEAVED)]
     check(Masked(), 2, layouts, batch_size=8, micro_batch_size=1)
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_scalar_unused_and_rarely_used_parameters_under_sharding():
     layouts = [(f"zero={stage}", {"bucket_mb": 1e-4}) for stage in (1, 2, 3)]
     check(Branches(), 2, layouts, reference=DenseBranches(), batch_size=4, micro_batch_size=1)

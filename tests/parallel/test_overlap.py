@@ -106,6 +106,7 @@ def own_loop(task, **settings):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_zero2_reduces_once_for_three_micro_batches_if_memory_allows():
     task, settings = PartlyUsed(samples=22, layers=2), RECIPE | {"layout": "zero=2"}
 

@@ -109,6 +109,7 @@ class Residual(Regression):
         return F.cross_entropy(output, batch[1])
 
 
+@pytest.mark.slow
 def test_a_resnet_is_cut_by_cost_and_keeps_its_batch_norm_statistics():
     options = EXACT | {"micro_batch_size": 3, "lr": 0.001}
     expected, _ = run_engine(Residual(), **options)
@@ -161,6 +162,7 @@ def task_of(model, **splits):
     return Task()
 
 
+@pytest.mark.slow
 def test_any_model_that_calls_its_modules_in_order_can_be_a_pipeline():
     cases = [
         (task_of(Awkward), "pp=2,zero=1"),

@@ -34,6 +34,7 @@ def in_a_later_step(task, counter, **settings):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_fsdp_gathers_half_the_bytes_and_reduces_in_float32():
     cases = [("zero=3", "fp32"), ("zero=3", "bf16"), ("zero=2", "bf16")]
 

@@ -71,6 +71,7 @@ def test_a_model_far_beyond_this_machine_is_measured_without_its_memory():
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_the_model_state_is_what_the_ranks_really_hold():
     recipe = {"optimizer": "adamw", "batch_size": 8}
     plan, _ = planning.plan("language_models:Language", {"devices": 2, "gpu": "t4", **recipe})
@@ -97,6 +98,7 @@ class Peeking(Masked):
         return output[batch[1][:, 1] > -1000].mean() * float(output.max() < 1e9)
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_also_for_a_task_that_reads_its_values(capfd):
     assert cli.run(["doctor", "--json"]) == 0
     Path("speeds.json").write_text(capfd.readouterr().out)

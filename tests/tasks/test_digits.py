@@ -22,6 +22,7 @@ def test_the_default_recipe_reaches_97_percent(fit):
     assert fit(Digits(), recipe["epochs"], recipe["batch_size"], recipe["lr"]) >= 0.97
 
 
+@pytest.mark.slow
 def test_no_task_imports_torchvision_until_it_needs_it(tmp_path, write_idx):
     write_idx(tmp_path)
     program = """

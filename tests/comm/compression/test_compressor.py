@@ -60,6 +60,7 @@ class Spoilt(Masked):
         return super().loss(output * math.nan if self.calls == 3 and oarlock.comm.rank() else output, batch)
 
 
+@pytest.mark.slow
 def test_each_method_follows_plain_pytorch_over_many_buckets_and_sends_less():
     halves = {name: {"compress": name} for name in ("fp16", "bf16", "int8")}
     methods = {"plain": {}, "ring": {"all_reduce": "ring"}, **halves}

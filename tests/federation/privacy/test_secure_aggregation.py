@@ -93,6 +93,7 @@ def test_a_secure_simulation_gives_the_plain_ones_parameters_and_buffers(algorit
     assert difference(run(secure_aggregation=True), run()) < 1e-7
 
 
+@pytest.mark.slow
 def test_killing_the_coordinator_and_a_silo_in_each_phase_loses_nothing(federation, monkeypatch):
     at_phase(monkeypatch, lambda silo, phase, *_: passing(phase) if silo == "c" else None)
     phases, real = ["share", "mask", "reveal"], federation("a,b,c")

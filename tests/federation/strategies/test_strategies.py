@@ -155,6 +155,7 @@ class Share(Site):
         return whole if self.place < 0 else Partition("iid", 3, 5).part(self.place, split, whole)
 
 
+@pytest.mark.slow
 def test_simulation_equals_deployment_with_sampling_dropout_and_a_schedule(federation, monkeypatch):
     monkeypatch.setattr(federations, "Share", Share, raising=False)
     flags = {
@@ -232,6 +233,7 @@ def test_dtypes_are_kept_and_bf16_bits_survive(capfd):
     assert "half precision, so each round is rounded" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_lora_round_is_small_and_the_result_loads_in_peft(federation, monkeypatch):
     import peft
 
@@ -262,6 +264,7 @@ def test_a_lora_round_is_small_and_the_result_loads_in_peft(federation, monkeypa
     assert difference(loaded, weights) == 0
 
 
+@pytest.mark.slow
 def test_an_aggregator_of_ones_own_keeps_its_state_across_a_restart(monkeypatch):
     monkeypatch.setattr("sys.path", sys.path[:])
     Path("outer.py").write_text(

@@ -175,6 +175,7 @@ def test_a_model_that_differs_is_refused_on_both_sides_and_one_identity_runs_onc
     assert made.exit_code(first) == 2 and "another process has joined as a" in made.log("a")
 
 
+@pytest.mark.slow
 def test_silos_behind_one_proxy_that_cuts_idle_links_are_told_apart_and_count_once(federation, monkeypatch):
     made = federation("a,b")
     made.serve("Adder", rounds=1)
@@ -191,6 +192,7 @@ def test_silos_behind_one_proxy_that_cuts_idle_links_are_told_apart_and_count_on
     )
 
 
+@pytest.mark.slow
 def test_a_transfer_that_is_cut_again_and_again_goes_on_where_it_was(federation, monkeypatch):
     for module in ("protocol", "transport.chunks"):
         monkeypatch.setattr(f"oarlock.federation.{module}.CHUNK_BYTES", 1 << 18)

@@ -144,6 +144,7 @@ def test_the_interface_is_the_one_routed_to_the_rendezvous(monkeypatch):
         network.interface_towards("198.51.100.1")
 
 
+@pytest.mark.slow
 def test_crashes_are_restarted_from_the_last_checkpoint_as_often_as_allowed(unbroken, capfd):
     settings = RECIPE | {"nproc": 2, "save_steps": 2, "set": {"trouble": "crashes"}}
     oarlock.train(Troubled, steps=1)
@@ -188,6 +189,7 @@ def test_an_elastic_job_shrinks_and_grows_and_ends_at_the_same_weights(
     assert [line["step"] for line in lines("run", "val")] == [4, 8, 12]
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_node_saves_on_all_and_a_killed_node_ends_all(launchers):
     for end, code, text in [("terminate", 75, "saved at step 3"), ("kill", 1, "lost node 1")]:
         port, gate = free_port(), Path(f"gate.hold-{passes('gate') + 5}")
@@ -222,6 +224,7 @@ def test_ten_random_kills_end_at_the_unbroken_weights(launchers):
     assert difference(final_weights("run"), expected) == 0
 
 
+@pytest.mark.slow
 def test_across_hosts_ranks_reduce_within_a_host_first(monkeypatch):
     monkeypatch.setattr(host, "identity", lambda: str(int(os.environ["RANK"]) % 2))
     monkeypatch.setattr(hierarchical, "LEAST_BYTES", 64)

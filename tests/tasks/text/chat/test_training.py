@@ -135,6 +135,7 @@ def test_the_gpus_kernel_is_used_only_if_it_agrees(fault, monkeypatch, caplog):
     assert len(calls) == (1 if fault else 3) and ("sequence by sequence" in caplog.text) == bool(fault)
 
 
+@pytest.mark.slow
 def test_dpo_follows_its_formula_with_the_base_as_the_reference():
     write("a.jsonl", [{"chosen": chosen, "rejected": rejected} for chosen, rejected in PAIRS])
     base = save().double().requires_grad_(False)
@@ -151,6 +152,7 @@ def test_dpo_follows_its_formula_with_the_base_as_the_reference():
         assert (reports[0]["loss"], reports[0]["margin"]) == pytest.approx((0.693147, 0), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_qlora_is_bitsandbytes_own_and_resumes_and_merges():
     pytest.importorskip("bitsandbytes")
     base = save(hidden_size=64, intermediate_size=64, head_dim=16)
@@ -184,6 +186,7 @@ def test_qlora_is_bitsandbytes_own_and_resumes_and_merges():
     assert difference(load_file("merged/model.safetensors"), merged.state_dict()) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_only_adapters_and_can_be_scored_merged_and_asked(capfd):
     base = save(tie_word_embeddings=True)
     write("data/train.jsonl", [{"messages": turns(word, "dip the oars")} for word in ("row", "boat") * 4])
