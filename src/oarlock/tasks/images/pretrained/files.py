@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import oarlock
 from oarlock import extras, fetching
+from oarlock.tasks.library_errors import as_bad_input
 
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 # In the order of preference.
@@ -104,11 +105,5 @@ def _quiet_hub() -> Iterator[None]:
 @contextmanager
 def refusing(what: str, fix: str) -> Iterator[None]:
     """Turn a library's failure into one line. Within it, no library can unpickle without restriction."""
-    try:
-        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-            yield
-    except (oarlock.BadInput, MemoryError):
-        raise
-    except Exception as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        raise oarlock.BadInput(f"{what} ({lines[0].split('. ')[0].rstrip('.: ')}); {fix}") from error
+    with as_bad_input(what, fix), patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+        yield

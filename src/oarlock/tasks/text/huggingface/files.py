@@ -18,6 +18,7 @@ from transformers.utils import logging
 
 import oarlock
 from oarlock import fetching
+from oarlock.tasks.library_errors import as_bad_input
 
 _CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 _TOKENIZER = [
@@ -144,12 +145,6 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def refusing(what: str, fix: str) -> Iterator[None]:
-    """Run quietly, and turn any failure into a one-line `BadInput`. A bad file can raise even a bare Exception."""
-    try:
-        with quiet():
-            yield
-    except (oarlock.BadInput, MemoryError):
-        raise
-    except Exception as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        raise oarlock.BadInput(f"{what} ({lines[0].split('. ')[0].rstrip('.: ')}); {fix}") from error
+    """Run quietly, and turn any failure into a one-line `BadInput`."""
+    with as_bad_input(what, fix), quiet():
+        yield
