@@ -154,6 +154,7 @@ def rows_of(name, thing):
     members = {key: member for kind in ours for key, member in vars(kind).items()}
     attributes = [key for kind in ours if not is_record for key in inspect.get_annotations(kind)]
     attributes += [key for key, member in members.items() if isinstance(member, property)]
+    attributes = [key for key in attributes if key[0] != "_"]
     meaning += f" Attributes: {codes(attributes)}." if attributes else ""
     methods = {
         key: member
