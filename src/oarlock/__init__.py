@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from oarlock import comm, fed, metrics
     from oarlock.comm.debugger import breakpoint
     from oarlock.launch.api import evaluate, predict, train
-    from oarlock.task import Mean, Splits, Task, WholeSet
+    from oarlock.task import Contract, Mean, Splits, Task, WholeSet
     from oarlock.training.engine import Engine
     from oarlock.training.reports import Report, Result
 
 __all__ = [
     "BadInput",
     "BadSample",
+    "Contract",
     "Engine",
     "Interrupted",
     "Mean",
@@ -39,6 +40,7 @@ __all__ = [
 
 # Imported on first use, so that `oarlock --help` does not wait for torch.
 _LAZY_IMPORTS = {
+    "Contract": "oarlock.task",
     "Engine": "oarlock.training.engine",
     "Mean": "oarlock.task",
     "Report": "oarlock.training.reports",

@@ -52,6 +52,18 @@ class Splits:
     """Each pipeline stage's first module, or a list of its modules."""
 
 
+@dataclass(frozen=True)
+class Contract:
+    """What the silos of a federation must agree on. Whatever is left as None is inferred, or not compared."""
+
+    classes: Sequence[str] | None = None
+    """The names of the model's outputs, in the order of their labels."""
+    columns: Sequence[str] | None = None
+    """The names of the model's inputs, in order."""
+    arguments: Sequence[str] | None = None
+    """The constructor's arguments that change the model or its loss. None means all but paths."""
+
+
 class Task(ABC):
     """Subclass this. Constructor arguments are filled by `--set key=value`, converted by annotation."""
 
@@ -151,6 +163,10 @@ class Task(ABC):
 
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
         """Take that state back, before `model()` and `dataset()`, to resume, score or predict."""
+
+    def contract(self) -> Contract:
+        """The classes and columns that a federation compares by name, and stores with the model. Runs after `model()`."""
+        return Contract()
 
     def callbacks(self) -> Sequence[Callable[..., object]]:
         """Callbacks that belong to this task. They run before those that the caller gives."""

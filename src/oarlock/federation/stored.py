@@ -4,7 +4,6 @@ import json
 import math
 import os
 from abc import abstractmethod
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -92,14 +91,3 @@ def read_lines(path: Path) -> list[JsonLine]:
         except ValueError:
             continue  # cut short by a crash
     return [line for line in lines if isinstance(line, dict)]
-
-
-class Audit:
-    """The audit log: changes of membership, and who contributed to which model."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "audit.jsonl"
-
-    def write(self, event: str, **details: Any) -> None:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        append_line(self.path, {"format": FORMAT, "time": now, "event": event, **details})

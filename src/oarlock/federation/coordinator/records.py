@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oarlock.checkpoint.files import replace_file, writing
+from oarlock.federation.audit import Audit
 from oarlock.federation.metrics import format_metrics, metrics_line, pooled
 from oarlock.federation.protocol import Metrics, printable
-from oarlock.federation.stored import Audit, JsonLine, append_line, read_lines
+from oarlock.federation.stored import JsonLine, append_line, read_lines
 
 if TYPE_CHECKING:
     from oarlock.training.logging.loggers import Logger

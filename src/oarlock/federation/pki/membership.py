@@ -10,6 +10,7 @@ from pathlib import Path
 from oarlock.config.federation import INVITE_HOURS, MOST_SILOS
 from oarlock.errors import BadInput, suggest
 from oarlock.federation import stored
+from oarlock.federation.audit import Audit
 from oarlock.federation.pki import certificates
 from oarlock.federation.pki.roster import (
     AUTHORITY_KEY,
@@ -23,7 +24,6 @@ from oarlock.federation.pki.roster import (
     StrPath,
     hash_of,
 )
-from oarlock.federation.stored import Audit
 from oarlock.federation.transport import endpoints
 
 PORT = 8443

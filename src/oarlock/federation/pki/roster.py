@@ -16,10 +16,10 @@ from pydantic import BaseModel, Field
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput
 from oarlock.federation import stored
+from oarlock.federation.audit import Audit
 from oarlock.federation.pki import certificates
 from oarlock.federation.pki.signatures import Credentials
 from oarlock.federation.protocol import Refused
-from oarlock.federation.stored import Audit
 from oarlock.federation.transport.endpoints import Endpoints
 
 ROSTER, AUTHORITY_KEY = "federation.json", "authority.key"
