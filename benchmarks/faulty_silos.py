@@ -11,10 +11,10 @@ from niid_bench import LeNet
 
 import oarlock
 from oarlock.federation import flat_files
-from oarlock.federation.silo import loop
+from oarlock.federation.silo import run as silo_run
 
 FAULTY = {"silo-01", "silo-02"}
-_filter_update = loop.filter_update
+_filter_update = silo_run.filter_update
 
 
 def flipped(gain):
@@ -25,7 +25,7 @@ def flipped(gain):
                 update.write(name, block, before - gain * (update.read(name, block) - before))
         return _filter_update(run_config, model, update, earlier)
 
-    return patch.object(loop, "filter_update", filter_update)
+    return patch.object(silo_run, "filter_update", filter_update)
 
 
 def accuracy(options, **settings):

@@ -72,10 +72,14 @@ def _counted(values: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tens
     return values, labels.long()
 
 
-def _f1(classes: int, predicted: Tensor, labels: Tensor) -> float:
+def _hits_and_sizes(classes: int, predicted: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     predicted, labels = _counted(predicted, labels, classes)
     hits = labels[predicted == labels].bincount(minlength=classes)
-    sizes = labels.bincount(minlength=classes) + predicted.bincount(minlength=classes)
+    return hits, labels.bincount(minlength=classes) + predicted.bincount(minlength=classes)
+
+
+def _f1(classes: int, predicted: Tensor, labels: Tensor) -> float:
+    hits, sizes = _hits_and_sizes(classes, predicted, labels)
     scores = 2 * hits.double() / sizes.clamp(min=1)
     return float(scores[1] if classes == 2 else scores[sizes > 0].mean())
 
@@ -86,11 +90,19 @@ def _auc(logits: Tensor, labels: Tensor) -> float:
     if len(present) < 2 or logits.isnan().any():
         return math.nan
     if logits.shape[1] <= 2:
-        # The margin ranks as the probability does, and never rounds to a tie at 1.
-        return _area(logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0], labels == 1)
-    are_probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all())
-    scores = logits if are_probabilities else logits.softmax(1)
+        return _area(_margins(logits), labels == 1)
+    scores = _probabilities(logits)
     return sum(_area(scores[:, each], labels == each) for each in present) / len(present)
+
+
+def _margins(logits: Tensor) -> Tensor:
+    """Of two classes. The margin ranks as the probability does, and never rounds to a tie at 1."""
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    are_probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all())
+    return logits if are_probabilities else logits.softmax(1)
 
 
 def _area(scores: Tensor, is_positive: Tensor) -> float:

@@ -165,7 +165,7 @@ class Task(ABC):
         """Take that state back, before `model()` and `dataset()`, to resume, score or predict."""
 
     def contract(self) -> Contract:
-        """The classes and columns that a federation compares by name, and stores with the model. Runs after `model()`."""
+        """Classes and columns, which a federation compares by name and stores with the model. Runs after `model()`."""
         return Contract()
 
     def callbacks(self) -> Sequence[Callable[..., object]]:
@@ -183,6 +183,18 @@ def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def contract_of(task: object) -> Contract:
+    """What a task declares. An attribute of that name that is there for something else does not count."""
+    method = getattr(type(task), "contract", None)
+    if not (inspect.isfunction(method) and len(inspect.signature(method).parameters) == 1):
+        return Contract()
+    if not isinstance(contract := method(task), Contract):
+        raise BadInput(f"contract() should return oarlock.Contract, not {type(contract).__name__}")
+    if any(isinstance(each, str) for each in vars(contract).values()):
+        raise BadInput("contract() should give lists of names, not one string")
+    return contract
 
 
 _NEAR_MISSES = {

@@ -4,11 +4,12 @@ The coordinator decides whatever changes the model, and sends it to the silos. E
 hardware and layout. The `FOR_*` sets list the settings that each `fed` command takes.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from oarlock.config import resolve
 from oarlock.config.training import (
@@ -28,6 +29,7 @@ from oarlock.config.training import (
     Section,
     Settings,
     TaskSettings,
+    Text,
     TrainingSettings,
     as_text,
     matching,
@@ -36,7 +38,10 @@ from oarlock.errors import BadInput
 
 INVITE_HOURS = 168.0
 MOST_SILOS = 10_000
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+"""Of a silo or a run. Both become file names."""
 Weighting = Literal["size", "counted", "uniform"]
+Disclosure = Literal["all", "counts", "names"]
 
 
 class RoundSettings(Section):
@@ -52,6 +57,12 @@ class RoundSettings(Section):
     """A silo weighs as its training set's size, as what its loss counted in the round, or as any other."""
     keep_optimizer: bool = False
     """Carry the local optimizer's state from round to round, as diloco does unless told otherwise."""
+    keep_local: Text | None = None
+    """Tensors that never leave a silo: parts of names, globs or module classes, such as BatchNorm,head."""
+    keep_rounds: Annotated[Count, Field(ge=2)] = 2
+    """Keep this many of the last rounds, beside the best one, for fed rewind."""
+    baselines: bool = False
+    """At the end each silo also trains alone, for fed report. A simulation adds pooled training."""
     quorum: Count | None = None
     """Updates that a round needs. Default: those of all selected silos."""
     round_timeout: Positive | None = None
@@ -64,7 +75,10 @@ class RoundSettings(Section):
 
 class AlgorithmSettings(Section):
     algorithm: str = "fedavg"
-    """fedavg, fedprox, fedavgm, fedadam, fedyogi, scaffold, fednova, diloco, or file.py:Class of an Aggregator."""
+    """fedavg, fedprox, fedavgm, fedadam, fedyogi, scaffold, fednova, diloco, or file.py:Class of your own.
+
+    A silo gives only the file.py:Class of a Strategy, whose local half it then agrees to run.
+    """
     server_lr: Positive | None = None
     """The outer optimizer's rate. Default: 1; 0.01 for fedadam and fedyogi; 0.7 for diloco."""
     server_momentum: BelowOne | None = None
@@ -103,7 +117,14 @@ class TrafficSettings(Section):
     """The share of the values that topk sends."""
 
 
-class SiloPolicySettings(Section):
+class ContractSettings(Section):
+    require_same_task: bool = False
+    """Refuse the other side if its task's file, or an argument that changes the model, differs."""
+
+
+class SiloPolicySettings(ContractSettings):
+    """A silo's folder remembers these."""
+
     require_secure_aggregation: bool = False
     """Refuse a coordinator that does not use it."""
     least_sample_noise: Positive | None = None
@@ -114,8 +135,31 @@ class SiloPolicySettings(Section):
     """Send no more updates once this silo's epsilon would pass this, whatever the coordinator's budget."""
     own_privacy_delta: Delta = 1e-5
     """The delta of --own-privacy-budget."""
+    privacy_account: Path | None = None
+    """The file that counts the privacy spent. Silos with the same data share one. Default: in --output-dir."""
+    most_rounds: Count | None = None
+    """Refuse a run of more rounds."""
+    pin: Text | None = None
+    """Refuse a run unless these settings have these values, as in algorithm=fedavg,lr=0.1. Or none."""
+    evaluate_only: bool = False
+    """Score each round's model on the validation data, and never train."""
     share_metrics: bool = True
     """Report this silo's loss and metrics, which no noise or mask covers."""
+    share_statistics: Disclosure | None = None
+    """What fed check learns: names of columns, also counts, or also means. Default: all; names under a noise policy."""
+    least_count: Count = 5
+    """Suppress counts below this in statistics."""
+    share_hardware: bool = True
+    """Report this silo's system, layout and load."""
+
+
+class SiloSettings(Section):
+    stay: bool = False
+    """After a run, wait for the next one that the policy allows."""
+    accept_plan: bool = False
+    """Follow the coordinator's present plan, though it is weaker than what this silo remembers."""
+    coordinator: Text | None = None
+    """HOST:PORT of a coordinator that has moved. It is remembered."""
 
 
 Address = Annotated[
@@ -124,6 +168,11 @@ Address = Annotated[
 
 
 class ServerSettings(Section):
+    run: (
+        Annotated[str, matching(NAME, "up to 63 letters, digits, dots, - and _"), BeforeValidator(as_text)]
+        | None
+    ) = None
+    """Name this run, and write it into runs/NAME of the federation's folder."""
     listen: Address | None = None
     """Where to listen, if not at the invites' port: PORT or HOST:PORT."""
     page: Address | None = None
@@ -133,8 +182,8 @@ class ServerSettings(Section):
 
 
 class SimulationSettings(Section):
-    silos: Annotated[Count, Field(le=MOST_SILOS)] = 4
-    """Silos that train in each round."""
+    silos: Annotated[Count, Field(le=MOST_SILOS)] | Text = 4
+    """How many silos train in each round, or their names. {silo} in --data-dir or --set gives each its own data."""
     partition: Annotated[
         str,
         matching(r"iid|dirichlet:\d*\.?\d+(e-?\d+)?|classes:[1-9]\d*", "iid, dirichlet:ALPHA or classes:N"),
@@ -142,6 +191,25 @@ class SimulationSettings(Section):
     """How the task's data is divided: iid, dirichlet:ALPHA or classes:N."""
     partitions: Annotated[Count, Field(le=MOST_SILOS)] | None = None
     """Divide the data into this many parts, of which each round samples --silos. Default: one for each silo."""
+
+    @field_validator("silos", mode="before")
+    @classmethod
+    def _count_or_names(cls, value: Any) -> Any:
+        text = str(as_text(value)).strip()
+        if re.fullmatch(r"[-+\d.]+|True|False", text):
+            if not (text.isdecimal() and 0 < int(text) <= MOST_SILOS):
+                raise BadInput(f"--silos should be from 1 to {MOST_SILOS:,}, or names, not {value!r}")
+            return int(text)
+        names = [name.strip() for name in text.split(",")]
+        if not all(re.fullmatch(NAME, name) for name in names) or len({*map(str.lower, names)}) < len(names):
+            raise BadInput(
+                f"--silos should be a number, or different names of letters, digits, dots, - and _, not {value!r}"
+            )
+        return ",".join(names)
+
+    @property
+    def silo_count(self) -> int:
+        return self.silos if isinstance(self.silos, int) else self.silos.count(",") + 1
 
 
 class FedMLSettings(Section):
@@ -159,6 +227,7 @@ class FederationSettings(
     FedMLSettings,
     SimulationSettings,
     ServerSettings,
+    SiloSettings,
     SiloPolicySettings,
     TrafficSettings,
     UpdatePrivacySettings,
@@ -173,7 +242,6 @@ BY_RANKS = {"batch_size_per_rank", "lr_scaling"}
 """Refused in a federation, because they would make the model depend on each silo's layout."""
 NOT_FEDERATED = {
     "ema": "a silo's weights are replaced in each round, so it has no history to average; leave it out",
-    "patience": "choose the length with --rounds, which a later command can raise",
     "plateau_patience": "the plateau schedule is for oarlock train; choose another --schedule",
     "callbacks": "silos call those that the task's callbacks() returns",
 }
@@ -184,7 +252,14 @@ SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {
     *NOT_FEDERATED,
 }
 """Training settings that the coordinator sends to the silos. None of them is a path."""
-OF_THE_RUN = SHARED | resolve.names(RoundSettings, AlgorithmSettings, UpdatePrivacySettings, TrafficSettings)
+OF_THE_BEST = {"best_metric", "patience"}
+OF_THE_RUN = (
+    SHARED
+    | OF_THE_BEST
+    | resolve.names(
+        RoundSettings, AlgorithmSettings, UpdatePrivacySettings, TrafficSettings, ContractSettings
+    )
+)
 """What a coordinator stores with its run, beside its task's arguments."""
 _TASK = resolve.names(TaskSettings)
 _FIRST_WEIGHTS = {"init_from", "init_partial"}
@@ -195,6 +270,7 @@ OF_FEDML = resolve.names(FedMLSettings)
 OF_PARTITIONS = resolve.names(SimulationSettings)
 OF_POLICY = resolve.names(SiloPolicySettings)
 """A silo's policy: what it requires, whatever the coordinator's settings are."""
+OF_A_SILO = OF_POLICY | resolve.names(SiloSettings)
 FOR_SERVE = (
     OF_THE_RUN
     | _TASK
@@ -202,24 +278,25 @@ FOR_SERVE = (
     | resolve.names(ServerSettings)
     | {"device", "wandb", "deepspeed", "cf", "rank", "aggregator"}
 )
+FOR_CHECK = FOR_SERVE - {"run", "page", "own_scores", "wandb", "baselines", "keep_rounds", *OF_THE_BEST}
 _OF_RANKS = resolve.names(MachineSettings, LayoutSettings, LinkSettings)
 FOR_JOIN = (
     _TASK
     | _OF_RANKS
     | resolve.names(HardwareSettings) - {"save_in_background"}
-    | OF_POLICY
+    | OF_A_SILO
     | {"deepspeed", "cf", "rank", "trainer"}
     | {"output_dir", "micro_batch_size", "skip_bad_samples", "profile"}
 )
 FOR_SIMULATE = (
-    FOR_SERVE - {"listen", "own_scores", "rank"}
+    FOR_SERVE - {"listen", "own_scores", "rank", "run", "require_same_task"}
     | OF_PARTITIONS
     | {"output_dir", "nproc", "threads", "workers", "trainer"}
     | {"compile", "deterministic", "recompute", "activation_checkpointing"}
 )
-OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank"}
+OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank", "stay", "coordinator"}
 """A silo is one process there, since the ranks that it forked could not use its MPI."""
-FOR_MPI = FOR_SERVE - {"listen", "rank"} | OF_MPI_SILOS | OF_PARTITIONS
+FOR_MPI = FOR_SERVE - {"listen", "rank", "run"} | OF_MPI_SILOS | OF_PARTITIONS
 NO_PLATEAU = "each silo's validation would give it another rate, so a federation has no plateau schedule"
 
 
@@ -227,5 +304,5 @@ def check_recipe(settings: Settings, say: Callable[[str], None]) -> None:
     """For the coordinator's settings, which include its task's defaults."""
     if settings.schedule == "plateau":
         raise BadInput(f"{NO_PLATEAU}; give another --schedule, such as cosine or constant")
-    if unused := [name for name in ("ema", "patience") if getattr(settings, name)]:
-        say(f"a federation has no {' or '.join(unused)}, so that of the task's defaults() is not used")
+    if settings.ema:
+        say("a federation has no ema, so that of the task's defaults() is not used")

@@ -103,13 +103,13 @@ def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:
     return arrays | {alias: arrays[name] for alias, name in schema.aliases.items()}
 
 
-def scored(silo: ArraySilo, files: Mapping[str, str], schema: ModelSchema) -> dict[str, Any] | None:
-    """Call the silo's `score()`, if it has one, and return its `Metrics` as JSON."""
+def scored(silo: ArraySilo, files: Mapping[str, str], schema: ModelSchema) -> Metrics | None:
+    """Call the silo's `score()`, if it has one."""
     if type(silo).score is ArraySilo.score or (returned := silo.score(arrays_in(files, schema))) is None:
         return None
     if not (isinstance(returned, tuple) and len(returned) == 2):
         raise BadInput("score() should return a dict of metrics and the number of samples, or None")
-    return checked_metrics(*returned, "score()").model_dump()
+    return checked_metrics(*returned, "score()")
 
 
 def checked_metrics(means: Any, count: Any, source: str) -> Metrics:

@@ -10,16 +10,14 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from oarlock.checkpoint import export, weights
-from oarlock.checkpoint.hugging_face import Assets
-from oarlock.checkpoint.tensor_files import DTYPES, Spec, TensorFiles, code_of, header_of, widest_first
-from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
+from oarlock.checkpoint.tensor_files import DTYPES, Spec, code_of, header_of, widest_first
+from oarlock.federation.protocol import TensorSpec
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17
@@ -149,30 +147,3 @@ def opened(path: Path, specs: Mapping[str, TensorSpec]) -> FlatFile | None:
     except (OSError, ValueError):
         return None
     return file if file.specs == specs else None
-
-
-FINAL_MODEL = "model.safetensors"
-
-
-def publish(
-    files: Mapping[str, str],
-    schema: ModelSchema,
-    folder: Path,
-    assets: Assets | None,
-    references: list[Any] | None = None,
-    notes: Mapping[str, str] | None = None,
-) -> None:
-    """Export the frozen tensors and the last round's together as plain weights, without SCAFFOLD's control variates.
-
-    With `references`, the file has those in place of the frozen tensors. `notes` go into its metadata.
-    """
-    tensors = TensorFiles(map(Path, files.values()))
-    tensors.specs = {key: spec for key, spec in tensors.specs.items() if not key.startswith(CONTROL)}
-    if assets:
-        export.export_stored(tensors, schema.aliases, assets, folder / "model", notes)
-    if references:
-        frozen = schema.of("frozen")
-        tensors.specs = {key: spec for key, spec in tensors.specs.items() if key not in frozen}
-    aliases = {alias: key for alias, key in schema.aliases.items() if key in tensors.specs}
-    metadata = {**(notes or {}), **weights.metadata_of(references or [], schema.aliases)}
-    export.export_stored(tensors, aliases, assets, folder / FINAL_MODEL, metadata=metadata)

@@ -14,7 +14,7 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.fedml import classes
-from oarlock.federation.strategies.server import Aggregator
+from oarlock.federation.strategies.base import Aggregator
 from oarlock.launch import api, task_loading
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
@@ -38,7 +38,7 @@ def _refuse(name: str, command: str) -> BadInput:
         advice = (
             "each rank is a silo of one process; use fed join for larger ones" if several else "leave it out"
         )
-    elif name in federation.FOR_SERVE:
+    elif name in federation.FOR_SERVE and command == "join":
         advice = "the coordinator decides it"
     else:
         advice = "each silo decides it, in fed join" if name in federation.FOR_JOIN else "leave it out"
@@ -58,6 +58,8 @@ def resolve(
         task, explicit = None, explicit | {"cf": Path(str(task)).expanduser()}
     if command == "join" and "rank" in explicit:
         allowed = {*allowed, *federation.OF_PARTITIONS}
+    if command == "join" and is_users(explicit.get("algorithm", "")):
+        allowed = {*allowed, "algorithm"}
     if misplaced := explicit.keys() - allowed:
         raise _refuse(min(misplaced), command)
     if explicit.get("rank", 0) > 0 and command == "serve":
@@ -77,18 +79,37 @@ def resolve(
         from_file = layered(from_file, api.with_files(both, source, ranks=1))
         explicit = {name: value for name, value in explicit.items() if name not in ("deepspeed", "layout")}
         from_file.pop("deepspeed", None)
+    if command == "join" and is_users(from_file.get("algorithm", "")):
+        allowed = {*allowed, "algorithm"}
     if (others := sorted(from_file.keys() - allowed)) and api.is_first_rank():
         named = explicit.get("cf") or both.get("deepspeed") or task
         api.say(
             f"{', '.join(others)} in {named} {'are' if others[1:] else 'is'} not for fed {command}, and not used here"
         )
     values = layered(only(from_file, frozenset(allowed)), explicit)
+    if isinstance(values.get("silos"), str) and command != "simulate":
+        raise BadInput(f"only fed simulate takes names in --silos; give fed {command} their number")
     for role in ("trainer", "aggregator"):
         if role in values and not issubclass(source.task_class(), Task):
             raise BadInput(f"--{role} needs a Task, for its model and data; an ArraySilo trains by itself")
         if role in values:
             classes.find(role, values[role])
     return source, values
+
+
+def filled(values: Values, **words: object) -> Values:
+    """Fill in placeholders, such as {silo}, in `--data-dir` and `--set`."""
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, str | Path):
+            for key, word in words.items():
+                value = type(value)(str(value).replace(f"{{{key}}}", str(word)))
+        return value
+
+    return values | {
+        name: {key: fill(each) for key, each in value.items()} if name == "set" else fill(value)
+        for name, value in only(values, {"set", "data_dir"}).items()
+    }
 
 
 def _is_fedml_file(task: Named | None) -> bool:
@@ -120,9 +141,23 @@ def _of_fedml(task: Named | None, explicit: Values, command: str) -> tuple[Named
     return task or conversion.task, values
 
 
+def split_off_aggregator(flags: dict[str, Any]) -> tuple[dict[str, Any], Aggregator | None]:
+    """Take an `Aggregator` object out of `algorithm`, where Python callers may put it.
+
+    It cannot be stored as a setting.
+    """
+    if isinstance(named := flags.get("algorithm"), str | None):
+        return flags, None
+    return flags | {"algorithm": None}, own_aggregator(named)
+
+
+def is_users(algorithm: str) -> bool:
+    return ":" in algorithm or algorithm.endswith(".py")
+
+
 def own_aggregator(named: Any) -> Aggregator | None:
     """Make the user's `Aggregator` from file.py:Class, a class or an instance. None for a built-in algorithm's name."""
-    if isinstance(named, str) and ":" not in named and not named.endswith(".py"):
+    if isinstance(named, str) and not is_users(named):
         return None
     found = task_loading.find(named, (Aggregator,)) if isinstance(named, str) else named
     try:
@@ -130,5 +165,7 @@ def own_aggregator(named: Any) -> Aggregator | None:
     except TypeError as error:
         raise BadInput(f"{named} cannot be made without arguments ({error}); give them defaults") from None
     if not isinstance(made, Aggregator):
-        raise BadInput(f"{named!r} is not an algorithm's name, nor a subclass of oarlock.fed.Aggregator")
+        raise BadInput(
+            f"{named!r} is not an algorithm's name, nor a subclass of oarlock.fed.Strategy or Aggregator"
+        )
     return made

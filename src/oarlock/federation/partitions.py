@@ -1,6 +1,6 @@
 """Divide one data set among simulated silos: IID, with Dirichlet label skew, or with a few classes each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,15 @@ class Partition:
 
     def part(self, place: int, split: str, dataset: Any) -> Any:
         """The subset for the silo at index `place`, or None if it is empty. Ask for the training split first."""
+        return _subset(dataset, self._divided(split, dataset)[place])
+
+    def rest(self, places: Sequence[int], split: str, dataset: Any) -> Any:
+        """The validation data of all silos but these. It is never trained on, so "train" is the whole."""
+        indices = self._divided(split, dataset)
+        taken = np.concatenate([indices[place] for place in places])
+        return dataset if split == "train" else _subset(dataset, np.delete(np.arange(len(dataset)), taken))
+
+    def _divided(self, split: str, dataset: Any) -> list[Indices]:
         if split not in self._indices:
             labels = labels_of(dataset, self._rule, self._seed)
             self._shares = self._shares or shares_of(labels, self._rule, self._parts, self._seed)
@@ -134,8 +143,12 @@ class Partition:
                     f"{len(labels)} samples leave some of {self._parts} silos with none; use fewer silos"
                 )
             self._indices[split] = indices
-        if not len(mine := self._indices[split][place]):
-            return None
-        if type(dataset) is TensorDataset:
-            return TensorDataset(*(tensor[torch.from_numpy(mine)] for tensor in dataset.tensors))
-        return Subset(dataset, mine.tolist())
+        return self._indices[split]
+
+
+def _subset(dataset: Any, indices: Indices) -> Any:
+    if not len(indices):
+        return None
+    if type(dataset) is TensorDataset:
+        return TensorDataset(*(tensor[torch.from_numpy(indices)] for tensor in dataset.tensors))
+    return Subset(dataset, indices.tolist())

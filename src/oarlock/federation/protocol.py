@@ -2,11 +2,13 @@
 
 Silos make all the requests:
 
-    "plan"   -> RunConfig
+    "plan"   -> RunConfig, or the CheckPlan of check_messages.py
+    "refuse" Refusal, in place of joining
     "join"   JoinRequest
     "order"  Heartbeat -> Instruction (wait, score, train, a secure phase, or finish)
     "score"  Score
     "offer"  UpdateHeader -> UploadAck, before and after the update's chunks
+    "baseline" Baseline, at the end
     "leave"  Leave
 
 Request and field names are the wire format, are stored on disk and feed digests, so they must not change. That is
@@ -16,12 +18,13 @@ why some differ from their classes: `parcel` is a `FileManifest`, `outline` a `M
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
-from oarlock.config.federation import Weighting
+from oarlock.config.federation import NAME, Weighting
 from oarlock.config.training import Noise, Positive, PrivacySettings
 from oarlock.errors import TrainingFailed, listing
 from oarlock.federation.privacy.secure.messages import Advert, Answer, Briefing
@@ -32,14 +35,16 @@ EXTENDED_PROTOCOL = 2
 
 Its routes are the same. A silo that knows only version 1 refuses it.
 """
+STUDY_PROTOCOL = 3
+"""The version of a check, and of a run with local tensors or the user's `Strategy`, which older silos must refuse."""
 CHUNK_BYTES = 4 << 20
 CONTROL = "__control__."
 """The prefix that turns a parameter's name into that of its SCAFFOLD control variate."""
 
 Reason = Literal["denied", "invalid", "rejoin", "stale", "update", "again"]
 LocalRule = Literal["plain", "fedprox", "scaffold", "fednova"]
-Role = Literal["parameter", "buffer", "frozen"]
-Phase = Literal["waiting", "receiving", "scoring", "training", "sending"]
+Role = Literal["parameter", "buffer", "frozen", "local"]
+Phase = Literal["waiting", "receiving", "scoring", "training", "sending", "training alone"]
 Message = TypeVar("Message", bound=BaseModel)
 
 
@@ -51,6 +56,8 @@ def printable(text: str) -> str:
 Text = Annotated[str, AfterValidator(printable)]
 Unsigned = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0, lt=1e18)]
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
+Names = Annotated[list[Text], Field(max_length=1_000_000)]
 
 
 class Refused(TrainingFailed):
@@ -115,7 +122,7 @@ class TensorSpec(BaseModel):
 class ModelSchema(BaseModel):
     """The names, specs and roles of a model's tensors.
 
-    Frozen ones are sent once; parameters and buffers in every round.
+    Parameters and buffers are sent in every round. Frozen ones are sent once, as are the first values of local ones.
     """
 
     forms: dict[str, TensorSpec]
@@ -143,12 +150,12 @@ class ModelSchema(BaseModel):
         roles = (
             f"{name} is {_ROLES[role]} where it should be {_ROLES[self.roles[name]]}"
             for name, role in theirs.roles.items()
-            if self.roles.get(name, role) != role
+            if self.roles.get(name, role) not in (role, "local" if role != "frozen" else role)
         )
         return differences(self.forms, theirs.forms) or listing(roles, 2) or None
 
 
-_ROLES = {"parameter": "trainable", "buffer": "a buffer", "frozen": "frozen"}
+_ROLES = {"parameter": "trainable", "buffer": "a buffer", "frozen": "frozen", "local": "local"}
 
 
 def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) -> str | None:
@@ -184,7 +191,42 @@ class CompressionConfig(BaseModel):
     share: Annotated[Positive, Field(le=1)]
 
 
-_ADDED_LATER = ("secure_range", "clipping", "packed_updates", "packed_models", "preprocessing")
+class TaskIdentity(BaseModel):
+    """What the two sides compare of their tasks. contract.py makes and compares it."""
+
+    name: Text
+    file: Text | None = None
+    """The SHA-256 of its source. None for a built-in task."""
+    arguments: Annotated[dict[Text, Text], Field(max_length=1000)] | None = None
+    """The SHA-256 of each one that changes the model. None if the task was given as an object."""
+    classes: Names | None = None
+    columns: Names | None = None
+    labels: Names | None = None
+    """The data set's classes, if the model has no output for each."""
+
+
+class Study(BaseModel):
+    """What a silo is told of a run beyond what decides its updates. Older silos ignore it."""
+
+    name: Name | None = None
+    start: Text
+    """Another at each start of the coordinator."""
+    task: TaskIdentity
+    settings: dict[str, Any]
+    """The run's settings beside those of training."""
+
+
+class StrategyIdentity(BaseModel):
+    """The user's `Strategy`, of which each silo needs its own copy."""
+
+    name: Text
+    file: Text | None
+
+
+_ADDED_LATER = (
+    *("secure_range", "clipping", "packed_updates", "packed_models", "preprocessing"),
+    *("first_local", "strategy"),
+)
 
 
 class RunConfig(BaseModel):
@@ -212,6 +254,10 @@ class RunConfig(BaseModel):
     packed_models: CompressionConfig | None = None
     preprocessing: dict[str, Any] | None = None
     """The `preprocessing_state()` of the coordinator's task, which every silo's task takes over."""
+    first_local: FileManifest | None = None
+    """The first values of the local tensors."""
+    strategy: StrategyIdentity | None = None
+    study: Study | None = None
 
     @model_validator(mode="after")
     def _has_sound_privacy_settings(self) -> Self:
@@ -224,9 +270,26 @@ class RunConfig(BaseModel):
         return PrivacySettings(**{name: sent[name] for name in PrivacySettings.model_fields if name in sent})
 
     @property
+    def length(self) -> str:
+        """Such as "10 rounds of 1 local epoch"."""
+        count, unit = (self.local_steps, "step") if self.local_steps else (self.local_epochs or 1, "epoch")
+        return f"{self.rounds} rounds of {count} local {unit}{'s' * (count != 1)}"
+
+    @property
+    def local_half(self) -> str:
+        """The name of what the algorithm adds to a silo's steps, or "plain"."""
+        return self.strategy.name if self.strategy else self.local_rule
+
+    @property
+    def is_normalised(self) -> bool:
+        """Whether each silo's change is divided by how far its steps could go, as in FedNova."""
+        return self.local_rule == "fednova"
+
+    @property
     def digest(self) -> str:
         # Unused later fields are left out, so that a plain run has the digest that protocol 1 gives.
-        content = self.model_dump(exclude={name for name in _ADDED_LATER if getattr(self, name) is None})
+        unused = {name for name in _ADDED_LATER if getattr(self, name) is None}
+        content = self.model_dump(exclude={"study", *unused})
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -246,6 +309,16 @@ class JoinRequest(BaseModel):
     system: Text
     layout: Text
     lora_alpha: float | None = None
+    task: TaskIdentity | None = None
+    """None from an older silo."""
+    evaluate_only: bool = False
+
+
+class Refusal(BaseModel):
+    """A silo stays out of a run: by its policy on `setting`, or, without one, because it has failed."""
+
+    reason: Text
+    setting: Text | None = None
 
 
 class Usage(BaseModel):
@@ -273,6 +346,14 @@ class CompressedModel(BaseModel):
     """The previous model's digest."""
 
 
+class KeptModel(BaseModel):
+    """The global model after an earlier round."""
+
+    number: Unsigned
+    parcel: FileManifest
+    last_counted: Unsigned = 0
+
+
 class Instruction(BaseModel):
     """What the coordinator wants a silo to do next, and with which global model."""
 
@@ -284,6 +365,19 @@ class Instruction(BaseModel):
     """The last round in which this silo's update counted. The silo resumes from its local state after that round."""
     packed: CompressedModel | None = None
     briefing: Briefing | None = None
+    kept: list[Unsigned] = []
+    """The rounds whose local state the silo is to keep, as the run may go back to them."""
+    best: KeptModel | None = None
+    """With "finish"."""
+    baseline: FileManifest | None = None
+    """With "finish": the first model, from which the silo is to train alone."""
+
+
+class Tally(BaseModel):
+    """Counts that add up over silos, and from which a whole-set metric follows."""
+
+    kind: Text
+    counts: Annotated[dict[Text, Amount], Field(max_length=1_000_000)]
 
 
 class Metrics(BaseModel):
@@ -293,6 +387,7 @@ class Metrics(BaseModel):
     means: Annotated[dict[Text, float], Field(max_length=100_000)]
     counts: Annotated[dict[Text, Amount], Field(max_length=100_000)] = {}
     """Each mean's denominator, where that is not `samples`."""
+    tallies: Annotated[dict[Text, Tally], Field(max_length=1000)] = {}
 
 
 class Score(BaseModel):
@@ -303,6 +398,31 @@ class Score(BaseModel):
 
     model: Unsigned
     figures: Metrics | None
+
+
+class Baseline(BaseModel):
+    """The scores of a model that was trained without the federation, after `rounds` rounds' worth and at its best."""
+
+    rounds: Unsigned
+    last: Metrics | None = None
+    best: Metrics | None = None
+    best_round: Unsigned = 0
+
+
+class Spent(BaseModel):
+    """The privacy that a silo's data has spent."""
+
+    name: Literal["sample_epsilon", "update_epsilon"]
+    epsilon: Amount | None
+    """Over all runs. None, for unbounded, if one had no noise."""
+    this_run: Amount
+    delta: Amount
+    budget: Amount | None
+    noise_at: Literal["silo", "coordinator"] = "silo"
+
+    @property
+    def total(self) -> float:
+        return math.inf if self.epsilon is None else self.epsilon
 
 
 class TrainResult(BaseModel):
@@ -317,6 +437,8 @@ class TrainResult(BaseModel):
     figures: Metrics = Metrics(samples=0, means={})
     seconds: Amount = 0
     epsilons: dict[Literal["sample_epsilon", "update_epsilon"], Amount] = {}
+    """Those of `spent` that are bounded, as older parties know them."""
+    spent: Annotated[list[Spent], Field(max_length=2)] = []
     out_of_budget: bool = False
     """Whether another round would exceed a privacy budget. `failure` then says which."""
 
@@ -358,3 +480,4 @@ class Leave(BaseModel):
     """A silo says goodbye. Without a reason, it has finished the run."""
 
     reason: Text | None = None
+    has_failed: bool = False

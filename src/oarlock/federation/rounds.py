@@ -1,6 +1,6 @@
 """Which silos a round selects, whom it waits for, and when it can close. Pure logic: no sockets, files or clocks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from oarlock import seeds
@@ -61,13 +61,18 @@ class RoundTracker:
         awaited = [silo for silo in self.missing if silo in alive]
         return len(self.accepted) >= self.needed and (not awaited or self.is_overdue(now))
 
-    def hindrance(self, now: float, alive: Collection[str]) -> str | None:
-        """Explain to the user why the round is stuck, or return None if it is on course to close."""
+    def hindrance(
+        self, now: float, alive: Collection[str], absences: Mapping[str, str] | None = None
+    ) -> str | None:
+        """Explain to the user why the round is stuck, or return None if it is on course to close.
+
+        `absences` has a word for each silo that has said why it is gone.
+        """
         coming = [] if self.is_overdue(now) else [silo for silo in self.missing if silo in alive]
         if len(self.accepted) + len(coming) >= self.needed:
             return None
         awaited = [
-            f"{silo} ({'late' if silo in alive else 'not connected'})"
+            f"{silo} ({'late' if silo in alive else (absences or {}).get(silo, 'not connected')})"
             for silo in self.missing
             if silo not in coming
         ]

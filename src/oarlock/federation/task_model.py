@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock.checkpoint import export, preprocessing, references
+from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
 from oarlock.federation.protocol import Metrics, ModelSchema, TensorSpec
@@ -57,26 +57,19 @@ def load_tensors(evaluator: Evaluator, path: str) -> TensorFiles:
     return tensors
 
 
-def publish_for(evaluator: Evaluator, files: Mapping[str, str], schema: ModelSchema, folder: Path) -> None:
-    """Export the final model. If the task exports no frozen weights, the file names the federation's copy of them."""
-    named = None
-    if not evaluator.task.exports_frozen and schema.of("frozen"):
-        frozen, holder = Path(files["frozen"]), folder / flat_files.FINAL_MODEL
-        tensors = {key: (key, spec) for key, spec in TensorFiles([frozen]).specs.items()}
-        named = [
-            references.described(frozen, references.digests_of(references.stamp_of(frozen)), tensors, holder)
-        ]
-        named += evaluator.frozen.of_quantized(holder)
-    notes = preprocessing.metadata_for(preprocessing.of_task(evaluator.task))
-    flat_files.publish(files, schema, folder, evaluator.assets, named, notes)
-
-
-def scored(evaluator: Evaluator) -> dict[str, Any] | None:
-    """Evaluate on the validation data. Returns `Metrics` as JSON, or None without such data."""
+def scored(evaluator: Evaluator) -> Metrics | None:
+    """Evaluate on the validation data. None without such data."""
     if (report := evaluator.evaluate()) is None:
         return None
+    tallies = report.tallies
     if evaluator.task.reports_perplexity and "perplexity" not in report.counts:
-        del report.metrics["perplexity"]  # the silos' mean would not be the pooled loss's
-    return Metrics(
-        samples=report.samples, means={"loss": report.loss, **report.metrics}, counts=report.counts
-    ).model_dump()
+        tokens = report.counts.get("loss", 0)
+        if evaluator.with_tallies and 0 <= report.loss * tokens < 1e18:
+            tallies["perplexity"] = {
+                "kind": "perplexity",
+                "counts": {"loss": report.loss * tokens, "tokens": tokens},
+            }
+        else:
+            del report.metrics["perplexity"]  # the silos' mean would not be the pooled loss's
+    means = {"loss": report.loss, **report.metrics}
+    return Metrics(samples=report.samples, means=means, counts=report.counts, tallies=tallies)

@@ -37,7 +37,7 @@ def check_header(header: UpdateHeader, run_config: RunConfig, max_weight: float)
         return header.work.failure
     if not 0 < (weight := weight_of(header.work, run_config.weighting)) <= max_weight:
         return f"it claims a weight of {weight:g}, which should be above 0 and at most --max-weight, {max_weight:g}"
-    if run_config.local_rule == "fednova" and not 0 <= header.work.distance <= max_weight:
+    if run_config.is_normalised and not 0 <= header.work.distance <= max_weight:
         return f"it claims that its steps add up to {header.work.distance:g}"
     if run_config.secure_range:
         return None

@@ -59,7 +59,7 @@ def names_weights(named: object) -> bool:
 
 
 def is_federation(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("run.json", "silo.json"))
+    return any((path / name).is_file() for name in ("run.json", "silo.json", "silo-run.json"))
 
 
 @dataclass(frozen=True)

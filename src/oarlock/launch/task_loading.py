@@ -73,6 +73,10 @@ class TaskSource:
             )
         return {}
 
+    def made_with(self, values: Values) -> dict[str, Any] | None:
+        """Like `arguments`, but None for a task that came as an object."""
+        return self.arguments(values) if isinstance(self.named, str | type) else None
+
     def make(self, values: Values) -> Task:
         """Instantiate the task, with the random generators seeded by `--seed`."""
         arguments = self.arguments(values)

@@ -107,6 +107,11 @@ class ModelSpec:
         saved = [*(key for key in keys if key in tensors), *(name for name, _ in model.named_parameters())]
         self.shapes = {key: tuple(tensors[key].shape) for key in saved}
         """By state-dict keys."""
+        self.unsaved = [name for name, _ in model.named_parameters() if name not in keys]
+        """Parameters that the model leaves out of its state dict."""
+        kinds = {name: type(module) for name, module in model.named_modules(remove_duplicate=False)}
+        self.owner_of = {key: kinds.get(key.rpartition(".")[0], nn.Module) for key in self.shapes}
+        """The class of each tensor's module."""
         self.aliases = {key: first for key in self.shapes if (first := self.first_name[key]) != key}
         self.trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self.frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]

@@ -16,7 +16,7 @@ from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
 from oarlock.checkpoint.weights import CLASSES, Weights, class_names_in
 from oarlock.errors import BadInput, listing
-from oarlock.task import Task
+from oarlock.task import Task, contract_of
 from oarlock.training.loaders import Loaders
 from oarlock.training.state import Stateful
 
@@ -36,15 +36,18 @@ class ClassNames(Stateful):
 
     def of(self, split: str) -> list[str] | None:
         """None if the split is not open or has no names, or if the model has no output for each of them."""
-        names = self._listed(split)
+        names = self.listed(split)
         return names if names and (self._of_task() or self.head(len(names))) else None
 
     def _of_task(self) -> list[str] | None:
         if hasattr(type(self._task), "_class_names"):
             return getattr(self._task, "_class_names", None)
+        if (declared := contract_of(self._task).classes) is not None:
+            return [unicodedata.normalize("NFC", str(name)) for name in declared]
         return class_names_in((preprocessing.of_task(self._task) or {}).get(CLASSES))
 
-    def _listed(self, split: str) -> list[str] | None:
+    def listed(self, split: str) -> list[str] | None:
+        """Like `of`, whatever the model's outputs are."""
         if names := self._of_task():
             return list(names)
         dataset: Any = self._loaders.opened(split)
@@ -58,7 +61,7 @@ class ClassNames(Stateful):
     def to_store(self) -> list[str] | None:
         """None for a task that validates on other classes than it trains on, as in retrieval."""
         names = self.of("train")
-        return names if self._listed("val") in (None, names) else None
+        return names if self.listed("val") in (None, names) else None
 
     def head(self, classes: int) -> list[str]:
         """The keys of the last layer with a row for each class, or of one logit for two classes."""
@@ -75,11 +78,7 @@ class ClassNames(Stateful):
         ]
 
     def check_against(self, stored: list[str] | None, path: Path, split: str, advice: str = "") -> None:
-        if (
-            (ours := self.of(split) if split == "train" else self._listed(split))
-            and stored
-            and ours != stored
-        ):
+        if (ours := self.of(split) if split == "train" else self.listed(split)) and stored and ours != stored:
             raise BadInput(
                 f"{path} was trained on other classes: {difference(stored, ours)}; "
                 f"give the data the classes that it was trained on{advice}"

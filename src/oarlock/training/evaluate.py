@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock import tallies
 from oarlock.comm import serialization
 from oarlock.comm.group import Group
 from oarlock.data.batch import Batch
@@ -28,7 +29,9 @@ Column = Tensor | list[str]
 class WholeSets:
     """Collects the tensors and strings of `WholeSet` metrics, such as AUC, which need all samples at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_tallies: bool = False) -> None:
+        self._with_tallies = with_tallies
+        self.tallies: dict[str, Any] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         self._rows: dict[str, list[tuple[tuple[int, int], list[Column]]]] = defaultdict(list)
 
@@ -50,7 +53,7 @@ class WholeSets:
         if not any(names):
             return {}
         messages = group.all_gather_bytes(serialization.encode(dict(self._rows)))
-        mine = {}
+        mine, counted = {}, {}
         if due := set(names[group.rank]).difference(*names[: group.rank]):
             received = [serialization.decode(message, torch.device("cpu")) for message in messages]
             for name in sorted(due):
@@ -58,7 +61,14 @@ class WholeSets:
                     (chunk for each in received for chunk in each.get(name, [])), key=itemgetter(0)
                 )
                 columns = zip(*(columns for _, columns in chunks), strict=True)
-                mine[name] = _figures(self._functions[name](*map(_joined, columns)), name)
+                function, joined = self._functions[name], list(map(_joined, columns))
+                mine[name] = _figures(function(*joined), name)
+                if self._with_tallies and (tally := tallies.of(function, joined)):
+                    counted[name] = tally
+        if self._with_tallies:
+            self.tallies = {
+                name: tally for each in group.all_gather_json(counted) for name, tally in each.items()
+            }
         figures: dict[str, float] = {}
         for name, found in sorted(item for each in group.all_gather_json(mine) for item in each.items()):
             if twice := found.keys() & {*figures, *taken}:
@@ -122,12 +132,13 @@ def evaluate(
     state: TrainState,
     seed: int,
     is_repeat: bool = False,
+    with_tallies: bool = False,
 ) -> Report:
     """Run one pass over `batches` in evaluation mode. Every rank gets the same report.
 
     `is_repeat` says that another data-parallel rank has the same batches, and counts them.
     """
-    sums, whole_sets = MetricAccumulator(mesh), WholeSets()
+    sums, whole_sets = MetricAccumulator(mesh), WholeSets(with_tallies)
     with executor.evaluating():
         for batch in batches:
             if not is_repeat:
@@ -151,4 +162,5 @@ def evaluate(
         metrics,
         bad_samples=stats.bad_samples,
         counts={name: each.count for name, each in totals.items()},
+        tallies=whole_sets.tallies,
     )

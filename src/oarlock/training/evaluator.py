@@ -85,6 +85,8 @@ class Evaluator:
         weights_follow |= bool(self.settings.init_from and not self.settings.init_partial)
         self._options = layout_options.of(self.settings, config.explicit, self.mesh, weights_follow, task)
         self._scoring, self._scores_only = scoring, scoring is not None
+        self.with_tallies = False
+        """Whether `evaluate` fills `Report.tallies`."""
         self._between_batches: Callable[[], None] = lambda: None
         self._check_settings()
         backends.check(self.settings, world.device)
@@ -239,10 +241,8 @@ class Evaluator:
         return replace(report, split=split)
 
     def _score(self, batches: Iterable[Batch], is_repeat: bool = False) -> Report:
-        seed = self.settings.seed
-        return evaluate(
-            batches, self.executor, self.forward_loss, self._reducer, self.mesh, self.state, seed, is_repeat
-        )
+        scoring = self.executor, self.forward_loss, self._reducer, self.mesh, self.state
+        return evaluate(batches, *scoring, self.settings.seed, is_repeat, self.with_tallies)
 
     def _score_as_lightning(self, task: lightning.LightningTask, split: str, loader: Loader) -> Report:
         if found := lightning.scoring_hooks(task, split):

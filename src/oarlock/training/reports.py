@@ -34,6 +34,8 @@ class Report:
     """Of gradients, from a rank to the other copies of the model, on average. None if there is one copy."""
     epsilon: float | None = None
     """Under DP-SGD, the privacy spent so far."""
+    tallies: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """In a silo: the counts behind whole-set metrics, from which the coordinator pools them."""
 
     def as_dict(self) -> dict[str, Any]:
         """As a line of metrics.jsonl, without what depends on the hardware."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from oarlock.federation.coordinator import aggregation
 from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.protocol import ModelSchema
-from oarlock.federation.strategies import server
+from oarlock.federation.strategies import built_in
 
 pytestmark = pytest.mark.unit
 
@@ -30,7 +30,7 @@ def aggregated(model, sent, roles, order=1):
         Path("after"),
         updates[::order],
         schema,
-        server.choose("fedavg", {}, None),
+        built_in.choose("fedavg", {}, None),
         aggregation.Guards(),
     ).run(None)
     return {key: value.clone() for key, value in load_file("after/model.safetensors").items()}

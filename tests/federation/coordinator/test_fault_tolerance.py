@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import oarlock
 from oarlock import fed
-from oarlock.federation.coordinator import loop
+from oarlock.federation.coordinator import sessions
 from oarlock.federation.protocol import FileManifest, Refused, RunConfig
 from oarlock.federation.transport.chunks import manifest_of
 
@@ -27,7 +27,7 @@ RECIPE = {
     "lr": 0.05,
     "momentum": 0.5,
 }
-DEAD_AFTER = loop.DEAD_AFTER
+DEAD_AFTER = sessions.DEAD_AFTER
 
 
 @pytest.mark.parametrize("algorithm", ["diloco", pytest.param("scaffold", marks=pytest.mark.slow)])
@@ -230,7 +230,7 @@ def test_after_a_restart_a_working_silo_is_waited_for_and_changed_or_revoked_wor
     server = made.serve("Adder")
     made.join("c", "Adder", set={"step": 5}, output_dir="mended")
     wait_until(lambda: made.log().count("c has joined") == 2)
-    time.sleep(loop.DEAD_AFTER + 0.5)
+    time.sleep(sessions.DEAD_AFTER + 0.5)
     assert not made.rounds() and passes("a") == 1
     made.kill(server)
     made.serve("Adder", lr=2, quorum=3)

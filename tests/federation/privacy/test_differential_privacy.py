@@ -22,7 +22,7 @@ from oarlock.federation.coordinator.aggregation import (
 )
 from oarlock.federation.privacy import clipping
 from oarlock.federation.protocol import Clipping, ModelSchema
-from oarlock.federation.strategies.server import Algorithm, Averaging
+from oarlock.federation.strategies.fedopt import Averaging
 
 
 def accounted(noise, rate, steps):
@@ -42,9 +42,9 @@ def aggregated(changes, **guards):
         for n, each in enumerate(changes)
     ]
     schema = ModelSchema(forms=model.specs, roles={"w": "parameter", "mean": "buffer"})
-    Aggregation(
-        Path("before"), Path("after"), updates, schema, Algorithm(Averaging(1.0)), Guards(**guards)
-    ).run(ControlShares(0, {}))
+    Aggregation(Path("before"), Path("after"), updates, schema, Averaging(1.0), Guards(**guards)).run(
+        ControlShares(0, {})
+    )
     return load_file(f"after/{MODEL}")
 
 

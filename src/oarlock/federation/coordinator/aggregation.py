@@ -5,7 +5,7 @@ does not depend on who answered first. Parameters go through the algorithm's ser
 weighted mean.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,9 @@ from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, Readable, apply_integer_change, narrow, wide
 from oarlock.federation.privacy import clipping
 from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
-from oarlock.federation.strategies.server import (
-    Aggregator,
-    Algorithm,
-    Change,
-    krum,
-    trimmed_mean,
-    weighted_sum,
-)
+from oarlock.federation.strategies.base import Aggregator, Change, weighted_sum
+from oarlock.federation.strategies.robust import krum, trimmed_mean
+from oarlock.federation.strategies.scaffold import ControlShares
 
 MODEL, STATE = "model.safetensors", "state.safetensors"
 
@@ -57,30 +52,6 @@ class Guards:
     faulty: int = 0
 
 
-@dataclass(frozen=True)
-class ControlShares:
-    """SCAFFOLD's new global control variate is `kept` times the old one, plus each silo's change times its share."""
-
-    kept: float
-    shares: Mapping[str, float]
-
-
-def control_shares(
-    before: Mapping[str, float], after: Mapping[str, float], members: Sequence[int]
-) -> ControlShares:
-    """The shares that keep the global control variate the weighted mean of all silos' variates.
-
-    A silo that has not yet taken part has a variate of zeros. `before` and `after` hold the first weight of each
-    silo that had taken part before and after this round, and `members` the number of silos at those two times.
-    """
-
-    def total(weights: Mapping[str, float], silos: int) -> float:
-        return sum(weights.values()) * max(1, silos / len(weights)) if weights else 0.0
-
-    now = total(after, members[1])
-    return ControlShares(total(before, members[0]) / now, {silo: each / now for silo, each in after.items()})
-
-
 def state_specs(schema: ModelSchema, aggregator: Aggregator) -> dict[str, TensorSpec]:
     """The tensors of the server optimizer's state, named "parameter/state_name"."""
     return {
@@ -101,10 +72,10 @@ class Aggregation:
         after: Path,
         updates: Sequence[Update],
         schema: ModelSchema,
-        algorithm: Algorithm,
+        aggregator: Aggregator,
         guards: Guards,
     ) -> None:
-        self._schema, self._aggregator, self._guards = schema, algorithm.aggregator, guards
+        self._schema, self._aggregator, self._guards = schema, aggregator, guards
         self._covered = clipping.covered(schema, guards.private)
         self._updates = sorted(updates, key=lambda update: update.silo)
         self._model, self._state = FlatFile(before / MODEL), FlatFile(before / STATE)
@@ -120,13 +91,10 @@ class Aggregation:
         if guards.robust == "krum":
             self.chosen = self._updates[krum(self._rows_of_changes(), len(updates), guards.faulty)].silo
         self._total = total = guards.divisor or sum(update.weight for update in self._updates)
-        self._shares = self._parameter_shares = [update.weight / total for update in self._updates]
-        if algorithm.local_rule == "fednova":
-            pairs = list(zip(self._shares, (update.distance for update in self._updates), strict=True))
-            mean = sum(share * distance for share, distance in pairs)
-            self._parameter_shares = [
-                share * mean / distance if distance else 0.0 for share, distance in pairs
-            ]
+        self._shares = [update.weight / total for update in self._updates]
+        self._parameter_shares = aggregator._parameter_shares(
+            self._shares, [update.distance for update in self._updates]
+        )
 
     @property
     def used(self) -> list[Update]:

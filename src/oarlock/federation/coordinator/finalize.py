@@ -10,20 +10,22 @@ from pathlib import Path
 from oarlock.config.federation import FederationSettings
 from oarlock.federation import rounds, update_checks
 from oarlock.federation.compression import COMPRESSED, RESIDUAL, Decompressed
-from oarlock.federation.coordinator import aggregation
 from oarlock.federation.coordinator.aggregation import MODEL, STATE, Aggregation, Guards, Update
-from oarlock.federation.coordinator.service import CoordinatorService
+from oarlock.federation.coordinator.round_protocol import ALL_SILOS, RoundProtocol
 from oarlock.federation.coordinator.store import ClosedRound, Store
-from oarlock.federation.flat_files import FlatFile, Readable
-from oarlock.federation.metrics import metrics_line, pooled
+from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.metrics import EPSILONS, metrics_line, pooled
 from oarlock.federation.privacy import config as privacy_config
-from oarlock.federation.privacy.budgets import SAMPLES, UPDATES, CentralBudget, Ledgers
-from oarlock.federation.protocol import CompressedModel, TrainResult
+from oarlock.federation.privacy.budgets import CentralBudget
+from oarlock.federation.protocol import CompressedModel, RunConfig, Spent, TrainResult
 from oarlock.federation.stored import JsonLine
-from oarlock.federation.strategies.server import Algorithm
+from oarlock.federation.strategies.base import Aggregator
+from oarlock.federation.strategies.scaffold import control_shares
 from oarlock.federation.transport.chunks import manifest_of
 
-_SUM = "all silos"
+Combine = Callable[[Path, list[tuple[float, str]], int, Path], None]
+"""The user's FedML aggregator. It turns the model and all weighted updates into one update."""
+Traffic = Mapping[str, Mapping[str, int]]
 
 
 def selection_seed(settings: FederationSettings) -> int:
@@ -35,89 +37,72 @@ class RoundFinalizer:
     def __init__(
         self,
         store: Store,
-        service: CoordinatorService,
+        run_config: RunConfig,
         settings: FederationSettings,
-        algorithm: Algorithm,
-        members: Callable[[], list[str]],
+        aggregator: Aggregator,
+        budget: CentralBudget | None,
+        combine: Combine | None,
         say: Callable[[str], None],
     ) -> None:
-        self._store, self._service, self._settings, self._algorithm = store, service, settings, algorithm
-        self._run_config, self._members, self._say = service.run_config, members, say
-        self.combine: Callable[[Path, list[tuple[float, str]], int, Path], None] | None = None
-        """The user's FedML aggregator, if any. It turns the model and all weighted updates into one update."""
-        noise = settings.update_noise if settings.noise_at == "coordinator" else None
-        self.budget = CentralBudget(Ledgers(store.folder), noise, self._run_config.privacy) if noise else None
+        self._store, self._run_config, self._settings = store, run_config, settings
+        self._aggregator, self._budget, self._combine, self._say = aggregator, budget, combine, say
 
-    def finalize(self) -> ClosedRound:
+    def shortfall(self, trainers: Callable[[], list[str]]) -> str | None:
+        """Why the privacy budget allows no further round, or None."""
+        return self._budget.shortfall(trainers()) if self._budget else None
+
+    def finalize(
+        self, opened: RoundProtocol, trainers: list[str], traffic: Callable[[], Traffic]
+    ) -> ClosedRound:
         """Aggregate and commit the open round. One without accepted updates is void, and leaves the model as it was."""
-        state, store = self._service.state, self._store
-        before, number = state.closed, state.round.number
-        model = FlatFile(store.round_folder(before.number) / MODEL)
-        results = {silo: state.accepted[silo].offer.work for silo in sorted(state.round.accepted)}
-        unmasked = state.secagg.unmasked(model) if state.secagg and results else None
-        if state.secagg and results and unmasked is None:
-            self._say(f"round {number} is void: the silos' shares do not make the keys that they announced")
-            results = {}
+        before, number, settings = opened.closed, opened.number, self._settings
+        model = FlatFile(self._store.round_folder(before.number) / MODEL)
+        results = {silo: opened.accepted[silo].offer.work for silo in sorted(opened.tracker.accepted)}
         weights = {
-            silo: update_checks.weight_of(result, self._run_config.weighting)
-            for silo, result in results.items()
+            silo: update_checks.weight_of(each, self._run_config.weighting) for silo, each in results.items()
         }
-        if (
-            self._run_config.local_rule == "fednova"
-            and results
-            and not any(result.distance for result in results.values())
-        ):
+        if not (updates := self._updates(opened, model, weights)):
+            results, weights = {}, {}
+        if self._run_config.is_normalised and results and not any(each.distance for each in results.values()):
             self._say(f"no silo took a step at a rate above 0 in round {number}, so it changes nothing")
-        first_weights, members = weights | before.first_weights, len(self._members())
-        guards = self._guards()
-        spent = {UPDATES: self.budget.charge(results)} if self.budget else {}
+        first_weights, guards = weights | before.first_weights, self._guards(len(opened.tracker.selected))
+        spent = self._budget.charge(results) if self._budget else {}
 
         def make(folder: Path) -> ClosedRound:
-            line = self._line(results, weights)
-            line |= spent
-            if results:
-                control = aggregation.control_shares(
-                    before.first_weights, first_weights, (before.members, members)
-                )
-                control = replace(
-                    control, shares={**control.shares, _SUM: sum(map(control.shares.__getitem__, results))}
-                )
-                updates = self._updates(model, results, weights, unmasked)
-                made = Aggregation(
-                    model.path.parent, folder, updates, self._run_config.outline, self._algorithm, guards
-                )
-                made.run(control)
+            line = _line(opened, results, weights, spent, traffic())
+            if updates:
+                control = control_shares(before.first_weights, first_weights, (before.members, len(trainers)))
+                shares = {**control.shares, ALL_SILOS: sum(map(control.shares.__getitem__, results))}
+                schema = self._run_config.outline
+                made = Aggregation(model.path.parent, folder, updates, schema, self._aggregator, guards)
+                made.run(replace(control, shares=shares))
                 # Under noise the factors would give each update's norm away.
                 if guards.clip and not guards.private:
                     for update in made.used:
                         line["silos"][update.silo]["clipped_to"] = update.scale
                 line["chosen"] = made.chosen
             else:
-                for name in (
-                    name for name in (MODEL, STATE, RESIDUAL) if model.path.with_name(name).exists()
-                ):
-                    shutil.copyfile(model.path.with_name(name), folder / name)
-                    FlatFile(folder / name).sync()
-            compressed = self._compress(model, folder) if results else None
-            manifest, headers = (
+                for name in (MODEL, STATE, RESIDUAL):
+                    if model.path.with_name(name).exists():
+                        shutil.copyfile(model.path.with_name(name), folder / name)
+                        FlatFile(folder / name).sync()
+            compressed = self._compress(before, model, folder) if updates else None
+            manifest, uploads = (
                 manifest_of(folder / MODEL),
-                {silo: state.accepted[silo].offer for silo in results},
+                {silo: opened.upload_of(silo) for silo in results},
             )
-            sent = (
-                state.secagg.uploads
-                if state.secagg
-                else {silo: each.parcel for silo, each in headers.items()}
-            )
-            sources = {silo: {"weight": weights[silo], "update": sent[silo].digest} for silo in results}
-            settings = self._settings
+            sources = {
+                silo: {"weight": weights[silo], "update": each.digest, "bytes": each.bytes}
+                for silo, each in uploads.items()
+            }
             return ClosedRound(
                 number=number,
                 model=manifest,
                 state=manifest_of(folder / STATE),
                 selected=rounds.select(
-                    self._members(), settings.silos_per_round, selection_seed(settings), number + 1
+                    trainers, settings.silos_per_round, selection_seed(settings), number + 1
                 ),
-                members=members,
+                members=len(trainers),
                 last_counted=before.last_counted | dict.fromkeys(results, number),
                 first_weights=first_weights,
                 line={key: value for key, value in line.items() if value is not None},
@@ -130,56 +115,31 @@ class RoundFinalizer:
                 packed=compressed,
             )
 
-        return store.commit(number, make)
+        return self._store.commit(number, make)
 
-    def _updates(
-        self,
-        model: FlatFile,
-        results: Mapping[str, TrainResult],
-        weights: Mapping[str, float],
-        unmasked: Readable | None,
-    ) -> list[Update]:
-        """One input for each silo, or a single one under secure aggregation or the user's own aggregator."""
-        number, total = self._service.state.round.number, sum(weights.values())
-        files = {silo: self._store.update_file(number, silo) for silo in results}
-        if self.combine:
-            path = self._store.inbox(number) / "combined"
-            self.combine(
-                model.path, [(float(weights[silo]), str(files[silo])) for silo in results], number, path
-            )
-            return [Update(_SUM, total, 1.0, FlatFile(path))]
-        if unmasked is None:
-            return [
-                Update(
-                    silo,
-                    weights[silo],
-                    result.distance,
-                    update_checks.readable(files[silo], model, self._run_config),
-                )
-                for silo, result in results.items()
-            ]
-        scale = 1.0
-        if self._run_config.local_rule == "fednova":
-            pairs = [
-                (weights[silo] / total, result.distance)
-                for silo, result in results.items()
-                if result.distance
-            ]
-            scale = sum(share * far for share, far in pairs) * sum(share / far for share, far in pairs)
-        return [Update(_SUM, total, 1.0, unmasked, scale)]
+    def _updates(self, opened: RoundProtocol, model: FlatFile, weights: Mapping[str, float]) -> list[Update]:
+        if not weights:
+            return []
+        if self._combine is None:
+            return opened.updates(model, weights, self._aggregator)
+        files = [
+            (float(each), str(self._store.update_file(opened.number, silo))) for silo, each in weights.items()
+        ]
+        self._combine(model.path, files, opened.number, path := self._store.inbox(opened.number) / "combined")
+        return [Update(ALL_SILOS, sum(weights.values()), 1.0, FlatFile(path))]
 
-    def _guards(self) -> Guards:
-        settings, central = self._settings, self.budget is not None
+    def _guards(self, selected: int) -> Guards:
+        settings, central = self._settings, bool(self._budget and self._budget.adds_noise)
         return Guards(
             clip=None if privacy_config.silos_clip(settings) else settings.update_clip,
             private=bool(settings.update_noise),
             noise=(settings.update_noise or 0) * (settings.update_clip or 0) * central,
-            divisor=len(self._service.state.round.selected) if central else None,
+            divisor=selected if central else None,
             robust=settings.robust,
             faulty=settings.faulty_silos,
         )
 
-    def _compress(self, before: FlatFile, folder: Path) -> CompressedModel | None:
+    def _compress(self, closed: ClosedRound, before: FlatFile, folder: Path) -> CompressedModel | None:
         """Compress the new model, and replace it with its decompressed form, so that all hold the same bits."""
         if (compressor := update_checks.compressor_of(self._run_config, upward=False)) is None:
             return None
@@ -187,51 +147,45 @@ class RoundFinalizer:
             before, FlatFile(folder / MODEL), folder / COMPRESSED, before.path.parent
         )
         Decompressed(compressor, before, compressed).write_to(folder / MODEL)
-        return CompressedModel(
-            parcel=manifest_of(compressed.path), before=self._service.state.closed.model.digest
-        )
+        return CompressedModel(parcel=manifest_of(compressed.path), before=closed.model.digest)
 
-    def _line(self, results: Mapping[str, TrainResult], weights: Mapping[str, float]) -> JsonLine:
-        """The round's line in metrics.jsonl. This also resets the silos' byte counters."""
-        service, state, silos = self._service, self._service.state, {}
-        tracker, earlier = state.round, state.closed.line or {}
-        seconds = time.monotonic() - tracker.opened_at
-        with service.changed:
-            traffic = {
-                silo: {"bytes_down": each.bytes_down, "bytes_up": each.bytes_up}
-                for silo, each in service.silos.items()
-            }
-            for session in service.silos.values():
-                session.bytes_down = session.bytes_up = 0
-        for silo, result in results.items():
-            at = state.accepted[silo].seconds
-            training = min(result.seconds, at["offered"])
-            timeline = {
-                "receive": at["offered"] - training,
-                "train": training,
-                "send": at["sent"] - at["offered"],
-                "wait": max(0.0, seconds - at["sent"]),
-            }
-            silos[silo] = {
-                "weight": weights[silo],
-                **metrics_line(result.figures),
-                **traffic.get(silo, {}),
-            }
-            silos[silo].update(result.epsilons.items())
-            silos[silo]["seconds"] = {phase: round(each, 3) for phase, each in timeline.items()}
-        spent = {
-            name: max(found)
-            for name in (SAMPLES, UPDATES)
-            if (found := [each[name] for each in (earlier, *silos.values()) if name in each])
+
+def _line(
+    opened: RoundProtocol,
+    results: Mapping[str, TrainResult],
+    weights: Mapping[str, float],
+    central: Mapping[str, Spent],
+    traffic: Traffic,
+) -> JsonLine:
+    """The round's line in metrics.jsonl. `central` is what the coordinator's noise has spent."""
+    seconds, silos = time.monotonic() - opened.tracker.opened_at, {}
+    for silo, result in results.items():
+        at = opened.accepted[silo].seconds
+        training = min(result.seconds, at["offered"])
+        timeline = {
+            "receive": at["offered"] - training,
+            "train": training,
+            "send": at["sent"] - at["offered"],
+            "wait": max(0.0, seconds - at["sent"]),
         }
-        return {
-            "split": "train",
-            "round": tracker.number,
-            "step": tracker.number,
-            **pooled({silo: result.figures for silo, result in results.items()}),
-            **spent,
-            "seconds": seconds,
-            **{way: sum(each[way] for each in traffic.values()) for way in ("bytes_down", "bytes_up")},
-            "absent": [silo for silo in tracker.selected if silo not in results],
-            "silos": silos,
-        }
+        spent = [*result.spent, *([central[silo]] if silo in central else [])]
+        silos[silo] = {"weight": weights[silo], **metrics_line(result.figures), **traffic.get(silo, {})}
+        silos[silo].update([*result.epsilons.items(), *((each.name, each.total) for each in spent)])
+        silos[silo] |= {"privacy": [each.model_dump() for each in spent]} if spent else {}
+        silos[silo]["seconds"] = {phase: round(each, 3) for phase, each in timeline.items()}
+    highest = {
+        name: max(found)
+        for name in EPSILONS
+        if (found := [each[name] for each in (opened.closed.line or {}, *silos.values()) if name in each])
+    }
+    return {
+        "split": "train",
+        "round": opened.number,
+        "step": opened.number,
+        **pooled({silo: result.figures for silo, result in results.items()}),
+        **highest,
+        "seconds": seconds,
+        **{way: sum(each[way] for each in traffic.values()) for way in ("bytes_down", "bytes_up")},
+        "absent": [silo for silo in opened.tracker.selected if silo not in results],
+        "silos": silos,
+    }

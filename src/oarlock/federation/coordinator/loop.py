@@ -4,259 +4,308 @@ The transport's threads answer the silos meanwhile, through the `CoordinatorServ
 only.
 """
 
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import Interrupted, TrainingFailed, listing
 from oarlock.federation.coordinator import status
+from oarlock.federation.coordinator.admission import Admission
 from oarlock.federation.coordinator.aggregation import MODEL
+from oarlock.federation.coordinator.baselines import Baselines
+from oarlock.federation.coordinator.ending import Ending
 from oarlock.federation.coordinator.finalize import RoundFinalizer, selection_seed
 from oarlock.federation.coordinator.records import Records
-from oarlock.federation.coordinator.service import CoordinatorService, RoundState
+from oarlock.federation.coordinator.service import CoordinatorService, Outcome
+from oarlock.federation.coordinator.sessions import Members
 from oarlock.federation.coordinator.store import ClosedRound, Store
-from oarlock.federation.privacy.secure.server import SecAggServer
-from oarlock.federation.protocol import Metrics, RunConfig
-from oarlock.federation.strategies.server import Algorithm
+from oarlock.federation.protocol import Metrics
 
-Scorer = Callable[[Path], Metrics | None]
-DEAD_AFTER = 20.0
-"""Seconds of silence after which a silo counts as dead."""
 _TICK_SECONDS, _STATUS_SECONDS = 0.25, 1.0
 
 
+class ServerModel(Protocol):
+    """What the loop needs of the coordinator's own copy of the task."""
+
+    @property
+    def scores(self) -> bool: ...
+    def score(self, model: Path) -> Metrics | None: ...
+    def publish(self, model: Path, number: int, is_best: bool) -> None: ...
+
+
 class Coordinator:
-    """Runs the rounds after `closed`, and keeps status.json up to date."""
+    """Runs the rounds after the service's closed one, and keeps status.json up to date."""
 
     def __init__(
         self,
         store: Store,
-        closed: ClosedRound,
-        run_config: RunConfig,
+        service: CoordinatorService,
+        finalizer: RoundFinalizer,
+        ending: Ending,
         settings: FederationSettings,
-        algorithm: Algorithm,
-        members: Callable[[], list[str]],
-        written: Records,
-        simulated: bool,
+        members: Members,
+        admission: Admission,
+        records: Records,
     ) -> None:
-        """`simulated` silos never count as dead. Nobody can mend one, so a round that is stuck is an error."""
-        self._simulated = simulated
-        self._store, self._settings = store, settings
-        self._members, self._records = members, written
-        self.service = CoordinatorService(
-            run_config, settings, store, written, math.inf if simulated else DEAD_AFTER
-        )
-        self.finalizer = RoundFinalizer(store, self.service, settings, algorithm, members, written.remark)
-        self.ending: str | None = None
-        """Why the run ends before its last round, if it does."""
-        self._open(closed)
-        self.stop_wanted: Callable[[], bool] = lambda: False
+        self._store, self._service, self._finalizer, self._ending = store, service, finalizer, ending
+        self._settings, self._members, self._admission, self._records = settings, members, admission, records
         self.failures: list[Exception] = []
-        self.page: str | None = None
+        """Other threads add to it to end the run."""
+        self._stop_wanted: Callable[[], bool] = lambda: False
+        self._page: str | None = None
         self._dead: set[str] = set()
         self._hindrance: str | None = None
-        self._status_at = 0.0
-        self._was_finished = closed.number >= self.service.last_round and status.had_finished(
-            store.folder, closed.number
-        )
+        self._status_at, self._is_published = 0.0, False
+        self._own: Future[Metrics | None] | None = None
+        closed = service.round.closed
+        service.kept = store.kept() | {closed.number: closed}
+        self._open(closed)
+        self._was_over = bool(ending.reason)
+        self.was_finished = self._was_over and self._has_nothing_to_do(closed)
+
+    def _has_nothing_to_do(self, closed: ClosedRound) -> bool:
+        baselines = self._baselines(closed)
+        lacks_baselines = baselines and any(silo not in baselines for silo in self._trainers())
+        finished = status.finished_silos(self._store.folder, closed.number)
+        return not lacks_baselines and finished >= set(self._attending())
+
+    def _baselines(self, closed: ClosedRound) -> Baselines | None:
+        is_due = self._settings.baselines and closed.number
+        return Baselines(self._store.folder, closed.model.digest, closed.number) if is_due else None
+
+    def _trainers(self) -> list[str]:
+        only_scoring = set(self._admission.evaluate_only)
+        return [silo for silo in self._members.expected() if silo not in only_scoring]
+
+    def _attending(self) -> list[str]:
+        """The silos that score each model, and get the last."""
+        members = self._members
+        if members.attending:
+            return members.attending(self._service.round.closed.selected)
+        # A run that was over is served again for a reason, such as a validation site that was invited since.
+        return members.expected() + (members.invited() if self._was_over else [])
 
     def _open(self, closed: ClosedRound) -> None:
-        if self.finalizer.budget and closed.number < self.service.last_round:
-            self.ending = self.ending or self.finalizer.budget.shortfall(self._members())
-        if self.ending:
-            self.service.last_round = closed.number
-        self.service.open(closed)
+        self._ending.check(closed.number, self._service.kept)
+        if not self._ending.reason and (shortfall := self._finalizer.shortfall(self._trainers)):
+            self._ending.reason = shortfall
+        selected = [] if self._ending.reason else closed.selected
+        self._service.open(closed, selected, is_held=self._ending.depends_on_next_scores)
 
-    def run(self, score: Scorer | None, publish: Callable[[Path], None]) -> None:
-        """Run to the last round.
-
-        `score` evaluates a model on the coordinator's own data, and `publish` exports the final one.
-        """
-        outcome = "stopped"
-        scoring = ThreadPoolExecutor(1)
+    def run(self, model: ServerModel, stop_wanted: Callable[[], bool], page: str | None) -> None:
+        """Run until the last model is with the silos."""
+        self._stop_wanted, self._page, outcome = stop_wanted, page, "stopped"
+        service, scoring = self._service, ThreadPoolExecutor(1)
         try:
             while True:
-                closed = self.service.state.closed
-                model = self._store.round_folder(closed.number) / MODEL
+                closed = service.round.closed
                 if closed.line and closed.entry:
                     self._records.closed(closed.line, closed.entry)
-                self._store.tidy(closed.number)
-                due = score and closed.number and not self._records.has("coordinator", closed.number)
-                own = scoring.submit(score, model) if score and due else None
-                if closed.number >= self.service.last_round:
-                    if own:
-                        wait([own])
-                    publish(model)
-                    self._wait(own, self._all_have_finished)
-                    self._name_those_without_the_model()
+                self._tidy(closed)
+                if model.scores and closed.number and not self._records.line("coordinator", closed.number):
+                    self._own = scoring.submit(model.score, self._model_of(closed))
+                if not self._ending.reason:
+                    self._wait(self._round_can_close)
+                if self._ending.reason:
+                    self._finish(closed, model)
                     outcome = "finished"
                     return
-                self._wait(own, self._round_can_close)
-                self._open(closed if self.ending else self.finalizer.finalize())
+                closed = self._finalizer.finalize(service.round, self._trainers(), service.take_traffic)
+                service.kept = service.kept | {closed.number: closed}
+                self._open(closed)
         finally:
             scoring.shutdown(wait=False)
             self._write_status(outcome)
 
-    def _wait(
-        self, own: "Future[Metrics | None] | None", is_over: Callable[[RoundState, list[str]], bool]
-    ) -> None:
-        """Block until `is_over`, and until `own`, the coordinator's evaluation of the current model, is done."""
-        service, state = self.service, self.service.state
-        while state.is_open:
+    def _model_of(self, closed: ClosedRound) -> Path:
+        return self._store.round_folder(closed.number) / MODEL
+
+    def _tidy(self, closed: ClosedRound) -> None:
+        """Keep the last rounds, the best, and the first weights, from which silos may yet train alone."""
+        best = self._ending.best
+        wanted = {0, *range(closed.number, closed.number - self._settings.keep_rounds, -1)}
+        wanted |= {best.round} if best else set()
+        self._service.kept = {number: each for number, each in self._service.kept.items() if number in wanted}
+        self._store.tidy(closed.number, wanted)
+
+    def _finish(self, closed: ClosedRound, model: ServerModel) -> None:
+        """Publish the last model, wait for its scores, publish the best, and hand both to the silos."""
+        service, self._hindrance = self._service, None
+        service.open(closed, [], is_held=False)
+        if self._own:
+            wait([self._own])
+        model.publish(self._model_of(closed), closed.number, is_best=False)
+        self._wait(lambda alive: self.was_finished or self._all_have_scored(alive))
+        with service.changed:
+            self._record_scores()
+        best = service.kept[self._ending.best.round] if self._ending.best else None
+        if best:
+            model.publish(self._model_of(best), best.number, is_best=True)
+        baselines, first = self._baselines(closed), service.kept.get(0)
+        if baselines and not first:
+            self._records.remark(
+                "an older Oarlock did not keep this run's first weights, so it has no baselines"
+            )
+        if not self.was_finished:
+            best_round = best and best.number
+            self._records.audit("ended", round=closed.number, reason=self._ending.reason, best=best_round)
+        self._is_published = True
+        service.finish(Outcome(best, first, baselines))
+        self._wait(lambda alive: self.was_finished or all(map(self._is_given_up, alive)))
+        self._record_scores()
+        if not self.was_finished:
+            self._name_those_left_out(baselines if first else None)
+
+    def _wait(self, is_over: Callable[[list[str]], bool]) -> None:
+        """Block until `is_over` for the silos that are alive, and until the coordinator has scored the model itself."""
+        service, opened = self._service, self._service.round
+        while True:
             if self.failures:
                 raise self.failures[0]
-            if self.stop_wanted():
+            if self._stop_wanted():
                 raise Interrupted(
-                    f"interrupted after round {state.closed.number}; the same command goes on from there"
+                    f"interrupted after round {opened.closed.number}; the same command goes on from there"
                 )
-            if own and own.done():
-                if metrics := own.result():
-                    self._records.scored(state.closed.number, "coordinator", {"": metrics})
-                own = None
+            if self._own and self._own.done():
+                if metrics := self._own.result():
+                    self._records.scored(opened.closed.number, "coordinator", {"": metrics})
+                    self._ending.note_scores(service.kept)
+                self._own = None
             with service.changed:
-                alive = self._note_deaths(self._members())
-                state.is_open = not is_over(state, alive) or own is not None
-                if not state.is_open or (state.scores and state.scores.keys() >= set(alive)):
-                    self._record_scores(state)
+                alive = self._note_deaths(self._attending())
+                if opened.scores.keys() >= set(alive):
+                    self._record_scores()
+                if is_over(alive) and not self._own:
+                    return
                 if time.monotonic() - self._status_at > _STATUS_SECONDS:
                     self._write_status("running")
-                if state.is_open:
-                    service.changed.wait(0.02 if own else _TICK_SECONDS)
+                service.changed.wait(0.02 if self._own else _TICK_SECONDS)
 
     def _note_deaths(self, members: list[str]) -> list[str]:
         """Report silos that have just stopped answering, and return those that are alive."""
-        alive = [silo for silo in members if self.service.is_alive(silo)]
+        alive = [silo for silo in members if self._service.sessions.is_alive(silo)]
         dead = set(members).difference(alive)
         for silo in sorted(dead - self._dead):
-            if (session := self.service.silos[silo]).id and session.left is None:
+            if (session := self._service.sessions[silo]).id and session.absence is None:
                 self._records.remark(f"{silo} has stopped answering; it can join again at any time")
         self._dead = dead
         return alive
 
-    def _round_can_close(self, state: RoundState, alive: list[str]) -> bool:
-        """Apply changes of the roster and of budgets to the open round, and say whether it can be finalized.
+    def _round_can_close(self, alive: list[str]) -> bool:
+        """Whether the open round can be finalized, which then takes no more; or whether the run ends without it."""
+        opened, ending = self._service.round, self._ending
+        ending.check_stop()
+        if not ending.reason and opened.is_held and not self._own and self._all_have_scored(alive):
+            self._record_scores()
+            ending.check(opened.closed.number, self._service.kept)
+            opened.is_held, opened.tracker.begun_again_at = bool(ending.reason), time.monotonic()
+            self._service.announce()
+        if not ending.reason and opened.is_training:
+            self._follow_the_roster(alive)
+        if ending.reason or opened.is_held:
+            return bool(ending.reason)
+        sessions = self._service.sessions
+        absences = {silo: gone.state for silo in self._dead if (gone := sessions[silo].absence)}
+        self._tell_of(opened.hindrance(alive, absences))
+        is_unscored = self._members.are_simulated and not self._all_have_scored(alive)
+        if (is_unscored and not opened.tracker.is_overdue(time.monotonic())) or not opened.can_close(alive):
+            return False
+        if self._own is None:
+            opened.is_open = False
+            self._record_scores()
+        return True
 
-        In a secure round, enough headers only begin the secure phases.
-        """
-        tracker, now, settings = state.round, time.monotonic(), self._settings
-        disowned = {
-            silo for silo in tracker.accepted if state.accepted[silo].key != self.service.key_of(silo)
-        }
-        if state.secagg and state.secagg.step:
-            return self._is_unmasked(state, state.secagg, alive, set(self._members()) - disowned)
+    def _follow_the_roster(self, alive: list[str]) -> None:
+        """Apply revocations, new roles and spent budgets to the open round's selection."""
+        opened, settings, sessions = self._service.round, self._settings, self._service.sessions
+        tracker, disowned = opened.tracker, opened.disowned()
         tracker.accepted -= disowned
-        spent = {silo: why for silo in self._members() if (why := self.service.silos[silo].out_of_budget)}
-        able = [silo for silo in self._members() if silo not in spent]
-        if spent and (not settings.quorum or len(able) < settings.quorum):
-            self.ending = f"at {min(spent)}, {spent[min(spent)]}"
-            return True
-        if tracker.reselect(able, settings.silos_per_round, selection_seed(settings)) or disowned:
-            self.service.announce_instructions()
-        if self._simulated and not tracker.missing and not tracker.can_close(now, alive):
+        spent = {silo: why for silo, each in list(sessions.items()) if (why := each.out_of_budget)}
+        # A simulation's members do not change, and may be thousands.
+        if spent or not self._members.are_simulated:
+            able = {silo for silo in self._trainers() if silo not in spent}
+            spent = {silo: spent[silo] for silo in self._trainers() if silo in spent}
+            if spent and (not settings.quorum or len(able) < settings.quorum):
+                self._ending.reason = f"at {min(spent)}, {spent[min(spent)]}"
+                return
+            if tracker.reselect(able, settings.silos_per_round, selection_seed(settings)) or disowned:
+                self._service.announce()
+        if (
+            self._members.are_simulated
+            and not tracker.missing
+            and not tracker.can_close(time.monotonic(), alive)
+        ):
             raise TrainingFailed(
                 f"round {tracker.number} has {len(tracker.accepted)} of the {tracker.needed} updates that it needs, "
                 "and the others were refused; lower --lr, or --quorum"
             )
-        self._tell_of(tracker.hindrance(now, alive))
-        unscored = self._simulated and state.wants_scores and len(state.scores) < len(alive)
-        if not tracker.can_close(now, alive) or (unscored and not tracker.is_overdue(now)):
-            return False
-        if state.secagg:
-            headers = {silo: state.accepted[silo].offer for silo in tracker.accepted}
-            state.secagg.begin({silo: each.advert for silo, each in headers.items() if each.advert}, now)
-            self.service.announce_instructions()
-        return state.secagg is None
-
-    def _is_unmasked(
-        self, state: RoundState, secagg: SecAggServer, alive: list[str], counting: set[str]
-    ) -> bool:
-        """Advance a secure round's phases, or restart it. True once the sum can be unmasked, or the round is void."""
-        tracker, now, phase = state.round, time.monotonic(), secagg.phase
-        if shortfall := secagg.shortfall(alive, counting):
-            outcome = (
-                "is void, and leaves the model as it was"
-                if secagg.survivors
-                else "begins again with new keys"
-            )
-            self._records.abandoned(tracker.number, f"in its {phase} phase, {shortfall}", outcome)
-            tracker.accepted = set()
-            if secagg.survivors:
-                return True
-            secagg.start_over(now)
-            tracker.begun_again_at = now
-        elif not secagg.advance(now, alive):
-            hindrance = secagg.step.hindrance(now, alive) if secagg.step else None
-            self._tell_of(hindrance and f"in its {phase} phase, {hindrance}")
-            return False
-        elif phase == "unmask":
-            tracker.accepted = set(secagg.survivors)
-            return True
-        self.service.announce_instructions()
-        return False
 
     def _tell_of(self, hindrance: str | None) -> None:
         if hindrance and hindrance != self._hindrance:
             self._records.remark(hindrance)
         self._hindrance = hindrance
 
-    def _all_have_finished(self, state: RoundState, alive: list[str]) -> bool:
-        """Whether the coordinator may exit: no live silo is still to fetch the final model."""
-        if self._was_finished:
-            return True
-        # Give up only on a silo that is overdue and still training for a round that has closed.
-        is_overdue = state.round.is_overdue(time.monotonic())
-        return all(is_overdue and self.service.silos[silo].heartbeat.phase == "training" for silo in alive)
+    def _is_given_up(self, silo: str) -> bool:
+        """Whether a live silo is overdue, and still training for a round that has closed."""
+        is_overdue = self._service.round.tracker.is_overdue(time.monotonic())
+        return is_overdue and self._service.sessions[silo].heartbeat.phase == "training"
 
-    def _name_those_without_the_model(self) -> None:
-        missed = [silo for silo in self._members() if self.service.silos[silo].left != "finished"]
-        if missed and not self._was_finished:
+    def _all_have_scored(self, alive: list[str]) -> bool:
+        opened = self._service.round
+        return not opened.closed.number or all(
+            silo in opened.scores or self._is_given_up(silo) for silo in alive
+        )
+
+    def _record_scores(self) -> None:
+        opened = self._service.round
+        if scores := {silo: each.figures for silo, each in opened.scores.items() if each.figures}:
+            earlier = self._records.line("silos", opened.closed.number)
+            if earlier is None or len(scores) > len(earlier["silos"]):
+                absent = set(self._attending()).difference(scores, self._members.invited())
+                self._records.scored(opened.closed.number, "silos", scores, absent)
+                if not self._is_published:
+                    self._ending.note_scores(self._service.kept)
+
+    def _name_those_left_out(self, baselines: Baselines | None) -> None:
+        sessions = self._service.sessions
+        expected = self._attending() if self._members.attending else self._members.expected()
+        done = {silo for silo in expected if (gone := sessions[silo].absence) and gone.state == "finished"}
+        if missed := [silo for silo in expected if silo not in done]:
             self._records.remark(
                 f"{listing(missed, 12)} did not fetch the final model; start fed join there, and then fed serve again"
             )
-
-    def _record_scores(self, state: RoundState) -> None:
-        scores = {silo: each.figures for silo, each in state.scores.items() if each.figures}
-        if state.wants_scores and scores:
-            self._records.scored(state.closed.number, "silos", scores)
-            state.wants_scores = False
+        if baselines and (
+            older := [each for each in self._trainers() if each in done and each not in baselines]
+        ):
+            self._records.remark(
+                f"{listing(older, 12)} did not train alone, for which a silo needs a newer Oarlock"
+            )
 
     def _write_status(self, outcome: str) -> None:
-        if self._was_finished:
+        if self.was_finished:
             return
-        with self.service.changed:
-            silos = {silo: self._status_of(silo) for silo in self._members()}
+        service, only_scoring = self._service, self._admission.evaluate_only
+        with service.changed:
+            shown = self._attending() if self._members.attending else self._members.expected()
+            silos = {
+                silo: status.of_silo(silo, service.sessions, service.round)
+                | {"evaluate_only": silo in only_scoring}
+                for silo in shown
+            }
         content = status.Status(
             state=outcome,
             time=time.time(),
             algorithm=self._settings.algorithm,
-            rounds_done=self.service.state.closed.number,
-            rounds=self.service.run_config.rounds,
+            rounds_done=service.round.closed.number,
+            rounds=self._settings.rounds,
             hindrance=self._hindrance,
-            page=self.page,
+            page=self._page,
             silos=silos,
+            ending=self._ending.reason if self._is_published else None,
+            best=self._ending.best,
         )
         status.write(self._store.folder, content)
         self._status_at = time.monotonic()
-
-    def _status_of(self, silo: str) -> dict[str, Any]:
-        session, tracker = self.service.silos[silo], self.service.state.round
-        if session.left:
-            word = "finished" if session.left == "finished" else "left"
-        elif not (session.id or session.heartbeat.usage):
-            word = "not connected"
-        elif not self.service.is_alive(silo):
-            word = "not answering"
-        else:
-            word = "refused" if silo in tracker.refused else session.heartbeat.phase
-        return {
-            "state": word,
-            "note": tracker.refused.get(silo) or (session.left if word == "left" else None),
-            "system": session.system,
-            "layout": session.layout,
-            "last_counted": self.service.state.closed.last_counted.get(silo, 0),
-            "usage": session.heartbeat.usage and session.heartbeat.usage.model_dump(),
-        }

@@ -1,8 +1,8 @@
 """Resolve a coordinator's settings: explicit ones over those saved with its run, refusing conflicts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from oarlock.config import federation, resolve, resuming
 from oarlock.config.federation import FederationSettings, SimulationSettings
@@ -12,8 +12,8 @@ from oarlock.errors import BadInput
 from oarlock.federation import naming
 from oarlock.federation.coordinator.store import RUN, Run, Store
 from oarlock.federation.privacy import config as privacy_config
-from oarlock.federation.strategies import server
-from oarlock.federation.strategies.server import Aggregator, Algorithm
+from oarlock.federation.strategies import built_in
+from oarlock.federation.strategies.base import Aggregator
 from oarlock.launch import api
 from oarlock.launch.task_loading import TaskSource
 
@@ -25,7 +25,7 @@ REMEMBERED = (
 # These cannot change on resuming, since the saved state on both sides depends on them.
 _FIXED = sorted(
     resolve.names(SimulationSettings)
-    | {"algorithm", "weighting", "seed", "init_from", "init_partial"}
+    | {"algorithm", "weighting", "seed", "init_from", "init_partial", "keep_local"}
     | {"shuffle", "drop_last", "optimizer", "batch_size"}
 )
 _OWN = "own:"
@@ -37,23 +37,17 @@ class RunSettings:
 
     values: Values
     settings: FederationSettings
-    algorithm: Algorithm
+    algorithm: Aggregator
     continued: Run | None
     explicit_names: frozenset[str]
+    changes: list[str]
+    """A phrase for each setting that differs from the saved run's."""
+    placeholders: Mapping[str, str] = field(default_factory=dict)
+    """What to fill in for the coordinator's own copy of the task."""
 
     @property
     def name(self) -> str:
         return self.settings.algorithm.removeprefix(_OWN)
-
-
-def split_off_aggregator(flags: dict[str, Any]) -> tuple[dict[str, Any], Aggregator | None]:
-    """Take an `Aggregator` object out of `algorithm`, where Python callers may put it.
-
-    It cannot be stored as a setting.
-    """
-    if isinstance(named := flags.get("algorithm"), str | None):
-        return flags, None
-    return flags | {"algorithm": None}, naming.own_aggregator(named)
 
 
 def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> str | None:
@@ -74,7 +68,13 @@ def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> 
     return None
 
 
-def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator | None) -> RunSettings:
+def choose(
+    folder: Path,
+    source: TaskSource,
+    explicit: Values,
+    own: Aggregator | None,
+    another: str = "a new --output-dir",
+) -> RunSettings:
     """Resolve the settings for a run in `folder`.
 
     A conflicting saved run is replaced only if it has closed no round.
@@ -91,7 +91,7 @@ def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator |
             if store.rounds_closed():
                 raise BadInput(
                     f"the run in {folder} {conflict}; "
-                    "keep that, or start from its weights in a new folder, with --init-from"
+                    f"keep that, or begin another run with {another}, where --init-from can start from its weights"
                 )
             api.say(f"the run in {folder} {conflict}; it has closed no round, so this one replaces it")
             run, saved = None, {}
@@ -103,18 +103,21 @@ def choose(folder: Path, source: TaskSource, explicit: Values, own: Aggregator |
         raise BadInput(
             f"the run in {folder} uses your {saved['aggregator']}; name it again with --aggregator"
         )
-    algorithm = server.choose(name, values, own)
-    if settings.keep_optimizer and algorithm.local_rule in ("scaffold", "fednova"):
+    algorithm = built_in.choose(name, values, own)
+    if settings.keep_optimizer and algorithm._measures_steps:
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
     source.arguments(values)
+    changes = []
     if run and store.rounds_closed():
-        _go_on(resolve.layered(run.defaults, saved), resolve.layered(run.defaults, values), algorithm)
-    return RunSettings(values, settings, algorithm, run, frozenset(explicit))
+        changes = _go_on(
+            resolve.layered(run.defaults, saved), resolve.layered(run.defaults, values), algorithm
+        )
+    return RunSettings(values, settings, algorithm, run, frozenset(explicit), changes)
 
 
-def _go_on(before: Values, now: Values, algorithm: Algorithm) -> None:
+def _go_on(before: Values, now: Values, algorithm: Aggregator) -> list[str]:
     """Say which settings have changed, and refuse those that the silos' optimizers cannot follow."""
-    kept = all(each.get("keep_optimizer", algorithm.keeps_optimizer) for each in (before, now))
+    kept = all(each.get("keep_optimizer", algorithm._keeps_optimizer) for each in (before, now))
     if kept and (names := resuming.conflicts(FederationSettings(**before), FederationSettings(**now))):
         (change,) = resuming.changes(before, now, {names[0]}, FederationSettings)
         raise BadInput(
@@ -123,6 +126,7 @@ def _go_on(before: Values, now: Values, algorithm: Algorithm) -> None:
         )
     if changes := resuming.changes(before, now, REMEMBERED, FederationSettings):
         api.say(f"the run goes on with {', '.join(changes)}")
+    return changes
 
 
 def check_numbers(settings: FederationSettings, members: int) -> None:

@@ -1,78 +1,52 @@
 """`oarlock fed serve`: run a coordinator over HTTPS or MQTT, with its status page."""
 
-import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from oarlock import extras
-from oarlock.comm.network import is_loopback
-from oarlock.config.federation import FOR_SERVE
-from oarlock.errors import BadInput
+from oarlock.config.federation import FOR_SERVE, FederationSettings
 from oarlock.federation import naming
-from oarlock.federation.coordinator import page, run_settings, run_setup
+from oarlock.federation.coordinator import check, check_results, listening, page, run_settings, run_setup
 from oarlock.federation.coordinator.auth import Authenticator
-from oarlock.federation.pki.roster import Federation, Roster, StrPath
-from oarlock.federation.transport import web_thread
-from oarlock.federation.transport.https.server import Routes
+from oarlock.federation.coordinator.sessions import Members
+from oarlock.federation.coordinator.store import folder_of
+from oarlock.federation.pki.roster import Roster, StrPath
+from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.launch import api
 from oarlock.training.reports import Result
 
 
-def _addresses(federation: Federation, listen: str | None) -> list[tuple[str, int]]:
-    """Where to listen: on loopback if the invites name only loopback hosts, and otherwise on every interface."""
-    host, port = web_thread.split_address(listen, "") if listen else ("", federation.port)
-    if host or not all(map(is_loopback, federation.hosts)):
-        return [(host, port)]
-    local = dict.fromkeys("127.0.0.1" if each == "localhost" else each for each in federation.hosts)
-    return [(each, port) for each in local]
-
-
-@contextmanager
-def accepting_silos(auth: Authenticator, listen: str | None = None) -> Iterator[str]:
-    """Answer silos on the federation's transport, and yield the address at which they reach it."""
-    federation = auth.roster.current()
-    if federation.mqtt:
-        from oarlock.federation.transport.mqtt.server import MqttServer
-
-        with MqttServer(auth):
-            yield federation.mqtt.broker
-        return
-    with ExitStack() as cleanup:
-        listeners: list[socket.socket] = [
-            cleanup.enter_context(web_thread.listen(*address, "stop what is using it, or give --listen"))
-            for address in _addresses(federation, listen)
-        ]
-        routes = Routes(auth)
-        with web_thread.serving(
-            routes.app, listeners, auth.roster.coordinator_tls(), routes.background_tasks
-        ):
-            yield f"{federation.hosts[0]}:{federation.port}"
+def _statistics(
+    roster: Roster, task: str, settings: FederationSettings, is_needed: bool
+) -> DataStatistics | None:
+    """Those of the last `fed check` of this task. If the task cannot do without, the silos are asked now."""
+    found = check_results.read(roster.folder)
+    found = found if found and found.task == task else None
+    if is_needed and not (found and found.surveys.keys() & set(roster.expected())):
+        found = check.survey(roster, task, settings)
+    return found.pooled() if found else None
 
 
 def serve(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Result:
     """Coordinate until the last round is over. Called again, it resumes the run."""
     roster = Roster(folder)
-    flags, own = run_settings.split_off_aggregator(settings)
+    flags, own = naming.split_off_aggregator(settings)
     source, explicit = naming.resolve(task, flags, FOR_SERVE, "serve")
-    choice, federation = run_settings.choose(roster.folder, source, explicit, own), roster.current()
-    if federation.mqtt:
-        extras.require("mqtt", "a federation on MQTT")
-        if choice.settings.listen:
-            raise BadInput(
-                f"the federation in {roster.folder} meets at a broker, so nobody listens; leave out --listen"
-            )
-    if not roster.expected():
-        raise BadInput(f"all silos of {roster.folder} are revoked or have not joined; make a new federation")
+    path = folder_of(roster.folder, name := explicit.get("run"))
+    choice = run_settings.choose(path, source, explicit, own, another="--run NAME")
+    listening.check_can_listen(roster, choice.settings.listen)
+    statistics = partial(_statistics, roster, source.task_class().__name__, choice.settings)
     with ExitStack() as cleanup:
-        run = cleanup.enter_context(run_setup.open_run(roster.folder, source, choice, roster.expected))
-        auth = Authenticator(run.coordinator.service, roster, api.say)
-        address = cleanup.enter_context(accepting_silos(auth, choice.settings.listen))
-        run.coordinator.page = cleanup.enter_context(page.served(roster.folder, choice.settings.page))
+        run = cleanup.enter_context(
+            run_setup.open_run(roster.folder, source, choice, Members.of(roster), statistics)
+        )
+        auth = Authenticator(run.service, roster, api.say)
+        address = cleanup.enter_context(listening.accepting_silos(auth, choice.settings.listen))
+        url = cleanup.enter_context(page.served(roster.folder, choice.settings.page, name or ""))
         print(
-            f"Coordinating {', '.join(roster.expected())} at {address}\n"
+            f"Coordinating {', '.join(roster.expected())} at {address}{f', in the run {name}' * bool(name)}\n"
             f"{run.summary()}\n"
-            f"Status page: {run.coordinator.page}",
+            f"Status page: {url}",
             flush=True,
         )
-        return run.coordinate()
+        return run.coordinate(url)

@@ -8,18 +8,30 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from oarlock.errors import BadInput
-from oarlock.federation import stored
+from oarlock.config import federation, resolve
+from oarlock.config.federation import FederationSettings
+from oarlock.errors import BadInput, listing
+from oarlock.federation import audit, stored
+from oarlock.federation.best import Best
+from oarlock.federation.coordinator import baselines, check_results
 from oarlock.federation.coordinator.records import METRICS
+from oarlock.federation.coordinator.store import RUN, Store, folder_of, home_of
 from oarlock.federation.pki.roster import ROSTER, Roster
-from oarlock.federation.stored import read_lines
+from oarlock.federation.privacy import config as privacy_config
+from oarlock.federation.stored import JsonLine, read_lines
 
-_FILE = "status.json"
+if TYPE_CHECKING:
+    from oarlock.federation.coordinator.round_protocol import RoundProtocol
+    from oarlock.federation.coordinator.sessions import Sessions
+
+FILE = "status.json"
 _STALE_SECONDS = 30
+_LASTING = ("finished", "left", "failed", "refuses", "turned away")
+"""The states that a silo is still in when the coordinator is not running."""
 
 
 class Status(BaseModel):
@@ -33,41 +45,155 @@ class Status(BaseModel):
     hindrance: str | None = None
     page: str | None = None
     silos: dict[str, dict[str, Any]] = {}
+    ending: str | None = None
+    """Why the run has ended. It is set once the final model is written."""
+    best: Best | None = None
 
 
 def write(folder: Path, content: Status) -> None:
     # Nothing depends on this file, so it is not synced, and a full disk is left for a round to report.
     with contextlib.suppress(OSError):
-        partial = folder / f"{_FILE}.partial"
+        partial = folder / f"{FILE}.partial"
         partial.write_text(json.dumps({"format": stored.FORMAT, **content.model_dump()}))
-        partial.replace(folder / _FILE)
+        partial.replace(folder / FILE)
 
 
-def had_finished(folder: Path, rounds: int) -> bool:
-    """Whether an earlier start completed these rounds, and every silo fetched the final model."""
-    try:
-        found = stored.read(folder / _FILE, Status, "a federation's status")
-    except BadInput:
-        return False
-    all_told = all(silo["state"] == "finished" for silo in found.silos.values())
-    return (found.state, found.rounds_done) == ("finished", rounds) and all_told
-
-
-def status(folder: str | os.PathLike[str], /) -> dict[str, Any]:
-    """Return the run's state, each silo's state, and the lines of metrics.jsonl."""
-    path = Path(folder).expanduser()
-    begun = (path / _FILE).is_file()
-    found = stored.read(path / _FILE, Status, "a federation's status") if begun else Status()
+def read(folder: Path) -> Status:
+    found = (
+        stored.read(folder / FILE, Status, "a federation's status") if (folder / FILE).is_file() else Status()
+    )
     if found.state == "running" and time.time() - found.time > _STALE_SECONDS:
         found.state = "not answering"
     if found.state != "running":
         found.page = found.hindrance = None
         for silo in found.silos.values():
-            silo["state"] = silo["state"] if silo["state"] in ("finished", "left") else "not connected"
-    members = Roster(path).current().silos if (path / ROSTER).exists() or not begun else {}
-    for name, member in members.items():
-        silo = found.silos.setdefault(name, {"state": "not connected"})
+            silo["state"] = silo["state"] if silo["state"] in _LASTING else "not connected"
+    return found
+
+
+def of_silo(silo: str, sessions: "Sessions", opened: "RoundProtocol") -> dict[str, Any]:
+    session, refusal = sessions[silo], opened.tracker.refused.get(silo)
+    if absence := session.absence:
+        word: str = absence.state
+    elif not (session.id or session.heartbeat.usage):
+        word = "not connected"
+    elif not sessions.is_alive(silo):
+        word = "not answering"
+    else:
+        word = "refused" if refusal else session.heartbeat.phase
+    return {
+        "state": word,
+        "note": (absence and absence.note) or refusal or session.out_of_budget,
+        "setting": absence and absence.setting,
+        "system": session.system,
+        "layout": session.layout,
+        "last_counted": opened.closed.last_counted.get(silo, 0),
+        "usage": session.heartbeat.usage and session.heartbeat.usage.model_dump(),
+        "task_differences": session.task_differences,
+    }
+
+
+def finished_silos(folder: Path, rounds: int) -> set[str]:
+    """Those that fetched the final model, if an earlier start finished after these rounds."""
+    try:
+        found = read(folder)
+    except BadInput:
+        return set()
+    is_finished = (found.state, found.rounds_done) == ("finished", rounds)
+    return {name for name, silo in found.silos.items() if is_finished and silo["state"] == "finished"}
+
+
+def _runs(home: Path) -> dict[str | None, Status]:
+    """By name, and the one that was served last at the end."""
+    folders: dict[str | None, Path] = {None: home} | {each.name: each for each in home.glob("runs/*")}
+    found = {
+        name: read(path) for name, path in folders.items() if (path / FILE).exists() or (path / RUN).exists()
+    }
+    return dict(sorted(found.items(), key=lambda item: item[1].time))
+
+
+def find(folder: str | os.PathLike[str], run: str | None) -> tuple[Path, str | None]:
+    """The federation's folder, and the name of the run that is meant. "" is the one without a name."""
+    home, inside = home_of(Path(folder).expanduser())
+    runs = _runs(home)
+    if not runs:
+        Roster(home)  # says what is wrong with the folder
+    if run is None:
+        return home, inside or next(reversed(runs), None)
+    if (run or None) not in runs:
+        others = listing((repr(name or "") for name in runs), 12)
+        raise BadInput(f"{home} has no run {run!r}{f'; give --run one of {others}' * bool(others)}")
+    return home, run or None
+
+
+def status(folder: str | os.PathLike[str], /, run: str | None = None) -> dict[str, Any]:
+    """Return the state of a run and of each silo, the lines of its metrics.jsonl, and all else for a report.
+
+    Without `run`, it is the one that was served last.
+    """
+    home, name = find(folder, run)
+    found, lines = read(path := folder_of(home, name)), read_lines(path / METRICS)
+    for silo, member in (Roster(home).current().silos if (home / ROSTER).exists() else {}).items():
+        entry = found.silos.setdefault(silo, {"state": "not connected"})
+        entry["certificate_expires"] = member.certificate_expires if member.key else None
         if member.revoked or not member.key:
             expired = time.time() > member.expires
-            silo["state"] = "revoked" if member.revoked else "invite expired" if expired else "invited"
-    return found.model_dump() | {"lines": read_lines(path / METRICS)}
+            entry["state"] = "revoked" if member.revoked else "invite expired" if expired else "invited"
+    brief = {"state", "algorithm", "rounds_done", "rounds", "best", "ending"}
+    store = Store(path)
+    recorded, kept = store.run(), store.kept()
+    return found.model_dump() | {
+        "run": name,
+        "folder": str(path),
+        "runs": [{"name": key, **each.model_dump(include=brief)} for key, each in _runs(home).items()],
+        "lines": lines,
+        "kept": sorted(filter(None, kept)),
+        "privacy": {silo: [] for silo in found.silos} | _privacy(lines),
+        "baselines": baselines.view(path, kept[max(kept)].model.digest) if kept else None,
+        "check": check_results.view(home),
+        "task": recorded.task if recorded else "",
+        "local_tensors": list(recorded.outline.of("local")) if recorded else [],
+        **(_settings(recorded.defaults, recorded.settings) if recorded else _NO_SETTINGS),
+        **_incidents(home, recorded and recorded.id),
+    }
+
+
+_NO_SETTINGS: dict[str, Any] = {"settings": {}, "given": [], "measures": []}
+
+
+def _settings(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    settings = FederationSettings(
+        **resolve.layered(defaults, resolve.checked(given, RUN, FederationSettings))
+    )
+    shown = settings.model_dump(mode="json", include={*federation.OF_THE_RUN, *given} - {"data_dir"})
+    return {
+        "settings": shown,
+        "given": sorted(given.keys() & shown),
+        "measures": privacy_config.summary(settings),
+    }
+
+
+def _privacy(lines: list[JsonLine]) -> dict[str, list[JsonLine]]:
+    """What each silo had spent after the last round in which it counted."""
+    return {
+        silo: each["privacy"]
+        for line in lines
+        if line.get("split") == "train"
+        for silo, each in line.get("silos", {}).items()
+        if "privacy" in each
+    }
+
+
+def _incidents(home: Path, run: str | None) -> dict[str, Any]:
+    entries, verdict = audit.Audit(home).entries(), audit.verify(home)
+    keys = ("time", "silo", "event", "reason", "setting", "address")
+
+    def those(*events: str) -> list[JsonLine]:
+        found = (each for each in entries if each.get("event") in events and each.get("run", run) == run)
+        return [{key: each.get(key) for key in keys} for each in found]
+
+    return {
+        "alarms": those("alarm"),
+        "refusals": those("declined", "refused", "denied"),
+        "audit": {"entries": verdict.entries, "head": verdict.head, "fault": verdict.fault},
+    }

@@ -1,13 +1,13 @@
 """The coordinator's run on disk. One rename commits a round, so a crash leaves it open or closed, never in between.
 
-run.json, frozen.safetensors
+run.json, frozen.safetensors, local.safetensors
 rounds/N/   the global model and the server optimizer's state after round N
 inbox/N/    what has arrived for round N
 """
 
 import contextlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,39 @@ from oarlock.errors import BadInput
 from oarlock.federation import stored
 from oarlock.federation.compression import COMPRESSED
 from oarlock.federation.coordinator.aggregation import MODEL, STATE
-from oarlock.federation.protocol import CompressedModel, FileManifest, ModelSchema, Score, UpdateHeader
+from oarlock.federation.pki.roster import ROSTER
+from oarlock.federation.protocol import (
+    CompressedModel,
+    FileManifest,
+    ModelSchema,
+    Refused,
+    RunConfig,
+    Score,
+    UpdateHeader,
+)
 from oarlock.federation.transport.chunks import manifest_of
 
-RUN, FROZEN = "run.json", "frozen.safetensors"
+RUN, FROZEN, LOCAL = "run.json", "frozen.safetensors", "local.safetensors"
 
 
-class Run(BaseModel):
+def folder_of(home: Path, name: str | None) -> Path:
+    """A run's folder, in its federation's."""
+    return home / "runs" / name if name else home
+
+
+def home_of(folder: Path) -> tuple[Path, str | None]:
+    """The inverse of `folder_of`."""
+    full = folder.absolute()
+    is_named = (
+        full.parent.name == "runs" and (full.parents[1] / ROSTER).exists() and not (full / ROSTER).exists()
+    )
+    return (full.parents[1], full.name) if is_named else (folder, None)
+
+
+class Run(stored.MultiFormat):
     """The content of run.json."""
 
+    newest_format = 2
     id: str
     task: str
     outline: ModelSchema
@@ -37,6 +61,10 @@ class Run(BaseModel):
     """The task's default settings, as they were when the run began."""
     preprocessing: dict[str, Any] | None = None
     """And its `preprocessing_state()`."""
+    first_local: FileManifest | None = None
+
+    def format_needed(self) -> int:
+        return 2 if self.first_local else 1
 
 
 class ClosedRound(BaseModel):
@@ -96,7 +124,7 @@ class Store:
         for path, manifest in [
             (folder / MODEL, closed.model),
             (folder / STATE, closed.state),
-            (self.folder / FROZEN, run.frozen),
+            *self._sent_once(run).items(),
         ]:
             if not path.is_file() or manifest_of(path) != manifest:
                 back = (
@@ -130,9 +158,36 @@ class Store:
             shutil.rmtree(partial, ignore_errors=True)
         return closed
 
-    def tidy(self, closed: int) -> None:
-        """Delete all but the last two rounds and the open round's inbox."""
-        kept = (self.round_folder(closed), self.round_folder(closed - 1), self.inbox(closed + 1))
+    def _sent_once(self, run: Run | RunConfig) -> dict[Path, FileManifest]:
+        return {self.folder / FROZEN: run.frozen} | (
+            {self.folder / LOCAL: run.first_local} if run.first_local else {}
+        )
+
+    def files(self, model: Path, run: Run | RunConfig) -> dict[str, str]:
+        """The files that make a whole model with a round's, by kind."""
+        return {path.stem: str(path) for path in self._sent_once(run)} | {"model": str(model)}
+
+    def chunk_of(
+        self, run_config: RunConfig, models: Mapping[Path, FileManifest], digest: str, chunk: int
+    ) -> tuple[Path, int, int]:
+        """Locate a chunk of one of `models`, or of a file that is sent once: its file, offset and length."""
+        for path, manifest in {**models, **self._sent_once(run_config)}.items():
+            if manifest.digest == digest and 0 <= chunk < len(manifest.chunks):
+                return path, *manifest.span(chunk)
+        raise Refused("stale", "that model has been replaced by a newer one")
+
+    def kept(self) -> dict[int, ClosedRound]:
+        """The records of the rounds that are on disk. A running coordinator may remove one at any time."""
+        found = {}
+        for path in self.folder.glob("rounds/*/round.json"):
+            with contextlib.suppress(BadInput):
+                if path.parent.name.isdecimal() and path.with_name(MODEL).exists():
+                    found[int(path.parent.name)] = stored.read(path, ClosedRound, "a round's record")
+        return found
+
+    def tidy(self, closed: int, rounds: Collection[int]) -> None:
+        """Delete all but these rounds and the open round's inbox."""
+        kept = {*map(self.round_folder, rounds), self.inbox(closed + 1)}
         for path in (*self.folder.glob("rounds/*"), *self.folder.glob("inbox/*")):
             if path not in kept:
                 shutil.rmtree(path, ignore_errors=True)

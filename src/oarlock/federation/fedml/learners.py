@@ -1,6 +1,6 @@
 """Silos that behave like FedML's clients: on another partition each round, or training through a `ClientTrainer`."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,77 +13,85 @@ from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock import seeds
-from oarlock.comm.world import World
 from oarlock.compat.fedml import config
 from oarlock.config import resolve
 from oarlock.config.federation import SimulationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
-from oarlock.federation import rounds
+from oarlock.federation import contract, rounds
 from oarlock.federation.fedml import classes
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki.roster import numbered_silos
-from oarlock.federation.protocol import Metrics, TrainResult
-from oarlock.federation.silo.loop import UPDATE
-from oarlock.federation.silo.task_learner import Files, TaskLearner
+from oarlock.federation.protocol import Metrics, RunConfig, TrainResult
+from oarlock.federation.silo.learner import UPDATE, Files, Prepared
+from oarlock.federation.silo.task_learner import TaskLearner
+from oarlock.federation.silo.task_scorer import Placement
 from oarlock.task import Task
 
 
 def learner_for(
-    task: Task, own: Values, extra: Values, world: World, after_step: Callable[[], None] = lambda: None
+    extra: Values,
+    task: Task,
+    arguments: contract.Arguments,
+    run_config: RunConfig,
+    placement: Placement,
+    *more: Any,
 ) -> TaskLearner:
-    """Make the learner for a `Task`: a plain `TaskLearner`, unless `extra` holds FedML's settings or partitions."""
+    """A `TaskLearner` that follows FedML's settings, or the partitions, in `extra`."""
     if "cf" in extra and "rank" in extra:
-        own = resolve.layered(own, config.own_recipe(extra["cf"], extra["rank"]))
-    kind = _TrainerLearner if "trainer" in extra else _RotatingLearner if extra else None
-    return kind(task, own, world, after_step, extra) if kind else TaskLearner(task, own, world, after_step)
+        own = resolve.layered(placement.settings, config.own_recipe(extra["cf"], extra["rank"]))
+        placement = replace(placement, settings=own)
+    kind = _TrainerLearner if "trainer" in extra else _RotatingLearner
+    return kind(extra, task, arguments, run_config, placement, *more)
 
 
 class _RotatingLearner(TaskLearner):
     """With `--rank` and partitions, trains on whichever partition is sampled for that rank in each round."""
 
-    def __init__(
-        self, task: Task, own: Values, world: World, after_step: Callable[[], None], extra: Values
-    ) -> None:
-        super().__init__(task, own, world, after_step)
+    def __init__(self, extra: Values, *of_a_learner: Any) -> None:
         self._extra = extra
         self._partition: Partition | None = None
         self._parts = SimulationSettings(**resolve.only(extra, resolve.names(SimulationSettings)))
         self._rotates = "rank" in extra and bool(self._parts.model_fields_set)
         if "rank" in extra and not (self._rotates or extra.keys() & {"cf", "trainer"}):
             raise BadInput("--rank applies to --cf, --trainer or --partitions; add one, or leave it out")
-        if self._rotates and not 1 <= extra["rank"] <= self._parts.silos:
+        if self._rotates and not 1 <= extra["rank"] <= self._parts.silo_count:
             raise BadInput(
-                f"--rank should be from 1 to {self._parts.silos}, the silos of a round; 0 is the coordinator"
+                f"--rank should be from 1 to {self._parts.silo_count}, the silos of a round; 0 is the coordinator"
             )
+        super().__init__(*of_a_learner)
 
     def _rotate(self, number: int) -> None:
         """Switch to the partition that a simulation would give the silo of this rank in round `number`."""
-        prepared, parts = self._prepared, self._parts
-        names = numbered_silos(parts.partitions or parts.silos)
+        prepared, parts = self._trainer, self._parts
+        names = numbered_silos(parts.partitions or parts.silo_count)
         self._partition = self._partition or Partition(parts.partition, len(names), prepared.settings.seed)
-        chosen = rounds.select(names, parts.silos, prepared.settings.seed, number)[self._extra["rank"] - 1]
+        chosen = rounds.select(names, parts.silo_count, prepared.settings.seed, number)[
+            self._extra["rank"] - 1
+        ]
         part = partial(self._partition.part, names.index(chosen))
         prepared.loaders.close()
         self.become(self._silo, lambda split, dataset: part(split, dataset) if split == "train" else None)
 
-    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        join_request = super().prepare(run_config)
-        if self._rotates and join_request["sampling"]:
+    def describe(self) -> Prepared:
+        prepared = super().describe()
+        if self._rotates and prepared.sampling:
             raise BadInput(
                 "DP-SGD counts on a silo's data staying the same; leave out --rank, or the partitions"
             )
         if self._rotates:
             self._rotate(1)
-        return join_request | ({"scores": False} if self._rotates else {})
+        return prepared.model_copy(update={"scores": prepared.scores and not self._rotates})
 
-    def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
+    def train(
+        self, files: Files, number: int, before: str | None, folder: str, is_dry: bool = False
+    ) -> TrainResult:
         if self._rotates:
             self._rotate(number)
-        return self._train(files, number, before, folder)
+        return self._train(files, number, before, folder, is_dry)
 
-    def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        return super().train(files, number, before, folder)
+    def _train(self, files: Files, number: int, before: str | None, folder: str, is_dry: bool) -> TrainResult:
+        return super().train(files, number, before, folder, is_dry)
 
 
 class _TrainerLearner(_RotatingLearner):
@@ -92,10 +100,12 @@ class _TrainerLearner(_RotatingLearner):
     The task still supplies the model and the data, and does the evaluation.
     """
 
-    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        join_request, prepared, sent = super().prepare(run_config), self._prepared, self._run_config
+    def _set_up(self) -> None:
+        super()._set_up()
+        prepared, sent = self._trainer, self._run_config
         for unmet, what in [
-            (sent.local_rule != "plain", sent.local_rule),
+            (sent.local_half != "plain", sent.local_half),
+            (sent.first_local, "--keep-local"),
             (sent.privacy.sample_noise, "--sample-noise"),
             (sent.local_steps, "--local-steps"),
             (
@@ -113,10 +123,9 @@ class _TrainerLearner(_RotatingLearner):
         group = prepared.world.plain_group("trainer", [range(prepared.world.size)]).process_group
         self._model = MovableDDP(model, group) if group else model
         self._trainers: dict[str, tuple[Any, SimpleNamespace]] = {}
-        return join_request
 
     def _loader(self, split: str, number: int) -> "DataLoader[Any] | None":
-        prepared = self._prepared
+        prepared = self._trainer
         if (dataset := prepared.loaders.dataset(split)) is None:
             return None
         if isinstance(dataset, IterableDataset):
@@ -139,14 +148,14 @@ class _TrainerLearner(_RotatingLearner):
             number = self._silo.rpartition("-")[2]
             rank = self._extra.get("rank") or (int(number) if number.isdecimal() else 1)
             of_rounds = {"comm_round": self._run_config.rounds, "epochs": self._run_config.local_epochs or 1}
-            args = classes.arguments(self._prepared, self._extra, rank, **of_rounds)
+            args = classes.arguments(self._trainer, self._extra, rank, **of_rounds)
             trainer = classes.find("trainer", self._extra["trainer"])(self._model, args)
             classes.call(trainer, "set_id", rank - 1)
             self._trainers[self._silo] = trainer, args
         return self._trainers[self._silo]
 
-    def _train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        prepared, (trainer, args), schema = self._prepared, self._client_trainer(), self._run_config.outline
+    def _train(self, files: Files, number: int, before: str | None, folder: str, is_dry: bool) -> TrainResult:
+        prepared, (trainer, args), schema = self._trainer, self._client_trainer(), self._run_config.outline
         device, prefix = prepared.world.device, "module." * (prepared.world.size > 1)
         data = self._loader("train", number)
         test_data = self._loader("val", number)
@@ -169,9 +178,7 @@ class _TrainerLearner(_RotatingLearner):
         # FedML's examples move the model to the CPU to read it.
         self._model.to(device)
         samples = size * getattr(args, "epochs", 1)
-        return TrainResult(
-            size=size, counted=samples, figures=Metrics(samples=samples, means={})
-        ).model_dump()
+        return TrainResult(size=size, counted=samples, figures=Metrics(samples=samples, means={}))
 
 
 class _Reshuffled(DistributedSampler[int]):

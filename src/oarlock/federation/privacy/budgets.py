@@ -1,156 +1,179 @@
-"""Privacy accounting over rounds, and the policy by which a silo refuses a run that protects it too little.
+"""Privacy accounting over all the runs on the same data.
 
-A cost is written to disk before the update or model that it pays for leaves its owner.
+A cost is written to disk before the update or model that it pays for leaves its owner. A round without noise makes
+an account unbounded for good, since no later noise takes back what that has told.
 """
 
-from collections.abc import Collection, Mapping
+import fcntl
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from pydantic import BaseModel
-
-from oarlock import privacy_ledger
-from oarlock.config.federation import SiloPolicySettings
-from oarlock.config.training import PrivacySettings
-from oarlock.errors import BadInput
+from oarlock.checkpoint.files import writing
+from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.federation import stored
-from oarlock.federation.protocol import RunConfig
+from oarlock.federation.protocol import RunConfig, Spent
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
 
 SAMPLES: Final = "sample_epsilon"
 UPDATES: Final = "update_epsilon"
+ACCOUNT = "privacy.json"
+Costs = Mapping[str, tuple[Mechanism, int] | None]
+"""By ledger: a mechanism and its steps, or None for a round without noise."""
 
 
-class _LedgerFile(BaseModel):
+class _AccountFile(stored.MultiFormat):
+    newest_format = 2
     ledgers: dict[str, Entries] = {}
+    runs: dict[str, dict[str, Entries]] = {}
+    """Each run's part of `ledgers`."""
+    unbounded: list[str] = []
+
+    def format_needed(self) -> int:
+        return 2 if self.unbounded else 1
+
+    def add(self, run: str, costs: Costs) -> None:
+        self.unbounded = sorted({*self.unbounded, *(name for name, cost in costs.items() if not cost)})
+        for name, cost in costs.items():
+            if cost:
+                for ledgers in (self.ledgers, self.runs.setdefault(run, {})):
+                    ledgers[name] = Ledger(ledgers.get(name, ())).plus(*cost).entries
+
+    def epsilon(self, name: str, delta: float) -> float:
+        return math.inf if name in self.unbounded else Ledger(self.ledgers.get(name, ())).epsilon(delta)
+
+    def spent(self, name: str, run: str, delta: float, budget: float | None) -> dict[str, float | None]:
+        total = self.epsilon(name, delta)
+        this_run = Ledger(self.runs.get(run, {}).get(name, ())).epsilon(delta)
+        return {"epsilon": stored.finite(total), "this_run": this_run, "delta": delta, "budget": budget}
 
 
-class Ledgers:
-    """The privacy ledgers in a folder's privacy.json, by name."""
+@dataclass(frozen=True)
+class Account:
+    """A file of privacy ledgers, as one run uses it. Several processes may share it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "privacy.json"
+    path: Path
+    run: str
 
-    def read(self) -> dict[str, Ledger]:
+    def after(self, costs: Costs) -> _AccountFile:
+        """What it would be after these costs. Nothing is written."""
+        is_there = self.path.exists()
         found = (
-            stored.read(self._path, _LedgerFile, "a record of privacy spent")
-            if self._path.exists()
-            else _LedgerFile()
+            stored.read(self.path, _AccountFile, "a record of privacy spent") if is_there else _AccountFile()
         )
-        return {name: Ledger(entries) for name, entries in found.ledgers.items()}
+        if found.ledgers and not found.runs:  # from a release that had one run to a folder
+            found.runs = {self.run: dict(found.ledgers)}
+        found.add(self.run, costs)
+        return found
 
-    def after(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
-        """What the ledgers would be after these costs. Nothing is written."""
-        ledgers = self.read()
-        return ledgers | {name: ledgers.get(name, Ledger()).plus(*cost) for name, cost in costs.items()}
+    def is_unbounded(self, names: Collection[str]) -> bool:
+        return not set(names).isdisjoint(self.after({}).unbounded)
 
-    def charge(self, costs: Mapping[str, tuple[Mechanism, int]]) -> dict[str, Ledger]:
-        """Add these costs, and save the ledgers."""
-        ledgers = self.after(costs)
-        stored.write(self._path, _LedgerFile(ledgers={name: each.entries for name, each in ledgers.items()}))
-        return ledgers
+    @contextmanager
+    def _changing(self) -> Iterator[_AccountFile]:
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.with_name(f".{self.path.name}-lock").open("ab") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                before = (found := self.after({})).model_copy(deep=True)
+                yield found
+                if found != before:
+                    stored.write(self.path, found)
+
+    def charge(self, costs: Costs) -> _AccountFile:
+        with self._changing() as found:
+            found.add(self.run, costs)
+        return found
+
+    def take_over(self, path: Path) -> None:
+        """Add what another account has spent, which is then set aside."""
+        if path.exists() and path.resolve() != self.path.resolve():
+            with self._changing() as found:
+                other = Account(path, self.run).after({})
+                found.add(self.run, dict.fromkeys(other.unbounded))
+                for run, ledgers in other.runs.items():
+                    for name, entries in ledgers.items():
+                        for noise, rate, steps in entries:
+                            found.add(run, {name: (Mechanism(noise, rate), steps)})
+            path.replace(path.with_suffix(".moved"))
+
+
+def _over(name: str, due: float, limit: str, budget: float | None) -> str | None:
+    if not budget or due <= budget:
+        return None
+    if due == math.inf:
+        return (
+            f"the data has been in a run without noise, so {name} is unbounded, and over {limit} {budget:g}"
+        )
+    return f"another round would take {name} to {due:.3g}, over {limit} {budget:g}"
 
 
 @dataclass(frozen=True)
 class CentralBudget:
-    """Accounts for the noise that the coordinator adds.
+    """The coordinator's account, with a ledger for each silo, which is charged for the rounds in which it counted."""
 
-    A silo is charged for the rounds in which its update counted.
-    """
+    account: Account
+    settings: FederationSettings
 
-    ledgers: Ledgers
-    noise: float
-    settings: PrivacySettings
+    @property
+    def adds_noise(self) -> bool:
+        return bool(self.settings.update_noise) and self.settings.noise_at == "coordinator"
 
-    def _costs(self, silos: Collection[str]) -> dict[str, tuple[Mechanism, int]]:
-        return dict.fromkeys(silos, (Mechanism(self.noise), 1))
-
-    def _highest(self, ledgers: Mapping[str, Ledger]) -> float:
-        return max((each.epsilon(self.settings.privacy_delta) for each in ledgers.values()), default=0.0)
+    def _costs(self, silos: Collection[str]) -> Costs:
+        noise = self.settings.update_noise
+        return dict.fromkeys(silos, (Mechanism(noise), 1) if noise else None)
 
     def shortfall(self, silos: Collection[str]) -> str | None:
         """Why another round would exceed the budget, or None."""
-        budget, due = self.settings.privacy_budget, self._highest(self.ledgers.after(self._costs(silos)))
+        if not (self.adds_noise and (budget := self.settings.privacy_budget)):
+            return None
+        after = self.account.after(self._costs(silos))
+        due = max((after.epsilon(silo, self.settings.privacy_delta) for silo in silos), default=0.0)
         return _over(UPDATES, due, "--privacy-budget", budget)
 
-    def charge(self, silos: Collection[str]) -> float:
-        """Charge these silos for a round, and return the highest epsilon of any silo."""
-        return self._highest(self.ledgers.charge(self._costs(silos)))
-
-
-def _over(name: str, due: float, limit: str, budget: float | None) -> str | None:
-    return (
-        f"another round would take {name} to {due:.3g}, over {limit} {budget:g}"
-        if budget and due > budget
-        else None
-    )
-
-
-def check_policy(run_config: RunConfig, policy: SiloPolicySettings) -> None:
-    """Refuse a run that does not meet this silo's policy."""
-    sample_noise, own_noise = (
-        run_config.privacy.sample_noise,
-        run_config.clipping.noise if run_config.clipping else None,
-    )
-    for unmet, fault in [
-        (
-            policy.require_secure_aggregation and not run_config.secure_range,
-            "does not use --secure-aggregation",
-        ),
-        (
-            (policy.least_sample_noise or 0) > (sample_noise or 0),
-            f"has --sample-noise {sample_noise or 0:g}, below --least-sample-noise {policy.least_sample_noise}",
-        ),
-        (
-            (policy.least_update_noise or 0) > (own_noise or 0),
-            f"has --update-noise {own_noise or 0:g} with --noise-at silos, "
-            f"below --least-update-noise {policy.least_update_noise}",
-        ),
-        (
-            policy.own_privacy_budget and not (sample_noise or own_noise),
-            "asks for no noise at this silo, so no --own-privacy-budget can be kept",
-        ),
-        (
-            not policy.share_metrics and run_config.weighting == "counted",
-            "weighs silos by what their loss counted, which --no-share-metrics keeps back",
-        ),
-    ]:
-        if unmet:
-            raise BadInput(
-                f"this silo sends nothing, as the coordinator {fault}; ask its owner to change that"
+    def charge(self, silos: Collection[str]) -> dict[str, Spent]:
+        """Charge these silos for a round. Returns what each has spent, if the coordinator adds the noise."""
+        charged, limits = self.account.charge(self._costs(silos)), self.settings
+        return {
+            silo: Spent.model_validate(
+                charged.spent(silo, self.account.run, limits.privacy_delta, limits.privacy_budget)
+                | {"name": UPDATES, "noise_at": "coordinator"}
             )
-    if "own_privacy_delta" in policy.model_fields_set and not policy.own_privacy_budget:
-        raise BadInput("--own-privacy-delta needs --own-privacy-budget; add that, or leave it out")
-    if sample_noise or own_noise:
-        privacy_ledger.check_installed()
+            for silo in silos
+            if self.adds_noise
+        }
 
 
 class SiloBudget:
-    """Accounts for the noise that a silo adds itself, over all the runs in its folder."""
+    """A silo's account, which counts only the noise that the silo adds itself."""
 
     def __init__(
         self,
-        folder: Path,
+        path: Path,
         run_config: RunConfig,
         policy: SiloPolicySettings,
         sampling: tuple[float, int] | None,
     ) -> None:
         """`sampling` is DP-SGD's sampling rate, and its steps in a round."""
-        self._ledgers, self._privacy, self._policy = Ledgers(folder), run_config.privacy, policy
-        self._costs: dict[str, tuple[Mechanism, int]] = {}
+        self._account, self._privacy, self._policy = Account(path, run_config.run), run_config.privacy, policy
+        self._names = noised(run_config)
+        self._costs: dict[str, tuple[Mechanism, int] | None] = {SAMPLES: None, UPDATES: None}
+        if run_config.clipping and (noise := run_config.clipping.noise):
+            # One sample can move a clipped update by twice its norm.
+            self._costs = {SAMPLES: (Mechanism(noise / 2), 1), UPDATES: (Mechanism(noise), 1)}
         if noise := self._privacy.sample_noise:
             assert sampling
             self._costs[SAMPLES] = Mechanism(noise, sampling[0]), sampling[1]
-        if run_config.clipping and run_config.clipping.noise:
-            self._costs[UPDATES] = Mechanism(run_config.clipping.noise), 1
 
     def shortfall(self) -> str | None:
         """Why another round would exceed the coordinator's budget or the silo's own, or None."""
-        privacy, policy, ledgers = self._privacy, self._policy, self._ledgers.after(self._costs)
+        privacy, policy, after = self._privacy, self._policy, self._account.after(self._costs)
         complaints = (
-            _over(name, ledgers[name].epsilon(delta), limit, budget)
-            for name in self._costs
+            _over(name, after.epsilon(name, delta), limit, budget)
+            for name in self._names
             for limit, budget, delta in [
                 ("--privacy-budget", privacy.privacy_budget, privacy.privacy_delta),
                 ("--own-privacy-budget", policy.own_privacy_budget, policy.own_privacy_delta),
@@ -158,7 +181,21 @@ class SiloBudget:
         )
         return next(filter(None, complaints), None)
 
-    def charge(self) -> dict[str, float]:
-        """Charge one round, and return the epsilons so far."""
-        ledgers = self._ledgers.charge(self._costs) if self._costs else {}
-        return {name: ledgers[name].epsilon(self._privacy.privacy_delta) for name in self._costs}
+    def charge(self) -> list[Spent]:
+        """Charge one round, and return what has been spent so far."""
+        charged, privacy, policy = self._account.charge(self._costs), self._privacy, self._policy
+        budget = privacy.privacy_budget
+        if (own := policy.own_privacy_budget) and policy.own_privacy_delta == privacy.privacy_delta:
+            budget = min(own, budget or own)
+        return [
+            Spent.model_validate(
+                charged.spent(name, self._account.run, privacy.privacy_delta, budget) | {"name": name}
+            )
+            for name in self._names
+        ]
+
+
+def noised(run_config: RunConfig) -> list[str]:
+    """The ledgers for which a silo adds noise in this run."""
+    own_noise = run_config.clipping and run_config.clipping.noise
+    return [SAMPLES] * bool(run_config.privacy.sample_noise) + [UPDATES] * bool(own_noise)

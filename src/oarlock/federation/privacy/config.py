@@ -10,16 +10,17 @@ from oarlock.config.resolve import flag
 from oarlock.errors import BadInput
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS
 from oarlock.federation.protocol import EXTENDED_PROTOCOL, Clipping, CompressionConfig
-from oarlock.federation.strategies import server
-from oarlock.federation.strategies.server import Aggregator, Algorithm
+from oarlock.federation.strategies import robust
+from oarlock.federation.strategies.base import Aggregator, overrides
+from oarlock.federation.strategies.scaffold import Scaffold
 
 
-def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm) -> None:
+def check(settings: FederationSettings, explicit: Set[str], algorithm: Aggregator) -> None:
     """Refuse flags that lack their prerequisite, and combinations that cannot work.
 
     `settings` include the task's defaults.
     """
-    secure, noise, rule = settings.secure_aggregation, settings.update_noise, algorithm.local_rule
+    secure, noise = settings.secure_aggregation, settings.update_noise
     for name, met, need in [
         ("secure_range", secure, "--secure-aggregation"),
         ("noise_at", noise, "--update-noise"),
@@ -35,7 +36,7 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
     ]:
         if name in explicit and not met:
             raise BadInput(f"{flag(name)} needs {need}; add that, or leave it out")
-    combines = type(algorithm.aggregator).combine is not Aggregator.combine
+    combines = overrides(algorithm, "combine")
     own_rule = f"--robust {settings.robust}" if settings.robust else "your aggregator's combine()" * combines
     unweighted = "--update-noise" if noise else "--robust" if settings.robust else ""
     for clashes, reason in [
@@ -46,7 +47,7 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
             "its own scales or positions; --compress-models still works",
         ),
         (
-            secure and rule == "scaffold" and settings.weighting == "counted",
+            secure and isinstance(algorithm, Scaffold) and settings.weighting == "counted",
             "under --secure-aggregation, scaffold needs weights that do not change, and --weighting counted does",
         ),
         (
@@ -59,19 +60,21 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Algorithm
         ),
         (
             settings.aggregator
-            and (
-                secure or own_rule or settings.compress_updates != "none" or rule in ("scaffold", "fednova")
-            ),
+            and (secure or own_rule or settings.compress_updates != "none" or algorithm._measures_steps),
             "--aggregator takes each silo's full model, with no mask, compression, scaffold, fednova or other rule",
         ),
         (
             settings.aggregator and settings.update_clip and settings.noise_at != "silos",
             "--aggregator takes the place of the coordinator's clipping and noise; --noise-at silos works",
         ),
+        (
+            settings.aggregator and settings.keep_local,
+            "--aggregator takes each silo's full model, and --keep-local holds a part back",
+        ),
         (settings.robust and combines, "--robust would replace your aggregator's combine()"),
         (
-            (settings.robust or settings.update_clip) and rule in ("scaffold", "fednova"),
-            f"{rule} trusts numbers from each silo that neither --robust nor --update-clip bounds",
+            (settings.robust or settings.update_clip) and algorithm._measures_steps,
+            f"{algorithm._rule} trusts numbers from each silo that neither --robust nor --update-clip bounds",
         ),
         (
             unweighted and "weighting" in explicit and settings.weighting != "uniform",
@@ -98,7 +101,7 @@ def least_updates(settings: FederationSettings) -> tuple[int, str]:
     """The fewest updates with which a round can close, and the flags that demand them."""
     if settings.robust:
         named = f"--robust {settings.robust} with --faulty-silos {settings.faulty_silos}"
-        return server.least_robust_silos(settings.robust, settings.faulty_silos), named
+        return robust.least_robust_silos(settings.robust, settings.faulty_silos), named
     return (LEAST_SURVIVORS, "--secure-aggregation") if settings.secure_aggregation else (1, "")
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
-from oarlock.errors import BadInput
-from oarlock.federation import flat_files
+from oarlock.errors import BadInput, listing
+from oarlock.federation import contract, flat_files
 from oarlock.federation.array_silo import (
     ArraySilo,
     Round,
@@ -21,31 +21,35 @@ from oarlock.federation.array_silo import (
     tensors_of,
     write_tensors,
 )
-from oarlock.federation.flat_files import publish
-from oarlock.federation.protocol import JoinRequest, ModelSchema, RunConfig, TrainResult
+from oarlock.federation.final_model import Export
+from oarlock.federation.protocol import JoinRequest, Metrics, ModelSchema, RunConfig, TrainResult
 from oarlock.federation.silo import machine
-from oarlock.federation.silo.loop import UPDATE
+from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Prepared, Role
 
 
 class ArrayLearner:
-    """Adapts an `ArraySilo` to the calls that a `TaskLearner` answers, which are described there."""
+    """The `RunLearner` of an `ArraySilo`."""
 
-    _run_config: RunConfig
+    def __init__(
+        self, silo: ArraySilo, run_config: RunConfig, role: Role, name: str, arguments: contract.Arguments
+    ) -> None:
+        self._silo, self._run_config, self._name, self._arguments = silo, run_config, name, arguments
+        self._scores = type(silo).score is not ArraySilo.score
+        if role != "evaluate":
+            check_rule(run_config.local_half, run_config.privacy.sample_noise)
+        elif not self._scores:
+            raise BadInput(f"--evaluate-only needs a score(), which {type(silo).__name__} lacks")
 
-    def __init__(self, silo: ArraySilo, name: str) -> None:
-        self._silo, self._name = silo, name
-
-    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        self._run_config = RunConfig(**run_config)
-        due = self._run_config.outline
-        check_rule(self._run_config.local_rule, self._run_config.privacy.sample_noise)
-        tensors = tensors_of(self._silo.arrays(), "arrays()")
-        own = self._as_due({name: each for name, each in tensors.items() if name not in due.aliases})
-        specs = flat_files.specs_of(layouts_of(own))
+    def describe(self) -> Prepared:
+        tensors, aliases = tensors_of(self._silo.arrays(), "arrays()"), self._run_config.outline.aliases
+        own = self._as_due({name: each for name, each in tensors.items() if name not in aliases})
         join_request = JoinRequest(
-            outline=ModelSchema(forms=specs, roles={}), system=machine.description(seeds.CPU), layout="arrays"
+            outline=ModelSchema(forms=flat_files.specs_of(layouts_of(own)), roles={}),
+            system=machine.description(seeds.CPU),
+            layout="arrays",
+            task=contract.identity_of(self._silo, self._arguments),
         )
-        return join_request.model_dump() | {"scores": type(self._silo).score is not ArraySilo.score}
+        return Prepared(join=join_request, scores=self._scores)
 
     def _as_due(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Convert back to bfloat16 the tensors that NumPy had to hold as float32."""
@@ -55,13 +59,15 @@ class ArrayLearner:
             for name, each in tensors.items()
         }
 
-    def score(self, files: Mapping[str, str], model: int) -> dict[str, Any] | None:
+    def score(self, files: Files) -> Metrics | None:
         return scored(self._silo, files, self._run_config.outline)
 
-    def train(self, files: Mapping[str, str], number: int, before: str | None, folder: str) -> dict[str, Any]:
+    def train(
+        self, files: Files, number: int, before: str | None, folder: str, is_dry: bool = False
+    ) -> TrainResult:
         run_config = self._run_config
         length = (
-            {"local_steps": run_config.local_steps}
+            {"local_steps": 1 if is_dry else run_config.local_steps}
             if run_config.local_steps
             else {"local_epochs": run_config.local_epochs or 1}
         )
@@ -74,17 +80,23 @@ class ArrayLearner:
             raise BadInput("train() should return the arrays and a count, and may add a dict of metrics")
         metrics = checked_metrics(returned[2] if len(returned) == 3 else {}, returned[1], "train()")
         staying = run_config.outline.of("frozen").keys() | run_config.outline.aliases.keys()
-        sent = {
-            name: each for name, each in tensors_of(returned[0], "train()").items() if name not in staying
-        }
-        write_tensors(self._as_due(sent), Path(folder, UPDATE))
-        return TrainResult(size=float(returned[1]), counted=float(returned[1]), figures=metrics).model_dump()
+        trained = self._as_due(tensors_of(returned[0], "train()"))
+        if local := run_config.outline.of("local"):
+            if lacking := [name for name in local if name not in trained]:
+                raise BadInput(
+                    f"train() should return the local arrays too, and leaves out {listing(lacking)}"
+                )
+            write_tensors({name: trained.pop(name) for name in local}, Path(folder, LOCAL))
+        write_tensors(
+            {name: each for name, each in trained.items() if name not in staying}, Path(folder, UPDATE)
+        )
+        return TrainResult(size=float(returned[1]), counted=float(returned[1]), figures=metrics)
 
     def write_frozen(self, path: str) -> bool:
         return False
 
-    def publish(self, files: Mapping[str, str], folder: str) -> None:
-        publish(files, self._run_config.outline, Path(folder), None)
+    def publish(self, files: Files, path: str, notes: dict[str, str]) -> None:
+        Export(files, self._run_config.outline, Path(path), notes).write()
 
     def close(self) -> None:
         pass

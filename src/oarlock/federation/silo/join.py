@@ -19,37 +19,33 @@ from pydantic import BaseModel
 from oarlock import extras
 from oarlock.comm.world import World
 from oarlock.config import resolve
-from oarlock.config.federation import (
-    FOR_JOIN,
-    OF_FEDML,
-    OF_PARTITIONS,
-    OF_POLICY,
-    FederationSettings,
-    SiloPolicySettings,
-)
+from oarlock.config.federation import FOR_JOIN, OF_A_SILO, OF_FEDML, OF_PARTITIONS, FederationSettings
+from oarlock.config.resuming import spelled
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput, Interrupted, OarlockError
-from oarlock.federation import naming, stored
+from oarlock.federation import naming, remote, stored
 from oarlock.federation.array_silo import ArraySilo
-from oarlock.federation.fedml.learners import learner_for
-from oarlock.federation.flat_files import FINAL_MODEL
+from oarlock.federation.audit import Audit
+from oarlock.federation.final_model import FINAL_MODEL
 from oarlock.federation.pki import membership
 from oarlock.federation.pki.roster import Invite, StrPath
-from oarlock.federation.protocol import Refused, Unreachable
+from oarlock.federation.protocol import Unreachable
 from oarlock.federation.silo import machine
-from oarlock.federation.silo.array_learner import ArrayLearner
-from oarlock.federation.silo.loop import Silo
-from oarlock.federation.silo.task_learner import TaskLearner
+from oarlock.federation.silo.host import LearnerHost
+from oarlock.federation.silo.learner import Learner
+from oarlock.federation.silo.loop import Silo, tell_of_failure
+from oarlock.federation.silo.policy import Policy, pinned
+from oarlock.federation.strategies.base import Aggregator
 from oarlock.federation.transport.client import RemoteTransport
 from oarlock.federation.transport.https.client import HttpsTransport
-from oarlock.launch import api, remembered, ssh
+from oarlock.launch import api, ssh
 from oarlock.launch.task_loading import TaskSource
 from oarlock.training import consistency, run_folder, signals, trainer
 from oarlock.training.loaders import Narrowing
 from oarlock.training.logging import rank_log
 
 HEARTBEAT_SECONDS = 4.0
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _FAREWELL_SECONDS = 0.25, 3.0
 _FOR_ARRAYS = {"set", "data_dir", "output_dir", "timeout", "max_restarts"}
 
 
@@ -61,27 +57,28 @@ class _Owner(BaseModel):
 def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) -> Path:
     """Run a silo until the last round is over, and return the path of the final model."""
     found = membership.read_invite(invite)
-    source, explicit = naming.resolve(task, settings, FOR_JOIN, "join")
-    extra = resolve.only(explicit, OF_FEDML | OF_PARTITIONS)
-    policy_flags = ssh.flags_for(resolve.only(explicit, OF_POLICY) | extra, FederationSettings)
-    explicit, policy = own_settings(source, explicit)
-    explicit = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | explicit
+    flags, strategy = naming.split_off_aggregator(settings)
+    source, explicit = naming.resolve(task, flags, FOR_JOIN, "join")
+    of_training, others = divided(source, explicit)
+    of_training = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | of_training
+    found = membership.redirected(found, others.get("coordinator"), of_training["output_dir"])
     if found.mqtt:
         extras.require("mqtt", "a federation on MQTT")
-    words = ["fed", "join", invite, source.named, *policy_flags]
-    api.on_ranks(partial(run_silo, found, source, explicit, policy, extra), source, explicit, words)
-    return Path(explicit["output_dir"], FINAL_MODEL)
+    words = ["fed", "join", invite, source.named, *ssh.flags_for(others, FederationSettings)]
+    work = partial(run_silo, found, source, of_training, others, strategy or others.get("algorithm"))
+    return Path(api.on_ranks(work, source, of_training, words) or of_training["output_dir"] / FINAL_MODEL)
 
 
-def own_settings(source: TaskSource, explicit: Values) -> tuple[Values, SiloPolicySettings]:
-    """Split the explicit settings into those for the silo's training, and its policy."""
-    policy = SiloPolicySettings(**resolve.only(explicit, OF_POLICY))
-    explicit = resolve.only(explicit, FOR_JOIN - OF_POLICY - OF_FEDML)
+def divided(source: TaskSource, explicit: Values) -> tuple[Values, Values]:
+    """Split a silo's explicit settings into those that `oarlock train` has too, and the others."""
+    pinned(explicit.get("pin"))
+    others = resolve.only(explicit, OF_A_SILO | OF_FEDML | OF_PARTITIONS | {"algorithm"})
+    explicit = resolve.only(explicit, FOR_JOIN - others.keys())
     if issubclass(source.task_class(), ArraySilo):
         if unfit := explicit.keys() - _FOR_ARRAYS:
             raise BadInput(f"{resolve.flag(min(unfit))} applies to a Task; an ArraySilo trains by itself")
         explicit = explicit | {"device": "cpu"}
-    return explicit, policy
+    return explicit, others
 
 
 def transport_for(invite: Invite, folder: Path) -> RemoteTransport:
@@ -117,13 +114,13 @@ def run_silo(
     invite: Invite,
     source: TaskSource,
     explicit: Values,
-    policy: SiloPolicySettings,
-    extra: Values,
+    others: Values,
+    algorithm: Aggregator | str | None,
     transport_for: Callable[[Invite, Path], RemoteTransport] = transport_for,
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
-) -> None:
-    """Each rank's entry point: make the learner, and run the calls that rank 0 broadcasts."""
+) -> str | None:
+    """Each rank's entry point: run the learner's calls that rank 0 broadcasts. Rank 0 returns the final model's path."""
     world, folder, request = trainer.join(explicit), explicit["output_dir"], signals.Request()
 
     def stop_if_asked() -> None:
@@ -137,32 +134,27 @@ def run_silo(
         world.on_first_rank(lambda: _claim(folder, invite, cleanup))
         consistency.check_shared_folder(world, folder)
         cleanup.enter_context(rank_log.kept(folder, world.rank, world.size))
-        made: Any = source.make(explicit)
-        world.on_first_rank(lambda: remembered.write_for_federation(folder, source, explicit))
-        learner: ArrayLearner | TaskLearner
-        if isinstance(made, ArraySilo):
-            learner = ArrayLearner(made, invite.silo)
-        else:
-            learner = learner_for(made, explicit, extra, world, stop_if_asked)
-            learner.become(invite.silo, narrow)
-        cleanup.callback(learner.close)
-        # An ArraySilo stops at once, since nothing can be saved from the middle of its train().
-        cleanup.enter_context(signals.handled(stop if isinstance(made, ArraySilo) else request))
         client: list[_ClientThread] = []
-        world.on_first_rank(
-            lambda: client.append(
-                cleanup.enter_context(
-                    _ClientThread(transport_for(invite, folder), explicit, policy, world, say)
-                )
-            )
+
+        def connect() -> None:
+            transport = transport_for(invite, folder)
+            client.append(cleanup.enter_context(_ClientThread(transport, explicit, others, world, say)))
+
+        world.on_first_rank(connect)
+        host = LearnerHost(source, explicit | others, world, algorithm, stop_if_asked)
+        host.become(invite.silo, narrow)
+        cleanup.callback(host.close)
+        # An ArraySilo stops at once, since nothing can be saved from the middle of its train().
+        cleanup.enter_context(
+            signals.handled(stop if issubclass(source.task_class(), ArraySilo) else request)
         )
+        world.on_first_rank(lambda: client[0].start())
         while (call := world.on_first_rank(lambda: client[0].next_call())) != "done":
             stop_if_asked()
             if call:
-                result = getattr(learner, call[0])(**call[1])
+                result = host.call(*call)
                 world.on_first_rank(lambda: client[0].answer(result))  # noqa: B023 (called at once)
-    if world.rank == 0:
-        say(f"Finished. Model: {folder / FINAL_MODEL}")
+    return str(client[0].silo.model) if client and client[0].silo.model else None
 
 
 class _ClientThread:
@@ -175,29 +167,34 @@ class _ClientThread:
         self,
         transport: RemoteTransport,
         explicit: Values,
-        policy: SiloPolicySettings,
+        others: Values,
         world: World,
         say: Callable[[str], None],
     ) -> None:
-        self._folder, self._on_gpu = explicit["output_dir"], world.device.type == "cuda"
-        self._transport = transport
+        folder, self._on_gpu = explicit["output_dir"], world.device.type == "cuda"
+        self._transport, self._timeout, self._policy = (
+            transport,
+            Settings(**explicit).timeout,
+            Policy(folder, others),
+        )
+        if kept := self._policy.kept:
+            say(
+                f"this silo remembers {', '.join(spelled(name, value) for name, value in sorted(kept.items()))}"
+            )
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Future[Any] = Future()
         self._ended = threading.Event()
-        self._silo = Silo(
-            self._transport,
-            self._learn,
-            self._folder,
-            Settings(**explicit).timeout,
-            say,
-            self._ended,
-            policy,
+        learner, audit = remote.proxy(Learner, self._learn), Audit(folder).write
+        self.silo = Silo(
+            transport, learner, folder, self._policy, say, audit, stays=others.get("stay", False)
         )
 
     def __enter__(self) -> "_ClientThread":
+        return self
+
+    def start(self) -> None:
         for target in (self._run_silo, self._send_heartbeats):
             threading.Thread(target=self._reporting, args=[target], name="oarlock-silo", daemon=True).start()
-        return self
 
     def _reporting(self, target: Callable[[], None]) -> None:
         try:
@@ -208,21 +205,21 @@ class _ClientThread:
             self._transport.disconnect()
 
     def _run_silo(self) -> None:
-        self._silo.run(keeps_model=True)
+        self.silo.run(self._timeout, self._ended)
         self._calls.put("done")
 
     def _send_heartbeats(self) -> None:
         # The first reading of the processor's load only starts its interval.
         machine.usage(on_gpu=False)
-        while not self._ended.wait(HEARTBEAT_SECONDS if self._silo.has_joined else _TICK_SECONDS):
+        while not self._ended.wait(HEARTBEAT_SECONDS if self.silo.has_joined else _TICK_SECONDS):
             with contextlib.suppress(Unreachable, OarlockError):
-                if self._silo.has_joined:
+                if self.silo.has_joined:
+                    usage = machine.usage(self._on_gpu) if self._policy.settings.share_hardware else None
                     self._transport.ask(
-                        "heartbeat",
-                        {"phase": self._silo.phase, "usage": machine.usage(self._on_gpu).model_dump()},
+                        "heartbeat", {"phase": self.silo.phase, "usage": usage and usage.model_dump()}
                     )
 
-    def _learn(self, method: str, **arguments: Any) -> Any:
+    def _learn(self, method: str, arguments: dict[str, Any]) -> Any:
         self._result = Future()
         self._calls.put([method, arguments])
         return self._result.result()
@@ -243,13 +240,9 @@ class _ClientThread:
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._ended.set()
         self._result.cancel()
-        if error and self._silo.has_joined and not isinstance(error, KeyboardInterrupt):
-            # An error's own text may quote the silo's data.
-            reason = (
-                "it was interrupted"
-                if isinstance(error, Interrupted)
-                else "it failed, and its own output says why"
-            )
-            with contextlib.suppress(Unreachable, Refused, BadInput):
-                self._transport.ask("leave", {"reason": reason})
+        if error and not isinstance(error, KeyboardInterrupt):
+            # In a thread, so that a coordinator which is not up does not hold the error back.
+            farewell = partial(tell_of_failure, self._transport, self.silo.has_joined, error)
+            (thread := threading.Thread(target=self._reporting, args=[farewell], daemon=True)).start()
+            thread.join(_FAREWELL_SECONDS)
         self._transport.close()

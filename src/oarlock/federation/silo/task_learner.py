@@ -1,57 +1,40 @@
 """Train a `Task` for one federated round, with the same trainer and step as `oarlock train`, in any layout.
 
-Every rank of the silo makes each call. Arguments and results are JSON, since they cross process boundaries; weights
-come and go as paths of safetensors files.
+Every rank of the silo makes each call.
 """
 
 import math
 import shutil
-from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from oarlock import seeds
-from oarlock.checkpoint import preprocessing, values
 from oarlock.checkpoint import save as saving
+from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint, NewerFormat
 from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.checkpoint.weights import Weights
-from oarlock.comm.world import World
-from oarlock.config import federation, resolve
-from oarlock.config.training import Values
+from oarlock.config import federation
 from oarlock.errors import BadInput, Diverged, Interrupted
-from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
-from oarlock.federation.silo import machine
-from oarlock.federation.silo.loop import UPDATE
+from oarlock.federation import contract
+from oarlock.federation.protocol import Metrics, RunConfig, TrainResult
+from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Prepared
+from oarlock.federation.silo.task_scorer import Placement, TaskScorer
 from oarlock.federation.silo.unsent import UnsentCheck
-from oarlock.federation.strategies.local import LocalRound, check_optimizer
-from oarlock.federation.task_model import load_tensors, publish_for, schema_of, scored, write_tensors
+from oarlock.federation.strategies.base import Strategy
+from oarlock.federation.strategies.local import LocalModel, LocalRound
+from oarlock.federation.task_model import write_tensors
 from oarlock.shards import ModelState
 from oarlock.task import Task
 from oarlock.training import checkpointer, consistency, resolved_config
 from oarlock.training.engine import Engine, engine_over
-from oarlock.training.loaders import Narrowing
 from oarlock.training.logging.metrics_log import Window
 from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import Stateful
 from oarlock.training.trainer import Trainer
-
-Files = Mapping[str, str]
-
-
-def _shared(sent: Mapping[str, Any]) -> Values:
-    """Validate the training settings that the coordinator sent, and drop the budgets, which the silo's loop keeps."""
-    if unknown := sent.keys() - federation.SHARED:
-        raise BadInput(
-            f"the coordinator sets {min(unknown)!r}, which is not a setting that it decides; "
-            "use its version of Oarlock"
-        )
-    values = resolve.checked(sent, "the coordinator")
-    return {name: value for name, value in values.items() if name not in federation.OF_BUDGETS}
 
 
 def _intact_checkpoint(path: Path) -> Checkpoint | None:
@@ -64,104 +47,46 @@ def _intact_checkpoint(path: Path) -> Checkpoint | None:
         return None
 
 
-class TaskLearner:
-    """A silo's local training, for a `Task`. Call `become`, then `prepare`, then `train` and `score` in each round."""
+class TaskLearner(TaskScorer):
+    """The `RunLearner` of a `Task`."""
 
-    _run_config: RunConfig
+    _split = "train"
 
     def __init__(
-        self, task: Task, own: Values, world: World, after_step: Callable[[], None] = lambda: None
+        self,
+        task: Task,
+        arguments: contract.Arguments,
+        run_config: RunConfig,
+        placement: Placement,
+        strategy: Strategy,
+        is_alone: bool,
     ) -> None:
-        self._task, self._own, self._world, self._after_step = task, own, world, after_step
-        self._trainer: Trainer | None = None
-        self._silo = ""
-        self._narrow: Narrowing | None = None
+        """What it trains while it `is_alone` is never sent."""
+        self._strategy, self._is_alone = strategy, is_alone
         self._unsent: UnsentCheck | None = None
+        super().__init__(task, arguments, run_config, placement)
 
-    def become(self, silo: str, narrow: Narrowing | None = None) -> None:
-        """Take on a silo's name, which seeds its data order, and optionally a subset of the data.
-
-        A simulation's worker calls this again and again, to be one silo after another.
-        """
-        self._silo, self._narrow = silo, narrow
-        if self._trainer:
-            self._trainer.loaders.reopen(seeds.derive(self._trainer.settings.seed, "silo", silo), narrow)
-
-    def prepare(self, run_config: dict[str, Any]) -> dict[str, Any]:
-        """Build the model and the loaders for this `RunConfig`, unless they are built already.
-
-        Returns the fields of a `JoinRequest`, plus `scores` (whether there is validation data) and `sampling`
-        (DP-SGD's sampling rate and steps per round).
-        """
-        if self._trainer is None or self._run_config.digest != RunConfig(**run_config).digest:
-            self._set_up(RunConfig(**run_config))
-        trainer = self._prepared
-        trainer.loaders.train()
-        if self._run_config.weighting == "size" and trainer.loaders.train_samples is None:
+    def _build(self, config: ResolvedConfig) -> Trainer:
+        wanted = resolved_config.defaults_of(self._task).get("sample_noise", 0)
+        if wanted > (noise := self._run_config.privacy.sample_noise or 0) and not self._is_alone:
             raise BadInput(
-                "silos are weighted by the size of their training sets, and this stream has no length; give it "
-                "a __len__, or start the coordinator with --weighting counted"
+                f"this silo's task asks for sample_noise {wanted:g}, and the coordinator has {noise:g}; "
+                "ask its owner to raise that, or change defaults()"
             )
-        ranks = (
-            f"{trainer.world.size} ranks, {trainer.mesh.layout}" if trainer.world.size > 1 else "one process"
-        )
-        join_request = JoinRequest(
-            outline=self._schema,
-            system=machine.description(trainer.world.device),
-            layout=ranks,
-            lora_alpha=trainer.assets.lora_alpha if trainer.assets else None,
-        )
-        sampling = (trainer.loaders.sampling_rate, self._steps_in_a_round) if trainer.account else None
-        return join_request.model_dump() | {
-            "scores": trainer.loaders.of("val") is not None,
-            "sampling": sampling,
-        }
+        self._trainer = Trainer(self._task, config, self._placement.world, weights_follow=True)
+        return self._trainer
 
-    def _set_up(self, run_config: RunConfig) -> None:
-        """Build the trainer, from the coordinator's training settings and this silo's own hardware settings."""
-        self.close()
-        self._run_config, self._unsent = run_config, None
-        preprocessing.restore(self._task, run_config.preprocessing)
-        not_local = federation.SHARED - {"micro_batch_size", "skip_bad_samples"}
-        local = resolved_config.defaults_of(self._task)
-        if local.get("sample_noise", 0) > (run_config.privacy.sample_noise or 0):
-            raise BadInput(
-                f"this silo's task asks for sample_noise {local['sample_noise']:g}, and the coordinator has "
-                f"{run_config.privacy.sample_noise or 0:g}; ask its owner to raise that, or change defaults()"
-            )
-        local = {
-            key: value
-            for key, value in local.items()
-            if key
-            not in {
-                *not_local,
-                *federation.BY_RANKS,
-                *federation.NOT_FEDERATED,
-                "epochs",
-                "steps",
-                "init_from",
-            }
-        }
-        length = (
-            {"steps": run_config.rounds * run_config.local_steps}
-            if run_config.local_steps
-            else {"epochs": run_config.rounds * (run_config.local_epochs or 1)}
-        )
-        explicit = resolve.layered(_shared(run_config.given), self._own, length)
-        defaults = resolve.layered(_shared(run_config.defaults), local)
-        config = ResolvedConfig(self._task, explicit, defaults=defaults)
-        self._trainer = trainer = Trainer(self._task, config, self._world, weights_follow=True)
+    def _set_up(self) -> None:
+        trainer = self._trainer
         if trainer.optimizers.plateaus:
             raise BadInput(f"{federation.NO_PLATEAU}; have the task's schedule() return another, or None")
-        self._schema = schema_of(trainer)
-        # Quantised weights never travel.
-        if trainer.frozen.quantized_count:
-            trainer.load_base()
-        self.become(self._silo, self._narrow)
         if trainer.settings.profile:
-            trainer.profiler.profile_into(self._own["output_dir"] / "logs")
+            trainer.profiler.profile_into(self._placement.settings["output_dir"] / "logs")
         for optimizer in trainer.optimizers.optimizers:
-            check_optimizer(run_config.local_rule, type(optimizer).__name__)
+            self._strategy._check_optimizer(type(optimizer).__name__)
+        # The coordinator names what is wrong with another model.
+        if not self._run_config.outline.differences(self._schema):
+            self._check_local()
         unsaved = (
             each for each in trainer.model.module.named_buffers() if each[0] not in trainer.model.spec.shapes
         )
@@ -170,92 +95,74 @@ class TaskLearner:
             key: values.encode(item, key) for key, item in trainer.model.state().extra.items()
         }
 
-    @property
-    def _prepared(self) -> Trainer:
-        assert self._trainer
-        return self._trainer
+    def describe(self) -> Prepared:
+        trainer = self._trainer
+        trainer.loaders.train()
+        if self._run_config.weighting == "size" and trainer.loaders.train_samples is None:
+            raise BadInput(
+                "silos are weighted by the size of their training sets, and this stream has no length; give it "
+                "a __len__, or start the coordinator with --weighting counted"
+            )
+        sampling = (trainer.loaders.sampling_rate, self._steps_in_a_round) if trainer.account else None
+        return super().describe().model_copy(update={"sampling": sampling})
 
     @property
     def _steps_in_a_round(self) -> int:
         """0 if rounds are counted in epochs and the data is a stream without a length."""
         run_config = self._run_config
-        return run_config.local_steps or (self._prepared.loaders.steps_per_epoch or 0) * (
+        return run_config.local_steps or (self._trainer.loaders.steps_per_epoch or 0) * (
             run_config.local_epochs or 1
         )
 
     @property
     def _not_kept(self) -> list[Stateful]:
         """The trainer's state that does not last from one round to the next."""
-        trainer = self._prepared
+        trainer = self._trainer
         return [
             *trainer.registry.run_only,
             *([] if self._run_config.keep_optimizer else [trainer.optimizers]),
         ]
 
-    def write_frozen(self, path: str) -> bool:
-        """Write the task's own frozen weights as the coordinator would. False if it has none, or has trained."""
-        try:
-            if self._unsent or not (self._prepared.frozen.quantized_count or self._prepared.load_base()):
-                return False
-        except BadInput:
-            return False  # the task's init_from may lie only at the coordinator
-        write_tensors(self._prepared, self._schema.of("frozen"), Path(path))
-        return True
-
     def _load(self, files: Files) -> TensorFiles:
-        if self._unsent is None:
-            frozen = load_tensors(self._prepared, files["frozen"])
-            self._unsent = UnsentCheck(self._prepared.model, self._schema, frozen)
-        return load_tensors(self._prepared, files["model"])
+        model = super()._load(files)
+        assert self._frozen
+        self._unsent = self._unsent or UnsentCheck(self._trainer.model, self._schema, self._frozen)
+        return model
 
-    def score(self, files: Files, model: int) -> dict[str, Any] | None:
-        """Evaluate the global model on this silo's validation data. Returns `Metrics`, or None without such data."""
-        self._load(files)
-        with self._prepared.interruptible(self._after_step):
-            return scored(self._prepared)
-
-    def train(self, files: Files, number: int, before: str | None, folder: str) -> dict[str, Any]:
-        """Train round `number` from the global model in `files`, and return a `TrainResult`.
-
-        `before` is the folder of the last round in which this silo's update counted. The update, and the local
-        state that the next round starts from, are written into `folder`.
-        """
-        trainer, run_config = self._prepared, self._run_config
+    def train(
+        self, files: Files, number: int, before: str | None, folder: str, is_dry: bool = False
+    ) -> TrainResult:
+        trainer, schema = self._trainer, self._run_config.outline
         model, earlier = self._load(files), self._go_back_to(before, number)
-        rule = LocalRound(
-            run_config.local_rule,
-            run_config.prox_mu,
-            trainer.optimizers.optimizers,
-            trainer.optimizers.shards.optimized,
-            model,
-            earlier.tensors("model") if earlier else None,
-        )
+        shards, kept = trainer.optimizers.shards, earlier.tensors("model") if earlier else None
+        shared = {name: part for name, part in shards.optimized.items() if schema.roles.get(name) != "local"}
+        rule = self._strategy._local_round(LocalModel(trainer.optimizers.optimizers, shared, model, kept))
         try:
             with closing(rule):
-                metrics = self._steps(rule, number, Path(folder, "paused"))
+                metrics = self._steps(rule, number, Path(folder, "paused"), is_dry)
         except Diverged:
-            return TrainResult(failure="its loss or gradient is not finite (NaN or infinity)").model_dump()
+            return TrainResult(failure="its loss or gradient is not finite (NaN or infinity)")
         trainer.settle()
         assert self._unsent
         self._unsent.after_round()
-        variates, changes = rule.new_controls(trainer.optimizers.shards.trainable)
-        state = ModelState({}, {}, variates, trainer.model.state().extra)
+        end = rule.finish(shards.trainable)
+        state = ModelState({}, {}, end.kept, trainer.model.state().extra)
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)
         saving.save(Path(folder, "state"), snapshot, trainer.world.everyone)
+        if local := schema.of("local"):
+            write_tensors(trainer, local, Path(folder, LOCAL))
         write_tensors(
-            trainer, run_config.outline.round_tensors(run_config.local_rule), Path(folder, UPDATE), changes
+            trainer, schema.round_tensors(self._run_config.local_rule), Path(folder, UPDATE), end.sent
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
-        return TrainResult(
-            size=size, counted=counted, distance=max(rule.distances), figures=metrics
-        ).model_dump()
+        return TrainResult(size=size, counted=counted, distance=max(rule.distances), figures=metrics)
 
     def _go_back_to(self, before: str | None, number: int) -> Checkpoint | None:
         """Reset the data position, optimizer and other local state to what was saved in `before`.
 
         Every round starts from the state on disk, so a restart gives the same result as an unbroken run.
         """
-        trainer = self._prepared
+        trainer = self._trainer
         earlier = checkpointer.agreed(
             trainer.world, lambda: _intact_checkpoint(Path(before, "state")) if before else None
         )
@@ -282,16 +189,16 @@ class TaskLearner:
         trainer.model.load_extra_state({key: values.decode(item) for key, item in extra.items()})
         return earlier
 
-    def _steps(self, rule: LocalRound, number: int, paused: Path) -> Metrics:
+    def _steps(self, rule: LocalRound, number: int, paused: Path, is_dry: bool) -> Metrics:
         """Run the round's local steps. An interrupted round is checkpointed in `paused`, and resumes from there."""
-        trainer, run_config, sums = self._prepared, self._run_config, dict[str, float]()
+        trainer, run_config, sums = self._trainer, self._run_config, dict[str, float]()
         window, state, updates, run_only = (
             Window(sums),
             trainer.state,
             trainer.state.updates,
             trainer.registry.run_only,
         )
-        last_step = state.steps + run_config.local_steps if run_config.local_steps else math.inf
+        last_step = state.steps + (1 if is_dry else run_config.local_steps or math.inf)
         last_epoch = (
             math.inf if run_config.local_steps else state.epochs_done + (run_config.local_epochs or 1)
         )
@@ -316,8 +223,11 @@ class TaskLearner:
                     self._call_back(engine, report)
                 window.add(report)
                 trainer.profiler.stepped()
-                self._after_step()
+                self._placement.after_step()
         except Interrupted:
+            # A strategy's own state is not in that checkpoint, so its round starts over.
+            if self._strategy.local_state_names:
+                raise
             snapshot = trainer.registry.snapshot(trainer.model.state(), without=run_only)
             snapshot.training.update(sums=sums, rule=[rule.momenta, rule.distances])
             saving.save(paused, snapshot, trainer.world.everyone)
@@ -334,20 +244,9 @@ class TaskLearner:
         )
 
     def _call_back(self, engine: Engine, report: Report) -> None:
-        self._prepared.react(engine, report)
-        if consistency.highest_vote(self._world.everyone, engine.stop_wanted):
+        self._trainer.react(engine, report)
+        if consistency.highest_vote(self._trainer.world.everyone, engine.stop_wanted):
             raise BadInput(
                 "a callback of the task called engine.stop(), and in a federation the coordinator's --rounds "
                 "decides when training ends; leave that call out"
             )
-
-    def publish(self, files: Files, folder: str) -> None:
-        """Write the final model into `folder`."""
-        self._world.on_first_rank(
-            lambda: publish_for(self._prepared, files, self._run_config.outline, Path(folder))
-        )
-
-    def close(self) -> None:
-        if self._trainer:
-            self._trainer.close()
-            self._trainer = None

@@ -1,1 +1,1 @@
-"""The federated algorithms: what the coordinator does with updates, and what silos add to their steps."""
+"""The federated algorithms. Each is a `Strategy`, with the coordinator's half and the silos' in one file."""

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oarlock.errors import BadInput, listing
+from oarlock.training import name_patterns
 
 _AS_TRAINER = "transformers"
 """Stands for the rule of Hugging Face's Trainer, which fits any model."""
@@ -15,23 +15,16 @@ _OF_TRAINER = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORE
 
 
 def _matches(word: str, name: str, owner: nn.Module) -> bool:
-    """With a wildcard, `word` spans the whole name. Otherwise it is any part of it, or the class of its module."""
     if word == _AS_TRAINER:
         return isinstance(owner, nn.LayerNorm) or bool(_OF_TRAINER.search(name))
-    if set(word) & set("*?["):
-        return fnmatchcase(name.lower(), word.lower())
-    # layers.1 is not layers.10.
-    part = r"(?<!\d)" * word[:1].isdigit() + re.escape(word) + r"(?!\d)" * word[-1:].isdigit()
-    return bool(re.search(part, name, re.IGNORECASE)) or any(
-        word == each.__name__ for each in type(owner).__mro__
-    )
+    return name_patterns.matches(word, name, type(owner))
 
 
 def _named(model: nn.Module, patterns: str, is_explicit: bool) -> set[Tensor]:
     """A tied parameter goes by any of its names."""
     parameters, found = dict(model.named_parameters(remove_duplicate=False)), set[Tensor]()
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in parameters}
-    for pattern in filter(None, map(str.strip, patterns.split(","))):
+    for pattern in name_patterns.split(patterns):
         names = [name for name in parameters if _matches(pattern, name, owners[name])]
         if is_explicit and not names and pattern != _AS_TRAINER:
             raise BadInput(

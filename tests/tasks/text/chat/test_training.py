@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import oarlock
 from oarlock import cli, fed
-from oarlock.federation.silo.loop import Silo
+from oarlock.federation.silo.downloads import Downloads
 from oarlock.tasks.text.chat.task import Chat
 from oarlock.tasks.text.huggingface import packing
 
@@ -218,8 +218,10 @@ def test_a_lora_run_keeps_only_adapters_and_can_be_scored_merged_and_asked(capfd
 
 
 def test_a_federation_of_adapters_can_be_merged_and_its_silos_use_their_own_base(monkeypatch):
-    base, own, found = save(), Silo._own_frozen, Path("found")
-    monkeypatch.setattr(Silo, "_own_frozen", lambda *given: (held := own(*given)) and (found.touch() or held))
+    base, own, found = save(), Downloads._own_frozen, Path("found")
+    monkeypatch.setattr(
+        Downloads, "_own_frozen", lambda *given: (held := own(*given)) and (found.touch() or held)
+    )
     arguments = {"data_dir": "a.jsonl", "set": {"model": "tiny", "lora": 2}}
     fed.simulate("chat", silos=2, rounds=1, nproc=1, lr=0.01, output_dir="run", **arguments)
     assert all("lora_" in key for key in final_weights("run")) and found.exists()

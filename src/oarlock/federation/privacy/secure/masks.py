@@ -73,7 +73,7 @@ class FixedPoint:
 
         Under FedNova, a parameter's weight is divided by the silo's distance.
         """
-        by_distance = self._run_config.local_rule == "fednova" and name not in self._buffers
+        by_distance = self._run_config.is_normalised and name not in self._buffers
 
         def total(claims: Collection[Claim]) -> float:
             divisors = ((claim.distance or math.inf) if by_distance else 1 for claim in claims)

@@ -10,18 +10,19 @@ import torch
 
 from oarlock.comm import host, schedulers
 from oarlock.config import resolve
-from oarlock.config.federation import FOR_MPI, FOR_SERVE, OF_FEDML, OF_MPI_SILOS, SHARED, FederationSettings
+from oarlock.config.federation import FOR_MPI, FOR_SERVE, OF_MPI_SILOS, SHARED, FederationSettings
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import naming
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.coordinator import page, run_settings, run_setup
 from oarlock.federation.coordinator.auth import Authenticator
+from oarlock.federation.coordinator.sessions import Members
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki import membership
 from oarlock.federation.silo import join
-from oarlock.federation.strategies.server import Aggregator
+from oarlock.federation.strategies.base import Aggregator
 from oarlock.federation.transport.mpi.client import BRIEFING, MpiConnection, MpiTransport
 from oarlock.federation.transport.mpi.ranks import Ranks
 from oarlock.federation.transport.mpi.server import MpiServer
@@ -38,7 +39,7 @@ def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
     """Call it on every rank. Rank 0 coordinates and gets the result. An error on any rank ends all processes."""
     ranks = Ranks()
     with ranks.together(), schedulers.standing_alone():
-        flags, own = run_settings.split_off_aggregator(settings)
+        flags, own = naming.split_off_aggregator(settings)
         source, explicit = naming.resolve(task, flags, FOR_MPI, "mpi")
         if "partition" in explicit and issubclass(source.task_class(), ArraySilo):
             raise BadInput("--partition divides a Task's data set; give an ArraySilo --set KEY={silo}")
@@ -48,22 +49,12 @@ def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
             )
         if ranks.rank == 0:
             return _coordinate(ranks, source, explicit, own)
-        _be_silo(ranks, source, explicit)
+        _be_silo(ranks, source, explicit, own)
         return None
 
 
 def _filled(explicit: Values, ranks: Ranks) -> Values:
-    """Fill in {silo} and {rank} in `--data-dir` and `--set`."""
-
-    def fill(value: Any) -> Any:
-        if not isinstance(value, str | Path):
-            return value
-        return type(value)(str(value).replace("{silo}", ranks.name).replace("{rank}", str(ranks.rank)))
-
-    return explicit | {
-        name: {key: fill(each) for key, each in value.items()} if name == "set" else fill(value)
-        for name, value in resolve.only(explicit, _OF_DATA).items()
-    }
+    return naming.filled(explicit, silo=ranks.name, rank=ranks.rank)
 
 
 def _as_json(explicit: Values) -> Values:
@@ -105,18 +96,16 @@ def _coordinate(ranks: Ranks, source: TaskSource, explicit: Values, own: Aggrega
         "seed": choice.settings.seed,
     }
     with ExitStack() as cleanup:
-        run = cleanup.enter_context(run_setup.open_run(folder, source, choice, roster.expected))
-        if choice.settings.page:
-            run.coordinator.page = cleanup.enter_context(page.served(folder, choice.settings.page))
-            print(f"Status page: {run.coordinator.page}")
-        cleanup.enter_context(
-            MpiServer(ranks, Authenticator(run.coordinator.service, roster, api.say), briefing)
-        )
+        run = cleanup.enter_context(run_setup.open_run(folder, source, choice, Members.of(roster)))
+        url = choice.settings.page and cleanup.enter_context(page.served(folder, choice.settings.page))
+        if url:
+            print(f"Status page: {url}")
+        cleanup.enter_context(MpiServer(ranks, Authenticator(run.service, roster, api.say), briefing))
         print(
             f"Coordinating {listing(ranks.names[1:])} over MPI, into {folder}\n{run.summary()}",
             flush=True,
         )
-        return run.coordinate()
+        return run.coordinate(url)
 
 
 def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
@@ -131,7 +120,7 @@ def _share_of_host(explicit: Values, ranks: Ranks) -> Values:
     return share | explicit
 
 
-def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
+def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values, strategy: Aggregator | None) -> None:
     """Get the shared settings and an invite from rank 0, and run this rank's silo."""
 
     def say(text: str) -> None:
@@ -151,8 +140,7 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
             own = {name: value for name, value in own.items() if name not in SHARED}
         else:
             own = _share_of_host(own, ranks)
-        extra = resolve.only(own, OF_FEDML)
-        own, policy = join.own_settings(source, own)
+        own, extra = join.divided(source, own)
         source.arguments(own)
         narrow = None
         if parts := theirs.get("partitions"):
@@ -165,4 +153,5 @@ def _be_silo(ranks: Ranks, source: TaskSource, explicit: Values) -> None:
                 "the silos may all have the same data; give --partition, or {silo} in --data-dir or --set"
             )
         invite = connection.invite_for(folder)
-        join.run_silo(invite, source, own, policy, extra, partial(MpiTransport, connection), narrow, say)
+        algorithm = strategy or theirs.get("algorithm")
+        join.run_silo(invite, source, own, extra, algorithm, partial(MpiTransport, connection), narrow, say)

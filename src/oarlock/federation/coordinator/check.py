@@ -1,0 +1,110 @@
+"""`oarlock fed check`: compare the silos' data, and have each make one dry step, before any training."""
+
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import Any
+
+from oarlock.config.federation import FOR_CHECK, FederationSettings
+from oarlock.errors import TrainingFailed
+from oarlock.federation import naming
+from oarlock.federation.audit import Audit
+from oarlock.federation.check_messages import DryStep, Survey
+from oarlock.federation.coordinator import listening, run_settings, run_start
+from oarlock.federation.coordinator.admission import Admission
+from oarlock.federation.coordinator.auth import Authenticator
+from oarlock.federation.coordinator.check_results import CheckResults, Verdict
+from oarlock.federation.coordinator.check_service import CheckService
+from oarlock.federation.pki.roster import Roster, StrPath
+from oarlock.federation.statistics.messages import DataStatistics
+from oarlock.federation.stored import finite
+from oarlock.launch import api
+from oarlock.training import run_folder
+
+
+def _ask(
+    service: CheckService[Any],
+    roster: Roster,
+    settings: FederationSettings,
+    silos: Callable[[], Collection[str]],
+    what: str,
+) -> None:
+    with listening.accepting_silos(Authenticator(service, roster, api.say), settings.listen) as address:
+        print(f"Asking {', '.join(silos())} for {what}, at {address}", flush=True)
+        service.wait_for(silos, settings.round_timeout, api.say)
+
+
+def survey(roster: Roster, task: str, settings: FederationSettings) -> CheckResults:
+    """Gather the silos' statistics, save them, and show them side by side."""
+    service = CheckService("statistics", Survey, Audit(roster.folder), seed=settings.seed)
+    _ask(service, roster, settings, roster.expected, "their statistics")
+    failed = {silo: Verdict(failure=reason) for silo, reason in sorted(service.failures.items())}
+    if not service.answers:
+        reasons = "; ".join(f"{silo}: {each.failure}" for silo, each in failed.items())
+        raise TrainingFailed(f"no silo has described its data ({reasons})")
+    results = CheckResults(task=task, surveys=service.answers, dry_steps=failed)
+    results.write(roster.folder)
+    show_statistics(results)
+    return results
+
+
+def show_statistics(results: CheckResults) -> None:
+    view = results.view()
+    widths = [max(map(len, column)) for column in zip(*view["table"], strict=True)]
+    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in view["table"]]
+    findings = [f"{'FAULT' if each['is_fault'] else 'note '}  {each['text']}" for each in view["findings"]]
+    findings += [f"FAULT  {silo}: {each.failure}" for silo, each in results.dry_steps.items() if each.failure]
+    if rows or findings:
+        print("\n".join(["", *rows, "", *(findings or ["No silo stands out."]), ""]), flush=True)
+
+
+def _verdict(silo: str, step: DryStep, admission: Admission) -> Verdict:
+    remarks = [
+        f"its task differs from the coordinator's in {each}" for each in admission.differences(step.join)
+    ]
+    remarks += (
+        [f"it would refuse a run with these settings: {step.objection.reason}"] if step.objection else []
+    )
+    failure = admission.admit(silo, step.join) or step.failure
+    return Verdict(seconds=step.seconds, loss=finite(step.loss), failure=failure, remarks=remarks)
+
+
+def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> dict[str, Any]:
+    """Wait for each silo's `fed join`, and return the `table` of statistics, the `findings` and the `dry_steps`."""
+    roster = Roster(folder)
+    flags, own = naming.split_off_aggregator(settings)
+    source, explicit = naming.resolve(task, flags, FOR_CHECK, "check")
+    with ExitStack() as cleanup:
+        cleanup.enter_context(run_folder.lock(roster.folder, api.say, "stop that one first"))
+        shutil.rmtree(scratch := roster.folder / ".check", ignore_errors=True)
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        choice, surveyed = run_settings.choose(scratch, source, explicit, own), list[CheckResults]()
+        listening.check_can_listen(roster, choice.settings.listen)
+
+        def statistics(_is_needed: bool) -> DataStatistics | None:
+            surveyed.append(survey(roster, source.task_class().__name__, choice.settings))
+            return surveyed[0].pooled()
+
+        run = cleanup.enter_context(
+            run_start.started(scratch, source, choice, roster.expected, statistics, False)
+        )
+        (results,), plan = surveyed, {"run_config": run.config, "model": run.closed.model}
+        service = CheckService("dry_step", DryStep, Audit(roster.folder), run.store, **plan)
+        _ask(service, roster, choice.settings, lambda: sorted(results.surveys), "one dry step")
+        admission = Admission(
+            scratch, run.config, run.description.lora_alpha, choice.settings.require_same_task
+        )
+        results.dry_steps |= {silo: Verdict(failure=reason) for silo, reason in service.failures.items()}
+        results.dry_steps |= {
+            silo: _verdict(silo, step, admission) for silo, step in sorted(service.answers.items())
+        }
+        results.write(roster.folder)
+    for silo, verdict in sorted(results.dry_steps.items()):
+        loss = "" if verdict.loss is None else f", loss {verdict.loss:.4g}"
+        print(
+            f"{silo}: "
+            + (f"FAILED: {verdict.failure}" if verdict.failure else f"ready ({verdict.seconds:.2f} s{loss})")
+        )
+        for remark in verdict.remarks:
+            print(f"  {remark}")
+    return results.view()

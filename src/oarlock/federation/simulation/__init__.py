@@ -1,0 +1,1 @@
+"""`oarlock fed simulate`: a real coordinator and real silo loops on one machine, without a network."""
