@@ -92,6 +92,10 @@ def as_der(certificate: str) -> bytes:
     return x509.load_pem_x509_certificate(certificate.encode()).public_bytes(serialization.Encoding.DER)
 
 
+def expiry_of(der: bytes) -> float:
+    return x509.load_der_x509_certificate(der).not_valid_after_utc.timestamp()
+
+
 def time_left(certificate: str) -> timedelta:
     return x509.load_pem_x509_certificate(certificate.encode()).not_valid_after_utc - datetime.now(UTC)
 

@@ -1,6 +1,7 @@
 """The roster, federation.json, which lists a federation's silos and their keys; and the invites that admit them."""
 
 import fcntl
+import functools
 import hashlib
 import hmac
 import os
@@ -14,6 +15,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from oarlock.checkpoint.files import replace_file, writing
+from oarlock.config.federation import MOST_SILOS
 from oarlock.errors import BadInput
 from oarlock.federation import stored
 from oarlock.federation.audit import Audit
@@ -61,6 +63,11 @@ class RosterEntry(BaseModel):
     key: str | None = None
     """The fingerprint of its public key, once it has enrolled."""
     revoked: bool = False
+    certificate_expires: float | None = None
+    """When its newest certificate expires, in Unix time."""
+
+    def is_invited_by(self, token: str) -> bool:
+        return hmac.compare_digest(self.token_hash or "", hash_of(token))
 
 
 class Federation(_WithTransport):
@@ -83,6 +90,26 @@ def numbered_silos(count: int) -> list[str]:
 
 def hash_of(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+class Denied(Refused):
+    """The roster does not admit a caller. The caller is sent `message`, and the coordinator logs `cause`.
+
+    `proof` is the hash of the token or key of this federation that the caller holds. A stranger has none.
+    """
+
+    def __init__(self, message: str, silo: str | None, cause: str, proof: str | None = None) -> None:
+        super().__init__("denied", message)
+        self.silo, self.cause, self.proof = silo, cause, proof
+
+
+class InviteReused(Denied):
+    """A second key came with an invite's token, which is the only sign that the invite has leaked."""
+
+
+def expired(silo: str, key: str | None) -> Denied:
+    message = f"this silo's certificate has expired; ask for a new invite, from oarlock fed renew DIR {silo}"
+    return Denied(message, silo, "its certificate has expired", key)
 
 
 class Roster:
@@ -142,34 +169,70 @@ class Roster:
 
         The same key may ask again, since an answer can get lost.
         """
-        again = f"ask for a new one, from oarlock fed renew DIR {silo}"
+        again, proof = f"ask for a new one, from oarlock fed renew DIR {silo}", hash_of(token)
         with self.changing() as federation:
             member, key = federation.silos.get(silo), certificates.requested_key(request)
-            if not (member and key and hmac.compare_digest(member.token_hash or "", hash_of(token))):
-                raise Refused("denied", f"the invite of {silo} is unknown, revoked or replaced; {again}")
-            if member.token_used and member.key != certificates.fingerprint(key):
-                raise Refused(
-                    "denied",
+            if not (member and key and member.is_invited_by(token)):
+                raise Denied(
+                    f"the invite of {silo} is unknown, revoked or replaced; {again}",
+                    silo if member else None,
+                    "its invite is unknown, revoked or replaced",
+                )
+            is_repeated = member.token_used
+            if is_repeated and member.key != certificates.fingerprint(key):
+                raise InviteReused(
                     f"the invite of {silo} has been used; join with the --output-dir that holds its key, or {again}",
+                    silo,
+                    "its invite was used a second time, with another key",
+                    proof,
                 )
             if time.time() > member.expires:
-                raise Refused("denied", f"the invite of {silo} has expired; {again}")
+                raise Denied(
+                    f"the invite of {silo} has expired; {again}", silo, "its invite has expired", proof
+                )
+            certificate = self._authority().for_silo(silo, key)
             member.token_used, member.key = True, certificates.fingerprint(key)
-        Audit(self.folder).write("enrolled", silo=silo, key=member.key)
-        return self._authority().for_silo(silo, key)
+            member.certificate_expires = certificates.expiry_of(certificates.as_der(certificate))
+            if not is_repeated:
+                Audit(self.folder).write("enrolled", silo=silo, key=member.key)
+        return certificate
 
     def identify(self, certificate: bytes | None) -> str:
         """The name of the silo that holds this verified certificate.
 
-        Raises `Refused` unless its key is the current one.
+        Raises `Denied` unless its key is the current one, and it is in date.
         """
-        if certificate:
-            silo, key = certificates.holder_of(certificate)
-            member = self.current().silos.get(silo)
-            if member and member.key == certificates.fingerprint(key):
-                return silo
-        raise Refused("denied", "this certificate is unknown, revoked or replaced; ask for a new invite")
+        message = "this certificate is unknown, revoked or replaced; ask for a new invite"
+        if not certificate:
+            raise Denied(message, None, "it has no valid certificate")
+        silo, key, expires = _holder(certificate)
+        member = self.current().silos.get(silo)
+        if not member or member.key != key:
+            cause = "revoked" if not member or member.revoked else "revoked or replaced"
+            raise Denied(message, silo, f"its key was {cause}", key)
+        # A connection can outlast the certificate that it was made with.
+        if time.time() > expires:
+            raise expired(silo, key)
+        # An older Oarlock kept no expiry.
+        if member.certificate_expires is None:
+            self._keep_expiry(certificate)
+        return silo
 
     def prolong(self, certificate: bytes) -> str:
         """Issue a new certificate for the same key."""
-        return self._authority().for_silo(self.identify(certificate), certificates.holder_of(certificate)[1])
+        fresh = self._authority().for_silo(self.identify(certificate), certificates.holder_of(certificate)[1])
+        self._keep_expiry(certificates.as_der(fresh))
+        return fresh
+
+    def _keep_expiry(self, certificate: bytes) -> None:
+        silo, key, expires = _holder(certificate)
+        with self.changing() as federation:
+            if (member := federation.silos[silo]).key == key:
+                member.certificate_expires = expires
+
+
+@functools.lru_cache(MOST_SILOS)
+def _holder(certificate: bytes) -> tuple[str, str, float]:
+    """A certificate's name, its key's fingerprint and its expiry. Every request needs them."""
+    silo, key = certificates.holder_of(certificate)
+    return silo, certificates.fingerprint(key), certificates.expiry_of(certificate)

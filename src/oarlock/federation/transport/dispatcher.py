@@ -71,7 +71,7 @@ class Dispatcher:
             answer, payload = self._answer(call)
             frame = framing.encode_frame({"answer": answer}, payload)
         except (OSError, OarlockError) as error:
-            frame = framing.encode_frame(self._auth.refusal_for(error))
+            frame = framing.encode_frame(self._auth.refusal_for(error, call.certificate))
         except Exception:
             logging.getLogger(__name__).exception("the coordinator could not answer %r", call.request)
             frame = framing.encode_frame(
@@ -80,7 +80,7 @@ class Dispatcher:
         call.reply(frame)
 
     def _sender(self, call: RpcCall) -> tuple[str, str]:
-        return self._auth.roster.identify(call.certificate), call.session
+        return self._auth.identify(call.certificate), call.session
 
     def _answer(self, call: RpcCall) -> tuple[dict[str, Any], bytes]:
         if call.request == "enrol":

@@ -13,7 +13,7 @@ ENROL_BYTES, MESSAGE_BYTES = 16 << 10, 32 << 20
 POLL_SECONDS, MESSAGE_SECONDS, CHUNK_SECONDS = 10.0, 60.0, 300.0
 PROMPT = ("order", "heartbeat")
 """Requests that touch no file, and so never queue behind one that does."""
-_BRIEF = (*PROMPT, "enrol", "prolong", "plan", "join", "score", "leave")
+_BRIEF = (*PROMPT, "enrol", "prolong", "plan", "join", "score", "refuse", "leave")
 
 
 def timeout_for(request: str) -> float:
@@ -32,7 +32,10 @@ def parse_json(text: bytes) -> Any:
 
 
 def encode_frame(content: Any, payload: bytes = b"") -> bytes:
-    text = json.dumps(content).encode()
+    return frame_around(json.dumps(content).encode(), payload)
+
+
+def frame_around(text: bytes, payload: bytes) -> bytes:
     return b"".join([len(text).to_bytes(4, "big"), text, payload])
 
 

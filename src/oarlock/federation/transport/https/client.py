@@ -12,6 +12,7 @@ import ssl
 import threading
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,16 @@ class HttpsTransport(RemoteTransport):
     """Keeps one persistent connection for each thread that uses it."""
 
     def __init__(self, invite: Invite, folder: Path) -> None:
-        super().__init__(invite, folder, f"{invite.host}:{invite.port}")
         self._proxy, self._local = _proxy_for(invite.host), threading.local()
+        proxy = self._proxy.netloc.rpartition("@")[2] if self._proxy else None
+        super().__init__(invite, folder, f"{invite.host}:{invite.port}", proxy=proxy)
 
-    def ask(self, request: str, content: Any) -> dict[str, Any]:
-        return self._exchange("POST", request, json.dumps(content).encode(), timeout_for(request))
+    def _connect(self) -> None:
+        with self._troubles():
+            self._connection()
+
+    def _post(self, request: str, body: bytes) -> dict[str, Any]:
+        return self._exchange("POST", request, body, timeout_for(request))
 
     def _get(self, route: str, write: Write) -> None:
         self._exchange("GET", route, None, MESSAGE_SECONDS, write)
@@ -69,7 +75,7 @@ class HttpsTransport(RemoteTransport):
         timeout: float,
         write: Write | None = None,
     ) -> dict[str, Any]:
-        try:
+        with self._troubles():
             connection = self._connection()
             connection.sock.settimeout(timeout)
             connection.request(method, PREFIX + route, body, {SESSION: self._session})
@@ -79,17 +85,22 @@ class HttpsTransport(RemoteTransport):
                     write(data)
                 return {}
             answer = json.loads(response.read(MESSAGE_BYTES))
-        except BaseException as error:
-            self.disconnect()
-            if isinstance(error, OSError | http.client.HTTPException | json.JSONDecodeError):
-                raise self._trouble(error) from None
-            raise
         if not isinstance(answer, dict) or (response.status != 200 and answer.get("reason") not in STATUS):
             raise Refused("invalid", f"{self.address} does not answer as a coordinator does")
         if response.status != 200:
             self.disconnect()
             raise Refused(answer["reason"], str(answer.get("error")))
         return answer
+
+    @contextlib.contextmanager
+    def _troubles(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.disconnect()
+            if isinstance(error, OSError | http.client.HTTPException | json.JSONDecodeError):
+                raise self._trouble(error) from None
+            raise
 
     def _trouble(self, error: Exception) -> Exception:
         """Classify a network error: `BadInput` if the user must mend it, or `Unreachable` if a retry may work."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from oarlock.errors import OarlockError
-from oarlock.federation.coordinator.auth import Authenticator
+from oarlock.federation.coordinator.auth import EXPIRY_SECONDS, Authenticator
 from oarlock.federation.protocol import PROTOCOL, Refused
 from oarlock.federation.transport import chunks
 from oarlock.federation.transport.framing import (
@@ -49,11 +50,19 @@ def _certificate(request: web.Request) -> Any:
     return tls.getpeercert(binary_form=True)
 
 
+def _address(request: web.Request) -> str | None:
+    """The peer's IP address. A socket that serves both families gives IPv4 ones as IPv6."""
+    if not request.remote:
+        return None
+    address = ipaddress.ip_address(request.remote)
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
 class Routes:
-    """The aiohttp application that maps HTTP requests to the `CoordinatorService`."""
+    """The aiohttp application that maps HTTP requests to the coordinator's `Service`."""
 
     def __init__(self, auth: Authenticator) -> None:
-        self._auth, self._service, self._roster = auth, auth.service, auth.roster
+        self._auth, self._service = auth, auth.service
         self._news = asyncio.Event()
         self._deadlines: dict[Any, float] = {}
         self.app = web.Application(middlewares=[self._guarded], handler_args={"auto_decompress": False})
@@ -70,15 +79,23 @@ class Routes:
 
     @contextlib.asynccontextmanager
     async def background_tasks(self, server: web.Server) -> AsyncIterator[None]:
-        """While the server runs, wake long polls on new instructions, and drop idle connections."""
+        """While the server runs, wake long polls on new instructions, drop idle connections, and watch for expiry."""
         loop = asyncio.get_running_loop()
         self._service.listeners.append(listener := lambda: loop.call_soon_threadsafe(self._wake))
-        sweeper = loop.create_task(self._drop_idle_connections(server))
+        tasks = [
+            loop.create_task(each) for each in (self._drop_idle_connections(server), self._watch_expiry())
+        ]
         try:
             yield
         finally:
             self._service.listeners.remove(listener)
-            sweeper.cancel()
+            for task in tasks:
+                task.cancel()
+
+    async def _watch_expiry(self) -> None:
+        while True:
+            await asyncio.to_thread(self._auth.log_expired)
+            await asyncio.sleep(EXPIRY_SECONDS)
 
     def _wake(self) -> None:
         self._news.set()
@@ -105,13 +122,15 @@ class Routes:
         except (TimeoutError, ConnectionError, asyncio.IncompleteReadError):
             refusal = {"reason": "again", "error": "the request did not arrive in full in time"}
         except (OSError, OarlockError) as error:
-            refusal = self._auth.refusal_for(error)
+            tls = request.get_extra_info("ssl_object")
+            refusal = self._auth.refusal_for(error, tls and _certificate(request), _address(request))
         finally:
             self._deadlines[request.protocol] = time.monotonic() + IDLE_SECONDS
         return _reply(refusal, STATUS[refusal["reason"]])
 
     def _sender(self, request: web.Request) -> tuple[str, str]:
-        return self._roster.identify(_certificate(request)), request.headers.get(SESSION, "")
+        silo = self._auth.identify(_certificate(request), _address(request))
+        return silo, request.headers.get(SESSION, "")
 
     async def _unknown(self, request: web.Request) -> web.Response:
         raise Refused(
@@ -120,10 +139,11 @@ class Routes:
         )
 
     async def _enrol(self, request: web.Request) -> web.Response:
-        return _reply(await asyncio.to_thread(self._auth.enrol, await _message(request, ENROL_BYTES)))
+        content = await _message(request, ENROL_BYTES)
+        return _reply(await asyncio.to_thread(self._auth.enrol, content, _address(request)))
 
     async def _prolong(self, request: web.Request) -> web.Response:
-        return _reply(self._auth.prolong(_certificate(request)))
+        return _reply(await asyncio.to_thread(self._auth.prolong, _certificate(request)))
 
     async def _ask(self, request: web.Request) -> web.Response:
         """Answer a JSON request.

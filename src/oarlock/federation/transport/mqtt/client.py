@@ -28,7 +28,7 @@ Opened = TypeVar("Opened")
 class MqttTransport(FramedTransport):
     def __init__(self, invite: Invite, folder: Path) -> None:
         assert invite.mqtt
-        super().__init__(invite, folder, invite.mqtt.broker)
+        super().__init__(invite, folder, invite.mqtt.broker, bucket=invite.mqtt.bucket)
         self._up, down = (envelopes.topic(invite.federation, way, invite.silo) for way in ("up", "down"))
         self._bucket, self._bucket_is_checked = S3Bucket(invite.mqtt, invite.federation, folder), False
         self._broker = Broker(
@@ -44,6 +44,7 @@ class MqttTransport(FramedTransport):
     def close(self) -> None:
         self._broker.close()
         self._give_up("the connection is closed")
+        super().close()
 
     def _receive(self, _topic: str, packet: bytes) -> None:
         is_our_version, kind, name, rest = envelopes.parts_of(packet)
