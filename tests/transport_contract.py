@@ -4,6 +4,7 @@ Run as a program under mpirun, rank 1 writes the outcomes to outcomes.json.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import random
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import pytest
 
+from oarlock.federation.audit import Audit, verify
 from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.pki import membership
 from oarlock.federation.pki.signatures import signer_of
@@ -45,7 +47,7 @@ class KnownService:
     def _echo(self, content):
         return {"content": content}
 
-    def _refuse(self, reason):
+    def _fail(self, reason):
         raise Refused(reason, f"because of {reason}")
 
     def _order(self, _content):
@@ -102,7 +104,7 @@ def any_request_passes_unchanged_and_the_service_learns_who_asks(transport, _fol
 def each_refusal_keeps_its_reason_and_its_words(transport, _folder):
     for reason in ("denied", "invalid", "rejoin", "stale", "update", "again"):
         with pytest.raises(Refused, match=f"^because of {reason}$") as caught:
-            transport.ask("refuse", reason)
+            transport.ask("fail", reason)
         assert caught.value.reason == reason
 
 
@@ -172,6 +174,23 @@ def an_upload_refuses_a_wrong_chunk_and_goes_on_from_there(transport, folder):
     assert transport.ask("expect", manifest.model_dump())["next"] == 3
 
 
+def the_silo_logs_all_that_it_sends(transport, folder):
+    (path := folder / "logged").write_bytes(CONTENT[::-1][: CHUNK_BYTES + 1])
+    manifest = chunks.manifest_of(path)
+    transport.ask("expect", manifest.model_dump())
+    start = len(Audit(folder).entries())
+    transport.send(manifest, path, 0)
+    transport.ask("heartbeat", {}), transport.ask("heartbeat", [1])
+    transport.ask("echo", "words")
+    update, request = Audit(folder).entries()[start:]
+    assert (update["event"], update["update"], update["bytes"]) == ("sent", manifest.digest, CHUNK_BYTES + 1)
+    assert (request["request"], request["bytes"]) == ("echo", 7)
+    assert request["sha256"] == hashlib.sha256(b'"words"').hexdigest()
+    polls = hashlib.sha256(b"heartbeat {}\nheartbeat [1]\n").hexdigest()
+    assert request["polls"] == {"count": 2, "bytes": 5, "sha256": polls}
+    assert Audit(folder).entries()[0]["address"] == transport.address and verify(folder).fault is None
+
+
 CHECKS = [
     any_request_passes_unchanged_and_the_service_learns_who_asks,
     each_refusal_keeps_its_reason_and_its_words,
@@ -182,6 +201,7 @@ CHECKS = [
     the_silo_signs_with_a_key_that_the_service_knows,
     a_download_goes_on_after_its_last_whole_chunk,
     an_upload_refuses_a_wrong_chunk_and_goes_on_from_there,
+    the_silo_logs_all_that_it_sends,
 ]
 
 

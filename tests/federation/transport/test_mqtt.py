@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -183,6 +184,75 @@ def test_the_broker_reads_no_token_and_what_it_plays_again_does_nothing(connecte
     )
 
 
+def drained(tap, heard, made):
+    """All messages so far. The broker keeps one client's in order."""
+    tap.publish(f"oarlock/{made.id}/end", envelopes.packet(envelopes.NOTICE))
+    return heard_until(heard, "end", envelopes.NOTICE)
+
+
+def test_only_a_new_notice_of_the_coordinator_makes_a_silo_ask_again(connected, services):
+    made, service, transport = connected
+    transport.authenticate()
+    name, topic = os.urandom(32), f"oarlock/{made.id}/notice"
+
+    def notice_of(party):
+        signature = envelopes.signed(party, envelopes.notice_context(made.id, name), "")
+        return envelopes.packet(envelopes.NOTICE, name, signature)
+
+    genuine = notice_of(membership.Roster("f").coordinator_credentials())
+    with services.tapped(made.id) as (tap, heard), ThreadPoolExecutor(1) as pool:
+        instruction = pool.submit(transport.ask, "order", {})
+        wait_until(lambda: "order" in service.asked)
+        tap.publish(topic, genuine)
+        with pytest.raises(Unreachable, match="has left the broker"):
+            instruction.result()
+        instruction = pool.submit(transport.ask, "order", {})
+        wait_until(lambda: service.asked.count("order") == 2)
+        name, renamed = os.urandom(32), genuine[:2] + os.urandom(32) + genuine[34:]
+        for packet in (genuine, renamed, notice_of(transport.credentials()), b"\1N", b"\2N"):
+            tap.publish(topic, packet)
+        drained(tap, heard, made)
+        transport.ask("announce", {})
+        assert instruction.result()["do"] == "anything"
+
+
+def test_unsigned_hellos_get_few_answers_and_keep_no_silo_out(connected, services, monkeypatch):
+    monkeypatch.setattr("oarlock.federation.transport.mqtt.server.UNSIGNED_SECONDS", 1e9)
+    made, _, transport = connected
+    with services.tapped(made.id) as (tap, heard):
+        for silo in [contract.SILO, "nobody"] * 50:
+            tap.publish(f"oarlock/{made.id}/up/{silo}", envelopes.packet(envelopes.HELLO, os.urandom(32)))
+        messages = drained(tap, heard, made)
+        # One hello with the invite's token, and then one with the key.
+        transport.authenticate()
+        transport._give_up("as after a cut link")
+        assert transport.ask("echo", 1)["content"] == 1
+        messages += drained(tap, heard, made)
+        for topic, packet in messages:
+            if packet[1:2] == envelopes.HELLO and packet[34:]:
+                tap.publish(topic, packet)
+        messages += drained(tap, heard, made)
+        transport.ask("echo", 2)
+        messages += drained(tap, heard, made)
+    welcomed = [topic for topic, packet in messages if packet[1:2] == envelopes.WELCOME]
+    assert welcomed == [f"oarlock/{made.id}/down/{contract.SILO}"] * (20 + 2)
+
+
+def test_a_silo_heeds_the_unsigned_notices_of_a_released_coordinator(connected, services, monkeypatch):
+    made, service, transport = connected
+    signed = envelopes.signed
+    monkeypatch.setattr(
+        envelopes, "signed", lambda own, why, text, *rest: signed(own, why, text.strip(), *rest)
+    )
+    transport.authenticate()
+    with services.tapped(made.id) as (tap, _), ThreadPoolExecutor(1) as pool:
+        instruction = pool.submit(transport.ask, "order", {})
+        wait_until(lambda: "order" in service.asked)
+        tap.publish(f"oarlock/{made.id}/notice", envelopes.packet(envelopes.NOTICE))
+        with pytest.raises(Unreachable, match="has left the broker"):
+            instruction.result()
+
+
 def test_only_a_members_own_signature_reaches_the_service(connected):
     made, service, transport = connected
     transport.authenticate()
@@ -206,6 +276,10 @@ def test_only_a_members_own_signature_reaches_the_service(connected):
     with pytest.raises(Refused, match="revoked"):
         transport.ask("echo", {})
     assert not service.asked
+    assert [(each["silo"], each["reason"]) for each in made.audit("denied")] == [
+        (None, "it has no valid certificate"),
+        (contract.SILO, "its key was revoked"),
+    ]
 
 
 def test_a_silo_tells_nothing_to_a_member_that_poses_as_the_coordinator(on_mqtt, services, monkeypatch):

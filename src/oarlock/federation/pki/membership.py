@@ -1,6 +1,7 @@
-"""`oarlock fed init`, `invite`, `renew` and `revoke`: create a federation, and change who belongs to it."""
+"""`oarlock fed init`, `invite`, `renew`, `revoke` and `move`: make a federation, and change its members or address."""
 
 import ipaddress
+import json
 import re
 import secrets
 import time
@@ -17,6 +18,7 @@ from oarlock.federation.pki.roster import (
     HOST,
     NAME,
     ROSTER,
+    Address,
     Federation,
     Invite,
     Roster,
@@ -27,7 +29,11 @@ from oarlock.federation.pki.roster import (
 from oarlock.federation.transport import endpoints
 
 PORT = 8443
+ADDRESS = "address.json"
+"""Where `move` writes the new address, for the silos. It holds no secret."""
+_REMEMBERED = "coordinator.json"
 _MOST_INVITE_BYTES = 1 << 20
+_NO_HOST_ON_MQTT = "with --broker nobody dials the coordinator; leave out --host and --port"
 
 
 def _words(explicit: str | Sequence[str]) -> list[str]:
@@ -57,6 +63,13 @@ def _checked_host(host: str) -> str:
     raise BadInput(
         f"--host is the name or IP address that silos dial, without a scheme or port, not {host!r}"
     )
+
+
+def _checked_hosts(host: str | Sequence[str]) -> list[str]:
+    hosts = list(map(_checked_host, _words(host) or [""]))
+    if hosts[0] in ("localhost", "127.0.0.1"):
+        return list(dict.fromkeys([*hosts, "localhost", "127.0.0.1"]))
+    return hosts
 
 
 def invite_path(folder: Path, silo: str) -> Path:
@@ -101,10 +114,10 @@ def init(
     """Create a federation, and return its invites. They name the first host; the certificate covers all."""
     if mqtt := endpoints.chosen(broker, bucket, region, ca_file):
         if host is not None or port is not None:
-            raise BadInput("with --broker nobody dials the coordinator; leave out --host and --port")
+            raise BadInput(_NO_HOST_ON_MQTT)
         host, port = mqtt.broker_address()
     host, port = "localhost" if host is None else host, PORT if port is None else port
-    path, names, hosts = Path(folder).expanduser(), _words(silos), list(map(_checked_host, _words(host)))
+    path, names, hosts = Path(folder).expanduser(), _words(silos), _checked_hosts(host)
     taken: set[str] = set()
     for name in names or [""]:
         _check_name(name, taken)
@@ -120,8 +133,6 @@ def init(
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot make {path}: {error.strerror}; name another folder") from None
-    if hosts[0] in ("localhost", "127.0.0.1"):
-        hosts = list(dict.fromkeys([*hosts, "localhost", "127.0.0.1"]))
     identifier = secrets.token_hex(4)
     authority = certificates.Authority(certificates.new_key(path / AUTHORITY_KEY), identifier)
     federation = Federation(
@@ -176,3 +187,128 @@ def read_invite(path: StrPath) -> Invite:
     except ValueError:
         raise BadInput(f"the certificate in {path} is damaged; ask for the invite again") from None
     return found
+
+
+def move(
+    folder: StrPath,
+    /,
+    host: str | Sequence[str] | None = None,
+    port: int | None = None,
+    *,
+    broker: str | None = None,
+    bucket: str | None = None,
+    region: str | None = None,
+    ca_file: StrPath | None = None,
+) -> str:
+    """Change where the silos reach the coordinator, and return what each must give `fed join --coordinator`.
+
+    What is not given stays, as do all keys. A coordinator that is running must be started again.
+    """
+    at_broker = any(each is not None for each in (broker, bucket, region, ca_file))
+    if at_broker and (host is not None or port is not None):
+        raise BadInput(_NO_HOST_ON_MQTT)
+    if not at_broker and host is None and port is None:
+        raise BadInput(
+            "say where to: give --host or --port, or on MQTT --broker, --bucket, --region or --ca-file"
+        )
+    if port is not None and not 0 < port < 65536:
+        raise BadInput(f"--port should be from 1 to 65535, not {port}")
+    with (roster := Roster(folder)).changing() as federation:
+        before, old = _address_of(federation), federation.mqtt
+        if at_broker:
+            federation.mqtt = endpoints.changed(old, broker, bucket, region, ca_file)
+            host, port = federation.mqtt.broker_address()
+        elif old:
+            if host is None:
+                raise BadInput(
+                    f"{roster.folder} meets at a broker; give --broker, or --host to leave MQTT for HTTPS"
+                )
+            federation.mqtt, port = None, port or PORT
+        federation.hosts = federation.hosts if host is None else _checked_hosts(host)
+        federation.port = port or federation.port
+        address = _address_of(federation)
+        for silo, member in federation.silos.items():
+            if not member.token_used and (path := invite_path(roster.folder, silo)).exists():
+                stored.write(path, address.put_into(read_invite(path)), private=True)
+        stored.write(roster.folder / ADDRESS, address)
+    bucket = federation.mqtt.bucket if federation.mqtt else None
+    Audit(roster.folder).write("moved", address=str(address), bucket=bucket, before=str(before))
+    return str(roster.folder / ADDRESS) if old or federation.mqtt else str(address)
+
+
+def _address_of(federation: Federation) -> Address:
+    return Address(
+        federation=federation.id, host=federation.hosts[0], port=federation.port, mqtt=federation.mqtt
+    )
+
+
+class _Remembered(Address):
+    invite: str
+    """A hash of the invite whose address this replaces."""
+
+
+def redirected(invite: Invite, address: str | None, folder: Path) -> Invite:
+    """The invite that a silo dials: with `address` from `--coordinator`, or else the one remembered in its `folder`.
+
+    An address is remembered for that invite only, so a newer invite wins. Nothing is written into a folder that holds
+    anything but this silo's work.
+    """
+    path, old_place = folder / _REMEMBERED, invite.mqtt.model_dump_json() if invite.mqtt else ""
+    stamp, is_ours = (
+        hash_of(f"{invite.token} {invite.host} {invite.port} {old_place}"),
+        _is_free_for(invite, folder),
+    )
+    if is_ours and path.exists():
+        try:
+            known = stored.read(path, _Remembered, "the address from an earlier --coordinator")
+            invite = known.put_into(invite) if known.invite == stamp else invite
+        except BadInput as error:
+            if address is None:
+                raise BadInput(f"{error}; give --coordinator again") from None
+    if address is None:
+        return invite
+    given = _given_address(address, invite)
+    if is_ours:
+        stored.write(path, _Remembered(**given.model_dump(), invite=stamp))
+    return given.put_into(invite)
+
+
+def _is_free_for(invite: Invite, folder: Path) -> bool:
+    """Whether the folder is this silo's, or is new."""
+    try:
+        if (record := folder / "silo.json").exists():
+            owner = json.loads(record.read_bytes())
+            return bool((owner["federation"], owner["silo"]) == (invite.federation, invite.silo))
+        return not folder.exists() or all(each.name == _REMEMBERED for each in folder.iterdir())
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _given_address(text: str, invite: Invite) -> Address:
+    """Parse `--coordinator`, which is HOST[:PORT] or the file that `move` wrote."""
+    if text.endswith(".json"):
+        found = stored.read(
+            Path(text).expanduser(), Address, "an address from oarlock fed move", _MOST_INVITE_BYTES
+        )
+        if found.federation != invite.federation:
+            raise BadInput(
+                f"{text} is the address of federation {found.federation}, and this invite is to "
+                f"{invite.federation}; ask for the right {ADDRESS}"
+            )
+        return found
+    if invite.mqtt:
+        raise BadInput(
+            f"this federation meets at a broker; give --coordinator the {ADDRESS} that oarlock fed move wrote"
+        )
+    # The value is not quoted, since it may hold a password.
+    wrong = BadInput(
+        f"--coordinator should be HOST[:PORT], with no scheme and an IPv6 address in brackets, or the {ADDRESS} "
+        "that oarlock fed move wrote"
+    )
+    parts = re.fullmatch(r"(\[.*\]|[^:]*)(?::([1-9][0-9]{0,4}))?", text)
+    if not parts or (port := int(parts[2] or invite.port)) > 65535:
+        raise wrong
+    try:
+        return Address(federation=invite.federation, host=_checked_host(parts[1]), port=port)
+    except BadInput:
+        raise wrong from None

@@ -54,6 +54,22 @@ class Invite(_WithTransport):
     expires: float
 
 
+class Address(_WithTransport):
+    """Where a federation's silos reach its coordinator."""
+
+    federation: Name
+    host: HostName
+    port: Port
+
+    def __str__(self) -> str:
+        if self.mqtt:
+            return self.mqtt.broker
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def put_into(self, invite: Invite) -> Invite:
+        return invite.model_copy(update={"host": self.host, "port": self.port, "mqtt": self.mqtt})
+
+
 class RosterEntry(BaseModel):
     expected: bool
     """Whether rounds wait for it. A silo that is invited after `fed init` is expected once it has joined."""

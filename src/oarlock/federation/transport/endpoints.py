@@ -69,3 +69,19 @@ def chosen(
         raise BadInput(f"--region should be a name such as eu-west-1, not {region!r}")
     ca = None if ca_file is None else _certificates_in(Path(ca_file).expanduser())
     return Endpoints(broker=broker, bucket=bucket, region=region or "us-east-1", ca=ca)
+
+
+def changed(
+    old: Endpoints | None,
+    broker: str | None,
+    bucket: str | None,
+    region: str | None,
+    ca_file: str | os.PathLike[str] | None,
+) -> Endpoints:
+    """Validate the MQTT flags of `fed move`, of which at least one is given. The others keep their `old` values."""
+    if old:
+        broker, bucket = old.broker if broker is None else broker, old.bucket if bucket is None else bucket
+        region = old.region if region is None else region
+    new = chosen(broker, bucket, region, ca_file)
+    assert new
+    return new.model_copy(update={"ca": old.ca}) if old and ca_file is None else new

@@ -54,9 +54,12 @@ class Broker:
         topics: Sequence[str],
         on_message: Callable[[str, bytes], None],
         on_loss: Callable[[], None],
-        will: tuple[str, bytes] | None = None,
+        will: Callable[[], tuple[str, bytes]] | None = None,
     ) -> None:
-        """The callbacks run on paho's network thread. The broker publishes `will` if this party dies."""
+        """The callbacks run on paho's network thread.
+
+        `will` gives each connection the topic and message that the broker publishes if this party dies.
+        """
         self._url, self._address, self._tls = endpoints.broker, endpoints.broker_address(), _tls(endpoints)
         self._topics, self._on_message, self._on_loss, self._will = topics, on_message, on_loss, will
         self._user, self._password = os.environ.get(USER), os.environ.get(PASSWORD)
@@ -140,7 +143,7 @@ class Broker:
         if self._user:
             client.username_pw_set(self._user, self._password)
         if self._will:
-            client.will_set(*self._will, qos=1)
+            client.will_set(*self._will(), qos=1)
         return client
 
     def publish(self, topic: str, payload: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from oarlock.federation.pki.roster import Invite
+from oarlock.federation.pki.roster import Invite, hash_of
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.transport import framing
 from oarlock.federation.transport.client import FramedTransport
@@ -40,6 +40,8 @@ class MqttTransport(FramedTransport):
         self._inboxes: dict[bytes, Inbox] = {}
         self._numbers = itertools.count()
         self._coordinator: bytes | None = None
+        self._signs_notices, self._heard_other_version = True, False
+        self._notices: set[bytes] = set()
 
     def close(self) -> None:
         self._broker.close()
@@ -48,15 +50,34 @@ class MqttTransport(FramedTransport):
 
     def _receive(self, _topic: str, packet: bytes) -> None:
         is_our_version, kind, name, rest = envelopes.parts_of(packet)
-        # Neither of the first two is signed. All that they can do is to make the silo ask again.
         if not is_our_version:
-            self._give_up(
-                f"it does not speak version {envelopes.VERSION} of the transport; use its version of Oarlock"
-            )
+            # It cannot be verified, so it only explains a silence.
+            self._heard_other_version = True
         elif kind == envelopes.NOTICE:
-            self._give_up("the coordinator has left the broker, or has just come back")
+            if self._is_news(name, rest):
+                self._give_up("the coordinator has left the broker, or has just come back")
         elif inbox := self._inboxes.get(name):
             inbox.put(rest)
+
+    def _is_news(self, name: bytes, rest: bytes) -> bool:
+        """Whether a notice is the coordinator's, and not a replay. An older coordinator's cannot be checked."""
+        if self._coordinator and not self._signs_notices:
+            return True
+        if name in self._notices:
+            return False
+        try:
+            self._from_coordinator(rest, envelopes.notice_context(self._invite.federation, name))
+        except Forged:
+            return False
+        self._notices.add(name)
+        return True
+
+    def _from_coordinator(self, frame: bytes, context: str) -> str:
+        """The statement in a frame that the coordinator signed."""
+        found = envelopes.checked(frame, context, self._invite.authority)
+        if not (found.signer and found.signer.is_coordinator):
+            raise Forged
+        return found.statement
 
     def _give_up(self, why: str) -> None:
         """Fail all pending requests.
@@ -86,33 +107,43 @@ class MqttTransport(FramedTransport):
                 with contextlib.suppress(Forged):
                     return opened(item)
                 why = "an answer lacked the valid signature of this invite's coordinator; check both clocks"
-        self._coordinator = None
+        if self._heard_other_version:
+            why = (
+                f"it does not speak version {envelopes.VERSION} of the transport; use its version of Oarlock"
+            )
+        self._coordinator, self._heard_other_version = None, False
         raise Unreachable(why)
 
     def _greet(self) -> bytes:
         """Ask for the coordinator's X25519 public key, which is new at each of its starts."""
-        name, invite = os.urandom(32), self._invite
+        name, invite, own = os.urandom(32), self._invite, self._identity.credentials
+        context = envelopes.hello_context(invite.federation, invite.silo, name)
+        hello = envelopes.signed(
+            own, context, "" if own else envelopes.token_proof(hash_of(invite.token), context)
+        )
 
-        def opened(rest: bytes) -> bytes:
-            found = envelopes.checked(
-                rest, envelopes.welcome_context(invite.federation, name), invite.authority
-            )
-            if not (found.signer and found.signer.is_coordinator):
-                raise Forged
-            return bytes.fromhex(found.statement)
+        def opened(rest: bytes) -> str:
+            return self._from_coordinator(rest, envelopes.welcome_context(invite.federation, name))
 
         with self._listening(name) as inbox:
-            self._broker.publish(self._up, envelopes.packet(envelopes.HELLO, name))
-            self._coordinator = key = self._first_genuine(inbox, _HELLO_SECONDS, opened)
+            self._broker.publish(self._up, envelopes.packet(envelopes.HELLO, name, hello))
+            welcome = self._first_genuine(inbox, _HELLO_SECONDS, opened)
+        self._signs_notices = welcome.endswith(envelopes.SIGNS_NOTICES)
+        self._coordinator = key = bytes.fromhex(welcome)
         return key
 
-    def _exchange(self, request: str, frame: bytes) -> bytes:
-        if len(frame) > framing.MESSAGE_BYTES:
-            raise Refused("invalid", f"a message may have {framing.MESSAGE_BYTES:,} bytes at most")
+    def _connect(self) -> None:
         self._broker.connect()
         if not self._bucket_is_checked:
             self._bucket.check(self._invite.silo)
             self._bucket_is_checked = True
+        if not self._coordinator:
+            self._greet()
+
+    def _exchange(self, request: str, frame: bytes) -> bytes:
+        if len(frame) > framing.MESSAGE_BYTES:
+            raise Refused("invalid", f"a message may have {framing.MESSAGE_BYTES:,} bytes at most")
+        self._connect()
         key, invite = X25519PrivateKey.generate(), self._invite
 
         def opened(rest: bytes) -> Envelope:

@@ -1,9 +1,10 @@
 """The packets of the MQTT transport.
 
-Each is signed by its sender, and encrypted with a key that serves one exchange only.
+Each is signed by its sender. Requests and answers are also encrypted, with a key that serves one exchange only.
 """
 
 import hashlib
+import hmac
 import os
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -24,6 +25,8 @@ VERSION = 1
 HELLO, WELCOME, REQUEST, ANSWER, NOTICE = b"H", b"W", b"Q", b"A", b"N"
 INLINE_BYTES = 96 << 10
 """Larger frames go through the bucket. With its envelope, a packet stays under AWS IoT's 128 KiB."""
+SIGNS_NOTICES = "\n"
+"""Follows the key in a welcome. There it is signed, and older silos skip it as they parse the key."""
 _NONCE, _TAG = 12, 16
 Way = Literal["request", "answer"]
 
@@ -80,6 +83,19 @@ def checked(frame: bytes, context: str, authority: str) -> Checked:
 
 def welcome_context(federation: str, exchange: bytes) -> str:
     return f"mqtt {VERSION} welcome {federation} {exchange.hex()}"
+
+
+def hello_context(federation: str, silo: str, name: bytes) -> str:
+    return f"mqtt {VERSION} hello {federation} {silo} {name.hex()}"
+
+
+def notice_context(federation: str, name: bytes) -> str:
+    return f"mqtt {VERSION} notice {federation} {name.hex()}"
+
+
+def token_proof(token_hash: str, context: str) -> str:
+    """Stands in for the signature of a silo that has only its invite. The roster has the token's hash too."""
+    return hmac.new(token_hash.encode(), context.encode(), "sha256").hexdigest()
 
 
 class EnvelopeHeader(BaseModel):
