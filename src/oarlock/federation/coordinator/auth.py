@@ -17,9 +17,6 @@ from oarlock.federation.pki.roster import Denied, Roster, expired
 from oarlock.federation.protocol import Refused, parsed
 from oarlock.federation.transport.chunks import ChunkWriter
 
-EXPIRY_SECONDS = 60.0
-"""How often a transport's server calls `log_expired`."""
-
 
 class Service(Protocol):
     """What a transport's server needs of the coordinator. Its methods may raise `Refused`."""

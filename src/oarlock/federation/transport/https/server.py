@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from oarlock.errors import OarlockError
-from oarlock.federation.coordinator.auth import EXPIRY_SECONDS, Authenticator
+from oarlock.federation.coordinator.auth import Authenticator
 from oarlock.federation.protocol import PROTOCOL, Refused
 from oarlock.federation.transport import chunks
 from oarlock.federation.transport.framing import (
@@ -29,6 +29,7 @@ from oarlock.federation.transport.framing import (
 )
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+EXPIRY_SECONDS = 60.0
 _CHUNK = PREFIX + r"{kind}/{digest:[0-9a-f]{64}}/{chunk:\d{1,9}}"
 
 
