@@ -44,6 +44,11 @@ class Digits(oarlock.Task):
     def metrics(self, output: Tensor, batch: tuple[Tensor, Tensor]) -> dict[str, oarlock.Mean]:
         return {"accuracy": oarlock.Mean((output.argmax(1) == batch[1]).sum(), len(output))}
 
+    def contract(self) -> oarlock.Contract:
+        # A subclass may have other data or another head.
+        is_plain = type(self).dataset is Digits.dataset and type(self).model is Digits.model
+        return oarlock.Contract(classes=list("0123456789") if is_plain else None)
+
     def defaults(self) -> dict[str, Any]:
         return {
             "batch_size": 64,

@@ -4,6 +4,7 @@ The encoding is fitted on the training rows when it is first needed, unless a st
 """
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import oarlock
-from oarlock.tasks.table import files, fitting, sources
+from oarlock.tasks.table import files, fitting, measuring, pooled, sources
 from oarlock.tasks.table.arguments import Arguments
 from oarlock.tasks.table.encoding import NO_LABEL, Encoding, TextColumn, are_labelled
 from oarlock.tasks.table.files import Cells, Indices, Sheet, shown
@@ -102,6 +103,33 @@ class TableData:
             self._inputs.clear()
         self._stored = stored
 
+    def statistics(self, splits: Sequence[str]) -> dict[str, Any]:
+        """For a federation, of the files as they are."""
+        source = self._source
+        if "train" not in splits:
+            scored = self._sheet(source.file("val") or source.required("train"))
+            return measuring.statistics(self._given, None, scored, 0)
+        val = source.file("val")
+        train = self._sheet(source.required("train"))
+        return measuring.statistics(
+            self._given, train, val and self._sheet(val), 0 if val else self._val_fraction
+        )
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self._stored is None and self._given.root is None and not self._given.text
+
+    def fit_to(self, statistics: Mapping[str, Any]) -> None:
+        """A text classifier has nothing to scale."""
+        if self._given.text:
+            return
+        try:
+            self.load(pooled.encoding_of(statistics, self._given, self._say))
+        except pooled.TooLittle as error:
+            if self._given.root is None:
+                raise
+            self._say(f"{str(error).partition(';')[0]}, so the encoding is fitted on {self._given.root}")
+
     def _say(self, remark: str) -> None:
         if remark not in self._said:
             self._said.add(remark)
@@ -119,7 +147,7 @@ class TableData:
         if self._given.root is None:
             raise oarlock.BadInput(
                 "table needs data; give --data-dir a CSV, TSV or Parquet file, or a folder with train.csv and val.csv. "
-                "A federation's coordinator needs some rows too, as all silos take its scaling and categories"
+                "A federation's coordinator can take the silos' pooled statistics from oarlock fed check instead"
             )
         return sources.Source(self._given.root)
 

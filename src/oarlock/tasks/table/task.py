@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import oarlock
+from oarlock.tasks.contracts import compared
 from oarlock.tasks.table import fitting, network
 from oarlock.tasks.table.arguments import Arguments, listed
 from oarlock.tasks.table.data import TableData
@@ -180,6 +181,20 @@ class Table(oarlock.Task):
 
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:
         self._data.load(Encoding.of(state))
+
+    def contract(self) -> oarlock.Contract:
+        encoding = self._data.encoding
+        # The state that silos take over has the rest. The text model is known by its vocabulary and tensors.
+        return oarlock.Contract(encoding.classes, encoding.inputs, compared(self, Table, "width", "depth"))
+
+    def _measure_files(self, seed: int, splits: Sequence[str]) -> dict[str, Any]:
+        return self._data.statistics(splits)
+
+    def _needs_statistics(self) -> bool:
+        return self._data.needs_statistics
+
+    def _fit_to_statistics(self, pooled: Mapping[str, Any]) -> None:
+        self._data.fit_to(pooled)
 
     def defaults(self) -> dict[str, Any]:
         if self._text is not None:

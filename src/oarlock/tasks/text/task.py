@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.tasks.contracts import compared
 from oarlock.tasks.gpt import GPT
 from oarlock.tasks.text import arguments, mixing, next_token, store, tokens
 from oarlock.tasks.text.arguments import refuse
@@ -164,6 +165,16 @@ class Text(oarlock.Task):
         """Return the likeliest next token at each position. The logits would be thousands of times as large."""
         guesses = _logits(output).argmax(-1)
         return guesses.view(-1, self._context) if self._is_separated else guesses
+
+    def contract(self) -> oarlock.Contract:
+        # Not `model`, which may be a folder of each silo's own. Its tensors are compared instead.
+        sizes, adapters = (
+            ("layers", "width", "heads", "context"),
+            ("lora", "lora_alpha", "lora_targets", "quantize"),
+        )
+        return oarlock.Contract(
+            arguments=compared(self, Text, *sizes, *adapters, "dropout", "separate_documents")
+        )
 
     def defaults(self) -> dict[str, Any]:
         recipe: dict[str, Any] = {"epochs": 3, "optimizer": "adamw", "clip_norm": 1.0}

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import oarlock
+from oarlock.tasks.contracts import compared
 from oarlock.tasks.text import arguments, mixing, next_token
 from oarlock.tasks.text.chat import formats, preferences
 from oarlock.tasks.text.files import Corpus, corpora, other_corpus
@@ -153,6 +154,12 @@ class Chat(oarlock.Task):
             return preferences.log_likelihoods(output.logits, batch)
         guesses = output.logits.argmax(-1).flatten().split(list(batch["lengths"]))
         return [each[:size].tolist() for each, size in zip(guesses, batch["sizes"], strict=True)]
+
+    def contract(self) -> oarlock.Contract:
+        # Not `model`, which may be a folder of each silo's own. Its tensors are compared instead.
+        adapters = "lora", "lora_alpha", "lora_targets", "quantize"
+        names = "template", "context", "dropout", "beta", "reference"
+        return oarlock.Contract(arguments=compared(self, Chat, *adapters, *names))
 
     def defaults(self) -> dict[str, Any]:
         rates = (5e-5, 1e-6) if self._has_preferences else (2e-4, 2e-5)
