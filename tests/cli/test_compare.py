@@ -64,7 +64,7 @@ def test_a_strangers_names_stay_text_and_a_damaged_log_is_read_as_far_as_it_goes
     assert section(text, "Last training line")["at"] == ["step 9,000", "round 1"]
     assert not any(tag == "script" or {"src", "href"} & set(each) for tag, each in page)
     loss = max((each["d"] for tag, each in page if tag == "path"), key=len)
-    assert loss.count(",") <= 1000 and ",10.0" in loss  # the spike is at the top
+    assert loss.count(",") <= 1000 and ",0.0" in loss  # the spike is at the top
 
 
 def test_bad_folders_and_outputs_are_named_and_nothing_is_lost(capsys):

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from oarlock.cli import printing
 from oarlock.cli.flags import SECTIONS, Command, Json, explicit, with_settings
 from oarlock.config import federation as own
 from oarlock.config import resolve
@@ -168,10 +167,11 @@ def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -
         Print JSON, with all lines of metrics.jsonl.
     """
     address = resolve.checked({"page": page}, kind=own.FederationSettings).get("page")
+    from oarlock.cli import fed_printing
     from oarlock.federation.coordinator import status as reading
 
     found = reading.status(folder)
-    print(json.dumps(found) if as_json else printing.status_text(found), flush=True)
+    print(json.dumps(found) if as_json else fed_printing.status_text(found), flush=True)
     if address:
         from oarlock.federation.coordinator.page import served
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from oarlock.errors import BadInput
+from oarlock import markup
 
 
 def compare(run: Path, /, *runs: Path, output: Path = Path("compare.html")) -> None:
@@ -22,12 +22,6 @@ def compare(run: Path, /, *runs: Path, output: Path = Path("compare.html")) -> N
 
     read = read_all([folder.expanduser() for folder in (run, *runs)])
     output = output.expanduser()
-    try:
-        if output.exists() and not output.read_bytes().startswith(page.SIGNATURE.encode()):
-            raise BadInput(f"{output} is not an earlier comparison, and would be lost; give another --output")
-        table.show(read)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(page.html(read).encode())
-    except OSError as error:
-        raise BadInput(f"cannot write {output}: {error.strerror}; give another --output") from None
+    markup.save(output, page.html(read), "oarlock compare")
+    table.show(read)
     print(f"Curves: {output}")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oarlock.charts import Point
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.training.reports import RESERVED_NAMES
 
-Point = tuple[int, float]
 _FORMAT = 1
 _DEFAULTS = Settings().model_dump(mode="json")
 _NOT_SETTINGS = {

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from oarlock.cli.compare.runs import Run, figures
+from oarlock.markup import printable
 
 Rows = dict[str, list[str]]
 VALIDATIONS = ("val", "silos' val")
@@ -85,11 +86,6 @@ def _speed(runs: Sequence[Run]) -> Rows:
         "MFU, median": row("mfu", statistics.median, "{:.0%}".format),
         "peak memory of a rank": row("peak_memory", max, lambda size: f"{size / 2**30:.2f} GiB"),
     }
-
-
-def printable(text: str) -> str:
-    """A name from a stranger's folder must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def show(runs: Sequence[Run]) -> None:
