@@ -163,7 +163,7 @@ class Page(HTMLParser):
             self._cell = True
             self.rows[self._section][-1].append("")
         elif tag == "small":
-            self.handle_data(" | ")
+            self.handle_data("| ")
 
     def handle_endtag(self, tag):
         self._cell &= tag not in ("td", "th")

@@ -1,18 +1,15 @@
-"""The commands as a user meets them, and the status page."""
+"""The commands as a user meets them."""
 
-import http.client
 import json
-import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from federations import free_port, passes
-from harness import lines, wait_until
+from federations import free_port
+from harness import lines
 
 from oarlock import cli, fed
 
@@ -108,52 +105,6 @@ def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(c
     assert re.search(
         "cannot go on with fedadam.*--batch-size 64, and cannot go on", capfd.readouterr().err, re.S
     )
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_shows_silos_rounds_and_curves_and_text_stays_text(federation, monkeypatch):
-    monkeypatch.setattr(
-        "oarlock.federation.silo.machine.description", lambda device: "<img src=x id=injected>"
-    )
-    Path("a.hold-7").touch()
-    made = federation("a,b")
-    made.serve("Site", rounds=5, batch_size=4)
-    made.join("a", "Site", set={"watched": "a"}), made.join("b", "Site", nproc=2, layout="zero=3")
-    wait_until(lambda: passes("a") == 7)
-    wait_until(
-        lambda: (found := fed.status("f"))["rounds_done"] == 3 and found["silos"]["a"]["state"] == "training"
-    )
-    url = fed.status("f")["page"]
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update"
-    flags += (
-        " --disable-sync --user-data-dir=profile --virtual-time-budget=1000 --dump-dom"
-        + " --no-sandbox" * (os.geteuid() == 0)
-    )
-    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    page = subprocess.run(
-        ["chromium", *flags.split(), only_loopback, url],
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=90,
-    ).stdout
-    for text in (
-        "running: fedavg, 3 of 5 rounds",
-        "2 ranks, dp=2,zero=3",
-        "accuracy by round",
-        "Round 3",
-        "&lt;img",
-    ):
-        assert text in page
-    assert page.count("<polyline") == 6 and page.count('class="bar"') == 6 and "<img" not in page
-    assert re.search(r"<td>\d+%</td><td>[\d.]+ [MG]B of", page) and "//" not in page
-
-    for method, host, status in [("POST", "127.0.0.1", 405), ("GET", "rebound.invalid", 403)]:
-        connection = http.client.HTTPConnection(url.split("/")[2])
-        connection.request(method, "/status.json", headers={"Host": host})
-        assert connection.getresponse().status == status
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def _comparison(found: Found, which: str) -> Table:
     at = found["best"]["round"] if which == "best" else figures.lines_on(found, "silos")[-1]["round"]
     sense = "higher" if direction == "max" else "lower"
     heading = f"Each model at its {which} round (federated: round {at}): {metric}, where {sense} is better"
-    header = ["site", "alone", "federated", "result", "all data in one place"]
+    header = ["site", "alone", "federated", "result", "centralised"]
     return Table(header, rows, heading).without_empty_columns()
 
 
@@ -158,11 +158,11 @@ def pooled_training(found: Found) -> list[Block]:
     overall = pooled["overall"][which]
     return [
         Text(
-            "“All data in one place” is a model trained as if the sites could share their data, which only a "
+            "The centralised model was trained on all the sites' data in one place, which only a "
             f"simulation can do. At its {which} round its {metric} is {figure(overall, metric)}, "
             f"against the federated model's {figure(line, metric)}.",
-            f"The first is over {listing(pooled[which], figures.MOST_NAMES)} "
-            f"({count(overall.get('samples', 0), 'sample')}). The second: {figures.covers(line, [metric])}",
+            f"Centralised: scored at {listing(pooled[which], figures.MOST_NAMES)} "
+            f"({count(overall.get('samples', 0), 'sample')}). Federated: {figures.covers(line, [metric])}",
         )
     ]
 

@@ -64,7 +64,7 @@ def _figure(found: Found, lines: dict[str | None, list[JsonLine]], metric: str) 
     # The pooled curves are drawn last, over the others, and listed first.
     pooled = [curve for curve in curves[::-1] if curve.pen.colour not in _OF_SILOS]
     legend = [
-        tag("li", curve.pen.sample(), curve.name, " ", tag("b", number(curve.points[-1][1])))
+        tag("li", curve.pen.sample(), tag("span", curve.name, " ", tag("b", number(curve.points[-1][1]))))
         for curve in (*pooled, *curves[: len(curves) - len(pooled)])
     ]
     coverage = (_coverage(lines["silos"], metric, "Validation"), _coverage(lines[None], metric, "Training"))

@@ -28,7 +28,7 @@ def _header(found: Found, title: str) -> Html:
         tag(
             "a",
             figures.run_name(run),
-            href=f"?{urlencode({'run': run['name'] or ''})}",
+            href=f"?{urlencode({'run': run['name'] or ''}, errors='replace')}",
             aria_current="page" if run["name"] == found.get("run") else None,
         )
         for run in found.get("runs", ())
@@ -84,11 +84,12 @@ def _worth(found: Found) -> list[Html]:
         return []
     more = _shown(
         *tables[1:],
-        *baselines.pooled_training(found),
         *baselines.other_metrics(found),
         *baselines.cross_site(found),
     )
-    shown = _shown(*baselines.verdict(found), tables[0], *baselines.caveats(found))
+    shown = _shown(
+        *baselines.verdict(found), tables[0], *baselines.caveats(found), *baselines.pooled_training(found)
+    )
     return shown + _fold("more-baselines", "More comparisons", more)
 
 

@@ -5,7 +5,7 @@ from importlib import resources
 
 from oarlock import charts
 from oarlock.federation.report import figures, oversight
-from oarlock.federation.report.blocks import Block, Found, Row, Table, Text, as_text
+from oarlock.federation.report.blocks import Block, Found, Table, Text, as_text
 from oarlock.markup import Content, Html, joined, tag
 
 _LONG_CELL = 24
@@ -15,23 +15,32 @@ def style() -> str:
     return resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8") + charts.STYLE
 
 
-def _text(name: str, cell: Text, *classes: str | None, scope: str | None = None) -> Html:
-    if not (cell.note or cell.tone or scope or any(classes)):
-        return tag(name, cell.text)
-    named = " ".join(filter(None, (cell.tone, *classes))) or None
-    return tag(name, cell.text, tag("small", cell.note) if cell.note else None, class_=named, scope=scope)
+def _is_long(cell: Text) -> bool:
+    return max(len(cell.text), len(cell.note)) > _LONG_CELL
 
 
-def _row(row: Row) -> Html:
-    name, *cells = map(as_text, row)
+def _text(name: str, cell: Text, **attributes: str | None) -> Html:
     # A figure must not break across lines, and a sentence must.
-    rest = [_text("td", cell, "long" * (max(len(cell.text), len(cell.note)) > _LONG_CELL)) for cell in cells]
-    return tag("tr", _text("th", name, "long" * (len(name.text) > _LONG_CELL), scope="row"), rest)
+    classes = " ".join(filter(None, (cell.tone, "long" * (name != "p" and _is_long(cell)))))
+    note = [" ", tag("small", cell.note)] if cell.note else None
+    return tag(name, cell.text, note, class_=classes or None, **attributes)
 
 
 def table(shown: Table, most_rows: int) -> Html:
-    heads = [_text("th", Text(name), "long" * (len(name) > _LONG_CELL), scope="col") for name in shown.header]
-    whole = tag("table", tag("thead", tag("tr", heads)), tag("tbody", map(_row, shown.rows[:most_rows])))
+    rows = [[as_text(cell) for cell in row] for row in shown.rows[:most_rows]]
+    # On a narrow screen, a table of sentences becomes a list, in which each cell needs its label.
+    is_prose = any(_is_long(cell) for row in rows for cell in row[1:])
+    labels = [each if is_prose else None for each in shown.header[1:]]
+    body = [
+        tag(
+            "tr",
+            _text("th", name, scope="row"),
+            (_text("td", cell, data_label=label) for cell, label in zip(cells, labels, strict=True)),
+        )
+        for name, *cells in rows
+    ]
+    heads = tag("tr", (_text("th", Text(name), scope="col") for name in shown.header))
+    whole = tag("table", tag("thead", heads), tag("tbody", body), class_="prose" if is_prose else None)
     rest = len(shown.rows) - most_rows
     return joined(
         [

@@ -33,7 +33,9 @@ async function refresh() {
     const answer = await fetch(location.href, { headers: { "If-None-Match": version } });
     if (answer.ok) {
       const fresh = new DOMParser().parseFromString(await answer.text(), "text/html");
+      const was = document.getElementById("alarms");
       update(document.querySelector("main"), fresh.querySelector("main"));
+      if (!was) document.getElementById("alarms")?.scrollIntoView();
       document.title = fresh.title;
       version = answer.headers.get("ETag");
     } else if (answer.status !== 304) {
