@@ -36,6 +36,9 @@ class Echo(fed.ArraySilo):
         return {f"tensor{place}": random.random(TENSOR_VALUES, np.float32) for place in range(self.tensors)}
 
     def train(self, arrays, round):
+        # A silo would not download a model, or even a chunk, that it holds already.
+        for array in arrays.values():
+            array[0] += 1
         return arrays, 1
 
 
