@@ -9,9 +9,9 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -98,13 +98,29 @@ def read_whole(tensors: Tensors, key: str) -> Tensor:
     return full
 
 
-@dataclass(frozen=True)
-class _Chunk:
+class _Chunk(NamedTuple):
     """A rectangular part of a tensor, stored in one file."""
 
     file: Path
     offsets: Sequence[int]
     shape: Sequence[int]
+
+
+@lru_cache(2)
+def _entries(header: bytes) -> list[tuple[str, Sequence[int], Sequence[int], Spec]]:
+    """Each tensor's key, offsets and shape, and the least spec of a full tensor that has such a chunk.
+
+    It is cached, since a federation's silo reads the same header in every round.
+    """
+    stored = json.loads(header)
+    entries: list[tuple[str, Sequence[int], Sequence[int], Spec]] = []
+    sharding = json.loads((stored.pop("__metadata__", None) or {}).get(SHARDING_KEY, "{}"))
+    for key, each in sorted(stored.items()):
+        shape = tuple(each["shape"])
+        offsets = tuple(sharding[key]["saved_offsets"]) if sharding else (0,) * len(shape)
+        ends = tuple(offset + size for offset, size in zip(offsets, shape, strict=True))
+        entries.append((key, offsets, shape, (DTYPES[each["dtype"]], ends)))
+    return entries
 
 
 class TensorFiles:
@@ -123,17 +139,15 @@ class TensorFiles:
                 raise BadInput(f"{file} is not a whole safetensors file ({error})") from None
 
     def _index(self, file: Path) -> None:
-        with safe_open(file, "pt") as content:
-            sharding = json.loads((content.metadata() or {}).get(SHARDING_KEY, "{}"))
-            self._tensor_counts[file] = len(keys := content.keys())
-            for key in keys:
-                stored = content.get_slice(key)
-                shape = stored.get_shape()
-                offsets = sharding[key]["saved_offsets"] if sharding else [0] * len(shape)
-                self._chunks[key].append(_Chunk(file, offsets, shape))
-                ends = [offset + size for offset, size in zip(offsets, shape, strict=True)]
-                known = self.specs[key][1] if key in self.specs else ends
-                self.specs[key] = (DTYPES[stored.get_dtype()], tuple(map(max, zip(known, ends, strict=True))))
+        # The library checks the header against the file.
+        with safe_open(file, "numpy"), file.open("rb") as content:
+            entries = _entries(content.read(*struct.unpack("<Q", content.read(8))))
+        self._tensor_counts[file] = len(entries)
+        for key, offsets, shape, spec in entries:
+            self._chunks[key].append(_Chunk(file, offsets, shape))
+            if known := self.specs.get(key):
+                spec = spec[0], tuple(map(max, zip(known[1], spec[1], strict=True)))
+            self.specs[key] = spec
 
     def holds(self, key: str, shape: Sequence[int]) -> bool:
         """Return whether the files hold a complete tensor of this key and shape."""

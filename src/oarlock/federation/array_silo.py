@@ -16,8 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from oarlock.checkpoint.files import replace_file, writing
-from oarlock.checkpoint.tensor_files import Spec, serialised, widest_first
+from oarlock.checkpoint.tensor_files import Spec
 from oarlock.errors import BadInput
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile
@@ -85,10 +84,8 @@ def schema_of(tensors: Mapping[str, Tensor]) -> ModelSchema:
     return ModelSchema(forms=specs, roles=roles)
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    layouts = widest_first(layouts_of(tensors))
-    with writing(path):
-        replace_file(path, serialised(layouts, (tensors[name] for name in layouts), {}))
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, sync: bool = True) -> None:
+    flat_files.write_whole(path, flat_files.specs_of(layouts_of(tensors)), tensors, sync)
 
 
 def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from oarlock.checkpoint import export, preprocessing, references
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
@@ -35,10 +37,22 @@ def schema_of(evaluator: Evaluator) -> ModelSchema:
 
 
 def write_tensors(
-    evaluator: Evaluator, specs: Mapping[str, TensorSpec], path: Path, more: Mapping[str, Part] | None = None
+    evaluator: Evaluator,
+    specs: Mapping[str, TensorSpec],
+    path: Path,
+    more: Mapping[str, Part] | None = None,
+    sync: bool = True,
 ) -> None:
-    """Gather the tensors named in `specs`, from the model or from `more`, and write them unsharded to `path`."""
+    """Gather the tensors named in `specs`, from the model or from `more`, and write them unsharded to `path`.
+
+    Without `sync`, the file need not survive a loss of power.
+    """
     held = evaluator.model.state().parts | dict(more or {})
+    if evaluator.world.size == 1 and all(
+        key in held and list(held[key].tensor.shape) == spec.shape for key, spec in specs.items()
+    ):
+        flat_files.write_whole(path, specs, {key: held[key].tensor for key in specs}, sync)
+        return
     parts = {
         key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
         for key, part in held.items()
@@ -51,9 +65,24 @@ def write_tensors(
 def load_tensors(evaluator: Evaluator, path: str) -> TensorFiles:
     """Copy this rank's shard of each tensor in the file into the model, and return the open file."""
     tensors = TensorFiles([Path(path)])
-    for key, part in evaluator.model.state().parts.items():
-        if key in tensors.specs:
+    if not tensors.specs:
+        return tensors
+    file, parts, small = flat_files.FlatFile(Path(path)), evaluator.model.state().parts, {}
+    for key, spec in file.specs.items():
+        if not (part := parts.get(key)):
+            continue
+        if (
+            evaluator.world.size == 1
+            and part.tensor.numel() < flat_files.BLOCK
+            and list(part.tensor.shape) == spec.shape
+        ):
+            small[key] = spec
+        else:
             tensors.read_into(key, part.region, part.tensor)
+    with torch.no_grad():
+        for bucket in flat_files.buckets(small):
+            for key, values in flat_files.split(bucket, file.read_bucket(bucket)).items():
+                parts[key].tensor.copy_(values.view_as(parts[key].tensor))
     return tensors
 
 

@@ -101,11 +101,14 @@ def check_values(
     update: Readable, model: FlatFile, buffers: Mapping[str, TensorSpec], max_value: float
 ) -> str | None:
     """Refuse changed values that are not finite, or that exceed `max_value` outside buffers."""
-    for name, spec in model.specs.items():
-        limit = math.inf if name in buffers else max_value
-        for block in flat_files.blocks(spec):
-            values = _real(update.read(name, block))
-            if not values.is_floating_point() or all(abs(float(each)) < limit for each in values.aminmax()):
+    limits, doubtful = dict.fromkeys(model.specs, max_value) | dict.fromkeys(buffers, math.inf), set[str]()
+    for bucket in flat_files.buckets(model.specs, limits.get):
+        if not _is_within(_real(flat_files.read_bucket(update, bucket)), limits[next(iter(bucket))]):
+            doubtful.update(bucket)
+    for name in filter(doubtful.__contains__, model.specs):
+        limit = limits[name]
+        for block in flat_files.blocks(model.specs[name]):
+            if _is_within(values := _real(update.read(name, block)), limit):
                 continue
             # An attention mask may hold infinities, so values that equal the global model's pass.
             before = _real(model.read(name, block))
@@ -115,6 +118,10 @@ def check_values(
             if len(changed) and (largest := float(changed.abs().max())) > limit:
                 return f"{name} holds a value of magnitude {largest:.3g}, beyond --max-value, {limit:g}"
     return None
+
+
+def _is_within(values: Tensor, limit: float) -> bool:
+    return not values.is_floating_point() or all(abs(float(each)) < limit for each in values.aminmax())
 
 
 def _real(values: Tensor) -> Tensor:

@@ -15,7 +15,15 @@ from torch import Tensor
 
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.federation import flat_files
-from oarlock.federation.flat_files import FlatFile, Readable, apply_integer_change, narrow, wide
+from oarlock.federation.flat_files import (
+    Bucket,
+    FlatFile,
+    Readable,
+    apply_integer_change,
+    narrow,
+    read_bucket,
+    wide,
+)
 from oarlock.federation.privacy import clipping
 from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
 from oarlock.federation.strategies.server import (
@@ -139,19 +147,18 @@ class Aggregation:
             for block in flat_files.blocks(self._model.specs[name]):
                 current = wide(self._model.read(name, block))
                 yield torch.stack(
-                    [each.tensor.view(-1) for each in self._changes(name, block, current, [-1])]
+                    [each.tensor.view(-1) for each in self._changes({name: block}, current, [-1])]
                 )
 
     def _changes(
         self,
-        name: str,
-        block: slice,
+        bucket: Bucket,
         current: Tensor,
         shape: Sequence[int],
         shares: Sequence[float] | None = None,
     ) -> Iterator[Change]:
         for update, share in zip(self._updates, shares or [0.0] * len(self._updates), strict=True):
-            change = wide(update.file.read(name, block).view(shape)).sub_(current)
+            change = wide(read_bucket(update.file, bucket).view(shape)).sub_(current)
             yield Change(update.silo, share, change if update.scale == 1 else change.mul_(update.scale))
 
     def _combined(self, changes: Iterable[Change], mean: Callable[[Iterable[Change]], Tensor]) -> Tensor:
@@ -168,37 +175,53 @@ class Aggregation:
 
     def run(self, control: ControlShares) -> None:
         """Write the new model and the server optimizer's new state."""
-        for name, spec in self._model.specs.items():
-            role = self._schema.roles.get(name)
-            in_full = role == "parameter" and not self._aggregator.element_wise
-            for block in flat_files.blocks(spec, None if in_full else flat_files.BLOCK):
-                if role == "parameter":
-                    values = self._parameter(name, block, spec.shape if in_full else [-1])
-                elif name.startswith(CONTROL):
-                    values = self._control(name, block, control)
-                elif self._guards.private:
-                    values = self._private_buffer(name, block)
-                else:
-                    values = self._buffer(name, block)
-                self._new_model.write(name, block, values)
+        for bucket in self._buckets():
+            name = next(iter(bucket))
+            if self._schema.roles.get(name) == "parameter":
+                values = self._parameter(bucket)
+            elif name.startswith(CONTROL):
+                values = self._control(bucket, control)
+            elif self._guards.private:
+                values = self._private_buffer(name, bucket[name])
+            else:
+                values = self._buffer(bucket)
+            self._new_model.write_bucket(bucket, values)
         self._new_model.sync()
         self._new_state.sync()
 
-    def _sent(self, name: str, block: slice, shares: Sequence[float]) -> Iterator[tuple[str, float, Tensor]]:
-        for update, share in zip(self._updates, shares, strict=True):
-            yield update.silo, share, update.file.read(name, block)
+    def _buckets(self) -> Iterator[Bucket]:
+        """Small tensors share a bucket, unless their rule may depend on their names or shapes."""
+        aggregator, roles, shared = self._aggregator, self._schema.roles, {}
+        ignores_names = all(
+            each.__module__.startswith("oarlock.") for each in (aggregator.combine, aggregator.step)
+        )
+        for name, spec in self._model.specs.items():
+            is_parameter = roles.get(name) == "parameter"
+            if is_parameter and not aggregator.element_wise:
+                yield from ({name: block} for block in flat_files.blocks(spec, None))
+            elif self._guards.robust or (not ignores_names if is_parameter else self._guards.private):
+                yield from ({name: block} for block in flat_files.blocks(spec))
+            else:
+                shared[name] = spec
+        yield from flat_files.buckets(shared, roles.get)
 
-    def _parameter(self, name: str, block: slice, shape: Sequence[int]) -> Tensor:
-        aggregator, spec = self._aggregator, self._model.specs[name]
-        current = wide(self._model.read(name, block).view(shape))
-        changes = self._changes(name, block, current, shape, self._parameter_shares)
+    def _sent(self, bucket: Bucket, shares: Sequence[float]) -> Iterator[tuple[str, float, Tensor]]:
+        for update, share in zip(self._updates, shares, strict=True):
+            yield update.silo, share, read_bucket(update.file, bucket)
+
+    def _parameter(self, bucket: Bucket) -> Tensor:
+        aggregator, spec = self._aggregator, self._model.specs[name := next(iter(bucket))]
+        shape = [-1] if aggregator.element_wise else spec.shape
+        current = wide(self._model.read_bucket(bucket).view(shape))
+        changes = self._changes(bucket, current, shape, self._parameter_shares)
         if self.chosen:
             combined = next(change.tensor for change in changes if change.silo == self.chosen)
         else:
             combined = self._combined(changes, partial(aggregator.combine, name))
-        state = {
-            key: wide(self._state.read(f"{name}/{key}", block).view(shape)) for key in aggregator.state_names
+        places = {
+            key: {f"{each}/{key}": block for each, block in bucket.items()} for key in aggregator.state_names
         }
+        state = {key: wide(self._state.read_bucket(place).view(shape)) for key, place in places.items()}
         step = aggregator.step(name, combined, state)
         if state.keys() != set(aggregator.state_names) or not all(
             isinstance(each, Tensor) and each.shape == current.shape for each in (step, *state.values())
@@ -208,19 +231,23 @@ class Aggregation:
                 "state of that shape under its state_names only"
             )
         for key, value in state.items():
-            self._new_state.write(f"{name}/{key}", block, narrow(value, self._state.specs[f"{name}/{key}"]))
+            self._new_state.write_bucket(places[key], narrow(value, self._state.specs[f"{name}/{key}"]))
         values = narrow(current + step, spec)
         if not (wide(values).sum().isfinite() or values.isfinite().all()):
+            name = next(
+                key for key, each in flat_files.split(bucket, values).items() if not each.isfinite().all()
+            )
             raise TrainingFailed(
                 f"{name} is not finite after the outer step; the last round's model is intact"
             )
         return values
 
-    def _control(self, name: str, block: slice, control: ControlShares) -> Tensor:
-        sent = self._sent(name, block, [control.shares[update.silo] for update in self._updates])
+    def _control(self, bucket: Bucket, control: ControlShares) -> Tensor:
+        sent = self._sent(bucket, [control.shares[update.silo] for update in self._updates])
         change = weighted_sum(Change(silo, share, wide(values)) for silo, share, values in sent)
         return narrow(
-            change.add_(wide(self._model.read(name, block)), alpha=control.kept), self._model.specs[name]
+            change.add_(wide(self._model.read_bucket(bucket)), alpha=control.kept),
+            self._model.specs[next(iter(bucket))],
         )
 
     def _private_buffer(self, name: str, block: slice) -> Tensor:
@@ -228,11 +255,11 @@ class Aggregation:
         if name not in self._covered:
             return self._model.read(name, block)
         before = wide(self._model.read(name, block))
-        change = self._combined(self._changes(name, block, before, [-1], self._shares), weighted_sum)
+        change = self._combined(self._changes({name: block}, before, [-1], self._shares), weighted_sum)
         return narrow(clipping.kept_valid(name, before + change, before), self._model.specs[name])
 
-    def _buffer(self, name: str, block: slice) -> Tensor:
-        current, sent = self._model.read(name, block), self._sent(name, block, self._shares)
+    def _buffer(self, bucket: Bucket) -> Tensor:
+        current, sent = self._model.read_bucket(bucket), self._sent(bucket, self._shares)
         if not (current.is_floating_point() or current.is_complex()):
             changes = (
                 Change(silo, share, (values.long() - current.long()).double()) for silo, share, values in sent
@@ -248,4 +275,4 @@ class Aggregation:
 
         mean = self._combined(each_silos(), weighted_sum)
         # A constant keeps its bits, which a mean of rounded shares would not.
-        return narrow(torch.where(unchanged, before, mean), self._model.specs[name])
+        return narrow(torch.where(unchanged, before, mean), self._model.specs[next(iter(bucket))])
