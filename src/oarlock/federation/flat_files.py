@@ -23,6 +23,7 @@ from oarlock.checkpoint.files import sync_folder, writing
 from oarlock.checkpoint.hugging_face import Assets
 from oarlock.checkpoint.tensor_files import DTYPES, Spec, TensorFiles, code_of, header_of, widest_first
 from oarlock.federation.protocol import CONTROL, ModelSchema, TensorSpec
+from oarlock.federation.transport.chunks import SPARE
 from oarlock.shards import raw_bytes
 
 BLOCK = 1 << 17
@@ -213,19 +214,14 @@ class FlatFile:
             os.fsync(file.fileno())
 
 
-def spare_for(path: Path) -> Path:
-    """Where to put an old file that is no longer needed, so that the next one at `path` is written over it.
-
-    Overwriting a file's cached pages costs a fraction of freeing them and getting new ones.
-    """
-    return path.with_name(path.name + ".spare")
-
-
 def write_whole(
     path: Path, specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor], sync: bool = True
 ) -> None:
-    """Replace `path` atomically with full tensors, converted to the dtypes of `specs`."""
-    partial = spare_for(path)
+    """Replace `path` atomically with full tensors, converted to the dtypes of `specs`.
+
+    They are written over the file that has the suffix `SPARE` in place of its own, if there is one.
+    """
+    partial = path.with_suffix(SPARE)
     with writing(path), torch.no_grad():
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

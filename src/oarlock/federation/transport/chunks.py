@@ -1,14 +1,22 @@
 """Transfer files in checksummed chunks, so that an interrupted transfer resumes after its last complete chunk."""
 
+import contextlib
 import hashlib
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from oarlock.comm import host
 from oarlock.federation.protocol import CHUNK_BYTES, FileManifest, Refused
 
 BUFFER_BYTES = 256 << 10
+SPARE = ".spare"
+"""The suffix of a file that is no longer needed, and waits for a new one to be written over it.
+
+Overwriting a file's cached pages costs a fraction of freeing them and getting new ones.
+"""
 
 
 def read_range(path: Path, offset: int, length: int) -> Iterator[bytes]:
@@ -27,9 +35,20 @@ def _checksum(path: Path, offset: int, length: int) -> str:
 
 def manifest_of(path: Path) -> FileManifest:
     size = path.stat().st_size
-    return FileManifest(
-        bytes=size, chunks=[_checksum(path, start, CHUNK_BYTES) for start in range(0, size, CHUNK_BYTES)]
-    )
+    starts = range(0, size, CHUNK_BYTES)
+    if len(starts) < 4:
+        return FileManifest(bytes=size, chunks=[_checksum(path, start, CHUNK_BYTES) for start in starts])
+    with ThreadPoolExecutor(min(4, host.cores())) as pool:
+        return FileManifest(
+            bytes=size, chunks=list(pool.map(lambda start: _checksum(path, start, CHUNK_BYTES), starts))
+        )
+
+
+def _take_spare(path: Path) -> None:
+    for spare in path.parent.glob(f"*{SPARE}"):
+        with contextlib.suppress(FileNotFoundError):  # another transfer has just taken it
+            spare.rename(path)
+            return
 
 
 class IncomingFile:
@@ -45,6 +64,8 @@ class IncomingFile:
             if _checksum(path, *manifest.span(self.next_chunk)) != manifest.chunks[self.next_chunk]:
                 break
             self.next_chunk += 1
+        if not path.exists():
+            _take_spare(path)
         with path.open("ab") as file:
             # Overwriting the last round's pages is cheaper than getting new ones.
             file.truncate(min(manifest.bytes, file.tell()))
@@ -85,9 +106,12 @@ class ChunkWriter:
             raise Refused("again", f"chunk {self._chunk} is longer than was announced")
         with self._incoming._lock:
             self._check_turn()
-            with self._incoming.path.open("r+b") as file:
-                file.seek(self._offset)
-                file.write(data)
+            descriptor, written = os.open(self._incoming.path, os.O_WRONLY), 0
+            try:
+                while written < len(data):
+                    written += os.pwrite(descriptor, data[written:], self._offset + written)
+            finally:
+                os.close(descriptor)
         self._digest.update(data)
         self._offset, self._left = self._offset + len(data), self._left - len(data)
 
