@@ -1,4 +1,4 @@
-"""Time and memory at 10 times the samples, parameters or silos; and how long `--help` takes.
+"""Time and memory at 10 times the samples, parameters or silos; what a simulation adds; how long `--help` takes.
 
 Each job runs from start to end, saving included, in a fork of this process. Its memory is the highest PSS that the job
 adds, over all its processes. For silos, the time is a round's with a 4 MB model, and the memory the coordinator's RSS.
@@ -7,6 +7,7 @@ adds, over all its processes. For silos, the time is a round's with a 4 MB model
 import argparse
 import contextlib
 import io
+import json
 import multiprocessing
 import statistics
 import subprocess
@@ -23,7 +24,7 @@ from psutil import Error, Process
 from torch import nn
 
 import oarlock
-from oarlock import torch_private
+from oarlock import fed, torch_private
 
 
 class Layers(oarlock.Task):
@@ -56,6 +57,46 @@ def resume_and_export(layers):
             engine.save()
         with oarlock.Engine(task, device="cpu", output_dir=run, resume=True) as engine:
             engine.export()
+
+
+def simulated_or_trained(silos):
+    """Three passes over the same data with 2,000 tensors, each with its validation and its save."""
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
+        task, shared = (
+            Layers(256, 1000, 8),
+            {"batch_size": 32, "optimizer": "sgd", "lr": 0.01, "device": "cpu"},
+        )
+        if silos:
+            fed.simulate(task, output_dir=run, silos=silos, rounds=3, **shared)
+        else:
+            oarlock.train(task, output_dir=run, epochs=3, **shared)
+
+
+def simulated_round(partitions):
+    """A round's median seconds, with 4 partitions of 100 samples sampled."""
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
+        task = Layers(100 * partitions, 2, 32)
+        fed.simulate(
+            task, output_dir=run, silos=4, partitions=partitions, rounds=10, batch_size=20, device="cpu"
+        )
+        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+        return statistics.median(line["seconds"] for line in lines if line["split"] == "train")
+
+
+def simulations(repeats):
+    pairs = {
+        "2,000 tensors, whole jobs: `train`, and `fed simulate` with 4 silos": (
+            lambda silos: cost(simulated_or_trained, silos)[0],
+            (0, 4),
+        ),
+        "A round with 4 sampled: of 10 partitions, and of 1,000": (simulated_round, (10, 1000)),
+    }
+    rows = []
+    for name, (measure, sizes) in pairs.items():
+        seconds = [[measure(size) for size in sizes] for _ in range(repeats)]
+        first, second = map(statistics.median, zip(*seconds, strict=True))
+        rows.append([name, f"{first:.2f} and {second:.2f}", f"{second / first:.1f}"])
+    print_table(["Simulation", "Seconds", "Times"], rows)
 
 
 def cases(device):
@@ -111,6 +152,7 @@ if __name__ == "__main__":
         rows.append([name, f"{seconds:.2f} and {more_seconds:.2f}", f"{more_seconds / seconds:.1f}"])
         rows[-1] += [f"{memory:,.0f} and {more_memory:,.0f}", f"{more_memory / memory:.1f}"]
     print_table(["10 times the work", "Seconds", "Times", "MiB", "Times"], rows)
+    simulations(options.repeats)
     command = Path(sys.executable).with_name("oarlock")
     print_table(
         ["Command", "Seconds"],
