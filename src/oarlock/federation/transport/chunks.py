@@ -1,6 +1,5 @@
 """Transfer files in checksummed chunks, so that an interrupted transfer resumes after its last complete chunk."""
 
-import contextlib
 import hashlib
 import os
 import threading
@@ -44,13 +43,6 @@ def manifest_of(path: Path) -> FileManifest:
         )
 
 
-def _take_spare(path: Path) -> None:
-    for spare in path.parent.glob(f"*{SPARE}"):
-        with contextlib.suppress(FileNotFoundError):  # another transfer has just taken it
-            spare.rename(path)
-            return
-
-
 class IncomingFile:
     """A file that is being received. Whatever is at its path already is verified, and kept as far as it is right."""
 
@@ -64,8 +56,8 @@ class IncomingFile:
             if _checksum(path, *manifest.span(self.next_chunk)) != manifest.chunks[self.next_chunk]:
                 break
             self.next_chunk += 1
-        if not path.exists():
-            _take_spare(path)
+        if not path.exists() and (spare := path.with_suffix(SPARE)).exists():
+            spare.rename(path)
         with path.open("ab") as file:
             # Overwriting the last round's pages is cheaper than getting new ones.
             file.truncate(min(manifest.bytes, file.tell()))
