@@ -71,8 +71,9 @@ class KnownService:
         return {}
 
     def _facts(self, _content):
+        federation = membership.Roster(self._folder).current()
         known = {"parcel": self._manifest.model_dump(), "sent": self._sent, "asked": self.asked}
-        return known | {"authority": self.authority, "key": self.key_of(SILO)}
+        return known | {"authority": federation.authority, "key": federation.silos[SILO].key}
 
     def _expect(self, manifest):
         self._incoming = chunks.IncomingFile(self._folder / "incoming", FileManifest(**manifest))

@@ -9,12 +9,16 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
+from oarlock.cli import fed_members
 from oarlock.cli.flags import SECTIONS, Command, Json, explicit, with_settings
 from oarlock.config import federation as own
 from oarlock.config import resolve
+from oarlock.errors import TrainingFailed, listing
 
 fed = App(name="fed", help="Train one model across silos that cannot share data.", sort_key=5)
 InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts.")]
+
+Run = Annotated[str | None, Parameter(help="The run's name. Default: the one that was served last.")]
 
 
 def _with(allowed: Set[str]) -> Callable[[Command], Command]:
@@ -67,12 +71,39 @@ def init(
         folder, silos, host, port, invite_hours, broker=broker, bucket=bucket, region=region, ca_file=ca_file
     )
     print("Give each silo its invite, privately. It works once:", *invites, sep="\n  ")
-    print(f"Then, here:       oarlock fed serve {shlex.quote(str(folder))} TASK")
+    print(
+        f"Then, here:       oarlock fed serve {shlex.quote(str(folder))} TASK   (or fed check, to look first)"
+    )
     print("And at each silo: oarlock fed join INVITE TASK")
     if broker:
         print(
             "Each party sets its own OARLOCK_MQTT_USER, OARLOCK_MQTT_PASSWORD, "
             "OARLOCK_S3_ACCESS_KEY and OARLOCK_S3_SECRET_KEY"
+        )
+
+
+@fed.command(sort_key=1.5)
+@_with(own.FOR_CHECK)
+def check(folder: Path, task: str | None = None, /, **flags: Any) -> None:
+    """Before training: show the silos' data side by side, and have each make one dry step.
+
+    Each silo answers from its fed join, as far as its policy allows. Later runs of table scale all silos by the
+    pooled statistics. It fails if a silo could not train.
+
+    Parameters
+    ----------
+    folder
+        From fed init.
+    task
+        As for fed serve, with the settings that the dry step is to try.
+    """
+    values = explicit(flags, own.FederationSettings)
+    from oarlock.federation.coordinator import check as checking
+
+    steps = checking.check(folder, task, **values)["dry_steps"]
+    if failed := [silo for silo, step in steps.items() if step["failure"]]:
+        raise TrainingFailed(
+            f"{listing(failed, 12)} cannot train yet; mend what is said above, and check again"
         )
 
 
@@ -84,7 +115,7 @@ def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
     Parameters
     ----------
     folder
-        From fed init. The model and the metrics are written into it.
+        From fed init. The models and the metrics are written into it, or with --run into its runs/NAME.
     task
         As for train, or an ArraySilo, or a FedML file. The coordinator needs its model, and no training data.
     """
@@ -95,12 +126,12 @@ def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
 
 
 @fed.command(sort_key=3)
-@_with(own.FOR_JOIN)
+@_with(own.FOR_JOIN | {"algorithm"})
 def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
     """Be a silo. The training settings come from the coordinator. Run again, it joins again.
 
-    Its key, its work and the final model are kept in --output-dir, by default runs/SILO-FEDERATION. It also waits
-    --timeout seconds for a coordinator that does not answer.
+    Its key, its policy, its work and the final models are kept in --output-dir, by default runs/SILO-FEDERATION. It
+    waits --timeout seconds for a coordinator that does not answer, or with --stay for any time.
 
     Parameters
     ----------
@@ -118,7 +149,7 @@ def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
 @fed.command(sort_key=4)
 @_with(own.FOR_SIMULATE)
 def simulate(task: str | None = None, /, **flags: Any) -> None:
-    """Run a federation on this machine, with the task's data divided among the silos.
+    """Run a federation on this machine, with each silo's own folder or the task's data divided among them.
 
     --nproc processes train all silos in turn; the default is one for each core or GPU. With the same
     --output-dir, it goes on.
@@ -154,7 +185,7 @@ def mpi(task: str | None = None, /, **flags: Any) -> None:
 
 
 @fed.command(sort_key=6)
-def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -> None:
+def status(folder: Path, /, *, run: Run = None, page: str | None = None, as_json: Json = False) -> None:
     """Show where a federation or a simulation stands.
 
     Parameters
@@ -170,14 +201,56 @@ def status(folder: Path, /, *, page: str | None = None, as_json: Json = False) -
     from oarlock.cli import fed_printing
     from oarlock.federation.coordinator import status as reading
 
-    found = reading.status(folder)
+    found = reading.status(folder, run)
     print(json.dumps(found) if as_json else fed_printing.status_text(found), flush=True)
     if address:
         from oarlock.federation.coordinator.page import served
 
-        with served(folder, address) as url:
+        with served(folder, address, run) as url:
             print(f"Status page: {url}", flush=True)
             threading.Event().wait()
+
+
+@fed.command(sort_key=6.1)
+def report(folder: Path, /, *, run: Run = None, output: Path | None = None) -> None:
+    """Write one HTML file for a steering committee: alone against federated, curves, privacy and settings.
+
+    Parameters
+    ----------
+    folder
+        The coordinator's folder, or a simulation's.
+    output
+        Default: report.html in the run's folder.
+    """
+    from oarlock.federation import report as reporting
+
+    print(f"Wrote {reporting.report(folder, run, output)}")
+
+
+@fed.command(sort_key=6.2)
+def stop(folder: Path, /, *, run: Run = None) -> None:
+    """End a run after its last closed round, with a final model. Another --rounds goes on with it."""
+    from oarlock.federation.coordinator import control
+
+    print(f"The run has ended. Model: {control.stop(folder, run)}")
+
+
+@fed.command(sort_key=6.3)
+def rewind(folder: Path, /, *, round: str, run: Run = None) -> None:
+    """Take a run back to a round that it has kept. Nothing is deleted.
+
+    Parameters
+    ----------
+    folder
+        The coordinator's folder, or a simulation's.
+    round
+        Its number, or best.
+    """
+    from oarlock.federation.coordinator import control, status
+
+    undone, number = control.rewind(folder, round, run), status.status(folder, run)["rounds_done"]
+    print(f"Back at round {number}; what came after is in {undone}")
+    print(f"The run's command now goes on from there, or with --rounds {number} delivers that model")
 
 
 @fed.command(sort_key=7)
@@ -203,3 +276,7 @@ def revoke(folder: Path, silo: str, /) -> None:
 
     membership.revoke(folder, silo)
     print(f"Revoked {silo}")
+
+
+fed.command(fed_members.move, sort_key=10)
+fed.command(fed_members.audit, sort_key=11)

@@ -47,8 +47,6 @@ class Authenticator:
         self.service, self.roster, self.say = service, roster, say
         self._troubles: set[str] = set()
         self._access = AccessLog(roster.folder, say)
-        service.authority, service.on_join = roster.current().authority, roster.expect  # type: ignore[attr-defined]
-        service.key_of = lambda silo: roster.current().silos[silo].key  # type: ignore[attr-defined]
 
     def identify(self, certificate: bytes | None, address: str | None = None) -> str:
         """The name of the silo that holds this verified certificate. `address` is the peer's, if known."""
