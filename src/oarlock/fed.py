@@ -7,7 +7,7 @@ from oarlock.federation.coordinator.control import rewind, stop
 from oarlock.federation.coordinator.serve import serve
 from oarlock.federation.coordinator.status import status
 from oarlock.federation.pki.membership import init, invite, move, renew, revoke
-from oarlock.federation.report import report
+from oarlock.federation.report.document import report
 from oarlock.federation.silo.join import join
 from oarlock.federation.simulation.simulate import simulate
 from oarlock.federation.strategies.base import Aggregator, Change, Strategy

@@ -160,7 +160,7 @@ def simulate(task: str | None = None, /, **flags: Any) -> None:
         As for train, or a FedML file. Default: digits.
     """
     values = explicit(flags, own.FederationSettings)
-    from oarlock.federation import simulation
+    from oarlock.federation.simulation import simulate as simulation
 
     simulation.simulate(task, **values)
 
@@ -222,9 +222,9 @@ def report(folder: Path, /, *, run: Run = None, output: Path | None = None) -> N
     output
         Default: report.html in the run's folder.
     """
-    from oarlock.federation import report as reporting
+    from oarlock.federation.report import document
 
-    print(f"Wrote {reporting.report(folder, run, output)}")
+    print(f"Wrote {document.report(folder, run, output)}")
 
 
 @fed.command(sort_key=6.2)

@@ -3,7 +3,7 @@
 Flags, files, `defaults()` and Python keywords all pass through `checked`, so they accept the same names and values.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +140,7 @@ def layered(*layers: Values) -> Values:
     return merged
 
 
-def only(values: Values, allowed: frozenset[str]) -> Values:
+def only(values: Values, allowed: Container[str]) -> Values:
     return {key: value for key, value in values.items() if key in allowed}
 
 

@@ -154,7 +154,7 @@ def status(folder: str | os.PathLike[str], /, run: str | None = None) -> dict[st
         "task": recorded.task if recorded else "",
         "local_tensors": list(recorded.outline.of("local")) if recorded else [],
         **(_settings(recorded.defaults, recorded.settings) if recorded else _NO_SETTINGS),
-        **_incidents(home, recorded and recorded.id),
+        **_incidents(home, recorded.id if recorded else None),
     }
 
 

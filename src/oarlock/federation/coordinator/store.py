@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from oarlock.checkpoint.files import sync_folder, writing
 from oarlock.errors import BadInput
@@ -56,8 +56,8 @@ class Run(stored.MultiFormat):
     outline: ModelSchema
     frozen: FileManifest
     first_model: str
-    settings: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
+    settings: dict[str, Any] = Field(default_factory=dict)
+    defaults: dict[str, Any] = Field(default_factory=dict)
     """The task's default settings, as they were when the run began."""
     preprocessing: dict[str, Any] | None = None
     """And its `preprocessing_state()`."""

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
+from pydantic import Field
+
 from oarlock.checkpoint.files import writing
 from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.federation import stored
@@ -27,10 +29,10 @@ Costs = Mapping[str, tuple[Mechanism, int] | None]
 
 class _AccountFile(stored.MultiFormat):
     newest_format = 2
-    ledgers: dict[str, Entries] = {}
-    runs: dict[str, dict[str, Entries]] = {}
+    ledgers: dict[str, Entries] = Field(default_factory=dict)
+    runs: dict[str, dict[str, Entries]] = Field(default_factory=dict)
     """Each run's part of `ledgers`."""
-    unbounded: list[str] = []
+    unbounded: list[str] = Field(default_factory=list)
 
     def format_needed(self) -> int:
         return 2 if self.unbounded else 1

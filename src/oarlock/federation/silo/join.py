@@ -120,7 +120,7 @@ def run_silo(
     narrow: Narrowing | None = None,
     say: Callable[[str], None] = _print,
 ) -> str | None:
-    """Each rank's entry point: run the learner's calls that rank 0 broadcasts. Rank 0 returns the final model's path."""
+    """Each rank's entry point: make the learner's calls that rank 0 broadcasts. Rank 0 returns the model's path."""
     world, folder, request = trainer.join(explicit), explicit["output_dir"], signals.Request()
 
     def stop_if_asked() -> None:

@@ -176,7 +176,10 @@ class Silo:
             shown := {"run": plan.run, "name": plans.name_of(plan), "settings": terms_of(plan)}
         ) != self._shown:
             self._audit(
-                "plan", **shown, digest=plan.digest, task=plans.hashes_of(plan.study and plan.study.task)
+                "plan",
+                **shown,
+                digest=plan.digest,
+                task=plans.hashes_of(plan.study.task if plan.study else None),
             )
             self._say(plans.summary(plan))
             self._shown = shown

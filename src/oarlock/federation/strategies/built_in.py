@@ -34,12 +34,12 @@ def choose(name: str, explicit: Mapping[str, Any], own: Aggregator | None) -> Ag
         raise BadInput(
             f"--algorithm {name} is neither built in nor file.py:Class{suggest(name.lower(), _BUILT_IN)}"
         )
-    defaults, make = ({}, lambda: own) if own else _BUILT_IN[name]
+    defaults = {} if own else _BUILT_IN[name][0]
     if unfit := _OPTIONS & explicit.keys() - defaults.keys():
         option = min(unfit)
         users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
         raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
-    return make(*(explicit.get(option, default) for option, default in defaults.items()))
+    return own or _BUILT_IN[name][1](*(explicit.get(option, default) for option, default in defaults.items()))
 
 
 def fields_for(aggregator: Aggregator) -> dict[str, Any]:
