@@ -14,7 +14,7 @@ from harness import wait_until
 from oarlock import BadInput, fed
 from oarlock.cli import fed_members
 from oarlock.federation.audit import Audit, verify
-from oarlock.federation.coordinator import access_log, serve
+from oarlock.federation.coordinator import access_log, listening
 from oarlock.federation.pki import certificates, membership
 from oarlock.federation.pki.roster import Denied, InviteReused, Roster
 from oarlock.federation.protocol import Refused, Unreachable
@@ -47,7 +47,7 @@ def dial():
 
 
 def serving():
-    return serve.accepting_silos(contract.auth_in("f"))
+    return listening.accepting_silos(contract.auth_in("f"))
 
 
 def test_a_second_use_of_an_invite_is_an_alarm_whose_advice_works(dial, capsys):
@@ -150,7 +150,7 @@ def test_a_silo_logs_its_proxy_without_the_password_and_nothing_that_could_not_l
 
 
 def test_a_request_that_cannot_be_logged_does_not_leave(dial):
-    with serve.accepting_silos(auth := contract.auth_in("f")):
+    with listening.accepting_silos(auth := contract.auth_in("f")):
         transport = dial(invite_of("a"), "a")
         Path("a/audit.jsonl").unlink(), Path("a/audit.jsonl").mkdir()
         with pytest.raises(RuntimeError, match=r"cannot write a/audit\.jsonl"):

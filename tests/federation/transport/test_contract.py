@@ -12,7 +12,7 @@ from federations import free_port
 from transport_contract import mpirun
 
 from oarlock import cli, fed
-from oarlock.federation.coordinator import serve
+from oarlock.federation.coordinator import listening
 from oarlock.federation.pki import membership
 from oarlock.federation.silo import join
 
@@ -37,7 +37,7 @@ def outcomes(request, tmp_path_factory):
         patch.setenv("no_proxy", "*")
         (invite,) = fed.init(folder / "f", contract.SILO, **options_of(request.param, patch))
         transport = join.transport_for(membership.read_invite(invite), folder)
-        with serve.accepting_silos(contract.auth_in(folder / "f")), contextlib.closing(transport):
+        with listening.accepting_silos(contract.auth_in(folder / "f")), contextlib.closing(transport):
             return contract.outcomes_on(transport, folder)
 
 

@@ -16,7 +16,7 @@ from harness import difference, wait_until
 from relay import Relay
 
 from oarlock import BadInput, fed
-from oarlock.federation.coordinator import serve
+from oarlock.federation.coordinator import listening
 from oarlock.federation.pki import certificates, membership
 from oarlock.federation.pki.signatures import Credentials
 from oarlock.federation.protocol import Refused, Unreachable
@@ -53,7 +53,7 @@ def connected(on_mqtt):
     """In this process: a federation, a known service that answers for it, and a silo's transport."""
     made, auth = on_mqtt(f"{contract.SILO},other"), contract.auth_in("f")
     transport = join.transport_for(membership.read_invite(made.invite(contract.SILO)), Path("silo"))
-    with serve.accepting_silos(auth), contextlib.closing(transport):
+    with listening.accepting_silos(auth), contextlib.closing(transport):
         yield made, auth.service, transport
 
 
@@ -322,7 +322,7 @@ def test_a_wrong_login_authority_or_bucket_fails_at_once_on_both_sides(
     else:
         monkeypatch.setenv(variable, value)
     (invite,) = fed.init("f", "a", **options)
-    with pytest.raises(BadInput, match=complaint), serve.accepting_silos(contract.auth_in("f")):
+    with pytest.raises(BadInput, match=complaint), listening.accepting_silos(contract.auth_in("f")):
         pytest.fail("it serves")
     with (
         pytest.raises(BadInput, match=complaint),
