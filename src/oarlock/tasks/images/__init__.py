@@ -1,7 +1,7 @@
 """The built-in task `images`: classify images from class folders, IDX files, or a well-known data set.
 
-`classification` holds the task, `sources` recognises the data, `samples` prepares the images, and `models` or
-`pretrained` builds the classifier.
+`classification` holds the task, `sources` recognises the data, `preprocessing` works out the model's input,
+`samples` prepares the images, and `models` or `pretrained` builds the classifier.
 """
 
 from oarlock.tasks.images.classification import Images

@@ -3,37 +3,28 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence, Set
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
 
 import oarlock
-from oarlock.tasks.file_tree import composed
-from oarlock.tasks.images import dali, folders, layers, mixing, models, samples, sources
+from oarlock.tasks.contracts import compared
+from oarlock.tasks.images import classes as class_names
+from oarlock.tasks.images import dali, folders, layers, measuring, mixing, models, samples, sources
 from oarlock.tasks.images import pretrained as libraries
+from oarlock.tasks.images.preprocessing import Preprocessed, State, no_files_to_decode
 from oarlock.tasks.images.pretrained import files
 
 _USUAL_MAGNITUDE = 9
 
 
-class _State(BaseModel):
-    """What a run stores with its weights, so that they can be used without the training data or the hub."""
-
-    format: Literal[1] = 1
-    classes: list[str]
-    model: str
-    size: int | None
-    stored_shape: samples.Shape | None
-    pretrained: libraries.Description | None
-
-
-class Images(oarlock.Task):
+class Images(Preprocessed, oarlock.Task):
     """Classify images.
 
     Args:
@@ -55,7 +46,6 @@ class Images(oarlock.Task):
     """
 
     # Of the class too, for a subclass that does not call this constructor.
-    _state: _State | None = None
     _with_ids = _gave_ids = False
     _body: Set[str] = frozenset()
     _depths: Mapping[str, int] | None = None
@@ -101,7 +91,7 @@ class Images(oarlock.Task):
         self._dataset, self._size, self._augment, self._loader = dataset, size, augment, loader
         self._model, self._is_published = _model_name(str(model), pretrained)
         self._with_weights = pretrained is not False
-        self._given_classes = None if classes is None else _checked_classes(classes)
+        self._given_classes = None if classes is None else class_names.checked(classes)
         self._freeze_epochs, self._layer_decay = freeze_epochs, layer_decay
         self._alphas, self._label_smoothing = (mixup, cutmix), label_smoothing
         self._mixing = f"mixup={mixup:g}" if mixup else f"cutmix={cutmix:g}" if cutmix else None
@@ -120,7 +110,7 @@ class Images(oarlock.Task):
             raise oarlock.BadInput(f"loader={self._loader} is unknown; choose pillow or dali")
         if self._loader == "dali":
             if self._dataset is not None:
-                raise _no_files_to_decode(f"dataset={self._dataset}")
+                raise no_files_to_decode(f"dataset={self._dataset}")
             if self._is_published or self._randaugment:
                 lacks = "RandAugment" if self._randaugment else "pretrained model's own preprocessing"
                 raise oarlock.BadInput(f"loader=dali has no {lacks}; leave it out")
@@ -189,8 +179,8 @@ class Images(oarlock.Task):
         source = self._source
         if isinstance(source, sources.ClassFolders) and (folder := source.folder(split)):
             # Labels go by name, so the data may lack classes, as a silo's does.
-            if self._state and not set(names := source.training_folders()) <= set(self._classes):
-                _check_same_classes(self._classes, names, "the data")
+            if self._state and (train := source.folder("train")):
+                folders.check_known(train, self._classes)
             if self._with_ids:
                 return folders.scan_unlabelled(folder)
         if (found := source.read(split)) is None and split == "train" and not self._with_ids:
@@ -250,35 +240,35 @@ class Images(oarlock.Task):
         if published := vars(self).get("_published"):
             published.save_assets(folder)
 
-    def preprocessing_state(self) -> dict[str, Any] | None:
-        if not (self._state or "_source" in vars(self) or "_classes" in vars(self)):
-            return None  # a subclass with its own model and data
-        state = _State(
-            classes=self._classes,
-            model=self._model,
-            size=self._size,
-            stored_shape=self._stored_shape,
-            pretrained=self._description,
-        )
-        return state.model_dump(mode="json")
-
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:
         try:
-            self._state = _State.model_validate(state)
+            stored = State.model_validate(state)
         except ValidationError:
             raise oarlock.BadInput(
                 "the weights were not stored by this version's images task; name the task that trained them, "
                 "or upgrade Oarlock"
             ) from None
+        self._take_over(stored)
         if type(self) is Images and self._model == "cnn" and not self._is_stored_model:
-            argument = shlex.quote(f"model={self._state.model}")
+            argument = shlex.quote(f"model={stored.model}")
             raise oarlock.BadInput(f"the weights are not those of the default model; add --set {argument}")
         if self._given_classes:
-            _check_same_classes(self._state.classes, self._given_classes, "classes=")
+            class_names.check_given(stored.classes, self._given_classes)
         if self._is_stored_model:
-            self._size = self._size or self._state.size
-        for name in ("_classes", "_source", "_description", "_published", "_preprocessing"):
-            vars(self).pop(name, None)
+            self._size = self._size or stored.size
+
+    def contract(self) -> oarlock.Contract:
+        names = ["freeze_epochs", "layer_decay", "mixup", "cutmix", "label_smoothing"]
+        if self._state:
+            # The state supplies these two, unless this silo has overridden them.
+            names += ["model"] * (not self._is_stored_model) + ["size"] * (self._size != self._state.size)
+        state = Preprocessed.preprocessing_state(self)
+        return oarlock.Contract(state["classes"] if state else None, arguments=compared(self, Images, *names))
+
+    def _measure_files(self, seed: int, splits: Sequence[str]) -> dict[str, Any] | None:
+        if type(self).dataset is not Images.dataset:
+            return None
+        return measuring.statistics(self._dataset, self._root, self._given_classes, seed, splits)
 
     def defaults(self) -> dict[str, Any]:
         lr, published = 3e-3 if self._model in models.OWN else 1e-3, self._with_weights and self._description
@@ -293,79 +283,6 @@ class Images(oarlock.Task):
             "best_metric": "accuracy:max",
         }
 
-    @cached_property
-    def _source(self) -> sources.Source:
-        if self._state:
-            source = sources.for_trained_model(self._dataset, self._root, self._state.classes)
-        elif self._dataset:
-            source = sources.by_name(self._dataset, self._root, self._given_classes)
-        else:
-            assert self._root is not None
-            source = sources.in_folder(self._root, self._given_classes)
-        if self._augment and isinstance(source, sources.IdxFiles | sources.NamedIdx):
-            raise oarlock.BadInput(
-                "augment=true is for class folders and CIFAR-10, not IDX files; leave it out"
-            )
-        if self._loader == "dali" and not isinstance(source, sources.ClassFolders):
-            raise _no_files_to_decode("IDX files")
-        return source
-
-    @cached_property
-    def _classes(self) -> list[str]:
-        return self._state.classes if self._state else self._given_classes or self._source.names
-
-    @property
-    def _class_names(self) -> list[str] | None:
-        """What Oarlock stores with the weights. A subclass with its own model and data never opens the source."""
-        source = vars(self).get("_source")
-        return source.names if isinstance(source, sources.ClassFolders) else vars(self).get("_given_classes")
-
-    @property
-    def _is_stored_model(self) -> bool:
-        """Whatever the case: the name of a folder that has gone is taken for torchvision's, and lowered."""
-        return bool(self._state and self._state.model.lower() == self._model.lower())
-
-    @cached_property
-    def _description(self) -> libraries.Description | None:
-        if self._state and self._is_stored_model:
-            return self._state.pretrained
-        return libraries.describe(self._model) if self._is_published else None
-
-    @cached_property
-    def _published(self) -> libraries.Pretrained | None:
-        return (
-            libraries.from_description(self._model, self._description, self._size)
-            if self._description
-            else None
-        )
-
-    @cached_property
-    def _preprocessing(self) -> samples.Preprocessing:
-        """For image files, and for all data of a pretrained model."""
-        if self._published:
-            return self._published.preprocessing()
-        if self._stored_shape:
-            return samples.as_for_arrays(self._stored_shape, self._shape)
-        return samples.as_for_imagenet(self._shape[1])
-
-    @property
-    def _stored_shape(self) -> samples.Shape | None:
-        if self._state:
-            return self._state.stored_shape
-        return self._source.stored_shape if self._root or self._dataset else None
-
-    @property
-    def _shape(self) -> samples.Shape:
-        """The (channels, height, width) of the input of a model that has no preprocessing of its own."""
-        usual = models.usual_size(self._model)
-        channels, height, width = self._stored_shape or (3, usual, usual)
-        own = self._model in models.OWN
-        side = self._size or models.fitting_size(self._model, max(height, width))
-        if own and self._size is None and min(height, width) >= models.fitting_size(self._model, 1):
-            return channels, height, width
-        # Grey is repeated three times for torchvision, so that the weights load into its stock models.
-        return channels if own else 3, side, side
-
 
 def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
     """The name in its one spelling, and whether it is that of a published model."""
@@ -379,30 +296,6 @@ def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
     return (libraries.TORCHVISION + model.lower(), True) if pretrained else (model.lower(), False)
 
 
-def _checked_classes(classes: Sequence[str | int] | str) -> list[str]:
-    names = [
-        composed(str(each))
-        for each in (map(str.strip, classes.split(",")) if isinstance(classes, str) else classes)
-    ]
-    if len(set(names)) < max(2, len(names)) or not all(names):
-        raise oarlock.BadInput(
-            f"classes={','.join(names)} should name two or more classes, each once, as in cat,dog"
-        )
-    return names
-
-
-def _check_same_classes(trained: Sequence[str], now: Sequence[str], holder: str) -> None:
-    if list(trained) == list(now):
-        return
-    lost, new = sorted(set(trained) - set(now)), sorted(set(now) - set(trained))
-    changes = [f"{holder} lacks {', '.join(lost[:5])}"] if lost else []
-    changes += [f"the model does not know {', '.join(new[:5])}"] if new else []
-    raise oarlock.BadInput(
-        f"the model was trained on other classes: {', and '.join(changes) or 'the same names, in another order'}; "
-        f"give {holder} the classes that it was trained on, or start a new run with --init-from and --init-partial"
-    )
-
-
 def _logits(output: Any) -> Tensor:
     logits: Tensor = output["logits"] if isinstance(output, Mapping) else output
     return logits
@@ -410,7 +303,3 @@ def _logits(output: Any) -> Tensor:
 
 def _same_file(path: Path, position: int) -> str:
     return str(path)
-
-
-def _no_files_to_decode(data: str) -> oarlock.BadInput:
-    return oarlock.BadInput(f"loader=dali decodes the images in class folders, not {data}; leave it out")

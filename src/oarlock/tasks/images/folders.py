@@ -1,6 +1,5 @@
 """Index a split that is stored as one folder of images for each class."""
 
-import difflib
 import os
 from array import array
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import oarlock
 from oarlock.tasks.file_tree import composed, entries, is_folder, walk
+from oarlock.tasks.images.classes import nearest, unknown_folder
 from oarlock.tasks.images.decoding import kind
 
 
@@ -42,9 +42,20 @@ class Index:
         return os.fsdecode(bytes(self._names[self._ends[position] : self._ends[position + 1]]))
 
 
+def names_in(split: Path) -> list[str]:
+    return sorted({composed(entry.name) for entry in _class_folders(split)})
+
+
+def check_known(split: Path, stored: Sequence[str]) -> None:
+    """Refuse a class folder that a stored model does not have."""
+    found = {composed(entry.name): Path(entry.path) for entry in entries(split) if is_folder(entry)}
+    if unknown := sorted(found.keys() - set(stored)):
+        raise unknown_folder(found[unknown[0]], stored, list(found))
+
+
 def class_names(train: Path) -> list[str]:
     """Return the class names, in the order of their labels."""
-    names = sorted({composed(entry.name) for entry in _class_folders(train)})
+    names = names_in(train)
     if len(names) < 2:
         found = f"only the class folder {names[0]}" if names else "no class folders"
         raise oarlock.BadInput(
@@ -128,12 +139,10 @@ def _class_folders(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _unknown_class(path: str, name: str, classes: Sequence[str], named_by: str | None) -> oarlock.BadInput:
-    by_case = {known.lower(): known for known in classes}
-    nearest = difflib.get_close_matches(name.lower(), by_case, n=1)
-    otherwise = (
-        "remove this folder" if named_by == "the model" else "add that class to it or remove this folder"
-    )
-    advice = f"did you mean {by_case[nearest[0]]}?" if nearest else otherwise
+    if named_by == "the model":
+        return unknown_folder(Path(path), classes, names_in(Path(path).parent))
+    meant = nearest(name, classes)
+    advice = f"did you mean {meant}?" if meant else "add that class to it or remove this folder"
     return oarlock.BadInput(
         f"{path} is a class that {named_by or 'the training folder'} does not have; {advice}"
     )

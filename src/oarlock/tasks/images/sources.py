@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.tasks.file_tree import composed, entries, find_split, is_folder
+from oarlock.tasks.file_tree import entries, find_split, is_folder
 from oarlock.tasks.images import downloads, folders, idx
 from oarlock.tasks.images.samples import Shape
 
@@ -58,10 +58,6 @@ class ClassFolders:
                 f"{self._root} has both {found[0]} and {found[1]}; keep one as the test data"
             )
         return self._root / found[0] if found else None
-
-    def training_folders(self) -> list[str]:
-        train = self.folder("train")
-        return [composed(entry.name) for entry in entries(train) if is_folder(entry)] if train else []
 
     def read(self, split: str) -> folders.Index | None:
         if (folder := self.folder(split)) is None:
@@ -164,6 +160,8 @@ def in_folder(root: Path, classes: Sequence[str] | None) -> Source:
         return ClassFolders(root, classes, "classes=" if classes else None)
     if pairs := idx.find(root):
         return IdxFiles(pairs, classes)
+    if classes and find_split(root, "val"):
+        return ClassFolders(root, classes, "classes=")  # a coordinator's, which only scores
     if _holds_cifar10(root):
         raise oarlock.BadInput(f"{root} holds CIFAR-10; add --set dataset=cifar10")
     found = entries(root)
