@@ -82,22 +82,25 @@ def _named(
 def _splits(name: str, splits: Sequence[tuple[Split | None, DataStatistics]]) -> Iterator[list[str]]:
     if not any(split for split, _ in splits):
         return
-    row = _counts(f"{name} samples", [split and (split.samples, silo.least) for split, silo in splits])
+    row = _counts(
+        f"{name} samples", [(split.samples, silo.least) if split else None for split, silo in splits]
+    )
     for place, (split, silo) in enumerate(splits, 1):
         if split and split.samples is None and silo.level != "names":
             row[place] = "a stream"
     yield row if row[-1] != _WITHHELD or "a stream" not in row[1:] else [*row[:-1], "streams"]
     if any(split and split.measured for split, _ in splits):
-        cells = [split and (split.measured or split.samples, silo.least) for split, silo in splits]
+        cells = [(split.measured or split.samples, silo.least) if split else None for split, silo in splits]
         yield _counts(f"{name} labels counted", cells)
     counts = [
-        split and (split.classes, 0 if split.classes or split.samples == 0 else None, silo.least)
+        (split.classes, 0 if split.classes or split.samples == 0 else None, silo.least) if split else None
         for split, silo in splits
     ]
     yield from _named(f"{name} class ", counts, _MOST_CLASSES)
     if any(split and split.unlabelled for split, _ in splits):
         yield _counts(
-            f"{name} unlabelled", [split and (split.unlabelled, silo.least) for split, silo in splits]
+            f"{name} unlabelled",
+            [(split.unlabelled, silo.least) if split else None for split, silo in splits],
         )
 
 

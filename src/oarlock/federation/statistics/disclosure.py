@@ -82,15 +82,16 @@ def _categories(whole: Column, rows: int, least: int) -> Column:
     common = {name: _exact(n) for name, n in sorted(whole.categories.items()) if _exact(n) >= least}
     missing = _exact(whole.missing)
     unnamed = rows - missing - sum(common.values())
-    if not (shown := _of_a_total([*common.values(), unnamed, missing], least)):
+    # Their sum is hidden even if it is large: under a least of 5, two rare categories that make 8 are 4 each.
+    if not (shown := _of_a_total([*common.values(), min(unnamed, max(0, least - 1)), missing], least)):
         return Column(name=whole.name, kind=whole.kind)
     return Column(
         name=whole.name,
         kind=whole.kind,
-        count=_alone(whole.count, least) if isinstance(shown[-1], int) and whole.count != unnamed else None,
+        count=whole.count if isinstance(shown[-1], int) else None,
         missing=shown[-1],
         categories=dict(zip(common, shown, strict=False)),
-        unnamed=shown[-2],
+        unnamed="many" if unnamed >= max(1, least) else shown[-2],
     )
 
 

@@ -6,25 +6,23 @@ Silos differ honestly in their patients or customers, so the thresholds are wide
 import difflib
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median_low
-from typing import NamedTuple
 
 from oarlock.errors import listing
-from oarlock.federation.statistics.messages import Column, DataStatistics, Split
+from oarlock.federation.statistics.messages import DataStatistics, Split
+from oarlock.federation.statistics.moments import FEWEST_VALUES, odd_ones, oddities
 from oarlock.federation.statistics.pooling import (
     Held,
     at_least,
     columns_by_name,
     folded,
     pooled_column,
-    values_in,
 )
 
-_FEWEST_VALUES, _MOST_PEERS, _MOST_OF_A_KIND = 10, 12, 6
-_MORE_MISSING, _MANY_ZEROS = 0.25, 0.05
+_MOST_OF_A_KIND, _MORE_MISSING = 6, 0.25
 
 
 @dataclass(frozen=True)
@@ -110,46 +108,47 @@ def _classes(of_silos: Mapping[str, DataStatistics]) -> Iterator[Finding]:
     if names and (numeric := [silo for silo, each in of_silos.items() if each.target]):
         text = f"the silos differ in their target: classes at {listing(names)}, and a number at {listing(numeric)}"
         yield Finding(None, f"{text}; for table, give each the same --set kind=", True)
-    every = {_bare(name): name for own in names.values() for name in own}
-    holders = defaultdict(set)
-    for silo, own in names.items():
-        for name in own:
-            holders[_bare(name)].add(silo)
-    for silo, own in names.items():
+    keys = {silo: {_bare(name): name for name in own} for silo, own in names.items()}
+    holders = Counter(key for own in keys.values() for key in own)
+    every = {key: name for own in keys.values() for key, name in own.items()}
+    renamed = {}
+    for silo, own in keys.items():
+        only_here = [name for key, name in own.items() if holders[key] == 1]
+        # What all the others have is likely one of its own classes under another name.
+        agreed = [name for key, name in every.items() if key not in own and holders[key] == len(keys) - 1]
+        renamed[silo] = {name: close[0] for name in only_here[:50] if (close := _near(name, agreed[:1000]))}
+        if 1 < len(own) == len(only_here) == len(agreed) == len(every) / 2:
+            renamed[silo] = dict(zip(only_here, agreed, strict=True))
+    yield from _renamed(renamed)
+    every = {key: name for key, name in every.items() if not any(name in each for each in renamed.values())}
+    for silo, own in keys.items():
         statistics = of_silos[silo]
         first = statistics.train or statistics.val
-        has = set(map(_bare, _held(first)))
-        lacks = [name for key, name in every.items() if key not in has] if has else []
-        only_here = [name for name in own if holders[_bare(name)] == {silo}] if len(names) > 1 else []
-        # What all the others agree on is likely its own class under another name.
-        agreed = [name for name in lacks if holders[_bare(name)] == set(names) - {silo}]
-        near = {name: close[0] for name in only_here[:50] if (close := _near(name, agreed[:1000]))}
-        if len(own) > 1 and only_here == own and len(agreed) == len(lacks) == len(own):
-            near = dict(zip(own, agreed, strict=True))
-        if near and (len(names) > 2 or silo == next(iter(names))):
-            ours, theirs = _quoted(near), _quoted(near.values())
-            if len(names) > 2:
-                yield Finding(
-                    silo, f"it has {ours} where the others have {theirs}; use one name for a class", True
-                )
-            else:
-                text = (
-                    f"the silos differ in their classes: {ours} at {silo}, and {theirs} at {list(names)[1]}"
-                )
-                yield Finding(None, f"{text}; use one name for a class", True)
-        if lacks := [name for name in lacks if name not in near.values()]:
+        has = set(map(_bare, [*_held(first), *renamed[silo].values()]))
+        if has and (lacks := [name for key, name in every.items() if key not in has]):
             among = " among the samples counted" if first and first.measured else ""
-            yield Finding(
-                silo,
-                f"it has no {'training ' * bool(statistics.train)}samples of {_quoted(lacks)}{among}",
-                False,
-            )
-        if len(names) > 2 and (extra := [name for name in only_here if name not in near]):
+            training = "training " * bool(statistics.train)
+            yield Finding(silo, f"it has no {training}samples of {_quoted(lacks)}{among}", False)
+        extra = [name for key, name in own.items() if holders[key] == 1 and key in every]
+        if extra and len(keys) > 2 and len(every) - len(extra) == list(holders.values()).count(len(keys)) > 1:
             yield Finding(silo, f"no other silo has the class {_quoted(extra)}", False)
-        if len(scored := _held(statistics.val)) == 1 < len(every):
-            yield Finding(
-                silo, f"its validation set has only the class {_quoted(scored)}, so it has no AUC", False
-            )
+        if len(scored := _held(statistics.val)) == 1 < len(holders):
+            text = f"its validation set has only the class {_quoted(scored)}, so it has no AUC"
+            yield Finding(silo, text, False)
+
+
+def _renamed(renamed: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+    """Each silo's names, with what the others call those classes."""
+    advice = "use one name for a class"
+    for silo, names in renamed.items():
+        ours, theirs = _quoted(names), _quoted(names.values())
+        if names and len(renamed) > 2:
+            yield Finding(silo, f"it has {ours} where the others have {theirs}; {advice}", True)
+        elif names:
+            other = next(each for each in renamed if each != silo)
+            text = f"the silos differ in their classes: {ours} at {silo}, and {theirs} at {other}"
+            yield Finding(None, f"{text}; {advice}", True)
+            return
 
 
 def _near(name: str, others: list[str]) -> list[str]:
@@ -212,7 +211,7 @@ def _categories(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
         for silo, own in names.items()
         if 2 <= len(own) <= 5 and held[silo][1].unnamed in (0, "few")
     }
-    odd = _odd_ones(list(sets), lambda a, b: not sets[a] & sets[b])
+    odd = odd_ones(list(sets), lambda a, b: not sets[a] & sets[b])
     if len(sets) == 2 and odd:
         each = ", and ".join(f"{_quoted(names[silo])} at {silo}" for silo in sets)
         yield Finding(None, f"the silos differ in the categories of {name}: {each}", False)
@@ -230,7 +229,7 @@ def _missing(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
             (each.rows - 1 if column.count == "few" else at_least(column.missing, each.least)) / each.rows,
         )
         for silo, (each, column) in held.items()
-        if isinstance(each.rows, int) and each.rows >= _FEWEST_VALUES and column.missing is not None
+        if isinstance(each.rows, int) and each.rows >= FEWEST_VALUES and column.missing is not None
     }
     if len(shares) < 2:
         return
@@ -251,126 +250,5 @@ def _missing(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
                 yield Finding(silo, text, False)
 
 
-class _Moments(NamedTuple):
-    count: float
-    mean: float
-    spread: float
-    zeros: float | None
-    """As a share."""
-    is_coded: bool
-    """Whether it has only a few values, as a 0/1 column has."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.mean:,.4g} ± {self.spread:,.3g}"
-            if abs(self.mean) < 1000
-            else f"{self.mean:,.0f} ± {self.spread:,.0f}"
-        )
-
-
-def _moments_of(silo: DataStatistics, column: Column) -> _Moments | None:
-    if column.mean is None or column.spread is None or (count := values_in(silo, column)) < _FEWEST_VALUES:
-        return None
-    zeros = None if column.zeros is None else min(1.0, at_least(column.zeros, silo.least) / count)
-    is_binary = math.isclose(column.spread**2, column.mean * (1 - column.mean), rel_tol=0.05, abs_tol=1e-12)
-    return _Moments(
-        count,
-        column.mean,
-        column.spread,
-        1.0 if column.mean == column.spread == 0 else zeros,
-        is_binary or 0 < len(column.categories) <= 5,
-    )
-
-
-def _odd_ones(silos: list[str], differ: Callable[[str, str], bool]) -> list[str]:
-    """Those that differ from most of the others."""
-    peers = silos[:: max(1, len(silos) // _MOST_PEERS)]
-    return [
-        silo
-        for silo in silos
-        if 2 * sum(differ(silo, other) for other in peers if other != silo) > len(peers) - (silo in peers)
-    ]
-
-
-def _gap(a: _Moments, b: _Moments) -> float:
-    """How far apart the means are, beyond chance, in units of the two spreads together. From 1, few values overlap."""
-    chance = 2 * math.hypot(a.spread / math.sqrt(a.count), b.spread / math.sqrt(b.count))
-    if not (a.spread and b.spread) or (a.is_coded and b.is_coded):
-        return 0.0  # a women's hospital, or another mix of stages
-    return (abs(a.mean - b.mean) - chance) / (a.spread + b.spread)
-
-
-def _factor(a: _Moments, b: _Moments) -> float | None:
-    """What `a` is of `b`, if a change of unit explains it: that multiplies the mean and the spread alike."""
-    if not (a.spread > 1e-100 and b.spread > 1e-100) or max(a.zeros or 0, b.zeros or 0) > 0.8:
-        return None
-    chance = math.sqrt(1 / a.count + 1 / b.count)
-    of_spreads = math.log(a.spread) - math.log(b.spread)
-    is_far_from_zero = a.mean * b.mean > 0 and min(abs(a.mean) / a.spread, abs(b.mean) / b.spread) > 0.3
-    if not is_far_from_zero:
-        is_centred = max(abs(a.mean) / a.spread, abs(b.mean) / b.spread) < 1
-        return a.spread / b.spread if is_centred and abs(of_spreads) > math.log(8) + 3 * chance else None
-    of_means = math.log(a.mean / b.mean)
-    mismatch = abs(of_means - of_spreads)
-    is_small = abs(of_means) > math.log(1.8) and mismatch < 0.25 + 1.5 * chance and _gap(a, b) > 1.2
-    is_large = min(abs(of_means), abs(of_spreads)) > math.log(6) + chance and mismatch < 0.7 + 2 * chance
-    return a.mean / b.mean if is_small or is_large else None
-
-
-def _times(factor: float) -> str:
-    rounded = float(f"{max(factor, 1 / factor):.2g}")
-    return f"about {rounded:,g} times {'larger' if factor > 1 else 'smaller'}"
-
-
 def _numbers(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
-    moments = {silo: found for silo, each in held.items() if (found := _moments_of(*each))}
-    never_zero = [
-        each
-        for each in moments.values()
-        if each.zeros is not None
-        and each.zeros < _MANY_ZEROS / 2
-        and each.mean > 3 * each.spread > 0
-        and not each.is_coded
-    ]
-    for silo, own in list(moments.items()):
-        if (
-            never_zero
-            and own.zeros
-            and own.zeros >= _MANY_ZEROS
-            and own.zeros * own.count >= 3
-            and _stand_apart(own)
-        ):
-            text = f"{name} is 0 in {own.zeros:.0%} of its samples, and elsewhere {never_zero[0]}"
-            yield Finding(silo, f"{text}; if 0 stands for a missing value, leave those cells empty", True)
-            del moments[silo]
-    odd = _odd_ones(
-        list(moments), lambda a, b: bool(_factor(moments[a], moments[b])) or _gap(moments[a], moments[b]) > 1
-    )
-    if odd and 2 * len(odd) >= len(moments):
-        low, *_, high = sorted(moments, key=lambda silo: (abs(moments[silo].mean), moments[silo].spread))
-        what, is_fault = _difference(moments[high], moments[low], f"at {high}", f"at {low}")
-        yield Finding(None, f"the silos differ in {name}: it is {what}", is_fault)
-        return
-    rest = sorted((each for silo, each in moments.items() if silo not in odd), key=lambda each: each.mean)
-    for silo in odd:
-        what, is_fault = _difference(moments[silo], rest[len(rest) // 2], "here", "at another silo")
-        yield Finding(silo, f"{name} is {what}", is_fault)
-
-
-def _stand_apart(own: _Moments) -> bool:
-    """Whether the zeros lie far below the other values, and are not just the lowest of them."""
-    assert own.zeros
-    if own.zeros == 1:
-        return True
-    mean = own.mean / (1 - own.zeros)
-    variance = (own.spread**2 + own.mean**2) / (1 - own.zeros) - mean**2
-    return mean > 2.5 * math.sqrt(max(variance, 0))
-
-
-def _difference(own: _Moments, other: _Moments, here: str, there: str) -> tuple[str, bool]:
-    figures = f"{own} {here}, and {other} {there}"
-    if factor := _factor(own, other):
-        return f"{_times(factor)}, as with other units: {figures}; check its unit", True
-    if _gap(own, other) > 5:
-        return f"far apart: {figures}; check its unit and its meaning", True
-    return f"shifted: {figures}", False
+    return (Finding(*each) for each in oddities(name, held))

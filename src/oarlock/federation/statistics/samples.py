@@ -117,7 +117,7 @@ def _summary(value: NDArray[Any]) -> _Input:
     if value.ndim <= 1 and value.size <= _MOST_FEATURES:
         return _Input("whole" if is_whole else "features", value.ravel(), np.zeros(value.size))
     if value.ndim >= 3 and min(value.shape[0], value.shape[-1]) <= _MOST_CHANNELS:
-        value = value if value.shape[0] <= _MOST_CHANNELS else np.moveaxis(value, -1, 0)
+        value = value if value.shape[0] <= value.shape[-1] else np.moveaxis(value, -1, 0)
         form, parts = "channels", value.reshape(len(value), -1)
     else:
         form, parts = "values", value.reshape(1, -1)

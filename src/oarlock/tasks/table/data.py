@@ -46,7 +46,7 @@ class TableData:
     def __init__(self, given: Arguments) -> None:
         self._given = given
         self._stored: Encoding | None = None
-        self._trains = False
+        self._trains = self._is_loaded = False
         self._sheets: dict[Path, Sheet] = {}
         self._inputs: dict[Path, tuple[NDArray[Any], NDArray[Any]]] = {}
         self._opened: list[_Opened] = []
@@ -59,6 +59,8 @@ class TableData:
         sheet = self._sheet(path)
         inputs, more = self._inputs_of(sheet)
         labels, fault = self._labels_of(sheet, is_needed=self._trains and split in ("train", "val"))
+        if self._is_loaded and split in ("train", "val"):
+            self.encoding.check_scale(sheet, self._given.decimal, self._say)
         if split == "train":
             # A stored encoding may be from another file: that of --init-from, or a coordinator's.
             self._note_split(self.encoding, sheet)
@@ -101,7 +103,7 @@ class TableData:
             )
         if stored != self._stored:
             self._inputs.clear()
-        self._stored = stored
+        self._stored, self._is_loaded = stored, True
 
     def statistics(self, splits: Sequence[str]) -> dict[str, Any]:
         """For a federation, of the files as they are."""
@@ -112,7 +114,7 @@ class TableData:
         val = source.file("val")
         train = self._sheet(source.required("train"))
         return measuring.statistics(
-            self._given, train, val and self._sheet(val), 0 if val else self._val_fraction
+            self._given, train, self._sheet(val) if val else None, 0 if val else self._val_fraction
         )
 
     @property

@@ -18,6 +18,8 @@ NO_LABEL = -100
 _FARTHEST = 1e4
 """In standard deviations. It keeps a wild value within float16."""
 
+_FEWEST_TO_JUDGE = 10
+
 Say = Callable[[str], None]
 
 
@@ -132,6 +134,27 @@ class Encoding(BaseModel):
             place += 1 + column.has_gaps
         return inputs
 
+    def check_scale(self, sheet: Sheet, decimal: str | None, say: Say) -> None:
+        """Remark on columns that lie far from the rows that were fitted on, as in another unit."""
+        far = []
+        for column in self.numbers:
+            scaled = column.scaled(sheet, decimal)
+            known = scaled[~np.isnan(scaled)]
+            # A code or a rare 0/1 has no unit, and may differ that much by chance.
+            if len(np.unique(known)) >= _FEWEST_TO_JUDGE and (
+                abs(np.median(known)) > 3 or not 1 / 20 < known.std() < 20
+            ):
+                far.append(
+                    f"{shown([column.name])} is {known.mean() * column.scale + column.mean:.4g} ± "
+                    f"{known.std() * column.scale:.3g}, against {column.mean:.4g} ± {column.scale:.3g}"
+                )
+        if far:
+            more = f" and {len(far) - 3} more columns differ" if len(far) > 3 else ""
+            say(
+                f"warning: {sheet.path} is unlike the rows that the model's scaling is from: "
+                f"{'; '.join(far[:3])}{more}; check the units"
+            )
+
     def categories_of(self, sheet: Sheet, say: Say) -> Indices:
         """[rows, columns], as rows of one table of embeddings. Row 0 is for every unknown category."""
         inputs, first = np.zeros((len(sheet), len(self.categories)), np.int64), 1
@@ -158,7 +181,8 @@ class Encoding(BaseModel):
             if found[place].lower() not in MISSING:
                 raise oarlock.BadInput(
                     f"{sheet.holds(self.target, int((indices == place).argmax()))}, which is not one of the classes "
-                    f"{shown(self.classes)}; correct it, or train a new model with all in --set classes="
+                    f"{shown(self.classes)}; correct it, or train a new model with all in --set classes= "
+                    "(in a federation, the coordinator's)"
                 )
         labels: Indices = np.where(known < 0, NO_LABEL, known)[indices]
         return labels

@@ -56,7 +56,7 @@ def _labels(sheet: Sheet, given: Arguments, target: str, has_classes: bool) -> t
 
 
 def _split(names: list[str], labels: NDArray[Any]) -> Json:
-    if not names:
+    if not (names and len(labels)):
         return {"samples": int(are_labelled(labels).sum())}
     counts = np.bincount(labels[labels != NO_LABEL], minlength=len(names)).tolist()
     return {"samples": sum(counts), "classes": dict(zip(names, counts, strict=True)), "unlabelled": 0}

@@ -105,7 +105,7 @@ def _columns(statistics: Json, given: Arguments, say: Say) -> tuple[list[NumberC
             numbers.append(fitted)
         elif isinstance(fitted, CategoryColumn):
             categories.append(fitted)
-        elif key in chosen and fitted != "empty":
+        elif key in chosen:
             raise _not_measured(column, fitted, key in categorical)
         else:
             unused[name] = fitted
@@ -150,6 +150,8 @@ def _not_measured(column: Json, reason: str, is_categorical: bool) -> oarlock.Ba
         return oarlock.BadInput(
             f"no silo has told the mean and spread of {name}; leave it out of columns=, or {_TELL_MORE}"
         )
+    if reason == "empty":
+        return oarlock.BadInput(f"{name} is empty at every silo; leave it out")
     if column["kind"] == "category":
         return oarlock.BadInput(f"{name} has only categories that are too rare to name; leave it out")
     argument = shlex.quote(f"categorical={column['name']}")
