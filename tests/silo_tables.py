@@ -21,9 +21,9 @@ def write(path="t.csv", /, **columns):
 def told(path, level="all", least=5, splits=("train", "val"), **arguments):
     """As it arrives at the coordinator. The target is y, and no rows are held out unless asked for."""
     task = Table(path, **{"target": "y", "val_fraction": 0} | arguments)
-    return DataStatistics.model_validate_json(
-        disclosed(measure(task, 0, splits), level, least).model_dump_json()
-    )
+    # It is JSON on its way from the silo's ranks, too.
+    whole = DataStatistics.model_validate_json(measure(task, 0, splits).model_dump_json())
+    return DataStatistics.model_validate_json(disclosed(whole, level, least).model_dump_json())
 
 
 def scored_alone(task, coordinator):

@@ -83,7 +83,7 @@ def test_rare_categories_ids_and_free_text_never_leave():
 )
 def test_moments_that_amount_to_a_small_count_or_to_a_few_values_are_withheld(values):
     (column,) = told(write(x=values, y=[0, 1] * 20)).columns
-    assert column.mean is column.spread is None
+    assert column.mean is column.spread is column.rarest is None
     assert not any(column.categories.values())
     assert column.zeros in (None, "few", 0)
 

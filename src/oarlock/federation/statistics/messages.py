@@ -32,8 +32,8 @@ class Column(BaseModel):
     """Also of a table's column of a few whole numbers, which may stand for categories."""
     unnamed: Count = None
     """The samples of categories that are too rare to name."""
-    rarest: Annotated[Unsigned | None, Field(exclude=True)] = None
-    """The smallest count that the mean and spread give away, as they do a 0/1 column's. It is never serialised."""
+    rarest: Unsigned | None = None
+    """The smallest count that the mean and spread give away, as they do a 0/1 column's. `disclosed` drops it."""
 
 
 class Split(BaseModel):
