@@ -11,8 +11,6 @@ from oarlock.federation.statistics.fitting import fit
 from oarlock.federation.statistics.messages import Column, DataStatistics, Split
 from oarlock.tasks.table import Table
 
-pytestmark = pytest.mark.unit
-
 
 def hospital(seed, rows=120):
     """With a mix of patients of its own."""
@@ -55,24 +53,28 @@ SLIPS = [
 ]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(("change", "text", "is_fault"), SLIPS)
 def test_a_silo_that_stands_out_is_named_and_no_other(change, text, is_fault):
     (found,) = found_with(change)
     assert (found.silo, found.is_fault) == ("b", is_fault) and text in found.text
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("slip", [0, 2, 6, 8, 10, 11, 12])
 def test_of_two_silos_neither_is_blamed(slip):
     (found,) = found_with(SLIPS[slip][0], "ab")
     assert found.silo is None and found.text.startswith("the silos differ")
 
 
+@pytest.mark.unit
 def test_a_class_that_only_one_silo_has_is_no_fault():
     found = found_with(lambda t: {"y": ["covid"] * 20 + [*t["y"][20:]]})
     assert [(each.silo, each.is_fault) for each in found] == [("a", False), ("b", False), ("c", False)]
     assert found[1].text == "no other silo has the class 'covid'"
 
 
+@pytest.mark.unit
 def test_a_validation_set_of_one_class_is_named():
     write("b/train.csv", **hospital(1))
     write("b/val.csv", **hospital(1, 10) | {"y": ["normal"] * 10})
@@ -100,6 +102,7 @@ def summary(**columns):
     )
 
 
+@pytest.mark.unit
 def test_honest_silos_of_any_size_and_mix_rarely_get_a_fault():
     random, faults = np.random.default_rng(0), 0
     for _ in range(200):
@@ -117,6 +120,7 @@ def test_honest_silos_of_any_size_and_mix_rarely_get_a_fault():
     assert faults <= 2
 
 
+@pytest.mark.unit
 def test_pooled_moments_are_those_of_all_rows_together():
     random = np.random.default_rng(0)
     parts = [
@@ -130,6 +134,7 @@ def test_pooled_moments_are_those_of_all_rows_together():
     assert (column.mean, column.spread) == pytest.approx((every.mean(), every.std()), rel=1e-9)
 
 
+@pytest.mark.unit
 def test_the_table_shows_what_is_suppressed_withheld_and_absent():
     silos = {
         "a": told(write(x=range(20), y=[0] * 18 + [1] * 2)),
@@ -149,6 +154,7 @@ def test_the_table_shows_what_is_suppressed_withheld_and_absent():
     ]
 
 
+@pytest.mark.unit
 def test_statistics_that_contradict_themselves_are_still_shown_and_fitted_or_refused():
     pick = Random(0).choice
     counts, figures = (
@@ -194,6 +200,7 @@ def test_statistics_that_contradict_themselves_are_still_shown_and_fitted_or_ref
             assert task.defaults()["batch_size"] >= 32
 
 
+@pytest.mark.slow
 def test_real_patients_of_three_ages_have_no_fault_until_one_clinic_changes_a_unit():
     from sklearn.datasets import load_diabetes
 
