@@ -91,6 +91,9 @@ def study(silos=("north", "south", "west"), metric="auc", rounds=4):
     }
     account = {"name": "sample_epsilon", "this_run": 1.5, "delta": 1e-5, "budget": 8.0, "noise_at": "silo"}
     privacy = {name: [account | {"epsilon": 2.0}] for name in silos}
+    lines = list(_lines(silos, metric, rounds))
+    for line in lines[::2]:
+        del line["silos"][third]["sample_epsilon"]
     declined = {"time": WHEN, "silo": third, "event": "declined", "reason": "too little noise"}
     return run | {
         "time": 0,
@@ -114,7 +117,7 @@ def study(silos=("north", "south", "west"), metric="auc", rounds=4):
             *[declined | {"setting": "sample_noise"}] * 3,
         ],
         "audit": {"entries": 31, "head": HEAD, "fault": None},
-        "lines": list(_lines(silos, metric, rounds)),
+        "lines": lines,
         "privacy": privacy | {second: [account | {"epsilon": None}], third: []},
         "baselines": {
             "alone": alone,

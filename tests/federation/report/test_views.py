@@ -89,7 +89,7 @@ def test_all_views_have_alarms_refusals_certificates_the_ending_and_the_audit_he
         for part in (
             "south: its invite was used again (2026-03-01 09:30 UTC, from 192.0.2.7)",
             "auc has not improved in 2 rounds",
-            "Best round: 2, with the highest auc, 0.81",
+            "Best round: 2, with auc 0.81",
             "the noise is below its minimum (setting: sample_noise)",
             "its task differs: its file differs",
             "3 times",
@@ -116,7 +116,16 @@ def test_each_epsilon_comes_with_its_delta_and_budget_and_no_noise_with_no_guara
         ["north", "2", "1e-05", "8 | 25% used", "1.5"],
     ]
     assert "no privacy guarantee, for west" in page.text["privacy"]
-    assert "sample_epsilon 1.5" in report(study() | {"privacy": {}}).text["privacy"]
+
+
+def test_an_older_runs_epsilons_are_shown_and_never_called_no_noise():
+    found = study() | {"privacy": {"north": [], "south": [], "west": []}}
+    found["settings"] |= {"sample_noise": 1.0, "privacy_delta": 1e-6, "privacy_budget": 3.0}
+    found["lines"][-2]["silos"]["north"]["sample_epsilon"] = 2.7
+    found["lines"][-2]["update_epsilon"] = 4.5
+    page = report(found)
+    assert page.rows["privacy"][1][:4] == ["north", "2.7", "1e-06", "3 | 90% used"]
+    assert "update_epsilon 4.5" in page.text["privacy"] and "No noise" not in page.text["privacy"]
 
 
 def test_only_the_tasks_metrics_have_curves():

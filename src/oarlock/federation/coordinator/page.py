@@ -40,7 +40,7 @@ class _Pages:
         with self._lock:
             if run not in self._made or time.monotonic() >= self._made[run][1]:
                 start, found = time.thread_time(), status(self._folder, run)
-                page = live.html(found, figures.title(found, self._folder)).encode()
+                page = live.html(found, figures.title(found)).encode()
                 self._made[run] = page, time.monotonic() + _REST * (time.thread_time() - start)
             return self._made[run][0]
 

@@ -3,3 +3,7 @@
 All three read only what `coordinator.status.status` returns. `figures`, `baselines` and `oversight` turn that into
 sentences and tables (`blocks`), so the three say the same; `sections` and `curves` turn those into HTML.
 """
+
+from oarlock.federation.report.document import report
+
+__all__ = ["report"]

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from oarlock.errors import listing
+from oarlock.federation.best import OTHERS
 from oarlock.federation.report import figures
 from oarlock.federation.report.blocks import (
     MISSING,
@@ -62,6 +63,7 @@ def _sites(found: Found, which: str) -> list[Site]:
             alone.get(name, {}).get("best_round") if which == "best" else None,
         )
         for name in dict.fromkeys([*alone, *federated])
+        if name != OTHERS
     ]
 
 

@@ -2,6 +2,7 @@
 
 from oarlock.charts import COLOURS, Curve, Pen, Point, chart
 from oarlock.errors import listing
+from oarlock.federation.best import OTHERS
 from oarlock.federation.report import figures
 from oarlock.federation.report.blocks import Found, count, is_number, number
 from oarlock.federation.stored import JsonLine
@@ -39,15 +40,24 @@ def _coverage(lines: list[JsonLine], metric: str, what: str) -> str | None:
     """Whom a pooled curve covers. It can move merely because that changes."""
     drawn = [line for line in lines if is_number(line.get(metric))]
     groups = [
-        [s for s, each in line.get("silos", {}).items() if is_number(each.get(metric))] for line in drawn
+        [
+            silo
+            for silo, each in line.get("silos", {}).items()
+            if metric in each and silo not in line.get("without", {}).get(metric, ())
+        ]
+        for line in drawn
     ]
     if not (names := list(dict.fromkeys(name for group in groups for name in group))):
         return None
     how = "is the mean of" if any(metric in line.get("averaged", ()) for line in drawn) else "covers"
-    said = f"{what} {how} {listing(names, 4)}"
-    if fewer := [line["round"] for line, group in zip(drawn, groups, strict=True) if len(group) < len(names)]:
-        least = count(min(map(len, groups)), "silo")
-        said += f", but fewer (down to {least}) in round{'s' * (len(fewer) > 1)} {listing(fewer, 4)}"
+    if all(OTHERS in group for group in groups):
+        return f"{what} {how} each round's silos, and the other partitions as one."
+    fewer = [line["round"] for line, group in zip(drawn, groups, strict=True) if len(group) < len(names)]
+    least, said = count(min(map(len, groups)), "silo"), f"{what} {how} {listing(names, 4)}"
+    if len(fewer) == len(drawn):
+        return f"{said}, but only some in each round (down to {least})."
+    if fewer:
+        return f"{said}, but fewer (down to {least}) in round{'s' * (len(fewer) > 1)} {listing(fewer, 4)}."
     return f"{said}."
 
 

@@ -31,7 +31,7 @@ def report(folder: StrPath, /, run: str | None = None, output: StrPath | None = 
         raise BadInput(f"{which} has closed no round, so there is nothing to report; wait for one{advice}")
     found["runs"] = [_in_detail(path, found, each) for each in found["runs"]] if run is None else []
     target = Path(found["folder"], "report.html") if output is None else Path(output).expanduser()
-    markup.save(target, html(found, figures.title(found, path)), "oarlock fed report")
+    markup.save(target, html(found, figures.title(found)), "oarlock fed report")
     return target
 
 
@@ -142,11 +142,13 @@ def html(found: Found, title: str) -> Html:
         "Best figures are comparable only if they are of the same metric and cover the same samples.",
         figures.runs(found) if len(found.get("runs", ())) > 1 else None,
     )
-    audit = _explained(
-        "Each entry of the coordinator's log holds the hash of the one before. Keep the head, which is the last "
-        "hash: with it, any later change to these entries can be detected.",
-        *oversight.audit(found),
-    )
+    audit = _shown(*oversight.audit(found))
+    if found["audit"]["head"]:
+        chain = (
+            "Each entry of the coordinator's log holds a hash of all before it. Keep the head, which is the last "
+            "hash: with it, any later change to these entries can be detected."
+        )
+        audit = _explained(chain, *audit)
     traffic = _shown(
         f"In all, {figures.traffic(found)}. This counts models and updates; the table has only the rounds in "
         "which a silo's update counted.",

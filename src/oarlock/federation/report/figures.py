@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import listing
-from oarlock.federation.metrics import NOT_METRICS
+from oarlock.federation.best import metric_of
+from oarlock.federation.coordinator.store import home_of
+from oarlock.federation.metrics import EPSILONS, NOT_METRICS
 from oarlock.federation.report.blocks import (
     MISSING,
     Block,
@@ -22,13 +24,13 @@ from oarlock.federation.report.blocks import (
 )
 from oarlock.federation.stored import JsonLine
 
-EPSILONS = ("sample_epsilon", "update_epsilon")
 MOST_NAMES = 8
-_NOT_OF_THE_TASK = NOT_METRICS | {*EPSILONS, "weight", "clipped_to"}
+_NOT_OF_THE_TASK = NOT_METRICS | {*EPSILONS}
 
 
-def title(found: Found, federation: Path) -> str:
-    return federation.resolve().name + (f", run {found['run']}" if found.get("run") else "")
+def title(found: Found) -> str:
+    name = home_of(Path(found["folder"]))[0].resolve().name
+    return f"{name}, run {found['run']}" if found["run"] else name
 
 
 def progress(found: Found) -> str:
@@ -54,8 +56,8 @@ def criterion(found: Found) -> tuple[str, str]:
     """The metric that the run is judged by, and "max" or "min"."""
     if best := found.get("best"):
         return best["metric"], best["direction"]
-    name, _, direction = (found.get("settings", {}).get("best_metric") or "loss:min").rpartition(":")
-    return name, direction
+    rule = found["settings"].get("best_metric") or "loss:min"
+    return metric_of(rule), rule.rpartition(":")[2]
 
 
 def metric_names(found: Found, lines: Iterable[dict[str, Any]]) -> list[str]:
@@ -96,12 +98,11 @@ def covers(line: JsonLine, names: Iterable[str]) -> str:
 def best_round(found: Found) -> list[Block]:
     if not (best := found.get("best")):
         return []
-    extreme = "highest" if best["direction"] == "max" else "lowest"
     line = line_at(found, best["on"], best["round"])
     return [
         Text(
             f"Best round{' so far' * (found['state'] != 'finished')}: {best['round']}, "
-            f"with the {extreme} {best['metric']}, {number(best['value'])}.",
+            f"with {best['metric']} {number(best['value'])}.",
             covers(line, [best["metric"]]) if line else f"Scored by the {best['on']}.",
             "strong",
         )

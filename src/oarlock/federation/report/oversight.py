@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from oarlock.errors import listing
+from oarlock.federation.metrics import EPSILONS, format_metrics
 from oarlock.federation.report import figures
 from oarlock.federation.report.blocks import (
     MISSING,
@@ -15,6 +16,7 @@ from oarlock.federation.report.blocks import (
     Table,
     Text,
     count,
+    figure,
     moment,
     number,
     sentence,
@@ -49,8 +51,8 @@ def alarms(found: Found) -> list[str]:
         said.append(f"There are also alarms for {listing(rest, 40)}.")
     if every:
         said.append(
-            "Somebody else may hold the invite. Ask the silo's owner whether it was they who joined; "
-            "if not, use oarlock fed revoke and then oarlock fed renew."
+            "Either use of the invite may be an impostor's. Unless the silo confirms both, run oarlock fed revoke, "
+            "then oarlock fed renew, and send the new invite by a safer way."
         )
     if fault := (found.get("audit") or {}).get("fault"):
         said.append(sentence(f"The audit log does not verify: {fault}"))
@@ -160,33 +162,53 @@ def _account(silo: str, entry: dict[str, Any]) -> Row:
         Text("unbounded", "its data was in a run without noise", "bad")
         if epsilon is None
         else Text(number(epsilon), tone="bad" if budget and epsilon > budget else "strong"),
-        f"{entry['delta']:g}",
+        figure(entry, "delta"),
         Text(f"{budget:g}", used) if budget else "none",
-        number(entry["this_run"]),
+        figure(entry, "this_run"),
         Text(_PROTECTED.get(entry["name"], entry["name"]), f"noise at the {entry['noise_at']}"),
     ]
 
 
 def accounts(found: Found) -> list[tuple[str, dict[str, Any]]]:
     """Each silo's epsilons, the highest first."""
-    every = [(silo, entry) for silo, entries in (found.get("privacy") or {}).items() for entry in entries]
-    return sorted(every, key=lambda each: (each[1]["epsilon"] is not None, -(each[1]["epsilon"] or 0)))
+    every = {(silo, each["name"]): each for silo, entries in found["privacy"].items() for each in entries}
+    # An older silo reports only its totals.
+    older = {key: found["settings"].get(f"privacy_{key}") for key in ("delta", "budget")} | {
+        "noise_at": "silo"
+    }
+    for line in figures.lines_on(found, None)[::-1]:
+        for name in line.keys() & set(EPSILONS):
+            for silo, each in line["silos"].items():
+                if name in each and (silo, name) not in every:
+                    every[silo, name] = older | {"name": name, "epsilon": each[name]}
+    spent = [(silo, entry) for (silo, _), entry in every.items()]
+    return sorted(spent, key=lambda each: (each[1]["epsilon"] is not None, -(each[1]["epsilon"] or 0)))
 
 
 def privacy(found: Found) -> list[Block]:
-    if spent := accounts(found):
+    spent, last, said = accounts(found), figures.line_at(found, None) or {}, list[Block]()
+    if spent:
         header = ["silo", "epsilon, all runs", "delta", "budget", "epsilon, this run", "protects"]
-        said: list[Block] = [Table(header, [_account(*each) for each in spent])]
-        if bare := [silo for silo, entries in found["privacy"].items() if not entries]:
-            said.append(f"No noise, and so no privacy guarantee, for {listing(bare, figures.MOST_NAMES)}.")
-        return said
-    last = figures.line_at(found, None) or {}
-    # A folder from before the accounts by silo has only these.
-    if highest := [f"{name} {number(last[name])}" for name in figures.EPSILONS if name in last]:
-        return [f"The highest of any silo: {', '.join(highest)}."]
-    if any(found.get("settings", {}).get(name) for name in ("sample_noise", "update_noise")):
+        said.append(Table(header, [_account(*each) for each in spent]).without_empty_columns())
+    # Of its own noise, an older coordinator recorded only this.
+    for name in sorted(last.keys() & set(EPSILONS) - {entry["name"] for _, entry in spent}):
+        delta = found["settings"].get("privacy_delta")
+        said.append(f"The highest of any silo: {format_metrics({name: last[name]})}, at delta {delta}.")
+    has_noise = any(found["settings"].get(name) for name in ("sample_noise", "update_noise"))
+    if not said and has_noise:
         return ["No silo has reported an epsilon yet."]
-    return ["No noise is added, so there is no differential privacy guarantee."] if last else []
+    if not said:
+        return (
+            ["No noise is added, so there is no differential privacy guarantee."] if found["rounds"] else []
+        )
+    if spent and (rest := sorted(found["privacy"].keys() - dict(spent).keys())):
+        names = listing(rest, figures.MOST_NAMES)
+        said.append(
+            f"No update has counted in this run, and so no epsilon is shown, for {names}."
+            if has_noise
+            else f"No noise, and so no privacy guarantee, for {names}."
+        )
+    return said
 
 
 def refusals(found: Found) -> Table:
@@ -222,7 +244,7 @@ def findings(found: Found) -> list[Block]:
     )
     said: list[Block] = [f"The data check of {moment(check['time'])} found {outcome}."]
     for is_fault, silo, text in sorted(every, key=lambda each: not each[0]):
-        whose = f"{silo}: " if silo and not text.startswith(f"{silo} ") else ""
+        whose = f"{silo}: " if silo and not text.startswith((f"{silo} ", f"{silo}:", f"{silo}'")) else ""
         said.append(Text(sentence(whose + text), tone="bad" if is_fault else None))
     return said
 
