@@ -8,7 +8,7 @@ from oarlock.federation.report import baselines, figures, oversight
 from oarlock.federation.report.blocks import Block, Found, Table, Text, as_text
 from oarlock.markup import printable
 
-_MOST_ROWS, _MOST_REFUSALS = 50, 5
+_MOST_ROWS, _MOST_REFUSALS, _MOST_FINDINGS = 50, 5, 5
 
 
 def status_text(found: Found) -> str:
@@ -34,7 +34,7 @@ def status_text(found: Found) -> str:
         [
             *_latest(found),
             f"Traffic: {figures.traffic(found)}" if found["lines"] else None,
-            *oversight.findings(found)[:1],
+            *oversight.findings(found)[: 1 + _MOST_FINDINGS],
             *oversight.audit(found),
             found["page"] and f"Status page: {found['page']}",
         ],

@@ -94,7 +94,7 @@ def test_the_page_shows_a_running_federations_silos_rounds_and_curves(federation
     wait_until(lambda: passes("a") == 7 and fed.status("f")["page"])
     url = fed.status("f")["page"]
     wait_until(
-        lambda: re.search(r"3 of 5 rounds.*Validation of round 3.*<td>training<.*<td>\d+%", get(url)[1])
+        lambda: re.search(r"3 of 5 rounds.*Validation of round 3.*>training<.*>\d+%<", get(url)[1])
     )
     shown = Page(get(url)[1])
     line = next(each for each in fed.status("f")["lines"] if each.get("on") == "silos" and each["round"] == 3)

@@ -56,7 +56,7 @@ def test_a_site_without_both_scores_counts_for_neither_side():
     found["lines"][3]["silos"]["west"]["auc"] = None
     for text in views(found):
         assert (
-            "at 1 of 1 site." in text and "No comparison for west, south" in text and "not help" not in text
+            "at 1 of 1 site." in text and "No comparison for south, west" in text and "not help" not in text
         )
 
 

@@ -62,7 +62,7 @@ def _sites(found: Found, which: str) -> list[Site]:
             pooled.get(name) or {},
             alone.get(name, {}).get("best_round") if which == "best" else None,
         )
-        for name in dict.fromkeys([*alone, *federated])
+        for name in dict.fromkeys([*federated, *sorted(alone)])
         if name != OTHERS
     ]
 
