@@ -52,10 +52,12 @@ class Browser:
             pass
         return answer["result"]
 
-    def open(self, url, width):
+    def resize(self, width):
         self.call(
             "Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False
         )
+
+    def open(self, url):
         seen = len(self.events)
         self.call("Page.navigate", url=url)
         while not any(each.get("method") == "Page.loadEventFired" for each in self.events[seen:]):

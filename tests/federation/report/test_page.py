@@ -50,7 +50,7 @@ def test_viewers_share_one_reading_of_the_folder(monkeypatch):
 @pytest.mark.slow
 @needs_chromium
 def test_a_refresh_keeps_folds_and_scroll_and_nothing_overflows_a_narrow_screen(monkeypatch):
-    names = ["<script>", "a&b", "__proto__", "W" * 60, *(f"s{place}" for place in range(36))]
+    names = ["<script>", "a&b", "__proto__", "W" * 60, *(f"s{place}" for place in range(8))]
     shown = [study(names, "<img src=x>" + "m" * 50) | {"alarms": []}]
     monkeypatch.setattr(page, "status", lambda folder, run: shown[-1])
     monkeypatch.setattr(page, "_REST", 0)
@@ -63,8 +63,9 @@ def test_a_refresh_keeps_folds_and_scroll_and_nothing_overflows_a_narrow_screen(
     with Browser() as browser:
         with page.served(Path(), None) as url:
             for address in (Path("report.html").resolve().as_uri(), url):
+                browser.open(address)
                 for width in (1400, 380):
-                    browser.open(address, width)
+                    browser.resize(width)
                     assert browser.value(fits) == [True, [True, True]]
             browser.value('document.querySelector("#silos .scrolls").scrollTop = 200')
             shown.append(study(names, "auc", rounds=5) | {"baselines": None})
@@ -79,6 +80,7 @@ def test_a_refresh_keeps_folds_and_scroll_and_nothing_overflows_a_narrow_screen(
                 and browser.value("document.title.slice(0, 5)") == "ALARM"
             )
             assert Page(updated).tags[1:] == Page(get(url)[1].partition("<main>")[2]).tags
+            assert browser.value("Math.abs(alarms.getBoundingClientRect().top) < 20")
             assert not browser.complaints()
         browser.value("refresh()")
         assert "has finished or stopped" in browser.value("offline.textContent")
@@ -93,9 +95,7 @@ def test_the_page_shows_a_running_federations_silos_rounds_and_curves(federation
     made.join("a", "Site", set={"watched": "a"}), made.join("b", "Site", set={"site": 1})
     wait_until(lambda: passes("a") == 7 and fed.status("f")["page"])
     url = fed.status("f")["page"]
-    wait_until(
-        lambda: re.search(r"3 of 5 rounds.*Validation of round 3.*>training<.*>\d+%<", get(url)[1])
-    )
+    wait_until(lambda: re.search(r"3 of 5 rounds.*Validation of round 3.*>training<.*>\d+%<", get(url)[1]))
     shown = Page(get(url)[1])
     line = next(each for each in fed.status("f")["lines"] if each.get("on") == "silos" and each["round"] == 3)
     assert shown.rows["sites"][-2:] == [

@@ -1,17 +1,18 @@
 """`fed report` on real folders."""
 
+import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 from harness import lines
 from studies import Page
 
-from oarlock import BadInput, fed
+from oarlock import BadInput, cli, fed
 from oarlock.cli.fed_printing import status_text
-from oarlock.federation.report import live
-from oarlock.federation.report.document import report
+from oarlock.federation.report import live, report
 
 RELEASED = Path(__file__).parents[2] / "stored/2cb59b6/federation"
 
@@ -47,3 +48,19 @@ def test_a_run_without_a_round_has_a_status_and_no_report():
     with pytest.raises(BadInput, match="has closed no round"):
         report("f")
     assert not Path("f/report.html").exists()
+
+
+@pytest.mark.unit
+def test_the_latest_run_is_reported_beside_the_others_and_a_named_one_alone():
+    shutil.copytree(RELEASED, "f")
+    shutil.copytree(RELEASED, "f/runs/second", ignore=shutil.ignore_patterns("federation.json"))
+    later = json.loads(Path("f/status.json").read_text()) | {"algorithm": "fedprox", "time": time.time()}
+    Path("f/runs/second/status.json").write_text(json.dumps(later))
+    assert cli.run(["fed", "report", "f"]) == 0
+    shown = Page(Path("f/runs/second/report.html").read_text())
+    assert "Federated study: f, run second" in shown.text["header"]
+    assert [row[0] for row in shown.rows["runs"][1:]] == ["(unnamed)", "second | this run"]
+    assert shown.rows["runs"][2][1] == "fedprox"
+    assert (first := report("f", run="")) == Path("f/report.html") and "runs" not in Page(
+        first.read_text()
+    ).rows

@@ -174,7 +174,7 @@ def cross_site(found: Found) -> list[Block]:
     if not (cross := (found.get("baselines") or {}).get("cross")):
         return []
     metric, direction = figures.criterion(found)
-    heading = f"Each site's own model on the other sites' data: {metric}"
+    heading = f"Each site's own best model on the other sites' data: {metric}"
     columns = list(dict.fromkeys(name for row in cross.values() for name in row))
     rows: list[Row] = []
     if len(columns) <= _WIDEST_MATRIX:

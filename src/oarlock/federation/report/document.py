@@ -72,6 +72,9 @@ def _worth(found: Found) -> list[Html]:
         return _shown("This run cannot tell, as no site has reported its score of the federated model.")
     return _shown(
         *baselines.verdict(found),
+        Text("The data check found a fault, which may affect these figures: see below.", tone="bad")
+        if any(each["is_fault"] for each in (found["check"] or {}).get("findings", ()))
+        else None,
         "Each site also trained a model alone, on nothing but its own data. That model and the federated one "
         "were both scored on the site's validation samples.",
         *tables,
@@ -110,9 +113,9 @@ def _incidents(found: Found) -> list[Html]:
             missed.setdefault(silo, []).append(line["round"])
     absences = [[silo, listing(rounds, 12)] for silo, rounds in missed.items()]
     remarked = [
-        [name, silo["state"], said]
+        [name, silo["state"], oversight.remarks(silo)]
         for name, silo in found["silos"].items()
-        if (said := oversight.remarks(silo))
+        if silo.get("note") or silo.get("task_differences")
     ]
     return _shown(
         Text("See the alarm at the top of this report.", tone="bad") if oversight.alarms(found) else None,

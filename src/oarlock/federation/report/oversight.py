@@ -35,7 +35,7 @@ _TROUBLE = {
 }
 _DAY, _WARNING_DAYS = 86_400, 30
 _MOST_ALARMS = 5
-_REFUSALS = {"declined": "declined the plan", "refused": "was refused", "denied": "was denied entry"}
+_REFUSALS = {"declined": "did not take part", "refused": "was refused", "denied": "was denied entry"}
 _PROTECTED = {"sample_epsilon": "each sample", "update_epsilon": "the whole silo"}
 
 
@@ -190,6 +190,7 @@ def privacy(found: Found) -> list[Block]:
     if spent:
         header = ["silo", "epsilon, all runs", "delta", "budget", "epsilon, this run", "protects"]
         said.append(Table(header, [_account(*each) for each in spent]).without_empty_columns())
+        said.append(Text("As of each silo's last update in this run; later runs add to it.", tone="faint"))
     # Of its own noise, an older coordinator recorded only this.
     for name in sorted(last.keys() & set(EPSILONS) - {entry["name"] for _, entry in spent}):
         delta = found["settings"].get("privacy_delta")
