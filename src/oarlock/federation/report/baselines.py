@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from oarlock.errors import listing
+from oarlock.federation.best import OTHERS
 from oarlock.federation.report import figures
 from oarlock.federation.report.blocks import (
     MISSING,
@@ -61,7 +62,8 @@ def _sites(found: Found, which: str) -> list[Site]:
             pooled.get(name) or {},
             alone.get(name, {}).get("best_round") if which == "best" else None,
         )
-        for name in dict.fromkeys([*alone, *federated])
+        for name in dict.fromkeys([*federated, *sorted(alone)])
+        if name != OTHERS
     ]
 
 
@@ -172,7 +174,7 @@ def cross_site(found: Found) -> list[Block]:
     if not (cross := (found.get("baselines") or {}).get("cross")):
         return []
     metric, direction = figures.criterion(found)
-    heading = f"Each site's own model on the other sites' data: {metric}"
+    heading = f"Each site's own best model on the other sites' data: {metric}"
     columns = list(dict.fromkeys(name for row in cross.values() for name in row))
     rows: list[Row] = []
     if len(columns) <= _WIDEST_MATRIX:
