@@ -52,8 +52,15 @@ def show_statistics(results: CheckResults) -> None:
     view = results.view()
     widths = [max(map(len, column)) for column in zip(*view["table"], strict=True)]
     rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in view["table"]]
-    findings = [f"{'FAULT' if each['is_fault'] else 'note '}  {each['text']}" for each in view["findings"]]
-    findings += [f"FAULT  {silo}: {each.failure}" for silo, each in results.dry_steps.items() if each.failure]
+    failures = [
+        {"silo": silo, "text": each.failure, "is_fault": True}
+        for silo, each in results.dry_steps.items()
+        if each.failure
+    ]
+    findings = [
+        f"{'FAULT' if each['is_fault'] else 'note '}  {each['silo'] or 'all silos'}: {each['text']}"
+        for each in (*view["findings"], *failures)
+    ]
     if rows or findings:
         print("\n".join(["", *rows, "", *(findings or ["No silo stands out."]), ""]), flush=True)
 

@@ -43,7 +43,7 @@ class CheckResults(BaseModel):
         found = self.statistics()
         findings = [vars(each) for each in compare.findings(found)] if found else []
         findings += [
-            {"silo": silo, "text": f"{silo}: {text}", "is_fault": False}
+            {"silo": silo, "text": text, "is_fault": False}
             for silo, verdict in self.dry_steps.items()
             for text in verdict.remarks
         ]

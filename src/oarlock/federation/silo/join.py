@@ -33,7 +33,7 @@ from oarlock.federation.protocol import Unreachable
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.host import LearnerHost
 from oarlock.federation.silo.learner import Learner
-from oarlock.federation.silo.loop import Silo, tell_of_failure
+from oarlock.federation.silo.loop import Silo
 from oarlock.federation.silo.policy import Policy, pinned
 from oarlock.federation.strategies.base import Aggregator
 from oarlock.federation.transport.client import RemoteTransport
@@ -242,7 +242,7 @@ class _ClientThread:
         self._result.cancel()
         if error and not isinstance(error, KeyboardInterrupt):
             # In a thread, so that a coordinator which is not up does not hold the error back.
-            farewell = partial(tell_of_failure, self._transport, self.silo.has_joined, error)
+            farewell = partial(self.silo.tell_of, error)
             (thread := threading.Thread(target=self._reporting, args=[farewell], daemon=True)).start()
             thread.join(_FAREWELL_SECONDS)
         self._transport.close()

@@ -36,10 +36,6 @@ _FINISHED = "finished"
 _LONGEST_PAUSE, _QUIET_SECONDS, IDLE_SECONDS = 2.0, 3.0, 1.0
 
 
-class Told(BadInput):
-    """A refusal, by either side, that the coordinator knows of."""
-
-
 class Silo:
     def __init__(
         self,
@@ -61,7 +57,7 @@ class Silo:
         self._settled: str | None = None
         """The plan that it has finished or refused."""
         self._shown: dict[str, Any] | None = None
-        self.has_joined = False
+        self._is_known_to_be_out = self.has_joined = False
         self.model: Path | None = None
         """The final model of the last run that it has finished."""
 
@@ -112,7 +108,8 @@ class Silo:
         """Raise if the refusal is final. Return its text if the request should be retried after a pause."""
         if refusal.reason in ("denied", "invalid"):
             self._audit("refused", by="coordinator", reason=str(refusal))
-            raise Told(f"the coordinator refuses this silo: {refusal}")
+            self._is_known_to_be_out = True
+            raise BadInput(f"the coordinator refuses this silo: {refusal}")
         if refusal.reason == "rejoin":
             self.has_joined = False
         elif refusal.reason != "again":
@@ -233,25 +230,25 @@ class Silo:
                 self._transport.ask("refuse", refusal.model_dump())
         message = f"this silo sends nothing, as {refusal.reason}; {advice}"
         if not self._stays:
-            raise Told(message)
+            self._is_known_to_be_out = True
+            raise BadInput(message)
         self._settled, self._run = plans.key_of(plan), None
         self._say(f"{message}\nwaiting for a run that its policy allows")
         return True
+
+    def tell_of(self, error: BaseException) -> None:
+        """Tell the coordinator that the silo is gone. An error's own text may quote its data, and stays here."""
+        has_failed = not isinstance(error, Interrupted)
+        reason = "it failed, and its own output says why" if has_failed else "it was interrupted"
+        with contextlib.suppress(Unreachable, Refused, BadInput, OSError):
+            if self.has_joined:
+                self._transport.ask("leave", Leave(reason=reason, has_failed=has_failed).model_dump())
+            elif has_failed and not self._is_known_to_be_out:
+                self._transport.authenticate()
+                self._transport.ask("refuse", Refusal(reason=reason).model_dump())
 
 
 def _keep_and_compare(run: SiloRun, instruction: Instruction) -> Path:
     model = run.keep_models(instruction)
     run.train_alone(instruction)
     return model
-
-
-def tell_of_failure(transport: ClientTransport, has_joined: bool, error: BaseException) -> None:
-    """Say that the silo is gone. An error's own text may quote its data, and stays here."""
-    has_failed = not isinstance(error, Interrupted)
-    reason = "it failed, and its own output says why" if has_failed else "it was interrupted"
-    with contextlib.suppress(Unreachable, Refused, BadInput, OSError):
-        if has_joined:
-            transport.ask("leave", Leave(reason=reason, has_failed=has_failed).model_dump())
-        elif has_failed and not isinstance(error, Told):
-            transport.authenticate()
-            transport.ask("refuse", Refusal(reason=reason).model_dump())
