@@ -50,7 +50,8 @@ Message = TypeVar("Message", bound=BaseModel)
 
 def printable(text: str) -> str:
     """Make text from the other side safe to print on one line of a terminal."""
-    return "".join(each if each.isprintable() else " " for each in text[:1000])
+    text = text[:1000]
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
 Text = Annotated[str, AfterValidator(printable)]
@@ -164,7 +165,7 @@ def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) 
     unlike = [
         f"{name} is {found[name]} where {spec} is due"
         for name, spec in due.items()
-        if found.get(name, spec) != spec
+        if name in found and (found[name].dtype, found[name].shape) != (spec.dtype, spec.shape)
     ]
     faults = [
         *([f"it lacks {listing(missing)}"] if missing else []),

@@ -14,6 +14,7 @@ from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import DTYPES, TensorFiles
 from oarlock.federation import flat_files
 from oarlock.federation.protocol import Metrics, ModelSchema, TensorSpec
+from oarlock.parallel.spec import tensors_of
 from oarlock.shards import ModelState, Part
 from oarlock.training.evaluator import Evaluator
 
@@ -36,6 +37,14 @@ def schema_of(evaluator: Evaluator) -> ModelSchema:
     return ModelSchema(forms=flat_files.specs_of(layouts), roles=roles, aliases=plain.aliases)
 
 
+def _unsharded(evaluator: Evaluator) -> dict[str, torch.Tensor] | None:
+    """A one-process model's live tensors, or None. With thousands, `state()` spends long on their regions."""
+    if evaluator.world.size > 1 or evaluator.model.fsdp or evaluator.model.tensor:
+        return None
+    evaluator.model.reshard()
+    return tensors_of(evaluator.model.module)
+
+
 def write_tensors(
     evaluator: Evaluator,
     specs: Mapping[str, TensorSpec],
@@ -47,12 +56,12 @@ def write_tensors(
 
     Without `sync`, the file need not survive a loss of power.
     """
+    if (whole := _unsharded(evaluator)) is not None:
+        whole |= {key: part.tensor for key, part in (more or {}).items()}
+        if all(key in whole and list(whole[key].shape) == spec.shape for key, spec in specs.items()):
+            flat_files.write_whole(path, specs, whole, sync)
+            return
     held = evaluator.model.state().parts | dict(more or {})
-    if evaluator.world.size == 1 and all(
-        key in held and list(held[key].tensor.shape) == spec.shape for key, spec in specs.items()
-    ):
-        flat_files.write_whole(path, specs, {key: held[key].tensor for key in specs}, sync)
-        return
     parts = {
         key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
         for key, part in held.items()
@@ -67,22 +76,20 @@ def load_tensors(evaluator: Evaluator, path: str) -> TensorFiles:
     tensors = TensorFiles([Path(path)])
     if not tensors.specs:
         return tensors
-    file, parts, small = flat_files.FlatFile(Path(path)), evaluator.model.state().parts, {}
-    for key, spec in file.specs.items():
-        if not (part := parts.get(key)):
-            continue
-        if (
-            evaluator.world.size == 1
-            and part.tensor.numel() < flat_files.BLOCK
-            and list(part.tensor.shape) == spec.shape
-        ):
-            small[key] = spec
-        else:
-            tensors.read_into(key, part.region, part.tensor)
+    file, whole = flat_files.FlatFile(Path(path)), _unsharded(evaluator) or {}
+    small = {
+        key: spec
+        for key, spec in file.specs.items()
+        if key in whole and whole[key].numel() < flat_files.BLOCK and list(whole[key].shape) == spec.shape
+    }
     with torch.no_grad():
         for bucket in flat_files.buckets(small):
             for key, values in flat_files.split(bucket, file.read_bucket(bucket)).items():
-                parts[key].tensor.copy_(values.view_as(parts[key].tensor))
+                whole[key].copy_(values.view_as(whole[key]))
+    if rest := tensors.specs.keys() - small.keys():
+        for key, part in evaluator.model.state().parts.items():
+            if key in rest:
+                tensors.read_into(key, part.region, part.tensor)
     return tensors
 
 

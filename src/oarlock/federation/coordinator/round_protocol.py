@@ -136,7 +136,9 @@ class RoundProtocol(ABC):
             self._stamp(silo, "sent")
             with rules.changed:
                 self.wants(silo, header)
-                accepted = Accepted(offer=header, key=key, seconds=self._seconds[silo])
+                # The tensors' specs have been checked, and would be most of the note.
+                offer = header.model_copy(update={"forms": {}})
+                accepted = Accepted(offer=offer, key=key, seconds=self._seconds[silo])
                 rules.store.note(header.round, silo, accepted)
                 self.accepted[silo] = accepted
                 self.tracker.accepted.add(silo)

@@ -21,6 +21,8 @@ class UnsentCheck:
         self._first = checksum(part.tensor for part in self._parts().values())
 
     def _parts(self) -> dict[str, Part]:
+        if not self._frozen.specs:
+            return {}
         return {name: part for name, part in self._model.state().parts.items() if name in self._frozen.specs}
 
     def after_round(self) -> None:
