@@ -114,6 +114,7 @@ class Coordinator:
                     outcome = "finished"
                     return
                 closed = self._finalizer.finalize(service.round, self._trainers(), service.take_traffic)
+                self._store.keep_spares(closed.number, closed.selected)
                 service.kept = service.kept | {closed.number: closed}
                 self._open(closed)
         finally:
@@ -135,6 +136,7 @@ class Coordinator:
         """Publish the last model, wait for its scores, publish the best, and hand both to the silos."""
         service, self._hindrance = self._service, None
         service.open(closed, [], is_held=False)
+        self._store.drop_spares()
         if self._own:
             wait([self._own])
         model.publish(self._model_of(closed), closed.number, is_best=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from oarlock.comm import host
 from oarlock.config import federation, resolve
 from oarlock.config.federation import FederationSettings
 from oarlock.errors import BadInput
@@ -64,6 +65,8 @@ def started(
     )
     worker = Worker(partial(InWorker, source, values), "the coordinator's copy of the task")
     task = remote.proxy(ServerTask, lambda name, arguments: worker("call", name=name, arguments=arguments))
+    # By default malloc gives each block's memory back to the system, and faults it in again for the next.
+    host.return_freed_memory(smallest=8 << 20)
     with closing(worker), on_one_thread():
         store = Store(folder)
         if (run := choice.continued) and store.rounds_closed():

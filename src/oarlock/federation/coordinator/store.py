@@ -28,7 +28,7 @@ from oarlock.federation.protocol import (
     Score,
     UpdateHeader,
 )
-from oarlock.federation.transport.chunks import manifest_of
+from oarlock.federation.transport.chunks import SPARE, manifest_of
 
 RUN, FROZEN, LOCAL = "run.json", "frozen.safetensors", "local.safetensors"
 
@@ -191,6 +191,19 @@ class Store:
         for path in (*self.folder.glob("rounds/*"), *self.folder.glob("inbox/*")):
             if path not in kept:
                 shutil.rmtree(path, ignore_errors=True)
+
+    def keep_spares(self, closed: int, silos: Collection[str]) -> None:
+        """Leave these silos' updates of a closed round for their next ones to be written over."""
+        for silo in silos:
+            # Without its spare, an update only takes longer.
+            with contextlib.suppress(OSError):
+                if (old := self.update_file(closed, silo)).exists():
+                    self.inbox(closed + 1).mkdir(exist_ok=True)
+                    old.replace(self.update_file(closed + 1, silo).with_suffix(SPARE))
+
+    def drop_spares(self) -> None:
+        for path in self.folder.glob(f"inbox/*/*{SPARE}"):
+            path.unlink(missing_ok=True)
 
     def update_file(self, number: int, silo: str) -> Path:
         return self.inbox(number) / f"{silo}.safetensors"

@@ -13,6 +13,7 @@ from oarlock.checkpoint.files import writing
 from oarlock.config.training import PrivacySettings
 from oarlock.federation import stored
 from oarlock.federation.best import best_of
+from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.metrics import metrics_line
 from oarlock.federation.protocol import Baseline, Metrics, RunConfig, Score
 from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Learner
@@ -63,6 +64,8 @@ def train_alone(
             before = str(folder / str(done)) if done else None
             if learner.train(files(done), number, before, str(folder / str(number))).failure:
                 break
+            with writing(folder):
+                FlatFile(folder / str(number) / UPDATE).sync()  # the next round starts from it
             stored.write(record, Score(model=number, figures=learner.score(files(number))))
         if figures := stored.read(record, Score, "a score of training alone").figures:
             scores[number] = figures.model_copy(update={"tallies": {}})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock import seeds
+from oarlock.comm import host
 from oarlock.errors import BadInput, listing
 from oarlock.federation import contract, flat_files
 from oarlock.federation.array_silo import (
@@ -34,6 +35,7 @@ class ArrayLearner:
         self, silo: ArraySilo, run_config: RunConfig, role: Role, name: str, arguments: contract.Arguments
     ) -> None:
         self._silo, self._run_config, self._name, self._arguments = silo, run_config, name, arguments
+        host.keep_freed_memory()  # each round's arrays are as large as the last's
         self._scores = type(silo).score is not ArraySilo.score
         if role != "evaluate":
             check_rule(run_config.local_half, run_config.privacy.sample_noise)
@@ -88,7 +90,9 @@ class ArrayLearner:
                 )
             write_tensors({name: trained.pop(name) for name in local}, Path(folder, LOCAL))
         write_tensors(
-            {name: each for name, each in trained.items() if name not in staying}, Path(folder, UPDATE)
+            {name: each for name, each in trained.items() if name not in staying},
+            Path(folder, UPDATE),
+            sync=False,
         )
         return TrainResult(size=float(returned[1]), counted=float(returned[1]), figures=metrics)
 

@@ -36,7 +36,7 @@ from oarlock.federation.silo.downloads import Downloads
 from oarlock.federation.silo.learner import UPDATE, Files, Learner, Prepared
 from oarlock.federation.silo.policy import Policy
 from oarlock.federation.silo.uploads import PlainUpload, SecureUpload
-from oarlock.federation.transport.chunks import manifest_of
+from oarlock.federation.transport.chunks import SPARE, manifest_of
 from oarlock.federation.transport.client import ClientTransport
 
 
@@ -151,9 +151,12 @@ class SiloRun:
         kept += [instruction.model + 1] * begun.exists()
         for number in set(numbers).difference(kept):
             shutil.rmtree(folder.with_name(str(number)))
-        for name in (UPDATE, MASKED, SECRETS):
-            (folder.with_name(str(instruction.last_counted)) / name).unlink(missing_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
+        before = folder.with_name(str(instruction.last_counted))
+        if (before / UPDATE).exists():
+            (before / UPDATE).replace((folder / UPDATE).with_suffix(SPARE))
+        for name in (MASKED, SECRETS):
+            (before / name).unlink(missing_ok=True)
         begun.touch()
 
     def _run_local_round(self, folder: Path, instruction: Instruction) -> UpdateHeader:
@@ -179,6 +182,7 @@ class SiloRun:
         # Charged even if it failed, since that too says something of the data.
         result.spent = budget.charge()
         result.epsilons = {each.name: each.epsilon for each in result.spent if each.epsilon is not None}
+        (folder / UPDATE).with_suffix(SPARE).unlink(missing_ok=True)
         if not result.failure:
             with writing(folder), on_one_thread():
                 model, update = FlatFile(Path(files["model"])), FlatFile(folder / UPDATE)
@@ -188,6 +192,7 @@ class SiloRun:
             spent: dict[str, float] = {each.name: each.total for each in result.spent}
             self._report(number, f"trained on {result.figures.samples:,} samples", result.figures, spent)
         result.seconds = time.monotonic() - started
+        # The update is not synced. After a loss of power its checksums fail, and the round is trained again.
         stored.write(folder / "offer.json", header)
         return header
 

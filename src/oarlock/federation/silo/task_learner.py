@@ -152,7 +152,11 @@ class TaskLearner(TaskScorer):
         if local := schema.of("local"):
             write_tensors(trainer, local, Path(folder, LOCAL))
         write_tensors(
-            trainer, schema.round_tensors(self._run_config.local_rule), Path(folder, UPDATE), end.sent
+            trainer,
+            schema.round_tensors(self._run_config.local_rule),
+            Path(folder, UPDATE),
+            end.sent,
+            sync=False,
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
         return TrainResult(size=size, counted=counted, distance=max(rule.distances), figures=metrics)
