@@ -177,6 +177,7 @@ class Coordinator:
                     self._ending.note_scores(service.kept)
                 self._own = None
             with service.changed:
+                began = time.thread_time()
                 alive = self._note_deaths(self._attending())
                 if opened.scores.keys() >= set(alive):
                     self._record_scores()
@@ -184,7 +185,10 @@ class Coordinator:
                     return
                 if time.monotonic() - self._status_at > _STATUS_SECONDS:
                     self._write_status("running")
+                # Each silo wakes this loop, and each pass looks at all silos, so it gets a twentieth of a core.
+                next_pass = time.monotonic() + min(0.05, 20 * (time.thread_time() - began))
                 service.changed.wait(0.02 if self._own else _TICK_SECONDS)
+            time.sleep(max(0, next_pass - time.monotonic()))
 
     def _note_deaths(self, members: list[str]) -> list[str]:
         """Report silos that have just stopped answering, and return those that are alive."""
