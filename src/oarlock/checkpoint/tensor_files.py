@@ -9,7 +9,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -106,14 +106,17 @@ class _Chunk(NamedTuple):
     shape: Sequence[int]
 
 
+_Entry = tuple[str, Sequence[int], Sequence[int], Spec]
+
+
 @lru_cache(2)
-def _entries(header: bytes) -> list[tuple[str, Sequence[int], Sequence[int], Spec]]:
+def _entries_of(header: bytes) -> list[_Entry]:
     """Each tensor's key, offsets and shape, and the least spec of a full tensor that has such a chunk.
 
     It is cached, since a federation's silo reads the same header in every round.
     """
     stored = json.loads(header)
-    entries: list[tuple[str, Sequence[int], Sequence[int], Spec]] = []
+    entries: list[_Entry] = []
     sharding = json.loads((stored.pop("__metadata__", None) or {}).get(SHARDING_KEY, "{}"))
     for key, each in sorted(stored.items()):
         shape = tuple(each["shape"])
@@ -130,8 +133,8 @@ class TensorFiles:
         self.specs: dict[str, Spec] = {}
         self._open: dict[Path, tuple[Any, int]] = {}
         """Each open file, and how many more bytes may be read before it is closed."""
+        self._entries: list[tuple[Path, list[_Entry]]] = []
         self._tensor_counts: dict[Path, int] = {}
-        self._chunks: dict[str, list[_Chunk]] = defaultdict(list)
         for file in files:
             try:
                 self._index(file)
@@ -141,13 +144,21 @@ class TensorFiles:
     def _index(self, file: Path) -> None:
         # The library checks the header against the file.
         with safe_open(file, "numpy"), file.open("rb") as content:
-            entries = _entries(content.read(*struct.unpack("<Q", content.read(8))))
+            entries = _entries_of(content.read(*struct.unpack("<Q", content.read(8))))
         self._tensor_counts[file] = len(entries)
-        for key, offsets, shape, spec in entries:
-            self._chunks[key].append(_Chunk(file, offsets, shape))
+        self._entries.append((file, entries))
+        for key, _, _, spec in entries:
             if known := self.specs.get(key):
                 spec = spec[0], tuple(map(max, zip(known[1], spec[1], strict=True)))
             self.specs[key] = spec
+
+    @cached_property
+    def _chunks(self) -> dict[str, list[_Chunk]]:
+        chunks = defaultdict(list)
+        for file, entries in self._entries:
+            for key, offsets, shape, _ in entries:
+                chunks[key].append(_Chunk(file, offsets, shape))
+        return chunks
 
     def holds(self, key: str, shape: Sequence[int]) -> bool:
         """Return whether the files hold a complete tensor of this key and shape."""

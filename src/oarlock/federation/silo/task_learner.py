@@ -146,7 +146,7 @@ class TaskLearner(TaskScorer):
         assert self._unsent
         self._unsent.after_round()
         end = rule.finish(shards.trainable)
-        state = ModelState({}, {}, end.kept, trainer.model.state().extra)
+        state = ModelState({}, {}, end.kept, trainer.model.state().extra if self._first_extra else {})
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)
         saving.save(Path(folder, "state"), snapshot, trainer.world.everyone)
         if local := schema.of("local"):
