@@ -146,13 +146,17 @@ class TaskLearner(TaskScorer):
         assert self._unsent
         self._unsent.after_round()
         end = rule.finish(shards.trainable)
-        state = ModelState({}, {}, end.kept, trainer.model.state().extra)
+        state = ModelState({}, {}, end.kept, trainer.model.state().extra if self._first_extra else {})
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)
         saving.save(Path(folder, "state"), snapshot, trainer.world.everyone)
         if local := schema.of("local"):
             write_tensors(trainer, local, Path(folder, LOCAL))
         write_tensors(
-            trainer, schema.round_tensors(self._run_config.local_rule), Path(folder, UPDATE), end.sent
+            trainer,
+            schema.round_tensors(self._run_config.local_rule),
+            Path(folder, UPDATE),
+            end.sent,
+            sync=False,
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
         return TrainResult(size=size, counted=counted, distance=max(rule.distances), figures=metrics)
