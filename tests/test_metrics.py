@@ -108,4 +108,9 @@ def test_a_silo_with_one_class_is_left_out_of_the_pooled_auc():
     def silo(loss, auc):
         return Metrics(samples=2, means={"loss": loss, "auc": auc}, counts={"loss": 2})
 
-    assert pooled({"a": silo(1, math.nan), "b": silo(3, 0.75)}) == {"loss": 2, "samples": 4, "auc": 0.75}
+    assert pooled({"a": silo(1, math.nan), "b": silo(3, 0.75)}) == {
+        "loss": 2,
+        "samples": 4,
+        "auc": 0.75,
+        "without": {"auc": ["a"]},
+    }

@@ -198,7 +198,7 @@ class SimulationSettings(Section):
         text = str(as_text(value)).strip()
         if re.fullmatch(r"[-+\d.]+|True|False", text):
             if not (text.isdecimal() and 0 < int(text) <= MOST_SILOS):
-                raise BadInput(f"--silos should be from 1 to {MOST_SILOS:,}, or names, not {value!r}")
+                raise BadInput(f"--silos should be above 0 and at most {MOST_SILOS}, or names, not {value!r}")
             return int(text)
         names = [name.strip() for name in text.split(",")]
         if not all(re.fullmatch(NAME, name) for name in names) or len({*map(str.lower, names)}) < len(names):

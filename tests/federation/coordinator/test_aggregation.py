@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from oarlock.federation.coordinator import aggregation
 from oarlock.federation.flat_files import BLOCK, FlatFile
 from oarlock.federation.protocol import ModelSchema
-from oarlock.federation.strategies import built_in
+from oarlock.federation.strategies import built_in, scaffold
 
 pytestmark = pytest.mark.unit
 
@@ -78,7 +78,7 @@ def test_scaffolds_global_variate_stays_the_mean_of_all_silos_under_sampling(sam
     sizes = dict.fromkeys("abcd", 1.0) if uniform else dict(zip("abcd", (1.0, 2.0, 5.0, 9.0), strict=True))
     variate, own, seen = 0.0, dict.fromkeys("abcd", 0.0), {}
     for number, sample in enumerate([*samples, *([] if uniform else [set("abcd")])]):
-        control = aggregation.control_shares(
+        control = scaffold.control_shares(
             seen, after := seen | {silo: sizes[silo] for silo in sample}, (4, 4)
         )
         changes = {silo: ord(silo) % 5 - number for silo in sample}

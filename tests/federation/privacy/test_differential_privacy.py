@@ -107,7 +107,7 @@ def test_noise_on_clipped_updates_has_its_size_is_accounted_and_ends_the_run_at_
     )
     assert "Finished after 2 rounds" in real.log() and "loss" not in second["silos"]["b"]
     record = json.loads(Path("f-a" if "noise_at" in more else "f", "privacy.json").read_text())
-    assert [2, 1, 2] in next(iter(record["ledgers"].values()))
+    assert [2, 1, 2] in record["ledgers"]["update_epsilon" if "noise_at" in more else "a"]
 
 
 class Flagged(Site):
