@@ -301,3 +301,73 @@ def flat_file(path, **tensors):
     Path(path).parent.mkdir(exist_ok=True)
     save_file(tensors, path)
     return FlatFile(Path(path))
+
+
+class Peaking(fed.ArraySilo):
+    """`w` counts the rounds, and `own` this silo's steps. The loss is least where `w` is `peak`."""
+
+    def __init__(self, peak: float = 2, step: float = 1, watched: str = "", slow_score: float = 0):
+        self.peak, self.step, self.watched, self.slow_score = peak, step, watched, slow_score
+
+    def arrays(self):
+        return {"w": np.zeros(1), "own": np.zeros(1)}
+
+    def train(self, arrays, round):
+        if self.watched:
+            passing(self.watched)
+        return {"w": arrays["w"] + 1, "own": arrays["own"] + self.step}, 1
+
+    def score(self, arrays):
+        time.sleep(self.slow_score)
+        return {"loss": float(arrays["w"][0] - self.peak) ** 2, "own": float(arrays["own"][0])}, 10
+
+
+SITES = {"a": 0, "b": 1}
+
+
+class Named(Site):
+    def __init__(self, silo: str = "a", norm: bool = False):
+        super().__init__(SITES[silo], samples=8 + 4 * SITES[silo])
+        self.batch_norm = norm
+
+    def contract(self):
+        return oarlock.Contract(arguments=["norm"])
+
+
+class FedDyn(fed.Strategy):
+    state_names = local_state_names = ("drift",)
+    alpha = 0.3
+
+    def local_gradient(self, name, gradient, change, state):
+        return gradient - state["drift"] + self.alpha * change
+
+    def local_update(self, name, change, state):
+        state["drift"] -= self.alpha * change
+        return 0.9 * change
+
+    def step(self, name, change, state):
+        state["drift"] -= self.alpha * change
+        return change - state["drift"] / self.alpha
+
+
+class Labelled(Classes):
+    """Its data set names its classes, as an ImageFolder does. The coordinator has none."""
+
+    def __init__(self, names: str = "", columns: str = "", smoothing: float = 0):
+        super().__init__(8)
+        self.names, self.columns = names, columns
+
+    def model(self):
+        return torch.nn.Linear(6, 3).double()
+
+    def dataset(self, split):
+        if not self.names:
+            return None
+        dataset = super().dataset(split)
+        dataset.classes = self.names.split(",")
+        return dataset
+
+    def contract(self):
+        return oarlock.Contract(
+            columns=self.columns.split(",") if self.columns else None, arguments=["smoothing"]
+        )

@@ -102,7 +102,7 @@ class Task(ABC):
                 return model(**inputs)
             except TypeError as error:
                 if not re.search("unexpected keyword argument|missing .* required", str(error)) or _takes(
-                    model, inputs
+                    model.forward, inputs
                 ):
                     raise
                 raise BadInput(
@@ -177,9 +177,9 @@ class Task(ABC):
         return {}
 
 
-def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
+def _takes(function: Callable[..., Any], named: Mapping[str, Any], *positional: Any) -> bool:
     try:
-        inspect.signature(model.forward).bind(**inputs)
+        inspect.signature(function).bind(*positional, **named)
     except TypeError:
         return False
     return True
@@ -188,7 +188,7 @@ def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
 def contract_of(task: object) -> Contract:
     """What a task declares. An attribute of that name that is there for something else does not count."""
     method = getattr(type(task), "contract", None)
-    if not (inspect.isfunction(method) and len(inspect.signature(method).parameters) == 1):
+    if not (inspect.isfunction(method) and _takes(method, {}, task)):
         return Contract()
     if not isinstance(contract := method(task), Contract):
         raise BadInput(f"contract() should return oarlock.Contract, not {type(contract).__name__}")

@@ -3,7 +3,7 @@
 Silos and the coordinator's own copy of the model both use these. Every rank makes each call.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,17 +51,20 @@ def write_tensors(
     path: Path,
     more: Mapping[str, Part] | None = None,
     sync: bool = True,
+    replaced: Container[str] = (),
 ) -> None:
     """Gather the tensors named in `specs`, from the model or from `more`, and write them unsharded to `path`.
 
-    Without `sync`, the file need not survive a loss of power.
+    Without `sync`, the file need not survive a loss of power. Of the names that are `replaced`, `more` has all
+    shards over the ranks, though perhaps none on this one.
     """
     if (whole := _unsharded(evaluator)) is not None:
         whole |= {key: part.tensor for key, part in (more or {}).items()}
         if all(key in whole and list(whole[key].shape) == spec.shape for key, spec in specs.items()):
             flat_files.write_whole(path, specs, whole, sync)
             return
-    held = evaluator.model.state().parts | dict(more or {})
+    held = {key: part for key, part in evaluator.model.state().parts.items() if key not in replaced}
+    held |= more or {}
     parts = {
         key: replace(part, tensor=part.tensor.detach().to(DTYPES[specs[key].dtype]))
         for key, part in held.items()

@@ -23,7 +23,7 @@ from oarlock.federation.protocol import Metrics, RunConfig, TrainResult
 from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Prepared
 from oarlock.federation.silo.task_scorer import Placement, TaskScorer
 from oarlock.federation.silo.unsent import UnsentCheck
-from oarlock.federation.strategies.base import Strategy
+from oarlock.federation.strategies.base import Strategy, overrides
 from oarlock.federation.strategies.local import LocalModel, LocalRound
 from oarlock.federation.task_model import write_tensors
 from oarlock.shards import ModelState
@@ -146,6 +146,7 @@ class TaskLearner(TaskScorer):
         assert self._unsent
         self._unsent.after_round()
         end = rule.finish(shards.trainable)
+        replaced = schema.of("parameter") if overrides(self._strategy, "local_update") else {}
         state = ModelState({}, {}, end.kept, trainer.model.state().extra if self._first_extra else {})
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)
         saving.save(Path(folder, "state"), snapshot, trainer.world.everyone)
@@ -157,6 +158,7 @@ class TaskLearner(TaskScorer):
             Path(folder, UPDATE),
             end.sent,
             sync=False,
+            replaced=replaced,
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
         return TrainResult(size=size, counted=counted, distance=max(rule.distances), figures=metrics)
