@@ -26,7 +26,8 @@ def stop(folder: str | os.PathLike[str], /, run: str | None = None) -> Path:
             time.sleep(0.1)
         if not found.ending:
             raise TrainingFailed(
-                "the coordinator has gone; fed serve will write the final model, and train no more"
+                "the coordinator does not answer; the request stands, so when it does, or is started again, "
+                "it writes the final model and trains no more"
             )
     if not (found.ending or found.state == "finished"):
         advice = f"; fed serve with --rounds {found.rounds_done} ends it where it is" * bool(

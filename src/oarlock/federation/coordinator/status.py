@@ -145,6 +145,7 @@ def status(folder: str | os.PathLike[str], /, run: str | None = None) -> dict[st
     return found.model_dump() | {
         "run": name,
         "folder": str(path),
+        "simulated": not (home / ROSTER).exists(),
         "runs": [{"name": key, **each.model_dump(include=brief)} for key, each in _runs(home).items()],
         "lines": lines,
         "kept": sorted(filter(None, kept)),

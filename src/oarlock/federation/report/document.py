@@ -129,6 +129,7 @@ def _incidents(found: Found) -> list[Html]:
 def html(found: Found, title: str) -> Html:
     header = _shown(
         " ".join(filter(None, (f"{figures.progress(found)}.", figures.ending(found)))),
+        "This is a simulation: all silos ran on one machine." if found.get("simulated") else None,
         Text(
             "Each site, or silo, keeps its data. In each round it trains the shared model on that data, and a "
             f"coordinator combines the results. Written on {moment(time.time())} by Oarlock {__version__}.",

@@ -157,7 +157,8 @@ class TaskLearner(TaskScorer):
             schema.round_tensors(self._run_config.local_rule),
             Path(folder, UPDATE),
             end.sent,
-            sync=False,
+            # One that is sent is verified by its manifest after a crash.
+            sync=self._is_alone,
             replaced=replaced,
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
