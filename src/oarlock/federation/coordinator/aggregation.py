@@ -5,14 +5,17 @@ does not depend on who answered first. Parameters go through the algorithm's ser
 weighted mean.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from oarlock.comm import host
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import (
@@ -143,31 +146,46 @@ class Aggregation:
 
     def run(self, control: ControlShares) -> None:
         """Write the new model and the server optimizer's new state."""
-        for bucket in self._buckets():
-            name = next(iter(bucket))
-            if self._schema.roles.get(name) == "parameter":
-                values = self._parameter(bucket)
-            elif name.startswith(CONTROL):
-                values = self._control(bucket, control)
-            elif self._guards.private:
-                values = self._private_buffer(name, bucket[name])
-            else:
-                values = self._buffer(bucket)
-            self._new_model.write_bucket(bucket, values)
+        buckets, write = self._buckets(), partial(self._write, control=control)
+        is_plain = (
+            all(isinstance(update.file, FlatFile) for update in self._updates) and not self._guards.robust
+        )
+        # Every silo waits for this, so it takes a few cores. A user's rule may count on one call at a time.
+        if is_plain and self._is_built_in:
+            with ThreadPoolExecutor(min(4, host.cores())) as pool:
+                while some := list(itertools.islice(buckets, 64)):
+                    list(pool.map(write, some))
+        else:
+            for bucket in buckets:
+                write(bucket)
         self._new_model.sync()
         self._new_state.sync()
+
+    def _write(self, bucket: Bucket, control: ControlShares) -> None:
+        name = next(iter(bucket))
+        if self._schema.roles.get(name) == "parameter":
+            values = self._parameter(bucket)
+        elif name.startswith(CONTROL):
+            values = self._control(bucket, control)
+        elif self._guards.private:
+            values = self._private_buffer(name, bucket[name])
+        else:
+            values = self._buffer(bucket)
+        self._new_model.write_bucket(bucket, values)
+
+    @cached_property
+    def _is_built_in(self) -> bool:
+        methods = self._aggregator.combine, self._aggregator.step
+        return all(each.__module__.startswith("oarlock.") for each in methods)
 
     def _buckets(self) -> Iterator[Bucket]:
         """Small tensors share a bucket, unless their rule may depend on their names or shapes."""
         aggregator, roles, shared = self._aggregator, self._schema.roles, {}
-        ignores_names = all(
-            each.__module__.startswith("oarlock.") for each in (aggregator.combine, aggregator.step)
-        )
         for name, spec in self._model.specs.items():
             is_parameter = roles.get(name) == "parameter"
             if is_parameter and not aggregator.element_wise:
                 yield from ({name: block} for block in flat_files.blocks(spec, None))
-            elif self._guards.robust or (not ignores_names if is_parameter else self._guards.private):
+            elif self._guards.robust or (not self._is_built_in if is_parameter else self._guards.private):
                 yield from ({name: block} for block in flat_files.blocks(spec))
             else:
                 shared[name] = spec
