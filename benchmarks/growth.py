@@ -64,7 +64,7 @@ def simulated_or_trained(silos):
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
         task, shared = (
             Layers(256, 1000, 8),
-            {"batch_size": 32, "optimizer": "sgd", "lr": 0.01, "device": "cpu"},
+            {"batch_size": 32, "optimizer": "sgd", "lr": 0.01, "device": "cpu", "threads": 1},
         )
         if silos:
             fed.simulate(task, output_dir=run, silos=silos, rounds=3, **shared)
