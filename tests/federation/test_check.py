@@ -28,10 +28,18 @@ def join(real, silo, **flags):
 
 
 @pytest.mark.slow
-def test_a_table_is_scaled_by_the_training_silos_pooled_statistics_though_nobody_ran_a_check(federation):
+def test_a_table_is_scaled_by_the_training_silos_pooled_statistics_as_they_are_after_a_fault_is_mended(
+    federation,
+):
     real = federation("a,b,judge")
     doses = np.concatenate([write_table("a", 0), write_table("b", 1)])
     write_table("judge", 9)
+    write_table("slip", 1000)
+    check = real._start("coordinator", ["check", "f", "table"], {"set": {"target": "sick"}})
+    join(real, "a"), join(real, "b", data_dir="slip"), join(real, "judge", evaluate_only=True)
+    assert [real.exit_code(each) for each in real.processes[:]] == [
+        0
+    ] * 4 and "but see its FAULT" in real.log(check.name)
     real._start(
         "coordinator", ["serve", "f", "table"], {"rounds": 1, "set": {"target": "sick", "classes": "no,yes"}}
     )

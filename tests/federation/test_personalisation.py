@@ -10,7 +10,7 @@ from harness import difference, final_weights, lines
 from safetensors.torch import load_file
 
 import oarlock
-from oarlock import fed
+from oarlock import cli, fed
 
 OWN_DATA = {"silos": "a,b", "set": {"silo": "{silo}"}, "nproc": 1, **EXACT}
 
@@ -63,7 +63,7 @@ def sent_names(folder):
 
 
 @pytest.mark.slow
-def test_local_tensors_stay_in_a_sharded_silo_and_are_in_its_final_model(federation):
+def test_local_tensors_stay_in_a_sharded_silo_and_are_in_its_final_model(federation, capfd):
     real = federation("a,b")
     real.serve("Named", **EXACT, rounds=3, keep_local="BatchNorm,4.bias", set={"norm": 1})
     real.join("a", "Named", set={"silo": "a", "norm": 1})
@@ -76,7 +76,9 @@ def test_local_tensors_stay_in_a_sharded_silo_and_are_in_its_final_model(federat
     assert "4.weight" in sent_names("f") and not [
         name for name in sent_names("f") if "norm" in name or name == "4.bias"
     ]
-    assert "differs" not in real.log()
+    assert "differs" not in real.log() and cli.run(["compare", "f", "f"]) == 0
+    assert cli.run(["eval", "federations:Named", "f", "--set", "norm=1"]) == 0
+    assert "untrained here; use a silo's model" in capfd.readouterr().err
 
 
 def test_parameters_that_the_state_dict_leaves_out_are_not_sent():

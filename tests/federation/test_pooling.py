@@ -28,13 +28,13 @@ def scored(logits, labels, with_tallies=True):
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
-@given(st.integers(0, 999), st.sampled_from([1, 2, 4]), st.sampled_from([0.1, 1, 10]), st.integers(2, 5))
+@given(st.integers(0, 999), st.sampled_from([1, 2, 4]), st.sampled_from([0.001, 1, 10]), st.integers(2, 5))
 def test_auc_and_f1_are_scikit_learns_on_all_samples_though_a_silo_has_one_class(seed, outputs, scale, silos):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(max(2, outputs), (300,), generator=generator)
     labels[:60] = 0
     signal = torch.eye(outputs)[labels] if outputs > 1 else labels[:, None]
-    logits = (signal + torch.randn(300, outputs, generator=generator, dtype=torch.float64)) * scale
+    logits = (signal + torch.randn(300, outputs, generator=generator, dtype=torch.float64)) * scale - 3
     parts = zip(
         logits.tensor_split([60, *range(100, 300, 250 // silos)]),
         labels.tensor_split([60, *range(100, 300, 250 // silos)]),
@@ -57,6 +57,17 @@ def test_silos_that_rank_well_on_different_scales_do_not_pool_to_their_mean():
     withheld = pooled({"a": scored(low, labels), "b": scored(high, labels, with_tallies=False)})
     assert (withheld["auc"], withheld["averaged"]) == (1, ["auc", "f1"])
     assert "auc 1 (mean of the silos')" in format_metrics(withheld)
+
+
+def test_coarser_bins_hold_the_least_count_and_still_give_the_auc():
+    torch.manual_seed(0)
+    labels = torch.arange(6000) % 2
+    whole = scored(labels + torch.randn(6000), labels)
+    assert len(whole.tallies["auc"].counts) <= 1024
+    coarse = tallies.coarsened("auc", whole.tallies["auc"].counts, 50)
+    assert min(coarse.values()) >= 50 and sum(coarse.values()) == 6000
+    assert tallies.value("auc", coarse) == pytest.approx(whole.means["auc"], abs=2e-3)
+    assert tallies.coarsened("auc", {"1 0 5": 20, "1 1 7": 2}, 5) is None
 
 
 def test_a_silo_with_a_nan_is_left_out_by_name():

@@ -23,6 +23,8 @@ from oarlock.transformers_private import without_peft
 
 CLASSES = "classes"
 """The key of a classifier's class names, in a checkpoint's training state and in a file's metadata."""
+UNTRAINED = "untrained"
+"""In a file's metadata: the tensors that a federation's silos kept to themselves, and that have their first values."""
 _COMPARED_AT_ONCE = 2**22
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_NAMES = ("module", "_orig_mod")
@@ -44,6 +46,7 @@ class Weights:
     references: Sequence[Reference] = ()
     """To those of `tensors` that lie in other files."""
     preprocessing_state: preprocessing.State | None = None
+    untrained: list[str] | None = None
 
     @classmethod
     def of(cls, checkpoint: folder.Checkpoint) -> "Weights":
@@ -85,7 +88,8 @@ def _note_in(file: Path, key: str) -> Any:
 def _with_notes(stored: Weights, file: Path) -> Weights:
     """Add what `metadata_for` wrote into `file`."""
     state = preprocessing.read(_note_in(file, preprocessing.KEY), file)
-    return replace(stored, classes=class_names_in(_note_in(file, CLASSES)), preprocessing_state=state)
+    classes, untrained = (class_names_in(_note_in(file, key)) for key in (CLASSES, UNTRAINED))
+    return replace(stored, classes=classes, preprocessing_state=state, untrained=untrained)
 
 
 def class_names_in(value: Any) -> list[str] | None:

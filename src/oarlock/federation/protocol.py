@@ -274,7 +274,7 @@ class RunConfig(BaseModel):
     def length(self) -> str:
         """Such as "10 rounds of 1 local epoch"."""
         count, unit = (self.local_steps, "step") if self.local_steps else (self.local_epochs or 1, "epoch")
-        return f"{self.rounds} rounds of {count} local {unit}{'s' * (count != 1)}"
+        return f"{self.rounds} round{'s' * (self.rounds != 1)} of {count} local {unit}{'s' * (count != 1)}"
 
     @property
     def local_half(self) -> str:
@@ -372,6 +372,8 @@ class Instruction(BaseModel):
     """With "finish"."""
     baseline: FileManifest | None = None
     """With "finish": the first model, from which the silo is to train alone."""
+    planned: Unsigned | None = None
+    """With `baseline`: the rounds that the schedule is to span."""
 
 
 class Tally(BaseModel):

@@ -15,7 +15,7 @@ from oarlock.checkpoint.folder import Checkpoint
 from oarlock.comm.world import World
 from oarlock.config import resolve
 from oarlock.config.training import BatchSettings, Values
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
 from oarlock.launch import exporting, remembered
 from oarlock.launch.task_loading import TaskSource
 from oarlock.task import Task
@@ -82,6 +82,10 @@ def _trained(
     scoring = Scoring([split] if split else _default_splits(task, explicit), predicts)
     with closing(Evaluator(task, config, world, scoring=scoring)) as evaluator:
         evaluator.load_weights(stored)
+        if stored.untrained:
+            world.say_once(
+                f"warning: each silo kept its own {listing(stored.untrained)}, untrained here; use a silo's model"
+            )
         step = exporting.step_of(located) if choice.best else None
         if checkpoint and (
             stored.path == checkpoint.path or checkpoint.training["progress"]["steps"] == step

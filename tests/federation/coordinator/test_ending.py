@@ -1,7 +1,6 @@
 """The best model, and each way in which a run ends or goes back."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -41,7 +40,7 @@ def test_going_back_restores_the_model_and_each_silos_local_tensors(federation):
     real.serve("Peaking", rounds=6, keep_local="own"), real.join("a", "Peaking", set={"step": 10})
     real.finish()
     assert load_file("f-a/best.safetensors")["own"] == 20 and load_file("f-a/model.safetensors")["own"] == 60
-    with pytest.raises(oarlock.BadInput, match="it has kept 0, 2, 5"):
+    with pytest.raises(oarlock.BadInput, match="the rounds that it has kept are 0, 2, 5"):
         fed.rewind("f", 3)
     undone = fed.rewind("f", "best")
     assert w(undone / "model.safetensors") == w(undone / "rounds/6/model.safetensors") == 6
@@ -85,31 +84,35 @@ def test_a_run_that_ends_on_a_budget_waits_for_every_score_and_says_why(federati
     assert found["ending"].startswith("at a, another round would take update_epsilon to")
     (spent,) = found["privacy"]["a"]
     assert 0 < spent["epsilon"] == spent["this_run"] < spent["budget"] == 2.5 and spent["delta"] == 1e-5
+    fed.rewind("f", 0)
+    assert fed.status("f")["privacy"]["a"] == [spent]
+    coordinator = real.serve("Peaking", run="next", update_clip=1, update_noise=2, noise_at="silos")
+    real.join("a", "Peaking"), real.join("b", "Peaking")
+    assert real.exit_code(coordinator) == 2 and "not even one round can be trained: at a" in real.log()
+    assert not Path("f/runs/next/model.safetensors").exists()
 
 
 def test_a_validation_site_scores_without_training_even_a_run_that_is_over(federation):
     real = federation("a,judge")
     real.serve("Peaking", rounds=2), real.join("a", "Peaking")
-    real.join("judge", "Peaking", evaluate_only=True, set={"watched": "judge", "peak": 0})
+    real.join("judge", "Peaking", evaluate_only=True, set={"watched": "judge", "peak": 0, "slow_score": 0.3})
     real.finish()
     assert passes("judge") == 0 and [list(line["silos"]) for line in real.rounds()] == [["a"], ["a"]]
     assert [line["absent"] for line in real.rounds()] == [[], []] and w("f-judge/model.safetensors") == 2
     fed.invite("f", "late")
-    shutil.rmtree("f/logs")
+    assert all("judge" in line["silos"] for line in lines("f", "val") if line["on"] == "silos")
     real.serve("Peaking"), real.join("late", "Peaking", evaluate_only=True, set={"peak": 5})
     real.finish()
     (last,) = [line for line in lines("f", "val") if (line["on"], line["round"]) == ("silos", 2)]
     assert {silo: each["loss"] for silo, each in last["silos"].items()} == {"a": 0, "judge": 4, "late": 9}
+    assert {each["state"] for each in fed.status("f")["silos"].values()} == {"finished"}
 
 
 def test_a_best_metric_that_no_silo_reports_is_refused_by_name(federation):
     real = federation("a")
     coordinator = real.serve("Peaking", rounds=3, best_metric="owm:max")
     real.join("a", "Peaking")
-    assert (
-        real.exit_code(coordinator) == 2
-        and "names owm, which no silo reports; did you mean own" in real.log()
-    )
+    assert real.exit_code(coordinator) == 2 and "no round is lost; did you mean own" in real.log()
     real.serve("Peaking", best_metric="own:max")
     real.finish()
     assert w("f/best.safetensors") == 3

@@ -13,7 +13,7 @@ from oarlock import fed
 from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.federation.audit import Audit
 from oarlock.federation.privacy import config as privacy_config
-from oarlock.federation.privacy.budgets import Account, CentralBudget, SiloBudget
+from oarlock.federation.privacy.budgets import Account, CentralBudget, OverBudget, SiloBudget
 from oarlock.federation.protocol import FileManifest, ModelSchema, RunConfig, Study, TaskIdentity
 from oarlock.federation.silo.policy import Policy, pinned
 
@@ -21,7 +21,7 @@ NOISE = {"update_clip": 1, "update_noise": 2, "noise_at": "silos"}
 OF_TRAINING = ("sample_noise", "privacy_budget", "privacy_delta", "lr")
 
 
-def plan(run="a" * 8, rounds=5, **settings):
+def plan(run="a" * 8, rounds=5, name=None, **settings):
     return RunConfig(
         run=run,
         outline=ModelSchema(forms={}, roles={}),
@@ -30,7 +30,7 @@ def plan(run="a" * 8, rounds=5, **settings):
         given={name: value for name, value in settings.items() if name in OF_TRAINING},
         **{"rounds": rounds, "local_epochs": None, "local_steps": None},
         **{"local_rule": "plain", "prox_mu": 0, "keep_optimizer": False},
-        study=Study(start="", task=TaskIdentity(name="T"), settings=settings),
+        study=Study(name=name, start="", task=TaskIdentity(name="T"), settings=settings),
         **privacy_config.run_config_fields(FederationSettings(**settings)),
     )
 
@@ -69,8 +69,10 @@ def test_a_weaker_plan_is_refused_in_any_run_until_it_is_accepted(first, weaker,
 
 @pytest.mark.unit
 def test_a_run_cannot_be_weakened_though_an_earlier_one_was_weaker_still():
-    assert refused(plan()) is None and refused(plan("b" * 8, sample_noise=1)) is None
-    assert refused(plan("b" * 8, sample_noise=0.5)) == "sample_noise" and refused(plan("c" * 8)) is None
+    assert refused(plan()) is None and refused(plan("b" * 8, name="main", sample_noise=1)) is None
+    assert refused(plan("b" * 8, name="main", sample_noise=0.5)) == "sample_noise"
+    assert refused(plan("c" * 8, name="main")) == "sample_noise", "it was begun again, under another id"
+    assert refused(plan("c" * 8, name="third")) is None
 
 
 @pytest.mark.unit
@@ -96,6 +98,7 @@ def test_caps_and_pins_are_remembered_and_hold_against_what_the_silo_would_reall
     assert refused(plan(lr=0.1, algorithm="fedadam")) == "algorithm"
     assert refused(plan(lr=0.1).model_copy(update={"local_rule": "fedprox"})) == "algorithm"
     assert refused(plan(lr=0.2), pin="none") is None and Policy(Path("silo"), {}).disclosure == "names"
+    assert refused(plan(), pin="compress_models=none,server_lr=1") is None
     assert pinned("keep_local=a,b,rounds=3") == {"keep_local": "a,b", "rounds": 3}
     for wrong, cause in [("lr", "NAME=VALUE"), ("nproc=2", "does not decide"), ("lr=fast", "lr should")]:
         with pytest.raises(oarlock.BadInput, match=cause):
@@ -117,7 +120,34 @@ def test_one_account_spans_runs_and_folders_and_a_run_without_noise_makes_it_unb
     assert (fifth.epsilon, fifth.this_run) == (None, first.epsilon)
     assert refused(plan(sample_noise=2), own_privacy_budget=1000) == "own_privacy_budget"
     budgeted = SiloBudget(shared, plan(sample_noise=2, privacy_budget=1000), SiloPolicySettings(), (0.5, 2))
-    assert "has been in a run without noise" in budgeted.shortfall()
+    with pytest.raises(OverBudget, match="has been in a run without noise"):
+        budgeted.check()
+
+
+@pytest.mark.unit
+def test_a_shared_account_is_not_overspent_nor_left_for_an_empty_one():
+    account = Policy(Path("silo"), {"privacy_account": Path("shared.json")}).account
+    first, second = (
+        SiloBudget(account, plan(run * 8, **NOISE), SiloPolicySettings(own_privacy_budget=2.5), None)
+        for run in "ab"
+    )
+    first.check(), second.check(), first.charge()
+    with pytest.raises(OverBudget):
+        second.charge()
+    with pytest.raises(oarlock.BadInput, match="keep that, or move it to"):
+        Policy(Path("silo"), {"privacy_account": Path("shraed.json")})
+    account.rename("moved.json")
+    with pytest.raises(oarlock.BadInput, match="is missing; restore it"):
+        Policy(Path("silo"), {})
+    assert Policy(Path("silo"), {"privacy_account": Path("moved.json")}).account.name == "moved.json"
+
+
+@pytest.mark.unit
+def test_no_bin_of_scores_is_one_samples_under_masks_noise_or_a_least_count():
+    plans = plan(), plan(secure_aggregation=True), plan(sample_noise=1), plan(**NOISE)
+    assert [Policy(Path("a"), {}).least_in_a_bin(each) for each in plans] == [1, 5, 5, 5]
+    assert Policy(Path("b"), {"least_count": 9}).least_in_a_bin(plan()) == 9
+    assert Policy(Path("c"), {"least_sample_noise": 1}).least_in_a_bin(plan()) is None
 
 
 @pytest.mark.unit
@@ -170,6 +200,12 @@ def test_a_staying_silo_takes_the_runs_that_its_policy_allows_and_keeps_each_mod
     long = real.serve("Peaking", run="long", rounds=4)
     real.wait_for("waiting for a run that its policy allows", "a")
     real.wait_for("a refuses this run"), real.kill(long)
+    for run, task, flags in [
+        ("other", "Adder", {}),
+        ("pinned", "Peaking", {"require_same_task": True, "set": {"peak": 1}}),
+    ]:
+        waits, unfit = real.log("a").count("its policy allows"), real.serve(task, run=run, rounds=1, **flags)
+        wait_until(lambda waits=waits: real.log("a").count("its policy allows") > waits), real.kill(unfit)
     assert real.exit_code(real.serve("Peaking", run="short", rounds=3)) == 0 and silo.exitcode is None
     for side in ("f", "f-a"):
         assert [load_file(f"{side}{run}/model.safetensors")["w"] for run in ("", "/runs/short")] == [1, 3]

@@ -14,6 +14,7 @@ from oarlock.errors import BadInput
 from oarlock.training.reports import RESERVED_NAMES
 
 _FORMAT = 1
+_FEDERATION_FORMAT = 2
 _DEFAULTS = Settings().model_dump(mode="json")
 _NOT_SETTINGS = {
     "format",
@@ -75,7 +76,7 @@ def _read(folder: Path, name: str) -> Run:
     path = folder / ("run.json" if is_federation else "config.json")
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] > _FORMAT:
+        if stored["format"] > (_FEDERATION_FORMAT if is_federation else _FORMAT):
             raise BadInput(
                 f"{path} has format {stored['format']}, from a newer Oarlock than this; upgrade Oarlock"
             )

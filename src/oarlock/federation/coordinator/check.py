@@ -106,12 +106,15 @@ def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
             silo: _verdict(silo, step, admission) for silo, step in sorted(service.answers.items())
         }
         results.write(roster.folder)
+    view = results.view()
+    flagged = {each["silo"] for each in view["findings"] if each["is_fault"]}
     for silo, verdict in sorted(results.dry_steps.items()):
-        loss = "" if verdict.loss is None else f", loss {verdict.loss:.4g}"
-        print(
-            f"{silo}: "
-            + (f"FAILED: {verdict.failure}" if verdict.failure else f"ready ({verdict.seconds:.2f} s{loss})")
-        )
-        for remark in verdict.remarks:
-            print(f"  {remark}")
-    return results.view()
+        print(f"{silo}: {_outcome(verdict, silo in flagged)}", *verdict.remarks, sep="\n  ")
+    return view
+
+
+def _outcome(verdict: Verdict, is_flagged: bool) -> str:
+    if verdict.failure:
+        return f"FAILED: {verdict.failure}"
+    step = f"{verdict.seconds:.2f} s" + ("" if verdict.loss is None else f", loss {verdict.loss:.4g}")
+    return f"can train ({step}), but see its FAULT above" if is_flagged else f"ready ({step})"

@@ -54,7 +54,11 @@ def rewind(folder: str | os.PathLike[str], /, round: int | str, run: str | None 
             earlier = listing(sorted(kept)[:-1], 20)
             raise BadInput(
                 f"the run in {path} cannot go back to round {round}; "
-                + (f"it has kept {earlier} (see --keep-rounds)" if earlier else "it has no earlier round")
+                + (
+                    f"the rounds that it has kept are {earlier} (see --keep-rounds)"
+                    if earlier
+                    else "it has no earlier round"
+                )
             )
         undone = path / "undone" / str(1 + sum(1 for _ in path.glob("undone/*")))
         with writing(undone):

@@ -10,6 +10,7 @@ from oarlock.errors import BadInput, suggest
 from oarlock.federation import stored
 from oarlock.federation.best import Best, best_of, metric_of
 from oarlock.federation.coordinator.records import Records
+from oarlock.federation.coordinator.store import Store
 from oarlock.federation.metrics import NOT_METRICS
 
 STOP = "stop.json"
@@ -33,10 +34,9 @@ class Ending:
         """Set once the run is to have no further round."""
         self.best: Best | None = None
         self._has_warned = False
-        if (
-            self._stop.exists()
-            and stored.read(self._stop, StopRequest, "a request to stop").rounds != settings.rounds
-        ):
+        request = stored.read(self._stop, StopRequest, "a request to stop") if self._stop.exists() else None
+        # Until a round has closed, this start may be that of another run.
+        if request and (request.rounds != settings.rounds or not Store(folder).rounds_closed()):
             self._stop.unlink()
 
     @property
@@ -54,8 +54,8 @@ class Ending:
         reported = {name for line in lines if line.get("on") for name in line} - NOT_METRICS
         if metric not in reported and any(line.get("on") == "silos" for line in lines):
             raise BadInput(
-                f"--best-metric names {metric}, which no silo reports{suggest(metric, reported)}; "
-                "the run goes on from here with another"
+                f"--best-metric names {metric}, which no silo reports; start again with another, and no round "
+                f"is lost{suggest(metric, reported)}"
             )
 
     def check(self, number: int, kept: Container[int]) -> None:
@@ -72,6 +72,14 @@ class Ending:
             self._records.remark(
                 "no validation has given a finite --best-metric yet, so there is no best round"
             )
+
+    def run_out(self, number: int, shortfall: str) -> None:
+        """End on a privacy budget, after the round `number`."""
+        if not number:
+            raise BadInput(
+                f"not even one round can be trained: {shortfall}; raise that budget, or leave it out"
+            )
+        self.reason = shortfall
 
     def check_stop(self) -> None:
         if not self.reason and self._stop.exists():

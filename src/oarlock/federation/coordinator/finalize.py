@@ -11,6 +11,7 @@ from oarlock.config.federation import FederationSettings
 from oarlock.federation import rounds, update_checks
 from oarlock.federation.compression import COMPRESSED, RESIDUAL, Decompressed
 from oarlock.federation.coordinator.aggregation import MODEL, STATE, Aggregation, Guards, Update
+from oarlock.federation.coordinator.records import Records
 from oarlock.federation.coordinator.round_protocol import ALL_SILOS, RoundProtocol
 from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.flat_files import FlatFile
@@ -42,10 +43,10 @@ class RoundFinalizer:
         aggregator: Aggregator,
         budget: CentralBudget | None,
         combine: Combine | None,
-        say: Callable[[str], None],
+        records: Records,
     ) -> None:
         self._store, self._run_config, self._settings = store, run_config, settings
-        self._aggregator, self._budget, self._combine, self._say = aggregator, budget, combine, say
+        self._aggregator, self._budget, self._combine, self._records = aggregator, budget, combine, records
 
     def shortfall(self, trainers: Callable[[], list[str]]) -> str | None:
         """Why the privacy budget allows no further round, or None."""
@@ -64,9 +65,13 @@ class RoundFinalizer:
         if not (updates := self._updates(opened, model, weights)):
             results, weights = {}, {}
         if self._run_config.is_normalised and results and not any(each.distance for each in results.values()):
-            self._say(f"no silo took a step at a rate above 0 in round {number}, so it changes nothing")
+            self._records.remark(
+                f"no silo took a step at a rate above 0 in round {number}, so it changes nothing"
+            )
         first_weights, guards = weights | before.first_weights, self._guards(len(opened.tracker.selected))
         spent = self._budget.charge(results) if self._budget else {}
+        for silo, each in spent.items():
+            self._records.spent(silo, [each])
 
         def make(folder: Path) -> ClosedRound:
             line = _line(opened, results, weights, spent, traffic())
@@ -113,6 +118,7 @@ class RoundFinalizer:
                     "silos": sources,
                 },
                 packed=compressed,
+                planned=settings.rounds,
             )
 
         return self._store.commit(number, make)

@@ -4,6 +4,9 @@ The transport's threads answer the silos meanwhile, through the `CoordinatorServ
 only.
 """
 
+import contextlib
+import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,7 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from oarlock.config.federation import FederationSettings
-from oarlock.errors import Interrupted, TrainingFailed, listing
+from oarlock.errors import BadInput, Interrupted, TrainingFailed, listing
 from oarlock.federation.coordinator import status
 from oarlock.federation.coordinator.admission import Admission
 from oarlock.federation.coordinator.aggregation import MODEL
@@ -20,11 +23,11 @@ from oarlock.federation.coordinator.ending import Ending
 from oarlock.federation.coordinator.finalize import RoundFinalizer, selection_seed
 from oarlock.federation.coordinator.records import Records
 from oarlock.federation.coordinator.service import CoordinatorService, Outcome
-from oarlock.federation.coordinator.sessions import Members
+from oarlock.federation.coordinator.sessions import Absence, Members
 from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.protocol import Metrics
 
-_TICK_SECONDS, _STATUS_SECONDS = 0.25, 1.0
+_TICK_SECONDS, _STATUS_SECONDS, _REMARK_SECONDS = 0.25, 1.0, 1.0
 
 
 class ServerModel(Protocol):
@@ -58,19 +61,30 @@ class Coordinator:
         self._page: str | None = None
         self._dead: set[str] = set()
         self._hindrance: str | None = None
-        self._status_at, self._is_published = 0.0, False
+        self._is_published = False
+        self._told: tuple[str | None, float] = None, -math.inf
         self._own: Future[Metrics | None] | None = None
         closed = service.round.closed
         service.kept = store.kept() | {closed.number: closed}
         self._open(closed)
         self._was_over = bool(ending.reason)
-        self.was_finished = self._was_over and self._has_nothing_to_do(closed)
+        self.was_finished = self._was_over and self._recall_finished(closed)
 
-    def _has_nothing_to_do(self, closed: ClosedRound) -> bool:
-        baselines = self._baselines(closed)
-        lacks_baselines = baselines and any(silo not in baselines for silo in self._trainers())
-        finished = status.finished_silos(self._store.folder, closed.number)
-        return not lacks_baselines and finished >= set(self._attending())
+    def _recall_finished(self, closed: ClosedRound) -> bool:
+        """Note the silos that an earlier start has left nothing to do. Returns whether that is all of them."""
+        baselines, only_scoring = self._baselines(closed), self._admission.evaluate_only
+        finished = {
+            silo: entry
+            for silo, entry in status.finished_silos(
+                self._store.folder, closed.number, self._ending.best
+            ).items()
+            if not baselines or silo in baselines or silo in only_scoring
+        }
+        for silo, entry in finished.items():
+            session = self._service.sessions[silo]
+            session.absence, session.task_differences = Absence("finished"), entry.get("task_differences", [])
+            session.system, session.layout = entry.get("system", ""), entry.get("layout", "")
+        return finished.keys() >= set(self._attending())
 
     def _baselines(self, closed: ClosedRound) -> Baselines | None:
         is_due = self._settings.baselines and closed.number
@@ -91,14 +105,16 @@ class Coordinator:
     def _open(self, closed: ClosedRound) -> None:
         self._ending.check(closed.number, self._service.kept)
         if not self._ending.reason and (shortfall := self._finalizer.shortfall(self._trainers)):
-            self._ending.reason = shortfall
+            self._ending.run_out(closed.number, shortfall)
         selected = [] if self._ending.reason else closed.selected
         self._service.open(closed, selected, is_held=self._ending.depends_on_next_scores)
 
     def run(self, model: ServerModel, stop_wanted: Callable[[], bool], page: str | None) -> None:
         """Run until the last model is with the silos."""
         self._stop_wanted, self._page, outcome = stop_wanted, page, "stopped"
-        service, scoring = self._service, ThreadPoolExecutor(1)
+        service, scoring, is_over = self._service, ThreadPoolExecutor(1), threading.Event()
+        # In a thread, so that a long aggregation or export does not look like a coordinator that has died.
+        (reporter := threading.Thread(target=self._report_status, args=[is_over], daemon=True)).start()
         try:
             while True:
                 closed = service.round.closed
@@ -119,7 +135,16 @@ class Coordinator:
                 self._open(closed)
         finally:
             scoring.shutdown(wait=False)
+            is_over.set()
+            reporter.join()
             self._write_status(outcome)
+
+    def _report_status(self, is_over: threading.Event) -> None:
+        while not is_over.is_set():
+            # The main loop reports a roster that cannot be read.
+            with contextlib.suppress(OSError, BadInput):
+                self._write_status("running")
+            is_over.wait(_STATUS_SECONDS)
 
     def _model_of(self, closed: ClosedRound) -> Path:
         return self._store.round_folder(closed.number) / MODEL
@@ -183,8 +208,6 @@ class Coordinator:
                     self._record_scores()
                 if is_over(alive) and not self._own:
                     return
-                if time.monotonic() - self._status_at > _STATUS_SECONDS:
-                    self._write_status("running")
                 # Each silo wakes this loop, and each pass looks at all silos, so it gets a twentieth of a core.
                 next_pass = time.monotonic() + min(0.05, 20 * (time.thread_time() - began))
                 service.changed.wait(0.02 if self._own else _TICK_SECONDS)
@@ -216,7 +239,9 @@ class Coordinator:
         sessions = self._service.sessions
         absences = {silo: gone.state for silo in self._dead if (gone := sessions[silo].absence)}
         self._tell_of(opened.hindrance(alive, absences))
-        is_unscored = self._members.are_simulated and not self._all_have_scored(alive)
+        # A silo that trains has scored by now, unless it was not selected.
+        awaited = alive if self._members.are_simulated else [*{*alive} & {*self._admission.evaluate_only}]
+        is_unscored = not self._all_have_scored(awaited)
         if (is_unscored and not opened.tracker.is_overdue(time.monotonic())) or not opened.can_close(alive):
             return False
         if self._own is None:
@@ -235,7 +260,7 @@ class Coordinator:
             able = {silo for silo in self._trainers() if silo not in spent}
             spent = {silo: spent[silo] for silo in self._trainers() if silo in spent}
             if spent and (not settings.quorum or len(able) < settings.quorum):
-                self._ending.reason = f"at {min(spent)}, {spent[min(spent)]}"
+                self._ending.run_out(opened.closed.number, f"at {min(spent)}, {spent[min(spent)]}")
                 return
             if tracker.reselect(able, settings.silos_per_round, selection_seed(settings)) or disowned:
                 self._service.announce()
@@ -250,8 +275,12 @@ class Coordinator:
             )
 
     def _tell_of(self, hindrance: str | None) -> None:
-        if hindrance and hindrance != self._hindrance:
-            self._records.remark(hindrance)
+        """Not at each change, of which there are many while silos join."""
+        told, at = self._told
+        if hindrance != told and (not hindrance or time.monotonic() - at > _REMARK_SECONDS):
+            self._told = hindrance, time.monotonic() if hindrance else at
+            if hindrance:
+                self._records.remark(hindrance)
         self._hindrance = hindrance
 
     def _is_given_up(self, silo: str) -> bool:
@@ -314,4 +343,3 @@ class Coordinator:
             best=self._ending.best,
         )
         status.write(self._store.folder, content)
-        self._status_at = time.monotonic()

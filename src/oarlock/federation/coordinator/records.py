@@ -12,7 +12,7 @@ from oarlock.errors import listing
 from oarlock.federation.audit import Audit
 from oarlock.federation.best import OTHERS
 from oarlock.federation.metrics import format_metrics, metrics_line, pooled
-from oarlock.federation.protocol import Baseline, JoinRequest, Metrics, Refusal, printable
+from oarlock.federation.protocol import Baseline, JoinRequest, Metrics, Refusal, Spent, printable
 from oarlock.federation.stored import JsonLine, append_line, finite, read_lines
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Records:
         """`progress` is the rounds that have closed, and those of the whole run."""
         self._path, self._rounds, self._quiet_joins = folder / METRICS, progress[1], quiet_joins
         self._audit, self._run, self._loggers = audit, run, loggers
+        self._spent: dict[tuple[str, str], Spent] = {}
         # Later lines are from rounds that have been removed, and that will be run again.
         every = read_lines(self._path)
         self.lines = [line for line in every if line.get("round", math.inf) <= progress[0]]
@@ -102,6 +103,13 @@ class Records:
     def declined(self, silo: str, refusal: Refusal) -> None:
         self.audit("declined", silo=silo, reason=refusal.reason, setting=refusal.setting)
         self.remark(f"{silo} {'refuses this run' if refusal.setting else 'cannot start'}: {refusal.reason}")
+
+    def spent(self, silo: str, spent: Sequence[Spent]) -> None:
+        """Log it whether or not the update counts, since it has left its silo."""
+        for each in spent:
+            if self._spent.get(key := (silo, each.name)) != each:
+                self._spent[key] = each
+                self.audit("spent", silo=silo, **each.model_dump())
 
     def left(self, silo: str, reason: str) -> None:
         self.audit("left", silo=silo, reason=reason)

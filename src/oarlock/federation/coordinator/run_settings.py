@@ -106,7 +106,8 @@ def choose(
     algorithm = built_in.choose(name, values, own)
     if settings.keep_optimizer and algorithm._measures_steps:
         raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
-    source.arguments(values)
+    first = settings.silos.split(",")[0] if isinstance(settings.silos, str) else None
+    source.arguments(naming.filled(values, silo=first) if first else values)
     changes = []
     if run and store.rounds_closed():
         changes = _go_on(
@@ -144,5 +145,3 @@ def check_numbers(settings: FederationSettings, members: int) -> None:
         raise BadInput(
             f"{because} needs {least} updates in each round, and a round may have {fewest}; {what}"
         )
-    if settings.round_timeout and not settings.quorum:
-        api.say("without --quorum a round needs all its silos, so --round-timeout only reports the late ones")

@@ -1,5 +1,6 @@
 """Put a run's coordinator together. `fed serve`, `simulate` and `mpi` all start here."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from oarlock.checkpoint import weights
 from oarlock.errors import OarlockError, listing
 from oarlock.federation import final_model, flat_files, stored
 from oarlock.federation.audit import Audit
@@ -62,6 +64,8 @@ class _ServerModel:
         run = self._run
         path = run.store.folder / (BEST_MODEL if is_best else FINAL_MODEL)
         notes = final_model.notes_for(number, self._admission.agreed, run.config.preprocessing)
+        if local := run.config.outline.of("local"):
+            notes[weights.UNTRAINED] = json.dumps(list(local))
         if run.description.assets:
             run.task.publish(self._files(model), str(path), notes)
         else:
@@ -98,7 +102,7 @@ class CoordinatorRun:
         is_accounted = settings.update_noise or not members.are_simulated
         budget = CentralBudget(Account(home / ACCOUNT, config.run), settings) if is_accounted else None
         combine = self._model.combine if settings.aggregator else None
-        finalizer = RoundFinalizer(store, config, settings, choice.algorithm, budget, combine, records.remark)
+        finalizer = RoundFinalizer(store, config, settings, choice.algorithm, budget, combine, records)
         self._ending = Ending(
             store.folder, settings, records, bool(choice.values.keys() & {"best_metric", "patience"})
         )
@@ -138,6 +142,7 @@ class CoordinatorRun:
         line = self.records.line("silos", done) or self.records.line("coordinator", done)
         is_early = done < self._settings.rounds
         lines = [f"Finished after {done} rounds{f': {self._ending.reason}' * is_early}."]
+        lines += ["No round has closed, so the model is untrained."] * (not done)
         lines += [f"Validation: {format_metrics(line)}  ({coverage(line)})"] if line else []
         lines.append(f"Model:      {folder / FINAL_MODEL}")
         lines += [f"            {folder / 'model'}, for from_pretrained"] * self.started.description.assets
@@ -169,6 +174,8 @@ def open_run(
 ) -> Iterator[CoordinatorRun]:
     """Lock the federation's folder, start the run in it, and yield that."""
     loggers.check(choice.settings.wandb)
+    if choice.settings.round_timeout and not choice.settings.quorum:
+        api.say("without --quorum a round needs all its silos, so --round-timeout only reports the late ones")
     folder, may_score = (
         folder_of(home, choice.settings.run),
         choice.settings.own_scores and not members.are_simulated,

@@ -4,8 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from oarlock.errors import BadInput
 from oarlock.federation import update_checks
-from oarlock.federation.coordinator.aggregation import Update
+from oarlock.federation.coordinator.aggregation import MODEL, Update
 from oarlock.federation.coordinator.round_protocol import ALL_SILOS, Handlers, RoundProtocol, RoundRules
 from oarlock.federation.coordinator.store import ClosedRound
 from oarlock.federation.flat_files import FlatFile
@@ -91,6 +92,7 @@ class SecureRound(RoundProtocol):
             self._rules.records.abandoned(self.number, f"in its {phase} phase, {shortfall}", outcome)
             tracker.accepted = set()
             if secagg.survivors:
+                self._refuse_if_redone()
                 return True
             secagg.start_over(now)
             tracker.begun_again_at = now
@@ -101,6 +103,15 @@ class SecureRound(RoundProtocol):
             return True
         self._rules.announce()
         return False
+
+    def _refuse_if_redone(self) -> None:
+        """After a rewind, all the rounds that were undone would be void in turn."""
+        store = self._rules.store
+        if any(store.folder.glob(f"undone/*/rounds/{self.number}")):
+            raise BadInput(
+                f"round {self.number} was unmasked once before the run went back, and silos unmask a round for the same "
+                f"silos only; begin another run with --init-from {store.round_folder(self.closed.number) / MODEL}"
+            )
 
     def hindrance(self, alive: list[str], absences: Mapping[str, str]) -> str | None:
         if (step := self._secagg.step) is None:

@@ -19,11 +19,16 @@ from oarlock.training.reports import Result
 def _statistics(
     roster: Roster, task: str, settings: FederationSettings, is_needed: bool
 ) -> DataStatistics | None:
-    """Those of the last `fed check` of this task. If the task cannot do without, the silos are asked now."""
+    """Those of the last `fed check` of this task, if that covers all silos and found no fault, which may be mended.
+
+    Otherwise the silos are asked now, if the task cannot do without.
+    """
     found = check_results.read(roster.folder)
-    found = found if found and found.task == task else None
-    if is_needed and not (found and found.surveys.keys() & set(roster.expected())):
-        found = check.survey(roster, task, settings)
+    is_sound = found and found.task == task and found.surveys.keys() == set(roster.expected())
+    if not (found and is_sound and not any(each["is_fault"] for each in found.view()["findings"])):
+        found = check.survey(roster, task, settings) if is_needed else None
+    elif is_needed:
+        print(f"Scaling by the statistics that {', '.join(found.surveys)} gave at {found.time}", flush=True)
     return found.pooled() if found else None
 
 

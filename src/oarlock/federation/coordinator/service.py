@@ -178,7 +178,7 @@ class CoordinatorService:
             )
 
     def _finish_for(self, silo: str, outcome: Outcome) -> dict[str, Any]:
-        fields: dict[str, Any] = {"do": "finish"}
+        fields: dict[str, Any] = {"do": "finish", "planned": self.round.closed.planned}
         if best := outcome.best:
             counted = best.last_counted.get(silo, 0)
             fields["best"] = KeptModel(number=best.number, parcel=best.model, last_counted=counted)
@@ -190,6 +190,7 @@ class CoordinatorService:
             opened.take_score(silo, score)
 
     def _offer(self, silo: str, header: UpdateHeader) -> UploadAck:
+        self._records.spent(silo, header.work.spent)
         if not (header.work.out_of_budget and header.work.failure):
             return self.round.take_header(silo, header)
         with self._changing() as opened:

@@ -22,6 +22,7 @@ from oarlock.federation.coordinator.records import METRICS
 from oarlock.federation.coordinator.store import RUN, Store, folder_of, home_of
 from oarlock.federation.pki.roster import ROSTER, Roster
 from oarlock.federation.privacy import config as privacy_config
+from oarlock.federation.protocol import Spent
 from oarlock.federation.stored import JsonLine, read_lines
 
 if TYPE_CHECKING:
@@ -93,14 +94,15 @@ def of_silo(silo: str, sessions: "Sessions", opened: "RoundProtocol") -> dict[st
     }
 
 
-def finished_silos(folder: Path, rounds: int) -> set[str]:
-    """Those that fetched the final model, if an earlier start finished after these rounds."""
+def finished_silos(folder: Path, rounds: int, best: Best | None) -> dict[str, dict[str, Any]]:
+    """Those that have fetched the last and the best model, if an earlier start ended with the same ones."""
     try:
         found = read(folder)
     except BadInput:
-        return set()
-    is_finished = (found.state, found.rounds_done) == ("finished", rounds)
-    return {name for name, silo in found.silos.items() if is_finished and silo["state"] == "finished"}
+        return {}
+    has_ended = (found.state == "finished" or found.ending) and found.rounds_done == rounds
+    is_same = has_ended and not (found.best and best and found.best.round != best.round)
+    return {name: silo for name, silo in found.silos.items() if is_same and silo["state"] == "finished"}
 
 
 def _runs(home: Path) -> dict[str | None, Status]:
@@ -116,6 +118,10 @@ def find(folder: str | os.PathLike[str], run: str | None) -> tuple[Path, str | N
     """The federation's folder, and the name of the run that is meant. "" is the one without a name."""
     home, inside = home_of(Path(folder).expanduser())
     runs = _runs(home)
+    if (home / "silo.json").exists():
+        raise BadInput(
+            f"{home} is a silo's folder, and only the coordinator's has a run's state; fed audit reads either"
+        )
     if not runs:
         Roster(home)  # says what is wrong with the folder
     if run is None:
@@ -142,6 +148,9 @@ def status(folder: str | os.PathLike[str], /, run: str | None = None) -> dict[st
     brief = {"state", "algorithm", "rounds_done", "rounds", "best", "ending"}
     store = Store(path)
     recorded, kept = store.run(), store.kept()
+    own, log = recorded.id if recorded else None, audit.Audit(home)
+    entries = [each for each in log.entries() if each.get("run", own) == own]
+    verdict = audit.verify(home) if log.path.exists() else audit.Verdict(0, "", None)
     return found.model_dump() | {
         "run": name,
         "folder": str(path),
@@ -149,13 +158,13 @@ def status(folder: str | os.PathLike[str], /, run: str | None = None) -> dict[st
         "runs": [{"name": key, **each.model_dump(include=brief)} for key, each in _runs(home).items()],
         "lines": lines,
         "kept": sorted(filter(None, kept)),
-        "privacy": {silo: [] for silo in found.silos} | _privacy(lines),
+        "privacy": {silo: [] for silo in found.silos} | _privacy(entries),
         "baselines": baselines.view(path, kept[max(kept)].model.digest) if kept else None,
         "check": check_results.view(home),
         "task": recorded.task if recorded else "",
         "local_tensors": list(recorded.outline.of("local")) if recorded else [],
         **(_settings(recorded.defaults, recorded.settings) if recorded else _NO_SETTINGS),
-        **_incidents(home, recorded.id if recorded else None),
+        **_incidents(entries, verdict),
     }
 
 
@@ -174,23 +183,20 @@ def _settings(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _privacy(lines: list[JsonLine]) -> dict[str, list[JsonLine]]:
-    """What each silo had spent after the last round in which it counted."""
-    return {
-        silo: each["privacy"]
-        for line in lines
-        if line.get("split") == "train"
-        for silo, each in line.get("silos", {}).items()
-        if "privacy" in each
-    }
+def _privacy(entries: list[JsonLine]) -> dict[str, list[JsonLine]]:
+    """What each silo had spent when it last sent an update."""
+    last = {(each["silo"], each["name"]): each for each in entries if each.get("event") == "spent"}
+    found: dict[str, list[JsonLine]] = {}
+    for (silo, _), each in last.items():
+        found.setdefault(silo, []).append({key: each.get(key) for key in Spent.model_fields})
+    return found
 
 
-def _incidents(home: Path, run: str | None) -> dict[str, Any]:
-    entries, verdict = audit.Audit(home).entries(), audit.verify(home)
+def _incidents(entries: list[JsonLine], verdict: audit.Verdict) -> dict[str, Any]:
     keys = ("time", "silo", "event", "reason", "setting", "address")
 
     def those(*events: str) -> list[JsonLine]:
-        found = (each for each in entries if each.get("event") in events and each.get("run", run) == run)
+        found = (each for each in entries if each.get("event") in events)
         return [{key: each.get(key) for key in keys} for each in found]
 
     return {

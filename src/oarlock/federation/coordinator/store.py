@@ -85,6 +85,8 @@ class ClosedRound(BaseModel):
     """
     entry: dict[str, Any] | None = None
     packed: CompressedModel | None = None
+    planned: int | None = None
+    """The run's --rounds at the time, which its schedule spans."""
 
 
 class Accepted(BaseModel):

@@ -6,7 +6,7 @@ an account unbounded for good, since no later noise takes back what that has tol
 
 import fcntl
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,8 +85,15 @@ class Account:
                 if found != before:
                     stored.write(self.path, found)
 
-    def charge(self, costs: Costs) -> _AccountFile:
+    def create(self) -> None:
         with self._changing() as found:
+            if not self.path.exists():
+                stored.write(self.path, found)
+
+    def charge(self, costs: Costs, check: Callable[[], None] = lambda: None) -> _AccountFile:
+        """`check` runs while no other process can charge, and raises to prevent it."""
+        with self._changing() as found:
+            check()
             found.add(self.run, costs)
         return found
 
@@ -149,6 +156,10 @@ class CentralBudget:
         }
 
 
+class OverBudget(Exception):
+    """Its text names the budget."""
+
+
 class SiloBudget:
     """A silo's account, which counts only the noise that the silo adds itself."""
 
@@ -170,8 +181,8 @@ class SiloBudget:
             assert sampling
             self._costs[SAMPLES] = Mechanism(noise, sampling[0]), sampling[1]
 
-    def shortfall(self) -> str | None:
-        """Why another round would exceed the coordinator's budget or the silo's own, or None."""
+    def check(self) -> None:
+        """Raise `OverBudget` if another round would exceed the coordinator's budget or the silo's own."""
         privacy, policy, after = self._privacy, self._policy, self._account.after(self._costs)
         complaints = (
             _over(name, after.epsilon(name, delta), limit, budget)
@@ -181,11 +192,12 @@ class SiloBudget:
                 ("--own-privacy-budget", policy.own_privacy_budget, policy.own_privacy_delta),
             ]
         )
-        return next(filter(None, complaints), None)
+        if complaint := next(filter(None, complaints), None):
+            raise OverBudget(complaint)
 
     def charge(self) -> list[Spent]:
-        """Charge one round, and return what has been spent so far."""
-        charged, privacy, policy = self._account.charge(self._costs), self._privacy, self._policy
+        """Charge one round, and return what has been spent so far. Others may have spent since the last `check`."""
+        charged, privacy, policy = self._account.charge(self._costs, self.check), self._privacy, self._policy
         budget = privacy.privacy_budget
         if (own := policy.own_privacy_budget) and policy.own_privacy_delta == privacy.privacy_delta:
             budget = min(own, budget or own)

@@ -93,8 +93,7 @@ class LearnerHost:
         own = self._algorithm and naming.own_aggregator(self._algorithm)
         if not (isinstance(own, Strategy) and type(own).__name__ == due.name):
             raise BadInput(
-                f"the coordinator's algorithm, {due.name}, has a half that runs in each silo, and code is never "
-                f"sent; get its file, and add --algorithm FILE.py:{due.name}"
+                f"the coordinator's algorithm is the Strategy {due.name}; give that in --algorithm FILE.py:{due.name}"
             )
         if contract.file_digest(type(own)) != due.file:
             self._world.say_once(f"warning: the file of {due.name} is not the same as the coordinator's")

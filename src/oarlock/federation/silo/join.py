@@ -138,7 +138,11 @@ def run_silo(
 
         def connect() -> None:
             transport = transport_for(invite, folder)
-            client.append(cleanup.enter_context(_ClientThread(transport, explicit, others, world, say)))
+            client.append(
+                cleanup.enter_context(
+                    _ClientThread(transport, explicit, others | {"algorithm": algorithm}, world, say)
+                )
+            )
 
         world.on_first_rank(connect)
         host = LearnerHost(source, explicit | others, world, algorithm, stop_if_asked)

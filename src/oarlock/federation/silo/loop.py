@@ -54,6 +54,8 @@ class Silo:
         self._run: SiloRun | None = None
         """The run that it is in, also while it has to join again."""
         self._has_rounds = False
+        self._task: str | None = None
+        """The class of the coordinator's task, in the last run that it joined."""
         self._settled: str | None = None
         """The plan that it has finished or refused."""
         self._shown: dict[str, Any] | None = None
@@ -168,39 +170,25 @@ class Silo:
 
     def _join(self, plan: RunConfig) -> None:
         """Check the plan against the policy, prepare the learner, and join."""
-        policy, earlier = self._policy, self._run and self._run.config
-        if (
-            shown := {"run": plan.run, "name": plans.name_of(plan), "settings": terms_of(plan)}
-        ) != self._shown:
-            self._audit(
-                "plan",
-                **shown,
-                digest=plan.digest,
-                task=plans.hashes_of(plan.study.task if plan.study else None),
-            )
-            self._say(plans.summary(plan))
-            self._shown = shown
-        policy.see(plan)
-        if self._refuses(plan, policy.objection(plan, []) or plans.unfit(plan, policy)):
-            return
-        # Until its first round has closed, a run may be begun again under another id.
-        is_another = earlier and earlier.run != plan.run
-        if (
-            earlier
-            and is_another
-            and not self._stays
-            and (self._has_rounds or plans.name_of(earlier) != shown["name"])
+        self._show(plan)
+        (policy := self._policy).see(plan)
+        if self._refuses(
+            plan, policy.objection(plan, []) or plans.unfit(plan, policy) or self._unasked(plan)
         ):
-            reason = "the coordinator has left the run that this silo was in, and serves another"
-            self._refuses(
-                plan, (Refusal(setting="run", reason=reason), "join again, or with --stay, to take part")
-            )
+            return
         prepared = self._learner.prepare(plan, "evaluate" if policy.settings.evaluate_only else "train")
         request = plans.join_request(prepared, policy)
         differences = plans.task_differences(plan, request, policy)
         if self._refuses(plan, policy.objection(plan, differences)):
             return
-        self._transport.ask("join", request.model_dump())
+        try:
+            self._transport.ask("join", request.model_dump())
+        except Refused as refusal:
+            if not (self._stays and self.model and refusal.reason == "invalid"):
+                raise
+            self._audit("refused", by="coordinator", run=plan.run, reason=str(refusal))
+            self._sit_out(plan, f"the coordinator refuses this silo: {refusal}")
+            return
         if complaint := plan.outline.differences(request.outline):
             raise BadInput(f"this silo's model is not the federation's: {complaint}")
         ended = policy.note_joined(plan, differences)
@@ -211,13 +199,44 @@ class Silo:
             differences=differences,
             accepted=ended,
         )
+        self._has_rounds &= bool(self._run and self._run.config.run == plan.run)
+        self._task = plan.study.task.name if plan.study else None
         self._run = SiloRun(self._transport, self._learner, plan, prepared, policy, self._home, self._say)
-        self.has_joined, self._has_rounds = True, self._has_rounds and not is_another
+        self.has_joined = True
         self._say(f"joined {self._transport.address}")
         if differences:
             self._say(f"this silo's task differs from the coordinator's in {', '.join(differences)}")
         if ended:
             self._say(f"--accept-plan ends this silo's {', '.join(map(resolve.flag, ended))}")
+
+    def _show(self, plan: RunConfig) -> None:
+        shown = {"run": plan.run, "name": plans.name_of(plan), "settings": terms_of(plan)}
+        if shown != self._shown:
+            task = plans.hashes_of(plan.study.task if plan.study else None)
+            self._audit("plan", **shown, digest=plan.digest, task=task)
+            self._say(plans.summary(plan, self._policy))
+            self._shown = shown
+
+    def _unasked(self, plan: RunConfig) -> tuple[Refusal, str] | None:
+        """An objection to a run that this process was not started for."""
+        if self._stays:
+            if plan.study and self._task not in (None, plan.study.task.name):
+                reason = f"the coordinator has another task now, {plan.study.task.name}"
+                return Refusal(setting="task", reason=reason), "join again, with that task, to take part"
+        elif self._run and (earlier := self._run.config).run != plan.run:
+            # Until its first round has closed, a run may be begun again under another id.
+            is_replaced = not self._has_rounds and plans.name_of(earlier) == plans.name_of(plan)
+            reason = "the coordinator has left the run that this silo was in, and serves another"
+            return (
+                None
+                if is_replaced
+                else (Refusal(setting="run", reason=reason), "join again, or with --stay, to take part")
+            )
+        return None
+
+    def _sit_out(self, plan: RunConfig, why: str) -> None:
+        self._settled, self._run = plans.key_of(plan), None
+        self._say(f"{why}\nwaiting for a run that its policy allows")
 
     def _refuses(self, plan: RunConfig, objection: tuple[Refusal, str] | None) -> bool:
         """Tell the coordinator and the user of an objection. That ends a silo that does not stay."""
@@ -232,8 +251,7 @@ class Silo:
         if not self._stays:
             self._is_known_to_be_out = True
             raise BadInput(message)
-        self._settled, self._run = plans.key_of(plan), None
-        self._say(f"{message}\nwaiting for a run that its policy allows")
+        self._sit_out(plan, message)
         return True
 
     def tell_of(self, error: BaseException) -> None:

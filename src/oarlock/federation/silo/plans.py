@@ -26,7 +26,7 @@ def hashes_of(task: TaskIdentity | None) -> dict[str, Any] | None:
     return task.model_dump(include={"name", "file", "arguments"}) if task else None
 
 
-def summary(plan: RunConfig) -> str:
+def summary(plan: RunConfig, policy: Policy) -> str:
     """What the silo is asked to do, and what protects it."""
     terms, protection, name = terms_of(plan), Protection.of(plan), name_of(plan)
     algorithm = terms.get("algorithm", "fedavg" if plan.study else "an algorithm that it does not name")
@@ -45,12 +45,26 @@ def summary(plan: RunConfig) -> str:
         f"  settings: {' '.join(settings) or 'the defaults'}",
         f"  updates:  {'; '.join(words for words, is_on in measures.items() if is_on) or 'sent without mask or noise'}",
     ]
+    least = policy.least_in_a_bin(plan)
+    histograms = (
+        "" if least is None else f"; for a pooled AUC, scores by label in bins of {least} or more samples"
+    )
+    lines.append(
+        f"  figures:  {'counts, losses and metrics' + histograms if policy.settings.share_metrics else 'only its size'}"
+    )
     lines += [f"  kept here: {listing(local, 8)}"] if (local := plan.outline.of("local")) else []
     return "\n".join(map(printable, lines))
 
 
 def unfit(plan: RunConfig, policy: Policy) -> tuple[Refusal, str] | None:
-    """Why a silo that only evaluates has no place in this run."""
+    """Why the silo cannot play its part in this run."""
+    if plan.strategy and not (policy.has_strategy or policy.settings.evaluate_only):
+        reason = (
+            f"the coordinator's algorithm, {plan.strategy.name}, has a half for silos, and code is never sent"
+        )
+        return Refusal(
+            setting="algorithm", reason=reason
+        ), f"get its file, and add --algorithm FILE.py:{plan.strategy.name}"
     if policy.settings.evaluate_only and plan.first_local:
         reason = (
             "the coordinator has --keep-local, and a silo that only evaluates has no trained local tensors"

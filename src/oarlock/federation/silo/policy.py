@@ -21,10 +21,11 @@ from oarlock.config.federation import (
 )
 from oarlock.config.resuming import spelled
 from oarlock.config.training import Values
-from oarlock.errors import BadInput
+from oarlock.errors import BadInput, listing
 from oarlock.federation import stored
 from oarlock.federation.privacy import budgets
 from oarlock.federation.protocol import Refusal, RunConfig, UpdateHeader
+from oarlock.federation.strategies import built_in
 
 _FILE = "policy.json"
 _ACCEPTABLE = {
@@ -52,6 +53,14 @@ def terms_of(plan: RunConfig) -> dict[str, Any]:
     return terms
 
 
+def _in_force(name: str, terms: dict[str, Any], plan: RunConfig) -> Any:
+    """A setting's value, also where the coordinator has left it to a default."""
+    if name == "compress_models":
+        return plan.packed_models.kind if plan.packed_models else "none"
+    defaults = built_in.defaults_of(terms.get("algorithm", "fedavg"))
+    return terms.get(name, defaults.get(name, FederationSettings.model_fields[name].default))
+
+
 def pinned(text: str | None) -> Values:
     """Parse `--pin`. A comma begins the next pair only before a name and "=", since values may have commas."""
     if not text or text == "none":
@@ -77,6 +86,8 @@ class Protection(BaseModel):
     noise_at_silo: bool
     privacy_budget: float | None
     privacy_delta: float
+    local: list[str] = []
+    """Another run may share these, since it trains its own."""
 
     @classmethod
     def of(cls, plan: RunConfig) -> "Protection":
@@ -88,6 +99,7 @@ class Protection(BaseModel):
             noise_at_silo=bool(plan.clipping and plan.clipping.noise),
             privacy_budget=plan.privacy.privacy_budget,
             privacy_delta=plan.privacy.privacy_delta,
+            local=list(plan.outline.of("local")),
         )
 
     def weakenings(self, old: "Protection") -> Iterator[tuple[str, str]]:
@@ -111,6 +123,11 @@ class Protection(BaseModel):
             )
 
 
+def _keys_of(plan: RunConfig) -> tuple[str, str]:
+    """A run that is begun again before its first round closes has another id, and the same name."""
+    return plan.run, f"named {plan.study.name or '' if plan.study else ''}"
+
+
 class _Remembered(BaseModel):
     settings: dict[str, Any] = {}
     first: Protection | None = None
@@ -127,6 +144,8 @@ class Policy:
             self._explicit["privacy_account"] = account.absolute()
         self._accepts: bool | dict[str, Any] = explicit.get("accept_plan", False)
         """The terms that the user has accepted, once the first plan has shown them."""
+        self.has_strategy = bool(explicit.get("algorithm"))
+        """Whether the user has given code for an algorithm's local half."""
         self._remembered = _Remembered()
         if self._path and self._path.exists():
             self._remembered = stored.read(self._path, _Remembered, "a silo's policy")
@@ -138,8 +157,23 @@ class Policy:
             raise BadInput("--own-privacy-delta needs --own-privacy-budget; add that, or leave it out")
         self.account = self.settings.privacy_account or home / budgets.ACCOUNT
         if self._path:
+            self._check_account(earlier.get("privacy_account"))
             self._carry_over_spending(is_new=not self._path.exists())
             self._save()
+
+    def _check_account(self, earlier: Path | None) -> None:
+        """Another file would begin at an epsilon of 0."""
+        if earlier and earlier.resolve() != self.account.resolve() and earlier.exists():
+            raise BadInput(
+                f"this silo's privacy account is {earlier}; keep that, or move it to {self.account} first"
+            )
+        if earlier and not self.account.exists():
+            raise BadInput(
+                f"this silo's privacy account, {earlier}, is missing; "
+                "restore it, or say with --privacy-account where it is"
+            )
+        if self.settings.privacy_account:
+            budgets.Account(self.account, "").create()
 
     def _carry_over_spending(self, is_new: bool) -> None:
         account = budgets.Account(self.account, "earlier")
@@ -169,6 +203,20 @@ class Policy:
         )
         return own.share_statistics or ("names" if is_strict else "all")
 
+    def least_in_a_bin(self, plan: RunConfig) -> int | None:
+        """The fewest samples in a bin of a histogram of scores. None if no histogram is to be sent.
+
+        A bin of one is a sample's label and score, which would undo much of what masks or noise are for.
+        """
+        if self.disclosure != "all":
+            return None
+        is_protected = plan.secure_range or plan.privacy.sample_noise or "update_noise" in terms_of(plan)
+        return (
+            self.settings.least_count
+            if is_protected or "least_count" in self.settings.model_fields_set
+            else 1
+        )
+
     def _faults(self, plan: RunConfig, differences: list[str]) -> Iterator[tuple[str, str, str]]:
         """For each thing that is amiss: the policy's setting, the coordinator's, and what the coordinator does."""
         own, terms = self.settings, terms_of(plan)
@@ -183,7 +231,7 @@ class Policy:
         for name, value in pinned(own.pin).items():
             if not (plan.study or name in terms):
                 yield "pin", name, f"is too old to tell its {resolve.flag(name)}, which --pin names"
-            elif (found := terms.get(name, FederationSettings.model_fields[name].default)) != value:
+            elif (found := _in_force(name, terms, plan)) != value:
                 yield "pin", name, f"has {spelled(name, found)}, where --pin has {value}"
         if not own.evaluate_only:
             yield from self._faults_of_privacy(plan, Protection.of(plan))
@@ -213,7 +261,11 @@ class Policy:
         if not own.share_metrics and plan.weighting == "counted":
             fault = "weighs silos by what their loss counted, which --no-share-metrics keeps back"
             yield "share_metrics", "weighting", fault
-        for old in filter(None, (self._remembered.runs.get(plan.run), self._remembered.first)):
+        of_the_run = [self._remembered.runs[key] for key in _keys_of(plan) if key in self._remembered.runs]
+        for old in of_the_run:
+            if shared := sorted({*old.local} - {*now.local}):
+                yield "", "keep_local", f"would have {listing(shared)} sent, which this run has kept local"
+        for old in filter(None, (*of_the_run, self._remembered.first)):
             for setting, fault in now.weakenings(old):
                 yield "", setting, f"{fault}, which is weaker than what this silo joined under"
 
@@ -251,8 +303,8 @@ class Policy:
             # Accepting one run's change does not lower what the silo first joined under, unless it must.
             if remembered.first is None or any(now.weakenings(remembered.first)):
                 remembered.first = now
-            if "" in failed or plan.run not in remembered.runs:
-                remembered.runs[plan.run] = now
+            joined = dict.fromkeys(_keys_of(plan), now)
+            remembered.runs = remembered.runs | joined if "" in failed else joined | remembered.runs
         self._save()
         if budgets.noised(plan):
             privacy_ledger.check_installed()

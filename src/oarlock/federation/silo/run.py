@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from oarlock import tallies
 from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput
 from oarlock.federation import final_model, stored, update_checks
@@ -27,6 +28,7 @@ from oarlock.federation.protocol import (
     Refused,
     RunConfig,
     Score,
+    Tally,
     TrainResult,
     UpdateHeader,
     differences,
@@ -98,10 +100,7 @@ class SiloRun:
             metrics = self._learner.score(self._files(instruction, "scoring"))
         if metrics:
             self._report(instruction.model, "validation", metrics)
-            if policy.disclosure != "all" or metrics.samples < policy.settings.least_count:
-                metrics.tallies = {
-                    name: each for name, each in metrics.tallies.items() if each.kind == "perplexity"
-                }
+            metrics.tallies = _disclosed(metrics.tallies, policy.least_in_a_bin(self.config))
         score = Score(model=instruction.model, figures=metrics if policy.settings.share_metrics else None)
         self._transport.ask("score", score.model_dump())
 
@@ -169,18 +168,18 @@ class SiloRun:
         budget = budgets.SiloBudget(
             self._policy.account, self.config, self._policy.settings, self._prepared.sampling
         )
-        if shortfall := budget.shortfall():
-            self._say(f"this silo trains no more: {shortfall}")
-            return header.model_copy(update={"work": TrainResult(failure=shortfall, out_of_budget=True)})
-        with writing(folder):
-            self._make_room(folder, instruction, header.model)
         started = time.monotonic()
         before = folder.with_name(str(instruction.last_counted)) if instruction.last_counted else None
-        result = header.work = self._learner.train(
-            files, number, str(before) if before else None, str(folder)
-        )
-        # Charged even if it failed, since that too says something of the data.
-        result.spent = budget.charge()
+        try:
+            budget.check()
+            with writing(folder):
+                self._make_room(folder, instruction, header.model)
+            result = self._learner.train(files, number, str(before) if before else None, str(folder))
+            # Charged even if it failed, since that too says something of the data.
+            header.work, result.spent = result, budget.charge()
+        except budgets.OverBudget as shortfall:
+            self._say(f"this silo trains no more: {shortfall}")
+            return header.model_copy(update={"work": TrainResult(failure=str(shortfall), out_of_budget=True)})
         result.epsilons = {each.name: each.epsilon for each in result.spent if each.epsilon is not None}
         (folder / UPDATE).with_suffix(SPARE).unlink(missing_ok=True)
         if not result.failure:
@@ -200,7 +199,9 @@ class SiloRun:
         """Write the last and the best model, and return the last one's path."""
         folder, files = results.claim(self._home, self.config), self._files(instruction, "receiving")
         self._publish(files, folder / FINAL_MODEL, instruction.model)
-        self._say(f"Finished. Model: {folder / FINAL_MODEL}")
+        self._say(
+            f"Finished. Model: {folder / FINAL_MODEL}{' (untrained: no round closed)' * (not instruction.model)}"
+        )
         if best := instruction.best:
             if best.number != instruction.model:
                 files = self._downloads.files(best.parcel, best.last_counted, name="best")
@@ -219,8 +220,11 @@ class SiloRun:
         rounds, trained = min(instruction.model, self.config.rounds), None
         if self._prepared.scores:
             first, self.phase = self._downloads.files(instruction.baseline, name="first"), "training alone"
-            self._say(f"training alone for {rounds} rounds' worth, to compare")
-            trained = alone.train_alone(self._learner, self.config, first, rounds, self.folder)
+            self._say("training alone for as long, to compare")
+            plan = self.config.model_copy(
+                update={"rounds": max(rounds, instruction.planned or self.config.rounds)}
+            )
+            trained = alone.train_alone(self._learner, plan, first, rounds, self.folder)
             if best := trained.scores.best:
                 self._say(
                     f"alone, at its best in round {trained.scores.best_round}  {format_metrics(metrics_line(best))}"
@@ -228,6 +232,16 @@ class SiloRun:
         told = trained.scores if trained and self._policy.settings.share_metrics else Baseline(rounds=rounds)
         self._transport.ask("baseline", told.model_dump())
         return trained
+
+
+def _disclosed(found: dict[str, Tally], least: int | None) -> dict[str, Tally]:
+    """A perplexity's counts say no more than the loss does."""
+    if least is None:
+        return {name: each for name, each in found.items() if each.kind == "perplexity"}
+    counts = {name: tallies.coarsened(each.kind, each.counts, least) for name, each in found.items()}
+    return {
+        name: Tally(kind=found[name].kind, counts=each) for name, each in counts.items() if each is not None
+    }
 
 
 def filter_update(

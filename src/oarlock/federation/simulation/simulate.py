@@ -90,7 +90,9 @@ class _Simulation:
 
     def _policy(self, name: str) -> Policy:
         """Silos with their own data tell what real ones would. Parts of one data set have nothing to hide."""
-        settings = {"evaluate_only": name == OTHERS} | ({} if self._have_own_data else {"least_count": 1})
+        settings = {"evaluate_only": name == OTHERS, "algorithm": self._choice.algorithm} | (
+            {} if self._have_own_data else {"least_count": 1}
+        )
         return Policy(self._folder / "silos" / name, settings, remembers=False)
 
     def _statistics(self, _is_needed: bool) -> DataStatistics | None:
@@ -162,14 +164,13 @@ class _Simulation:
             attendance.call_up()
         result = run.coordinate(url)
         if settings.baselines:
-            plan = run.started.config
+            last = run.service.round.closed
+            plan = run.started.config.model_copy(update={"rounds": last.planned or settings.rounds})
             each = {
                 name: (self._learner(name), folder / "silos" / name / f"run-{plan.run}")
                 for name in self._names
             }
-            baselines.add_pooled_and_cross_site(
-                run.started.store, plan, run.service.round.closed, each, self._learner(POOLED)
-            )
+            baselines.add_pooled_and_cross_site(run.started.store, plan, last, each, self._learner(POOLED))
             print(f"Compare:    oarlock fed report {shlex.quote(str(folder))}", flush=True)
         return result
 

@@ -34,12 +34,16 @@ def choose(name: str, explicit: Mapping[str, Any], own: Aggregator | None) -> Ag
         raise BadInput(
             f"--algorithm {name} is neither built in nor file.py:Class{suggest(name.lower(), _BUILT_IN)}"
         )
-    defaults = {} if own else _BUILT_IN[name][0]
+    defaults = {} if own else defaults_of(name)
     if unfit := _OPTIONS & explicit.keys() - defaults.keys():
         option = min(unfit)
         users = ", ".join(each for each, (options, _) in _BUILT_IN.items() if option in options)
         raise BadInput(f"{flag(option)} applies to {users}, not to {name}; leave it out")
     return own or _BUILT_IN[name][1](*(explicit.get(option, default) for option, default in defaults.items()))
+
+
+def defaults_of(name: str) -> Mapping[str, float]:
+    return _BUILT_IN[name][0] if name in _BUILT_IN else {}
 
 
 def fields_for(aggregator: Aggregator) -> dict[str, Any]:
