@@ -14,12 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import yaml
-from federations import free_port
+from federations import EXACT, Site, free_port
 from harness import command_in_background, difference, final_weights, lines, on_ranks, weights_of
 from manual import PAGES, ROOT, blocks
 from PIL import Image
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils import data as torch_data
 
 import oarlock
@@ -30,7 +31,7 @@ from oarlock.compat import fedml
 from oarlock.config import federation, resolve
 from oarlock.config.layout import Layout
 from oarlock.config.planner import PlanSettings
-from oarlock.federation import naming
+from oarlock.federation import contract, naming
 from oarlock.launch import api, verify
 from oarlock.launch.task_loading import BUILT_IN
 from oarlock.tasks.gpt import GPT
@@ -133,7 +134,7 @@ def check_command(words):
     """All that is checked before anything starts. The hosts, data and hardware of most commands are not here."""
     words = ["reviews.py:Reviews" if word == "TASK" else word for word in words]
     command, bound, _ = app.parse_args(flags.prepared(words))
-    if command.__name__ in ("init", "convert"):  # their arguments are not settings
+    if command.__name__ in ("init", "move", "report", "convert"):  # their arguments are not settings
         return
     allowed = getattr(federation, f"FOR_{words[1].upper()}", None) if words[0] == "fed" else None
     kind = federation.FederationSettings if allowed else PlanSettings
@@ -205,7 +206,7 @@ def test_the_collectives_page():
 
 @pytest.mark.unit
 def test_the_tasks_page(reviews):
-    scoring, on_demand, optimizing, sampling, predicting = blocks("tasks.md")
+    scoring, on_demand, optimizing, sampling, declaring, predicting = blocks("tasks.md")
     context = {"oarlock": oarlock, "F": F, "WeightedRandomSampler": torch_data.WeightedRandomSampler}
     own = scoring.run(**context, auc=lambda scores, labels: len(scores))
     own |= sampling.run(**context, weights=[1, 0, 0, 0])
@@ -222,6 +223,12 @@ def test_the_tasks_page(reviews):
         assert [engine.step(batch).counts["loss"] for batch in engine.batches()] == [4]
         assert engine.evaluate().metrics == {"auc": 4}
         assert predicting.run(engine=engine)["outputs"].shape == (4, 2, 2)
+
+    class Declared(reviews):
+        contract = declaring.run(oarlock=oarlock)["contract"]
+
+    ours, theirs = (contract.identity_of(Declared(path), {"path": path}) for path in "ab")
+    assert ours.columns == ["radius", "texture"] and contract.differences(ours, theirs) == []
 
     muon, adamw = optimizing.run(torch=torch)["optimizer"](None, GPT(5, 4, layers=1, width=4, heads=1))
     assert [len(each.param_groups[0]["params"]) for each in (muon, adamw)] == [4, 12]
@@ -246,7 +253,7 @@ def test_the_training_page(reviews):
 
 
 def test_the_federation_page(reviews):
-    aggregator, array_silo = blocks("federation.md")
+    aggregator, _strategy, array_silo = blocks("federation.md")
     sign_vote = aggregator.run(oarlock=oarlock)["SignVote"]
     result = fed.simulate(reviews, algorithm=sign_vote, silos=1, rounds=1)
     torch.manual_seed(0)
@@ -259,6 +266,39 @@ def test_the_federation_page(reviews):
     silo = array_silo.run(oarlock=oarlock, np=np)["Linear"]()
     arrays, count, metrics = silo.train(silo.arrays(), fed.Round(1, 0, {}))
     assert (arrays["w"], count, metrics) == (pytest.approx([0.1] * 3), 3, {"loss": 9})
+
+
+@pytest.mark.slow
+def test_the_federation_pages_strategy_is_feddyn():
+    _aggregator, strategy, _array_silo = blocks("federation.md")
+    fed_dyn, sites = strategy.run(oarlock=oarlock)["FedDyn"], [Site(1), Site(2)]
+
+    class Named(Site):
+        def __init__(self, name: str):
+            super().__init__(int(name))
+
+    result = fed.simulate(Named, algorithm=fed_dyn, silos="1,2", set={"name": "{silo}"}, rounds=3, **EXACT)
+
+    torch.manual_seed(0)
+    model, alpha = sites[0].model().double(), fed_dyn.alpha
+    weights = parameters_to_vector(model.parameters()).detach()
+    h, gradients = torch.zeros_like(weights), [torch.zeros_like(weights) for _ in sites]
+    for _ in range(3):
+        trained = []
+        for site, last in zip(sites, gradients, strict=True):
+            vector_to_parameters(weights.clone(), model.parameters())
+            optimizer = torch.optim.SGD(model.parameters(), EXACT["lr"])
+            for batch in zip(*(each.split(4) for each in site.dataset("train").tensors), strict=True):
+                mean, own = site.loss(model(batch[0]), batch), parameters_to_vector(model.parameters())
+                optimizer.zero_grad()
+                (mean.total / mean.count - last @ own + alpha / 2 * (own - weights).square().sum()).backward()
+                optimizer.step()
+            trained.append(parameters_to_vector(model.parameters()).detach())
+            last -= alpha * (trained[-1] - weights)
+        h -= alpha * (sum(trained) / 2 - weights)
+        weights = sum(trained) / 2 - h / alpha
+    vector_to_parameters(weights, model.parameters())
+    assert difference(final_weights(result.output_dir), model.state_dict()) < 1e-12
 
 
 @pytest.mark.slow
