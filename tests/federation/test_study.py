@@ -128,8 +128,8 @@ def test_the_walk_through_takes_three_hospitals_from_their_invites_to_a_report(t
     shown = " ".join(re.sub("<[^>]*>", " ", Path("report.html").read_text()).split())
     for name in HOSPITALS:
         alone, federated = status["baselines"]["alone"][name], best["silos"][name]
-        own = f"{alone['best']['auc']:.4g} (round {alone['best_round']})"
-        assert f"{name} ({federated['samples']} samples) {own} {federated['auc']:.4g}" in shown
+        own = f"{alone['best']['auc']:.4g} round {alone['best_round']}"
+        assert f"{name} {federated['samples']} samples {own} {federated['auc']:.4g}" in shown
     audited = terminals.run("audit", audit)
     assert audited.count("chain intact") == 4
     assert all(f"{name}: {6 + 8} counted updates are in its own log" in audited for name in HOSPITALS)
