@@ -39,7 +39,7 @@ def test_a_table_is_scaled_by_the_training_silos_pooled_statistics_as_they_are_a
     join(real, "a"), join(real, "b", data_dir="slip"), join(real, "judge", evaluate_only=True)
     assert [real.exit_code(each) for each in real.processes[:]] == [
         0
-    ] * 4 and "but see its FAULT" in real.log(check.name)
+    ] * 4 and "but see the FAULT" in real.log(check.name)
     real._start(
         "coordinator", ["serve", "f", "table"], {"rounds": 1, "set": {"target": "sick", "classes": "no,yes"}}
     )

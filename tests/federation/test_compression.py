@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from oarlock.federation import compression, flat_files
 from oarlock.federation.flat_files import FlatFile
-from oarlock.federation.protocol import CompressionConfig
+from oarlock.federation.plan import CompressionConfig
 
 
 @pytest.mark.unit

@@ -7,13 +7,13 @@
 
 from pydantic import BaseModel
 
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.protocol import (
     STUDY_PROTOCOL,
     Amount,
     FileManifest,
     JoinRequest,
     Refusal,
-    RunConfig,
     Text,
     Unsigned,
 )

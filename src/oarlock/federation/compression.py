@@ -16,7 +16,8 @@ from oarlock.checkpoint.tensor_files import DTYPES
 from oarlock.comm.compression import codecs
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import BLOCK, FlatFile
-from oarlock.federation.protocol import CONTROL, CompressionConfig, TensorSpec
+from oarlock.federation.plan import CompressionConfig
+from oarlock.federation.protocol import CONTROL, TensorSpec
 
 COMPRESSED, RESIDUAL = "packed.safetensors", "residual.safetensors"
 

@@ -2,7 +2,7 @@
 
 Silos make all the requests:
 
-    "plan"   -> RunConfig, or the CheckPlan of check_messages.py
+    "plan"   -> RunConfig (plan.py), or the CheckPlan of check_messages.py
     "refuse" Refusal, in place of joining
     "join"   JoinRequest
     "order"  Heartbeat -> Instruction (wait, score, train, a secure phase, or finish)
@@ -17,15 +17,13 @@ why some differ from their classes: `parcel` is a `FileManifest`, `outline` a `M
 """
 
 import hashlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
-from oarlock.config.federation import NAME, Weighting
-from oarlock.config.training import Noise, Positive, PrivacySettings
+from oarlock.config.federation import NAME
 from oarlock.errors import TrainingFailed, listing
 from oarlock.federation.privacy.secure.messages import Advert, Answer, Briefing
 
@@ -175,23 +173,6 @@ def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) 
     return "; ".join(faults) or None
 
 
-class Clipping(BaseModel):
-    """How each silo clips its own update."""
-
-    norm: Positive
-    private: bool
-    """Whether noise is added at all, by the silo or by the coordinator."""
-    noise: Noise | None
-    """The noise multiplier, if the silo adds the noise."""
-
-
-class CompressionConfig(BaseModel):
-    """The codec for one direction. `share` is the fraction of values that "topk" keeps."""
-
-    kind: Literal["bf16", "int8", "topk"]
-    share: Annotated[Positive, Field(le=1)]
-
-
 class TaskIdentity(BaseModel):
     """What the two sides compare of their tasks. contract.py makes and compares it."""
 
@@ -204,103 +185,6 @@ class TaskIdentity(BaseModel):
     columns: Names | None = None
     labels: Names | None = None
     """The data set's classes, if the model has no output for each."""
-
-
-class Study(BaseModel):
-    """What a silo is told of a run beyond what decides its updates. Older silos ignore it."""
-
-    name: Name | None = None
-    start: Text
-    """Another at each start of the coordinator."""
-    task: TaskIdentity
-    settings: dict[str, Any]
-    """The run's settings beside those of training."""
-
-
-class StrategyIdentity(BaseModel):
-    """The user's `Strategy`, of which each silo needs its own copy."""
-
-    name: Text
-    file: Text | None
-
-
-_ADDED_LATER = (
-    *("secure_range", "clipping", "packed_updates", "packed_models", "preprocessing"),
-    *("first_local", "strategy"),
-)
-
-
-class RunConfig(BaseModel):
-    """All that a silo needs to set itself up for a run: settings and shapes, never code."""
-
-    protocol: int = PROTOCOL
-    run: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")]
-    outline: ModelSchema
-    frozen: FileManifest
-    defaults: dict[str, Any]
-    """The training settings that the coordinator's task has as defaults."""
-    given: dict[str, Any]
-    """The training settings that the coordinator's user set explicitly."""
-    rounds: Unsigned
-    local_epochs: Unsigned | None
-    local_steps: Unsigned | None
-    local_rule: LocalRule
-    prox_mu: float
-    keep_optimizer: bool
-    weighting: Weighting
-    secure_range: Positive | None = None
-    """The largest change that fixed point can hold. It is set only under secure aggregation."""
-    clipping: Clipping | None = None
-    packed_updates: CompressionConfig | None = None
-    packed_models: CompressionConfig | None = None
-    preprocessing: dict[str, Any] | None = None
-    """The `preprocessing_state()` of the coordinator's task, which every silo's task takes over."""
-    first_local: FileManifest | None = None
-    """The first values of the local tensors."""
-    strategy: StrategyIdentity | None = None
-    study: Study | None = None
-
-    @model_validator(mode="after")
-    def _has_sound_privacy_settings(self) -> Self:
-        _ = self.privacy
-        return self
-
-    @property
-    def privacy(self) -> PrivacySettings:
-        sent = self.defaults | self.given
-        return PrivacySettings(**{name: sent[name] for name in PrivacySettings.model_fields if name in sent})
-
-    @property
-    def length(self) -> str:
-        """Such as "10 rounds of 1 local epoch"."""
-        count, unit = (self.local_steps, "step") if self.local_steps else (self.local_epochs or 1, "epoch")
-        return f"{self.rounds} round{'s' * (self.rounds != 1)} of {count} local {unit}{'s' * (count != 1)}"
-
-    @property
-    def local_half(self) -> str:
-        """The name of what the algorithm adds to a silo's steps, or "plain"."""
-        return self.strategy.name if self.strategy else self.local_rule
-
-    @property
-    def is_normalised(self) -> bool:
-        """Whether each silo's change is divided by how far its steps could go, as in FedNova."""
-        return self.local_rule == "fednova"
-
-    @property
-    def digest(self) -> str:
-        # Unused later fields are left out, so that a plain run has the digest that protocol 1 gives.
-        unused = {name for name in _ADDED_LATER if getattr(self, name) is None}
-        content = self.model_dump(exclude={"study", *unused})
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-    @property
-    def recipe(self) -> str:
-        """A digest of all that decides a round's result.
-
-        It leaves out `rounds`, so adding rounds keeps finished updates valid. It also leaves out `preprocessing`,
-        which older silos do not know, and which never changes under one `run`.
-        """
-        return self.model_copy(update={"rounds": 0, "preprocessing": None}).digest
 
 
 class JoinRequest(BaseModel):

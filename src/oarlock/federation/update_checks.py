@@ -14,14 +14,8 @@ from oarlock.config.federation import Weighting
 from oarlock.federation import flat_files
 from oarlock.federation.compression import Decompressed, DeltaCompressor
 from oarlock.federation.flat_files import FlatFile, Readable
-from oarlock.federation.protocol import (
-    FileManifest,
-    RunConfig,
-    TensorSpec,
-    TrainResult,
-    UpdateHeader,
-    differences,
-)
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import FileManifest, TensorSpec, TrainResult, UpdateHeader, differences
 
 _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 1 << 16, 256
 

@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 import oarlock
 from oarlock import fed
 from oarlock.federation.coordinator import sessions
-from oarlock.federation.protocol import FileManifest, Refused, RunConfig
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.transport.chunks import manifest_of
 
 RECIPE = {

@@ -20,8 +20,9 @@ from oarlock.federation.coordinator.aggregation import (
     Guards,
     Update,
 )
+from oarlock.federation.plan import Clipping
 from oarlock.federation.privacy import clipping
-from oarlock.federation.protocol import Clipping, ModelSchema
+from oarlock.federation.protocol import ModelSchema
 from oarlock.federation.strategies.fedopt import Averaging
 
 

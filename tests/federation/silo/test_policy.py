@@ -12,9 +12,10 @@ import oarlock
 from oarlock import fed
 from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.federation.audit import Audit
+from oarlock.federation.plan import RunConfig, Study
 from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.privacy.budgets import Account, CentralBudget, OverBudget, SiloBudget
-from oarlock.federation.protocol import FileManifest, ModelSchema, RunConfig, Study, TaskIdentity
+from oarlock.federation.protocol import FileManifest, ModelSchema, TaskIdentity
 from oarlock.federation.silo.policy import Policy, pinned
 
 NOISE = {"update_clip": 1, "update_noise": 2, "noise_at": "silos"}

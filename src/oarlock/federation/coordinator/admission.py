@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from oarlock.federation import contract, stored
-from oarlock.federation.protocol import JoinRequest, RunConfig, TaskIdentity
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import JoinRequest, TaskIdentity
 
 _FILE = "silos.json"
 

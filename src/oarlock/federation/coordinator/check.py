@@ -109,7 +109,7 @@ def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
     view = results.view()
     flagged = {each["silo"] for each in view["findings"] if each["is_fault"]}
     for silo, verdict in sorted(results.dry_steps.items()):
-        print(f"{silo}: {_outcome(verdict, silo in flagged)}", *verdict.remarks, sep="\n  ")
+        print(f"{silo}: {_outcome(verdict, bool(flagged & {silo, None}))}", *verdict.remarks, sep="\n  ")
     return view
 
 
@@ -117,4 +117,4 @@ def _outcome(verdict: Verdict, is_flagged: bool) -> str:
     if verdict.failure:
         return f"FAILED: {verdict.failure}"
     step = f"{verdict.seconds:.2f} s" + ("" if verdict.loss is None else f", loss {verdict.loss:.4g}")
-    return f"can train ({step}), but see its FAULT above" if is_flagged else f"ready ({step})"
+    return f"can train ({step}), but see the FAULT above" if is_flagged else f"ready ({step})"

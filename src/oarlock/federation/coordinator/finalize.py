@@ -16,9 +16,10 @@ from oarlock.federation.coordinator.round_protocol import ALL_SILOS, RoundProtoc
 from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.metrics import EPSILONS, metrics_line, pooled
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.privacy.budgets import CentralBudget
-from oarlock.federation.protocol import CompressedModel, RunConfig, Spent, TrainResult
+from oarlock.federation.protocol import CompressedModel, Spent, TrainResult
 from oarlock.federation.stored import JsonLine
 from oarlock.federation.strategies.base import Aggregator
 from oarlock.federation.strategies.scaffold import control_shares

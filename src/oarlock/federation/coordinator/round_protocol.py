@@ -22,8 +22,9 @@ from oarlock.federation.coordinator.records import Records
 from oarlock.federation.coordinator.sessions import Members
 from oarlock.federation.coordinator.store import Accepted, ClosedRound, Store
 from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy import config as privacy_config
-from oarlock.federation.protocol import FileManifest, Refused, RunConfig, Score, UpdateHeader, UploadAck
+from oarlock.federation.protocol import FileManifest, Refused, Score, UpdateHeader, UploadAck
 from oarlock.federation.rounds import RoundTracker
 from oarlock.federation.strategies.base import Aggregator
 from oarlock.federation.transport.chunks import IncomingFile

@@ -21,8 +21,9 @@ from oarlock.federation.coordinator.run_settings import RunSettings
 from oarlock.federation.coordinator.server_model import Description, InWorker, Resumed, ServerTask
 from oarlock.federation.coordinator.store import FROZEN, LOCAL, RUN, ClosedRound, Run, Store
 from oarlock.federation.flat_files import FlatFile, on_one_thread
+from oarlock.federation.plan import RunConfig, StrategyIdentity, Study
 from oarlock.federation.privacy import config as privacy_config
-from oarlock.federation.protocol import STUDY_PROTOCOL, ModelSchema, RunConfig, StrategyIdentity, Study
+from oarlock.federation.protocol import STUDY_PROTOCOL, ModelSchema
 from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.federation.strategies import built_in
 from oarlock.federation.strategies.base import has_local_half

@@ -107,10 +107,11 @@ class SecureRound(RoundProtocol):
     def _refuse_if_redone(self) -> None:
         """After a rewind, all the rounds that were undone would be void in turn."""
         store = self._rules.store
+        model = store.round_folder(self.closed.number) / MODEL
         if any(store.folder.glob(f"undone/*/rounds/{self.number}")):
             raise BadInput(
-                f"round {self.number} was unmasked once before the run went back, and silos unmask a round for the same "
-                f"silos only; begin another run with --init-from {store.round_folder(self.closed.number) / MODEL}"
+                f"round {self.number} was unmasked once before the run went back, and silos unmask a round for "
+                f"the same silos only; begin another run with --init-from {model}"
             )
 
     def hindrance(self, alive: list[str], absences: Mapping[str, str]) -> str | None:

@@ -24,7 +24,8 @@ from oarlock.federation.coordinator.round_protocol import Handlers, PlainRound, 
 from oarlock.federation.coordinator.secure_round import SecureRound
 from oarlock.federation.coordinator.sessions import Absence, Members, Sessions
 from oarlock.federation.coordinator.store import ClosedRound, Store
-from oarlock.federation.protocol import Instruction, KeptModel, Refused, RunConfig, UpdateHeader, UploadAck
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import Instruction, KeptModel, Refused, UpdateHeader, UploadAck
 from oarlock.federation.transport.chunks import ChunkWriter
 
 

@@ -19,12 +19,12 @@ from oarlock.federation import stored
 from oarlock.federation.compression import COMPRESSED
 from oarlock.federation.coordinator.aggregation import MODEL, STATE
 from oarlock.federation.pki.roster import ROSTER
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.protocol import (
     CompressedModel,
     FileManifest,
     ModelSchema,
     Refused,
-    RunConfig,
     Score,
     UpdateHeader,
 )

@@ -22,7 +22,8 @@ from oarlock.federation import contract, rounds
 from oarlock.federation.fedml import classes
 from oarlock.federation.partitions import Partition
 from oarlock.federation.pki.roster import numbered_silos
-from oarlock.federation.protocol import Metrics, RunConfig, TrainResult
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import Metrics, TrainResult
 from oarlock.federation.silo.learner import UPDATE, Files, Prepared
 from oarlock.federation.silo.task_learner import TaskLearner
 from oarlock.federation.silo.task_scorer import Placement

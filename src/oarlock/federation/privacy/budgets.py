@@ -17,7 +17,8 @@ from pydantic import Field
 from oarlock.checkpoint.files import writing
 from oarlock.config.federation import FederationSettings, SiloPolicySettings
 from oarlock.federation import stored
-from oarlock.federation.protocol import RunConfig, Spent
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import Spent
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
 
 SAMPLES: Final = "sample_epsilon"

@@ -9,7 +9,8 @@ from torch import Tensor
 from oarlock import secret_random
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, Readable, narrow, wide
-from oarlock.federation.protocol import Clipping, ModelSchema
+from oarlock.federation.plan import Clipping
+from oarlock.federation.protocol import ModelSchema
 
 
 def covered(schema: ModelSchema, private: bool) -> list[str]:

@@ -8,8 +8,9 @@ from oarlock import privacy_ledger
 from oarlock.config.federation import FederationSettings
 from oarlock.config.resolve import flag
 from oarlock.errors import BadInput
+from oarlock.federation.plan import Clipping, CompressionConfig
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS
-from oarlock.federation.protocol import EXTENDED_PROTOCOL, Clipping, CompressionConfig
+from oarlock.federation.protocol import EXTENDED_PROTOCOL
 from oarlock.federation.strategies import robust
 from oarlock.federation.strategies.base import Aggregator, overrides
 from oarlock.federation.strategies.scaffold import Scaffold

@@ -15,7 +15,8 @@ from oarlock.federation import stored
 from oarlock.federation.best import best_of
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.metrics import metrics_line
-from oarlock.federation.protocol import Baseline, Metrics, RunConfig, Score
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import Baseline, Metrics, Score
 from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Learner
 
 

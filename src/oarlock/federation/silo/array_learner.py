@@ -23,7 +23,8 @@ from oarlock.federation.array_silo import (
     write_tensors,
 )
 from oarlock.federation.final_model import Export
-from oarlock.federation.protocol import JoinRequest, Metrics, ModelSchema, RunConfig, TrainResult
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import JoinRequest, Metrics, ModelSchema, TrainResult
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Prepared, Role
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from oarlock.checkpoint.files import writing
 from oarlock.federation.check_messages import CheckPlan, DryStep, Survey
-from oarlock.federation.protocol import FileManifest, RunConfig
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import FileManifest
 from oarlock.federation.silo import plans
 from oarlock.federation.silo.downloads import Downloads
 from oarlock.federation.silo.learner import Learner, Role

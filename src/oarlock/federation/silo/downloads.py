@@ -8,7 +8,8 @@ from oarlock.checkpoint.files import writing
 from oarlock.federation import update_checks
 from oarlock.federation.compression import COMPRESSED, Decompressed
 from oarlock.federation.flat_files import FlatFile, on_one_thread
-from oarlock.federation.protocol import CompressedModel, FileManifest, RunConfig
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import CompressedModel, FileManifest
 from oarlock.federation.silo.learner import LOCAL, Files, Learner
 from oarlock.federation.transport.chunks import manifest_of
 from oarlock.federation.transport.client import ClientTransport

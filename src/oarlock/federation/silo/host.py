@@ -11,7 +11,7 @@ from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.federation import contract, naming, remote
 from oarlock.federation.array_silo import ArraySilo
-from oarlock.federation.protocol import RunConfig
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.silo.array_learner import ArrayLearner
 from oarlock.federation.silo.learner import Files, Learner, Prepared, Role, RunLearner
 from oarlock.federation.silo.task_learner import TaskLearner

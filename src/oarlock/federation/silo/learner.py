@@ -8,7 +8,8 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel
 
-from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import JoinRequest, Metrics, TrainResult
 from oarlock.federation.statistics.messages import DataStatistics
 
 UPDATE, LOCAL = "update.safetensors", "local.safetensors"

@@ -13,6 +13,7 @@ from typing import Any
 from oarlock.config import resolve
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
 from oarlock.federation.check_messages import CheckPlan
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.protocol import (
     EXTENDED_PROTOCOL,
     PROTOCOL,
@@ -22,7 +23,6 @@ from oarlock.federation.protocol import (
     Phase,
     Refusal,
     Refused,
-    RunConfig,
     Unreachable,
     parsed,
 )

@@ -5,7 +5,8 @@ from typing import Any
 from oarlock.config.resuming import spelled
 from oarlock.errors import listing
 from oarlock.federation import contract
-from oarlock.federation.protocol import JoinRequest, Refusal, RunConfig, TaskIdentity, printable
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import JoinRequest, Refusal, TaskIdentity, printable
 from oarlock.federation.silo.learner import Prepared
 from oarlock.federation.silo.policy import Policy, Protection, terms_of
 

@@ -23,8 +23,9 @@ from oarlock.config.resuming import spelled
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import stored
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy import budgets
-from oarlock.federation.protocol import Refusal, RunConfig, UpdateHeader
+from oarlock.federation.protocol import Refusal, UpdateHeader
 from oarlock.federation.strategies import built_in
 
 _FILE = "policy.json"

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from oarlock.federation import stored
 from oarlock.federation.final_model import FINAL_MODEL
-from oarlock.federation.protocol import RunConfig
+from oarlock.federation.plan import RunConfig
 
 _OWNER = "silo-run.json"
 

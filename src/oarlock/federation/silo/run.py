@@ -17,6 +17,7 @@ from oarlock.federation import final_model, stored, update_checks
 from oarlock.federation.final_model import BEST_MODEL, FINAL_MODEL
 from oarlock.federation.flat_files import FlatFile, on_one_thread
 from oarlock.federation.metrics import format_metrics, metrics_line
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy import budgets, clipping
 from oarlock.federation.privacy.secure.client import MASKED, SECRETS
 from oarlock.federation.privacy.secure.masks import FixedPoint
@@ -26,7 +27,6 @@ from oarlock.federation.protocol import (
     Metrics,
     Phase,
     Refused,
-    RunConfig,
     Score,
     Tally,
     TrainResult,

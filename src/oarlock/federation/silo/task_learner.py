@@ -19,7 +19,8 @@ from oarlock.checkpoint.weights import Weights
 from oarlock.config import federation
 from oarlock.errors import BadInput, Diverged, Interrupted
 from oarlock.federation import contract
-from oarlock.federation.protocol import Metrics, RunConfig, TrainResult
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import Metrics, TrainResult
 from oarlock.federation.silo.learner import LOCAL, UPDATE, Files, Prepared
 from oarlock.federation.silo.task_scorer import Placement, TaskScorer
 from oarlock.federation.silo.unsent import UnsentCheck

@@ -17,7 +17,8 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
 from oarlock.federation import contract, local_tensors
 from oarlock.federation.final_model import Export
-from oarlock.federation.protocol import JoinRequest, Metrics, RunConfig, TrainResult
+from oarlock.federation.plan import RunConfig
+from oarlock.federation.protocol import JoinRequest, Metrics, TrainResult
 from oarlock.federation.silo import machine
 from oarlock.federation.silo.learner import Files, Prepared
 from oarlock.federation.task_model import load_tensors, schema_of, scored, write_tensors

@@ -6,16 +6,9 @@ from typing import Any
 
 from oarlock.checkpoint.files import writing
 from oarlock.federation.flat_files import FlatFile, on_one_thread
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy.secure.client import Declined, SecAggClient
-from oarlock.federation.protocol import (
-    FileManifest,
-    Instruction,
-    Refused,
-    RunConfig,
-    UpdateHeader,
-    UploadAck,
-    parsed,
-)
+from oarlock.federation.protocol import FileManifest, Instruction, Refused, UpdateHeader, UploadAck, parsed
 from oarlock.federation.silo.learner import UPDATE
 from oarlock.federation.transport.chunks import manifest_of
 from oarlock.federation.transport.client import ClientTransport

@@ -10,7 +10,7 @@ from oarlock.federation.coordinator.aggregation import MODEL
 from oarlock.federation.coordinator.baselines import Baselines
 from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.metrics import format_metrics, metrics_line
-from oarlock.federation.protocol import RunConfig
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.silo import alone
 from oarlock.federation.silo.learner import Files, Learner
 from oarlock.launch import api

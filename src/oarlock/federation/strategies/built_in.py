@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.config.resolve import flag
 from oarlock.errors import BadInput, suggest
-from oarlock.federation.protocol import RunConfig
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.strategies.base import Aggregator, Strategy, has_local_half
 from oarlock.federation.strategies.fednova import FedNova
 from oarlock.federation.strategies.fedopt import Adaptive, Averaging, DiLoCo, Momentum

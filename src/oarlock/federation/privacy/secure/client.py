@@ -14,10 +14,11 @@ from oarlock.errors import BadInput, TrainingFailed, listing
 from oarlock.federation import stored
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.pki.signatures import Credentials
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Briefing, Claim, threshold
-from oarlock.federation.protocol import RunConfig, UpdateHeader
+from oarlock.federation.protocol import UpdateHeader
 from oarlock.federation.update_checks import weight_of
 
 MASKED, SECRETS = "masked.safetensors", "secrets.json"

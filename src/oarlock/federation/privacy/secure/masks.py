@@ -18,8 +18,9 @@ from oarlock import secret_random
 from oarlock.checkpoint.tensor_files import DTYPES
 from oarlock.federation import flat_files
 from oarlock.federation.flat_files import FlatFile, wide
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy.secure.messages import Claim
-from oarlock.federation.protocol import CONTROL, RunConfig, TensorSpec
+from oarlock.federation.protocol import CONTROL, TensorSpec
 
 Mask = tuple[bytes, int]
 """A mask's seed, and the sign with which it is added."""

@@ -17,10 +17,11 @@ from oarlock.errors import BadInput, listing
 from oarlock.federation import stored
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.flat_files import FlatFile
+from oarlock.federation.plan import RunConfig
 from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
-from oarlock.federation.protocol import FileManifest, Refused, RunConfig
+from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.rounds import RoundTracker
 from oarlock.federation.transport.chunks import manifest_of
 
