@@ -103,6 +103,8 @@ def write_all(source):
         write_run("run-powersgd", RUN | {"compress": "powersgd", "powersgd_rank": 1, "powersgd_start": 2})
     if "compress_updates" in code:
         write_federation("federation-topk", FEDERATION | {"compress_updates": "topk", "topk_share": 0.25})
+    if "keep_local" in code:
+        write_federation("federation-local", FEDERATION | {"keep_local": "0.bias", "baselines": True})
     if "mqtts://" in code:
         write_mqtt()
 

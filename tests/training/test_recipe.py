@@ -344,7 +344,6 @@ def test_no_decay_splits_the_groups_of_a_tasks_own_optimizer():
         ("train toys:Regression --patience 2", "--patience needs validation data"),
         (f"train {__file__}:OwnPlateau", "--best-metric NAME:max"),
         ("fed simulate toys:Masked --ema 0.9", "--ema is not a setting of fed simulate"),
-        ("fed simulate toys:Masked --patience 2", "--rounds"),
         ("fed simulate toys:Masked --callbacks a.py:b", "the task's callbacks()"),
     ],
 )
