@@ -44,6 +44,7 @@ def on_linux():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_commands_of_one_process_work():
     Path("ds.json").write_text(json.dumps({"train_batch_size": 8}))
     printed = on_macos(

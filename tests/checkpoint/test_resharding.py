@@ -128,6 +128,7 @@ def test_a_hugging_face_model_exports_a_folder_that_from_pretrained_loads(family
     assert oarlock.evaluate(Task(family), "exported").loss == pytest.approx(lines(run)[-1]["loss"])
 
 
+@pytest.mark.slow
 def test_a_sharded_adapter_exports_unsharded_and_gives_the_same_outputs():
     import peft
 

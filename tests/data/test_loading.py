@@ -32,7 +32,7 @@ def check_uneven_streams(**settings):
             assert (scored.samples, scored.metrics["x"]) == (total, pytest.approx((total - 1) / 2))
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("shared_memory", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_streams_of_unequal_length_finish_and_count_each_sample_once(shared_memory):
     on_ranks(2, lambda: check_uneven_streams(shared_memory=shared_memory))
 

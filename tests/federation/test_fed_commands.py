@@ -108,6 +108,7 @@ def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(c
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_runs():
     printed = subprocess.run(
         [sys.executable, ROOT / "examples/fed_demo.py"], capture_output=True, text=True, check=True

@@ -126,6 +126,7 @@ def plain_feddyn(rounds):
     return weights
 
 
+@pytest.mark.slow
 def test_both_halves_of_a_users_strategy_run_in_a_simulation_that_is_resumed():
     for rounds in (2, 3):
         fed.simulate(Named, algorithm=FedDyn, rounds=rounds, output_dir="s", **OWN_DATA)
@@ -144,6 +145,7 @@ def test_a_silo_needs_its_own_copy_of_a_strategy_and_runs_it_on_shards(federatio
     assert difference(real.finish(), plain_feddyn(3)) < 1e-9
 
 
+@pytest.mark.slow
 def test_the_baselines_are_plain_training_alone_and_on_all_the_data():
     fed.simulate(Named, rounds=3, baselines=True, optimizer="sgd", momentum=0.9, output_dir="s", **OWN_DATA)
     found, data = fed.status("s")["baselines"], {silo: Named(silo).dataset("train") for silo in SITES}
@@ -164,6 +166,7 @@ def test_the_baselines_are_plain_training_alone_and_on_all_the_data():
         assert found["pooled"]["last"][silo]["loss"] == pytest.approx(losses["pooled"][-1][silo])
 
 
+@pytest.mark.slow
 def test_a_round_touches_only_the_partitions_that_it_samples_and_still_scores_all_the_data():
     class Many(Site):
         def dataset(self, split):

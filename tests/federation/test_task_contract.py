@@ -83,6 +83,7 @@ def test_other_classes_or_columns_are_refused_by_name_and_other_arguments_are_sh
         assert stored == [["covid", "normal", "pneumonia"], ["age", "sex"]]
 
 
+@pytest.mark.slow
 def test_the_coordinator_can_insist_on_the_same_task(federation):
     real = federation("a")
     real.serve("Peaking", rounds=1, require_same_task=True)

@@ -90,6 +90,7 @@ def train_in_500_mib():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_real_peak_stays_within_what_is_free_whatever_the_starting_process_used():
     torch.ones(128 * MIB)
     # A new process, since earlier tests have shaped this one's heap.

@@ -126,6 +126,7 @@ def test_ranks_that_are_handed_one_model_in_shared_memory_each_train_their_own()
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_are_spawned_where_a_fork_is_not_safe(monkeypatch):
     monkeypatch.setattr(forking, "_cuda_has_started", lambda: True)
     monkeypatch.setenv("PYTHONPATH", str(TESTS))

@@ -78,11 +78,13 @@ def test_a_host_file_gives_the_one_process_result_with_text_and_variables_intact
     assert again.count("already holds a run") == 1
 
 
+@pytest.mark.long
 def test_a_single_host_trains(hosts, unbroken):
     ends(over_ssh(hosts, *TRAIN, "--hosts=host1"), 0)
     assert difference(final_weights("run"), unbroken) < 1e-9
 
 
+@pytest.mark.long
 def test_an_unreachable_host_is_named_and_no_rank_outlives_the_launcher(hosts):
     assert "the command on 10.78.0.9 ended with exit status 255" in ends(
         over_ssh(hosts, *TRAIN, "--hosts=host1,10.78.0.9"), 1
@@ -99,6 +101,7 @@ def test_an_unreachable_host_is_named_and_no_rank_outlives_the_launcher(hosts):
     wait_until(lambda: not (hosts.pids(0) or hosts.pids(1) or hosts.pids(2)))
 
 
+@pytest.mark.long
 def test_mpirun_across_hosts_gives_the_one_process_result(hosts, unbroken):
     assert "4 cpu ranks (gloo on eth0, 2 hosts)" in ends(
         start("job", hosts.command(0, *hosts.mpirun([0, 1], 2), "-x", "PYTHONPATH", *TRAIN)), 0

@@ -190,6 +190,7 @@ def test_doctor_measures_links_and_fails_on_too_little_shared_memory(capfd, monk
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_loop_of_the_users_own_collectives_is_no_stall_and_a_lone_rank_is_restarted(capfd):
     def work():
         with oarlock.Engine(Troubled(), timeout=1.5) as engine:
@@ -204,6 +205,7 @@ def test_a_loop_of_the_users_own_collectives_is_no_stall_and_a_lone_rank_is_rest
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_job_that_was_suspended_goes_on(launchers):
     job = launchers.start(
         "job",

@@ -67,6 +67,7 @@ def check_pipelines(ranks, layouts):
     assert recording.deadlock(unordered)
 
 
+@pytest.mark.slow
 def test_two_pipeline_ranks_keep_one_order():
     check_pipelines(2, [("pp=2", "interleaved"), ("pp=2", "1f1b")])
 

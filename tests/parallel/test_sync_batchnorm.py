@@ -64,6 +64,7 @@ def test_sync_batch_norm_on_unequal_batches_is_that_of_the_joined_batch():
     assert abs(half[0]["loss"] - steps[0][0]) < 0.05
 
 
+@pytest.mark.long
 def test_verify_shows_it_under_a_pipeline_too(capfd):
     assert (
         cli.run(["verify", "toys:Noisy", "--layout=dp=2,pp=2", "--sync-batch-norm", "--batch-size=10"]) == 0

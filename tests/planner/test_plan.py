@@ -107,6 +107,7 @@ def test_the_printed_command_trains_also_for_a_task_that_reads_its_values(capfd)
     assert "--nproc=2" in words and cli.run(words) == 0
 
 
+@pytest.mark.slow
 def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(capfd):
     recipe = {"precision": "fp64", "batch_size": 8}
     oarlock.train(Noisy(), steps=1, micro_batch_size=2, output_dir="run", **recipe)

@@ -23,6 +23,7 @@ def test_the_default_recipe_reaches_97_percent(fit):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_task_imports_torchvision_until_it_needs_it(tmp_path, write_idx):
     write_idx(tmp_path)
     program = """

@@ -30,6 +30,7 @@ def plain_outputs(task, batch):
     return task.forward(task.model().double().eval(), batch)
 
 
+@pytest.mark.slow
 def test_every_rank_gets_each_samples_output_once_in_order_in_any_layout():
     unlabelled = [(row,) for row in tensors(11, 5)[0]]
 

@@ -159,6 +159,7 @@ def test_a_resume_keeps_what_is_still_owed_on_any_number_of_ranks(tmp_path, capf
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_hybrid_tensor_and_pipeline_layouts_compress_between_their_copies_and_resume_exactly():
     layouts = ["zero=1,shard=2", "zero=3,shard=2", "dp=2,tp=2", "dp=2,pp=2"]
     recipe = RECIPE | MANY_BUCKETS | {"epochs": 1}

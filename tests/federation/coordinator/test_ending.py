@@ -35,6 +35,7 @@ def test_patience_ends_the_run_and_both_sides_get_the_best_model_beside_the_last
     assert "  b       10 samples  loss 9" in real.log() and real.audit("ended")[0]["best"] == 2
 
 
+@pytest.mark.slow
 def test_going_back_restores_the_model_and_each_silos_local_tensors(federation):
     real = federation("a")
     real.serve("Peaking", rounds=6, keep_local="own"), real.join("a", "Peaking", set={"step": 10})
@@ -54,6 +55,7 @@ def test_going_back_restores_the_model_and_each_silos_local_tensors(federation):
     assert real.audit("rewound")[0]["round"] == 2 and not fed.audit("f", "f-a").faults
 
 
+@pytest.mark.slow
 def test_fed_stop_gives_the_final_model_while_a_silo_is_still_training_and_holds_until_rounds_change(
     federation,
 ):
@@ -74,6 +76,7 @@ def test_fed_stop_gives_the_final_model_while_a_silo_is_still_training_and_holds
     assert real.finish()["w"] == 3
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_on_a_budget_waits_for_every_score_and_says_why(federation):
     real = federation("a,b")
     real.serve("Peaking", rounds=9, update_clip=1, update_noise=2, noise_at="silos")
@@ -92,6 +95,7 @@ def test_a_run_that_ends_on_a_budget_waits_for_every_score_and_says_why(federati
     assert not Path("f/runs/next/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_validation_site_scores_without_training_even_a_run_that_is_over(federation):
     real = federation("a,judge")
     real.serve("Peaking", rounds=2), real.join("a", "Peaking")
@@ -108,6 +112,7 @@ def test_a_validation_site_scores_without_training_even_a_run_that_is_over(feder
     assert {each["state"] for each in fed.status("f")["silos"].values()} == {"finished"}
 
 
+@pytest.mark.slow
 def test_a_best_metric_that_no_silo_reports_is_refused_by_name(federation):
     real = federation("a")
     coordinator = real.serve("Peaking", rounds=3, best_metric="owm:max")

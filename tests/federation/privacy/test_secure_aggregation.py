@@ -52,7 +52,9 @@ def test_twelve_silos_with_a_drop_out_at_each_phase_give_the_survivors_mean_and_
     leaving = {"s1": "advertise", "s2": "share", "s3": "mask", "s4": "reveal"}
 
     def act(silo, phase, *_):
-        if (silo, phase) == ("s5", "reveal"):
+        if phase == "advertise":  # or a busy machine would begin the round without the last to start
+            wait_until(lambda: real.log().count("has joined") == 12)
+        elif (silo, phase) == ("s5", "reveal"):
             shutil.copy("f/inbox/1/s5.safetensors", "upload.safetensors")
             passing("copied")
         elif phase == "reveal" and silo != "s4":

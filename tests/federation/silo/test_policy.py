@@ -194,6 +194,7 @@ def test_a_running_silo_refuses_a_coordinator_that_comes_back_weaker_and_both_si
     ]
 
 
+@pytest.mark.slow
 def test_a_staying_silo_takes_the_runs_that_its_policy_allows_and_keeps_each_model(federation):
     real = federation("a")
     silo = real.join("a", "Peaking", stay=True, most_rounds=3)
@@ -218,6 +219,7 @@ def test_a_staying_silo_takes_the_runs_that_its_policy_allows_and_keeps_each_mod
         fed.status("f", "shrot")
 
 
+@pytest.mark.slow
 def test_a_silo_does_not_follow_into_another_run_unasked_and_a_failing_one_is_named(federation):
     real = federation("a,b")
     Path("a.hold-1").touch()

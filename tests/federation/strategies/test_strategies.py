@@ -86,7 +86,9 @@ MIXED = [{"nproc": 4, "layout": "pp=2,zero=2"}, {"nproc": 4, "layout": "tp=2,zer
         pytest.param(
             name,
             layouts,
-            marks=pytest.mark.slow if name in ("scaffold", "diloco") else pytest.mark.long,
+            marks=pytest.mark.slow
+            if (name, layouts) in (("scaffold", SHARDED), ("diloco", MIXED))
+            else pytest.mark.long,
         )
         for name in CASES
         for layouts in (SHARDED, MIXED)
@@ -125,6 +127,7 @@ class Both:
             optimizer.step()
 
 
+@pytest.mark.slow
 def test_a_silo_keeps_both_its_optimizers_states_between_rounds_and_across_a_restart(federation, monkeypatch):
     monkeypatch.setattr(federations, "TwoOptimizerSite", TwoOptimizerSite, raising=False)
     flags = {"precision": "fp64", "batch_size": 4, "shuffle": False, "algorithm": "diloco", "local_steps": 3}

@@ -45,6 +45,7 @@ def test_nodes_of_unequal_size_give_the_one_process_result(launchers, unbroken):
     )
 
 
+@pytest.mark.slow
 def test_a_newcomer_that_does_not_fit_is_sent_away_and_the_job_goes_on(launchers, unbroken, monkeypatch):
     monkeypatch.setattr("oarlock.launch.elastic.rendezvous.LAST_CALL_SECONDS", 0.1)
     port, settings = free_port(), {"nnodes": "1:2", "set": "trouble=gated"}

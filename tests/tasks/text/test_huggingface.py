@@ -360,6 +360,7 @@ def test_a_missing_package_names_the_install_command(monkeypatch, package):
         text(lora=2).defaults()
 
 
+@pytest.mark.long
 def test_the_byte_level_gpt_does_not_import_transformers():
     script = "import sys; from oarlock.tasks.text import Text; Text().model(); Text().defaults(); "
     subprocess.run([sys.executable, "-c", script + "assert 'transformers' not in sys.modules"], check=True)
