@@ -72,12 +72,19 @@ def simulated_or_trained(silos):
             oarlock.train(task, output_dir=run, epochs=3, **shared)
 
 
-def simulated_round(partitions):
-    """A round's median seconds, with 4 partitions of 100 samples sampled."""
+def simulated_round(partitions, samples=None):
+    """A round's median seconds, with 4 partitions sampled for 5 steps. Without `samples` in all, each has 100."""
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(io.StringIO()):
-        task = Layers(100 * partitions, 2, 32)
+        task = Layers(samples or 100 * partitions, 2, 32)
         fed.simulate(
-            task, output_dir=run, silos=4, partitions=partitions, rounds=10, batch_size=20, device="cpu"
+            task,
+            output_dir=run,
+            silos=4,
+            partitions=partitions,
+            rounds=10,
+            local_steps=5,
+            batch_size=20,
+            device="cpu",
         )
         lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
         return statistics.median(line["seconds"] for line in lines if line["split"] == "train")
@@ -89,7 +96,11 @@ def simulations(repeats):
             lambda silos: cost(simulated_or_trained, silos)[0],
             (0, 4),
         ),
-        "A round with 4 sampled: of 10 partitions, and of 1,000": (simulated_round, (10, 1000)),
+        "A round with 4 sampled, the same data in 10 partitions and in 1,000": (
+            lambda partitions: simulated_round(partitions, 10_000),
+            (10, 1000),
+        ),
+        "The same, with partitions of one size": (simulated_round, (10, 1000)),
     }
     rows = []
     for name, (measure, sizes) in pairs.items():

@@ -1,0 +1,15 @@
+algorithm: diloco
+baselines: true
+batch_size: 4
+decay_factor: 0.5
+decay_steps: 4
+keep_local: 0.bias
+local_steps: 3
+lr: 0.02
+micro_batch_size: 2
+optimizer: adamw
+precision: fp64
+rounds: 3
+schedule: step
+seed: 3
+task: stored_task:Waves
