@@ -1,16 +1,15 @@
 """Counts from which AUC, F1 or perplexity follows. Unlike those metrics, they add up over data sets.
 
 An AUC's are histograms of the scores of each class's positives and negatives, on bins that need no agreement: each
-holds about as many samples as the others, and lies at its median score.
+holds about as many samples as the others, and its key, "class is_positive low high", says where it lies.
 """
 
-import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +19,12 @@ Counts = Mapping[str, float]
 _MOST_CLASSES = 100
 """Beyond this, an AUC's histograms would be larger than a message may be."""
 _BINS = 512
+
+
+class _Bin(NamedTuple):
+    low: float
+    high: float
+    size: float
 
 
 def of(function: Callable[..., Any], columns: Sequence[Any]) -> dict[str, Any] | None:
@@ -41,45 +46,52 @@ def _histograms(logits: Tensor, labels: Tensor) -> dict[str, float]:
         if logits.shape[1] <= 2
         else dict(enumerate(metrics._probabilities(logits).logit().T))
     )
-    counts: dict[str, float] = {}
+    counts: dict[str, float] = defaultdict(float)
     for label, log_odds in scores.items():
-        # Six significant digits, as a whole number.
-        places = log_odds.nan_to_num().clamp(-1e9, 1e9).mul(1e9).asinh().mul(1e6).round().long()
         for is_positive in (0, 1):
-            found, sizes = places[(labels == label) == is_positive].unique(return_counts=True)
-            bins = _merged(list(zip(found.tolist(), sizes.tolist(), strict=True)), int(sizes.sum()) / _BINS)
-            counts |= {f"{label} {is_positive} {place}": size for place, size in bins}
-    return counts
+            ranked = log_odds[(labels == label) == is_positive].nan_to_num().clamp(-1e9, 1e9).sort().values
+            for part in filter(len, ranked.tensor_split(_BINS)):
+                counts[f"{label} {is_positive} {part[0]:.7g} {part[-1]:.7g}"] += len(part)
+    return dict(counts)
 
 
-def _merged(bins: Sequence[tuple[int, float]], least: float) -> Iterator[tuple[int, float]]:
-    """Join neighbouring (place, count) pairs until each has `least`, if all together have."""
-    start, held, left = 0, 0.0, sum(count for _, count in bins)
-    for end, (_, count) in enumerate(bins, 1):
-        held, left = held + count, left - count
-        if end == len(bins) or (held >= least and left >= least):
-            group = bins[start:end]
-            below = list(itertools.accumulate(count for _, count in group))
-            # With an even count, the median lies between two.
-            middle = bisect.bisect_left(below, held / 2), bisect.bisect_right(below, held / 2)
-            yield sum(group[min(each, len(group) - 1)][0] for each in middle) // 2, held
-            start, held = end, 0.0
+def _bins(counts: Counts) -> dict[tuple[int, int], list[_Bin]]:
+    """In order, by class and by whether they are of its positives."""
+    histograms: dict[tuple[int, int], list[_Bin]] = defaultdict(list)
+    for key, count in counts.items():
+        label, is_positive, low, high = key.split()
+        histograms[int(label), int(is_positive)].append(_Bin(float(low), float(high), count))
+    return {key: sorted(bins) for key, bins in histograms.items()}
+
+
+def _joined(bins: Sequence[_Bin]) -> _Bin:
+    """One with the same mean and variance, so that its edges are no sample's score."""
+    size = sum(each.size for each in bins)
+    mean = sum(each.size * (each.low + each.high) / 2 for each in bins) / size
+    variance = sum(
+        each.size * (((each.low + each.high) / 2 - mean) ** 2 + (each.high - each.low) ** 2 / 12)
+        for each in bins
+    )
+    reach = math.sqrt(3 * variance / size)
+    return _Bin(mean - reach, mean + reach, size)
 
 
 def coarsened(kind: str, counts: Counts, least: int) -> dict[str, float] | None:
     """With at least `least` samples in each bin of an AUC's histograms. None if one has fewer in all."""
-    if kind != "auc":
+    if kind != "auc" or least <= 1:
         return dict(counts)
-    histograms: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for key, count in counts.items():
-        histogram, _, place = key.rpartition(" ")
-        histograms[histogram].append((int(place), count))
-    merged = {
-        f"{histogram} {place}": count
-        for histogram, bins in histograms.items()
-        for place, count in _merged(sorted(bins), least)
-    }
-    return merged if all(count >= least for count in merged.values()) else None
+    coarse: dict[str, float] = defaultdict(float)
+    for (label, is_positive), bins in _bins(counts).items():
+        start, held, left = 0, 0.0, sum(each.size for each in bins)
+        if left < least:
+            return None
+        for end, each in enumerate(bins, 1):
+            held, left = held + each.size, left - each.size
+            if end == len(bins) or min(held, left) >= least:
+                low, high, size = _joined(bins[start:end])
+                coarse[f"{label} {is_positive} {low:.7g} {high:.7g}"] += size
+                start, held = end, 0.0
+    return dict(coarse)
 
 
 def value(kind: str, counts: Counts) -> float:
@@ -97,11 +109,12 @@ def value(kind: str, counts: Counts) -> float:
 
 
 def _auc(counts: Counts) -> float:
-    """Scores in one bin count as tied."""
-    histograms: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0.0]))
-    for key, count in counts.items():
-        label, is_positive, place = map(int, key.split())
-        histograms[label][place][bool(is_positive)] += count
+    """A bin's samples count as spread evenly over it."""
+    histograms: dict[int, dict[float, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0.0]))
+    for (label, is_positive), found in _bins(counts).items():
+        points = max(1, min(8, 4 * _BINS // len(found)))
+        for (low, high, size), point in itertools.product(found, range(points)):
+            histograms[label][low + (high - low) * (point + 0.5) / points][bool(is_positive)] += size / points
     areas = []
     for bins in histograms.values():
         below = positives = wins = 0.0

@@ -66,8 +66,8 @@ def test_coarser_bins_hold_the_least_count_and_still_give_the_auc():
     assert len(whole.tallies["auc"].counts) <= 1024
     coarse = tallies.coarsened("auc", whole.tallies["auc"].counts, 50)
     assert min(coarse.values()) >= 50 and sum(coarse.values()) == 6000
-    assert tallies.value("auc", coarse) == pytest.approx(whole.means["auc"], abs=2e-3)
-    assert tallies.coarsened("auc", {"1 0 5": 20, "1 1 7": 2}, 5) is None
+    assert tallies.value("auc", coarse) == pytest.approx(whole.means["auc"], abs=2e-4)
+    assert tallies.coarsened("auc", {"1 0 5 6": 20, "1 1 7 8": 2}, 5) is None
 
 
 def test_a_silo_with_a_nan_is_left_out_by_name():

@@ -158,8 +158,7 @@ class TaskLearner(TaskScorer):
             schema.round_tensors(self._run_config.local_rule),
             Path(folder, UPDATE),
             end.sent,
-            # One that is sent is verified by its manifest after a crash.
-            sync=self._is_alone,
+            sync=False,
             replaced=replaced,
         )
         size, counted = trainer.loaders.train_samples or 0, metrics.counts.get("loss", 0)
