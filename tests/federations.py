@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import socket
 import sys
 import time
@@ -26,8 +27,11 @@ EXACT = {"precision": "fp64", "batch_size": 4, "shuffle": False, "lr": 0.1}
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the system hands out, so that no rank's socket takes it before it is used."""
+    while True:
+        port = 10_000 + secrets.randbelow(19_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _logged(log, words):

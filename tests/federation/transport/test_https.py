@@ -230,7 +230,7 @@ def test_a_round_contacts_the_coordinator_and_nothing_else(federation):
 
 @pytest.mark.long
 def test_a_tensor_of_over_2_gigabytes_arrives_intact(federation, monkeypatch):
-    monkeypatch.setattr("oarlock.federation.coordinator.loop.DEAD_AFTER", 20.0)
+    monkeypatch.setattr("oarlock.federation.coordinator.sessions.DEAD_AFTER", 20.0)
     made, size = federation("a"), 2**29 + 2**23
     made.serve("Adder", rounds=1, set={"size": size}), made.join("a", "Adder", set={"size": size})
     try:
