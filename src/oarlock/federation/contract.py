@@ -81,6 +81,11 @@ def _plain(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in text else text
 
 
+def hashes_of(task: TaskIdentity | None) -> dict[str, Any] | None:
+    """What the audit logs of both sides record of a task."""
+    return task.model_dump(include={"name", "file", "arguments"}) if task else None
+
+
 def differences(ours: TaskIdentity, theirs: TaskIdentity | None) -> list[str]:
     """A phrase for each way in which the code or its arguments differ."""
     if theirs is None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import listing
+from oarlock.federation import contract
 from oarlock.federation.audit import Audit
 from oarlock.federation.best import OTHERS
 from oarlock.federation.metrics import format_metrics, metrics_line, pooled
@@ -83,7 +84,7 @@ class Records:
         print(f"oarlock: {printable(text)}", file=sys.stderr, flush=True)
 
     def joined(self, silo: str, request: JoinRequest, differences: list[str]) -> None:
-        task = request.task and request.task.model_dump(include={"name", "file", "arguments"})
+        task = contract.hashes_of(request.task)
         hardware = {"system": request.system, "layout": request.layout}
         self.audit("joined", silo=silo, **hardware, task=task, differences=differences)
         if not self._quiet_joins:

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from oarlock.checkpoint import weights
 from oarlock.errors import OarlockError, listing
-from oarlock.federation import final_model, flat_files, stored
+from oarlock.federation import contract, final_model, flat_files, stored
 from oarlock.federation.audit import Audit
 from oarlock.federation.coordinator import run_start
 from oarlock.federation.coordinator.admission import Admission
@@ -91,7 +91,7 @@ class CoordinatorRun:
         self.records = records = Records(
             store.folder, Audit(home), config.run, progress, members.are_simulated, drawn
         )
-        task = found.task.model_dump(include={"name", "file", "arguments"})
+        task = contract.hashes_of(found.task)
         in_force = config.defaults | config.given | config.study.settings
         records.audit("plan", name=settings.run, digest=config.digest, settings=in_force, task=task)
         if choice.changes:

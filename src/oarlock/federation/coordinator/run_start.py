@@ -26,7 +26,7 @@ from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.protocol import STUDY_PROTOCOL, ModelSchema
 from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.federation.strategies import built_in
-from oarlock.federation.strategies.base import has_local_half
+from oarlock.federation.strategies.base import has_users_local_half
 from oarlock.federation.transport.chunks import manifest_of
 from oarlock.launch import remembered
 from oarlock.launch.task_loading import TaskSource
@@ -99,7 +99,7 @@ def _run_config(run: Run, found: Description, choice: RunSettings) -> RunConfig:
         found.of_the_best, resolve.only(choice.values, federation.OF_THE_RUN - federation.SHARED)
     )
     fields = built_in.fields_for(algorithm) | privacy_config.run_config_fields(settings)
-    if algorithm._rule == "plain" and has_local_half(algorithm):
+    if has_users_local_half(algorithm):
         fields["strategy"] = StrategyIdentity(
             name=type(algorithm).__name__, file=contract.file_digest(type(algorithm))
         )

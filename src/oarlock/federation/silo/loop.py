@@ -12,6 +12,7 @@ from typing import Any
 
 from oarlock.config import resolve
 from oarlock.errors import BadInput, Interrupted, TrainingFailed
+from oarlock.federation import contract
 from oarlock.federation.check_messages import CheckPlan
 from oarlock.federation.plan import RunConfig
 from oarlock.federation.protocol import (
@@ -195,7 +196,7 @@ class Silo:
         self._audit(
             "joined",
             run=plan.run,
-            task=plans.hashes_of(request.task),
+            task=contract.hashes_of(request.task),
             differences=differences,
             accepted=ended,
         )
@@ -212,7 +213,7 @@ class Silo:
     def _show(self, plan: RunConfig) -> None:
         shown = {"run": plan.run, "name": plans.name_of(plan), "settings": terms_of(plan)}
         if shown != self._shown:
-            task = plans.hashes_of(plan.study.task if plan.study else None)
+            task = contract.hashes_of(plan.study.task if plan.study else None)
             self._audit("plan", **shown, digest=plan.digest, task=task)
             self._say(plans.summary(plan, self._policy))
             self._shown = shown

@@ -1,12 +1,10 @@
 """Read the coordinator's plan for a silo's user, and answer it with a request to join."""
 
-from typing import Any
-
 from oarlock.config.resuming import spelled
 from oarlock.errors import listing
 from oarlock.federation import contract
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.protocol import JoinRequest, Refusal, TaskIdentity, printable
+from oarlock.federation.protocol import JoinRequest, Refusal, printable
 from oarlock.federation.silo.learner import Prepared
 from oarlock.federation.silo.policy import Policy, Protection, terms_of
 
@@ -21,10 +19,6 @@ def name_of(plan: RunConfig) -> str | None:
 def key_of(plan: RunConfig) -> str:
     """It changes when the coordinator is started again."""
     return plan.study.start if plan.study else plan.digest
-
-
-def hashes_of(task: TaskIdentity | None) -> dict[str, Any] | None:
-    return task.model_dump(include={"name", "file", "arguments"}) if task else None
 
 
 def summary(plan: RunConfig, policy: Policy) -> str:

@@ -84,10 +84,10 @@ def overrides(aggregator: Aggregator, method: str) -> bool:
     return getattr(type(aggregator), method, None) not in (None, getattr(Strategy, method))
 
 
-def has_local_half(aggregator: Aggregator) -> bool:
-    return isinstance(aggregator, Strategy) and (
-        overrides(aggregator, "local_gradient") or overrides(aggregator, "local_update")
-    )
+def has_users_local_half(aggregator: Aggregator) -> bool:
+    """Whether silos need the user's code for it. A built-in half is named by its `_rule`."""
+    has_half = overrides(aggregator, "local_gradient") or overrides(aggregator, "local_update")
+    return isinstance(aggregator, Strategy) and aggregator._rule == "plain" and has_half
 
 
 def weighted_sum(changes: Iterable[Change]) -> Tensor:

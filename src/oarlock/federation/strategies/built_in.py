@@ -7,7 +7,7 @@ from typing import Any
 from oarlock.config.resolve import flag
 from oarlock.errors import BadInput, suggest
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.strategies.base import Aggregator, Strategy, has_local_half
+from oarlock.federation.strategies.base import Aggregator, Strategy, has_users_local_half
 from oarlock.federation.strategies.fednova import FedNova
 from oarlock.federation.strategies.fedopt import Adaptive, Averaging, DiLoCo, Momentum
 from oarlock.federation.strategies.fedprox import FedProx
@@ -56,8 +56,7 @@ def fields_for(aggregator: Aggregator) -> dict[str, Any]:
 
 def local_half_of(aggregator: Aggregator) -> str:
     """The name of what it adds to a silo's steps, or "plain"."""
-    is_users = aggregator._rule == "plain" and has_local_half(aggregator)
-    return type(aggregator).__name__ if is_users else aggregator._rule
+    return type(aggregator).__name__ if has_users_local_half(aggregator) else aggregator._rule
 
 
 def named_in(run_config: RunConfig) -> Strategy:
