@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from oarlock.comm import traceable
+
 _COLLECTIVES = (
     "allreduce",
     "allgather",
@@ -43,7 +45,14 @@ def calls():
 
         return mock.patch.object(dist.ProcessGroup, name, call)
 
+    def functional(label, operator, tensor, *arguments, run=traceable._run):
+        """These reach the process group from C++. Their last argument is its name."""
+        ranks = dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(arguments[-1]))
+        made.append((arguments[-1], tuple(ranks), label))
+        return run(label, operator, tensor, *arguments)
+
     with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(traceable, "_run", functional))
         for name in dir(dist.ProcessGroup):
             if name in ("send", "recv") or name.lstrip("_").startswith(_COLLECTIVES):
                 patches.enter_context(recorded(name))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,6 +31,8 @@ __all__ = [
 multiply_all = torch._foreach_mul_
 copy_all = torch._foreach_copy_
 flatten_all = torch._utils._flatten_dense_tensors
+functional_collectives = torch.ops._c10d_functional
+register_process_group: Any = torch._C._distributed_c10d._register_process_group
 
 
 def collate_with(kind: type[Any], collate: Callable[[Any], Any]) -> None:
@@ -103,6 +106,27 @@ def remove_hooks(module: torch.nn.Module, ids: set[int]) -> None:
     for table in _hook_tables(module):
         for number in ids & table.keys():
             del table[number]
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def move_hooks_outermost(module: Any, ids: set[int]) -> None:
+    """Run these forward hooks last, and these pre-hooks first, in the order that they have."""
+    for number in [each for each in module._forward_hooks if each in ids]:
+        module._forward_hooks.move_to_end(number)
+    for number in [each for each in reversed(module._forward_pre_hooks) if each in ids]:
+        module._forward_pre_hooks.move_to_end(number, last=False)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which this thread makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -184,6 +208,25 @@ def in_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def muon_update(
+    weights: list[torch.Tensor], gradients: list[torch.Tensor], momenta: list[torch.Tensor], group: Any
+) -> None:
+    """The arithmetic of `torch.optim.Muon`, with the values of a parameter group."""
+    from torch.optim._muon import muon
+
+    keys = (
+        "lr",
+        "weight_decay",
+        "momentum",
+        "nesterov",
+        "ns_coefficients",
+        "ns_steps",
+        "eps",
+        "adjust_lr_fn",
+    )
+    muon(weights, gradients, momenta, has_complex=False, **{key: group[key] for key in keys})
+
+
 def own_step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The tables of those that run before this optimizer's step, and after it."""
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
@@ -238,14 +281,33 @@ def compiler_options(dynamo: dict[str, Any], autograd: dict[str, Any]) -> Callab
     return call
 
 
-def compiler_backend(name: str, cuda_graphs: bool = False) -> Callable[..., Any]:
+def compiler_backend(name: str, cuda_graphs: bool = False, async_tp: bool = False) -> Callable[..., Any]:
     """The back end that `torch.compile` takes for this name."""
     import torch._dynamo
 
     backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
     if name != "inductor":
         return backend
-    return partial(backend, config_patches=_options_for_eager_masks() | {"triton.cudagraphs": cuda_graphs})
+    options = {"triton.cudagraphs": cuda_graphs} | ({"_micro_pipeline_tp": True} if async_tp else {})
+    return partial(backend, config_patches=_options_for_eager_masks() | options)
+
+
+def enable_symmetric_memory(group_name: Any) -> None:
+    """Inductor fuses only the collectives of such groups, although torch calls this needless."""
+    from torch.distributed import _symmetric_memory
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        _symmetric_memory.enable_symm_mem_for_group(group_name)
+
+
+def random_operations_in_order() -> Any:
+    """A context for compiling. In older releases, a fused kernel may pull one random operation before another."""
+    from torch._inductor import config
+    from torch._inductor.fx_passes import post_grad
+
+    return config.patch(
+        {} if hasattr(post_grad, "_chain_random_ops_for_ordering") else {"max_fusion_size": 1}
+    )
 
 
 def _options_for_eager_masks() -> dict[str, Any]:
@@ -292,9 +354,19 @@ def prefer_oldest_graph() -> bool:
     return set_lru_cache is not None
 
 
-def fake_mode_of(values: list[Any]) -> Any:
+def is_faking() -> bool:
+    """Whether new tensors are fake ones."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@contextmanager
+def fake_mode_of(values: list[Any]) -> Iterator[None]:
     """`detect_fake_mode` would give the back end's own mode, which refuses Dynamo's tensors."""
-    return next(each.fake_mode for each in values if hasattr(each, "fake_mode"))
+    from torch._dispatch.python import enable_python_dispatcher
+
+    # Many of the kernels in C++ take no symbolic sizes.
+    with next(each.fake_mode for each in values if hasattr(each, "fake_mode")), enable_python_dispatcher():
+        yield
 
 
 def changes_in_place(operation: Any) -> bool:
@@ -376,6 +448,15 @@ def flight_records() -> dict[str, Any]:
     dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
     found = {backend: getattr(torch._C._distributed_c10d, name, None) for backend, name in dumps.items()}
     return {backend: json.loads(dump()) for backend, dump in found.items() if dump}
+
+
+def default_group_calls() -> int:
+    """How many collectives the default process group has started. 0 if its back end does not count."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group()) if group else 0
+    except RuntimeError:
+        return 0
 
 
 def preload() -> None:

@@ -1,4 +1,4 @@
-"""How transformers converts between a model's tensors and those in its files.
+"""How transformers converts between a model's tensors and those in its files, runs experts and records outputs.
 
 It has no public API for that, so every private name is in this one file. transformers is imported only for a
 model that is already one of its own.
@@ -6,8 +6,11 @@ model that is already one of its own.
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,3 +130,77 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
     return [
         key for key in model.state_dict() if any(re.search(each.replace("*", ".*"), key) for each in patterns)
     ]
+
+
+def recorded_outputs() -> dict[str, list[Any]]:
+    """What the running model has collected so far for `output_hidden_states`, `output_router_logits` and the like."""
+    collected = _capturing() and _capturing()._active_collector.get()
+    return {key: each for key, each in (collected or {}).items() if isinstance(each, list)}
+
+
+def prepare_for_context_parallelism(
+    model: torch.nn.Module, around: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> None:
+    """Pass every attention function that a model looks up, its own eager one included, through `around`."""
+    own = [each for each in model.modules() if hasattr(type(each), "can_generate")]
+    if not own:
+        return
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
+
+    # It would add them at their first use, outside of the hooks that split a block's input and gather its output.
+    install_recorders(own[0])
+    look_up = partial(type(functions).get_interface, functions)
+    vars(functions)["get_interface"] = lambda *args, **kwargs: around(look_up(*args, **kwargs))
+
+
+def is_experts_forward(forward: Any) -> bool:
+    """Whether `use_experts_implementation` made it, which promises what its grouped implementation computes."""
+    return getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    gated: Tensor = experts._apply_gate(gate_up)
+    return gated
+
+
+def apply_post_norm(experts: Any, rows: Tensor, owners: Tensor) -> Tensor:
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(rows, owners) if has_norm else rows
+
+
+def loop_over_experts(experts: Any) -> None:
+    if hasattr(experts, "config"):
+        experts.config._experts_implementation_internal = "eager"
+
+
+def _capturing() -> Any:
+    return sys.modules.get("transformers.utils.output_capturing")
+
+
+def router_logits() -> list[Tensor] | None:
+    """The list that the running model collects its routers' logits in. None if it collects none."""
+    return recorded_outputs().get("router_logits")
+
+
+def records_router_logits(module: Any) -> bool:
+    """Whether it is a model that collects them by hooks, when it is asked to."""
+    return bool(_capturing()) and "router_logits" in (getattr(module, "_can_record_outputs", None) or ())
+
+
+def install_recorders(model: Any) -> None:
+    """Add the hooks that `model` would add when it is first asked for its layers' outputs."""
+    _capturing().maybe_install_capturing_hooks(model)
+
+
+@contextmanager
+def recording_apart() -> Iterator[list[Tensor]]:
+    """Within it, routers' logits go into the yielded list, and the running model's collections get nothing."""
+    logits: list[Tensor] = []
+    if not _capturing():
+        yield logits
+        return
+    token = _capturing()._active_collector.set({"router_logits": logits})
+    try:
+        yield logits
+    finally:
+        _capturing()._active_collector.reset(token)

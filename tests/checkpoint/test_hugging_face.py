@@ -76,6 +76,13 @@ def test_shards_of_stacked_experts_are_loaded_and_exported():
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.parametrize("layout", ["ep=4", "ep=2,zero=3", "ep=2,pp=2"])
+def test_each_ranks_experts_are_loaded_and_exported(layout):
+    check_round_trip(["mixtral", *["qwen3_moe"] * (layout != "ep=4")], 4, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("layout", ["zero=3", "tp=2,zero=3", "pp=2,zero=2"])
 def test_converted_models_are_loaded_and_exported_in_any_layout(layout):
     check_round_trip(["mixtral", "qwen3_moe", "gpt_neox"], 4, layout)

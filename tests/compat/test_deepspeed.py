@@ -55,6 +55,7 @@ def test_each_public_sample_converts_to_a_settings_file_that_trains(capfd):
         ({"optimizer": {"type": "Adam"}}, 1, {"optimizer": "adamw", "weight_decay": 0, "lr": 1e-3}),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, 1, {"optimizer": "adam"}),
         ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, 1, "optimizer.type is 'Lamb'"),
+        ({"optimizer": {"type": "Muon", "params": {"lr": 1}}}, 1, "and give --optimizer muon"),
         (
             {"zero_optimization": {"stage": 2, "cpu_offload": True}},
             2,

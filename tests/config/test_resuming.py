@@ -115,6 +115,7 @@ TAKEN_OVER = {"compress", "powersgd_rank", "powersgd_start"}
 AS_IN_THIS_COMMAND = """
     shared_memory threads workers bucket_mb compile cuda_graphs tf32 deterministic recompute activation_checkpointing
     save_in_background timeout sequence_parallel pipeline_schedule stages_per_rank offload towers all_reduce wandb
+    rank_shares
 """
 SAY_HOW_TO_START = """
     deepspeed nproc device layout nnodes node_rank rdzv_endpoint max_restarts join_timeout interface hosts hostfile

@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from habits import HABITS
+from habits import HABITS, VARIANT
 from safetensors.torch import load_file
 
 import oarlock
@@ -31,21 +31,26 @@ COLUMNS = {
     "recomputed": (1, {"recompute": "full"}),
     "towers": (1, {"towers": "cpu,cpu", "device": None, **HALVES}),
     "dp": (2, HALVES),
+    "shares": (2, {"rank_shares": "3,1", "micro_batch_size": 2}),
     "zero=1": (2, {"layout": "zero=1", **HALVES}),
     "zero=2": (2, {"layout": "zero=2", **HALVES}),
     "zero=3": (2, {"layout": "zero=3", **HALVES}),
+    "whole tensors": (2, {"layout": "zero=3", **HALVES}),
     "tp": (2, {"layout": "tp=2"}),
     "pp": (2, {"layout": "pp=2", **HALVES}),
+    "cp": (2, {"layout": "cp=2"}),
+    "ep": (2, {"layout": "ep=2", **HALVES}),
     "3D": (8, {"layout": "tp=2,pp=2,zero=3", **HALVES}),
     "resumed": (1, {}),
     "one silo": (1, {}),
 }
+VARIANTS = {"ep": {"experts"}, "whole tensors": {"whole tensors"}}
 _NAMES_A_CAUSE = r"(first|last|layers|teacher|student)\.\w|begin at first|forward\(\)|collective"
-_NAMES_A_CAUSE += "|LBFGS|Projected|the hook clip"
+_NAMES_A_CAUSE += "|LBFGS|the hook clip"
 
 
 @cache
-def plain(name, micro_batch_size, validates):
+def plain(name, micro_batch_size, validates, _variant):
     """The final weights and validation loss, by none of Oarlock's code."""
     torch.manual_seed(0)
     model = (task := HABITS[name]()).model()
@@ -115,16 +120,16 @@ def _train_all(names, column):
         oarlock.comm.barrier()
 
 
-def _compared(name):
+def _compared(name, column):
     path, loss = json.loads(Path(f"{name}.json").read_text())
     found, habit = (
         load_file(path) | ({} if loss is None else {"validation loss": torch.tensor(loss, dtype=float)}),
         HABITS[name],
     )
     gaps = []
-    for size in (8, 4) if habit.in_order else (8,):
+    for size in (8, COLUMNS[column][1].get("micro_batch_size", 4)) if habit.in_order else (8,):
         # A silo scores a copy of the global model, so what that does to the weights does not last.
-        right = plain(name, size, validates=loss is not None)
+        right = plain(name, size, loss is not None, frozenset(VARIANT))
         if lacking := right.keys() - found.keys() - {"validation loss"}:
             return f"lacks {lacking}"
         gaps.append(
@@ -140,6 +145,8 @@ def outcomes(column, names=None):
     """Each habit's cell, and the refusals' messages. The ranks are started again only after a refusal."""
     names = [name for name in names or HABITS if not (column == "one silo" and HABITS[name].callback)]
     cells, messages, ranks = {}, {}, COLUMNS[column][0]
+    VARIANT.clear()
+    VARIANT.update(VARIANTS.get(column, ()))
     while left := [name for name in names if name not in cells]:
         error = None
         try:
@@ -149,7 +156,7 @@ def outcomes(column, names=None):
         except Exception as raised:
             error = raised
         with warnings.catch_warnings(action="ignore"):
-            cells |= {name: _compared(name) for name in left if Path(f"{name}.json").exists()}
+            cells |= {name: _compared(name, column) for name in left if Path(f"{name}.json").exists()}
         if error:
             name = next(name for name in left if name not in cells)
             is_refusal = isinstance(error, oarlock.BadInput) and re.search(_NAMES_A_CAUSE, str(error))

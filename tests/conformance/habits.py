@@ -15,12 +15,49 @@ WIDTH = 8
 HABITS = {}
 
 
+VARIANT = set()
+"""What a column adds to every habit: "experts" in each block, or an optimizer that needs "whole tensors"."""
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
+        super().__init__()
+        sizes = {
+            "hidden_size": WIDTH,
+            "intermediate_size": 4,
+            "num_local_experts": 3,
+            "num_attention_heads": 1,
+        }
+        self.router = nn.Linear(WIDTH, 3)
+        self.experts = MixtralExperts(MixtralConfig(**sizes, experts_implementation="eager"))
+        for weight in self.experts.parameters():
+            nn.init.normal_(weight, std=0.2)
+
+    def forward(self, x):
+        weights, choices = self.router(x).softmax(-1).topk(2)
+        return self.experts(x, choices, weights)
+
+
+class Normalised(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for each in (
+            each for group in self.param_groups for each in group["params"] if each.grad is not None
+        ):
+            each.grad = each.grad / (1 + each.grad.norm())
+        torch.optim.SGD.step(self)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.before, self.up, self.down = nn.Identity(), nn.Linear(WIDTH, 12), nn.Linear(12, WIDTH)
+        self.mixture = Mixture() if "experts" in VARIANT else None
 
     def forward(self, x):
+        x = x + self.mixture(x) if self.mixture else x
         return x + self.down(torch.tanh(self.up(self.before(x))))
 
 
@@ -72,7 +109,8 @@ class Habit(oarlock.Task):
         return F.mse_loss(output, batch[1])
 
     def optimizer(self, model):
-        return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1, 0.9)
+        kind = Normalised if "whole tensors" in VARIANT else torch.optim.SGD
+        return kind([each for each in model.parameters() if each.requires_grad], 0.1, 0.9)
 
     def splits(self, model):
         return oarlock.Splits(["layers.*"], {"layers.*.up": "column", "layers.*.down": "row"})
@@ -741,6 +779,16 @@ class RareBranch(Habit):
 
     def optimizer(self, model):
         return Projected(model.parameters(), 0.1)
+
+
+class Orthogonalised(Habit):
+    """An optimizer needs whole matrices (Muon), beside another"""
+
+    clip_norm = None
+
+    def optimizer(self, model):
+        matrices, vectors = ([each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1))
+        return [torch.optim.Muon(matrices, 0.02), torch.optim.SGD(vectors, 0.1)]
 
 
 class ClippingHook(Habit):

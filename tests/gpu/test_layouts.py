@@ -5,6 +5,7 @@ import torch
 from gpu import shared_gpus
 from gpu.reference import check, settings_for
 from gpu.tasks import InBlocks
+from language_models import Language
 from torch import nn
 from toys import Masked, Noisy, Recurrent
 
@@ -69,11 +70,33 @@ def two_towers(device):
         ("pp=3", {"pipeline_schedule": "interleaved"}),
         ("dp=2,pp=2,zero=3", {}),
         ("dp=2,tp=2,zero=3", {}),
+        ("cp=2", {}),
+        ("dp=2,cp=2,zero=3", {"recompute": "full"}),
+        ("dp=4,cp=2,zero=3,shard=2", {}),
+        ("cp=2,tp=2", {"sequence_parallel": True}),
+        ("dp=2,zero=1", {"rank_shares": "3,1"}),
+        ("dp=2", {"rank_shares": "auto"}),
     ],
     ids=str,
 )
 def test_each_layout_gives_a_plain_loops_result(device, layout, changes):
     check(InBlocks(), device, layout=layout, clip_norm=1.0, **changes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        ("ep=2", {}),
+        ("dp=4,ep=2,zero=3", {}),
+        ("ep=2,cp=2,zero=1", {}),
+        ("ep=2,cp=2,zero=3", {"precision": "bf16"}),
+    ],
+    ids=str,
+)
+def test_a_mixture_of_experts_gives_a_plain_loops_result(device, layout, changes):
+    # Every token goes to all experts, so that rounding cannot change its choice.
+    task = Language("mixtral", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=4)
+    check(task, device, None if changes else 1e-5, layout=layout, **changes)
 
 
 def test_towers_give_a_plain_loops_result(device):

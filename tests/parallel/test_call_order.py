@@ -8,6 +8,7 @@ import pytest
 import recording
 import torch
 from harness import difference, on_ranks, weights_of
+from language_models import Language
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import Block, Masked, plain_loop, sgd
@@ -79,6 +80,17 @@ def test_two_pipeline_ranks_keep_one_order():
 )
 def test_longer_pipelines_and_those_beside_other_axes_keep_one_order(ranks, layouts):
     check_pipelines(ranks, list(itertools.product(layouts, ["interleaved", "1f1b", "gpipe"])))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "layout", ["ep=2,cp=2", "dp=4,ep=2,zero=3", "cp=2,pp=2,zero=1", "ep=2,pp=2", "cp=2,zero=3,shard=1"]
+)
+def test_sequences_and_experts_keep_one_order(layout):
+    task = Language("mixtral", num_hidden_layers=2, num_local_experts=4)
+    ((calls, weights),) = each_case(4, [(task, {"layout": layout, "batch_size": 9, "micro_batch_size": 2})])
+    assert not recording.deadlock(calls)
+    assert difference(weights, plain_loop(task, 9, 1, sgd())[0]) < 1e-6
 
 
 def shared(hidden):

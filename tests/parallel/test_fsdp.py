@@ -89,8 +89,8 @@ class PerModel(Lion):
     [
         (Lion, []),
         (torch.optim.Adagrad, []),
-        (PerTensor, ["zero=2", "tp=2"]),
-        (torch.optim.Adafactor, ["zero=2", "tp=2"]),
+        (PerTensor, []),
+        (torch.optim.Adafactor, []),
         (PerModel, ["zero=1", "zero=2", "tp=2", "pp=2"]),
     ],
 )

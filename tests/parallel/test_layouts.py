@@ -4,21 +4,10 @@ import pytest
 import torch
 from harness import difference, on_ranks, run_engine, weights_of
 from language_models import Frozen, Language, hugging_face
-from toys import Branches, DenseBranches, Masked, Noisy, plain_loop, sgd
+from layouts import FLOAT32, GLOO, GPIPE, INTERLEAVED, RECIPE, RECOMPUTED, SEQUENCE, check
+from toys import Branches, DenseBranches, Masked, Noisy
 
 import oarlock
-
-SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
-RECIPE = SGD | {
-    "batch_size": 9,
-    "micro_batch_size": 2,
-    "shuffle": False,
-    "clip_norm": 1.0,
-    "precision": "fp64",
-}
-SEQUENCE, GPIPE = {"sequence_parallel": True}, {"pipeline_schedule": "gpipe"}
-INTERLEAVED, RECOMPUTED = {"pipeline_schedule": "interleaved"}, {"activation_checkpointing": True}
-FLOAT32, GLOO = {"precision": "fp32"}, {"shared_memory": False}
 
 LAYOUTS = {
     2: [
@@ -52,33 +41,6 @@ LAYOUTS = {
 }
 
 
-def trained(task, **settings):
-    with oarlock.Engine(task, **settings) as engine:
-        reports = [engine.step(batch).as_dict() for batch in engine.batches()]
-        scored = engine.evaluate()
-        return weights_of(engine), reports, {"loss": scored.loss, "samples": scored.samples, **scored.metrics}
-
-
-def check(task, ranks, layouts, bound=1e-9, reference=None, **recipe):
-    recipe = RECIPE | recipe
-    expected = {
-        precision: plain_loop(reference or task, recipe["batch_size"], 1, sgd(**SGD), 1.0, dtype)
-        for precision, dtype in (("fp64", torch.float64), ("fp32", torch.float32))
-    }
-    scored = trained(task, **recipe)[2]
-    results = on_ranks(
-        ranks, lambda: [trained(task, layout=name, **recipe | extra) for name, extra in layouts]
-    )
-    for place, (name, extra) in enumerate(layouts):
-        (weights, reports, validation), precision = results[0][place], extra.get("precision", "fp64")
-        limit = bound if precision == "fp64" else 2e-5
-        assert difference(weights, expected[precision][0]) < limit, (name, extra)
-        for report, step in zip(reports, expected[precision][1], strict=True):
-            assert (report["loss"], report["grad_norm"]) == pytest.approx(step, rel=10 * limit), (name, extra)
-        assert validation == pytest.approx(scored, rel=10 * limit), (name, extra)
-        assert all(other[place][1:] == (reports, validation) for other in results), (name, extra)
-
-
 MARKS = {("gpt", 2): pytest.mark.oldest, ("gpt", 3): (), ("gpt", 8): ()}
 
 
@@ -99,6 +61,24 @@ def test_language_models_train_as_in_a_plain_loop(family, ranks):
 @pytest.mark.long
 def test_four_tensor_ranks_and_a_sequence_shorter_than_that():
     check(Language(), 4, [("tp=4", {}), ("tp=4", SEQUENCE | {"micro_batch_size": 1})])
+
+
+class Penalised(Language):
+    def model(self):
+        self.built = super().model()
+        return self.built
+
+    def loss(self, output, batch):
+        mean, penalty = (
+            super().loss(output, batch),
+            sum(each.square().sum() for each in self.built.parameters()),
+        )
+        return oarlock.Mean(mean.total + 0.01 * penalty * mean.count, mean.count)
+
+
+@pytest.mark.slow
+def test_a_penalty_on_weights_that_act_on_slices_counts_once():
+    check(Penalised(layers=2, width=48, samples=9), 4, [("tp=2,zero=1", SEQUENCE), ("tp=2,zero=3", SEQUENCE)])
 
 
 @pytest.mark.slow

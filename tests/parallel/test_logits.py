@@ -1,5 +1,6 @@
 """Logits on demand, against the same code on whole logits in plain PyTorch."""
 
+import copy
 import re
 
 import pytest
@@ -15,11 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from toys import plain_loop, sgd
 
 import oarlock
+from oarlock.comm import world
 from oarlock.comm.group import Group
+from oarlock.config.layout import Layout
 from oarlock.parallel.logits import chunks
 from oarlock.parallel.logits.call import Shared
 from oarlock.parallel.logits.head import Head, find_head
 from oarlock.parallel.logits.host_copies import HostCopies
+from oarlock.parallel.logits.vocabulary import Vocabulary
+from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.tensor.layers import TensorParallel
+from oarlock.parallel.tensor.rules import Rule
 from oarlock.tasks.text import Text
 
 RECIPE = {"lr": 0.1, "batch_size": 6, "micro_batch_size": 3, "precision": "fp64", "shuffle": False}
@@ -43,7 +50,8 @@ class Tied(nn.Module):
         self.head.weight, self.temperature = self.embedding.weight, nn.Parameter(torch.tensor(1.5))
 
     def forward(self, ids):
-        return self.head(torch.tanh(self.embedding(ids)))
+        self.seen = self.embedding(ids)
+        return self.head(torch.tanh(self.seen))
 
 
 def flat_loss(logits, labels, **options):
@@ -306,6 +314,7 @@ def test_every_layout_gives_a_plain_loops_model_and_the_whole_logits_metrics(cap
     layouts = [
         {"layout": "zero=3", "recompute": "selective"},
         {"layout": "tp=2", "sequence_parallel": True},
+        {"layout": "cp=2"},
         {"layout": "pp=2"},
         {"layout": "pp=2", "pipeline_schedule": "gpipe"},
     ]
@@ -328,14 +337,76 @@ def test_every_layout_gives_a_plain_loops_model_and_the_whole_logits_metrics(cap
     assert "logits" not in capfd.readouterr().err
 
 
-def test_tensor_parallelism_gathers_one_chunk_at_a_time():
-    def work():
-        with oarlock.Engine(Wide(), batch_size=16, layout="tp=2") as engine:
-            with Largest(lambda tensor: tensor.shape[-1] == 1000) as largest:
+def test_under_tp_a_rank_has_only_its_words_and_under_cp_only_its_tokens():
+    def largest_of(layout, words):
+        with oarlock.Engine(Wide(), batch_size=16, layout=layout) as engine:
+            with Largest(lambda tensor: tensor.shape[-1] == words) as largest, Products() as products:
                 engine.step(next(engine.batches()))
-            return largest.numel
+            return largest.numel, products.counts["addmm_", "float32"]
 
-    assert on_ranks(2, work) == [64 // 8 * 1000] * 2
+    def work():
+        return [largest_of(*each) for each in (("tp=2", 1000), ("tp=2", 500), ("cp=2", 1000))]
+
+    # All chunks but the first add to the weight's gradient.
+    assert on_ranks(2, work) == [[(0, 7), (64 // 8 * 500, 7), (32 // 8 * 1000, 7)]] * 2
+
+
+NEED_ALL_WORDS = {"a bias after", "padded words", "a learnt temperature", "calibration", "confidence"}
+NEED_ALL_WORDS |= {"a running prior"}
+# These read the gradient of a weight, of which a rank has a part.
+READ_WEIGHTS = {"a gradient penalty", "two backward passes"}
+
+
+def on_groups(function, tensor, context):
+    """Compare with plain PyTorch. Returns whether any chunk had all words."""
+    torch.manual_seed(0)
+    plain, labels = Tied().double(), torch.randint(WORDS, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, -100)
+    model, ids, remarks, regions = copy.deepcopy(plain), torch.randint(WORDS, (3, 7)), [], {}
+    head = Head(model, Shared("head", remarks.append, True, context=context), tensor)
+    if tensor.size > 1:
+        (split := TensorParallel(model, {"head": Rule("head")}, tensor, torch.device("cpu"))).apply()
+        regions = split.regions
+    for name, region in regions.items():
+        model.get_parameter(name).data = region.cut(model.get_parameter(name).data)
+    (expected := function(plain(ids), labels, plain)).sum().backward()
+    with head.on_demand(), Largest(lambda each: each.ndim == 2 and each.shape[1] == WORDS) as whole:
+        (result := function(model(ids), labels, model)).sum().div(context.size).backward()
+    assert remarks == []
+    torch.testing.assert_close(result, expected, rtol=1e-11, atol=1e-12)
+    for name, each in plain.named_parameters():
+        if each.grad is not None:
+            context.all_reduce(ours := model.get_parameter(name).grad)
+            theirs = regions[name].cut(each.grad) if name in regions else each.grad
+            torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-12)
+    return whole.numel > 0
+
+
+def second_order(logits, labels, model):
+    loss = flat_loss(logits, labels, label_smoothing=0.1) * model.temperature
+    gradient = torch.autograd.grad(loss, model.seen, create_graph=True)[0]
+    return loss + gradient.square().sum()
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "cp=2", pytest.param("tp=3,cp=2", marks=pytest.mark.long)])
+def test_a_tied_head_whose_words_do_not_divide_gives_plain_losses_and_gradients(layout):
+    def work():
+        mesh = Mesh(world.join("cpu", True, 60), Layout.parse(layout))
+        if mesh.context.size == 1:
+            assert not on_groups(second_order, mesh.tensor, mesh.context)
+        for name in sorted(IN_CHUNKS.keys() - READ_WEIGHTS):
+            had_all_words = on_groups(IN_CHUNKS[name], mesh.tensor, mesh.context)
+            assert had_all_words == (mesh.tensor.size == 1 or name in NEED_ALL_WORDS), name
+
+    on_ranks(6 if "," in layout else 2, work)
+
+
+def test_a_label_beyond_a_split_vocabulary_fails_as_in_one_process():
+    def work():
+        vocabulary = Vocabulary(world.join("cpu", True, 60).everyone, WORDS)
+        vocabulary.loss_and_gradient(torch.zeros(1, len(range(*vocabulary.span))), torch.tensor([WORDS]), 0)
+
+    with pytest.raises(oarlock.TrainingFailed, match="out of bounds"):
+        on_ranks(2, work)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

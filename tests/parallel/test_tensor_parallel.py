@@ -1,5 +1,6 @@
 import os
 
+import counting
 import pytest
 import torch
 from harness import difference, on_ranks, run_engine
@@ -10,8 +11,7 @@ from torch.nn import functional as F
 from toys import Masked, plain_loop, sgd
 
 import oarlock
-from oarlock.comm import host
-from oarlock.parallel.tensor import ops
+from oarlock.comm import host, traceable
 
 EXACT = {"precision": "fp64", "batch_size": 8, "shuffle": False, "lr": 0.1}
 
@@ -122,10 +122,13 @@ def test_a_layout_that_cannot_work_is_refused(task, settings, complaint):
         oarlock.train(task, **settings)
 
 
-def test_a_tensor_group_never_spans_hosts(monkeypatch):
-    monkeypatch.setattr(host, "identity", lambda: str(int(os.environ["RANK"]) // 2))
-    with pytest.raises(oarlock.BadInput, match="with 2 ranks on a host, use tp=1 or 2"):
-        oarlock.train(Language(), layout="tp=4")
+@pytest.mark.long
+def test_a_tensor_group_may_span_hosts_with_a_remark(monkeypatch, capfd):
+    monkeypatch.setattr(host, "identity", lambda: str(int(os.environ.get("RANK", 0)) // 2))
+    task = Language(samples=8, layers=1)
+    weights = on_ranks(4, lambda: run_engine(task, layout="tp=4", sequence_parallel=True, **EXACT)[0])[0]
+    assert difference(weights, plain_loop(task, 8, 1, sgd())[0]) < 1e-9
+    assert "tp=4 reaches across hosts" in capfd.readouterr().err
 
 
 def test_a_token_beyond_the_vocabulary_fails_as_in_one_process():
@@ -165,13 +168,37 @@ def test_layers_that_read_one_tensor_sum_its_gradient_once_whoever_else_holds_it
             return oarlock.Splits(tensor={"gate": "column", "up": "column", "down": "row"})
 
     def work():
-        held, sums, linear, summed = [], [], F.linear, ops.summed
+        held, sums, linear, summed = [], [], F.linear, traceable.all_reduce
         # As a debugger, the watchdog's look at a frame, or a late collection may do on one rank alone.
         if os.environ["RANK"] == "0":
             monkeypatch.setattr(F, "linear", lambda *inputs: held.append(inputs) or linear(*inputs))
-        monkeypatch.setattr(ops, "summed", lambda *inputs: sums.append(1) or summed(*inputs))
+        monkeypatch.setattr(traceable, "all_reduce", lambda *inputs: sums.append(1) or summed(*inputs))
         return run_engine(Task(), layout="tp=2", **EXACT)[0], len(sums)
 
     expected = run_engine(Task(), **EXACT)[0]
     for weights, sums in on_ranks(2, work):
         assert difference(weights, expected) < 1e-12 and sums == 2
+
+
+@pytest.mark.long
+def test_a_compiled_block_may_change_the_input_of_its_column_layers_in_place():
+    class Task(oarlock.Task):
+        def model(self):
+            return nn.Sequential(Gated(changes_input=True), Gated(changes_input=True))
+
+        def dataset(self, split):
+            return torch.utils.data.TensorDataset(torch.randn(16, 3, 4)) if split == "train" else None
+
+        def loss(self, output, batch):
+            return output.square().mean()
+
+        def splits(self, model):
+            return oarlock.Splits(tensor={"*.gate": "column", "*.up": "column", "*.down": "row"})
+
+    def work():
+        with counting.graphs() as graphs:
+            return run_engine(Task(), layout="tp=2", compile=True, **EXACT)[0], graphs.runs_with("linear")
+
+    weights, runs = on_ranks(2, work)[0]
+    # Only the second block's input has a gradient.
+    assert difference(weights, run_engine(Task(), **EXACT)[0]) < 1e-12 and runs == [1, 1]

@@ -86,11 +86,11 @@ def test_the_model_state_is_what_the_ranks_really_hold():
                 if each.ndim
             )
 
-    found = on_ranks(2, lambda: [held(settings_of(each)) for each in plan.estimates])
-    assert len(plan.estimates) == 6
-    assert list(map(max, *found)) == pytest.approx(
-        [each.memory.optimizer for each in plan.estimates], rel=0.05
-    )
+    assert len(plan.estimates) == 10
+    wanted = ("dp=2", "dp=2,zero=1", "dp=2,zero=3", "dp=1,tp=2", "dp=1,pp=2", "dp=1,zero=2,cp=2")
+    some = [next(each for each in plan.estimates if str(each.variant.layout) == name) for name in wanted]
+    found = on_ranks(2, lambda: [held(settings_of(each)) for each in some])
+    assert list(map(max, *found)) == pytest.approx([each.memory.optimizer for each in some], rel=0.05)
 
 
 class Peeking(Masked):
@@ -126,6 +126,10 @@ def test_layout_auto_trains_the_same_model_and_keeps_a_resumed_runs_micro_batch(
         ("plan --params 1e9 --devices 6 --layout tp=3", "no such layout"),
         ("plan --params 1e9 --devices 12 --devices-per-host 8", "do not fill hosts of 8"),
         ("plan --params 1e9 --gpu v100 --precision bf16", "has no bf16"),
+        ("plan --params 1e9 --layout ep=2", "a model without experts"),
+        ("plan digits --gpu t4 --layout dp=2,ep=2", "finds no experts"),
+        ("plan --params 1e9 --layout dp=8 --offload parameters", "needs zero=2 or zero=3"),
+        ("plan --params 1e9 --layout dp=8 --sequence-parallel", "needs tp"),
         ("plan digits --context 8", "applies to --params"),
         ("verify digits --layout auto", "is for oarlock train"),
     ],
@@ -161,8 +165,3 @@ def test_a_recurrent_layers_products_are_counted():
     assert sum(module.flops.per_rank(1) for module in work.modules) == pytest.approx(
         6 * 10 * 4 * 32 * (16 + 32), rel=0.2
     )
-
-
-def test_no_layout_is_offered_that_would_cut_muons_matrices():
-    plan, _ = planning.plan("toys:TwoOptimizers", {"devices": 2, "gpu": "t4"})
-    assert sorted(str(each.variant.layout) for each in plan.estimates) == ["dp=1,pp=2", "dp=2", "dp=2,zero=1"]

@@ -34,9 +34,12 @@ class Scheduled(TwoOptimizers):
 
 
 @pytest.mark.oldest
-def test_two_optimizers_share_one_norm_and_match_a_plain_loop_wherever_matrices_stay_unsharded():
+def test_two_optimizers_share_one_norm_and_match_a_plain_loop():
     def work():
-        return [run_engine(Scheduled(), layout=layout, **RECIPE)[0] for layout in ("dp=2", "zero=1", "pp=2")]
+        return [
+            run_engine(Scheduled(), layout=layout, **RECIPE)[0]
+            for layout in ("dp=2", "zero=1", "zero=3", "pp=2")
+        ]
 
     for weights in (run_engine(Scheduled(), **RECIPE)[0], *on_ranks(2, work)[0]):
         assert difference(weights, plain_loop(Scheduled())) < BOUND
@@ -69,11 +72,6 @@ def test_a_skipped_step_moves_neither_optimizer():
 def test_a_rate_from_the_user_keeps_the_proportion_between_the_optimizers():
     with oarlock.Engine(TwoOptimizers(), lr=0.5, **RECIPE) as engine:
         assert [each.param_groups[0]["lr"] for each in engine.optimizer] == [0.5, 0.25]
-
-
-def test_an_optimizer_of_matrices_is_refused_by_name_where_they_are_sharded():
-    with pytest.raises(oarlock.BadInput, match=r"Muon is not element-wise.*zero=1 or pp"):
-        on_ranks(2, lambda: run_engine(TwoOptimizers(), layout="zero=3", **RECIPE))
 
 
 class Overlapping(Masked):

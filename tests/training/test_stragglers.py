@@ -29,7 +29,7 @@ def test_waiting_for_a_core_counts_only_between_hosts(hosts, queued, is_named, m
     monkeypatch.setattr(stragglers, "_seconds_queued", lambda: steps * queued)
     timer, said = rank_zero("cpu", hosts)
     while (steps := steps + 1) <= 20:
-        timer._stragglers.stepped(0.04)
+        timer.stragglers.stepped(0.04)
     assert ["it works 40 ms a step, and the others 10 ms" in each for each in said] == [True] * is_named
 
 
@@ -62,3 +62,24 @@ def test_on_a_gpu_the_stream_is_timed_up_to_the_wait_for_gradients(layout, compu
             stream.milliseconds += 50
         timer.stepped()
     assert ["rank 0 is steadily slower: it works 40 ms" in each for each in said] == [True] * is_named
+
+
+@pytest.mark.parametrize(
+    ("layout", "shares", "seconds", "advice"),
+    [
+        ("", None, 0.03, "with --rank-shares auto"),
+        ("zero=3", None, 0.03, "with --rank-shares auto, under dp or zero=1 alone"),
+        ("", "2,1", 0.03, "give it less than in --rank-shares 2,1, or give --rank-shares auto"),
+        ("", "1,3", 0.011, None),
+        ("", "1,0", 0.03, None),
+        ("", "auto", 0.03, None),
+    ],
+)
+def test_the_warning_names_the_shares_and_is_quiet_where_they_even_the_work_out(
+    layout, shares, seconds, advice
+):
+    timer, said = rank_zero("cpu", "ab", layout)
+    timer.stragglers.rank_shares = shares
+    for _ in range(20):
+        timer.stragglers.stepped(seconds)
+    assert [each.endswith(advice) for each in said] == [True] * bool(advice)

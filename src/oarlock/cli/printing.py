@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from oarlock.planner.search import LayoutPlan
 
 _PARTS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "a", "working": "+"}
-_BAR = 24
+_BAR, _MOST_ROWS, _FASTEST_ROWS = 24, 24, 6
 
 
 def plan_json(plan: "LayoutPlan") -> list[dict[str, Any]]:
@@ -21,12 +21,15 @@ def _plan_row(plan: "LayoutPlan", each: "Estimate") -> dict[str, Any]:
     epoch = work.steps_per_epoch and work.steps_per_epoch * work.batch_size / each.batch_size * each.seconds
     epochs = work.total_steps and work.steps_per_epoch and work.total_steps / work.steps_per_epoch
     return {
-        **{axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "zero")},
+        **{axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "cp", "ep", "zero", "shard")},
         "layout": str(layout),
         "batch_size": each.batch_size,
         "micro_batch_size": each.variant.micro_batch_size,
         "activation_checkpointing": each.variant.recomputes,
+        "sequence_parallel": each.variant.sequence_parallel,
+        "offload": each.variant.offload,
         **{f"{part}_bytes": round(getattr(memory, part)) for part in (*_PARTS, "model_state", "peak")},
+        "host_bytes": round(memory.on_host),
         "zero_paper_bytes": round(each.zero_paper_bytes),
         "traffic_bytes": round(each.traffic),
         "bubble": each.bubble,
@@ -38,6 +41,7 @@ def _plan_row(plan: "LayoutPlan", each: "Estimate") -> dict[str, Any]:
         "tokens_per_second_per_device": work.tokens
         and work.tokens * each.batch_size / each.seconds / plan.hardware.devices,
         "fits": each.fits,
+        "caveat": plan.caveat(each),
         "chosen": each is plan.chosen,
     }
 
@@ -66,29 +70,61 @@ def _bar(row: dict[str, Any], full: float) -> str:
     return f"{bar[:_BAR]:<{_BAR}}{'>' if len(bar) > _BAR else '|'}"
 
 
+def _shown(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of many: the choice, the fastest few, data parallelism alone, and the first with each other set of axes."""
+    kinds, kept, firsts = set(), [], []
+    for place, row in enumerate(rows):
+        kind = tuple(row[axis] > 1 for axis in ("tp", "pp", "cp", "ep"))
+        if row["chosen"] or place < _FASTEST_ROWS or not any(kind):
+            kept.append(place)
+        elif kind not in kinds:
+            firsts.append(place)
+        kinds.add(kind)
+    places = sorted([*kept, *firsts][:_MOST_ROWS])
+    return rows if len(rows) <= _MOST_ROWS else [rows[place] for place in places]
+
+
+def _marks(row: dict[str, Any]) -> dict[str, str]:
+    """The letters after its micro-batch size, with the flags that they stand for."""
+    marks = {
+        "r": row["activation_checkpointing"] and "--activation-checkpointing",
+        "s": row["sequence_parallel"] and "--sequence-parallel",
+        "o": row["offload"] == "optimizer" and "--offload optimizer",
+        "p": row["offload"] == "parameters" and "--offload parameters",
+    }
+    return {letter: flag for letter, flag in marks.items() if flag}
+
+
 def plan_text(plan: "LayoutPlan", command: str | None) -> str:
     """The table of layouts, and the command that trains in the chosen one."""
-    rows, machines, work = plan_json(plan), plan.hardware, plan.workload
+    rows, machines, work = _shown(plan_json(plan)), plan.hardware, plan.workload
     full = min(machines.memory, max(row["peak_bytes"] for row in rows))
     wide = max(len(row["layout"]) for row in rows)
+    legend = {letter: flag for row in rows for letter, flag in _marks(row).items()}
     lines = [
         f"Estimates for {work.description}, in {work.precision}, at batch size {rows[0]['batch_size']:,}",
         f"{machines.devices:,} devices of {_size(machines.memory)}, {machines.per_host} a host; "
         f"speeds: {machines.source}",
-        f"Bars are of {_size(full)}: {', '.join(f'{letter} {part}' for part, letter in _PARTS.items())}. "
-        "r is --activation-checkpointing.",
+        f"Bars are of {_size(full)}: {', '.join(f'{letter} {part}' for part, letter in _PARTS.items())}."
+        + "".join(f" {letter} is {flag}." for letter, flag in legend.items()),
         "",
         f"  {'layout':<{wide}} {'micro':>6}  {'memory a device':<{_BAR + 1}} {'state':>8} {'peak':>8} {'traffic':>8}"
         f" {'bubble':>6} {'step':>8} {'epoch':>9} {'in all':>10}",
     ]
     for row in rows:
-        micro = f"{row['micro_batch_size']}{'r' * row['activation_checkpointing']}"
+        micro = f"{row['micro_batch_size']}{''.join(_marks(row))}"
         sizes = " ".join(f"{_size(row[f'{name}_bytes']):>8}" for name in ("model_state", "peak", "traffic"))
         times = f"{_time(row['step_seconds']):>8} {_time(row['epoch_seconds']):>9} {_time(row['total_seconds']):>10}"
         lines.append(
             f"{'*' if row['chosen'] else ' '} {row['layout']:<{wide}} {micro:>6}  {_bar(row, full)} {sizes}"
-            f" {row['bubble']:>6.0%} {times}{'' if row['fits'] else '  does not fit'}"
+            f" {row['bubble']:>6.0%} {times}{'  ?' * bool(row['caveat'])}{'' if row['fits'] else '  does not fit'}"
         )
+    if more := len(plan.estimates) - len(rows):
+        lines.append(f"  and {more:,} more layouts; --json lists all, and --layout shows one")
+    for caveat in dict.fromkeys(row["caveat"] for row in rows if row["caveat"]):
+        lines.append(f"? is chosen only if nothing else fits, and never by --layout auto: {caveat}.")
+    if on_host := next((row["host_bytes"] for row in rows if row["chosen"]), 0):
+        lines.append(f"For * each device also needs {_size(on_host)} of its host's memory.")
     if command is None:
         return "\n".join([*lines, "", "No layout is estimated to fit. Add devices, or shorten the samples."])
     speed = next(row["tokens_per_second_per_device"] for row in rows if row["chosen"])

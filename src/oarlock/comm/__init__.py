@@ -4,7 +4,8 @@ In a task they span the data-parallel ranks; they also work in any torch.distrib
 process, where the group has one rank.
 
 `api/` implements them. The rest of the package is what the trainer communicates through: `world.py` joins the ranks
-and makes each `Group`, `shm/` and `compression/` are faster ways to reduce, and `watchdog.py` reports hangs.
+and makes each `Group`, `traceable.py` has the collectives for use inside layers, `shm/` and `compression/` are faster
+ways to reduce, and `watchdog.py` reports hangs.
 """
 
 from oarlock.comm.api.collectives import (

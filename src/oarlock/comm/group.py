@@ -6,8 +6,8 @@ method is asynchronous, and returns the function that waits for it.
 
 import json
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -24,14 +24,30 @@ def done() -> None:
     """The `Wait` of an operation that is already complete."""
 
 
+class OneCopy(Protocol):
+    """A tensor that all ranks write through `shared`. What a rank writes into `private` stays its own."""
+
+    shared: Tensor
+    private: Tensor
+
+    def was_written(self) -> bool: ...
+
+    def forget_writes(self) -> None: ...
+
+
 class Group:
     """Collectives over `process_group`, on contiguous tensors. Without a process group, it is a group of one rank."""
+
+    shares_memory = False
+    """Whether its ranks read each other's memory, so that a collective costs no more than a copy."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, device: torch.device | None = None):
         self._process_group: Callable[[], dist.ProcessGroup | None] = lambda: process_group
         self.ranks = dist.get_process_group_ranks(process_group) if process_group else [0]
         self.rank = dist.get_rank(process_group) if process_group else 0
         self.size = len(self.ranks)
+        self.name: str = process_group.group_name if process_group else ""
+        """By which torch's functional collectives find it."""
         # Small control messages are sent from this device: the CPU, unless a user's process group has only NCCL.
         self.message_device = device or torch.device("cpu")
 
@@ -47,6 +63,18 @@ class Group:
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Allocate a zeroed buffer whose slices this group reduces fastest. All ranks must call it together."""
         return torch.zeros(numel, dtype=dtype, device=device)
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a view of a buffer from `empty` that the other ranks can read."""
+        return False
+
+    def one_copy(self, numel: int, dtype: torch.dtype) -> OneCopy | None:
+        """Allocate one tensor for all ranks, if they can share it. All ranks must call it together."""
+        return None
+
+    def start_adding(self, pairs: Mapping[str, tuple[Tensor, Tensor]], squares: dict[str, float]) -> Wait:
+        """For each (total, place), start adding to `total` what the other ranks hold at `place`, which `is_shared`."""
+        raise NotImplementedError
 
     @communicating
     def all_reduce(self, tensor: Tensor) -> None:

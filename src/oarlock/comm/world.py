@@ -77,7 +77,7 @@ class World:
     @property
     def transport(self) -> str:
         """How the ranks communicate, in words for the user."""
-        if isinstance(self.everyone, SharedMemoryGroup):
+        if self.everyone.shares_memory:
             return "shared memory"
         between = "NCCL" if self.device.type == "cuda" else "gloo"
         if (hosts := len(set(self.hosts))) > 1:

@@ -49,7 +49,7 @@ _ELSEWHERE = {
     "nproc_per_node num_gpus gpus devices num_processes world_size": "nproc",
     "num_nodes num_machines": "nnodes",
     "master_addr master_port": "rdzv_endpoint",
-    "zero zero_stage dp tp pp fsdp fsdp_config": "layout",
+    "zero zero_stage dp tp pp cp ep fsdp fsdp_config": "layout",
     "num_rounds comm_round": "rounds",
     "host port": "listen",
 }

@@ -9,13 +9,15 @@ from oarlock.errors import BadInput, suggest
 
 RankGroups = list[list[int]]
 MOST_RANKS = 2**20
+DATA_AXES = ("dp_replicate", "dp_shard", "ep")
+"""Ranks that differ along these load other samples. Together they are `dp`."""
 AUTO = "auto"
 """Asks the planner for a layout. Until it has chosen, this parses as plain data parallelism."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes of data, tensor and pipeline parallelism, and the ZeRO stage."""
+    """The sizes of data, tensor, pipeline, context and expert parallelism, and the ZeRO stage."""
 
     dp: int | None = None
     """Data-parallel ranks. None takes all that the other axes leave."""
@@ -24,6 +26,9 @@ class Layout:
     zero: int = 0
     shard: int | None = None
     """ZeRO shards within groups of this many data-parallel ranks, and replicates across them. None is dp."""
+    cp: int = 1
+    ep: int = 1
+    """The experts are divided among this many of the data-parallel ranks."""
 
     @classmethod
     def parse(cls, spec: str | Mapping[str, object]) -> "Layout":
@@ -63,32 +68,71 @@ class Layout:
 
     @property
     def least_ranks(self) -> int:
-        return (self.dp or self.shard or 1) * self.tp * self.pp
+        return (self.dp or self.shard or self.ep) * self.ranks_per_sample
+
+    @property
+    def ranks_per_sample(self) -> int:
+        """How many ranks work on the same samples."""
+        return self.tp * self.pp * self.cp
+
+    @property
+    def keeps_whole_model(self) -> bool:
+        """Whether each rank runs the whole model on its samples by itself, as under dp and zero=1."""
+        return self.ranks_per_sample == self.ep == 1 and self.zero < 2
+
+    @property
+    def own_dropout(self) -> str | None:
+        """The kind of parallelism whose ranks draw other dropout masks than one process would, if it has any."""
+        return "tensor parallelism" if self.tp > 1 else "context parallelism" if self.cp > 1 else None
 
     def over(self, ranks: int) -> "Layout":
         """This layout with `dp` filled in for so many ranks. Raises if it does not fit them."""
-        dp = self.dp or max(1, ranks // (self.tp * self.pp))
-        if dp * self.tp * self.pp != ranks:
-            needed = f"{self.least_ranks}" if self.dp else f"a multiple of {self.tp * self.pp}"
+        dp = self.dp or max(self.ep, ranks // self.ranks_per_sample)
+        if dp * self.ranks_per_sample != ranks:
+            needed = f"{self.least_ranks}" if self.dp else f"a multiple of {self.ranks_per_sample * self.ep}"
             raise BadInput(
                 f"the layout {self} needs {needed} ranks, and there {'is' if ranks == 1 else 'are'} {ranks}; "
                 f"use --nproc {self.least_ranks}, or --layout dp={ranks}"
             )
         if self.shard and dp % self.shard:
             raise BadInput(f"shard={self.shard} does not divide dp={dp}; use shard={choices(divisors(dp))}")
+        if (among := self.shard or dp) % self.ep:
+            raise BadInput(
+                f"ep={self.ep} does not divide {'shard' if self.shard else 'dp'}={among}, the ranks that share the "
+                f"experts; use ep={choices(divisors(among))}"
+            )
         return replace(self, dp=dp)
 
     @property
     def sizes(self) -> dict[str, int]:
         """The mesh's axes from outermost to innermost, so that the busiest ones join neighbouring ranks."""
-        dp = self.dp or 1
-        shard = self.shard or dp
-        return {"pp": self.pp, "replica": dp // shard, "shard": shard, "tp": self.tp}
+        dp = self.dp or self.ep
+        shard = (self.shard or dp) if self.zero else self.ep
+        return {
+            "pp": self.pp,
+            "dp_replicate": dp // shard,
+            "dp_shard": shard // self.ep,
+            "ep": self.ep,
+            "cp": self.cp,
+            "tp": self.tp,
+        }
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def gradient_axes(self, of_experts: bool = False) -> tuple[str, ...]:
+        """Those along which a gradient is summed during backward. ZeRO shards along the same."""
+        return ("dp_shard" if self.zero else "dp_replicate", *(() if of_experts else ("ep",)), "cp")
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        """Those along which hybrid sharding keeps copies of its shards."""
+        return ("dp_replicate",) if self.zero else ()
 
     @property
     def copies(self) -> int:
         """How many replicas there are of the model, or of its shards. They all-reduce their gradients once a step."""
-        return self.sizes["replica"] if self.zero else self.dp or 1
+        return self.size(*(self.replica_axes or self.gradient_axes()))
 
     def place(self, rank: int) -> dict[str, int]:
         """A rank's coordinate on each axis of the mesh."""

@@ -46,7 +46,7 @@ class PlanSettings(QuestionSettings, Settings):
 
 
 WITHOUT_ESTIMATE = (
-    *("sequence_parallel", "pipeline_schedule", "stages_per_rank", "offload", "towers"),
+    *("towers", "rank_shares"),
     *("shared_memory", "workers", "bucket_mb", "compile", "save_in_background", "timeout"),
     *("cuda_graphs", "tf32", "deterministic"),
 )

@@ -5,6 +5,7 @@ come from these fields and their docstrings. Checkpoints store the field names, 
 `resolve.py`.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -184,10 +185,26 @@ _TOWERS = r"cpu(,cpu)*|cuda:\d{1,2}(,cuda:\d{1,2})*"
 _OF_TOWERS = "devices of one kind, such as cuda:0,cuda:1 or cpu,cpu"
 
 
+def _spelled_shares(value: str) -> str | None:
+    if value == "none":
+        return None
+    if value == AUTO:
+        return value
+    try:
+        shares = [float(each) for each in value.split(",")]
+    except ValueError:
+        shares = []
+    if not (all(0 <= each < math.inf for each in shares) and any(shares)):
+        raise ValueError(
+            "should be auto, none, or a number for each rank from 0 up, with at least one above 0, as in 3,1"
+        )
+    return ",".join(f"{abs(each):.12g}" for each in shares)
+
+
 class LayoutSettings(Section):
     layout: Annotated[str, BeforeValidator(_spelled_layout)] = ""
-    """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding.
-    For train, auto takes the choice of oarlock plan."""
+    """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding, cp=N splits
+    sequences, and ep=N a mixture's experts. For train, auto takes the choice of oarlock plan."""
     sequence_parallel: bool = False
     """With tp: also split the sequence, in the parts of each block that tp leaves unsharded."""
     pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
@@ -198,6 +215,11 @@ class LayoutSettings(Section):
     """Keep the optimizer's state in the host's memory; with zero=2 or 3, the parameters can go too."""
     towers: Annotated[Text, BeforeValidator(_without_spaces), matching(_TOWERS, _OF_TOWERS)] | None = None
     """Data parallelism inside one process, over devices such as cuda:0,cuda:1 or cpu,cpu."""
+    rank_shares: Annotated[Text, BeforeValidator(_without_spaces), AfterValidator(_spelled_shares)] | None = (
+        None
+    )
+    """For unequal devices under dp or zero=1: deal the micro-batches to the ranks in these proportions, such as 3,1.
+    auto follows their measured speeds, and none deals them evenly."""
 
 
 def _unless_none(value: str | None) -> str | None:
@@ -227,7 +249,8 @@ class BatchSettings(Section):
     batch_size_per_rank: Count | None = None
     """Samples per update on each data-parallel rank, in place of --batch-size."""
     micro_batch_size: Annotated[int | str, BeforeValidator(_count_or_auto)] | None = None
-    """Samples per forward pass, or auto for the most that fit. Default: a rank's share of the batch."""
+    """Samples per forward pass, or auto for the most that fit. Default: a rank's share of the batch; with
+    --rank-shares, a quarter of an equal share."""
     precision: Precision | None = None
     """Default: fp32, or fp64 for a float64 model. bf16 and fp16 keep float32 master weights."""
     amp: bool = False
@@ -257,14 +280,14 @@ class TrainingSettings(Section):
     """Draw a new sample order each epoch."""
     drop_last: bool = False
     """Leave out each epoch's short last batch."""
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    """Used unless the task has its own."""
+    optimizer: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
+    """Used unless the task has its own. muon trains the hidden matrices, and leaves the rest to AdamW."""
     lr: PositiveOrZero | None = None
     """Learning rate; a schedule's peak. Default: 0.01 for SGD, else 0.001."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
     """Multiply the rate by the number of data-parallel ranks, or by its root."""
     momentum: BelowOne | None = None
-    """SGD's momentum, or Adam's first beta. Default: 0 for SGD, else 0.9."""
+    """SGD's and Muon's momentum, and Adam's first beta. Default: 0 for SGD, 0.95 for Muon, 0.9 for Adam."""
     beta2: BelowOne | None = None
     """Adam's second beta. Default: 0.999."""
     adam_epsilon: Positive | None = None
@@ -274,9 +297,9 @@ class TrainingSettings(Section):
     bias_correction: bool = True
     """Adam corrects its moments for their start at zero."""
     nesterov: bool = False
-    """Use Nesterov's momentum in SGD."""
+    """Use Nesterov's momentum in SGD. Muon does, unless this is switched off."""
     weight_decay: PositiveOrZero | None = None
-    """Of every parameter that --no-decay does not name. Default: 0, or 0.01 for AdamW."""
+    """Of every parameter that --no-decay does not name. Default: 0, or 0.01 for AdamW and Muon."""
     no_decay: Text | None = None
     """Parameters without weight decay, separated by commas: parts of names, such as bias,norm, or patterns with *."""
     ema: BelowOne = 0

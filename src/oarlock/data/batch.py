@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oarlock.data.shares import Dealer
 from oarlock.errors import BadInput
 
 
@@ -54,7 +56,10 @@ class Batch:
     """The number of samples over all ranks."""
     ends_epoch: bool
     rounds: list[MicroBatch]
-    """This rank's micro-batches, padded with dummy ones so that every rank has equally many."""
+    """This rank's micro-batches, padded with dummy ones so that every rank has equally many.
+
+    With a `dealer` ranks have unequal numbers, and a dummy only if they would have none.
+    """
     full_rounds: int
     """How many of the first `rounds` are sure to be real on every rank."""
     dummy: Callable[[], Any]
@@ -65,19 +70,28 @@ class Batch:
     """Whether it was Poisson-sampled for DP-SGD, and no step has used it yet."""
     bookmark: Any = None
     """For a stream with a `state_dict`, the `Bookmark` of where the next batch begins."""
+    dealer: Dealer | None = None
+    """Set under `--rank-shares`."""
+    sizes: tuple[int, ...] = ()
+    """For the dealer: those of all ranks' micro-batches."""
+    around_pass: Callable[["Batch", MicroBatch], AbstractContextManager[None]] | None = None
+    """Set by the engine: surrounds what a user's own loop does with one of `rounds`."""
 
     def micro_batches(self) -> Iterator[Any]:
         """For a loop of your own: each of this rank's micro-batches, on its device."""
-        return (self._handed_out(turn) for turn in range(len(self.rounds)))
+        for turn, micro in enumerate(self.rounds):
+            with self.around_pass(self, micro) if self.around_pass else nullcontext():
+                yield self._handed_out(turn)
 
     def _handed_out(self, turn: int) -> Any:
         assert self.hand_out is not None
         return self.hand_out(self, turn)
 
     def _only(self) -> Any:
-        if len(self.rounds) > 1:
+        if self.dealer or len(self.rounds) > 1:
+            cause = f"this rank runs {len(self.rounds)} micro-batches in this step"
             raise BadInput(
-                f"this rank runs {len(self.rounds)} micro-batches in this step; "
+                f"{'under rank_shares, ranks run unequal numbers of micro-batches' if self.dealer else cause}; "
                 "loop over batch.micro_batches(), and call engine.backward(loss) for each"
             )
         return self._handed_out(0)

@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.permutation import Permutation
 from oarlock.data.prefetch import Prefetcher
 from oarlock.data.samples import Sample
+from oarlock.data.shares import Shares
 from oarlock.errors import BadInput, BadSample
 from oarlock.shards import raw_bytes
 
@@ -133,7 +134,8 @@ class MapLoader:
         self.samples = len(self._order(0)) if self._sampler else self._size
         self._reader = _MapReader(dataset, config)
         batching = config.batching
-        rounds = -(-len(batching.cut(min(batching.batch_size, self.samples))) // config.group.size)
+        counts = config.shares.counts(len(batching.cut(min(batching.batch_size, self.samples))))
+        rounds = counts[config.group.rank] if config.dealer else max(counts)
         self._prefetcher = Prefetcher(self._reader, config.workers, config.pin, ahead=2 * rounds)
         self._dummy: Any = None
 
@@ -154,37 +156,39 @@ class MapLoader:
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """Yield an epoch's batches, from number `first` on."""
-        batching, rank, ranks = self._config.batching, self._config.group.rank, self._config.group.size
-        ahead, steps = itertools.tee(self._steps(epoch, first))
-
-        def requests() -> Iterator[_Request]:
-            for step in ahead:
-                for index, span in itertools.islice(
-                    enumerate(batching.cut(len(step.indices))), rank, None, ranks
-                ):
-                    yield _Request(
-                        epoch, index, step.position + span.start, step.indices[span.start : span.stop]
-                    )
-
-        loaded = self._prefetcher.answers(requests())
-        for step in steps:
-            cut = batching.cut(len(step.indices))
-            mine = range(rank, -(-len(cut) // ranks) * ranks, ranks)
-            rounds = [next(loaded) if index < len(cut) else MicroBatch(index, 0, None) for index in mine]
-            full_rounds = 0 if self._config.skip_bad_samples else len(cut) // ranks
+        config, steps = self._config, self._steps(epoch, first)
+        shares, loaded = None, iter(list[MicroBatch]())
+        while (step := next(steps, None)) is not None:
+            if shares != config.shares:
+                # What the workers have read ahead under other shares is dropped.
+                shares, (ahead, steps) = config.shares, itertools.tee(steps)
+                requests = self._requests(epoch, itertools.chain([step], ahead), shares)
+                loaded = self._prefetcher.answers(requests)
+            sizes = tuple(map(len, config.batching.cut(len(step.indices))))
+            counts = config.shares.counts(len(sizes))
+            with config.dealer.timing(None) if config.dealer else nullcontext():
+                rounds = config.padded([next(loaded) for _ in range(counts[config.group.rank])], max(counts))
+            full_rounds = 0 if config.skip_bad_samples else min(counts)
             batch = Batch(
                 epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.dummy
             )
-            batch.is_fresh_draw = step.is_fresh_draw
+            batch.is_fresh_draw, batch.dealer, batch.sizes = step.is_fresh_draw, config.dealer, sizes
             yield batch
+
+    def _requests(self, epoch: int, steps: Iterable[StepIndices], shares: Shares) -> Iterator[_Request]:
+        for step in steps:
+            spans = self._config.batching.cut(len(step.indices))
+            for index in shares.of_rank(self._config.group.rank, len(spans)):
+                start, stop = spans[index].start, spans[index].stop
+                yield _Request(epoch, index, step.position + start, step.indices[start:stop])
 
     def samples_of(self, batch: Batch) -> list[list[Sample]]:
         """Those of each of this rank's micro-batches, read again."""
         step = next(self._steps(batch.epoch, batch.number))
-        spans = dict(enumerate(self._config.batching.cut(len(step.indices))))
+        spans = self._config.batching.cut(len(step.indices))
         found = []
         for micro in batch.rounds:
-            span = spans.get(micro.index, range(0))
+            span = spans[micro.index] if micro.samples else range(0)
             indices = step.indices[span.start : span.stop]
             found.append(
                 self._reader.samples(_Request(batch.epoch, micro.index, step.position + span.start, indices))

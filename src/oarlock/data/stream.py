@@ -27,10 +27,12 @@ from oarlock.data.loading import LoaderConfig, tell_epoch
 from oarlock.data.order import Batching
 from oarlock.data.prefetch import Prefetcher
 from oarlock.data.samples import Sample
+from oarlock.data.shares import Shares
 from oarlock.errors import BadInput
 from oarlock.shards import raw_bytes
 
 PROBE_SAMPLES, PROBE_BYTES = 1024, 64 << 20
+_STEPS_AHEAD = 2
 _END = object()
 
 
@@ -104,11 +106,11 @@ def _fingerprint(samples: Iterator[Any]) -> str:
 
 @dataclass(frozen=True)
 class _StepData:
-    """What this rank read for one step. `mine` is what it keeps; the counts cover all that it read."""
+    """What this rank read for one step. `mine` is what it keeps; `sizes` cover all that it read."""
 
     mine: list[MicroBatch]
-    samples: int
-    micro_batches: int
+    sizes: tuple[int, ...]
+    """Of the micro-batches."""
     last: bool
     bookmark: Bookmark | None
 
@@ -167,8 +169,8 @@ class _StreamReader:
         except (pickle.PicklingError, TypeError, AttributeError):
             return ""
 
-    def __call__(self, request: tuple[int, int, Bookmark | None]) -> _StepData:
-        epoch, number, bookmark = request
+    def __call__(self, request: tuple[int, int, Bookmark | None, Shares]) -> _StepData:
+        epoch, number, bookmark, shares = request
         if (epoch, number) != self._next and not (bookmark and self._go_to(bookmark)):
             self._open(self._dataset, epoch, 0)
             for _ in range(number):
@@ -178,10 +180,10 @@ class _StreamReader:
         state = self._states.get(number + 1)
         bookmark = None if state is None else Bookmark(epoch, number + 1, state, self._fingerprint())
         micro_batches = self._batching.cut(len(samples))
-        mine = []
+        mine, owners = [], shares.owners(len(micro_batches))
         for place, span in enumerate(micro_batches):
             index = place * self._ranks + self._rank if self._per_rank else place
-            if index % self._ranks == self._rank:
+            if self._per_rank or owners[place] == self._rank:
                 seeds.seed_generators(seeds.derive(*self._key, epoch, number, index, "collate"))
                 taken, first = (
                     samples[span.start : span.stop],
@@ -191,8 +193,7 @@ class _StreamReader:
                 mine.append(MicroBatch(index, len(span), self._collate(taken), kept=kept))
         return _StepData(
             mine,
-            len(samples),
-            len(micro_batches),
+            tuple(map(len, micro_batches)),
             last=not self._batching.take(len(self._ahead)),
             bookmark=bookmark,
         )
@@ -233,8 +234,9 @@ class StreamLoader:
         elif isinstance(dataset, Sized):
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.samples = len(dataset)
+        self._config = replace(config, dealer=None) if self.per_rank else config
         self._reader = _StreamReader(dataset, config, batching, self.per_rank)
-        self._prefetcher = Prefetcher(self._reader, min(config.workers, 1), config.pin, ahead=2)
+        self._prefetcher = Prefetcher(self._reader, min(config.workers, 1), config.pin, ahead=_STEPS_AHEAD)
         self._dummy: Any = None
         self._dummy_is_set = False
 
@@ -265,40 +267,45 @@ class StreamLoader:
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Batch]:
         """Yield an epoch's batches, from number `first` on. All ranks take each batch together."""
-        rank, ranks = self._group.rank, self._group.size
+        config, dealt = self._config, dict[int, Shares]()
+
+        def deal_from(number: int) -> None:
+            """A stream cannot be read again, so new shares begin after the steps that a worker may have read."""
+            for ahead in range(number, number + _STEPS_AHEAD + 1):
+                dealt.setdefault(ahead, config.shares)
+
         bookmark = self.bookmark if self.bookmark and self.bookmark[:2] == (epoch, first) else None
         requests = (
-            (epoch, number, bookmark if number == first else None) for number in itertools.count(first)
+            (epoch, number, bookmark if number == first else None, dealt[number])
+            for number in itertools.count(first)
         )
+        deal_from(first)
         for number, read in enumerate(self._prefetcher.answers(requests), first):
             if self.per_rank:
-                states = self._group.all_gather_json([read.samples, read.micro_batches, read.last])
-                counts, micro_batches, lasts = zip(*states, strict=True)
-                samples, rounds, full_rounds, last = (
-                    sum(counts),
-                    max(micro_batches),
-                    min(micro_batches),
-                    all(lasts),
-                )
+                states = self._group.all_gather_json([sum(read.sizes), len(read.sizes), read.last])
+                by_rank, counts, lasts = zip(*states, strict=True)
+                samples, last = sum(by_rank), all(lasts)
             else:
-                samples, last = read.samples, read.last
-                rounds, full_rounds = -(-read.micro_batches // ranks), read.micro_batches // ranks
+                samples, counts, last = sum(read.sizes), dealt[number].counts(len(read.sizes)), read.last
+            del dealt[number]
             if samples == 0:
                 return
-            self._set_dummy(read, every_rank_has_data=full_rounds > 0)
-            absent = [MicroBatch(turn * ranks + rank, 0, None) for turn in range(len(read.mine), rounds)]
+            self._set_dummy(read, every_rank_has_data=all(counts))
             yield Batch(
                 epoch,
                 number,
                 samples,
                 last,
-                read.mine + absent,
-                full_rounds,
+                config.padded(read.mine, max(counts)),
+                min(counts),
                 self.dummy,
                 bookmark=read.bookmark,
+                dealer=config.dealer,
+                sizes=read.sizes,
             )
             if last:
                 return
+            deal_from(number + 1)
 
     def keep_samples(self) -> None:
         """For `samples_of`. Call it before the first batch."""

@@ -43,10 +43,20 @@ def chosen(task: Task, explicit: Values, world: World, resumed: Checkpoint | Non
                 f"no layout is estimated to fit: the smallest needs {plan.estimates[0].memory.peak / 1e9:,.1f} GB "
                 f"of each device's {hardware.memory / 1e9:,.1f}; add devices, or see oarlock plan and give --layout"
             )
-        world.say(
-            f"--layout auto takes {plan.chosen.variant.layout}, at an estimated {plan.chosen.seconds:.3g} s a step"
+        values = search.settings_of(plan.chosen)
+        flags = " ".join(
+            resolve.flag(name) + ("" if value is True else f" {value}") for name, value in values.items()
         )
-        return search.settings_of(plan.chosen)
+        # Whoever asks for sequence parallelism has accepted its dropout masks, and vouched for the blocks.
+        if (caveat := plan.caveat(plan.chosen)) and not explicit.get("sequence_parallel"):
+            raise BadInput(
+                f"only a layout that may change the result is estimated to fit, as {caveat}; add devices, or give "
+                f"{flags} to take it all the same"
+            )
+        world.say(
+            f"--layout auto takes {flags.removeprefix('--layout ')}, at an estimated {plan.chosen.seconds:.3g} s a step"
+        )
+        return values
 
     values: Values = world.on_first_rank(choose)
     return values

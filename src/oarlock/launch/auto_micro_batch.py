@@ -22,6 +22,7 @@ from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.task import Task
 from oarlock.training.engine import engine_over
+from oarlock.training.rank_shares import MICRO_BATCHES_A_RANK
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import TrainState
 from oarlock.training.trainer import Trainer
@@ -43,18 +44,18 @@ def chosen(
     if resumed:
         return explicit | {"micro_batch_size": resumed.training["resolved"]["micro_batch_size"]}
     task = _for_trials(make)
-    # A compiled model needs no more memory, and would compile again for each size.
+    # A compiled model needs no more memory, and would compile again for each size. Each rank must try each size.
     trial = {
         key: value
         for key, value in explicit.items()
-        if key not in ("micro_batch_size", "compile", "cuda_graphs")
+        if key not in ("micro_batch_size", "compile", "cuda_graphs", "rank_shares")
     }
     # Trials take the first samples again and again, and one of them may be bad.
     trial["max_skipped_steps"] = 1000 * _MOST_SKIPPED_STEPS
     if (config := ResolvedConfig(task, trial, begun=begun)).settings.sample_noise:
         raise BadInput("--micro-batch-size auto would read samples outside DP-SGD's account; give a number")
     with closing(Trainer(task, config, world)) as trainer:
-        size, peak, limit = _largest(trainer)
+        size, peak, limit = _largest(trainer, MICRO_BATCHES_A_RANK if explicit.get("rank_shares") else 1)
     del trainer, task
     gc.collect()
     memory.release(world.device)
@@ -90,11 +91,11 @@ def _for_trials(make: Callable[[], Task]) -> Task:
     return trial
 
 
-def _largest(trainer: Trainer) -> tuple[int, int, int]:
-    """The size, and this rank's bytes: those that it took, and all that it has."""
+def _largest(trainer: Trainer, least_passes: int) -> tuple[int, int, int]:
+    """A size that leaves each rank `least_passes`, and this rank's bytes: those that it took, and all that it has."""
     world, resolved, layout = trainer.world, trainer.config.resolved, trainer.mesh.layout
     # Unlike the engine's step(), this calls no callbacks.
-    most, start_step = resolved.micro_batch_size, engine_over(trainer)[1]
+    start_step = engine_over(trainer)[1]
     ranks = len(trainer.settings.towers.split(",")) if trainer.settings.towers else trainer.mesh.data.size
 
     def peak_at(size: int, position: TrainState) -> int:
@@ -112,7 +113,8 @@ def _largest(trainer: Trainer) -> tuple[int, int, int]:
         return memory.peak(world.device)
 
     has_batch_norm = any(isinstance(each, torch_private.BatchNorm) for each in trainer.model.module.modules())
-    size = min(most, 1 + any(world.everyone.all_gather_json(has_batch_norm)))
+    size = min(resolved.micro_batch_size, 1 + any(world.everyone.all_gather_json(has_batch_norm)))
+    most = max(size, math.ceil(resolved.micro_batch_size / least_passes))
     # The optimizer's state exists only after an update, which a bad sample or fp16's loss scale may put off.
     while not trainer.state.updates and trainer.state.steps < _MOST_SKIPPED_STEPS:
         peak_at(size, trainer.state)

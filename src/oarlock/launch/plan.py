@@ -15,13 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 from oarlock.comm import host
 from oarlock.config import files, resolve
 from oarlock.config.gpus import WITHOUT_BF16
+from oarlock.config.layout import Layout
 from oarlock.config.planner import QuestionSettings
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings, Values
 from oarlock.errors import BadInput
 from oarlock.launch import api, launcher, ssh
 from oarlock.launch.auto_layout import planned_for
-from oarlock.planner import dry_run, hardware, microbenchmarks, search, workload
+from oarlock.planner import hardware, microbenchmarks, optimizers, search, workload
 from oarlock.planner.costs import Estimate
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.search import LayoutPlan
@@ -51,7 +52,7 @@ def plan(task: str | None, flags: Values) -> tuple[LayoutPlan, str | None]:
     else:
         source, from_file = api.resolve(task)
         source.arguments(explicit := resolve.layered(from_file, own))
-        machines = _hardware(asked, explicit, may_measure=True)
+        machines = _hardware(asked, explicit | {"layout": own.get("layout", "")}, may_measure=True)
         explicit = api.with_files(explicit, source, machines.devices)
         if "layout" not in own:
             explicit.pop("layout", None)
@@ -79,7 +80,12 @@ def _of_size(asked: QuestionSettings, own: Values, machines: Hardware) -> Layout
         else settings.batch_size
     )
     made = workload.transformer(
-        asked.params, asked.context, settings.precision or "bf16", dry_run.states_of(settings), batch_size
+        asked.params,
+        asked.context,
+        settings.precision or "bf16",
+        optimizers.states_of(settings),
+        batch_size,
+        settings.optimizer == "muon",
     )
     steps = settings.steps or (asked.tokens and max(1, round(asked.tokens / batch_size / asked.context)))
     return search.plan(
@@ -94,6 +100,11 @@ def _hardware(asked: QuestionSettings, explicit: Values, may_measure: bool) -> H
     if (hosts := int(explicit.get("nnodes", "1").rpartition(":")[2])) > 1:
         devices = asked.devices or hosts * (explicit.get("nproc") or per_host or 8)
         per_host = per_host or max(1, devices // hosts)
+    if not devices and (layout := Layout.parse(explicit.get("layout", ""))).least_ranks > 1:
+        usual = (gpus or 1) if may_measure and not (asked.gpu or per_host) else 8
+        devices = (
+            layout.least_ranks if layout.dp or (usual % layout.least_ranks and not asked.speeds) else None
+        )
     if asked.gpu and asked.speeds:
         raise BadInput("--gpu and --speeds exclude each other; give one of them")
     is_here = (devices or 1) <= (gpus or _MOST_CPU_RANKS) and not per_host

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from oarlock.config import resolve
 from oarlock.config.layout import Layout
 from oarlock.config.resuming import SAVED
 from oarlock.config.training import Values
-from oarlock.data.batch import Batch, to_device
+from oarlock.data.batch import Batch, MicroBatch, to_device
 from oarlock.data.samples import Sample, file_of
 from oarlock.data.stream import StreamLoader
 from oarlock.errors import BadInput, Diverged, Interrupted, OarlockError, TrainingFailed, trace_of
@@ -78,11 +78,12 @@ def _as_the_run(record: RunRecord, explicit: Values) -> Values:
         values["tf32"] = True
     is_free = not explicit.keys() & _OF_RANKS and not launched_size()
     # Dropout inside a split layer has other masks.
-    tie = record.tie_to_ranks or (Layout.parse(config["layout"]).tp > 1 and "tensor parallelism")
+    tie = record.tie_to_ranks or Layout.parse(config["layout"]).own_dropout
     if tie and is_free and config["world_size"] <= (gpus or _MOST_RANKS_UNASKED):
         api.say(f"the run had {tie}, so this replay has its layout, {config['layout']}")
         values |= {"layout": config["layout"], "nproc": config["world_size"]}
         values |= {"sequence_parallel": True} if config.get("sequence_parallel") else {}
+        values |= {"rank_shares": config["rank_shares"]} if config.get("rank_shares") else {}
     if config["device"] == "cpu" and not explicit.keys() & {"device", "towers"}:
         values["device"] = "cpu"  # a GPU draws other dropout masks
     values = resolve.checked(values, "the run's config.json")
@@ -209,6 +210,14 @@ class _Replay:
             self.world.say_once(
                 f"warning: with {record.tie_to_ranks}, the steps depend on the ranks; the run's were --layout {layout}"
             )
+        elif (
+            record.tie_to_ranks
+            and (shares := record.config.get("rank_shares")) != trainer.settings.rank_shares
+        ):
+            self.world.say_once(
+                f"warning: with {record.tie_to_ranks}, the steps depend on the ranks' shares; the run had "
+                + (f"--rank-shares {shares}" if shares else "equal ones")
+            )
         if trainer.hands_over_to:
             try:
                 consistency.check_shared_folder(self.world, self.scratch)
@@ -222,6 +231,9 @@ class _Replay:
         if trainer.state.steps + 1 != self.step:
             return
         self.world.say(f"measuring each of the step's {batch.samples:,} samples")
+        # Samples are measured turn by turn on all ranks, and under unequal shares some have fewer turns.
+        missing = max(trainer.mesh.data.all_gather_json(len(batch.rounds))) - len(batch.rounds)
+        batch = replace(batch, rounds=batch.rounds + [MicroBatch(0, 0, None)] * missing)
         samples = trainer.loaders.train().samples_of(batch)
         self._findings = {"run": str(self.record.path), "from_step": self._first}
         self._findings |= _findings(trainer, batch, samples)

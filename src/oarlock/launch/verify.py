@@ -113,6 +113,11 @@ def verify(task: api.Named, tolerance: float | None, flags: Values) -> Verdict:
                 raise
             api.say("this task does not run in float64, so the comparison is in float32")
             values, our_record = in_layout("fp32")
+        if our_record["has_muon"]:
+            api.say(
+                "Muon orthogonalises in the weights' precision here; in training it does so in bfloat16, where "
+                "rounding alone can change an update by 0.4%"
+            )
         alone = {key: value for key, value in values.items() if key not in _OF_THE_LAYOUT}
         if "towers" in values:
             alone["device"] = Settings(**values).first_device
@@ -164,7 +169,7 @@ def _record(
             world.say(
                 "verify does not call the task's callbacks(), since a plain loop has no engine for them"
             )
-        no_dropout = like["no_dropout"] if like else gathers or trainer.mesh.layout.tp > 1
+        no_dropout = like["no_dropout"] if like else gathers or bool(trainer.mesh.layout.own_dropout)
         if gathers and not trainer.settings.sync_batch_norm:
             verification.freeze_batch_norm(trainer.model.module)
         if trainer.loaders.train_streams > 1:
@@ -186,7 +191,7 @@ def _record(
         resolved = dataclasses.replace(resolved, micro_batch_size=resolved.micro_batch_size * width)
     elif no_dropout and not like:
         world.say(
-            "any dropout is switched off, because tensor parallelism draws other masks than one process"
+            f"any dropout is switched off, because {trainer.mesh.layout.own_dropout} draws other masks than one process"
         )
     return record | {
         "resolved": dataclasses.asdict(resolved),

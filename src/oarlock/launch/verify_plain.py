@@ -23,10 +23,12 @@ from oarlock.compat.lightning import LightningTask
 from oarlock.compat.lightning_parts.trainer import PlainRun
 from oarlock.config.training import Values
 from oarlock.launch.task_loading import TaskSource
+from oarlock.parallel.precision import loop_over_float64_experts
 from oarlock.parallel.spec import build_model, tensors_of
 from oarlock.task import Task
 from oarlock.training import plain_loop, verification
 from oarlock.training.evaluator import Evaluator
+from oarlock.training.optim import muon
 from oarlock.training.optim.factory import make_optimizers
 from oarlock.training.optim.schedules import Schedule
 from oarlock.training.resolved_config import Resolved, ResolvedConfig
@@ -96,6 +98,8 @@ class PlainComparison:
         self._plain_record, _ = self._plain("plain", is_steady=False)
         if ours["has_collective"]:
             self.why_no_halves = "the task has a collective"
+        elif ours["has_balancing_loss"]:
+            self.why_no_halves = "each micro-batch has its own balancing loss"
         elif ours["is_in_order"]:
             self.why_no_halves = "each forward pass changes the model for the next"
         elif ours["has_batch_norm"] and self.half < 2:
@@ -140,7 +144,8 @@ class PlainComparison:
             trainer.model.rng.remove()
             self._lengths = trainer.total_steps, trainer.loaders.steps_per_epoch
             with self._steadied(trainer.model.module, is_steady):
-                return verification.record(trainer, self._scratch / folder, self._steps), tap
+                record = verification.record(trainer, self._scratch / folder, self._steps)
+            return record | {"has_balancing_loss": trainer.forward_loss.weighting.has_balancing_loss}, tap
 
     def _plain(self, folder: str, is_steady: bool) -> tuple[dict[str, Any], bool]:
         """Returns its record, and whether it drew random numbers."""
@@ -151,6 +156,7 @@ class PlainComparison:
             task.follow(PlainRun(*self._lengths, settings))
         with seeds.seeded(settings.seed, self._world.device):
             optimizers = make_optimizers(task, model, settings, explicit)
+            muon.stop_rounding(optimizers)
             for group in (group for each in optimizers for group in each.param_groups):
                 group["lr"] = group["lr"] * self._resolved.lr_factor
             own, built_in = Schedule(task, settings, explicit).start(optimizers, *self._lengths, 0)
@@ -169,4 +175,6 @@ class PlainComparison:
                 evaluator.load_first_weights()
             return evaluator.model.module
         model.to(self._world.device)
-        return model.double() if self.precision == "fp64" else model.float()
+        model = model.double() if self.precision == "fp64" else model.float()
+        loop_over_float64_experts(model)
+        return model

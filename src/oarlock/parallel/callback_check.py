@@ -13,12 +13,12 @@ from oarlock.errors import BadInput, listing
 from oarlock.parallel.drift import checksum
 from oarlock.parallel.fsdp import local
 from oarlock.parallel.model import ParallelModel
-from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.weight_writes import WeightWrites
 from oarlock.torch_private import tree_flatten, without_torch_function
 
 _OF_SHARDS = re.compile(
     "DTensor|Sharding propagation|invalid python storage|size of tensor|expanded size|size mismatch"
+    "|single memory location"
 )
 _REDUCE = "norm normalize renorm vector_norm matrix_norm sum mean max min amax amin std var median quantile"
 _REDUCTIONS = frozenset(f"{_REDUCE} topk kthvalue sort argsort softmax matmul mm svd qr".split())
@@ -31,8 +31,8 @@ def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
     with ExitStack() as contexts:
         if writes:
             contexts.enter_context(writes.watching())
-        if model.tensor:
-            contexts.enter_context(_SliceCheck(model, model.tensor).watching())
+        if model.split:
+            contexts.enter_context(_SliceCheck(model).watching())
         try:
             yield
         except RuntimeError as error:
@@ -44,7 +44,7 @@ def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
             ) from error
     if writes:
         writes.look()
-        everyones = list(map(set, model.mesh.data.all_gather_json(sorted(writes.written))))
+        everyones = list(map(set, model.mesh.copies.all_gather_json(sorted(writes.written))))
         if lone := set.union(*everyones) - set.intersection(*everyones):
             raise BadInput(
                 f"a callback changes {listing(sorted(lone))} on some ranks only, and each has just a shard of that; "
@@ -53,11 +53,11 @@ def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
 
 
 class _SliceCheck(TorchFunctionMode):
-    """DTensors reduce over all their shards, but the slices of `tp` are plain tensors."""
+    """DTensors reduce over all their shards, but the slices of `tp` and `ep` are plain tensors."""
 
-    def __init__(self, model: ParallelModel, split: TensorParallel) -> None:
+    def __init__(self, model: ParallelModel) -> None:
         super().__init__()
-        self._model, self._split = model, split
+        self._model = model
         self._slices: Any = WeakTensorKeyDictionary()
         self._reduced: str | None = None
         self._before: list[int] = []
@@ -68,14 +68,15 @@ class _SliceCheck(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        for name in self._split.regions:
+        for name in self._model.split:
             self._slices[self._model.module.get_parameter(name)] = name
         with self:
             yield
         if self._reduced and self._bits() != self._before:
+            axis = self._model.shardings[self._reduced].split_along[0]
             raise BadInput(
-                f"a callback reduces {self._reduced} and then changes weights, but under tp each rank has only a slice "
-                "of that; drop its rule, or use zero=3"
+                f"a callback reduces {self._reduced} and then changes weights, but under {axis} each rank has only a "
+                f"slice of that; {'drop its rule' if axis == 'tp' else 'leave ep out'}, or use zero=3"
             )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,7 +90,8 @@ class _SliceCheck(TorchFunctionMode):
             self._slices[source],
             getattr(function, "__name__", "").strip("_").removeprefix("linalg_"),
         )
-        region, dim = self._split.regions[name], kwargs.get("dim")
+        region, dim = self._model.shardings[name].region, kwargs.get("dim")
+        assert region
         # renorm's `dim` is the one that it keeps.
         if isinstance(dim, int) and source.ndim == len(region.shape) and operation != "renorm":
             crosses_ranks = region.local_shape[dim] != region.shape[dim]

@@ -2,6 +2,7 @@
 
 Equal blocks share one graph, so compiling takes no longer for a deeper model. What must run between blocks stays
 outside the graphs: FSDP's gathers, the gradient buckets, the pipeline's stubs, recomputation and the dropout seeds.
+The collectives of tensor parallelism are inside.
 The first micro-batch runs eagerly, for the checks. Compiled code therefore uses torch's own random kernels, and
 draws the masks that eager code would: otherwise a resume would change the result.
 """
@@ -25,6 +26,7 @@ from oarlock.errors import BadInput, TrainingFailed
 from oarlock.parallel import seeded_graph
 from oarlock.parallel.rng import ModuleSeeds
 from oarlock.parallel.spec import switch_off_caches
+from oarlock.parallel.tensor import randomness
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
 BACKEND = "inductor"
@@ -56,7 +58,9 @@ def _entry_point() -> Callable[..., Any]:
 def _backend(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         # Inductor has been seen to read garbage in place of such a value.
-        return graph.forward if seeded_graph.uses_python_generator(graph) else compile_graph(graph, inputs)
+        if seeded_graph.uses_python_generator(graph):
+            return graph.forward
+        return randomness.with_switches(compile_graph, graph, inputs)
 
     return backend
 
@@ -70,6 +74,8 @@ class CompileOptions:
     selective: bool
     """The compiler chooses what a graph recomputes."""
     cuda_graphs: bool
+    async_tp: bool = False
+    """Inductor overlaps the collectives of sequence parallelism with their matrix products."""
 
 
 class Compiler:
@@ -120,7 +126,8 @@ class Compiler:
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
         """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
-        backend = _backend(torch_private.compiler_backend(BACKEND, self._options.cuda_graphs))
+        async_tp = self._options.async_tp and not is_optional
+        backend = _backend(torch_private.compiler_backend(BACKEND, self._options.cuda_graphs, async_tp))
         if self._options.selective and not is_optional:
             backend = partial(self._selective, backend)
         compiled = torch.compile(
@@ -137,7 +144,7 @@ class Compiler:
         return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
 
     def _selective(self, backend: Callable[..., Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        if not (torch.is_grad_enabled() and seeded_graph.draws(graph)):
+        if not (torch.is_grad_enabled() and seeded_graph.drawing_nodes(graph)):
             with_budget = torch_private.compiler_options({}, {"activation_memory_budget": _SELECTIVE_BUDGET})
             return with_budget(backend, graph, inputs)
         # Under a budget the compiler would draw again in the backward pass, and get other masks.
@@ -167,7 +174,8 @@ class Compiler:
             if not self.is_on():
                 return forward(*args, **kwargs)
             try:
-                return graph(forward, *args, **kwargs)
+                with randomness.leaving_markers():
+                    return graph(forward, *args, **kwargs)
             except torch_private.compiler_errors()[1] as error:
                 cause = str(error).strip().partition("\n\n")[0]
                 what = type(args[0]).__name__ if isinstance(args[0], nn.Module) else "the model"

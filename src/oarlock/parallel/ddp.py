@@ -14,7 +14,6 @@ from oarlock.comm.api import scope
 from oarlock.comm.compression.compressor import Compressor
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
-from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.shards import Span
 
 _ALIGNMENT = 16
@@ -57,16 +56,19 @@ class BucketReducer:
         group: Group,
         bucket_bytes: float,
         tied: Set[str] = frozenset(),
+        partial: Set[str] = frozenset(),
         fixed_order: bool = False,
     ) -> None:
         """Parameters `tied` to another pipeline stage's get a bucket each, so both stages shard them alike.
+        For the same reason, those whose gradients are `partial` along `tp` share no bucket with others.
 
         With `fixed_order`, no bucket is sent before the last of the task's own collectives. A rank that does not use
         a parameter fills its bucket later than the others, and NCCL may deadlock if ranks differ in which comes first.
         """
-        self.parameters, self._group, self.tied = parameters, group, tied
-        together = {name: each for name, each in parameters.items() if name not in tied}
-        sets = [together, *({name: each} for name, each in parameters.items() if name in tied)]
+        self.parameters, self.group, self.sharded_alike = parameters, group, {*tied, *partial}
+        together = {name: each for name, each in parameters.items() if name not in self.sharded_alike}
+        apart = {name: each for name, each in parameters.items() if name in partial and name not in tied}
+        sets = [together, apart, *({name: each} for name, each in parameters.items() if name in tied)]
         self.buckets = [
             bucket for each in sets if group.size > 1 for bucket in _buckets(each, group, bucket_bytes)
         ]
@@ -134,12 +136,12 @@ class BucketReducer:
         if self.compressor:
             bucket.wait = self.compressor.start(bucket.views)
         elif bucket.shares is None:
-            bucket.wait = self._group.start_all_reduce(bucket.flat)
-        elif isinstance(self._group, SharedMemoryGroup) and self._group.is_shared(bucket.flat):
+            bucket.wait = self.group.start_all_reduce(bucket.flat)
+        elif self.group.is_shared(bucket.flat):
             pairs = {name: (self.sums[name], bucket.needed(name, bucket.views[name])) for name in bucket.rows}
-            bucket.wait = self._group.start_adding(pairs, self.squares)
+            bucket.wait = self.group.start_adding(pairs, self.squares)
         else:
-            bucket.wait = self._group.start_reduce_scatter(bucket.shares)
+            bucket.wait = self.group.start_reduce_scatter(bucket.shares)
 
     def finish(self, used: Set[str]) -> set[str]:
         """Reduce the remaining buckets and wait for `sums`. Returns the parameters whose gradient missed its bucket."""
@@ -168,7 +170,7 @@ class BucketReducer:
             if name in late_on_any_rank:
                 straggler = self._stragglers.pop(name, None)
                 addition = torch.zeros_like(bucket.views[name]) if straggler is None else straggler
-                self._group.all_reduce(addition := addition.contiguous())
+                self.group.all_reduce(addition := addition.contiguous())
                 if name in bucket.rows:
                     additions[name] = bucket.needed(name, addition)
         return additions

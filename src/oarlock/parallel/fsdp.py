@@ -19,9 +19,7 @@ from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -38,6 +36,7 @@ from oarlock.errors import TrainingFailed
 from oarlock.parallel.blocks import callable_children
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.precision import PrecisionPolicy, gathered_in_half
+from oarlock.parallel.sharding import Sharding
 from oarlock.parallel.spec import is_within
 from oarlock.shards import Span
 
@@ -176,14 +175,6 @@ class _ReduceScatter(_OurCollective, torch_private.ReduceScatter):
         input_tensor.untyped_storage().resize_(0)
 
 
-def _hybrid_mesh(mesh: Mesh) -> DeviceMesh:
-    groups: Any = [mesh.replicas.process_group, mesh.gradients.process_group]
-    ranks = torch.tensor(mesh.data.ranks).view(mesh.replicas.size, mesh.gradients.size)
-    # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
-    mesh.replicas.all_reduce(torch.zeros(1, device=mesh.world.device))
-    return DeviceMesh.from_group(groups, mesh.world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
-
-
 def _total_memory(device: torch.device) -> int:
     is_gpu = device.type == "cuda"
     return int(
@@ -198,23 +189,31 @@ class FSDP:
         self,
         model: nn.Module,
         mesh: Mesh,
+        shardings: Mapping[str, Sharding],
         precision: PrecisionPolicy,
         offload: bool,
         compresses: bool,
     ) -> None:
         """With `compresses`, the caller sums gradients between the replicas of hybrid sharding."""
         self._group, device = mesh.gradients, mesh.world.device
-        assert isinstance(self._group.process_group, dist.ProcessGroup)
+        self._shardings, self._dense = shardings, mesh.layout.gradient_axes()
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
         self._precision = precision
         self.sums_replicas = mesh.policy.native_fsdp_collectives and mesh.replicas.size > 1 and not compresses
-        self._in_step = mesh.data if self.sums_replicas else self._group
-        """The ranks whose collectives pair up by their order, and so must run the same units."""
-        self._mesh = (
-            _hybrid_mesh(mesh)
-            if self.sums_replicas
-            else DeviceMesh.from_group(self._group.process_group, device.type)
+        self._in_step = (
+            mesh.group("data", *mesh.layout.replica_axes, *self._dense) if self.sums_replicas else self._group
         )
+        """The ranks whose collectives pair up by their order, and so must run the same units."""
+        sharded_along = [
+            self._dense,
+            *(each.summed_along for each in shardings.values() if each.gradients.size > 1),
+        ]
+        self._meshes = {
+            axes: mesh.for_fsdp(axes, self.sums_replicas) for axes in dict.fromkeys(sharded_along)
+        }
+        if self.sums_replicas:
+            # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
+            mesh.replicas.all_reduce(torch.zeros(1, device=device))
         # All ranks must decide alike, and a resume too, so this goes by the smallest device and not by what is free.
         self._room = (
             min(self._group.announce(_total_memory(device))()) * REDUCE_ONCE_BELOW
@@ -281,6 +280,11 @@ class FSDP:
 
     def _shard(self, module: nn.Module, names: Sequence[str], reshard: bool) -> list[str]:
         """Returns the parameters that it has sharded. The others stay replicated."""
+        # A unit has one mesh. Experts have units of their own, unless no other rank holds them.
+        names = [name for name in names if self._shardings[name].gradients.size > 1]
+        all_axes = {self._shardings[name].summed_along for name in names}
+        axes = all_axes.pop() if len(all_axes) == 1 and module is not self._root else self._dense
+        names = [name for name in names if self._shardings[name].summed_along == axes]
         chosen, half = self._choose(names, None if module is self._root else self._precision.half)
         if not chosen and module is not self._root:
             return []
@@ -292,7 +296,7 @@ class FSDP:
         del sharded
         unit: Any = fully_shard(
             module,
-            mesh=self._mesh,
+            mesh=self._meshes[axes],
             reshard_after_forward=reshard,
             # Autocast casts the inputs where it should.
             mp_policy=MixedPrecisionPolicy(half, half and self._precision.reduce, cast_forward_inputs=False),
@@ -304,8 +308,9 @@ class FSDP:
         unit.set_force_sum_reduction_for_comms(True)
         torch_private.reduce_unused_parameters_too(unit)
         if chosen and not self._policy.native_fsdp_collectives:
-            unit.set_custom_all_gather(_AllGather(self._group))
-            unit.set_custom_reduce_scatter(_ReduceScatter(self._group))
+            group = self._shardings[chosen[0]].gradients
+            unit.set_custom_all_gather(_AllGather(group))
+            unit.set_custom_reduce_scatter(_ReduceScatter(group))
             # The cores that compute also copy, so fetching the next unit early would only take memory.
             unit.set_modules_to_backward_prefetch([unit])
         self._units.append(unit)
@@ -336,8 +341,8 @@ class FSDP:
 
     def rows(self, name: str) -> Span:
         """Those of a parameter that this rank holds."""
-        length = self.parameters[name].shape[0]
-        start = min(length, -(-length // self._group.size) * self._group.rank)
+        length, group = self.parameters[name].shape[0], self._shardings[name].gradients
+        start = min(length, -(-length // group.size) * group.rank)
         return start, start + len(local(self.parameters[name]))
 
     def is_gathered(self, name: str) -> bool:
@@ -346,13 +351,13 @@ class FSDP:
     def gather(self, name: str) -> Tensor:
         """A whole copy of one parameter, outside its unit. Pass its gradient to `add_gradient`."""
         self._note_call(name.encode())
-        shard, size = self.parameters[name], self._group.size
+        shard, group = self.parameters[name], self._shardings[name].gradients
         whole = torch.empty(shard.shape, dtype=shard.dtype, device=self.gathered[name].device)
-        step = -(-len(whole) // size)
-        parts = [whole[rank * step : (rank + 1) * step] for rank in range(size)]
-        parts[self._group.rank].copy_(local(shard).detach())
+        step = -(-len(whole) // group.size)
+        parts = [whole[rank * step : (rank + 1) * step] for rank in range(group.size)]
+        parts[group.rank].copy_(local(shard).detach())
         with _with_advice():
-            self._group.all_gather(parts)
+            group.all_gather(parts)
         return whole
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
@@ -431,7 +436,10 @@ class FSDP:
             shard, device = self.parameters[name], self.gathered[name].device
             whole = self._unreduced.pop(name, None)
             whole = torch.zeros(shard.shape, dtype=shard.dtype, device=device) if whole is None else whole
-            self._in_step.all_reduce(whole := whole.contiguous())
+            sharding = self._shardings[name]
+            (sharding.copies if self.sums_replicas else sharding.gradients).all_reduce(
+                whole := whole.contiguous()
+            )
             sums[name].add_(whole[slice(*self.rows(name))].to(sums[name].device))
 
     def release(self) -> None:

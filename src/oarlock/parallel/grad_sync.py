@@ -2,7 +2,7 @@
 
 Replicated parameters go through DDP's buckets, and sharded ones through FSDP's reduce-scatter. After the backward
 pass, ranks that hold the same values (hybrid sharding's replicas, stages with a tied weight) all-reduce those,
-unless FSDP has.
+unless FSDP has. So do the ranks along `tp` for a whole parameter that acts on slices, such as a norm.
 Gradients are summed, never averaged: the step divides once, by the loss's count.
 """
 
@@ -19,6 +19,7 @@ from oarlock.parallel.ddp import BucketReducer
 from oarlock.parallel.fsdp import FSDP
 from oarlock.parallel.gradient_hooks import OwnHook
 from oarlock.parallel.mesh import Mesh
+from oarlock.parallel.sharding import Sharding
 from oarlock.parallel.tensor.layers import TensorParallel
 
 Holders = tuple[Group, Sequence[str]]
@@ -33,6 +34,7 @@ class GradSync:
         self,
         trainable: Mapping[str, nn.Parameter],
         tied: Mapping[str, Sequence[int]],
+        shardings: Mapping[str, Sharding],
         mesh: Mesh,
         tensor: TensorParallel | None,
         fsdp: FSDP | None,
@@ -47,9 +49,26 @@ class GradSync:
         for places in sorted(set(map(tuple, tied.values()))):
             names = [name for name, each in tied.items() if tuple(each) == places]
             self._holders.append((mesh.among_pipeline_ranks(places), names))
+        # Not in a hook on each: ranks whose compiled graphs differ would run those in different orders.
+        partial = [name for name in trainable if tensor and name in tensor.partial]
+        self._holders.append((mesh.tensor, partial))
         gathered = fsdp.gathered if fsdp else {}
         replicated = {name: each for name, each in trainable.items() if name not in gathered}
-        self.ddp = BucketReducer(replicated, mesh.gradients, bucket_bytes, set(tied), mesh.policy.fixed_order)
+        by_group: dict[Group, dict[str, nn.Parameter]] = {mesh.gradients: {}}
+        for name, parameter in replicated.items():
+            by_group.setdefault(shardings[name].gradients, {})[name] = parameter
+        self.reducers = [
+            BucketReducer(parameters, group, bucket_bytes, set(tied), set(partial), mesh.policy.fixed_order)
+            for group, parameters in by_group.items()
+        ]
+        """One for the dense parameters, and under `ep` another for the experts."""
+        self.ddp = self.reducers[0]
+        self._reducer_of = {name: each for each in self.reducers for name in each.parameters}
+        # FSDP's collectives use the same channels, and cannot come between a bucket's start and its end. Under NCCL,
+        # ranks that fill a bucket at different times would start it on different sides of the experts' all-to-all.
+        self._overlaps = not fsdp and not (mesh.policy.fixed_order and mesh.experts.size > 1)
+        self.squares: dict[str, float] = {}
+        """The squared norms of those `sums` whose reduction computed one as a by-product."""
         self._between_replicas: tuple[Compressor, list[list[str]]] | None = None
         self.sums: dict[str, Tensor] = {}
         """This rank's part of each summed gradient, after `finish`."""
@@ -62,11 +81,14 @@ class GradSync:
         """Which rows of a sparse gradient this rank has touched, for those that `track_rows` names."""
         self._open, self._real = False, True
         self._seen = seen_by_autograd = {name: gathered.get(name, each) for name, each in trainable.items()}
-        self._handles = tensor.sum_partial_gradients(seen_by_autograd) if tensor else []
-        self._handles += [
+        self._handles = [
             parameter.register_post_accumulate_grad_hook(OwnHook(self._arrived, name))
             for name, parameter in seen_by_autograd.items()
         ]
+
+    @property
+    def has_buckets(self) -> bool:
+        return any(each.buckets for each in self.reducers)
 
     def compress_within_buckets(self, compressor: Compressor, exact: Set[str]) -> None:
         self.ddp.compressor = compressor
@@ -99,7 +121,8 @@ class GradSync:
         self.note_use(name)
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
-        self.ddp.arrived(name)
+        if name in self._reducer_of:
+            self._reducer_of[name].arrived(name)
 
     def note_use(self, name: str) -> None:
         if self._real:
@@ -124,15 +147,16 @@ class GradSync:
         self._open, self._real, self.stray = True, True, set()
         for rows in self.rows.values():
             rows.zero_()
-        self.ddp.begin_step()
+        for reducer in self.reducers:
+            reducer.begin_step()
         if self._fsdp:
             self._fsdp.begin_step()
 
     def before_backward(self, last: bool | None, real: bool) -> None:
         """Buckets are sent during the `last` backward pass. A pass that is not `real` uses no parameter."""
         self._real = real
-        # FSDP's collectives use the same channels, and cannot come between a bucket's start and its end.
-        self.ddp.before_backward(overlap=bool(last) and not self._fsdp)
+        for reducer in self.reducers:
+            reducer.before_backward(overlap=bool(last) and self._overlaps)
         if self._fsdp:
             self._fsdp.before_backward(last)
 
@@ -140,24 +164,29 @@ class GradSync:
         """Wait for `sums`. If any rank then has `late` gradients, all must call `add_late`."""
         self._open = False
         self.sums = self._fsdp.finish() if self._fsdp else {}
-        self.late = self.ddp.finish(self.used)
-        self.sums |= self.ddp.sums
+        self.late, self.squares = set(), {}
+        for reducer in self.reducers:
+            self.late |= reducer.finish(self.used)
+            self.sums |= reducer.sums
+            self.squares |= reducer.squares
         if self._between_replicas:
             compressor, bundles = self._between_replicas
             for wait in [compressor.start({name: self.sums[name] for name in names}) for names in bundles]:
                 wait()
-            self.ddp.squares.clear()
+            self.squares.clear()
         self._sum_among(self._holders[bool(self._between_replicas) :], self.sums)
 
     def add_late(self, late_on_any_rank: Set[str]) -> None:
-        additions = self.ddp.stragglers(late_on_any_rank)
+        additions: dict[str, Tensor] = {}
+        for reducer in self.reducers:
+            additions |= reducer.stragglers(late_on_any_rank)
         self._sum_among(self._holders, additions)
         for name, addition in additions.items():
             self.sums[name].add_(addition)
-            self.ddp.squares.pop(name, None)
+            self.squares.pop(name, None)
 
     def squared_norm(self, names: Sequence[str]) -> Tensor | float:
-        known = self.ddp.squares
+        known = self.squares
         others = [self.sums[name] for name in names if name not in known]
         rest = nn.utils.get_total_norm(others, foreach=True).double().square() if others else 0.0
         return rest + sum(known[name] for name in names if name in known)
@@ -165,7 +194,7 @@ class GradSync:
     def _sum_among(self, holders: Sequence[Holders], gradients: Mapping[str, Tensor]) -> None:
         for group, names in holders:
             for name in names:
-                self.ddp.squares.pop(name, None)
+                self.squares.pop(name, None)
             present = {name: gradients[name] for name in names if name in gradients}
             for bundle in _bundles(present, self._bucket_bytes):
                 all_reduce_coalesced([present[name] for name in bundle], group.all_reduce)

@@ -1,13 +1,15 @@
 """Find out whether an optimizer, and the hooks on its step, can work on a share of the weights."""
 
 import copy
+import math
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +19,9 @@ from torch.optim import Optimizer
 from oarlock import torch_private
 from oarlock.errors import BadInput
 
-_TRIALS = 6
+_TRIALS, _LARGE = 6, 130
+STACKED = "stacked"
+"""The key of a parameter group whose tensors are stacks of matrices, each of which is updated by itself."""
 
 
 class Granularity(IntEnum):
@@ -31,6 +35,20 @@ class Granularity(IntEnum):
 def has_modes(optimizer: Optimizer) -> bool:
     """Schedule-free optimizers do: `eval()` puts the weights to score and keep in place of those that are trained."""
     return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
+
+
+def is_muon(optimizer: Optimizer) -> bool:
+    """torch's, timm's and most people's own go by that name."""
+    return any("muon" in kind.__name__.lower() for kind in type(optimizer).__mro__)
+
+
+def update_cost(optimizer: Optimizer, shape: Sequence[int]) -> float:
+    """In no unit: Newton-Schulz's three products, or else a pass over the values."""
+    size = math.prod(shape)
+    if not is_muon(optimizer) or len(shape) < 2:
+        return size
+    short, long = sorted([shape[0], size // shape[0]])
+    return short**2 * (2 * long + short)
 
 
 _ELEMENT_WISE = frozenset(
@@ -51,11 +69,32 @@ _ELEMENT_WISE = frozenset(
 )
 
 
-def granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
-    """Of one parameter group. Any optimizer but torch's element-wise ones is tried on small tensors."""
+def granularity(optimizer: Optimizer, group: dict[str, Any]) -> Granularity:
+    """Of one parameter group. Any optimizer but torch's element-wise ones is tried on made-up tensors."""
     kind = type(optimizer)
     if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:
         return Granularity.ELEMENT
+    # A constructor may note in the state how each parameter is to be updated.
+    states = {repr(each): each for each in (_first_state(optimizer, each) for each in group["params"])}
+    return max(_tried(optimizer, group, state) for state in states.values() or [{}])
+
+
+def _first_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    """One that fits a small tensor, with `...` for a value of its shape. If there is none, an empty one."""
+    state: dict[str, Any] = {}
+    for key, value in optimizer.state.get(parameter, {}).items():
+        if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+            state[key] = ...
+        elif isinstance(value, Tensor) and not value.ndim:
+            state[key] = torch.zeros((), dtype=value.dtype)
+        elif isinstance(value, str | int | float | None):
+            state[key] = value
+        else:
+            return {}
+    return state
+
+
+def _tried(optimizer: Optimizer, group: dict[str, Any], state: Mapping[str, Any]) -> Granularity:
     generator = torch.Generator().manual_seed(0)
     # Each holds a weight and its gradients for three steps, large enough for any built-in clipping to act.
     first, second = (
@@ -65,20 +104,34 @@ def granularity(optimizer: Optimizer, group: dict[str, object]) -> Granularity:
     def same(ours: Tensor, theirs: Tensor) -> bool:
         return torch.allclose(ours, theirs, rtol=1e-12, atol=0)
 
+    stepped = partial(_stepped, optimizer, group, state)
     try:
-        (alone,) = _stepped(optimizer, group, [first])
-        if torch.equal(alone, first[0]) or not same(_stepped(optimizer, group, [first, second])[0], alone):
+        (alone,) = stepped([first])
+        if torch.equal(alone, first[0]) or not same(stepped([first, second])[0], alone):
             return Granularity.MODEL
-        is_element_wise = same(_stepped(optimizer, group, [first[:, :2, :3]])[0], alone[:2, :3]) and all(
-            same(_stepped(optimizer, group, [first], trial)[0], alone) for trial in range(1, _TRIALS + 1)
+        is_element_wise = same(stepped([first[:, :2, :3]])[0], alone[:2, :3]) and all(
+            same(stepped([first], trial)[0], alone) for trial in range(1, _TRIALS + 1)
         )
-        return Granularity.ELEMENT if is_element_wise else Granularity.TENSOR
     except Exception:  # it is the user's code, on tensors that it has never seen
         return Granularity.MODEL
+    # Some treat only large matrices as a whole, or only convolutions.
+    for ndim in sorted({each.ndim for each in group["params"]} - {0}) if is_element_wise else ():
+        shape = (_LARGE,) * min(ndim, 2) + (2,) * (ndim - 2)
+        large = 30 * torch.randn(4, *shape, generator=generator, dtype=torch.float64)
+        corner = (slice(2), slice(3), *[slice(None)] * ndim)[:ndim]
+        try:
+            is_element_wise &= same(stepped([large[:, *corner]])[0], stepped([large])[0][corner])
+        except Exception:
+            return Granularity.TENSOR
+    return Granularity.ELEMENT if is_element_wise else Granularity.TENSOR
 
 
 def _stepped(
-    optimizer: Optimizer, group: dict[str, object], problems: Sequence[Tensor], trial: int = 0
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    state: Mapping[str, Any],
+    problems: Sequence[Tensor],
+    trial: int = 0,
 ) -> list[Tensor]:
     weights = [problem[0].clone().contiguous().requires_grad_() for problem in problems]
     twin = object.__new__(type(optimizer))
@@ -90,9 +143,16 @@ def _stepped(
         }
     )
     twin.state = defaultdict(dict)
-    twin.param_groups = [
-        {**group, "params": weights, "lr": 0.1, **({"fused": False} if "fused" in group else {})}
-    ]
+    for weight in weights:
+        twin.state[weight] = {
+            key: torch.ones_like(weight) if value is ... else copy.deepcopy(value)
+            for key, value in state.items()
+        }
+    values = {key: each.clone() if isinstance(each, Tensor) else each for key, each in group.items()}
+    values |= {"params": weights, "lr": 0.1} | ({"fused": False} if "fused" in group else {})
+    if "param_names" in group:
+        values["param_names"] = [f"{place}.weight" for place in range(len(weights))]
+    twin.param_groups = [values]
     for hooks in torch_private.own_step_hooks(twin):
         hooks.clear()
     if has_modes(optimizer):

@@ -64,6 +64,11 @@ class InPlace:
         return [name for name, entry in self._entries.items() if entry.rule is Rule.ORDERED]
 
     @property
+    def unknown(self) -> list[str]:
+        """Those whose changes no pass has shown, such as a backward hook's."""
+        return [name for name, entry in self._entries.items() if entry.rule is Rule.UNKNOWN]
+
+    @property
     def not_averages(self) -> list[str]:
         """Of the buffers."""
         entries = self._entries.items()

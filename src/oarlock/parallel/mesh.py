@@ -1,15 +1,22 @@
-"""The rank groups of a layout, and the choices that depend on the kind of device."""
+"""The device mesh of a layout, its rank groups, and the choices that depend on the kind of device.
+
+The axes are `pp`, `dp_replicate`, `dp_shard`, `ep`, `cp` and `tp`. Three sets of ranks differ once there is `cp` or
+`ep`: those that load other samples (`data`), those that sum a gradient (`gradients`), and those whose losses are
+summed (`reports`).
+"""
 
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from oarlock.comm.group import Group
 from oarlock.comm.world import World
-from oarlock.config.layout import Layout, choices, divisors
-from oarlock.errors import BadInput
+from oarlock.config.layout import DATA_AXES, Layout, choices, divisors
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class DevicePolicy:
     tune_allocator: bool = False
     """Activations lie on glibc's heap, so its thresholds matter."""
     experimental: bool = False
-    """What only a GPU can run, and none has yet: a copy stream, pinned saves, SyncBatchNorm's kernels and nvJPEG."""
+    """What only a GPU can run, and none has yet: a copy stream, pinned saves, SyncBatchNorm, nvJPEG, async TP."""
 
 
 CPU_POLICY = DevicePolicy(tune_allocator=True)
@@ -70,27 +77,65 @@ class Mesh:
     def __init__(self, world: World, layout: Layout) -> None:
         self.world, self.layout = world, layout.over(world.size)
         self.policy = policy_for(world.device)
-        rank_groups = self.layout.rank_groups
-        if any(len({world.hosts[rank] for rank in ranks}) > 1 for ranks in rank_groups("tp")):
-            fewest = min(world.hosts.count(host) for host in world.hosts)
-            raise BadInput(
-                f"tp={layout.tp} would reach across hosts, where its traffic is far too slow; with {fewest} "
-                f"ranks on a host, use tp={choices(divisors(fewest))}, and pp or zero=3 between hosts"
-            )
+        self._groups: dict[tuple[str, tuple[str, ...]], Group] = {}
         self.place = self.layout.place(world.rank)
-        self.data = world.group("data", rank_groups("replica", "shard"))
-        """The ranks that see different data, for the task's own collectives."""
-        self.gradients = world.group("gradients", rank_groups("shard"))
-        """Those that sum gradients during backward: all of `data`, unless the sharding is hybrid."""
+        self._remark_on_hosts()
+        self.data = self.group("data", *DATA_AXES)
+        """The ranks that load other samples, for the task's own collectives."""
+        self.gradients = self.group("gradients", *self.layout.gradient_axes())
+        """Those that sum a gradient during backward, and that ZeRO shards over."""
+        self.expert_gradients = self.group("gradients", *self.layout.gradient_axes(of_experts=True))
+        """The same for an expert, which only some of `gradients` hold."""
+        self.replicas = self.group("dp_replicate", *self.layout.replica_axes)
+        """Those that hold the same shards under hybrid sharding."""
+        self.copies = self.group("data", *self.layout.replica_axes, *self.layout.gradient_axes())
+        """Those that hold a dense weight, or shards of it: `data`, and the ranks along `cp`."""
+        self.experts, self.context, self.tensor = (self.group(axis, axis) for axis in ("ep", "cp", "tp"))
         # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
-        self.gradients.all_reduce(torch.zeros(1, device=world.device))
-        self.replicas = world.group("replicas", rank_groups("replica"))
-        self.tensor = world.group("tensor", rank_groups("tp"))
+        for group in dict.fromkeys([self.gradients, self.expert_gradients]):
+            group.all_reduce(torch.zeros(1, device=world.device))
+
+    def group(self, purpose: str, *axes: str) -> Group:
+        """The ranks that differ from this one only along `axes`. All ranks make their first call together."""
+        key = purpose, axes
+        if key not in self._groups:
+            self._groups[key] = self.world.group(purpose, self.layout.rank_groups(*axes))
+        return self._groups[key]
+
+    @cached_property
+    def device_mesh(self) -> DeviceMesh:
+        """torch's mesh over the same process groups, with each axis that has several ranks."""
+        axes = tuple(axis for axis, size in self.layout.sizes.items() if size > 1)
+        groups = [self.group("gradients" if axis == "dp_shard" else axis, axis) for axis in axes]
+        return self._named(axes, groups, list(range(self.world.size)))
+
+    def for_fsdp(self, axes: tuple[str, ...], with_replicas: bool) -> DeviceMesh:
+        """The slice of `device_mesh` that shards along `axes`, which are flattened into one if there are several."""
+        outer = self.layout.replica_axes if with_replicas else ()
+        if self.layout.size(*axes) == self.layout.sizes["dp_shard"]:
+            return self.device_mesh[*outer, "dp_shard"]
+        groups = [*(self.replicas for _ in outer), self.group("gradients", *axes)]
+        ranks = next(each for each in self.layout.rank_groups(*outer, *axes) if self.world.rank in each)
+        return self._named((*outer, "_".join(axes)), groups, ranks)
+
+    def _named(self, names: tuple[str, ...], groups: list[Group], ranks: list[int]) -> DeviceMesh:
+        process_groups: Any = [group.process_group for group in groups]
+        grid = torch.tensor(ranks, dtype=torch.int).view([group.size for group in groups])
+        return DeviceMesh.from_group(process_groups, self.world.device.type, grid, mesh_dim_names=names)
+
+    def _remark_on_hosts(self) -> None:
+        hosts = self.world.hosts
+        if any(len({hosts[rank] for rank in ranks}) > 1 for ranks in self.layout.rank_groups("tp")):
+            fewest = min(map(hosts.count, set(hosts)))
+            self.world.say_once(
+                f"tp={self.layout.tp} reaches across hosts, and communicates in every layer; unless their link is as "
+                f"fast as a host's own, use tp={choices(divisors(fewest))}, and pp or zero=3 between hosts"
+            )
 
     @property
     def reports(self) -> bool:
         """Whether this rank counts the loss and the metrics, of those that see the same samples."""
-        return self.place["tp"] == 0 and self.place["pp"] == self.layout.pp - 1
+        return self.place["tp"] == self.place["cp"] == 0 and self.place["pp"] == self.layout.pp - 1
 
     @property
     def first_reporter(self) -> int:

@@ -12,11 +12,16 @@ from torch import Tensor, nn
 
 from oarlock import torch_private
 from oarlock.comm import serialization
+from oarlock.comm.group import Group
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.buffers import Buffers
 from oarlock.parallel.compile import Compiler
+from oarlock.parallel.context.blocks import ContextParallel
 from oarlock.parallel.convolutions import KernelSearch
+from oarlock.parallel.expert.dispatch import check_in_step
+from oarlock.parallel.expert.load import ExpertLoad
+from oarlock.parallel.expert.reads import ExpertReads
 from oarlock.parallel.fsdp import FSDP, local
 from oarlock.parallel.grad_sync import GradSync
 from oarlock.parallel.gradient_hooks import GradientHooks, Tables
@@ -25,6 +30,7 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.pipeline.runtime import Pipeline
 from oarlock.parallel.precision import PrecisionPolicy, WeightCasts, autocast_grouped_mm
 from oarlock.parallel.rng import ModuleSeeds
+from oarlock.parallel.sharding import Sharding
 from oarlock.parallel.spec import ModelSpec, first_names, is_within, tensors_of
 from oarlock.parallel.tensor.layers import TensorParallel
 from oarlock.parallel.towers import Towers
@@ -46,13 +52,16 @@ class ParallelModel:
         precision: PrecisionPolicy,
         *,
         holders: Mapping[str, Sequence[int]],
+        shardings: Mapping[str, Sharding],
         pipeline: Pipeline | None,
         head: Head | None,
         tensor: TensorParallel | None,
+        context: ContextParallel | None,
         fsdp: FSDP | None,
         compiler: Compiler | None,
         casts: WeightCasts | None,
         arrivals: Arrivals | None,
+        expert_load: ExpertLoad,
         rng: ModuleSeeds,
         changes: ModuleChanges,
         hooks: Mapping[str, Tables],
@@ -62,11 +71,15 @@ class ParallelModel:
     ) -> None:
         self.module, self.spec, self.mesh, self.precision = module, spec, mesh, precision
         self.pipeline, self.tensor, self.fsdp, self.compiler, self.rng = pipeline, tensor, fsdp, compiler, rng
-        self.arrivals, self.head = arrivals, head
+        self.arrivals, self.head, self.context = arrivals, head, context
+        self.expert_load = expert_load
         self.replicas = mesh.data.size
         """How many ranks run micro-batches side by side."""
         self.holders = holders
         """For each tensor's first name, the pipeline ranks that hold it."""
+        self.shardings = shardings
+        self.split = {name for name, each in shardings.items() if each.split_along}
+        """The tensors of which `tp` or `ep` leave this rank a part."""
         self.syncs_batch_norm, self._changes, self._casts = syncs_batch_norm, changes, casts
         self._keys = [key for key in spec.shapes if key not in spec.aliases and self._holds(key)]
         self._owners = self._deal_replicated_tensors()
@@ -74,9 +87,9 @@ class ParallelModel:
         self.trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
         tied = {name: holders[name] for name in spec.trainable if len(holders[name]) > 1}
-        self.grad_sync = GradSync(self.trainable, tied, mesh, tensor, fsdp, bucket_bytes)
+        self.grad_sync = GradSync(self.trainable, tied, shardings, mesh, tensor, fsdp, bucket_bytes)
         sharded = fsdp.parameters if fsdp else {}
-        self.hooks = GradientHooks(self.trainable, hooks, {*sharded, *(tensor.regions if tensor else ())})
+        self.hooks = GradientHooks(self.trainable, hooks, {*sharded, *self.split})
         self.buffers = Buffers(module, set(self._keys), mesh.data, mesh.say_for_stage)
         self.towers = Towers(module, towers, set(self._keys), self.buffers) if towers else None
         self._writes = WeightWrites({name: each for name, each in parameters.items() if name not in sharded})
@@ -85,8 +98,12 @@ class ParallelModel:
             name for name in _renormalised(module) if name in parameters and name not in sharded
         )
         self.whole_weights = (
-            WholeWeights(module, tensor, fsdp, mesh.data, self.grad_sync.note_use) if tensor or fsdp else None
+            WholeWeights(module, tensor, fsdp, mesh.copies, self.grad_sync.note_use)
+            if tensor or fsdp
+            else None
         )
+        experts = {name: each.region for name, each in shardings.items() if "ep" in each.split_along}
+        self.expert_reads = ExpertReads(module, experts, fsdp, mesh.experts) if experts else None
         self.kernel_search = KernelSearch(module)
         self._usage_check = UsageCheck(module, tensor, fsdp) if tensor else None
         self._grouped_mm_rule = autocast_grouped_mm(mesh.world.device) if precision.half else None
@@ -101,6 +118,11 @@ class ParallelModel:
 
     def _note_writes(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self._written]:
+            if experts := [name for name in new if "ep" in self.shardings[name].split_along]:
+                raise BadInput(
+                    f"the forward pass changes {listing(experts)} in place, and under ep the ranks hold different "
+                    "experts; make the change in a callback, or leave ep out"
+                )
             self._written.update(new)
             for buffers in (self.buffers, *(self.towers.other_buffers if self.towers else ())):
                 buffers.add_weights(new)
@@ -111,30 +133,34 @@ class ParallelModel:
         return self._written | (self.whole_weights.writes.written if self.whole_weights else set())
 
     def _deal_replicated_tensors(self) -> dict[str, int]:
-        """Choose the data-parallel rank that saves each, so that all write about as much."""
-        tensors, loads, owners = tensors_of(self.module), [0] * self.mesh.data.size, {}
+        """Choose which of a tensor's copies saves it, so that all write about as much."""
+        tensors, owners = tensors_of(self.module), {}
+        loads: dict[Group, list[int]] = {}
         for key in self._keys:
             if not (self.fsdp and key in self.fsdp.parameters):
-                owners[key] = owner = loads.index(min(loads))
-                loads[owner] += tensors[key].numel()
+                copies = self.shardings[key].copies
+                load = loads.setdefault(copies, [0] * copies.size)
+                owners[key] = owner = load.index(min(load))
+                load[owner] += tensors[key].numel()
         return owners
 
     def has_first_copy(self, name: str) -> bool:
         """Whether no rank along the tensor and pipeline axes has a better claim to the same values."""
         place = self.mesh.place
-        along_tensor = place["tp"] == 0 or (self.tensor is not None and name in self.tensor.regions)
+        along_tensor = place["tp"] == 0 or "tp" in self.shardings[name].split_along
         return along_tensor and place["pp"] == self.holders[name][-1]
 
     def part(self, name: str, tensor: Tensor) -> Part:
         """Where this rank's values of a tensor lie in the unsharded one, and whether it owns them."""
-        mesh, whole = self.mesh, Region.whole(self.spec.all_shapes[name])
+        mesh, sharding, whole = self.mesh, self.shardings[name], Region.whole(self.spec.all_shapes[name])
         if self.is_plain:
             return Part(tensor, whole, mesh.world.rank == 0)
-        region = self.tensor.regions.get(name, whole) if self.tensor else whole
+        region = sharding.region or whole
         if self.fsdp and name in self.fsdp.parameters:
             owned = self.has_first_copy(name) and mesh.replicas.rank == 0
             return Part(local(self.fsdp.parameters[name]), region.take(0, [self.fsdp.rows(name)]), owned)
-        return Part(tensor, region, self.has_first_copy(name) and self._owners.get(name, 0) == mesh.data.rank)
+        is_dealt = self._owners.get(name, 0) == sharding.copies.rank
+        return Part(tensor, region, self.has_first_copy(name) and is_dealt)
 
     def state(self) -> ModelState:
         """This rank's parts of the state dict. They are the live tensors, so loading can write into them."""
@@ -215,6 +241,8 @@ class ParallelModel:
         self.rng.end_step()
         if self.tensor:
             self.tensor.end_step()
+        if self.context:
+            self.context.end_step()
         if self.compiler:
             self.compiler.end_step()
         if updated:
@@ -231,7 +259,9 @@ class ParallelModel:
             self.head.remark_if_unused()
         if training and self.compiler and not self.is_plain:
             self.compiler.enabled, self._usage_check, self._is_checking = None, None, False
-        if self.compiler and self.whole_weights and self.whole_weights.was_needed:
+        if self.compiler and any(
+            each and each.was_needed for each in (self.whole_weights, self.expert_reads)
+        ):
             self.compiler.switch_off("the task reads sharded weights outside their own modules")
 
     @contextmanager
@@ -270,11 +300,17 @@ class ParallelModel:
             if check := self._usage_check if is_checked else None:
                 contexts.enter_context(check.watching())
                 function = partial(check.checked, function)
+            if self.context and not direct:
+                function = partial(self.context.run_pass, is_checked, function)
             if is_checked:
                 contexts.enter_context(self._writes.watching())
             if self.whole_weights:
                 contexts.enter_context(self.whole_weights.in_pass(first or is_checked))
+            if self.expert_reads and first and is_training:
+                contexts.enter_context(self.expert_reads.refusing())
             result = self.fsdp.run(function, *args) if self.fsdp else function(*args)
+        if self.expert_reads:
+            check_in_step("the end of the forward pass", self.mesh.experts)
         if is_training:
             self._writes.look()
             self._note_writes(self._writes.written)
@@ -318,7 +354,7 @@ class ParallelModel:
 
     @property
     def is_sharded(self) -> bool:
-        return bool(self.fsdp or self.tensor or self.pipeline)
+        return bool(self.fsdp or self.split or self.tensor or self.pipeline)
 
     def unshard(self) -> bool:
         """Give every rank the whole model, if all have room for it. All ranks call it together, before `close`."""
@@ -345,6 +381,7 @@ class ParallelModel:
             self._changes.undo()
             self._put(gathered)
         self.pipeline = self.tensor = self.fsdp = self.head = self._usage_check = self.whole_weights = None
+        self.split, self.context, self.expert_reads = set(), None, None
         self._keys, self.is_plain = [key for key in self.spec.shapes if key in shapes], True
         for message in extra:
             self.load_extra_state(serialization.decode(message, device))
@@ -403,7 +440,7 @@ class ParallelModel:
         self.reshard()
         for parameter in self.module.parameters():
             parameter.grad = None
-            if self.grad_sync.ddp.buckets and parameter.untyped_storage().nbytes() > parameter.nbytes:
+            if self.grad_sync.has_buckets and parameter.untyped_storage().nbytes() > parameter.nbytes:
                 parameter.data = parameter.data.clone()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from oarlock import torch_private
+from oarlock.comm.group import Group
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.drift import drifted
@@ -49,14 +50,22 @@ def _check_same_tensors(model: ParallelModel) -> None:
 
 def _check_copies(model: ParallelModel, mesh: Mesh, held: Mapping[str, Tensor]) -> None:
     sharded = model.fsdp.parameters if model.fsdp else {}
-    apart = drifted({key: each for key, each in held.items() if key not in sharded}, mesh.data)
+    buffers = {key: held[key] for key, _ in model.module.named_buffers() if key in held}
+    if split := drifted(buffers, mesh.context):
+        raise BadInput(
+            f"under cp, the ranks changed {listing(split)} each by its own part of the sequences; make the change "
+            "outside the blocks, or leave out cp"
+        )
+    by_copies: dict[Group, dict[str, Tensor]] = {}
+    for key in (key for key in held if key not in sharded):
+        by_copies.setdefault(model.shardings[key].copies, {})[key] = held[key]
+    apart = [name for copies, tensors in by_copies.items() for name in drifted(tensors, copies)]
     parameters = {*model.spec.trainable, *model.spec.frozen}
     for name in (name for name in apart if name not in parameters):
         # As torch's DDP does. It is what a plain loop has if only the first rank, say, drew samples in training mode.
-        first = mesh.data.all_gather_json(list(held[name].shape))[0]
-        mesh.data.broadcast(
-            value := held[name].clone() if mesh.data.rank == 0 else held[name].new_empty(first)
-        )
+        copies = model.shardings[name].copies
+        first = copies.all_gather_json(list(held[name].shape))[0]
+        copies.broadcast(value := held[name].clone() if copies.rank == 0 else held[name].new_empty(first))
         held[name].data = value
         mesh.world.say_once(
             f"the ranks changed {name} differently between steps, and all now have the first's"

@@ -1,7 +1,8 @@
 """Point optimizers at the part of the model that this rank updates.
 
 An optimizer is built on the parallel model, and its parameters are then replaced by plain local tensors: FSDP's
-shards, zero=1's shares of the buckets, or copies on the host. It thus works alike in every layout, fused or not.
+shards, zero=1's shares of the buckets, copies on the host, or the whole tensors that this rank owns. It thus works
+alike in every layout, fused or not.
 """
 
 import math
@@ -9,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 
 from oarlock import torch_private
 from oarlock.comm.compression.compressor import Compressor, Method, bytes_of_all_reduce
-from oarlock.comm.shm.group import SharedMemoryGroup
-from oarlock.errors import BadInput, listing
+from oarlock.errors import BadInput
 from oarlock.parallel.fsdp import local
-from oarlock.parallel.granularity import Granularity, granularity
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.offload import HostCopies
+from oarlock.parallel.optimizer_needs import OptimizerNeeds
+from oarlock.parallel.owners import Owners, Whole
+from oarlock.parallel.repointing import StateByParameter, collect_states, repoint
 from oarlock.parallel.zero1 import Zero1
 from oarlock.shards import ModelState, Part, Span
 
@@ -51,30 +53,38 @@ class OptimizerShards:
         self._around_update: list[Zero1 | HostCopies] = []
         is_large = sum(part.tensor.nbytes for part in held.values()) >= WORTH_SPLITTING_BYTES
         in_buckets = compression and not layout.zero
-        for_speed = built_in and is_large and isinstance(mesh.gradients, SharedMemoryGroup) and not in_buckets
+        for_speed = built_in and is_large and mesh.gradients.shares_memory and not in_buckets
         uses_zero1 = mesh.gradients.size > 1 and not model.fsdp and (layout.zero == 1 or for_speed)
-        element_wise = self._check_granularity(optimizers, divided=uses_zero1 or layout.pp > 1)
-        rows = self._apply_zero1(element_wise) if uses_zero1 else {}
+        self.is_divided = bool(uses_zero1 or model.is_sharded)
+        """The optimizers have only a share of the model."""
+        self._needs = needs = OptimizerNeeds(model, optimizers, self.is_divided)
+        # Without ZeRO, owners look for a tensor's parts only within their replica.
+        self._uses_zero1 = uses_zero1 and bool(layout.zero or not needs.owned)
+        self._rows = rows = self._apply_zero1(needs.by_rows.union(needs.owned)) if self._uses_zero1 else {}
         summed = self.trainable if layout.zero else held
         self._plain_bytes = bytes_of_all_reduce(
             sum(part.tensor.nbytes for part in summed.values()), layout.copies
         )
         self.compressor = self._compress(compression) if compression else None
-        self.optimized = self.trainable
-        """The optimizers' own view of `trainable`, which under offloading is a copy on the host."""
+        self.shares = self.trainable
+        """`trainable`, or under offloading its copy on the host."""
         if offload:
             self._around_update.append(copies := HostCopies(self.trainable))
-            self.optimized = copies.parts
-        shares: dict[Tensor, tuple[Tensor, Span | None]] = {
+            self.shares = copies.parts
+        self.owners = self._deal(offload)
+        self.optimized = self.shares
+        """What the optimizers hold: `shares`, except that a tensor with an owner is whole there, and nowhere else."""
+        if self.owners:
+            others = {name: part for name, part in self.shares.items() if name not in self.owners.owner}
+            self.optimized = others | self.owners.parts
+        self._places: dict[Tensor, tuple[Tensor, Span | None]] = {
             parameters[name]: (part.tensor, rows.get(name)) for name, part in self.optimized.items()
         }
-        self._optimizers, self._shares = optimizers, shares
-        self.is_divided = bool(uses_zero1 or model.is_sharded)
-        """The optimizers have only a share of the model."""
-        self._may_cut = element_wise if uses_zero1 else None
+        self._optimizers = optimizers
         self.groups: list[dict[str, Any]] = []
         self.held: set[str] = set()
         """The parameters that an optimizer has, on whichever rank."""
+        self.held_by: dict[Optimizer, list[str]] = defaultdict(list)
         self.adopt_groups()
 
     def adopt_groups(self) -> list[list[str]]:
@@ -97,62 +107,61 @@ class OptimizerShards:
                 "the optimizer was given parameters that are not the model's; take them from engine.model"
             )
         held = [names[each] for each in group["params"]]
-        if self.groups and self._may_cut is not None and granularity(optimizer, group) > Granularity.ELEMENT:
-            raise BadInput(
-                f"under zero=1, {type(optimizer).__name__} must get {listing(held)} in optimizer()"
-            )
+        if self.groups:
+            self._needs.check_added(optimizer, group, held)
         self.held.update(held)
+        self.held_by[optimizer] += held
         for name in held if isinstance(optimizer, torch.optim.SparseAdam) else ():
-            if self.model.tensor and name in self.model.tensor.regions:
+            if name in self.model.split:
                 raise BadInput(
-                    f"SparseAdam cannot tell which rows of {name} were used under tp; drop its rule"
+                    f"SparseAdam cannot tell which rows of {name} were used, since that is split; drop its rule"
                 )
             if name in self.model.trainable:
                 self._grad_sync.track_rows(name)
-        _repoint(optimizer, group, self._shares)
+        of_owners, parameters = {}, dict(zip(held, group["params"], strict=True))
+        if self.owners:
+            of_owners = collect_states(optimizer, parameters, self.owners, self._rows, self.model.split)
+        repoint(optimizer, group, self._places)
+        for name, state in of_owners.items():
+            optimizer.state[self.optimized[name].tensor] = state
         return held
 
     def follow_reload(self) -> None:
         """`load_state_dict` makes new groups of the same parameters, and a new state."""
-        shares = {each: share for each, share in self._shares.items() if share[0] is not each}
+        shares = {each: share for each, share in self._places.items() if share[0] is not each}
         for optimizer in self._optimizers:
             if shares and type(vars(optimizer).get("state")) is defaultdict:
-                optimizer.state = state = _StateByParameter(dict, optimizer.state)
+                optimizer.state = state = StateByParameter(dict, optimizer.state)
                 state.shares = shares
         self.groups = [group for each in self._optimizers for group in each.param_groups]
 
-    def _check_granularity(self, optimizers: Sequence[Optimizer], divided: bool) -> set[str]:
-        """Refuse a parameter group that needs more than a rank holds. Returns the parameters that may be cut."""
-        model, layout, element_wise = self.model, self._mesh.layout, set()
-        if not (divided or model.fsdp or model.tensor):
-            return set()
-        names = {each: name for name, each in model.module.named_parameters()}
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                held = {names[each] for each in group["params"]}
-                is_cut = model.fsdp or (model.tensor and held & model.tensor.regions.keys())
-                found = granularity(optimizer, group)
-                if found > (Granularity.ELEMENT if is_cut else Granularity.TENSOR):
-                    needs, usable = _NEEDS[found]
-                    raise BadInput(
-                        f"{type(optimizer).__name__} is not element-wise: it needs {needs} at once, so under {layout} "
-                        f"it would train another model; use a layout with {usable}, or an optimizer such as AdamW"
-                    )
-                if found is Granularity.ELEMENT:
-                    element_wise |= held
-        return element_wise
+    def _deal(self, offload: bool) -> Owners | None:
+        """Under zero=0 each data-parallel replica has its own owners, and under hybrid sharding each group."""
+        mesh, model, needs = self._mesh, self.model, self._needs
+        if not needs.wants_whole_tensors or (mesh.layout.tp * mesh.layout.ep == 1 and not model.fsdp):
+            return None
+        axes = ("dp_shard", "ep", "cp", "tp") if mesh.layout.zero else ("ep", "tp")
+        # Stages that need no owners take part in making the groups.
+        group, wholes = mesh.group("owners", *axes), {}
+        for name in needs.owned:
+            shard = local(model.trainable[name])
+            device = torch.device("cpu") if offload else shard.device
+            wholes[name] = Whole(model.spec.shapes[name], shard.dtype, device)
+        return Owners(wholes, needs.costs, self.shares, group, mesh.world.device) if wholes else None
 
     def _apply_zero1(self, by_rows: Set[str]) -> dict[str, Span | None]:
         """Narrow `trainable` to this rank's share. Returns the rows that it has of each parameter."""
-        self._around_update.append(
-            zero1 := Zero1(self._grad_sync.ddp, self._mesh.gradients, by_rows, self.model.arrivals)
-        )
-        held, self.trainable = self.trainable, {}
-        for name, (weight, rows) in zero1.mine.items():
-            region = held[name].region.take(0, [rows]) if rows else held[name].region
-            owned = self.model.has_first_copy(name) and self._mesh.replicas.rank == 0
-            self.trainable[name] = Part(weight, region, owned)
-        return {name: rows for name, (_, rows) in zero1.mine.items()}
+        held, trainable, kept_rows = self.trainable, dict(self.trainable), {}
+        for reducer in (each for each in self._grad_sync.reducers if each.buckets):
+            self._around_update.append(zero1 := Zero1(reducer, by_rows, self.model.arrivals))
+            for name in reducer.parameters:
+                trainable.pop(name, None)
+            for name, (weight, rows) in zero1.mine.items():
+                region = held[name].region.take(0, [rows]) if rows else held[name].region
+                owned = self.model.has_first_copy(name) and self._mesh.replicas.rank == 0
+                trainable[name], kept_rows[name] = Part(weight, region, owned), rows
+        self.trainable = trainable
+        return kept_rows
 
     def _compress(self, method: Method) -> Compressor:
         mesh, tensor, fsdp, is_hybrid = (
@@ -162,7 +171,7 @@ class OptimizerShards:
             self._mesh.layout.zero > 0,
         )
         group = mesh.world.plain_group(
-            "compression", mesh.layout.rank_groups("replica" if is_hybrid else "shard")
+            "compression", mesh.layout.rank_groups(*mesh.layout.replica_axes or mesh.layout.gradient_axes())
         )
         compressor = Compressor(group, method, mesh.world.device)
         # Ranks outside the group hold these too, and rounding would let their copies drift apart.
@@ -187,7 +196,7 @@ class OptimizerShards:
     def is_on_device(self) -> bool:
         """Whether the update runs on this rank's device, and leaves nothing on the host that depends on its outcome."""
         device = self._mesh.world.device
-        is_offloaded = self.optimized is not self.trainable
+        is_offloaded = self.shares is not self.trainable
         return not (is_offloaded or self.compressor) and all(
             part.tensor.device == device for part in self.trainable.values()
         )
@@ -211,14 +220,14 @@ class OptimizerShards:
             boxes = list(self.trainable[name].region.boxes()) if name in self.trainable else []
             for there, here in boxes:
                 whole[there] = sums[name][here]
-            if self._may_cut is not None or (model.fsdp and name in model.fsdp.parameters):
-                mesh.gradients.all_reduce(whole)
-            if model.tensor and name in model.tensor.regions:
-                mesh.tensor.all_reduce(whole)
+            if self._uses_zero1 or (model.fsdp and name in model.fsdp.parameters):
+                model.shardings[name].gradients.all_reduce(whole)
+            for axis in model.shardings[name].split_along:
+                mesh.group(axis, axis).all_reduce(whole)
             whole = model.hooks.run(name, whole * unscale) / unscale
             for there, here in boxes:
                 sums[name][here] = whole[there]
-            self._grad_sync.ddp.squares.pop(name, None)
+            self._grad_sync.squares.pop(name, None)
 
     def gradient_state(self) -> ModelState:
         """The last step's gradients, as the optimizers got them."""
@@ -245,13 +254,13 @@ class OptimizerShards:
             torch_private.multiply_all(list(gradients.values()), scale)
         for name, part in self.trainable.items():
             part.tensor.grad = gradients.get(name)
-        with self.changing_weights():
+        with self.changing_shares(), self._on_owners(self.held, self.held - unused):
             self._make_sparse()
             yield
 
     def _make_sparse(self) -> None:
         for name, touched in self._grad_sync.rows.items():
-            self._mesh.data.all_reduce(touched)
+            self._mesh.copies.all_reduce(touched)
             if (part := self.optimized.get(name)) and (dense := part.tensor.grad) is not None:
                 rows = torch.cat([touched[start:stop] for start, stop in part.region.spans[0]])
                 rows = rows.to(dense.device).nonzero().T
@@ -262,7 +271,21 @@ class OptimizerShards:
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
-        """Around whatever an optimizer does to its weights. All ranks enter it together."""
+        """Around whatever reads or changes `optimized` outside an update. All ranks enter it together."""
+        with self.changing_shares(), self._on_owners(self.model.trainable.keys(), set()):
+            yield
+
+    @contextmanager
+    def _on_owners(self, names: Set[str], with_gradients: Set[str]) -> Iterator[None]:
+        if self.owners:
+            self.owners.gather(names, with_gradients)
+        yield
+        if self.owners:
+            self.owners.scatter(names)
+
+    @contextmanager
+    def changing_shares(self) -> Iterator[None]:
+        """Likewise for `shares`."""
         for helper in self._around_update:
             helper.before_update()
         yield
@@ -272,88 +295,3 @@ class OptimizerShards:
     def close(self) -> None:
         if self.compressor:
             self.compressor.close()
-
-
-class HostCopies:
-    """Optimizer offloading: its state stays, and its update runs, in the host's memory."""
-
-    def __init__(self, parts: Mapping[str, Part]) -> None:
-        self._on_device = parts
-        self.parts = {
-            name: replace(
-                part, tensor=torch.empty_like(part.tensor, device="cpu", pin_memory=part.tensor.is_cuda)
-            )
-            for name, part in parts.items()
-        }
-        self._gradients = {
-            name: torch.empty_like(part.tensor, pin_memory=part.tensor.is_pinned())
-            for name, part in self.parts.items()
-        }
-
-    @torch.no_grad()
-    def before_update(self) -> None:
-        """The weights come too, since a load or a callback may have changed them."""
-        for name, part in self._on_device.items():
-            host = self.parts[name].tensor
-            host.grad = None
-            host.copy_(part.tensor, non_blocking=True)
-            if part.tensor.grad is not None:
-                host.grad = self._gradients[name].copy_(part.tensor.grad, non_blocking=True)
-        if any(part.tensor.is_cuda for part in self._on_device.values()):
-            torch.cuda.current_stream().synchronize()
-
-    @torch.no_grad()
-    def after_update(self) -> None:
-        for name, part in self._on_device.items():
-            part.tensor.copy_(self.parts[name].tensor, non_blocking=True)
-
-
-def _repoint(
-    optimizer: Optimizer, group: dict[str, Any], shares: Mapping[Tensor, tuple[Tensor, Span | None]]
-) -> None:
-    """Replace each parameter by this rank's share, which is some of its rows or all. Drop those without one."""
-    # Some optimizers, such as Adagrad, make their state at once.
-    states = {each: optimizer.state.pop(each) for each in group["params"] if each in optimizer.state}
-    kept = [place for place, parameter in enumerate(group["params"]) if parameter in shares]
-    for key in {"params", "param_names"} & group.keys():
-        group[key] = [group[key][place] for place in kept]
-    for parameter in group["params"]:
-        share, rows = shares[parameter]
-        for key, value in states.get(parameter, {}).items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
-                value = (local(value)[slice(*rows)] if rows else local(value)).to(share.device, copy=True)
-            optimizer.state[share][key] = value
-    group["params"] = [shares[parameter][0] for parameter in group["params"]]
-
-
-_NEEDS = {
-    Granularity.TENSOR: ("whole tensors", "zero=1 or pp"),
-    Granularity.MODEL: ("all tensors", "dp alone"),
-}
-
-
-class _StateByParameter(defaultdict[Any, Any]):
-    """An optimizer's state, where a callback finds that of this rank's share under the model's own parameter."""
-
-    shares: Mapping[Any, tuple[Tensor, Span | None]] = MappingProxyType({})
-
-    def _key(self, key: Any) -> Any:
-        return self.shares[key][0] if key in self.shares else key
-
-    def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(self._key(key))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        super().__setitem__(self._key(key), value)
-
-    def __delitem__(self, key: Any) -> None:
-        super().__delitem__(self._key(key))
-
-    def __contains__(self, key: Any) -> bool:
-        return super().__contains__(self._key(key))
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return super().get(self._key(key), default)
-
-    def pop(self, key: Any, *default: Any) -> Any:
-        return super().pop(self._key(key), *default)

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from oarlock import seeds, torch_private
+from oarlock import seeds, torch_private, transformers_private
 from oarlock.config.training import Precision
+from oarlock.parallel.expert.modules import find_experts
 from oarlock.parallel.spec import is_within
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
@@ -54,6 +55,7 @@ class PrecisionPolicy:
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             if (dtype := self.stored_dtype(tensor)) != tensor.dtype:
                 tensor.data = tensor.data.to(dtype)
+        loop_over_float64_experts(model)
 
     def autocast(self, device: torch.device, cache: bool = True) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, self.half, cache_enabled=cache) if self.half else nullcontext()
@@ -205,6 +207,13 @@ def expert_weights(model: nn.Module) -> list[str]:
         for name, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3 and _is_aligned(weight.shape[1:])
     ]
+
+
+def loop_over_float64_experts(model: nn.Module) -> None:
+    """Hugging Face's mixtures use `grouped_mm` by default, which has no float64."""
+    for experts in map(model.get_submodule, find_experts(model)):
+        if own_precision(experts) == "fp64":
+            transformers_private.loop_over_experts(experts)
 
 
 def _is_aligned(sizes: Collection[int]) -> bool:

@@ -5,11 +5,13 @@ wait until the graph has run, and the first one that is needed can be set before
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.passes.split_module import split_module
 
 from oarlock import torch_private
@@ -25,22 +27,32 @@ def uses_python_generator(graph: fx.GraphModule) -> bool:
 
 
 class _FindDraws(torch_private.TorchDispatchMode):
-    found = False
+    found, supports_higher_order_operators = False, True
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.found |= torch_private.draws(operation, args, kwargs or {})
+        # What a higher-order operator calls is not seen here, so it may draw.
+        is_opaque = not hasattr(operation, "overloadpacket") and operation.__name__ != "flex_attention"
+        self.found |= is_opaque or torch_private.draws(operation, args, kwargs or {})
         return operation(*args, **kwargs or {})
 
 
 def _run_on_fakes(interpreter: fx.Interpreter) -> None:
     fakes = [node.meta["example_value"] for node in interpreter.graph.find_nodes(op="placeholder")]
-    with torch_private.fake_mode_of(fakes):
+    # Inside `checkpoint`, these tensors would count as saved by the block.
+    is_hooked = torch_private.saved_tensors_hooks() is not None
+    apart = saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved) if is_hooked else nullcontext()
+    with torch_private.fake_mode_of(fakes), apart:
         interpreter.run(*torch_private.tree_map_only(torch.Tensor, torch.clone, fakes))
 
 
-def draws(graph: fx.GraphModule) -> bool:
+def subgraphs(graph: fx.GraphModule) -> list[fx.GraphModule]:
+    """Such as that of a checkpointed function."""
+    return [each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph]
+
+
+def drawing_nodes(graph: fx.GraphModule) -> set[fx.Node]:
     _run_on_fakes(found := _Partitioner(graph))
-    return bool(found.seeds_before)
+    return found.drawing
 
 
 class _Partitioner(fx.Interpreter):
@@ -51,13 +63,18 @@ class _Partitioner(fx.Interpreter):
         self.partition_of: dict[fx.Node, int] = {}
         self.seeds_before: list[list[str]] = []
         self.seeds_after: list[str] = []
+        self.drawing: set[fx.Node] = set()
 
     def run_node(self, node: fx.Node) -> Any:
         if node.target is marker:
             self.seeds_after.append(str(node.args[0]))
             return None
+        # A float that varies is read from a tensor, whose copy here has no value.
+        is_read = node.op == "call_method" and node.target == "item"
         with _FindDraws() as watch:
-            result = super().run_node(node)
+            result = node.meta["example_value"] if is_read else super().run_node(node)
+        if watch.found:
+            self.drawing.add(node)
         if watch.found and (self.seeds_after or not self.seeds_before):
             self.seeds_before.append(self.seeds_after)
             self.seeds_after = []
@@ -83,8 +100,7 @@ def compile_with_seeds(
     compile_function: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> Callable[..., Any]:
     """A back end for torch.compile. `backend` gets an uncut graph, and `compile_function` each part of a cut one."""
-    inner = (each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph)
-    if any(each.graph.find_nodes(op="call_function", target=marker) for each in inner):
+    if any(each.graph.find_nodes(op="call_function", target=marker) for each in subgraphs(graph)):
         raise NotImplementedError("a seed lies inside a checkpointed function")
     if uses_python_generator(graph):
         raise NotImplementedError("the model uses Python's generator")

@@ -66,7 +66,7 @@ class WholeWeights(TorchFunctionMode):
         group: Group,
         used: Callable[[str], None],
     ) -> None:
-        """`group` is the data-parallel ranks. `used` is told of each gradient that arrives."""
+        """`group` is the ranks that share the weights. `used` is told of each gradient that arrives."""
         super().__init__()
         self._tensor, self._fsdp, self._group, self._used = tensor, fsdp, group, used
         self._sharded: dict[int, str] = {}
@@ -83,7 +83,9 @@ class WholeWeights(TorchFunctionMode):
         self._reads.written = self.writes.written
         if tensor:
             seen = {**dict(model.named_parameters()), **(fsdp.gathered if fsdp else {})}
-            self._split = {id(seen[name]): name for name in tensor.regions}
+            self._split = {
+                id(seen[name]): name for name in (*tensor.regions, *tensor.partial) if name in seen
+            }
             wrap_forward(model, self._with_slices)
         if fsdp:
             self._sharded = {id(each): name for name, each in fsdp.parameters.items()}
@@ -165,8 +167,12 @@ class WholeWeights(TorchFunctionMode):
         if name := self._sharded.get(id(tensor)):
             tensor = self._gather(name)
         name = name or self._split.get(id(tensor))
-        if not (name and self._in_loss and self._tensor and name in self._tensor.regions):
+        if not (name and self._in_loss and self._tensor):
             return tensor
+        if name not in self._tensor.regions:
+            # The ranks' gradients of a partial weight are summed, and each has all of the loss's own term.
+            is_summed = name in self._tensor.partial and tensor.requires_grad
+            return ops.Replicate.apply(tensor, self._tensor.group) if is_summed else tensor
         if name not in self._joined:
             region = self._tensor.regions[name]
             with torch.enable_grad():

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from oarlock import torch_private
 from oarlock.comm import host
 from oarlock.comm.group import Group
-from oarlock.comm.shm.group import SharedMemoryGroup
 from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.ddp import Bucket, BucketReducer
 from oarlock.shards import Span
@@ -27,9 +26,7 @@ class _Weights:
     ) -> None:
         self._group = group
         size, dtype = len(bucket.flat), bucket.flat.dtype
-        self._one_copy = (
-            group.one_copy(size, dtype) if isinstance(group, SharedMemoryGroup) and size else None
-        )
+        self._one_copy = group.one_copy(size, dtype) if size else None
         self.updated = self._one_copy.shared if self._one_copy else torch.zeros_like(bucket.flat)
         self._read = self._one_copy.private if self._one_copy else self.updated
         self._shares = self.updated.tensor_split(cuts[1:-1])
@@ -73,20 +70,21 @@ class _Weights:
 class Zero1:
     """Divides a `BucketReducer`'s buckets among the ranks, so that each holds a share of the optimizer state."""
 
-    def __init__(
-        self, ddp: BucketReducer, group: Group, by_rows: Set[str], arrivals: Arrivals | None
-    ) -> None:
+    def __init__(self, ddp: BucketReducer, by_rows: Set[str], arrivals: Arrivals | None) -> None:
         """Only parameters in `by_rows` may be split. Any other goes to a single rank, as Muon and LAMB need."""
-        self._group, self._arrivals = group, arrivals
+        self._group = group = ddp.group
+        self._arrivals = arrivals
         self._weights: list[_Weights] = []
         self.mine: dict[str, tuple[Tensor, Span | None]] = {}
         """The weights that this rank updates, and which rows of their parameter they are; None for all."""
         loads = [0] * group.size
         for bucket in ddp.buckets:
-            cuts = _cuts(bucket, [0] * group.size if ddp.tied & bucket.views.keys() else loads, by_rows)
+            cuts = _cuts(
+                bucket, [0] * group.size if ddp.sharded_alike & bucket.views.keys() else loads, by_rows
+            )
             bucket.shares = bucket.flat.tensor_split(cuts[1:-1])
             bucket.rows = _rows_within(bucket, cuts[group.rank], cuts[group.rank + 1])
-            if isinstance(group, SharedMemoryGroup) and group.is_shared(bucket.flat):
+            if group.is_shared(bucket.flat):
                 bucket.kept = {name for name, rows in bucket.rows.items() if rows is None}
                 for name in bucket.kept:
                     host.give_back_pages(bucket.views[name])
@@ -102,7 +100,7 @@ class Zero1:
             weights.take_in_changes()
 
     def after_update(self) -> None:
-        if isinstance(self._group, SharedMemoryGroup):
+        if self._group.shares_memory:
             self._group.barrier()
         # Buckets are in the order of the backward pass.
         for weights in reversed(self._weights):

@@ -26,6 +26,10 @@ class Speeds:
     latency: float
     first_touch: float = 0.0
     """Seconds of page faults for a byte of newly mapped memory. 0 on GPUs, whose allocator caches."""
+    to_host: float = 20e9
+    """Bytes a second between a GPU and its host's memory. The default is 16 lanes of PCIe 4."""
+    of_host: float = 100e9
+    """Memory bandwidth of a GPU's host, which its ranks share when they offload."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Hardware:
     per_host: int
     memory: float
     speeds: Speeds
+    host_memory: float | None = None
+    """Of one host, where it is known."""
 
     def link(self, members: int, stride: int) -> float:
         """Return a rank's bytes a second in a group of `members` ranks that lie `stride` apart.
@@ -48,6 +54,13 @@ class Hardware:
             return self.speeds.within_host
         on_a_host = max(1, self.per_host // stride)
         return min(self.speeds.within_host, self.speeds.between_hosts * on_a_host / self.per_host)
+
+    def all_to_all_link(self, members: int, stride: int) -> float:
+        """As `link`. No ring can share out what goes to other hosts, so each rank has only its part of the network."""
+        if members * stride <= self.per_host:
+            return self.speeds.within_host
+        leaving = (members - max(1, self.per_host // stride)) / (members - 1 or 1)
+        return min(self.speeds.within_host, self.speeds.between_hosts / self.per_host / (leaving or 1))
 
 
 # Gbit/s of a whole host

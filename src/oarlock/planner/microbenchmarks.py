@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import psutil
@@ -18,6 +18,7 @@ from oarlock.comm.world import World
 from oarlock.planner.hardware import Hardware, Speeds
 
 _SUM_BYTES, _FRESH_BYTES = 16 << 20, 32 << 20
+_CPU = torch.device("cpu")
 
 
 def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -38,10 +39,16 @@ def _flops(world: World, dtype: torch.dtype, side: int, repeats: int) -> float:
     return 2 * side**3 / seconds(partial(torch.mm, left, right, out=product), world.device, repeats)
 
 
-def _bandwidth(world: World, values: int) -> float:
-    first, second = (torch.ones(values, device=world.device) for _ in range(2))
+def _bandwidth(world: World, values: int, device: torch.device) -> float:
+    first, second = (torch.ones(values, device=device) for _ in range(2))
     world.everyone.barrier()
-    return 3 * first.nbytes / seconds(partial(first.add_, second), world.device, 7)
+    return 3 * first.nbytes / seconds(partial(first.add_, second), device, 7)
+
+
+def _to_host(world: World) -> float:
+    on_device, on_host = torch.ones(1 << 24, device=world.device), torch.empty(1 << 24, pin_memory=True)
+    world.everyone.barrier()
+    return on_host.nbytes / seconds(partial(on_host.copy_, on_device), world.device, 5)
 
 
 def _first_touch(world: World) -> float:
@@ -90,23 +97,29 @@ def measure(world: World) -> Hardware:
         _flops(world, torch.float32, sides[0], 40),
         _flops(world, half, sides[1], 7),
         # Together, the ranks of a host must overflow its caches.
-        _bandwidth(world, 1 << 26 if on_gpu else max(1 << 22, (1 << 26) // world.local_size)),
+        _bandwidth(world, 1 << 26 if on_gpu else max(1 << 22, (1 << 26) // world.local_size), device),
         _op_overhead(world),
         within := _all_reduce_rate(world.group("host", hosts), device),
         _all_reduce_rate(world.everyone, device) if len(hosts) > 1 else within,
         seconds(partial(world.everyone.all_reduce, torch.zeros(1, device=device)), device, 20),
         0.0 if on_gpu else _first_touch(world),
     )
+    if on_gpu:
+        mine = replace(
+            mine, to_host=_to_host(world), of_host=_bandwidth(world, 1 << 24, _CPU) * world.local_size
+        )
     memory = (
         torch.cuda.get_device_properties(device).total_memory
         if on_gpu
         else psutil.virtual_memory().total / world.local_size
     )
-    found = world.everyone.all_gather_json(asdict(mine) | {"memory": memory})
+    found = world.everyone.all_gather_json(
+        asdict(mine) | {"memory": memory, "of_a_host": psutil.virtual_memory().total}
+    )
     times = ("call", "latency", "first_touch")
     slowest = {name: (max if name in times else min)(each[name] for each in found) for name in found[0]}
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
-    memory = slowest.pop("memory")
+    memory, of_a_host = slowest.pop("memory"), slowest.pop("of_a_host")
     return Hardware(
-        f"measured on {name}", on_gpu, world.size, max(map(len, hosts)), memory, Speeds(**slowest)
+        f"measured on {name}", on_gpu, world.size, max(map(len, hosts)), memory, Speeds(**slowest), of_a_host
     )

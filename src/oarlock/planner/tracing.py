@@ -1,186 +1,338 @@
-"""Count FLOPs, memory traffic and saved activations for each top-level module, in one forward and backward pass."""
+"""Count FLOPs, memory traffic and live activations for each top-level module, in one forward and backward pass.
 
-from collections.abc import Callable, Iterator, Mapping
+The pass runs once, unsplit. What tensor parallelism would shard follows from the weights: a split weight turns a whole
+activation into a sharded one and a sharded one into a whole one, and any other operation keeps it sharded.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
-from oarlock.parallel.precision import gathered_in_half
-from oarlock.parallel.spec import is_within, tensors_of
+from oarlock import transformers_private
+from oarlock.parallel.blocks import callable_children
+from oarlock.parallel.expert.modules import Kind
+from oarlock.parallel.spec import is_within
+from oarlock.parallel.tensor.plans import is_residual
 from oarlock.parallel.tensor.rules import Rule
-from oarlock.planner.workload import ModuleCost
-from oarlock.torch_private import TorchDispatchMode, cast_leaf, current_node, storage_id, tree_flatten
+from oarlock.planner import operations
+from oarlock.planner.doubts import Doubts
+from oarlock.planner.fakes import tensors_in
+from oarlock.planner.lifetimes import Lifetimes, Storage
+from oarlock.planner.parameters import split_parameters
+from oarlock.planner.workload import Amount, Cut, ModuleCost
+from oarlock.torch_private import TorchDispatchMode, current_node
+
+_COPIES = frozenset(["_to_copy", "clone", "add", "mul"])
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+@dataclass
+class _Counts:
+    """One module's, for all samples."""
 
-
-def _flops(operation: Any, args: Any, kwargs: Any, output: Any) -> float:
-    """Count one operation's FLOPs: by torch's formula, or by ours where torch's is missing or wrong."""
-    name = operation.overloadpacket.__name__
-    if "scaled_dot_product" in name:
-        # torch's counter lacks the CPU's kernel, and counts the half that a causal mask skips.
-        backward = "backward" in name
-        query, key = args[backward], args[backward + 1]
-        causal = kwargs.get("is_causal") or any(each is True for each in args)
-        return float((10 if backward else 4) * query.numel() * key.shape[-2] / (2 if causal else 1))
-    if name.startswith("mkldnn_rnn_layer"):
-        values, from_input, from_state = args[:3]
-        steps = values.numel() // values.shape[-1]
-        return float((4 if "backward" in name else 2) * steps * (from_input.numel() + from_state.numel()))
-    formula = flop_registry.get(operation.overloadpacket)
-    return float(formula(*args, **kwargs, out_val=output)) if formula else 0.0
+    flops: list[tuple[Cut, float]] = field(default_factory=list)
+    moved: list[tuple[Storage, int]] = field(default_factory=list)
+    attention: list[tuple[Cut, float]] = field(default_factory=list)
+    input_bytes: int = 0
+    tp_bytes: list[int] = field(default_factory=list)
+    routed_bytes: int = 0
+    calls: int = 0
+    gradients: int = 0
+    """Values of its weights that have their gradient so far."""
 
 
 class Tracer(TorchDispatchMode):
-    """A dispatch mode that charges each ATen operation to the top-level module that ran it.
-
-    It also notes which costs tensor parallelism would shard: those from a column-parallel layer up to the next
-    row-parallel one.
-    """
+    """A dispatch mode that charges each ATen operation to the top-level module that ran it."""
 
     def __init__(
-        self, model: nn.Module, modules: Mapping[str, bool], rules: Mapping[str, Rule], samples: int
+        self,
+        model: nn.Module,
+        modules: Mapping[str, bool],
+        rules: Mapping[str, Rule],
+        samples: int,
+        experts: Mapping[str, Kind] = MappingProxyType({}),
     ) -> None:
         """`modules` maps each top-level module's name to whether it is a block.
 
         Work between two modules is charged to the earlier one.
         """
         super().__init__()
-        self._model, self._rules, self._samples = model, rules, samples
-        self._modules = {name: ModuleCost(name, is_block) for name, is_block in modules.items()} or {
-            "": ModuleCost("")
-        }
+        self._model, self._rules, self._samples, self._experts = model, rules, samples, experts
+        self._is_block = dict(modules) or {"": False}
+        self._counts: dict[str, _Counts] = defaultdict(_Counts)
         self._order: dict[str, None] = {}
-        self._current, self._is_sharded = next(iter(self._modules.values())), False
-        self._weights = {storage_id(each) for each in tensors_of(model).values()}
-        self._shapes = {tuple(sorted(each.shape)) for each in model.parameters() if each.ndim > 1}
-        self._kept: dict[int, Tensor] = {}
+        self._current, self._in_layer = next(iter(self._is_block)), False
+        self._lifetimes, self._split = Lifetimes(), split_parameters(model, rules)
+        self._sizes: Counter[str] = Counter()
+        for name, parameter in model.named_parameters():
+            self._lifetimes.add(parameter, Storage(parameter.nbytes, weight=name))
+            self._sizes[self._module_of(name)] += parameter.numel() * parameter.requires_grad
+        for buffer in model.buffers():
+            self._lifetimes.add(buffer, Storage(buffer.nbytes, is_constant=True, is_buffer=True))
         self._made: list[Tensor] = []
+        self._spread: Storage | None = None
+        self.cast: set[str] = set()
+        """The parameters of which the pass saves a copy."""
+        self.output_shapes: dict[str, torch.Size] = {}
+        self.choices: dict[str, float] = {}
+        """For each module of experts, how many of them a token goes to."""
+        may_act_on_slices = [name for name, rule in rules.items() if rule.kind == "partial"]
+        self.doubts = Doubts(
+            self._split, _parameters_in(model, may_act_on_slices), _parameters_in(model, experts)
+        )
+        self._in_model = self._has_run_backward = False
+
+    def _module_of(self, parameter: str) -> str:
+        return next(
+            (name for name in self._is_block if is_within(parameter, name)), next(iter(self._is_block))
+        )
 
     def run(self, loss: Callable[[], Tensor]) -> list[ModuleCost]:
-        """Trace `loss()` and its backward pass. Return the modules' costs in the order that they ran."""
+        """Trace `loss()` and its backward pass. Return each module's costs but its weights, in running order."""
         with self._hooked(), self:
-            with torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda saved: saved):
+            with torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda saved: saved):
                 total = loss()
             self._label_nodes()
+            if self._has_run_backward:
+                self.doubts.note("cp", "the task takes a gradient in its forward pass")
             total.backward()
-        modules = [self._modules[name] for name in self._order | dict.fromkeys(self._modules)]
-        self._count_parameters(modules)
-        return modules
+        order = list(self._order | dict.fromkeys(self._is_block))
+        saved, moments = self._lifetimes.saved(self._samples), self._lifetimes.moments(order, self._samples)
+
+        def per_sample(terms: Collection[tuple[Cut, float]]) -> Amount:
+            return Amount.of(*((cut, amount / self._samples) for cut, amount in terms))
+
+        return [
+            ModuleCost(
+                name,
+                self._is_block[name],
+                flops=per_sample((counts := self._counts[name]).flops),
+                memory_traffic=per_sample(
+                    [(each.cut, size) for each, size in counts.moved if each.is_activation]
+                ),
+                saved=saved[name],
+                forward=moments[name, False],
+                backward=moments[name, True],
+                input_bytes=counts.input_bytes / self._samples,
+                tp_bytes=sum(counts.tp_bytes) / self._samples,
+                tp_all_reduces=len(counts.tp_bytes),
+                attention_bytes=per_sample(counts.attention or [(Cut.CP_AND_TP, 4 * counts.input_bytes)]),
+                routed_bytes=counts.routed_bytes / self._samples,
+                calls=counts.calls,
+            )
+            for name in order
+        ]
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name in filter(None, self._modules):
+
+            def around(
+                name: str, before: Callable[..., None], after: Callable[..., None] | None = None
+            ) -> None:
                 module = self._model.get_submodule(name)
-                hooks.enter_context(
-                    module.register_forward_pre_hook(partial(self._enter_module, name), with_kwargs=True)
-                )
-            for name, rule in self._rules.items():
-                module = self._model.get_submodule(name)
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter_layer, rule.kind)))
-                hooks.enter_context(module.register_forward_hook(partial(self._leave_layer, rule.kind)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+                if after:
+                    hooks.enter_context(module.register_forward_hook(partial(after, name)))
+
+            for name in filter(None, self._is_block):
+                around(name, self._enter_module, self._leave_module)
+            for block in filter(self._is_block.get, self._is_block):
+                for layer in _layers_with_matrices(self._model, block):
+                    around(layer, self._enter_layer, self._leave_layer)
+            for name in self._rules:
+                around(name, self._enter_split, self._leave_split)
+            for name in self._experts:
+                around(name, self._enter_experts, self._leave_experts)
+            for name, module in self._model.named_modules():
+                owned = (self._storage(each).weight for each in module.parameters(recurse=False))
+                if name in self._rules or any(each in self._split for each in owned):
+                    around(name, partial(self._count_split_layer, 1), partial(self._count_split_layer, -1))
+            around(
+                "", lambda *_: setattr(self, "_in_model", True), lambda *_: setattr(self, "_in_model", False)
+            )
+            for name, parameter in self._model.named_parameters():
+                if parameter.requires_grad:
+                    hooks.enter_context(
+                        parameter.register_hook(partial(self._note_gradient, self._module_of(name)))
+                    )
             yield
+
+    def _recut(self, value: Any, cut: Cut) -> None:
+        """At a boundary, a collective would leave this in the place of what came from the other side."""
+        for storage in map(self._storage, tensors_in(value)):
+            if storage.is_activation and not storage.is_constant and not storage.is_sharded:
+                storage.cut = cut
 
     def _enter_module(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         self._label_nodes()
-        self._order[name], self._current = None, self._modules[name]
-        self._current.input_bytes = (
-            sum(each.nbytes for each in _tensors((args, kwargs)) if each.requires_grad) / self._samples
-        )
+        self._order[name], self._current = None, name
+        inputs = [each for each in tensors_in((args, kwargs)) if not self._storage(each).is_constant]
+        self._counts[name].input_bytes = sum(each.nbytes for each in inputs)
+        self._recut(inputs, self._cut(is_sharded=False))
+        if self._is_block[name]:
+            self.doubts.enter_block(name, inputs)
 
-    def _enter_layer(self, kind: str, _: nn.Module, args: Any) -> None:
-        if kind in ("column", "head") and not self._is_sharded and args:
-            self._count_all_reduce(args[0])
-            # The layer keeps its input, which is unsharded, unless autocast gives it a copy.
-            if not torch.is_autocast_enabled("cpu"):
-                self._count_saved(args[0])
+    def _leave_module(self, name: str, _: nn.Module, _args: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            self.output_shapes[name] = output.shape
+        if self._is_block[name]:
+            returned = tensors_in((output, transformers_private.recorded_outputs()))
+            self.doubts.leave_block([(self._storage(each), each) for each in returned])
+
+    def _enter_layer(self, _name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         self._label_nodes()
-        self._is_sharded = self._is_sharded or kind != "partial"
+        self._in_layer = True
+        self._recut((args, kwargs), Cut.CP)
 
-    def _leave_layer(self, kind: str, _: nn.Module, _args: Any, output: Tensor) -> None:
-        if kind not in ("column", "partial"):
-            self._label_nodes()
-            self._is_sharded = False
-            self._count_all_reduce(output)
+    def _leave_layer(self, _name: str, _: nn.Module, _args: Any, output: Any) -> None:
+        self._label_nodes()
+        self._in_layer = False
+        self._recut(output, Cut.CP_AND_SEQUENCE)
 
-    def _count_all_reduce(self, values: Tensor) -> None:
-        self._current.tp_bytes += values.nbytes / self._samples
-        self._current.tp_all_reduces += 1
+    def _enter_split(self, name: str, _: nn.Module, args: Any, _kwargs: Any) -> None:
+        """Layers with the same input share one all-reduce of its gradient."""
+        if (
+            self._rules[name].kind in ("column", "head")
+            and args
+            and self._storage(args[0]) is not self._spread
+        ):
+            self._spread = self._storage(args[0])
+            self._counts[self._current].tp_bytes.append(args[0].nbytes)
+
+    def _leave_split(self, name: str, _: nn.Module, _args: Any, output: Any) -> None:
+        if self._rules[name].kind in ("row", "row-whole", "embedding") or (
+            self._rules[name].kind == "head" and self._is_block[self._current]
+        ):
+            self._counts[self._current].tp_bytes.append(sum(each.nbytes for each in tensors_in(output)))
+
+    def _enter_experts(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        rows, *others = tensors_in((args, kwargs))
+        kind = self._experts[name]
+        self.choices[name] = kind.scaled_top_k or others[0].shape[-1]
+        tokens = rows.numel() / (kind.count if kind.scaled_top_k else 1)
+        size = 2 if torch.is_autocast_enabled("cpu") else rows.element_size()
+        self._counts[self._current].routed_bytes += int(tokens * size * self.choices[name])
+        self.doubts.expert_layers += 1
+
+    def _leave_experts(self, *_: Any) -> None:
+        self.doubts.expert_layers -= 1
+
+    def _count_split_layer(self, change: int, *_: Any) -> None:
+        self.doubts.split_layers += change
 
     def _label_nodes(self) -> None:
-        """Tag new autograd nodes with the current module, so that their backward work is charged to it."""
-        for made in self._made:
-            if node := cast(Any, made.grad_fn):
-                node.metadata.setdefault("place", (self._current, self._is_sharded))
-        self._made.clear()
+        """Tag new autograd nodes with the current place, so that their backward work is charged to it."""
+        made, self._made = self._made, []
+        for node in (cast(Any, each.grad_fn) for each in made):
+            if node:
+                node.metadata.setdefault("place", (self._current, self._in_layer))
 
-    def _is_weight(self, tensor: Tensor) -> bool:
-        return storage_id(tensor) in self._weights or cast_leaf(tensor) is not None
+    def _storage(self, tensor: Tensor) -> Storage:
+        """Anything else that the pass has not made is the batch's."""
+        if tensor.layout != torch.strided:
+            return Storage(0)
+        if (storage := self._lifetimes.find(tensor)) is None:
+            self._lifetimes.add(tensor, storage := Storage(tensor.nbytes, is_constant=True))
+        return storage
 
-    def _count_saved(self, saved: Tensor) -> Tensor:
-        if not self._is_weight(saved) and storage_id(saved) not in self._kept:
-            self._kept[storage_id(saved)] = saved
-            self._current.saved.add(saved.untyped_storage().nbytes() / self._samples, self._is_sharded)
-        return saved
+    def _note_saved(self, saved: Tensor) -> Tensor:
+        if (storage := self._storage(saved)).weight and storage.sources:
+            self.cast.add(storage.weight)
+        if storage.saved_by is None:
+            storage.saved_by = self._current
+        # An output that held itself through its node would outlive the pass.
+        return saved.detach()
+
+    def _note_gradient(self, module: str, gradient: Tensor) -> None:
+        self._storage(gradient).mark_as_weight_gradient()
+        self._counts[module].gradients += gradient.numel()
+
+    def _cut(self, is_sharded: bool) -> Cut:
+        if not self._is_block[self._current]:
+            return Cut.TP if is_sharded else Cut.NONE
+        return Cut.CP_AND_TP if is_sharded else Cut.CP if self._in_layer else Cut.CP_AND_SEQUENCE
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = operation(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        if operation.namespace == "prim":
+            return operation(*args, **kwargs)
         if (node := current_node()) is None:
-            self._made += _tensors(output)
+            self._label_nodes()
         else:
-            self._current, self._is_sharded = node.metadata.get("place", (self._current, self._is_sharded))
-        if operation.namespace != "aten":
+            self._has_run_backward = True
+            self._current, self._in_layer = node.metadata.get("place", (self._current, self._in_layer))
+        inputs = [(self._storage(each), each) for each in tensors_in((args, kwargs))]
+        outputs = tensors_in(output := operation(*args, **kwargs))
+        self._made = outputs if node is None else []
+        counts, name = self._counts[self._current], operation.overloadpacket.__name__
+        counts.calls += name != "detach"
+        if operation.is_view or name == "_unsafe_view":
+            if node is None:
+                cut = self._cuts([storage for storage, _ in inputs], is_product=False)[0]
+                self.doubts.watch(operation, args, kwargs, inputs, outputs, cut)
             return output
-        cost, inputs = self._current, _tensors((args, kwargs))
-        cost.calls += 1
-        if operation.overloadpacket.__name__ == "_to_copy" and storage_id(args[0]) in self._weights:
-            self._weights.add(storage_id(output))
-            self._kept[storage_id(output)] = output
-        sizes = [self._bytes_that_grow(tensors) for tensors in (inputs, _tensors(output))]
-        if flops := _flops(operation, args, kwargs, output):
-            cost.flops.add(flops / self._samples, self._is_sharded)
-        elif not operation.is_view and operation.overloadpacket.__name__ != "_unsafe_view":
-            cost.memory_traffic.add(sum(map(sum, sizes)) / self._samples, self._is_sharded)
-        cost.largest_output = max(cost.largest_output, max(sizes[1], default=0) / self._samples)
+        flops = operations.flops(operation, args, kwargs, output)
+        cut, cut_of_work = self._cuts(
+            [storage for storage, _ in inputs], is_product=bool(flops) or name == "embedding"
+        )
+        place, share = (self._current, node is not None), counts.gradients / (self._sizes[self._current] or 1)
+        for each in outputs:
+            if each.layout == torch.strided and not self._lifetimes.find(each):
+                self._lifetimes.add(each, made := _made_from(each, inputs, cut, name), place, min(1, share))
+                self.doubts.note_result(made)
+        moved = [(storage, min(each.nbytes, storage.size)) for storage, each in inputs if storage.size]
+        moved += [(self._storage(each), each.nbytes) for each in outputs if each.layout == torch.strided]
+        if flops:
+            counts.flops.append((cut_of_work, flops))
+        else:
+            counts.moved += moved
+        if node is None:
+            self.doubts.watch(operation, args, kwargs, inputs, outputs, cut)
+            # A weight's cast stands for the weight, so what counts is where that is used.
+            if self._in_model and name != "_to_copy":
+                self.doubts.watch_weights(inputs)
+            if "scaled_dot_product" in name:
+                counts.attention += [(cut, each.nbytes) for each in (*args[:3], outputs[0])]
         return output
 
-    def _bytes_that_grow(self, tensors: list[Tensor]) -> list[int]:
-        """Return the sizes of the tensors that scale with the batch. Weight-shaped ones count as weights."""
-        return [
-            min(each.nbytes, each.untyped_storage().nbytes())
-            for each in tensors
-            if each.layout == torch.strided and tuple(sorted(each.shape)) not in self._shapes
-        ]
+    def _cuts(self, inputs: list[Storage], is_product: bool) -> tuple[Cut, Cut]:
+        """Those of an operation's result, and of its work."""
+        is_sharded = any(each.is_sharded for each in inputs)
+        kinds = {self._split[each.weight] for each in inputs if each.weight in self._split}
+        if not (kinds and is_product):
+            return (self._cut(is_sharded),) * 2
+        return self._cut(not is_sharded and kinds <= {"column", "row"}), self._cut(is_sharded=True)
 
-    def _count_parameters(self, modules: list[ModuleCost]) -> None:
-        seen: dict[int, ModuleCost] = {}
-        parameters = dict(self._model.named_parameters())
-        matrices: dict[str, Tensor] = {}
-        for module in [each for each in modules if each.is_block] or modules:
-            unit = {name: each for name, each in parameters.items() if is_within(name, module.name)}
-            matrices |= gathered_in_half(self._model, unit)
-        for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            cost = next((cost for cost in modules if is_within(name, cost.name)), modules[0])
-            rule = self._rules.get(name.rpartition(".")[0].removesuffix(".base_layer"))
-            is_sharded = (
-                rule is not None and rule.kind != "partial" and (parameter.ndim > 1 or rule.kind == "column")
-            )
-            if id(parameter) in seen:
-                cost.tied.add(
-                    parameter.numel() * parameter.requires_grad * (seen[id(parameter)] is not cost),
-                    is_sharded,
-                )
-            elif parameter.requires_grad:
-                cost.trainable.add(parameter.numel(), is_sharded)
-            else:
-                cost.frozen_bytes.add(parameter.nbytes, is_sharded)
-            if name in matrices and parameter.dtype == torch.float32:
-                cost.matrices.add(parameter.numel(), is_sharded)
-            seen.setdefault(id(parameter), cost)
+
+def _layers_with_matrices(model: nn.Module, path: str) -> Iterator[str]:
+    """The parts of a block that see whole sequences under sequence parallelism, such as its attention and its MLP."""
+    for name in callable_children(model.get_submodule(path), f"{path}."):
+        if is_residual(child := model.get_submodule(name)):
+            yield from _layers_with_matrices(model, name)
+        elif any(each.ndim > 1 for each in child.parameters()):
+            yield name
+
+
+def _parameters_in(model: nn.Module, modules: Collection[str]) -> set[str]:
+    return {name for path in modules for name, _ in model.get_submodule(path).named_parameters(path)}
+
+
+def _made_from(output: Tensor, inputs: list[tuple[Storage, Tensor]], cut: Cut, operation: str) -> Storage:
+    size = output.untyped_storage().nbytes()
+    sources = [each for each, tensor in inputs if operation in _COPIES and tensor.shape == output.shape]
+    weight = next((each.weight for each, _ in inputs if each.weight), None)
+    if weight and all(each.weight or (each.is_constant and not tensor.ndim) for each, tensor in inputs):
+        return Storage(size, weight=weight, sources=sources)
+    # A new tensor of floats is there to have activations written into it.
+    if all(each.is_constant for each, _ in inputs) and (
+        inputs or not output.is_floating_point() or not output.ndim
+    ):
+        return Storage(size, is_constant=True)
+    return Storage(size, cut, sources=sources)

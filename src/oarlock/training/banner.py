@@ -3,6 +3,7 @@
 import math
 
 from oarlock.checkpoint.folder import Checkpoint
+from oarlock.config.layout import AUTO
 from oarlock.training.trainer import Trainer
 
 
@@ -20,9 +21,16 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
         f"{steps} at batch size {resolved.batch_size}, "
         f"micro-batch size {resolved.micro_batch_size}",
         _recipe(trainer),
+        *trainer.optimizers.describe(),
     ]
     if trainer.settings.layout:
         lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
+    if dealer := trainer.loaders.dealer:
+        counts = dealer.shares.counts(trainer.loaders.micro_batches_a_step)
+        at_first = " at first" * (trainer.settings.rank_shares == AUTO)
+        lines.append(
+            f"Rank shares {trainer.settings.rank_shares}; micro-batches a step{at_first}: {','.join(map(str, counts))}"
+        )
     if trainer.account and trainer.total_steps:
         lines.append(trainer.account.forecast(max(0, trainer.total_steps - trainer.state.steps)))
     if resumed:

@@ -85,13 +85,14 @@ class BareModel(Task):
             if given := explicit.keys() & names.split():
                 raise BadInput(f"an Engine over a bare model has no {min(given)}: {reason}")
         layout = Layout() if explicit.get("layout") == AUTO else Layout.parse(explicit.get("layout", ""))
-        if layout.pp > 1 or layout.tp > 1:
-            axis = (
-                "pp orders the passes itself"
-                if layout.pp > 1
-                else "tp must check the loss's use of split weights"
-            )
-            raise BadInput(f"{axis}, so a bare model cannot have it; use zero=3, or {_WITH_A_TASK}")
+        for size, reason in [
+            (layout.pp, "pp orders the passes itself"),
+            (layout.tp, "tp must check the loss's use of split weights"),
+            (layout.ep, "ep must check the loss's use of the experts' weights"),
+            (layout.cp, "cp must check the loss's use of split sequences"),
+        ]:
+            if size > 1:
+                raise BadInput(f"{reason}, so a bare model cannot have it; use zero=3, or {_WITH_A_TASK}")
         if explicit.get("schedule") == "plateau":
             raise BadInput(
                 "the plateau schedule needs a task's validation; step a ReduceLROnPlateau in your loop"

@@ -19,6 +19,7 @@ from oarlock.checkpoint import folder, preprocessing
 from oarlock.comm.world import launched_size
 from oarlock.compat.deepspeed import config
 from oarlock.config import resolve
+from oarlock.config.layout import AUTO
 from oarlock.config.training import LoopSettings, MachineSettings, TaskSettings
 from oarlock.data.batch import Batch, MicroBatch
 from oarlock.errors import BadInput
@@ -99,6 +100,11 @@ class Engine:
             )
         if isinstance(task, BareModel):
             explicit = task.checked(explicit, launched_size() or 1)
+            if explicit.get("rank_shares") == AUTO:
+                raise BadInput(
+                    'rank_shares="auto" deals a task\'s micro-batches, and a bare model has none; give fixed shares, '
+                    "such as [3, 1], or write an oarlock.Task"
+                )
         say = (
             partial(print, "oarlock:", file=sys.stderr)
             if os.environ.get("RANK", "0") == "0"
@@ -196,6 +202,7 @@ class Engine:
 
         for batch in trainer.batches(finished):
             self._batch, self._handed_out, batch.hand_out = batch, None, self._hand_out
+            batch.around_pass = partial(trainer.executor.dealt, task=trainer.task)
             yield batch
             passed_over += self._batch is batch and not self._step
 
@@ -251,6 +258,11 @@ class Engine:
         if self._own:
             result, samples = self._own.part_of(loss, is_first=not self._step)
         else:
+            if self._trainer.loaders.dealer and not self._handed_out:
+                raise BadInput(
+                    "rank_shares deals the micro-batches of engine.batches(), and this loss is of none of them; "
+                    "loop over batch.micro_batches(), or leave it out"
+                )
             samples = self._handed_out[1].samples if self._handed_out else 1
             mean = as_mean(loss, samples, "the loss")
             result = Loss(mean.total, mean.count)
@@ -272,6 +284,11 @@ class Engine:
     def update(self, clip_norm: float | None = None) -> Report:
         """Share the gradients of the `backward` calls so far, and update the weights."""
         self._only_with_own_passes("update()")
+        if self._trainer.executor.unequal.is_in_pass:
+            raise BadInput(
+                "under rank_shares, ranks run unequal numbers of micro-batches; call update() after the loop over "
+                "batch.micro_batches()"
+            )
         self._gradients.check(wait_for_device=True)
         if self._own:
             self._own.check_same_call("update()")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from oarlock.data.batch import MicroBatch
 from oarlock.errors import BadInput
+from oarlock.parallel.expert.load import ExpertLoad
 from oarlock.parallel.logits.lazy import computed, none_of
 from oarlock.parallel.model import ParallelModel
 from oarlock.task import Mean, Task, WholeSet
@@ -38,9 +39,11 @@ class ForwardLoss:
     weighting: Weighting
     """It has the task's loss, seeded and perhaps compiled."""
     metrics: Callable[[Any, Any], Any]
+    expert_load: ExpertLoad
 
     def __call__(self, model: nn.Module, micro: MicroBatch) -> Loss:
-        with (counts := self.weighting.for_forward()) or nullcontext():
+        counts = self.weighting.for_forward()
+        with self.expert_load.in_forward(is_dummy=not micro.samples), counts or nullcontext():
             output = self.task.forward(model, micro.data)
         loss = as_mean(self.weighting.loss(output, micro.data, counts), micro.samples, "the loss")
         training = torch.is_grad_enabled()
@@ -57,20 +60,24 @@ class ForwardLoss:
 
 def forward_loss_of(task: Task, model: ParallelModel, is_private: bool) -> ForwardLoss:
     """DP-SGD clips each sample's own loss, so it cannot weigh tokens."""
-    compiler, whole = model.compiler, model.whole_weights
+    compiler = model.compiler
     if compiler and model.head:
         # The task's loss only records what to do with the logits. The work is in the chunks.
         model.head.shared.kernel = compiler.loss(model.head.shared.kernel)
 
     def with_weights(function: Callable[..., Any]) -> Callable[..., Any]:
-        return whole.in_loss(function, compiler.is_on if compiler else lambda: False) if whole else function
+        is_compiled = compiler.is_on if compiler else lambda: False
+        if model.expert_reads:
+            function = model.expert_reads.in_loss(function, is_compiled)
+        return model.whole_weights.in_loss(function, is_compiled) if model.whole_weights else function
 
     def prepare(loss: Callable[..., Any]) -> Callable[..., Any]:
         return model.rng.seeding(
             "loss", with_weights(compiler.loss(loss) if compiler and not model.head else loss)
         )
 
-    return ForwardLoss(task, Weighting(task.loss, prepare, is_off=is_private), with_weights(task.metrics))
+    weighting = Weighting(task.loss, prepare, is_off=is_private)
+    return ForwardLoss(task, weighting, with_weights(task.metrics), model.expert_load)
 
 
 def _checked(metrics: Any, samples: int, training: bool) -> dict[str, Mean | WholeSet]:

@@ -22,7 +22,7 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool,
         (
             settings.offload == "parameters",
             "--offload parameters",
-            layout.zero >= 2 and layout.sizes["shard"] > 1,
+            layout.zero >= 2 and mesh.gradients.size > 1,
             "zero=2 or zero=3 over several ranks in --layout",
         ),
         (
@@ -68,7 +68,7 @@ def of(settings: Settings, explicit: Set[str], mesh: Mesh, weights_follow: bool,
 def _check_cuda_graphs(settings: Settings, explicit: Set[str], layout: Layout) -> None:
     """A graph replays kernels on fixed addresses, in one forward and then one backward pass."""
     for used, what in [
-        (layout.tp > 1 or layout.pp > 1 or layout.zero > 1, f"the layout {layout}, only with dp and zero=1"),
+        (not layout.keeps_whole_model, f"the layout {layout}, only with dp and zero=1"),
         (settings.towers, "--towers"),
         (settings.recomputation != "none", "recomputation"),
         ("compile" in explicit and not settings.compile, "--no-compile"),
@@ -88,7 +88,12 @@ def _compression(settings: Settings, explicit: Set[str], mesh: Mesh) -> Method |
     if layout.copies == 1 and (is_from_checkpoint or ":" in (settings.nnodes or "")):
         mesh.world.say_once(f"{name} rests while the job is down to one copy of the model")
         return None
-    if layout.copies == 1 and layout.zero and layout.dp != 1:
+    if layout.ep > 1 and not layout.zero:
+        raise BadInput(
+            f"{name} acts between copies of the model, and under ep={layout.ep} the ranks hold different experts; "
+            f"add zero=1,shard={layout.ep} to --layout, with more data-parallel ranks than that, or leave it out"
+        )
+    if layout.copies == 1 and layout.zero and mesh.gradients.size > 1:
         raise BadInput(
             f"{name} acts between copies of the model, and zero={layout.zero} shards a single one over all ranks; "
             "add shard=N to --layout, with the ranks of one host as N, or leave out zero"

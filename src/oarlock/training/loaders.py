@@ -27,7 +27,7 @@ from oarlock.data.stream import Bookmark, StreamLoader
 from oarlock.errors import BadInput, listing, must_fit
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
-from oarlock.training import consistency
+from oarlock.training import consistency, rank_shares
 from oarlock.training.resolved_config import ResolvedConfig
 from oarlock.training.state import Stateful, TrainState
 
@@ -43,6 +43,7 @@ class Loaders:
     def __init__(self, task: Task, settings: Settings, mesh: Mesh, batching: Batching) -> None:
         self._task, self._settings, self._mesh = task, settings, mesh
         self._batching = batching
+        self.dealer = rank_shares.dealer_for(settings, mesh)
         self._datasets: dict[str, Any] = {}
         self._twins: dict[str, Twin | None] = {}
         self._loaders: dict[str, Loader | None] = {}
@@ -77,6 +78,7 @@ class Loaders:
             self._loaders[split] = (
                 None if dataset is None else self._open_loader(dataset, self._loading(split, dataset))
             )
+            self._check_shares(split, self._loaders[split], is_training=split == "train")
         return self._loaders[split]
 
     def train(self) -> Loader:
@@ -91,6 +93,7 @@ class Loaders:
         self._say_if_augmented(split)
         if _SCORED_TRAIN not in self._loaders:
             self._loaders[_SCORED_TRAIN] = self._in_order(split, dataset, self._settings.skip_bad_samples)
+            self._check_shares(split, self._loaders[_SCORED_TRAIN])
         return self._loaders[_SCORED_TRAIN]
 
     def undivided(self, split: str, batch_size: int) -> Loader:
@@ -101,6 +104,7 @@ class Loaders:
                 self.dataset(split),
                 self._settings.skip_bad_samples,
                 group=Group(),
+                dealer=None,
                 batching=Batching(batch_size, batch_size),
             )
         return loader
@@ -124,7 +128,22 @@ class Loaders:
             raise BadInput(
                 f'there is nothing to predict: dataset("{split}") returned None; choose another split'
             )
-        return self._in_order(split, dataset, can_reopen=isinstance(data, str))
+        self._check_shares(split, loader := self._in_order(split, dataset, can_reopen=isinstance(data, str)))
+        return loader
+
+    def _check_shares(self, split: str, loader: Loader | None, is_training: bool = False) -> None:
+        spelled, say = self._settings.rank_shares, self._mesh.world.say_once
+        if not (self.dealer and spelled and loader):
+            return
+        if isinstance(loader, StreamLoader) and loader.per_rank:
+            if is_training:
+                raise BadInput(
+                    'each rank reads its own "train" stream, so --rank-shares would change which samples make a '
+                    "batch; leave it out, or give all ranks the same stream"
+                )
+            say(f'--rank-shares does not apply to the "{split}" stream, since each rank reads its own')
+        elif is_training or "train" not in self._loaders:
+            rank_shares.remark_if_coarse(self.dealer, spelled, self._batching, loader.samples, say)
 
     def _in_order(
         self,
@@ -196,6 +215,12 @@ class Loaders:
     def steps_per_epoch(self) -> int | None:
         return self._batching.steps(samples) if (samples := self.train_samples) else None
 
+    @property
+    def micro_batches_a_step(self) -> int:
+        """Over all ranks, in the first batch of an epoch."""
+        size = self._batching.batch_size
+        return len(self._batching.cut(self._batching.take(self.train_samples or size)))
+
     def train_batches(self, position: TrainState, finished: Callable[[], bool]) -> Iterator[Batch]:
         """Yield batches from `position` until `finished()`, following it if a checkpoint is loaded meanwhile."""
         while not finished():
@@ -245,6 +270,7 @@ class Loaders:
             workers=workers,
             pin=on_gpu,
             skip_bad_samples=settings.skip_bad_samples,
+            dealer=self.dealer,
         )
 
     def _open_loader(self, dataset: Any, loading: LoaderConfig) -> Loader:

@@ -308,6 +308,10 @@ class Loop:
             )
         if tokens := self._trainer.loop_state.get("tokens_seen"):
             lines[0] = lines[0].replace(", in ", f" and {tokens:,} tokens, in ")
+        if (dealer := self._trainer.loaders.dealer) and dealer.measured:
+            lines.append(
+                f"Shares:     {','.join(map(str, dealer.measured))} micro-batches a step, at the end"
+            )
         if result.validation:
             lines.append(f"Validation: {format_metrics(result.validation.as_dict())}")
         lines.append(f"Model:      {result.model_path}")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from oarlock.comm.host import start_copy
 from oarlock.data.batch import Batch
+from oarlock.parallel.expert.load import FIGURES, Load
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Mean
 from oarlock.training.forward import Loss
@@ -108,6 +109,8 @@ class MetricAccumulator:
             mesh.world.device,
         )
         self.samples = self.bad_samples = 0
+        self.expert_load: Load | None = None
+        """In a mixture's training step. All ranks have one, or none."""
         self._sums: dict[str, tuple[_RunningSum, _RunningSum]] = {}
 
     def add(self, loss: Loss, samples: int) -> None:
@@ -160,8 +163,8 @@ class ScalarReducer:
         totals, gradients = metrics.totals(), gradients or GradientStats()
         new_names = [name for name in totals if name not in self._names]
         known = [bool(new_names), *self._known(metrics, totals, gradients)]
-        computed = self._computed(totals, gradients)
-        sums = self._all_reduce(known if self.defers else [*known, *computed])
+        computed, load = self._computed(totals, gradients), metrics.expert_load
+        sums = self._all_reduce(known) if self.defers else self._all_reduce([*known, *computed], load)
         if sums[0]:
             self._names += sorted(set(itertools.chain(*self._group.all_gather_json(new_names))))
             return self.start(metrics, gradients)
@@ -173,7 +176,7 @@ class ScalarReducer:
         if not self.defers:
             stats = unpack(sums[len(known) :])
             return PendingStats(stats, lambda: stats)
-        vector = self._all_reduce_on_device(computed)
+        vector = self._all_reduce_on_device(computed, load)
         read = _start_reading(vector)
         return PendingStats(unpack(vector.unbind()), lambda: unpack(read()))
 
@@ -208,6 +211,11 @@ class ScalarReducer:
         totals = {name: Total(next(computed), next(computed)) for name in names}
         loss = totals.pop("loss")
         metrics = {name: totals[name] for name in sorted(totals.keys() & seen)}
+        loss_by_rank = list(itertools.islice(computed, self._group.size))
+        if of_experts := list(computed):
+            *figures, layers = of_experts
+            for name, total in zip(FIGURES, figures, strict=True):
+                metrics.setdefault(name, Total(total, layers))
         return Stats(
             int(samples),
             int(bad_samples),
@@ -220,17 +228,25 @@ class ScalarReducer:
             late,
             bool(needs_host),
             bool(hooked),
-            list(computed),
+            loss_by_rank,
         )
 
-    def _all_reduce(self, numbers: Sequence[Number]) -> list[float]:
+    def _all_reduce(self, numbers: Sequence[Number], load: Load | None = None) -> list[float]:
         floats = list(map(float, numbers))
-        if self._group.size == 1:
+        if self._group.size == 1 and load is None:
             return floats
-        self._group.all_reduce(vector := torch.tensor(floats, dtype=torch.float64))
-        return vector.tolist()
+        return self._summed(torch.tensor(floats, dtype=torch.float64), load).tolist()
 
-    def _all_reduce_on_device(self, numbers: Sequence[Number]) -> Tensor:
+    def _summed(self, vector: Tensor, load: Load | None) -> Tensor:
+        """The experts' counts are summed with `vector`, and their figures follow it in the result."""
+        if load is None:
+            self._group.all_reduce(vector)
+            return vector
+        counts, sizes = (each.to(vector.device) for each in load)
+        self._group.all_reduce(both := torch.cat([vector, counts.flatten()]))
+        return torch.cat([both[: len(vector)], Load(both[len(vector) :].view_as(counts), sizes).figures()])
+
+    def _all_reduce_on_device(self, numbers: Sequence[Number], load: Load | None) -> Tensor:
         on_device = {
             place: number.reshape(()).double()
             for place, number in enumerate(numbers)
@@ -241,8 +257,7 @@ class ScalarReducer:
         if on_device:
             places = start_copy(torch.tensor(list(on_device)), self._device)
             vector.index_copy_(0, places, torch.stack(list(on_device.values())))
-        self._group.all_reduce(vector)
-        return vector
+        return self._summed(vector, load)
 
 
 def _start_reading(vector: Tensor) -> Callable[[], list[float]]:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from oarlock import seeds
 from oarlock.comm.group import Group
+from oarlock.data.shares import Shares
 from oarlock.errors import BadInput
 
 _BATCHES_A_MESSAGE = 4096
@@ -28,9 +29,11 @@ class Share(NamedTuple):
 
 
 def shares(
-    loader: Iterable[Any], group: Group, device: torch.device, epoch: int
+    loader: Iterable[Any], group: Group, device: torch.device, epoch: int, unequal: Shares | None = None
 ) -> Generator[Share, None, None]:
     """One epoch."""
+    if unequal and _is_divided(loader):
+        raise BadInput("a DistributedSampler gives the ranks equal shares; leave it out, or rank_shares")
     if group.size == 1 or _is_divided(loader):
         return (Share(data, None) for data in loader)
     if not (
@@ -44,7 +47,7 @@ def shares(
             "with a batch_size over a data set with a length, or loop over data of each rank's own, without "
             "engine.batches()"
         )
-    return _divided(loader, group, device, epoch)
+    return _divided(loader, group, device, epoch, unequal)
 
 
 def _is_divided(loader: Iterable[Any]) -> bool:
@@ -60,7 +63,7 @@ def _workers_seed(loader: DataLoader[Any]) -> int:
 
 
 def _divided(
-    loader: DataLoader[Any], group: Group, device: torch.device, epoch: int
+    loader: DataLoader[Any], group: Group, device: torch.device, epoch: int, unequal: Shares | None
 ) -> Generator[Share, None, None]:
     if len(set(lengths := group.all_gather_json(len(loader.dataset)))) > 1:  # type: ignore[arg-type]
         raise BadInput(
@@ -74,7 +77,7 @@ def _divided(
         if not (batches := group.all_gather_json(None if group.rank else drawn)[0]):
             return
         first_seed = seeds.derive(first_seed, epoch, group.rank)
-        mine = [_slice_of(batch, group.rank, group.size) for batch in batches]
+        mine = [_slice_of(batch, group.rank, group.size, unequal) for batch in batches]
         indices = [own or batch[:2] for own, batch in zip(mine, batches, strict=True)]
         loaded = iter(_reading(loader, indices, first_seed))
         for number, own in enumerate(mine):
@@ -83,7 +86,10 @@ def _divided(
                 yield Share(next(loaded), len(own))
 
 
-def _slice_of(batch: list[int], rank: int, ranks: int) -> list[int]:
+def _slice_of(batch: list[int], rank: int, ranks: int, unequal: Shares | None) -> list[int]:
+    if unequal:
+        counts = unequal.counts(len(batch))
+        return batch[sum(counts[:rank]) : sum(counts[: rank + 1])]
     return batch[len(batch) * rank // ranks : len(batch) * (rank + 1) // ranks]
 
 

@@ -63,9 +63,12 @@ class OwnLoop:
                 "to validate, loop over the loader itself"
             )
         self.check_same_call("batches()")
-        first = state.steps
+        first, dealer = state.steps, trainer.loaders.dealer
+        unequal = dealer.shares if dealer else None
         try:
-            with closing(own_loader.shares(loader, self._group, device, state.epochs_done)) as shares:
+            with closing(
+                own_loader.shares(loader, self._group, device, state.epochs_done, unequal)
+            ) as shares:
                 for data, samples in shares:
                     if trainer.settings.steps and trainer.finished():
                         return
@@ -88,6 +91,11 @@ class OwnLoop:
         ):
             raise BadInput(
                 "the loss has no gradient; compute it outside torch.no_grad(), without .item() or .detach()"
+            )
+        if self._trainer.loaders.dealer and self._samples is None:
+            raise BadInput(
+                "rank_shares divides the batches of engine.batches(loader), and this loss is of none of them; "
+                "loop over that, or leave it out"
             )
         self.check_same_call("backward()")
         samples = next(each for each in (self._samples, self._input.rows, 1) if each is not None)

@@ -20,6 +20,7 @@ from oarlock.config.training import Precision, Settings, TaskSettings, Values
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task, own_parts
+from oarlock.training import rank_shares
 from oarlock.training.state import Stateful, TrainState
 
 _TASK_DEFAULTS = (SAVED - names(TaskSettings) - {"callbacks"}) | {
@@ -64,6 +65,7 @@ class ResolvedConfig(Stateful):
 
     resolved: Resolved
     """Known after `resolve`, since it depends on the model."""
+    has_default_micro_batch: bool
 
     def __init__(
         self,
@@ -97,6 +99,7 @@ class ResolvedConfig(Stateful):
     def resolve(self, mesh: Mesh, model_precision: Precision, least_micro_batch: int) -> Resolved:
         """Decide the batch sizes, the precision and the learning-rate factor, and store them in `resolved`."""
         settings, world = self.settings, mesh.world
+        rank_shares.check(settings, world.size)
         found = self._pinned or _resolve(
             settings, mesh.layout, world.device, model_precision, least_micro_batch
         )
@@ -108,6 +111,8 @@ class ResolvedConfig(Stateful):
         if self.resolved.precision != "fp16" and not settings.amp:
             for name in sorted(self.explicit & _OF_FP16):
                 world.say_once(f"{flag(name)} applies to fp16, and this run is in {self.resolved.precision}")
+        is_inherited = self._resumed or self._pinned or self._begun
+        self.has_default_micro_batch = not (settings.micro_batch_size or is_inherited)
         if self._resumed:
             self._announce(self._resumed, world.say)
         return self.resolved
@@ -175,6 +180,8 @@ def _resolve(
     batch_size = per_rank * ranks if per_rank else settings.batch_size
     # A pipeline is full only with several micro-batches for each of its ranks.
     passes = ranks * (2 * layout.pp if layout.pp > 1 else 1)
+    if settings.rank_shares:
+        passes *= rank_shares.MICRO_BATCHES_A_RANK
     micro_batch_size = settings.given_micro_batch_size or max(
         least_micro_batch, math.ceil(batch_size / passes)
     )

@@ -177,7 +177,7 @@ class SampleGradients:
 
     def _of_sample(self, batch: Batch, rows: slice | list[int] | None, is_mine: bool) -> Measure:
         usual, world = self._trainer.forward_loss, self._trainer.world
-        forward_loss = _OneSample(usual.task, usual.weighting, usual.metrics, rows, is_mine, [])
+        forward_loss = _OneSample(**vars(usual), rows=rows, is_wanted=is_mine, failures=[])
         try:
             measure = self._run(batch, forward_loss)
         except (RuntimeError, ValueError, IndexError) as error:

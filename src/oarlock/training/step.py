@@ -37,8 +37,11 @@ UNKNOWN_COUNT = (
     "micro-batches weigh as their samples do, and the result depends on their size; return oarlock.Mean(total, count)"
 )
 OTHER_TERMS = (
-    "the model adds other terms to its cross-entropy, such as a balancing loss; each micro-batch computes its own, "
+    "the model adds other terms to its cross-entropy; each micro-batch computes its own, "
     "so the result may depend on --micro-batch-size"
+)
+BALANCING_LOSS = (
+    "each micro-batch computes its own balancing loss, so the result may depend on --micro-batch-size"
 )
 _CHECKED_STEPS = (1, 2)
 PendingReport = Callable[[], Report]
@@ -84,9 +87,11 @@ class TrainStep:
         self.check_if_early()
         with seeds.generators_preserved(self._world.device), torch.enable_grad():
             scale = self.begin(batch)
-            metrics = self.executor.forward_backward(
-                batch, self.forward_loss, (seed, self.state.steps), scale
-            )
+            with self.model.expert_load.in_step() as load:
+                metrics = self.executor.forward_backward(
+                    batch, self.forward_loss, (seed, self.state.steps), scale
+                )
+            metrics.expert_load = load
             self._remark_on_micro_batches(batch)
             return self.update(metrics, scale(), batch, self._settings.clip_norm)
 
@@ -106,6 +111,8 @@ class TrainStep:
             outcome = self._update_on_host(stats.read(), scale, clip_norm)
         self.model.end_step(self._has_updated)
         self.state.advance(batch)
+        if batch and batch.dealer:
+            batch.dealer.finished(batch.sizes, self.state.steps)
         self.is_open = False
         report = cache(lambda: describe(*outcome or self._follow_device(stats.read, scale)))
         if outcome:
@@ -261,6 +268,8 @@ class TrainStep:
             self.model.buffers.remark_on_averages()
             if self.forward_loss.weighting.is_unknown:
                 self._world.say_once(UNKNOWN_COUNT, self.model.mesh.first_reporter)
+            elif self.forward_loss.weighting.has_balancing_loss:
+                self._world.say_once(BALANCING_LOSS, self.model.mesh.first_reporter)
             elif self.forward_loss.weighting.has_other_terms:
                 self._world.say_once(OTHER_TERMS, self.model.mesh.first_reporter)
         if self.executor.saw_collective and len(batch.rounds) > 1:

@@ -28,7 +28,7 @@ from oarlock.errors import BadInput, listing
 from oarlock.parallel import model_checks
 from oarlock.parallel.optimizer_sharding import OptimizerShards
 from oarlock.task import Task, near_misses
-from oarlock.training import checkpointer, consistency, layout_options, task_hooks
+from oarlock.training import checkpointer, consistency, layout_options, rank_shares, task_hooks
 from oarlock.training.callbacks import Callbacks
 from oarlock.training.checkpointer import Checkpointer
 from oarlock.training.evaluator import Evaluator
@@ -69,6 +69,7 @@ def join(explicit: Values, remark_on_device: bool = True) -> World:
             f"nproc is {settings.nproc}, but {running} running; leave it out under torchrun, and with Engine, "
             "which starts no processes"
         )
+    rank_shares.check(settings, world.size)
     if world.rank > 0:
         # A built-in task's warnings are the same on every rank.
         logging.getLogger("oarlock.tasks").setLevel(logging.ERROR)
@@ -99,7 +100,9 @@ class Trainer(Evaluator):
         """Those of the rounds that a silo took no part in."""
         try:
             # Stored weights are checked against its class names.
-            self.loaders.dataset("train")
+            if self.loaders.dataset("train") is not None:
+                self._remark_on_shares()
+            self.profiler.stragglers.rank_shares = self.settings.rank_shares
             if not (resumed and self.settings.init_from):
                 self.load_first_weights()
             if isinstance(task, LightningTask):
@@ -122,6 +125,14 @@ class Trainer(Evaluator):
         except BaseException:
             self.close()
             raise
+
+    def _remark_on_shares(self) -> None:
+        if self.loaders.dealer and self.config.has_default_micro_batch:
+            size = self.config.resolved.micro_batch_size
+            self.world.say_once(
+                f"--rank-shares takes a micro-batch size of {size}, to have several to deal; to get the same dropout "
+                f"and batch statistics elsewhere, give --micro-batch-size {size}"
+            )
 
     def _executor(self, lockstep: bool) -> Executor:
         if not self.settings.sample_noise:
@@ -201,8 +212,13 @@ class Trainer(Evaluator):
         return TrainStep(*step)
 
     def _check_early(self) -> None:
-        model_checks.check(self.model)
+        self._check_model()
         self._compare_attributes()
+
+    def _check_model(self) -> None:
+        if self.loaders.dealer and self.loaders.opened("train") is not None:
+            self.executor.unequal.check()
+        model_checks.check(self.model)
 
     def _compare_attributes(self) -> None:
         # A rank without samples would fall behind in a counter of forward passes.
@@ -351,7 +367,7 @@ class Trainer(Evaluator):
         """Put the weights to keep in place, and check that the ranks have one model. All call it together."""
         self.average.take_out()
         self.optimizers.set_mode(training=False)
-        model_checks.check(self.model)
+        self._check_model()
 
     def _settle_accounts(self) -> None:
         self.settle()

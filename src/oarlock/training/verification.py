@@ -17,6 +17,7 @@ from oarlock import torch_private
 from oarlock.checkpoint import export
 from oarlock.checkpoint.tensor_files import TensorFiles, read_whole
 from oarlock.shards import ModelState
+from oarlock.training.optim import muon
 from oarlock.training.trainer import Trainer
 
 TOLERANCES = {"fp64": 1e-6, "fp32": 2e-3, "bf16": 0.1, "fp16": 0.03}
@@ -57,6 +58,7 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
     model, shards, everyone = trainer.model, trainer.optimizers.shards, trainer.world.everyone
     reports: list[dict[str, Any]] = []
     validation = None
+    has_muon = muon.stop_rounding(trainer.optimizers.optimizers)
 
     def write(state: ModelState, name: str) -> None:
         export.export_live(state, everyone, folder / f"{name}-{len(reports)}.safetensors", {})
@@ -89,6 +91,7 @@ def record(trainer: Trainer, folder: Path, steps: int) -> dict[str, Any]:
         "steps": reports,
         "validation": validation and validation.loss,
         "kinds": kinds,
+        "has_muon": has_muon,
         "has_average": bool(trainer.average.decay),
     }
     return dict(json.loads(json.dumps(seen | findings)))

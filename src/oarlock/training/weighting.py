@@ -24,7 +24,7 @@ class Weighting:
         self._is_scalar, self._uses_host = True, False
         self._was_counted: bool | None = None
         """Of the last loss that was not zero."""
-        self.has_other_terms = False
+        self.has_other_terms = self.has_balancing_loss = False
         self.in_model = False
         self.is_unknown = False
         """The loss was computed from a mean over masked tokens, in a way that hides its count."""
@@ -64,6 +64,7 @@ class Weighting:
         is_first = is_training not in self._seen
         if hasattr(output, "to_tuple"):  # a Hugging Face model's
             counts.accept_other_terms()
+            self.has_balancing_loss |= isinstance(getattr(output, "aux_loss", None), Tensor)
         counts.uses_host = False
         with counts, torch.compiler.set_stance("force_eager"):
             value = self._plain(output, batch)

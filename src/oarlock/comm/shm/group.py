@@ -19,6 +19,7 @@ from torch import Tensor
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.host import copy_into
 from oarlock.comm.shm.cow_weights import CopyOnWriteTensor
+from oarlock.comm.shm.process_group import FunctionalBackend
 from oarlock.comm.shm.sockets import PeerSockets
 from oarlock.comm.stats import communicating
 
@@ -40,11 +41,14 @@ class SharedMemoryGroup(Group):
     Other tensors are copied through staging slots.
     """
 
+    shares_memory = True
+
     def __init__(
         self, process_group: dist.ProcessGroup, say: Callable[[str], None], timeout: float | None = None
     ) -> None:
         super().__init__(process_group)
-        self._gloo = Group(process_group)
+        self._gloo, self._functional = Group(process_group), FunctionalBackend(self)
+        self.name = self._functional.registered_as
         self._sockets = PeerSockets(self._gloo, timeout)
         self._collect_announced = communicating(self._sockets.collect, "a barrier")
         self._say = say

@@ -61,8 +61,8 @@ def read(
     if automatic:
         keys.remarks.append(f"left to the flags, the task and the defaults: {', '.join(automatic)}")
     layout = Layout.parse(flags.get("layout", ""))
-    values = _batches(keys, flags, ranks and max(1, ranks // (layout.tp * layout.pp)), layout.dp)
-    ranks = values.pop("dp_ranks") * layout.tp * layout.pp
+    values = _batches(keys, flags, ranks and max(1, ranks // layout.ranks_per_sample), layout.dp)
+    ranks = values.pop("dp_ranks") * layout.ranks_per_sample
     values |= _sharding(keys, flags, layout, ranks)
     values |= optimization.precision(keys, flags)
     values |= optimization.optimizer_and_schedule(keys, flags, automatic, owns)

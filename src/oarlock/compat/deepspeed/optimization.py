@@ -14,6 +14,10 @@ _DTYPES = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
 }
 _OPTIMIZER, _SCHEDULER = "optimizer.params.", "scheduler.params."
+_OF_MUON = (
+    ", whose rate means another step size in DeepSpeed; remove the optimizer section and give --optimizer muon "
+    "with the --lr that AdamW would have"
+)
 _OF_FP16 = """
     loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
     fp16_master_weights_and_grads
@@ -100,9 +104,8 @@ def _optimizer(keys: Keys) -> Values:
     kind = keys.take("optimizer.type", str) or ""
     if kind.lower() not in ("adam", "adamw", "sgd"):
         keys.no_effect("optimizer")
-        keys.refuse(
-            "optimizer.type", f"is {kind!r}; use Adam, AdamW or SGD, or return it from the task's optimizer()"
-        )
+        advice = _OF_MUON if kind.lower() == "muon" else "; use Adam, AdamW or SGD"
+        keys.refuse("optimizer.type", f"is {kind!r}{advice}, or return it from the task's optimizer()")
         return {}
     keys.no_effect(
         "optimizer.legacy_fusion", _OPTIMIZER + "fused", _OPTIMIZER + "foreach", _OPTIMIZER + "set_grad_none"

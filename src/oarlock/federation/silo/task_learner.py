@@ -146,7 +146,8 @@ class TaskLearner(TaskScorer):
         trainer.settle()
         assert self._unsent
         self._unsent.after_round()
-        end = rule.finish(shards.trainable)
+        with shards.changing_weights():
+            end = rule.finish(shards.optimized)
         replaced = schema.of("parameter") if overrides(self._strategy, "local_update") else {}
         state = ModelState({}, {}, end.kept, trainer.model.state().extra if self._first_extra else {})
         snapshot = trainer.registry.snapshot(state, without=self._not_kept)

@@ -1,7 +1,7 @@
 """One call of the head: its inputs, and the reductions of its logits. Tokens go by their row in its flattened input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock import torch_private
+from oarlock.comm import traceable
+from oarlock.comm.group import Group
 from oarlock.comm.host import start_copy
 from oarlock.errors import BadInput
 from oarlock.parallel.logits import chunks
 from oarlock.parallel.logits.chunks import CrossEntropy, Projection, Transform
 from oarlock.parallel.logits.host_copies import HostCopies
+from oarlock.parallel.logits.vocabulary import Vocabulary
 
 ADVICE = "set logits_on_demand = False in the task"
 
@@ -33,6 +36,8 @@ class Shared:
     is_first_pass: bool = True
     flops: float = 0
     """Of all calls so far, forward and backward, had they made whole logits."""
+    context: Group = field(default_factory=Group)
+    """Ranks that make the same calls and sum their gradients afterwards. Each computes its part of the tokens."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,14 @@ class Selection:
     transforms: tuple[Transform, ...] = ()
     learns: bool = False
     """A transform holds a tensor that needs a gradient, such as a learnt temperature."""
+    vocabulary: Vocabulary | None = None
+    """If set, the transforms leave this rank with its slice of the words."""
+
+    def joined(self) -> "Selection":
+        """For an operation that needs all words of a chunk."""
+        if not self.vocabulary:
+            return self
+        return replace(self, transforms=(*self.transforms, self.vocabulary.join), vocabulary=None)
 
 
 class HeadCall:
@@ -84,17 +97,28 @@ class HeadCall:
         tensors = (each for each in self._inputs or () if each is not None and not each.is_inference())
         return list(map(torch_private.version, tensors))
 
-    def projection(self, selection: Selection, tokens: Tensor) -> Projection:
-        """`tokens` is flat."""
+    def _projection(self, selection: Selection, tokens: Tensor) -> Projection:
+        """Of this rank's part of `tokens`, which is flat."""
         hidden, weight, bias = self.inputs()
         self.has_loss |= torch.is_grad_enabled()
-        hidden = hidden.reshape(self._count, hidden.shape[-1])
+        hidden, tokens = hidden.reshape(self._count, hidden.shape[-1]), self._part(tokens)
         if not torch.equal(tokens, torch.arange(self._count)):
             hidden = hidden.index_select(0, start_copy(tokens, self.device))
-        return Projection(hidden.to(self._dtype), weight, bias, selection.transforms, selection.words)
+        return Projection(
+            hidden.to(self._dtype), weight, bias, selection.transforms, selection.words, selection.vocabulary
+        )
+
+    def _part(self, rows: Tensor) -> Tensor:
+        return rows[slice(*traceable.span_of(len(rows), self.shared.context))]
+
+    def _all_parts(self, mine: Tensor, rows: int) -> Tensor:
+        return traceable.all_gather(mine, self.shared.context, 0, rows)
 
     def map(self, selection: Selection, function: Callable[..., Any], *columns: Tensor) -> Any:
-        return chunks.map_chunks(self.projection(selection, selection.tokens.flatten()), function, *columns)
+        """`function` gets a chunk's slice of the words, unless the selection is `joined`."""
+        tokens = selection.tokens.flatten()
+        mine = chunks.map_chunks(self._projection(selection, tokens), function, *map(self._part, columns))
+        return torch_private.tree_map_only(Tensor, lambda each: self._all_parts(each, len(tokens)), mine)
 
     def loss(
         self,
@@ -108,31 +132,27 @@ class HeadCall:
         """`function` is `cross_entropy` or `nll_loss`. Tokens with the `ignored` label get no logits."""
         places = (self.shared.host_copies.of(labels).flatten() != ignored).nonzero().flatten()
         tokens, on_device = selection.tokens.flatten()[places], start_copy(places, self.device)
-        kept, projection = labels.flatten()[on_device], self.projection(selection, tokens)
+        kept, projection = labels.flatten()[on_device], self._projection(selection, tokens)
         guesses: list[Tensor] | None = [] if self.shared.wants_guesses else None
         is_plain = function is functional.cross_entropy and options["weight"] is None and not selection.learns
         if is_plain and reduction != "none" and self.shared.gradients_in_forward and torch.is_grad_enabled():
-            total = CrossEntropy(kept, options["label_smoothing"], self.shared.kernel, guesses).summed(
-                projection
-            )
+            loss = CrossEntropy(self._part(kept), options["label_smoothing"], self.shared.kernel, guesses)
+            total = traceable.all_reduce(loss.summed(projection), self.shared.context)
         else:
 
             def of_chunk(logits: Tensor, labels: Tensor) -> Tensor:
                 if guesses is not None and not torch_private.in_backward():
-                    guesses.append(logits.argmax(1))
-                losses: Tensor = function(
-                    chunks.widened(logits), labels, reduction="none", ignore_index=ignored, **options
-                )
-                return losses
+                    guesses.append(projection.argmax(logits))
+                return projection.losses(function, logits, labels, ignored, **options)
 
-            losses = chunks.map_chunks(projection, of_chunk, kept)
+            losses = self._all_parts(chunks.map_chunks(projection, of_chunk, self._part(kept)), len(kept))
             total = (
                 losses.new_zeros(labels.numel()).index_copy(0, on_device, losses).view(labels.shape)
                 if reduction == "none"
                 else losses.sum()
             )
         if guesses:
-            self._keep_guesses(selection, tokens, torch.cat(guesses))
+            self._keep_guesses(selection, tokens, self._all_parts(torch.cat(guesses), len(tokens)))
         if reduction != "mean":
             return total
         return total / (len(kept) if options["weight"] is None else options["weight"][kept].sum())
@@ -145,7 +165,8 @@ class HeadCall:
         needed = tokens if wanted is None else tokens[wanted.flatten()]
         guesses, known = self._guesses_of(selection)
         if len(missing := needed[~known[needed]]):
-            found = chunks.map_chunks(self.projection(selection, missing), lambda logits: logits.argmax(1))
+            projection = self._projection(selection, missing)
+            found = self._all_parts(chunks.map_chunks(projection, projection.argmax), len(missing))
             self._keep_guesses(selection, missing, found)
         return guesses[start_copy(tokens, self.device)].view(selection.tokens.shape)
 

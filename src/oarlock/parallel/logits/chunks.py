@@ -6,6 +6,7 @@ Anything else recomputes each chunk in the backward pass, for a fourth.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from oarlock.parallel.logits.vocabulary import Vocabulary
+
 Transform = Callable[[Tensor], Tensor]
-"""Maps tokens x words to the same, each token by itself: soft-capping, scaling, or tensor parallelism's all-gather."""
+"""Maps tokens x words to the same, each token by itself: soft-capping, scaling, or `Vocabulary.join`."""
 CHUNKS = 8
 # Each chunk reads the whole weight and adds to its gradient, which a chunk of fewer tokens would not repay.
 _LEAST_TOKENS, _MOST_TOKENS, _LEAST_LOGITS = 256, 2048, 2**21
@@ -30,7 +33,9 @@ class Projection:
     bias: Tensor | None
     transforms: tuple[Transform, ...]
     words: int
-    """After the transforms."""
+    """After the transforms, of all ranks together."""
+    vocabulary: Vocabulary | None
+    """If set, this rank has only its slice of them."""
 
     def spans(self, recomputed: bool = False) -> Iterator[slice]:
         """At least one, so that a micro-batch without tokens still joins the collectives and has a gradient."""
@@ -55,6 +60,22 @@ class Projection:
         for transform in self.transforms:
             logits = transform(logits)
         return logits
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return self.vocabulary.argmax(logits) if self.vocabulary else logits.argmax(1)
+
+    def losses(
+        self, function: Any, logits: Tensor, labels: Tensor, ignored: int = -100, **options: Any
+    ) -> Tensor:
+        """Of each token. `function` is `cross_entropy` or `nll_loss`, and no label is the `ignored` one."""
+        if not self.vocabulary:
+            losses: Tensor = function(
+                widened(logits), labels, reduction="none", ignore_index=ignored, **options
+            )
+            return losses
+        scores = widened(logits)
+        scores = self.vocabulary.log_softmax(scores) if function is functional.cross_entropy else scores
+        return self.vocabulary.nll_loss(scores, labels, **options)
 
 
 def map_chunks(projection: Projection, function: Callable[..., Any], *columns: Tensor) -> Any:
@@ -82,14 +103,15 @@ def widened(values: Tensor) -> Tensor:
 
 
 def loss_and_gradient(
-    logits: Tensor, labels: Tensor, smoothing: float, in_place: bool
+    logits: Tensor, labels: Tensor, smoothing: float, in_place: bool, vocabulary: Vocabulary | None
 ) -> tuple[Tensor, Tensor]:
     """A chunk's summed cross-entropy, and its gradient. Works in one buffer, and --compile fuses it."""
     wide = torch.promote_types(logits.dtype, torch.float32)
-    if in_place and logits.dtype == wide and not torch.compiler.is_compiling():
-        scores = torch.log_softmax(logits, 1, out=logits)
-    else:
-        scores = logits.log_softmax(1, dtype=wide)
+    in_place = in_place and logits.dtype == wide and not torch.compiler.is_compiling()
+    if vocabulary:
+        total, gradient = vocabulary.loss_and_gradient(logits.to(wide, copy=not in_place), labels, smoothing)
+        return total, gradient.to(logits.dtype)
+    scores = torch.log_softmax(logits, 1, out=logits) if in_place else logits.log_softmax(1, dtype=wide)
     labels = labels[:, None]
     total = scores.gather(1, labels).sum() * (smoothing - 1)
     if smoothing:
@@ -106,7 +128,7 @@ def loss_and_gradient(
 class CrossEntropy:
     labels: Tensor
     smoothing: float
-    kernel: Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor]]
+    kernel: Callable[[Tensor, Tensor, float, bool, Vocabulary | None], tuple[Tensor, Tensor]]
     """`loss_and_gradient`, perhaps compiled."""
     guesses: list[Tensor] | None
     """Collects each chunk's argmax, if the task is going to ask for it."""
@@ -132,7 +154,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
         loss: CrossEntropy,
     ) -> Tensor:
         context.save_for_backward(hidden, weight, bias)
-        context.transforms, context.words, context.loss = given.transforms, given.words, loss
+        context.others, context.loss = (given.transforms, given.words, given.vocabulary), loss
         projection, totals = given.cast(), []
         of_hidden = torch.empty_like(hidden) if context.needs_input_grad[0] else None
         of_weight = of_bias = None
@@ -158,16 +180,11 @@ class _SummedCrossEntropy(torch.autograd.Function):
         # A second backward pass, or one that is itself differentiated.
         hidden, weight, bias = inputs = context.saved_tensors
         loss, differentiated = context.loss, torch.is_grad_enabled()
-
-        def losses(logits: Tensor, labels: Tensor) -> Tensor:
-            return functional.cross_entropy(
-                widened(logits), labels, reduction="none", label_smoothing=loss.smoothing
-            )
-
         with torch.enable_grad():
             # Views, so that `grad` stops here: a tied weight also lies behind `hidden`.
             hidden, weight, bias = inputs = [each if each is None else each.view_as(each) for each in inputs]
-            projection = Projection(hidden, weight, bias, context.transforms, context.words)
+            projection = Projection(hidden, weight, bias, *context.others)
+            losses = partial(projection.losses, functional.cross_entropy, label_smoothing=loss.smoothing)
             total = map_chunks(projection, losses, loss.labels).sum()
         wanted = [each for each, needed in zip(inputs, context.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(total, wanted, scale, create_graph=differentiated))
@@ -180,10 +197,12 @@ def _of_chunk(projection: Projection, span: slice, loss: CrossEntropy) -> tuple[
     with torch.enable_grad():
         logits = projection.transformed(raw.requires_grad_(bool(projection.transforms)))
     if loss.guesses is not None:
-        loss.guesses.append(logits.argmax(1))
+        loss.guesses.append(projection.argmax(logits))
     # A transform may have saved its result. CUDA's softmax has not been tried in place.
     in_place = logits is raw and raw.is_cpu
-    total, gradient = loss.kernel(logits.detach(), loss.labels[span], loss.smoothing, in_place)
+    total, gradient = loss.kernel(
+        logits.detach(), loss.labels[span], loss.smoothing, in_place, projection.vocabulary
+    )
     if logits is raw:
         return total, gradient
     return total, torch.autograd.grad(logits, raw, gradient)[0]

@@ -125,7 +125,9 @@ class Head:
                     lazy = forward(few)
                 agrees = isinstance(lazy, Logits) and lazy.whole is None and _close(lazy, own)
             self._autograd, self.is_checking = autograd, False
-        self._agrees = all(self._group.announce(agrees)())
+        for group in (self._group, self.shared.context):
+            agrees = all(group.announce(agrees)())
+        self._agrees = agrees
         if not self._agrees:
             self.shared.say(
                 f"logits on demand are off: {self.name} is not one linear layer, so its logits are whole"

@@ -21,6 +21,7 @@ from oarlock import torch_private
 from oarlock.errors import BadInput
 from oarlock.parallel.logits.call import ADVICE, HeadCall, Selection
 from oarlock.parallel.logits.chunks import Transform
+from oarlock.parallel.logits.vocabulary import Vocabulary
 
 _METADATA = frozenset(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse "  # noqa: SIM905
@@ -183,18 +184,37 @@ class Logits(Lazy):
         return result
 
     def transformed(
-        self, transform: Transform, words: int, dtype: torch.dtype, learns: bool = False
+        self,
+        transform: Transform,
+        words: int,
+        dtype: torch.dtype,
+        learns: bool = False,
+        of_slice: Transform | None = None,
     ) -> "Logits":
-        """`transform` takes words along the last axis, after any number of others."""
-        before, selection, is_attached = self.dtype, self.selection, self.requires_grad
+        """`transform` takes words along the last axis, after any number of others.
+
+        `of_slice` does the same to this rank's slice of a split vocabulary, which is otherwise joined first.
+        """
+        selection = self.selection if of_slice else self.selection.joined()
+        before, is_attached = self.dtype, self.requires_grad
+        function = of_slice if of_slice and selection.vocabulary else transform
 
         def of_chunk(chunk: Tensor) -> Tensor:
-            return transform((chunk if is_attached or not learns else chunk.detach()).to(before))
+            return function((chunk if is_attached or not learns else chunk.detach()).to(before))
 
-        selection = Selection(
-            selection.tokens, words, (*selection.transforms, of_chunk), selection.learns or learns
+        selection = replace(
+            selection,
+            words=words,
+            transforms=(*selection.transforms, of_chunk),
+            learns=selection.learns or learns,
         )
         return self.derived(transform, selection, dtype)
+
+    def slice_of(self, vocabulary: Vocabulary) -> "Logits":
+        """The logits of all words, of which these are this rank's."""
+        return self.derived(
+            vocabulary.join, replace(self.selection, words=vocabulary.words, vocabulary=vocabulary)
+        )
 
     def lazily(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("register_hook", "retain_grad", "grad") and self.call.has_loss:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock import torch_private
+from oarlock.parallel.logits.chunks import widened
 from oarlock.parallel.logits.lazy import Guesses, Logits
 
 
@@ -65,7 +66,8 @@ def _cast(logits: Logits, operation: _Operation) -> Any:
         return logits.derived(operation, logits.selection, result.dtype, logits.axis)
     if logits.axis != logits.ndim - 1:
         return NotImplemented
-    return logits.transformed(partial(Tensor.to, dtype=result.dtype), logits.selection.words, result.dtype)
+    cast = partial(Tensor.to, dtype=result.dtype)
+    return logits.transformed(cast, logits.selection.words, result.dtype, of_slice=cast)
 
 
 def _pointwise(logits: Logits, operation: _Operation) -> Any:
@@ -80,7 +82,11 @@ def _pointwise(logits: Logits, operation: _Operation) -> Any:
         Tensor, torch.clone, (operation.others, operation.kwargs)
     )
     result = operation(logits.empty())
-    return logits.transformed(operation, result.shape[1], result.dtype, result.requires_grad)
+    # A learnt tensor would get only a part of its gradient from a slice.
+    fits_slice = not result.requires_grad and all(each.numel() == 1 for each in tensors)
+    return logits.transformed(
+        operation, result.shape[1], result.dtype, result.requires_grad, operation if fits_slice else None
+    )
 
 
 def _softmax(logits: Logits, operation: _Operation) -> Any:
@@ -88,9 +94,15 @@ def _softmax(logits: Logits, operation: _Operation) -> Any:
         return NotImplemented
     # Autocast may choose its dtype, and be off when the chunks are computed.
     dtype = operation.function(logits.empty(), **named).dtype
-    return logits.transformed(
-        partial(operation.function, **named | {"dtype": dtype}), logits.selection.words, dtype
-    )
+    selection = logits.selection
+
+    def of_slice(mine: Tensor) -> Tensor:
+        assert selection.vocabulary
+        scores = selection.vocabulary.log_softmax(widened(mine.to(dtype)))
+        return (scores if operation.name == "log_softmax" else scores.exp()).to(dtype)
+
+    softmax = partial(operation.function, **named | {"dtype": dtype})
+    return logits.transformed(softmax, selection.words, dtype, of_slice=of_slice)
 
 
 def _reshape(logits: Logits, operation: _Operation) -> Any:
@@ -126,8 +138,8 @@ def _index(logits: Logits, operation: _Operation) -> Any:
     )
     selection = replace(selection, tokens=selection.tokens[tuple(on_host)])
     if (words := len(range(selection.words)[of_words])) != selection.words:
-        transforms = (*selection.transforms, lambda chunk: chunk[:, of_words])
-        selection = replace(selection, words=words, transforms=transforms)
+        transforms = (*selection.joined().transforms, lambda chunk: chunk[:, of_words])
+        selection = replace(selection, words=words, transforms=transforms, vocabulary=None)
     return logits.derived(operation, selection)
 
 
@@ -174,11 +186,18 @@ def _reduce(logits: Logits, operation: _Operation) -> Any:
             return NotImplemented
         columns.append(index.reshape(shape.numel(), index.shape[-1]))
 
+    selection = logits.selection if operation.name in ("gather", "logsumexp") else logits.selection.joined()
+
     def of_chunk(chunk: Tensor, index: Tensor | None = None) -> Any:
+        if selection.vocabulary and index is not None:
+            return selection.vocabulary.gather(chunk.to(dtype), index)
+        if selection.vocabulary:
+            total = selection.vocabulary.logsumexp(widened(chunk)).to(dtype)
+            return total[:, None] if named.get("keepdim") else total
         return operation.function(chunk.to(dtype), **named, **{} if index is None else {"index": index})
 
     with _grad_mode(logits):
-        results = logits.call.map(logits.selection, of_chunk, *columns)
+        results = logits.call.map(selection, of_chunk, *columns)
     if isinstance(results, Tensor):
         return results.view((*shape, *results.shape[1:]))
     return getattr(torch.return_types, operation.name)(

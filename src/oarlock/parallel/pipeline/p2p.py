@@ -10,10 +10,9 @@ from torch import Tensor
 
 from oarlock.comm.group import Group, Wait
 from oarlock.comm.stats import communicating
-from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 
-_HEADER_BYTES = 2048
+_HEADER_BYTES, _LENGTH_BYTES = 2048, 4
 Order = deque[tuple["Channel", bool]]
 """The transfers that a rank has yet to start, each as its channel and whether it is a send. Empty for any order."""
 
@@ -52,13 +51,12 @@ class Channel:
             [str(each.dtype).removeprefix("torch."), each.shape, each.requires_grad, each.is_cpu]
             for each in tensors
         ]
-        header = json.dumps(described, separators=(",", ":")).encode().ljust(_HEADER_BYTES)
-        if len(header) > _HEADER_BYTES:
-            raise BadInput(
-                f"{len(tensors)} tensors would pass between two stages, too many; begin the stage elsewhere"
-            )
+        text = json.dumps(described, separators=(",", ":")).encode()
+        header = (len(text).to_bytes(_LENGTH_BYTES, "little") + text).ljust(_HEADER_BYTES)
         self._catch_up(sends=True)
-        payload = [torch.frombuffer(bytearray(header), dtype=torch.uint8)]
+        # A deep mixture's router logits need a second message.
+        parts = filter(None, (header[:_HEADER_BYTES], header[_HEADER_BYTES:]))
+        payload = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
         payload += [each.detach().contiguous() for each in tensors if each.numel()]
         works = [
             (dist.isend(each, group=self._out.process_group, group_dst=self._to), each) for each in payload
@@ -79,9 +77,14 @@ class Channel:
             assert not is_send
             channel._started.append(channel._start_receiving())
 
+    def _receive_bytes(self, count: int) -> bytes:
+        self._in.receive(message := torch.empty(count, dtype=torch.uint8), self._source)
+        return message.numpy().tobytes()
+
     def _start_receiving(self) -> Callable[[], list[Tensor]]:
-        self._in.receive(header := torch.empty(_HEADER_BYTES, dtype=torch.uint8), self._source)
-        described = json.loads(header.numpy().tobytes())
+        header = self._receive_bytes(_HEADER_BYTES)
+        length, text = int.from_bytes(header[:_LENGTH_BYTES], "little"), header[_LENGTH_BYTES:]
+        described = json.loads(text + self._receive_bytes(length - len(text)) if length > len(text) else text)
         # The device picks the backend, and a model on a GPU may still pass lengths or a constant on the CPU.
         tensors = [
             torch.empty(shape, dtype=getattr(torch, dtype), device="cpu" if is_cpu else self._device)

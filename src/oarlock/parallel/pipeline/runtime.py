@@ -2,7 +2,8 @@
 
 Every rank calls the model's own forward on the micro-batch, so masks and positions are computed wherever they
 are needed. Top-level modules before the stage are stubs that return zeros, the stage's first module takes what the
-stage before has sent, and the call is abandoned on reaching the next stage.
+stage before has sent, and the call is abandoned on reaching the next stage. The logits of a mixture's routers go
+along from stage to stage, so that the last one computes the model's own balancing loss.
 
 torch.distributed.pipelining is not used: it fixes shapes for a whole step, and sends them between ranks as pickles.
 """
@@ -15,6 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from oarlock import transformers_private
 from oarlock.comm.world import together
 from oarlock.errors import BadInput, OarlockError
 from oarlock.parallel.mesh import Mesh
@@ -137,12 +139,18 @@ class Pipeline:
             if not started:
                 leaves, structure = tree_flatten((args, kwargs))
                 # Copies, because the module may work in place, which a leaf of the graph cannot.
-                for place, tensor in zip(stage.inputs, received, strict=True):
-                    leaves[place] = tensor.clone()
+                copies = [each.clone() for each in received]
+                for place in stage.inputs:
+                    leaves[place] = copies.pop(0)
+                if (collected := transformers_private.router_logits()) is not None:
+                    collected += copies
+                elif copies:
+                    raise _changed_course(name, "ran without the routers' logits of the stage before")
                 started, (args, kwargs) = True, tree_unflatten(leaves, structure)
             if following and name == following.first:
                 leaves = tree_flatten((args, kwargs))[0]
                 sent.extend(leaves[place] for place in following.inputs)
+                sent.extend(transformers_private.router_logits() or ())
                 raise _NextStage
             if name not in stage.modules:
                 raise _changed_course(name, "ran out of its place")

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.flop_counter import FlopCounterMode
 
-from oarlock import seeds
+from oarlock import seeds, transformers_private
+from oarlock.parallel.expert.dispatch import assume_even_load
 from oarlock.parallel.spec import tensors_of
+from oarlock.parallel.wrapping import ModuleChanges
 from oarlock.torch_private import tree_flatten, tree_map_only
 
 Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -26,6 +28,7 @@ class Effect(NamedTuple):
     stored: dict[tuple[str, str], Any]
     """What the call left in attributes, such as an auxiliary loss, by inner module and attribute."""
     flops: int
+    router_logits: list[Tensor]
 
 
 class Stubs:
@@ -33,7 +36,7 @@ class Stubs:
 
     def __init__(self, model: nn.Module, modules: Sequence[str]) -> None:
         self.interceptor: Interceptor | None = None
-        self._meta = {name: _meta_copy(model.get_submodule(name)) for name in modules}
+        self._meta = _meta_copies(model, modules)
         self._kinds = {name: (repr(module), *tensors_of(module)) for name, module in self._meta.items()}
         self._known: dict[Any, Effect] = {}
         for name in modules:
@@ -68,7 +71,7 @@ class Stubs:
         try:
             return self._run(name, args, kwargs, torch.device("meta"))
         except (RuntimeError, NotImplementedError):
-            # Code that looks at values, such as the routing of experts, cannot run on meta.
+            # Code that looks at values, such as a loop over experts, cannot run on meta.
             return self._run(name, args, kwargs, torch.device("cpu"))
 
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Effect:
@@ -87,12 +90,12 @@ class Stubs:
             plainly,
             seeds.generators_preserved(),
             FlopCounterMode(display=False) as counter,
+            transformers_private.recording_apart() as router_logits,
         ):
             output = functional_call(module, tensors, args, kwargs, tie_weights=False)
         stored = {key: value for key, value in _attributes(module).items() if value is not before.get(key)}
-        effect: Effect = tree_map_only(
-            Tensor, lambda tensor: tensor.to("meta"), Effect(output, stored, counter.get_total_flops())
-        )
+        made = Effect(output, stored, counter.get_total_flops(), router_logits)
+        effect: Effect = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), made)
         return effect
 
 
@@ -122,6 +125,19 @@ def _signature(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return (tuple(leaf.shape), leaf.dtype)
     return leaf if isinstance(leaf, int | float | str | None) else type(leaf)
+
+
+def _meta_copies(model: nn.Module, modules: Sequence[str]) -> dict[str, nn.Module]:
+    """The copies record their routers' logits. The model itself is left without those hooks, which cost graphs."""
+    changes = ModuleChanges(model)
+    for each in filter(transformers_private.records_router_logits, model.modules()):
+        transformers_private.install_recorders(each)
+    changes.record()
+    copies = {name: _meta_copy(model.get_submodule(name)) for name in modules}
+    changes.undo()
+    for each in copies.values():
+        assume_even_load(each)
+    return copies
 
 
 def _meta_copy(module: nn.Module) -> nn.Module:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from oarlock import seeds
+from oarlock import seeds, transformers_private
 from oarlock.errors import BadInput
 from oarlock.parallel.pipeline.stubs import Stubs
 from oarlock.parallel.spec import tensors_of
@@ -111,15 +112,22 @@ def probe(model: nn.Module, stubs: Stubs, forward: Callable[[], Any], score: Cal
     """Run `forward` and then `score` on its output, with every top-level module stubbed, and return the trace."""
     trace, tensors, cleanup = Trace(), tensors_of(model), ExitStack()
     tracker = _Tracker(tensors, saved := model.state_dict().keys(), trace)
+    options = ["output_hidden_states", "output_attentions"]
+    if not any(map(transformers_private.records_router_logits, model.modules())):
+        options.append("output_router_logits")
     for module in model.modules():
         if hasattr(vars(module).get("config"), "output_hidden_states"):
-            cleanup.enter_context(module.register_forward_pre_hook(_refuse_collecting, with_kwargs=True))
+            refuse = partial(_refuse_collecting, options)
+            cleanup.enter_context(module.register_forward_pre_hook(refuse, with_kwargs=True))
 
     def visit(name: str, _call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = tree_flatten((args, kwargs))[0]
         with tracker.pause():
             tracker.note_use(leaves)
-            output, stored, flops = stubs.output(name, args, kwargs, _CPU)
+            output, stored, flops, router_logits = stubs.output(name, args, kwargs, _CPU)
+        # Each stage passes them on, so they stand in the way of no cut.
+        if (collected := transformers_private.router_logits()) is not None:
+            collected += router_logits
         for (path, attribute), value in stored.items():
             inner = model.get_submodule(name).get_submodule(path)
             cleanup.enter_context(patch.object(inner, attribute, value, create=True))
@@ -158,8 +166,8 @@ def _changed_outside(name: str) -> BadInput:
     )
 
 
-def _refuse_collecting(module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-    for option in ("output_hidden_states", "output_attentions", "output_router_logits"):
+def _refuse_collecting(options: list[str], module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    for option in options:
         if getattr(module.config, option, False) if kwargs.get(option) is None else kwargs[option]:
             raise BadInput(
                 f"{option} collects from every layer, and a pipeline's last stage has only its own; "

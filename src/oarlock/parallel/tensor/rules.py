@@ -1,4 +1,4 @@
-"""Which modules tensor parallelism splits, and how: from the task's `splits()`, or from the model's own plan."""
+"""Which modules tensor parallelism splits, and how: from the task's `splits()`, or from a plan."""
 
 import math
 import re
@@ -14,6 +14,7 @@ from oarlock.config.layout import choices, divisors
 from oarlock.errors import BadInput, listing, suggest
 from oarlock.parallel.blocks import matching
 from oarlock.parallel.spec import is_within
+from oarlock.parallel.tensor import plans
 
 KINDS = ("column", "row", "head", "row-whole", "embedding", "partial")
 _OTHER_NAMES = {
@@ -27,14 +28,7 @@ _OTHER_NAMES = {
     "embedding_rowwise": "embedding",
     "replicated_with_grad_allreduce": "partial",
 }
-_GPT2 = {
-    "wte": "embedding",
-    "h.*.attn.c_attn": "column:3",
-    "h.*.attn.c_proj": "row",
-    "h.*.mlp.c_fc": "column",
-    "h.*.mlp.c_proj": "row",
-}
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head")
+_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head", "key_value_proj_dim")
 _HEAD_COUNTS = ("heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads")
 _ALSO_DIVIDED = (
     "kv_heads",
@@ -44,6 +38,7 @@ _ALSO_DIVIDED = (
     "num_key_value_heads",
     "split_size",
     "all_head_size",
+    "attn_dim",
 )
 
 
@@ -123,9 +118,9 @@ def _rule(style: Any, module: nn.Module) -> Rule | str:
         return (
             "its weight is computed from others, as by weight_norm or pruning; drop its rule, or use zero=3"
         )
-    if isinstance(layer, nn.Embedding) and kind in ("embedding", "row", "row-whole"):
+    if isinstance(layer, nn.Embedding) and kind in ("embedding", "row", "row-whole", "column") and not shares:
         return (
-            Rule("embedding")
+            Rule("column" if kind == "column" else "embedding")
             if layer is module and layer.max_norm is None
             else "LoRA and max_norm need it whole"
         )
@@ -144,20 +139,31 @@ def _rule(style: Any, module: nn.Module) -> Rule | str:
 
 
 def _inferred(model: nn.Module) -> dict[str, Rule]:
-    """Collect rules from `tensor_plan` attributes, Hugging Face's `_tp_plan`, and the built-in plan for GPT-2."""
+    """Collect rules from `tensor_plan` attributes, Hugging Face's `_tp_plan`, and the built-in plans."""
     rules: dict[str, Rule] = {}
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
         if plan := getattr(type(module), "tensor_plan", None):
             rules |= _stated(model, plan, f"{type(module).__name__}.tensor_plan", prefix)
-        elif type(module).__name__ == "GPT2Model" and not getattr(
-            module.config, "add_cross_attention", False
-        ):
-            rules |= _carried(model, _GPT2, prefix)
-        elif type(module).__name__ == "GPT2LMHeadModel":
-            rules |= _carried(model, {"lm_head": "head"}, prefix)
-        elif plan := vars(module).get("_tp_plan"):
+        elif plan := plans.of_gpt2(module) or vars(module).get("_tp_plan"):
             rules |= _carried(model, plan, prefix)
+    # A model that splits its own layers has said what it wants.
+    is_planned = any(rule.kind in ("column", "row", "row-whole") for rule in rules.values())
+    return rules if is_planned else _of_known_parts(model) | rules
+
+
+def _of_known_parts(model: nn.Module) -> dict[str, Rule]:
+    rules: dict[str, Rule] = {}
+    for path, module in model.named_modules():
+        found = {
+            f"{path}.{name}".lstrip("."): _rule(style, module.get_submodule(name))
+            for pattern, style in plans.of_part(module).items()
+            for name in matching(module, pattern)
+        }
+        if len(usable := {name: rule for name, rule in found.items() if isinstance(rule, Rule)}) == len(
+            found
+        ):
+            rules |= usable
     return rules
 
 
@@ -166,7 +172,9 @@ def _carried(model: nn.Module, plan: Mapping[str, str], prefix: str) -> dict[str
     families: dict[str, dict[str, Rule]] = defaultdict(dict)
     for pattern, style in plan.items():
         for name in matching(model, prefix + pattern):
-            if isinstance(rule := _rule(style, model.get_submodule(name)), Rule):
+            rule = _rule(style, layer := model.get_submodule(name))
+            # A plan's `colwise` embedding may be meant to give whole rows.
+            if isinstance(rule, Rule) and not (rule.kind == "column" and isinstance(layer, nn.Embedding)):
                 families[name.rpartition(".")[0]][name] = rule
     rules: dict[str, Rule] = {}
     for parent, family in families.items():
@@ -194,13 +202,14 @@ def _check_sizes(model: nn.Module, rules: Mapping[str, Rule], ranks: int) -> Non
         if rule.kind not in ("column", "row"):
             continue
         path = name.rpartition(".")[0]
-        size = features(model.get_submodule(name))[rule.kind == "row"]
+        is_lookup = isinstance(layer := model.get_submodule(name), nn.Embedding)
+        size = features(layer)[rule.kind == "row" or is_lookup]
         if size % sum(rule.shares):
             raise BadInput(
                 f"the {size} outputs of {name} do not fall into {sum(rule.shares)} equal shares; mend its rule"
             )
         parent = model.get_submodule(path)
-        head = _number(parent, _HEAD_SIZES)
+        head = None if is_lookup else _number(parent, _HEAD_SIZES)
         if heads := _number(parent, _HEAD_COUNTS):
             counts[f"{heads} heads of {path or 'the model'}"] = heads
         for part in (size // sum(rule.shares) * share for share in rule.shares):

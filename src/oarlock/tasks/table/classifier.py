@@ -19,16 +19,6 @@ from oarlock.tasks.text.huggingface.files import locate, quiet, refusing
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _CONTEXT, _ROWS_AT_ONCE = 512, 2048
-_BERT = {
-    "attention.self.query": "column",
-    "attention.self.key": "column",
-    "attention.self.value": "column",
-    "intermediate.dense": "column",
-    "output.dense": "row",
-}
-_DISTILBERT = dict.fromkeys(("q_lin", "k_lin", "v_lin", "lin1"), "column") | {"out_lin": "row", "lin2": "row"}
-_TENSOR_RULES = {"distilbert": _DISTILBERT, "bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT}
-"""By the ends of modules' names, for the encoders that have no plan in transformers."""
 
 
 class Classifier:
@@ -130,12 +120,6 @@ class Classifier:
         model.name_or_path = model.config.name_or_path = name
         trainable: nn.Module = model.train()
         return trainable
-
-    def splits(self, model: nn.Module) -> oarlock.Splits:
-        rules = _TENSOR_RULES.get(self._config.model_type, {})
-        names = [name for name, _ in model.named_modules()]
-        tensor = {name: rule for name in names for end, rule in rules.items() if name.endswith(f".{end}")}
-        return oarlock.Splits(tensor=tensor or None)
 
     def tokens(self, texts: Cells, context: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """The ids [rows, longest], padded on the right, and each row's length."""

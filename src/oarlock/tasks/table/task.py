@@ -167,8 +167,6 @@ class Table(oarlock.Task):
         return named | {"class": classes, "probabilities": logits.softmax(1)}
 
     def splits(self, model: nn.Module) -> oarlock.Splits | None:
-        if self._text is not None:
-            return self._data.classifier.splits(model)
         has_blocks = isinstance(model, network.TableNetwork) and self._depth
         return oarlock.Splits(blocks=["blocks.*"]) if has_blocks else None
 

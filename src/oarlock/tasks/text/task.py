@@ -156,10 +156,13 @@ class Text(oarlock.Task):
         return batch
 
     def loss(self, output: Any, batch: tuple[Any, Tensor]) -> oarlock.Mean:
-        return next_token.loss(_logits(output), batch[1])
+        loss = next_token.loss(_logits(output), batch[1])
+        return next_token.balanced(
+            loss, output, self._huggingface.balancing_weight if self._huggingface else 0
+        )
 
     def metrics(self, output: Any, batch: tuple[Any, Tensor]) -> dict[str, oarlock.Mean]:
-        return next_token.metrics(_logits(output), batch[1])
+        return next_token.metrics(_logits(output), batch[1]) | next_token.balancing_metric(output, batch[1])
 
     def predictions(self, output: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
         """Return the likeliest next token at each position. The logits would be thousands of times as large."""

@@ -114,8 +114,12 @@ class PipelineExecutor(Executor):
         stage = self._pipeline.stage(index, received, self._model.rng)
         if index == self._last_stage:
             return _Forwarded(received, self.forward(function, stage, micro, first), None)
-        sent = self.forward(lambda model, micro: self._task.forward(model, micro.data), stage, micro, first)
+        sent = self.forward(self._output, stage, micro, first)
         return _Forwarded(received, sent, self._pipeline.downstream.send(sent))
+
+    def _output(self, stage: Any, micro: MicroBatch) -> Any:
+        with self._model.expert_load.in_forward(is_dummy=not micro.samples):
+            return self._task.forward(stage, micro.data)
 
     def _backward_stage(
         self, done: _Forwarded, micro: MicroBatch, scale: float, last: bool, first: bool

@@ -44,10 +44,11 @@ class PrivateExecutor(Executor):
     ) -> MetricAccumulator:
         metrics = self._begin(batch)
         for micro, _ in self._micro_batches(batch):
-            for loss, samples, clipped in self._passes(micro, forward_loss):
-                metrics.add(loss, samples)
-                if clipped:
-                    self.backward(list(clipped), list(clipped.values()))
+            with self.dealt(batch, micro, forward_loss.task):
+                for loss, samples, clipped in self._passes(micro, forward_loss):
+                    metrics.add(loss, samples)
+                    if clipped:
+                        self.backward(list(clipped), list(clipped.values()))
         for parameter, noise in self._gradients.noise(self._mesh.data.size):
             self.backward([parameter], [noise])
         return metrics

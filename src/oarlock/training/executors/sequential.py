@@ -22,6 +22,7 @@ from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.rng import Key
 from oarlock.training.backends import naming_nondeterminism
+from oarlock.training.executors.unequal import UnequalPasses
 from oarlock.training.forward import ForwardLoss, Loss
 from oarlock.training.logging.profiler import Profiler
 from oarlock.training.metrics import MetricAccumulator
@@ -39,9 +40,10 @@ class Executor:
         """With `lockstep`, ranks without samples are known to be needed. Otherwise the first collective tells."""
         self._model, self._mesh, self._scope, self._profiler = model, mesh, scope, profiler
         self._buffers = model.buffers
-        self._lockstep = lockstep or model.syncs_batch_norm or model.fsdp is not None
+        self._lockstep = lockstep or model.syncs_batch_norm or model.fsdp is not None or mesh.experts.size > 1
         self._to_device = CopyStreams().to_device if mesh.policy.experimental else to_device
         self._undecided = False
+        self.unequal = UnequalPasses(model, scope)
         self.saw_collective = False
         self.whole_count: float | None = None
         """The step's count, if it is known before the backward pass. Hooks then see a plain loop's gradients."""
@@ -55,7 +57,7 @@ class Executor:
         """Add the gradients of the loss's total, times `scale`, to the parameters. `key` seeds the dropout."""
         metrics = self._begin(batch)
         for turn, (micro, last) in enumerate(self._micro_batches(batch)):
-            with self._running(micro):
+            with self._running(micro), self.dealt(batch, micro, forward_loss.task):
                 if turn:
                     self._buffers.restore()
                 first = self._model.is_first_pass()
@@ -82,17 +84,27 @@ class Executor:
     ) -> Iterator[tuple[MicroBatch, Any]]:
         """Yields each micro-batch whose output appears on this rank, with the result of `function`."""
         for micro, _ in self._micro_batches(batch):
-            with self._running(micro):
+            with self._running(micro), self.dealt(batch, micro):
                 self._model.rng.begin_pass(*key, micro.index)
                 result = self.forward(function, self._model.module, micro, self._model.is_first_pass())
             self._model.end_first_pass(training=False)
             yield micro, result
         self._model.end_step()
+        if batch.dealer:
+            batch.dealer.finished(batch.sizes, None)
+
+    def dealt(self, batch: Batch, micro: MicroBatch, task: object = None) -> AbstractContextManager[None]:
+        """Surrounds a micro-batch's passes under `--rank-shares`. For those of training, give the `task`."""
+        return self.unequal.running(batch.dealer, micro.samples, task) if batch.dealer else nullcontext()
 
     def forward(self, function: MicroBatchFunction, model: Any, micro: MicroBatch, first: bool) -> Any:
         self._model.rng.seed("task")
         stats.current().progress += 1
-        self._scope.dummy, self._scope.before_collective = not micro.samples, self._before_collective
+        refusal = self._scope.before_collective if self.unequal.is_in_pass else None
+        self._scope.dummy, self._scope.before_collective = (
+            not micro.samples,
+            refusal or self._before_collective,
+        )
         try:
             with (
                 naming_nondeterminism(),
@@ -101,7 +113,7 @@ class Executor:
             ):
                 result = self._model.forward(function, model, micro, first=first)
         finally:
-            self._scope.dummy, self._scope.before_collective = False, None
+            self._scope.dummy, self._scope.before_collective = False, refusal
         self._decide(False)
         return result
 
@@ -127,7 +139,8 @@ class Executor:
         """Run backward for one micro-batch. A dummy one gets zero weight, and only joins the collectives."""
         if isinstance(loss.total, Tensor) and loss.total.requires_grad:
             if self._lockstep or not loss.is_constant:
-                weight = torch.full_like(loss.total, scale if samples else 0)
+                # The ranks along cp all compute this loss, and their gradients are summed.
+                weight = torch.full_like(loss.total, scale / self._mesh.context.size if samples else 0)
                 self.backward([loss.total], [weight], not samples, last, first, real=not loss.is_constant)
         elif self._model.fsdp:
             raise BadInput(
@@ -215,10 +228,11 @@ class Executor:
     def _micro_batches(self, batch: Batch) -> Iterator[tuple[MicroBatch, bool]]:
         """This rank's micro-batches, with dummies where they are needed, and whether each is the batch's last."""
         for turn, micro in enumerate(batch.rounds):
-            self._undecided = turn >= batch.full_rounds and not self._lockstep
+            # Under unequal shares no rank is needed in another's passes, so none waits to hear of that.
+            self._undecided = turn >= batch.full_rounds and not (self._lockstep or batch.dealer)
             if not micro.samples:
                 self._decide(False)
-            if micro.samples or self._lockstep:
+            if micro.samples or (self._lockstep and not batch.dealer):
                 yield self.on_device(micro, batch), turn == len(batch.rounds) - 1
 
     def _decide(self, entering_collective: bool) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from oarlock.comm import memory
 from oarlock.config import gpus
 from oarlock.data.batch import Batch, MicroBatch
+from oarlock.data.shares import Dealer
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.training.logging.flops import FlopCounter, token_ids
@@ -45,6 +46,7 @@ class Gauges:
         self.earlier_tokens = 0
         """Of all ranks, up to the last `lap`."""
         self._last: dict[str, float] = {}
+        self._dealer: Dealer | None = None
         self._since, self._waited = time.perf_counter(), 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -67,7 +69,7 @@ class Gauges:
         sums["own_samples"] += sum(micro.samples for micro in real) * self._mesh.reports
         sums["tokens"] += sum(map(_tokens, real)) if self._has_tokens else 0
         sums["flops"] += sum(map(self._flops.of, real)) if self._flops else 0
-        self._since = now
+        self._since, self._dealer = now, batch.dealer or self._dealer
 
     def so_far(self) -> dict[str, float]:
         """What one rank knows by itself, over what all knew at the last `lap`."""
@@ -78,7 +80,7 @@ class Gauges:
         }
         return {"peak_memory": max(map(memory.peak, self._devices))} | self._last | pace
 
-    def lap(self) -> dict[str, float]:
+    def lap(self) -> dict[str, Any]:
         """All ranks call it together."""
         sums, everyone, self._last = self._sums, self._mesh.world.everyone, {}
         gauges, seconds = self.so_far(), max(sums["seconds"], 1e-9)
@@ -97,7 +99,10 @@ class Gauges:
         if all(peaks) and any(flops):
             self._last["mfu"] = sum(flops) / seconds / sum(peaks)
         sums.clear()
-        return gauges | {"samples_per_second": sum(samples) / seconds} | self._last
+        shares = (
+            {"rank_shares": list(self._dealer.measured)} if self._dealer and self._dealer.measured else {}
+        )
+        return gauges | {"samples_per_second": sum(samples) / seconds} | self._last | shares
 
     def tokens_seen(self) -> int:
         """Since the start of the run. All ranks call it together."""

@@ -98,8 +98,14 @@ class MetricsLog:
             self._last_length = file.write(json_line(line).encode() + b"\n")
 
     def _pass_on(self, line: Line, names: Set[str]) -> None:
+        numbers: Line = {}
+        for name, value in line.items():
+            if name in names and isinstance(value, list):
+                numbers |= {f"{name}/{place}": each for place, each in enumerate(value)}
+            elif name in names:
+                numbers[name] = value
         for logger in self._loggers:
-            logger.write(line["split"], line["step"], {name: line[name] for name in line if name in names})
+            logger.write(line["split"], line["step"], numbers)
 
     def close(self) -> None:
         for logger in self._loggers:

@@ -38,7 +38,7 @@ class Profiler:
 
     def __init__(self, mesh: Mesh) -> None:
         self._world: World = mesh.world
-        self._stragglers, self._steps = Stragglers(mesh), 0
+        self.stragglers, self._steps = Stragglers(mesh), 0
         self._folder: Path | None = None
         self._trace: torch.profiler.profile | None = None
         self._spans: list[tuple[str, _Mark, _Mark]] = []
@@ -51,7 +51,7 @@ class Profiler:
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         if name == "communication":
-            self._stragglers.clock.computed()
+            self.stragglers.clock.computed()
         return self._timed(name) if self._trace else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -106,7 +106,7 @@ class Profiler:
                 counters.progress += 1
                 # The first batch of a resumed stream comes only after all before it have been read again.
                 counters.is_stepping, self._began = not is_first, self._now()
-                self._stragglers.clock.began()
+                self.stragglers.clock.began()
                 with self.phase("data"):
                     batch = next(pending, None)
                 if batch is None:
@@ -127,7 +127,7 @@ class Profiler:
             self._profiled += 1
             if self._profiled == _PROFILED:
                 self.finish()
-        self._stragglers.stepped(now.time - began.time - (now.waited - began.waited))
+        self.stragglers.stepped(now.time - began.time - (now.waited - began.waited))
 
     def finish(self) -> None:
         """Stop profiling, write each rank's trace, and print the table of phases. All ranks must call it."""

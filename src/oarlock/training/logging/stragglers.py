@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
+from oarlock.config.layout import AUTO
 from oarlock.parallel.mesh import Mesh
+from oarlock.training.rank_shares import obstacle
 
 _WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
 
@@ -81,7 +83,9 @@ class StreamClock:
 class Stragglers:
     def __init__(self, mesh: Mesh) -> None:
         self._world, on_gpu = mesh.world, mesh.world.device.type == "cuda"
-        self._peers = [group for group in mesh.layout.rank_groups("replica", "shard", "tp") if len(group) > 1]
+        self._peers = [
+            group for group in mesh.layout.rank_groups(*(mesh.layout.sizes.keys() - {"pp"})) if len(group) > 1
+        ]
         # A stream's time includes its waits for other stages, so the wrong rank would be named.
         if on_gpu and mesh.layout.pp > 1:
             self._peers = []
@@ -90,7 +94,9 @@ class Stragglers:
             if on_gpu and self._peers
             else HostClock(len(set(mesh.world.hosts)) == 1)
         )
-        self._steps = 0
+        self._steps, self._can_have_shares = 0, not obstacle(mesh.layout)
+        self.rank_shares: str | None = None
+        """The setting. Work is timed by the step, so shares that even it out leave nothing to warn of."""
         self._slow_windows: Counter[int] = Counter()
 
     def stepped(self, outside_collectives: float) -> None:
@@ -103,13 +109,16 @@ class Stragglers:
             # Two counts of microseconds in one integer.
             busy, excused = (min(max(0, int(each * 1e6)), 2**31 - 1) for each in self.clock.read())
             everyones = self._world.everyone.announce(busy << 32 | excused)()
-            if self._world.rank == 0:
+            # auto says itself whom it finds slow, and what it cannot even out.
+            if self._world.rank == 0 and self.rank_shares != AUTO:
                 self._compare(
                     [(each >> 32) / 1e6 for each in everyones], [each % 2**32 / 1e6 for each in everyones]
                 )
 
     def _compare(self, busy: list[float], excused: list[float]) -> None:
-        for group in self._peers:
+        shares = self.rank_shares.split(",") if self.rank_shares else []
+        for peers in self._peers:
+            group = [rank for rank in peers if not shares or float(shares[rank])]
             usual = statistics.median_low(busy[rank] for rank in group)
             for rank in group:
                 is_slow = busy[rank] - excused[rank] > max(usual * _SLOWER, usual + _LEAST_SECONDS)
@@ -118,6 +127,13 @@ class Stragglers:
                     if self._slow_windows[rank] == _WINDOWS_IN_A_ROW:
                         self._world.say(
                             f"rank {rank} is steadily slower: it works {busy[rank] * 1e3:,.0f} ms a step, and the "
-                            f"others {usual * 1e3:,.0f} ms; look at its machine, "
-                            f"its data and its share of the micro-batches"
+                            f"others {usual * 1e3:,.0f} ms; {self._advice()}"
                         )
+
+    def _advice(self) -> str:
+        if self.rank_shares:
+            return f"give it less than in --rank-shares {self.rank_shares}, or give --rank-shares auto"
+        where = "" if self._can_have_shares else ", under dp or zero=1 alone"
+        return (
+            f"look at its machine and its data, or deal it fewer micro-batches with --rank-shares auto{where}"
+        )

@@ -1,7 +1,7 @@
 """`--ema`: an exponential moving average of the weights, which is what is scored and exported.
 
 It is torch's `AveragedModel` with `get_ema_multi_avg_fn`, over the trainable parameters and the norms' running
-statistics. Each rank averages the shards that its optimizers update, so it costs as much as one more optimizer state.
+statistics. Each rank averages its share of the weights, so it costs as much as one more optimizer state.
 
 A checkpoint has the average as its model, so that whatever reads weights gets it, and the live weights beside that.
 """
@@ -44,7 +44,7 @@ class WeightAverage(Stateful):
 
     def _held(self) -> dict[str, Tensor]:
         """Buffers are looked up each time, since a module may assign a new tensor."""
-        weights = {name: part.tensor.detach() for name, part in self._shards.optimized.items()}
+        weights = {name: part.tensor.detach() for name, part in self._shards.shares.items()}
         return weights | {key: torch_private.buffer_of(*slot) for key, slot in self._statistics.items()}
 
     def _copy(self) -> dict[str, Tensor]:
@@ -73,7 +73,7 @@ class WeightAverage(Stateful):
         self._model.reshard()
         # Ranks that share one copy of the weights may still be reading it.
         self._model.mesh.world.everyone.barrier()
-        with torch.no_grad(), self._shards.changing_weights():
+        with torch.no_grad(), self._shards.changing_shares():
             yield
         self._model.reshard()
         self._model.buffers.begin_step()
@@ -106,7 +106,7 @@ class WeightAverage(Stateful):
             raise BadInput("with ema, close() keeps only the average; call save() before it")
         if self._averages is None:
             return
-        parts, shares = snapshot.model.parts, self._shards.optimized
+        parts, shares = snapshot.model.parts, self._shards.shares
         keys = [
             key for key in (*self._model.trainable, *self._statistics) if 0 not in parts[key].region.shape
         ]

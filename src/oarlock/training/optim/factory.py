@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from torch.optim import Optimizer
 from oarlock.config.resolve import flag
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput, listing
+from oarlock.parallel.granularity import STACKED
 from oarlock.task import Task
 from oarlock.training import task_hooks
-from oarlock.training.optim import no_decay
+from oarlock.training.optim import hidden_matrices, no_decay
+from oarlock.training.optim.muon import Muon
 
 _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 
@@ -24,7 +27,10 @@ def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: 
     """`explicit` names the settings that came from the user, which must be honoured or refused."""
     made: Any = task.optimizer(model)
     factors = task_hooks.of(task, "lr_factors")(model)
-    if made is None:
+    if made is None and settings.optimizer == "muon":
+        heads = [head] if isinstance(head := task.logits_on_demand, str) else []
+        optimizers = _muon(_by_factor(model, factors), hidden_matrices.find(model, heads), settings, explicit)
+    elif made is None:
         optimizers = [_from_settings(_by_factor(model, factors), settings, explicit)]
     elif factors:
         raise BadInput(
@@ -82,12 +88,45 @@ def _by_factor(model: nn.Module, factors: Mapping[str, float]) -> dict[float, li
     return {factor: [*found[factor]] for factor in sorted(found, reverse=True)}
 
 
+def _value(settings: Settings, name: str, default: float) -> float:
+    return default if getattr(settings, name) is None else float(getattr(settings, name))
+
+
+def _muon(
+    by_factor: Mapping[float, list[Tensor]],
+    hidden: hidden_matrices.Hidden,
+    settings: Settings,
+    explicit: Set[str],
+) -> list[Optimizer]:
+    """Muon for the hidden matrices, and AdamW for whatever else is trained."""
+    value, groups, others = partial(_value, settings), [], {}
+    rate, of_muon = value("lr", 1e-3), hidden.matrices | hidden.stacks
+    for factor, parameters in by_factor.items():
+        for kind in hidden:
+            if chosen := [each for each in parameters if each in kind]:
+                groups.append({"params": chosen, "lr": rate * factor, STACKED: kind is hidden.stacks})
+        if rest := [each for each in parameters if each not in of_muon]:
+            others[factor] = rest
+    if not groups:
+        raise BadInput(
+            "--optimizer muon finds no hidden matrix to train: embeddings, the first and last layers and vectors go "
+            "to AdamW; give --optimizer adamw, or return torch.optim.Muon from the task's optimizer()"
+        )
+    nesterov = settings.nesterov or "nesterov" not in settings.model_fields_set
+    muon = Muon(groups, rate, value("weight_decay", 0.01), value("momentum", 0.95), nesterov)
+    if others:
+        return [muon, _from_settings(others, settings, explicit - {"nesterov"})]
+    if of_adam := explicit & _OF_ADAM:
+        raise BadInput(
+            f"{flag(min(of_adam))} applies to AdamW, and Muon has all that is trained; leave it out"
+        )
+    return [muon]
+
+
 def _from_settings(
     by_factor: Mapping[float, list[Tensor]], settings: Settings, explicit: Set[str]
 ) -> Optimizer:
-    def value(name: str, default: float) -> float:
-        return default if getattr(settings, name) is None else float(getattr(settings, name))
-
+    value = partial(_value, settings)
     fused = all(parameter.is_floating_point() for each in by_factor.values() for parameter in each)
     rate = value("lr", 0.01 if settings.optimizer == "sgd" else 1e-3)
     groups = [{"params": parameters, "lr": rate * factor} for factor, parameters in by_factor.items()]
@@ -108,7 +147,7 @@ def _from_settings(
         )
     if settings.nesterov and "nesterov" in explicit:
         raise BadInput(f"--nesterov applies to SGD, not to {settings.optimizer}; add --optimizer sgd")
-    kind, decay = (torch.optim.AdamW, 0.01) if settings.optimizer == "adamw" else (torch.optim.Adam, 0)
+    kind, decay = (torch.optim.Adam, 0) if settings.optimizer == "adam" else (torch.optim.AdamW, 0.01)
     betas, epsilon = (value("momentum", 0.9), value("beta2", 0.999)), value("adam_epsilon", 1e-8)
     adam = kind(groups, rate, betas, epsilon, value("weight_decay", decay), settings.amsgrad, fused=fused)
     if not settings.bias_correction:

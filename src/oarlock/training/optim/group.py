@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -16,15 +15,13 @@ from oarlock import torch_private
 from oarlock.checkpoint import values
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.checkpoint.save import Snapshot
-from oarlock.checkpoint.tensor_files import read_whole
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
 from oarlock.parallel.granularity import CheckedHook, has_modes
 from oarlock.parallel.optimizer_sharding import OptimizerShards
-from oarlock.shards import Part, Region
 from oarlock.task import own_parts
 from oarlock.training.logging.profiler import Profiler
-from oarlock.training.optim import factory
+from oarlock.training.optim import factory, muon, states
 from oarlock.training.optim.changes import ChangedRates, GroupChanges, plain_values
 from oarlock.training.optim.plateau import Plateaus
 from oarlock.training.optim.schedules import Schedule
@@ -57,6 +54,7 @@ class OptimizerGroup(Stateful):
         self._added: list[dict[str, Any]] = []
         """The parameter groups that came after `optimizer()`, so that a resume can add them again."""
         self._first_states = [_copied(each.state) for each in optimizers]
+        self._first_counters = list(map(states.counters, self.param_groups))
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(self._refuse_direct_step)
 
@@ -67,6 +65,13 @@ class OptimizerGroup(Stateful):
     @property
     def lr(self) -> float:
         return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def describe(self) -> list[str]:
+        """For the banner: which parameters `--optimizer muon` has given to which optimizer."""
+        if not isinstance(self.optimizers[0], muon.Muon):
+            return []
+        held = {type(each).__name__: self.shards.held_by[each] for each in self.optimizers}
+        return muon.describe(held, self.shards.model.spec.shapes)
 
     def peak_rates(self, lr_factor: float) -> list[float]:
         """Each group's, before any schedule. A one-cycle schedule sets its own."""
@@ -104,6 +109,7 @@ class OptimizerGroup(Stateful):
             first = plain_values(places[place][1])
             self._added.append({"optimizer": places[place][0], "parameters": parameters, "values": first})
             self._first_values.insert(place, first)
+            self._first_counters.insert(place, states.counters(places[place][1]))
             self._join_schedule(*places[place])
             self._changes.insert(place, self._changes_of(places[place][1]))
 
@@ -243,7 +249,6 @@ class OptimizerGroup(Stateful):
         return [changes.rate(group) for changes, group in zip(self._changes, self.param_groups, strict=True)]
 
     def save(self, snapshot: Snapshot) -> None:
-        """Each parameter's state goes under PARAMETER/NAME, whichever optimizer has it."""
         self._adopt_groups()
         if self.plateaus:
             snapshot.training["plateaus"] = self.plateaus.state()
@@ -259,18 +264,9 @@ class OptimizerGroup(Stateful):
         snapshot.training.update(
             optimizer=self.kind, optimizer_groups=values.encode(by_hand, "an optimizer group")
         )
-        states = {tensor: state for optimizer in self.optimizers for tensor, state in _states(optimizer)}
-        tensors = snapshot.tensors["optimizer"] = {}
-        for name, part in self.shards.optimized.items():
-            # One of the ranks that share a parameter saves what is not split with it.
-            saves_unsplit = part.owned and all(spans and spans[0][0] == 0 for spans in part.region.spans)
-            for key, value in states.get(part.tensor, {}).items():
-                if isinstance(value, Tensor) and value.shape == part.tensor.shape:
-                    tensors[f"{name}/{key}"] = Part(value, part.region, part.owned)
-                elif isinstance(value, Tensor):
-                    tensors[f"{name}/{key}"] = Part(value, Region.whole(value.shape), saves_unsplit)
-                elif saves_unsplit:
-                    snapshot.optimizer_values[f"{name}/{key}"] = value
+        if any(counters := list(map(states.counters, self.param_groups))):
+            snapshot.training["optimizer_counters"] = values.encode(counters, "an optimizer group")
+        states.save(self.optimizers, self.shards.optimized, snapshot)
 
     def _own_entries(self, optimizer: Optimizer) -> dict[str, Any]:
         """What a subclass adds to `state_dict()`. A tensor might be this rank's shard, so none is taken."""
@@ -300,7 +296,6 @@ class OptimizerGroup(Stateful):
     def load(self, checkpoint: Checkpoint) -> None:
         """Call `start_schedule` afterwards."""
         files, parts = checkpoint.tensors("optimizer"), self.shards.optimized
-        states: dict[str, dict[str, Any]] = defaultdict(dict)
         if "optimizer" not in checkpoint.training and not files.specs:
             return  # a silo's round that kept no optimizer
         self._add_again(values.decode(checkpoint.training.get("added_groups", [])))
@@ -309,17 +304,7 @@ class OptimizerGroup(Stateful):
         # Without any state, this only sets their flags. Checkpoints of the first releases are in training mode.
         self._is_training = None
         self.set_mode(checkpoint.training.get("optimizer_is_training", True))
-        for stored, (dtype, shape) in files.specs.items():
-            name, _, key = stored.rpartition("/")
-            # A scalar parameter's `step` must not follow it to the GPU, where each update would wait to read it.
-            if (part := parts.get(name)) and shape and tuple(shape) == part.region.shape:
-                states[name][key] = local = torch.empty_like(part.tensor, dtype=dtype, requires_grad=False)
-                files.read_into(stored, part.region, local)
-            elif part:
-                states[name][key] = read_whole(files, stored)
-        for stored, value in checkpoint.manifest["optimizer_values"].items():
-            name, _, key = stored.rpartition("/")
-            states[name][key] = values.decode(value)
+        stored = states.read(checkpoint, parts)
         names = {part.tensor: name for name, part in parts.items()}
         own = checkpoint.training.get("optimizer_entries") or [{}] * len(self.optimizers)
         for optimizer, entries in zip(self.optimizers, own, strict=True):
@@ -327,10 +312,13 @@ class OptimizerGroup(Stateful):
             # torch's own loader puts each state on the device, and in the dtype, that the optimizer wants.
             state_dict = optimizer.state_dict() | {key: values.decode(each) for key, each in entries.items()}
             state_dict["state"] = {
-                place: states[name] for place, name in enumerate(in_order) if name in states
+                place: stored[name] for place, name in enumerate(in_order) if name in stored
             }
             optimizer.load_state_dict(state_dict)
         self.shards.follow_reload()
+        counters = values.decode(checkpoint.training.get("optimizer_counters", []))
+        for group, wanted in zip(self.param_groups, counters, strict=False):
+            states.set_counters(group, wanted)
         self._loaded_by_hand = values.decode(checkpoint.training.get("optimizer_groups", []))
         self._loaded_plateaus = checkpoint.training.get("plateaus", [])
 
@@ -346,15 +334,9 @@ class OptimizerGroup(Stateful):
         for optimizer, first in zip(self.optimizers, self._first_states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_copied(first))
+        for group, counters in zip(self.param_groups, self._first_counters, strict=False):
+            states.set_counters(group, counters)
 
 
-def _states(optimizer: Optimizer) -> Iterable[tuple[Tensor, Any]]:
-    """A wrapper such as Lookahead leaves them with the optimizer inside it."""
-    if optimizer.state or type(optimizer).state_dict is Optimizer.state_dict:
-        return optimizer.state.items()
-    weights = [each for group in optimizer.param_groups for each in group["params"]]
-    return [(weights[place], state) for place, state in optimizer.state_dict().get("state", {}).items()]
-
-
-def _copied(states: dict[Tensor, Any]) -> dict[Tensor, Any]:
-    return {tensor: copy.deepcopy(state) for tensor, state in states.items()}
+def _copied(by_tensor: dict[Tensor, Any]) -> dict[Tensor, Any]:
+    return {tensor: copy.deepcopy(state) for tensor, state in by_tensor.items()}

@@ -31,7 +31,7 @@ def check_settings(settings: Settings, explicit: Set[str], layout: Layout) -> No
     per_sample = "needs each sample's whole gradient on one device"
     for used, what, why in [
         (
-            layout.tp > 1 or layout.pp > 1 or layout.zero > 1,
+            not layout.keeps_whole_model,
             f"the layout {layout}",
             f"{per_sample}, as under dp or zero=1",
         ),

@@ -130,6 +130,9 @@ class Chat(oarlock.Task):
         return {key: value for key, value in batch.items() if key not in ("labels", "lengths", "sizes")}
 
     def loss(self, output: Any, batch: dict[str, Any]) -> oarlock.Mean:
+        return next_token.balanced(self._of_answers(output, batch), output, self._files.balancing_weight)
+
+    def _of_answers(self, output: Any, batch: dict[str, Any]) -> oarlock.Mean:
         if not self._has_preferences:
             return next_token.loss(output.logits, batch["labels"])
         with torch.no_grad():
@@ -140,10 +143,11 @@ class Chat(oarlock.Task):
         return oarlock.Mean(-functional.logsigmoid(margins).sum(), len(margins))
 
     def metrics(self, output: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        balancing = next_token.balancing_metric(output, batch["labels"])
         if not self._has_preferences:
-            return next_token.metrics(output.logits, batch["labels"])
+            return next_token.metrics(output.logits, batch["labels"]) | balancing
         margins = output["margins"]
-        return {
+        return balancing | {
             "accuracy": oarlock.Mean((margins > 0).sum(), len(margins)),
             "margin": oarlock.Mean(margins.sum(), len(margins)),
         }

@@ -1,6 +1,7 @@
 """Freeze a model and add LoRA adapters. The adapters are real tensors, even if the model is on the meta device."""
 
 import warnings
+from typing import Any
 
 import peft
 import torch
@@ -17,9 +18,10 @@ ALL_LINEAR = "all-linear"
 
 def adapt(model: PreTrainedModel, rank: int, alpha: float, targets: list[str] | None) -> nn.Module:
     """Wrap `model` with peft. Without `targets`, use peft's usual layers for the model, or else all linear ones."""
-    chosen: list[str] | str | None = targets
+    # peft loses its own usual targets while it converts a mixture's config.
+    chosen: Any = targets or USUAL_TARGETS.get(model.config.model_type)
     excluded = None
-    if targets == [ALL_LINEAR] or (not targets and model.config.model_type not in USUAL_TARGETS):
+    if targets == [ALL_LINEAR] or not chosen:
         chosen, excluded = (
             ALL_LINEAR,
             [name for name, each in model.named_modules() if _is_more_than_linear(each)] or None,

@@ -45,6 +45,8 @@ class LanguageModel:
         self.name = name or self._files.name
         if dropout is not None:
             _set_dropout(self._config, dropout, self.name)
+        self.balancing_weight = _balancing_weight(self._config.get_text_config())
+        """Of a mixture's balancing loss, which its model computes if the config has `output_router_logits`."""
 
     @property
     def context_limit(self) -> int | None:
@@ -265,6 +267,15 @@ def _read_config(files: ModelFiles) -> PreTrainedConfig:
     if getattr(config, "quantization_config", None):
         raise oarlock.BadInput(f"{files.name} is quantised; use the model that it was made from")
     return config
+
+
+def _balancing_weight(config: PreTrainedConfig) -> float:
+    weights = (
+        getattr(config, "router_aux_loss_coef", None),
+        getattr(config, "aux_loss_coef", None),  # JetMoE
+        getattr(getattr(config, "ffn_config", None), "moe_loss_weight", None),  # DBRX
+    )
+    return next((float(each) for each in weights if each is not None), 0.0)
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:
