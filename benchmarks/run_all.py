@@ -10,6 +10,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = parser.parse_args().device
     training = ("data_parallel", "sharded_speed", "model_parallel", "one_process", "growth", "logits")
+    training += ("long_context", "experts")
     if device == "cuda":
         training += ("one_gpu", "jpeg_folder")
     scripts = dict.fromkeys(training, (f"--device={device}",))
@@ -17,7 +18,8 @@ if __name__ == "__main__":
     scripts |= {"sharded_bytes": (), "federation_rounds": ("speed",)}
     if device == "cpu":
         scripts |= {"against_trl": (), "checks": (), "chat_against_trl": (), "second_start": ()}
-        scripts |= {"against_timm": (), "against_trainer": (), "against_sklearn": ()}
+        scripts |= {"against_timm": (), "against_trainer": (), "against_sklearn": (), "rank_shares": ()}
+        scripts |= {"whole_tensors": ()}
     failed = [
         name
         for name, words in scripts.items()
