@@ -1,4 +1,4 @@
-"""Write three hospitals' folders for docs/study.md: `python examples/hospitals.py`.
+"""Write three hospitals' folders for docs/guides/study.md: `python examples/hospitals.py`.
 
 The data is the 442 diabetes patients of Efron et al. (2004), which scikit-learn ships. Each hospital gets a third of
 them by age. `worse` says whether the disease had progressed more than the median a year later.

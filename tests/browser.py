@@ -1,5 +1,6 @@
 """A headless Chromium that can reach only loopback, driven over its DevTools pipe."""
 
+import base64
 import json
 import os
 import shutil
@@ -52,9 +53,13 @@ class Browser:
             pass
         return answer["result"]
 
-    def resize(self, width):
+    def resize(self, width, height=800):
         self.call(
-            "Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
         )
 
     def open(self, url):
@@ -67,6 +72,9 @@ class Browser:
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
+
+    def screenshot(self):
+        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
     def complaints(self):
         """Errors in scripts, and what the Content-Security-Policy blocked."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {name: ROOT / name for name in ("README.md", "CONTRIBUTING.md")}
+PAGES |= {path.relative_to(ROOT / "docs").as_posix(): path for path in sorted(ROOT.glob("docs/**/*.md"))}
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 
 
@@ -31,6 +32,12 @@ def blocks(page, language="python"):
         for found in _FENCED.finditer(text)
         if found[1] == language
     ]
+
+
+def write_files(page):
+    """Save each block that begins with its file's name, as its reader would."""
+    for block in blocks(page) + blocks(page, "yaml"):
+        Path(block.text.splitlines()[0].removeprefix("# ")).write_text(block.text)
 
 
 def prose(path):

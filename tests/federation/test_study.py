@@ -1,4 +1,4 @@
-"""docs/study.md, with the commands that the page has: examples/hospitals.py, then `fed init` to `fed report`."""
+"""docs/guides/study.md, with the commands that the page has: examples/hospitals.py, then `fed init` to `fed report`."""
 
 import csv
 import re
@@ -60,6 +60,7 @@ def head_and_body(run):
 @pytest.mark.slow
 def test_the_walk_through_takes_three_hospitals_from_their_invites_to_a_report(terminals, monkeypatch):
     (
+        _simulation,
         [write_data],
         [init],
         joins,
@@ -70,14 +71,14 @@ def test_the_walk_through_takes_three_hospitals_from_their_invites_to_a_report(t
         [simulate],
         [predict],
         [report, audit],
-    ) = (block.text.splitlines() for block in blocks("study.md", "sh"))
+    ) = (block.text.splitlines() for block in blocks("guides/study.md", "sh"))
     run_script(write_data, monkeypatch)
     terminals.run("init", f"{init} --port {free_port()}")
     joins = dict(zip(HOSPITALS, joins, strict=True))
     silos = {name: terminals.start(name, line) for name, line in joins.items()}
 
     flagged = terminals.run("check", check).splitlines()
-    [printed] = blocks("study.md", "text")
+    [printed] = blocks("guides/study.md", "text")
     assert set(printed.text.splitlines()) - {"..."} <= set(flagged)
     [fault] = [line for line in flagged if line.startswith("FAULT")]
     assert "south: 'glucose' is about 18 times smaller" in fault
