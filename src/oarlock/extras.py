@@ -23,11 +23,20 @@ _MODULES = {
 def require(extra: str, user: str) -> None:
     """Raise if a module of `extra` is missing. `user` names the feature that needs it."""
     for module in _MODULES[extra]:
-        if find_spec(module) is None:
-            raise BadInput(
-                f"{user} needs {module}, which is not installed; "
-                f"run pip install '.[{extra}]' in Oarlock's folder"
-            )
+        require_module(module, extra, user)
+
+
+def require_module(module: str, extra: str, user: str) -> None:
+    """Like `require`, for a feature that needs only one module of its extra."""
+    if find_spec(module) is None:
+        raise not_installed(module, extra, user)
+
+
+def not_installed(package: str, extra: str, user: str) -> BadInput:
+    """The error for a missing package, with the command that installs it."""
+    return BadInput(
+        f"{user} needs {package}, which is not installed; run pip install '.[{extra}]' in Oarlock's folder"
+    )
 
 
 def import_bitsandbytes() -> None:

@@ -151,7 +151,7 @@ def test_an_axis_is_offered_only_if_it_is_sure_to_give_one_processs_result(habit
     work = dry_run.workload_of(Habit(habit), Settings(), 2)
     ways = {"tp": (Layout(tp=2), False), "sequence": (Layout(tp=2), True), "cp": (Layout(cp=2), False)}
     assert [
-        name for name, way in ways.items() if not (work.doubt(*way) or work.has_other_masks(*way))
+        name for name, way in ways.items() if not (work.caveat(*way) or work.changes_dropout(*way))
     ] == sure.split()
 
 

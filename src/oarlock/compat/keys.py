@@ -13,6 +13,7 @@ from oarlock.config.training import Values, as_number
 from oarlock.errors import BadInput
 
 Kind = TypeVar("Kind")
+Default = TypeVar("Default")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Keys:
         except ValidationError as error:
             raise BadInput(f"{self._source}: {key} {resolve.complaint(error)}, not {value!r}") from None
 
-    def take_or(self, key: str, kind: type[Kind], default: Kind) -> Kind:
+    def take_or(self, key: str, kind: type[Kind], default: Default) -> Kind | Default:
         return default if (value := self.take(key, kind)) is None else value
 
     def within(self, *sections: str) -> list[str]:

@@ -87,13 +87,14 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
 
 @contextlib.contextmanager
 def _quiet_fakes() -> Iterator[FakeWeights]:
-    logging.disable(logging.ERROR)
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.ERROR))
     try:
         # Module.to(), which peft calls, cannot swap fake tensors. `_DryRun` sets their dtypes and devices anyway.
         with patch.object(torch.utils, "swap_tensors", lambda *_: None):
             yield FakeWeights()
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(level)
 
 
 class _Pass(NamedTuple):
@@ -179,6 +180,7 @@ class _DryRun:
             return total
 
         self._model.zero_grad()
+        # The autocast rule lasts as long as a reference to it does.
         _rule = self._policy.half and autocast_grouped_mm(_CPU)
         modules = {name: name in self._blocks for name in self._names}
         tracer = Tracer(self._model, modules, self._rules, self._samples, self._experts)
@@ -304,6 +306,6 @@ class _DryRun:
             granularity,
             min((kind.count for kind in self._experts.values()), default=1),
             () if self._under_ep is self._plain else costs(self._under_ep, under_ep=True),
-            self._plain.tracer.doubts.about,
-            self._plain.tracer.doubts.has_other_masks,
+            self._plain.tracer.caveats.about,
+            self._plain.tracer.caveats.changes_dropout,
         )

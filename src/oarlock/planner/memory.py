@@ -74,7 +74,7 @@ def memory_of(stage: Stage, variant: Variant, place: int, micro_batches: int) ->
             weights -= held.trained * count * (1 - 1 / held.ranks)
     optimizer = 0 if variant.offload else stage.states
     on_host += stage.states - optimizer + 2 * stage.updated * (variant.offload == "optimizer")
-    passes = [(_pass(module, stage, variant, micro_batches), count) for module, count in stage.runs]
+    passes = [(_pass(module, stage, variant), count) for module, count in stage.runs]
     in_flight = _in_flight(place, variant.layout.pp, variant.stages_per_rank, micro_batches, variant.gpipe)
     # A stage keeps what it has received beside the copy that it works on, and what it has sent until that is answered.
     kept = sum(each.kept * count for each, count in passes)
@@ -150,7 +150,7 @@ def _moments(
         yield base - root_weights * (stage.zero == 3) + stays * (not adds) + 2 * root_gradients + root_shards
 
 
-def _pass(module: Local, stage: Stage, variant: Variant, micro_batches: int) -> _Pass:
+def _pass(module: Local, stage: Stage, variant: Variant) -> _Pass:
     micro, is_recomputed = variant.micro_batch_size, variant.recomputes and module.cost.is_block
     casts = cached = stays = root = fresh = largest = 0.0
     # Each is of the module's own unit, and then of its experts' unit.
@@ -214,10 +214,10 @@ def _of_chunks(
     """What a head with logits on demand keeps, and needs in its forward and backward pass."""
     layout, wide, size = variant.layout, stage.size, 2 if stage.is_half else stage.size
     tokens, is_split = variant.micro_batch_size * logits.tokens, logits.is_split and layout.tp > 1
-    words = math.ceil(logits.words / layout.tp) if is_split else logits.words
+    vocabulary = math.ceil(logits.vocabulary / layout.tp) if is_split else logits.vocabulary
     mine = math.ceil(tokens / layout.cp)
     is_recomputed = stage.work.precision == "fp16" or (variant.gpipe and layout.pp > 1)
-    chunk = _chunk_tokens(mine, logits.words, is_recomputed) * words
+    chunk = _chunk_tokens(mine, logits.vocabulary, is_recomputed) * vocabulary
     # The head's input, and this rank's rows of it in the dtype of the product.
     given, rows = tokens * logits.width * wide, mine * logits.width * size
     if is_recomputed:
@@ -233,9 +233,11 @@ def _of_chunks(
 
 
 @functools.lru_cache(256)
-def _chunk_tokens(tokens: int, words: int, is_recomputed: bool) -> int:
+def _chunk_tokens(tokens: int, vocabulary: int, is_recomputed: bool) -> int:
     rows = torch.empty(tokens, 0)
-    return min(tokens, int(next(Projection(rows, rows, None, (), words, None).spans(is_recomputed)).stop))
+    return min(
+        tokens, int(next(Projection(rows, rows, None, (), vocabulary, None).spans(is_recomputed)).stop)
+    )
 
 
 def _in_update(stage: Stage, variant: Variant) -> float:

@@ -16,8 +16,14 @@ from oarlock.training.optim.factory import make_optimizers
 
 def states_of(settings: Settings) -> float:
     """Return how many values the built-in optimizer and `--ema` keep for each value of a hidden matrix."""
-    own = {"sgd": bool(settings.momentum), "muon": 1}.get(settings.optimizer, 2 + settings.amsgrad)
-    return float(own + bool(settings.ema))
+    return float(_state_count(settings, settings.optimizer == "muon") + bool(settings.ema))
+
+
+def _state_count(settings: Settings, under_muon: bool) -> int:
+    """Return how many state tensors the built-in optimizer keeps for a parameter."""
+    if under_muon:
+        return 1
+    return bool(settings.momentum) if settings.optimizer == "sgd" else 2 + settings.amsgrad
 
 
 class Optimizers:
@@ -30,10 +36,7 @@ class Optimizers:
         for optimizer in self._made:
             held = [each for group in optimizer.param_groups for each in group["params"]]
             if is_muon(optimizer) or is_built_in:
-                of_sgd = settings.optimizer == "sgd"
-                count = (
-                    1 if is_muon(optimizer) else bool(settings.momentum) if of_sgd else 2 + settings.amsgrad
-                )
+                count = _state_count(settings, is_muon(optimizer))
                 self._values |= {each: count * each.numel() for each in held}
                 continue
             self._values |= {each: 2 * each.numel() for each in held}

@@ -34,9 +34,9 @@ class LayoutPlan:
     def caveat(self, each: Estimate) -> str | None:
         """Why it may not train, or not with the result of one process."""
         how = each.variant.layout, each.variant.sequence_parallel
-        has_other_masks = self.workload.has_other_masks(*how)
-        return self.workload.doubt(*how) or (
-            "its dropout masks are not those of one process" if has_other_masks else None
+        changes_dropout = self.workload.changes_dropout(*how)
+        return self.workload.caveat(*how) or (
+            "its dropout masks are not those of one process" if changes_dropout else None
         )
 
 
@@ -94,7 +94,7 @@ class _Search:
         sizes = divisors(devices)
         most_cp = devices if devices <= _FEW_DEVICES else max(1, (work.tokens or 0) // _LEAST_TOKENS)
         for tp, cp in itertools.product(sizes, (cp for cp in sizes if cp <= most_cp)):
-            if devices % (tp * cp) or work.doubt(Layout(tp=tp, cp=cp), False):
+            if devices % (tp * cp) or work.caveat(Layout(tp=tp, cp=cp), False):
                 continue
             for pp in (pp for pp in sizes if devices % (tp * cp * pp) == 0):
                 dp = devices // (tp * cp * pp)
@@ -102,7 +102,9 @@ class _Search:
                     divisors(math.gcd(dp, work.experts)), range(4 if dp * cp > 1 else 1)
                 ):
                     layout = Layout(dp, tp, pp, zero, None, cp, ep)
-                    if not (_refusal(work, layout, self._settings) or (ep > 1 and work.doubt(layout, False))):
+                    if not (
+                        _refusal(work, layout, self._settings) or (ep > 1 and work.caveat(layout, False))
+                    ):
                         yield layout
 
     def best(self, layout: Layout, offload: Sequence[str | None]) -> Estimate:
@@ -145,8 +147,8 @@ class _Search:
             self._is_given
             or layout.tp == 1
             or "sequence_parallel" in given
-            or work.doubt(layout, True)
-            or work.has_other_masks(layout, True) > work.has_other_masks(layout, False)
+            or work.caveat(layout, True)
+            or work.changes_dropout(layout, True) > work.changes_dropout(layout, False)
             or _refusal(work, layout, settings.model_copy(update={"sequence_parallel": True}))
         )
         return list(

@@ -22,7 +22,7 @@ from oarlock.parallel.spec import is_within
 from oarlock.parallel.tensor.plans import is_residual
 from oarlock.parallel.tensor.rules import Rule
 from oarlock.planner import operations
-from oarlock.planner.doubts import Doubts
+from oarlock.planner.caveats import Caveats
 from oarlock.planner.fakes import tensors_in
 from oarlock.planner.lifetimes import Lifetimes, Storage
 from oarlock.planner.parameters import split_parameters
@@ -83,7 +83,7 @@ class Tracer(TorchDispatchMode):
         self.choices: dict[str, float] = {}
         """For each module of experts, how many of them a token goes to."""
         may_act_on_slices = [name for name, rule in rules.items() if rule.kind == "partial"]
-        self.doubts = Doubts(
+        self.caveats = Caveats(
             self._split, _parameters_in(model, may_act_on_slices), _parameters_in(model, experts)
         )
         self._in_model = self._has_run_backward = False
@@ -100,7 +100,7 @@ class Tracer(TorchDispatchMode):
                 total = loss()
             self._label_nodes()
             if self._has_run_backward:
-                self.doubts.note("cp", "the task takes a gradient in its forward pass")
+                self.caveats.note("cp", "the task takes a gradient in its forward pass")
             total.backward()
         order = list(self._order | dict.fromkeys(self._is_block))
         saved, moments = self._lifetimes.saved(self._samples), self._lifetimes.moments(order, self._samples)
@@ -177,14 +177,14 @@ class Tracer(TorchDispatchMode):
         self._counts[name].input_bytes = sum(each.nbytes for each in inputs)
         self._recut(inputs, self._cut(is_sharded=False))
         if self._is_block[name]:
-            self.doubts.enter_block(name, inputs)
+            self.caveats.enter_block(name, inputs)
 
     def _leave_module(self, name: str, _: nn.Module, _args: Any, output: Any) -> None:
         if isinstance(output, Tensor):
             self.output_shapes[name] = output.shape
         if self._is_block[name]:
             returned = tensors_in((output, transformers_private.recorded_outputs()))
-            self.doubts.leave_block([(self._storage(each), each) for each in returned])
+            self.caveats.leave_block([(self._storage(each), each) for each in returned])
 
     def _enter_layer(self, _name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         self._label_nodes()
@@ -219,13 +219,13 @@ class Tracer(TorchDispatchMode):
         tokens = rows.numel() / (kind.count if kind.scaled_top_k else 1)
         size = 2 if torch.is_autocast_enabled("cpu") else rows.element_size()
         self._counts[self._current].routed_bytes += int(tokens * size * self.choices[name])
-        self.doubts.expert_layers += 1
+        self.caveats.expert_layers += 1
 
     def _leave_experts(self, *_: Any) -> None:
-        self.doubts.expert_layers -= 1
+        self.caveats.expert_layers -= 1
 
     def _count_split_layer(self, change: int, *_: Any) -> None:
-        self.doubts.split_layers += change
+        self.caveats.split_layers += change
 
     def _label_nodes(self) -> None:
         """Tag new autograd nodes with the current place, so that their backward work is charged to it."""
@@ -276,7 +276,7 @@ class Tracer(TorchDispatchMode):
         if operation.is_view or name == "_unsafe_view":
             if node is None:
                 cut = self._cuts([storage for storage, _ in inputs], is_product=False)[0]
-                self.doubts.watch(operation, args, kwargs, inputs, outputs, cut)
+                self.caveats.watch(operation, args, kwargs, inputs, outputs, cut)
             return output
         flops = operations.flops(operation, args, kwargs, output)
         cut, cut_of_work = self._cuts(
@@ -286,7 +286,7 @@ class Tracer(TorchDispatchMode):
         for each in outputs:
             if each.layout == torch.strided and not self._lifetimes.find(each):
                 self._lifetimes.add(each, made := _made_from(each, inputs, cut, name), place, min(1, share))
-                self.doubts.note_result(made)
+                self.caveats.note_result(made)
         moved = [(storage, min(each.nbytes, storage.size)) for storage, each in inputs if storage.size]
         moved += [(self._storage(each), each.nbytes) for each in outputs if each.layout == torch.strided]
         if flops:
@@ -294,10 +294,10 @@ class Tracer(TorchDispatchMode):
         else:
             counts.moved += moved
         if node is None:
-            self.doubts.watch(operation, args, kwargs, inputs, outputs, cut)
+            self.caveats.watch(operation, args, kwargs, inputs, outputs, cut)
             # A weight's cast stands for the weight, so what counts is where that is used.
             if self._in_model and name != "_to_copy":
-                self.doubts.watch_weights(inputs)
+                self.caveats.watch_weights(inputs)
             if "scaled_dot_product" in name:
                 counts.attention += [(cut, each.nbytes) for each in (*args[:3], outputs[0])]
         return output

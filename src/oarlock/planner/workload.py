@@ -96,7 +96,7 @@ class Logits(NamedTuple):
     """The size of a head whose logits are made on demand, a chunk at a time."""
 
     tokens: float
-    words: int
+    vocabulary: int
     width: int
     is_split: bool
 
@@ -155,9 +155,9 @@ class Workload:
     """The fewest in any layer of a mixture."""
     modules_under_ep: Sequence[ModuleCost] = ()
     """A mixture's, when its experts run as expert parallelism runs them."""
-    doubt: Callable[[Layout, bool], str | None] = lambda *_: None
+    caveat: Callable[[Layout, bool], str | None] = lambda *_: None
     """Why a layout, with or without sequence parallelism, may be refused at its first step, or train another model."""
-    has_other_masks: Callable[[Layout, bool], bool] = lambda *_: False
+    changes_dropout: Callable[[Layout, bool], bool] = lambda *_: False
     """Whether its dropout then draws other masks than one process does."""
 
     @cached_property

@@ -9,9 +9,15 @@ import oarlock
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 
+_ANY_SPLIT_NAMES = SPLIT_NAMES | {"test": ("test", "testing")}
 _CLUTTER = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "desktop.ini", "icon\r", "lost+found", "thumbs.db"}
 )
+
+
+def cache_folder(name: str) -> Path:
+    """Return the folder of this name in Oarlock's part of the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oarlock" / name
 
 
 def composed(name: str) -> str:
@@ -51,7 +57,7 @@ def walk(folder: str | Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 def find_split(root: Path, split: str, suffixes: Iterable[str] = ("",)) -> Path | None:
     """Find the entry of `root` that is named for a split, in any letter case."""
-    names = {name + suffix for suffix in suffixes for name in SPLIT_NAMES.get(split, (split.lower(),))}
+    names = {name + suffix for suffix in suffixes for name in _ANY_SPLIT_NAMES.get(split, (split.lower(),))}
     found = [entry.name for entry in entries(root) if entry.name.lower() in names]
     if len(found) > 1:
         raise oarlock.BadInput(f"{root} has both {found[0]} and {found[1]}; keep one as the {split} data")

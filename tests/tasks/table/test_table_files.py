@@ -95,6 +95,12 @@ def test_parquet_gzip_and_other_encodings_give_the_same_tensors():
     assert list(map(tensors, others)) == [tensors(task_of(text()))] * 3
 
 
+def test_a_damaged_gzip_file_is_named():
+    packed = gzip.compress(text().encode())
+    with pytest.raises(oarlock.BadInput, match=r"cannot read .*t\.csv\.gz"):
+        task_of(packed[:10] + b"\xff" + packed[11:], "t.csv.gz").model()
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "mean"),
     [

@@ -63,23 +63,26 @@ def test_the_loss_is_a_sum_over_real_tokens_in_enough_precision(dtype):
         PROSE.replace("\n", "\r").encode(),
         PROSE.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"),
-        PROSE.encode("utf-16-le"),
-        PROSE.encode("utf-16-be"),
         PROSE.encode("utf-32"),
         unicodedata.normalize("NFD", PROSE).encode(),
         PROSE.rstrip().encode(),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_however_a_file_is_saved_it_gives_the_same_text(tmp_path, data):
     assert texts(write(tmp_path, {"a.txt": data}) / "a.txt", 0) == (PROSE, None)
 
 
 @pytest.mark.unit
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Мы гребём дальше.\n", "我们继续划船。\n", "हम नाव चलाते हैं\n"])
-def test_other_scripts_are_recognised_without_a_mark(tmp_path, text, encoding):
-    assert texts(write(tmp_path, {"a.txt": (text * 9).encode(encoding)}), 0) == (text * 9, None)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["We row on.\n", "Мы гребём дальше.\n", "我们继续划船。\n", "हम नाव चलाते हैं\n"]
+)
+def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path, text, encoding):
+    write(tmp_path, {"a.txt": (text * 9).encode(encoding), "b.txt": text})
+    with pytest.raises(oarlock.BadInput, match=r"a\.txt is not plain text; .* encoding=utf-16-le"):
+        texts(tmp_path, 0)
+    assert texts(tmp_path, 0, encoding) == (text * 10, None)
 
 
 @pytest.mark.unit

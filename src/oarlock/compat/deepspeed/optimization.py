@@ -1,12 +1,10 @@
 """Convert DeepSpeed's precision, optimizer and scheduler sections, with its defaults, which differ from Oarlock's."""
 
 from collections.abc import Collection
-from typing import TypeVar
 
 from oarlock.compat.keys import Keys
 from oarlock.config.training import Values
 
-Value = TypeVar("Value")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
@@ -22,10 +20,6 @@ _OF_FP16 = """
     loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
     fp16_master_weights_and_grads
 """
-
-
-def _or(value: Value | None, default: Value) -> Value:
-    return default if value is None else value
 
 
 def precision(keys: Keys, flags: Values) -> Values:
@@ -54,9 +48,9 @@ def precision(keys: Keys, flags: Values) -> Values:
         return values | {"loss_scale": fixed, "loss_scale_window": 0}
     keys.only_if("fp16.consecutive_hysteresis", False, "and Oarlock restores it only when the scale grows")
     return values | {
-        "loss_scale": 2.0 ** min(64, _or(keys.take("fp16.initial_scale_power", int), 16)),
-        "loss_scale_window": _or(keys.take("fp16.loss_scale_window", int), 1000),
-        "loss_scale_hysteresis": _or(keys.take("fp16.hysteresis", int), 2),
+        "loss_scale": 2.0 ** min(64, keys.take_or("fp16.initial_scale_power", int, 16)),
+        "loss_scale_window": keys.take_or("fp16.loss_scale_window", int, 1000),
+        "loss_scale_hysteresis": keys.take_or("fp16.hysteresis", int, 2),
         "least_loss_scale": keys.take("fp16.min_loss_scale", float) or None,
     }
 
@@ -112,7 +106,7 @@ def _optimizer(keys: Keys) -> Values:
     )
     if _OPTIMIZER + "max_grad_norm" in keys.left:
         keys.refuse(_OPTIMIZER + "max_grad_norm", "is an error in DeepSpeed too; use gradient_clipping")
-    values: Values = {"lr": _or(keys.take(_OPTIMIZER + "lr", float), 1e-3)}
+    values: Values = {"lr": keys.take_or(_OPTIMIZER + "lr", float, 1e-3)}
     decay = keys.take(_OPTIMIZER + "weight_decay", float)
     if kind.lower() == "sgd":
         keys.only_if(_OPTIMIZER + "dampening", 0, "and Oarlock's SGD has none")
@@ -124,14 +118,14 @@ def _optimizer(keys: Keys) -> Values:
             "momentum": momentum or 0,
             "nesterov": nesterov,
         }
-    decoupled = _or(keys.take(_OPTIMIZER + "adam_w_mode", bool), True) or kind.lower() == "adamw"
+    decoupled = keys.take_or(_OPTIMIZER + "adam_w_mode", bool, True) or kind.lower() == "adamw"
     if decoupled and kind.lower() == "adam":
         keys.remarks.append('the type "Adam" is AdamW in DeepSpeed, unless adam_w_mode is false')
     torchs_default = 0.01 if keys.take(_OPTIMIZER + "torch_adam", bool) and decoupled else 0.0
     first, second = keys.take(_OPTIMIZER + "betas", tuple[float, float]) or (0.9, None)
     return values | {
         "optimizer": "adamw" if decoupled else "adam",
-        "weight_decay": _or(decay, torchs_default),
+        "weight_decay": torchs_default if decay is None else decay,
         "momentum": first,
         "beta2": second,
         "adam_epsilon": keys.take(_OPTIMIZER + "eps", float),
@@ -155,7 +149,7 @@ def _schedule(keys: Keys, lr: float | None, automatic: Collection[str]) -> Value
     values: Values = {
         "schedule": _SCHEDULES[kind],
         "warmup_shape": f"deepspeed-{'linear' if keys.take(_SCHEDULER + 'warmup_type', str) == 'linear' else 'log'}",
-        "warmup_steps": _or(keys.take(_SCHEDULER + "warmup_num_steps", int), warmup),
+        "warmup_steps": keys.take_or(_SCHEDULER + "warmup_num_steps", int, warmup),
         "schedule_steps": keys.take(_SCHEDULER + "total_num_steps", int) if kind != "WarmupLR" else None,
     }
     if (
@@ -166,9 +160,9 @@ def _schedule(keys: Keys, lr: float | None, automatic: Collection[str]) -> Value
         keys.remarks.append("total_num_steps is absent, so the schedule ends with the run")
     if kind == "WarmupCosineLR":
         low, last = (keys.take(_SCHEDULER + name, float) for name in ("warmup_min_ratio", "cos_min_ratio"))
-        return values | {"warmup_from": low or None, "decay_to": _or(last, 1e-4)}
+        return values | {"warmup_from": low or None, "decay_to": 1e-4 if last is None else last}
     own_peak = 1e-3 if kind == "WarmupDecayLR" and _SCHEDULER + "warmup_max_lr" not in automatic else None
-    if (peak := _or(keys.take(_SCHEDULER + "warmup_max_lr", float), own_peak)) is not None:
+    if (peak := keys.take_or(_SCHEDULER + "warmup_max_lr", float, own_peak)) is not None:
         values["lr"] = lr = peak
     if low := keys.take(_SCHEDULER + "warmup_min_lr", float):
         if not lr:

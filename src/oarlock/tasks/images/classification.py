@@ -3,12 +3,10 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
@@ -18,7 +16,7 @@ from oarlock.tasks.contracts import compared
 from oarlock.tasks.images import classes as class_names
 from oarlock.tasks.images import dali, folders, layers, measuring, mixing, models, samples, sources
 from oarlock.tasks.images import pretrained as libraries
-from oarlock.tasks.images.preprocessing import Preprocessed, State, no_files_to_decode
+from oarlock.tasks.images.preprocessing import Preprocessed, no_files_to_decode
 from oarlock.tasks.images.pretrained import files
 
 _USUAL_MAGNITUDE = 9
@@ -189,25 +187,6 @@ class Images(Preprocessed, oarlock.Task):
             )
         return found
 
-    def _prepared(self, found: folders.Index | sources.Arrays, is_training: bool) -> Dataset[Any]:
-        augment = is_training and self._augment is not False
-        randaugment = self._randaugment if is_training else None
-        if isinstance(found, folders.Index):
-            if self._loader == "dali":
-                return dali.DaliImages(found, self._shape[1], augment)
-            return samples.FolderImages(found, self._preprocessing, augment, randaugment)
-        augment &= isinstance(self._source, sources.Cifar10)
-        images: Dataset[Any]
-        if self._published:
-            images = samples.ArrayPictures(
-                found.images, found.labels, self._preprocessing, augment, randaugment
-            )
-        else:
-            images = samples.from_arrays(found.images, found.labels, self._shape, augment, randaugment)
-        if found.file:
-            vars(images)["describe"] = partial(_same_file, found.file)
-        return images
-
     def loss(self, output: Any, batch: Sequence[Any]) -> Tensor:
         return functional.cross_entropy(_logits(output), batch[1], label_smoothing=self._label_smoothing)
 
@@ -241,21 +220,10 @@ class Images(Preprocessed, oarlock.Task):
             published.save_assets(folder)
 
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:
-        try:
-            stored = State.model_validate(state)
-        except ValidationError:
-            raise oarlock.BadInput(
-                "the weights were not stored by this version's images task; name the task that trained them, "
-                "or upgrade Oarlock"
-            ) from None
-        self._take_over(stored)
+        stored = self._restore(state)
         if type(self) is Images and self._model == "cnn" and not self._is_stored_model:
             argument = shlex.quote(f"model={stored.model}")
             raise oarlock.BadInput(f"the weights are not those of the default model; add --set {argument}")
-        if self._given_classes:
-            class_names.check_given(stored.classes, self._given_classes)
-        if self._is_stored_model:
-            self._size = self._size or stored.size
 
     def contract(self) -> oarlock.Contract:
         names = ["freeze_epochs", "layer_decay", "mixup", "cutmix", "label_smoothing"]
@@ -299,7 +267,3 @@ def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
 def _logits(output: Any) -> Tensor:
     logits: Tensor = output["logits"] if isinstance(output, Mapping) else output
     return logits
-
-
-def _same_file(path: Path, position: int) -> str:
-    return str(path)

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import oarlock
+from oarlock import extras
 from oarlock.tasks.images import decoding, samples
 from oarlock.tasks.images.folders import Index
 
@@ -31,9 +32,7 @@ _pipelines: dict[tuple[int, int, bool, torch.device | None], Any] = {}
 
 def check_installed() -> None:
     if find_spec("nvidia") is None or find_spec("nvidia.dali") is None:
-        raise oarlock.BadInput(
-            "loader=dali needs DALI, which is not installed; run pip install '.[dali]' in Oarlock's folder"
-        )
+        raise extras.not_installed("DALI", "dali", "loader=dali")
 
 
 class _Crop(NamedTuple):

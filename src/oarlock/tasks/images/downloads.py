@@ -1,7 +1,6 @@
 """Download MNIST, Fashion-MNIST and CIFAR-10 through torchvision. A file lock lets one rank do it for all."""
 
 import fcntl
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,10 +16,6 @@ from oarlock.tasks.images import idx
 
 _FAILURES = (OSError, RuntimeError, HTTPException)
 _TIMEOUT_SECONDS = 30
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oarlock" / "datasets"
 
 
 def idx_files(name: str, root: Path) -> dict[str, idx.Pair]:

@@ -1,13 +1,15 @@
 """Work out the classes, the model's input and its preprocessing: from a stored state, the arguments or the data."""
 
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+from torch.utils.data import Dataset
 
 import oarlock
-from oarlock.tasks.images import models, samples, sources
+from oarlock.tasks.images import classes, dali, folders, models, samples, sources
 from oarlock.tasks.images import pretrained as libraries
 
 
@@ -35,6 +37,7 @@ class Preprocessed:
     _size: int | None
     _augment: bool | None
     _loader: str
+    _randaugment: int | None
 
     def preprocessing_state(self) -> dict[str, Any] | None:
         if not (self._state or "_source" in vars(self) or "_classes" in vars(self)):
@@ -48,10 +51,41 @@ class Preprocessed:
         )
         return state.model_dump(mode="json")
 
-    def _take_over(self, state: State) -> None:
-        self._state = state
+    def _restore(self, state: Mapping[str, Any]) -> State:
+        """Use a stored state in place of what the data would give, and return it parsed."""
+        try:
+            self._state = stored = State.model_validate(state)
+        except ValidationError:
+            raise oarlock.BadInput(
+                "the weights were not stored by this version's images task; name the task that trained them, "
+                "or upgrade Oarlock"
+            ) from None
         for name in ("_classes", "_source", "_description", "_published", "_preprocessing"):
             vars(self).pop(name, None)
+        if self._given_classes:
+            classes.check_given(stored.classes, self._given_classes)
+        if self._is_stored_model:
+            self._size = self._size or stored.size
+        return stored
+
+    def _prepared(self, found: folders.Index | sources.Arrays, is_training: bool) -> Dataset[Any]:
+        augment = is_training and self._augment is not False
+        randaugment = self._randaugment if is_training else None
+        if isinstance(found, folders.Index):
+            if self._loader == "dali":
+                return dali.DaliImages(found, self._shape[1], augment)
+            return samples.FolderImages(found, self._preprocessing, augment, randaugment)
+        augment &= isinstance(self._source, sources.Cifar10)
+        images: Dataset[Any]
+        if self._published:
+            images = samples.ArrayPictures(
+                found.images, found.labels, self._preprocessing, augment, randaugment
+            )
+        else:
+            images = samples.from_arrays(found.images, found.labels, self._shape, augment, randaugment)
+        if found.file:
+            vars(images)["describe"] = partial(_same_file, found.file)
+        return images
 
     @cached_property
     def _source(self) -> sources.Source:
@@ -129,3 +163,7 @@ class Preprocessed:
 
 def no_files_to_decode(data: str) -> oarlock.BadInput:
     return oarlock.BadInput(f"loader=dali decodes the images in class folders, not {data}; leave it out")
+
+
+def _same_file(path: Path, position: int) -> str:
+    return str(path)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oarlock
-from oarlock.tasks.file_tree import entries, find_split, is_folder
+from oarlock.tasks.file_tree import cache_folder, entries, find_split, is_folder
 from oarlock.tasks.images import downloads, folders, idx
 from oarlock.tasks.images.samples import Shape
 
@@ -48,16 +48,7 @@ class ClassFolders:
         self.names = list(classes or folders.class_names(self.folder("train") or root / "train"))
 
     def folder(self, split: str) -> Path | None:
-        if not self._root.is_dir():
-            return None
-        if split != "test":
-            return find_split(self._root, split)
-        found = [entry.name for entry in entries(self._root) if entry.name.lower() in ("test", "testing")]
-        if len(found) > 1:
-            raise oarlock.BadInput(
-                f"{self._root} has both {found[0]} and {found[1]}; keep one as the test data"
-            )
-        return self._root / found[0] if found else None
+        return find_split(self._root, split) if self._root.is_dir() else None
 
     def read(self, split: str) -> folders.Index | None:
         if (folder := self.folder(split)) is None:
@@ -143,7 +134,7 @@ _CLASSES = {
 
 def by_name(name: str, root: Path | None, classes: Sequence[str] | None) -> Source:
     """Return the source for one of `NAMES`, kept in `root` or else in the user's cache."""
-    root, classes = root or downloads.cache_folder(), classes or _CLASSES[name].split(",")
+    root, classes = root or cache_folder("datasets"), classes or _CLASSES[name].split(",")
     if len(classes) != 10:
         raise oarlock.BadInput(
             f"{name} has 10 classes, not {len(classes)}; name them all in classes=, or none"

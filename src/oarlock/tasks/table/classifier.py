@@ -15,23 +15,15 @@ from torch import Tensor, nn
 
 import oarlock
 from oarlock.tasks.table.files import Cells, folded, shown
-from oarlock.tasks.text.huggingface.files import locate, quiet, refusing
+from oarlock.tasks.text.huggingface.files import LOCAL, load_tokenizer, locate, quiet, read_config, refusing
 
-_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _CONTEXT, _ROWS_AT_ONCE = 512, 2048
 
 
 class Classifier:
     def __init__(self, model: str | Path) -> None:
         self._files = files = locate(model)
-        with refusing(
-            f"cannot read the config.json of {files.name}",
-            "use an architecture that transformers knows, since a model's own code is never run",
-        ):
-            # A config may name an attention kernel to download and run. None leaves it to transformers.
-            self._config: Any = transformers.AutoConfig.from_pretrained(
-                files.folder, attn_implementation=None, return_dict=True, **_LOCAL
-            )
+        self._config: Any = read_config(files)
         kind = self._config.model_type
         # XLNet classifies by its last position, which padding on the right would fill.
         if (
@@ -42,17 +34,11 @@ class Classifier:
                 f"{files.name} is a {kind} model, which cannot classify a table's text; "
                 "use one such as distilbert/distilbert-base-uncased"
             )
-        if getattr(self._config, "quantization_config", None):
-            raise oarlock.BadInput(f"{files.name} is quantised; use the model that it was made from")
 
     @cached_property
     def tokenizer(self) -> Any:
-        name, fix = self._files.name, "save one beside the model with the tokenizer's save_pretrained"
-        with refusing(f"cannot load the tokenizer of {name}", fix):
-            tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._files.folder, **_LOCAL)
-        # Where the files are missing, transformers makes an all but empty tokenizer and says nothing.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise oarlock.BadInput(f"{name} has no tokenizer; {fix}")
+        name = self._files.name
+        tokenizer: Any = load_tokenizer(self._files.folder, name)
         if tokenizer.pad_token is None:
             if tokenizer.eos_token is None:
                 raise oarlock.BadInput(
@@ -105,7 +91,7 @@ class Classifier:
                 weights_only=True,
                 ignore_mismatched_sizes=True,  # a head for other classes
                 output_loading_info=True,
-                **_LOCAL,
+                **LOCAL,
             )
         model, report = loaded
         unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

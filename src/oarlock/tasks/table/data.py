@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import oarlock
+from oarlock.tasks.arguments import refuse
 from oarlock.tasks.table import files, fitting, measuring, pooled, sources
 from oarlock.tasks.table.arguments import Arguments
 from oarlock.tasks.table.encoding import NO_LABEL, Encoding, TextColumn, are_labelled
 from oarlock.tasks.table.files import Cells, Indices, Sheet, shown
 from oarlock.tasks.table.numbers import Numbers
-from oarlock.tasks.text.arguments import refuse
 
 if TYPE_CHECKING:
     from oarlock.tasks.table.classifier import Classifier
@@ -38,13 +38,13 @@ class _Opened:
     ids: Cells | None
     fault: oarlock.BadInput | None
     """Why it cannot be scored. It can still be predicted."""
-    gaps: str | None
-    """The remark about rows that have no target, which count in predictions but not in scores."""
+    warning: str | None
+    """The warning about rows that have no target, which count in predictions but not in scores."""
 
 
 class TableData:
-    def __init__(self, given: Arguments) -> None:
-        self._given = given
+    def __init__(self, args: Arguments) -> None:
+        self._args = args
         self._stored: Encoding | None = None
         self._trains = self._is_loaded = False
         self._sheets: dict[Path, Sheet] = {}
@@ -60,20 +60,20 @@ class TableData:
         inputs, more = self._inputs_of(sheet)
         labels, fault = self._labels_of(sheet, is_needed=self._trains and split in ("train", "val"))
         if self._is_loaded and split in ("train", "val"):
-            self.encoding.check_scale(sheet, self._given.decimal, self._say)
+            self.encoding.check_scale(sheet, self._args.decimal, self._say)
         if split == "train":
             # A stored encoding may be from another file: that of --init-from, or a coordinator's.
             self._note_split(self.encoding, sheet)
         if not len(rows := self._rows_of(split, sheet, labels, fault)):
             return None
-        id_column = self._given.id and sheet.find(self._given.id)
-        if self._given.id and not id_column:
-            self._say(f"{path} has no column {shown([self._given.id])}, so its rows go by their numbers")
-        elif not self._given.id:
+        id_column = self._args.id and sheet.find(self._args.id)
+        if self._args.id and not id_column:
+            self._say(f"{path} has no column {shown([self._args.id])}, so its rows go by their numbers")
+        elif not self._args.id:
             id_column = fitting.id_column(sheet, [self.encoding.target, *self.encoding.inputs])
         keys = np.stack([np.full(len(rows), len(self._opened)), rows], 1)
-        gaps = None if are_labelled(labels[rows]).all() else self._gaps(sheet, labels)
-        self._opened.append(_Opened(sheet.cells(id_column) if id_column else None, fault, gaps))
+        warning = None if are_labelled(labels[rows]).all() else self._unlabelled_warning(sheet, labels)
+        self._opened.append(_Opened(sheet.cells(id_column) if id_column else None, fault, warning))
         dataset: Any = TensorDataset(*map(torch.from_numpy, (inputs[rows], labels[rows], more[rows], keys)))
         # An attribute and not a subclass, since only a plain TensorDataset is read a batch at a time.
         dataset.describe = sources.Places(path, sheet.unit, sheet.lines[rows])
@@ -88,15 +88,15 @@ class TableData:
     def check_labels(self, keys: Tensor) -> None:
         """Raise if a batch is from a file that cannot be scored, and say if only some of its rows can."""
         # Reading a key waits for the device, so only if there may be something to say.
-        if any(each.gaps for each in self._opened):
+        if any(each.warning for each in self._opened):
             opened = self._opened[int(keys[0, 0])]
             if opened.fault:
                 raise opened.fault
-            if opened.gaps:
-                self._say(opened.gaps)
+            if opened.warning:
+                self._say(opened.warning)
 
     def load(self, stored: Encoding) -> None:
-        if conflict := self._given.conflict_with(stored):
+        if conflict := self._args.conflict_with(stored):
             raise oarlock.BadInput(
                 f"the stored model, or the coordinator's, {conflict[1]}, and --set {conflict[0]}= does not agree; "
                 "set it as it was for that model, or train a new one"
@@ -110,68 +110,68 @@ class TableData:
         source = self._source
         if "train" not in splits:
             scored = self._sheet(source.file("val") or source.required("train"))
-            return measuring.statistics(self._given, None, scored, 0)
+            return measuring.statistics(self._args, None, scored, 0)
         val = source.file("val")
         train = self._sheet(source.required("train"))
         return measuring.statistics(
-            self._given, train, self._sheet(val) if val else None, 0 if val else self._val_fraction
+            self._args, train, self._sheet(val) if val else None, 0 if val else self._val_fraction
         )
 
     @property
     def needs_statistics(self) -> bool:
-        return self._stored is None and self._given.root is None and not self._given.text
+        return self._stored is None and self._args.root is None and not self._args.text
 
     def fit_to(self, statistics: Mapping[str, Any]) -> None:
         """A text classifier has nothing to scale."""
-        if self._given.text:
+        if self._args.text:
             return
         try:
-            self.load(pooled.encoding_of(statistics, self._given, self._say))
-        except pooled.TooLittle as error:
-            if self._given.root is None:
+            self.load(pooled.encoding_of(statistics, self._args, self._say))
+        except pooled.TooFewStatistics as error:
+            if self._args.root is None:
                 raise
-            self._say(f"{str(error).partition(';')[0]}, so the encoding is fitted on {self._given.root}")
+            self._say(f"{str(error).partition(';')[0]}, so the encoding is fitted on {self._args.root}")
 
-    def _say(self, remark: str) -> None:
-        if remark not in self._said:
-            self._said.add(remark)
-            _log.warning("%s", remark)
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            _log.warning("%s", message)
 
     @cached_property
     def classifier(self) -> "Classifier":
         from oarlock.tasks.table.classifier import Classifier
 
-        assert self._given.model
-        return Classifier(self._given.model)
+        assert self._args.model
+        return Classifier(self._args.model)
 
     @cached_property
     def _source(self) -> sources.Source:
-        if self._given.root is None:
+        if self._args.root is None:
             raise oarlock.BadInput(
                 "table needs data; give --data-dir a CSV, TSV or Parquet file, or a folder with train.csv and val.csv. "
                 "A federation's coordinator can take the silos' pooled statistics from oarlock fed check instead"
             )
-        return sources.Source(self._given.root)
+        return sources.Source(self._args.root)
 
     def _sheet(self, path: Path) -> Sheet:
         if path not in self._sheets:
             known = (
                 [*self._stored.inputs, self._stored.target]
                 if self._stored
-                else [self._given.target, self._given.text]
+                else [self._args.target, self._args.text]
             )
-            self._sheets[path] = files.read(path, list(filter(None, known)), self._given.file_encoding)
+            self._sheets[path] = files.read(path, list(filter(None, known)), self._args.file_encoding)
             if self._stored and not self._trains:
                 self._say_how_read(path)
         return self._sheets[path]
 
     def _say_how_read(self, path: Path) -> None:
         """A run remembers these for its training file, and a new file may have been saved otherwise."""
-        decimal = self._given.decimal and {".": "point", ",": "comma"}[self._given.decimal]
-        options = {"encoding": self._given.file_encoding, "decimal": decimal}
-        if self._sheets[path].separator and (given := [f"{k}={v}" for k, v in options.items() if v]):
+        decimal = self._args.decimal and {".": "point", ",": "comma"}[self._args.decimal]
+        options = {"encoding": self._args.file_encoding, "decimal": decimal}
+        if self._sheets[path].separator and (named := [f"{k}={v}" for k, v in options.items() if v]):
             self._say(
-                f"reading {path} with {' and '.join(given)}; if it was saved otherwise, say so with --set"
+                f"reading {path} with {' and '.join(named)}; if it was saved otherwise, say so with --set"
             )
 
     @property
@@ -181,23 +181,23 @@ class TableData:
         return self._stored
 
     def _fitted(self) -> Encoding:
-        if self._given.target and self._given.text and self._given.classes and self._given.root is None:
+        if self._args.target and self._args.text and self._args.classes and self._args.root is None:
             # A federation's coordinator needs no data for this.
             return Encoding(
-                target=self._given.target,
-                classes=self._given.classes,
-                text=self._text_column(self._given.text),
+                target=self._args.target,
+                classes=self._args.classes,
+                text=self._text_column(self._args.text),
             )
         sheet = self._sheet(self._source.required("train"))
-        if not self._given.target:
+        if not self._args.target:
             raise oarlock.BadInput(
                 f"table needs the column to predict; add --set target= one of {shown(sheet.names, 30)}"
             )
-        target, decimal = sheet.name(self._given.target), self._given.decimal
-        classes = self._given.classes or fitting.classes_in(
-            sheet, target, self._given.kind, decimal, bool(self._given.text)
+        target, decimal = sheet.name(self._args.target), self._args.decimal
+        classes = self._args.classes or fitting.classes_in(
+            sheet, target, self._args.kind, decimal, bool(self._args.text)
         )
-        if classes and self._given.text and not self._given.classes:
+        if classes and self._args.text and not self._args.classes:
             classes = self.classifier.in_own_order(classes)
         encoding = Encoding(target=target, classes=classes)
         labels = encoding.labels_of(sheet, decimal) if classes else Numbers(sheet, target).values(decimal)
@@ -207,11 +207,11 @@ class TableData:
         if not classes:
             encoding.value = fitting.scaling(target, labels[rows])
         what = f"the classes {shown(classes)}" if classes else "a number"
-        taken = [target, *([sheet.name(self._given.id)] if self._given.id else [])]
-        if self._given.text:
-            encoding.text = self._text_column(sheet.name(self._given.text))
+        taken = [target, *([sheet.name(self._args.id)] if self._args.id else [])]
+        if self._args.text:
+            encoding.text = self._text_column(sheet.name(self._args.text))
         else:
-            found = fitting.columns_of(sheet, rows, taken, self._given.choice, decimal, self._say)
+            found = fitting.columns_of(sheet, rows, taken, self._args.choice, decimal, self._say)
             encoding.numbers, encoding.categories = found
             what += f", from {len(found[0])} numeric and {len(found[1])} categorical columns"
         self._say(f"predicting {shown([target])}: {what}")
@@ -229,7 +229,7 @@ class TableData:
     def _text_column(self, name: str) -> TextColumn:
         classifier = self.classifier
         return TextColumn(
-            name=name, context=classifier.context(self._given.context), vocabulary=classifier.vocabulary
+            name=name, context=classifier.context(self._args.context), vocabulary=classifier.vocabulary
         )
 
     def _file_of(self, split: str) -> Path | None:
@@ -246,7 +246,7 @@ class TableData:
         if path := source.file("val"):
             refuse(
                 f"beside {path}; leave it out",
-                val_fraction=self._given.val_fraction if self._trains else None,
+                val_fraction=self._args.val_fraction if self._trains else None,
             )
         return path or source.file("train")
 
@@ -264,13 +264,13 @@ class TableData:
 
     @property
     def _val_fraction(self) -> float:
-        given = self._given.val_fraction
+        asked = self._args.val_fraction
         trained = self._stored.val_fraction if self._stored and not self._trains else None
         if trained is None:
-            return _VAL_FRACTION if given is None else given
-        if given not in (None, trained):
+            return _VAL_FRACTION if asked is None else asked
+        if asked not in (None, trained):
             raise oarlock.BadInput(
-                f"the model was trained with val_fraction={trained:g}, so {given:g} gives other rows than those "
+                f"the model was trained with val_fraction={trained:g}, so {asked:g} gives other rows than those "
                 "held out; leave it out"
             )
         return trained
@@ -291,21 +291,21 @@ class TableData:
         if not self._trains:
             return np.arange(len(sheet))
         if not kept.all():
-            self._say(self._gaps(sheet, labels))
+            self._say(self._unlabelled_warning(sheet, labels))
         return np.flatnonzero(kept & ~self._held_out(labels))
 
-    def _gaps(self, sheet: Sheet, labels: NDArray[Any]) -> str:
-        gaps = ~are_labelled(labels)
+    def _unlabelled_warning(self, sheet: Sheet, labels: NDArray[Any]) -> str:
+        missing = ~are_labelled(labels)
         return (
-            f"left out {gaps.sum()} of {len(sheet)} rows that have no {shown([self.encoding.target])}, "
-            f"the first at {sheet.where(int(gaps.argmax()))}"
+            f"left out {missing.sum()} of {len(sheet)} rows that have no {shown([self.encoding.target])}, "
+            f"the first at {sheet.where(int(missing.argmax()))}"
         )
 
     def _labels_of(self, sheet: Sheet, is_needed: bool) -> tuple[NDArray[Any], oarlock.BadInput | None]:
         """Predictions need no labels, so a fault in them is raised only once they are needed."""
         encoding = self.encoding
         try:
-            if not are_labelled(labels := encoding.labels_of(sheet, self._given.decimal)).any():
+            if not are_labelled(labels := encoding.labels_of(sheet, self._args.decimal)).any():
                 raise _unlabelled(sheet, encoding.target)
         except oarlock.BadInput as fault:
             if is_needed:
@@ -321,7 +321,7 @@ class TableData:
                 self.classifier.tokens(sheet.cells(encoding.text.name), encoding.text.context)
                 if encoding.text
                 else (
-                    encoding.numbers_of(sheet, self._given.decimal),
+                    encoding.numbers_of(sheet, self._args.decimal),
                     encoding.categories_of(sheet, self._say),
                 )
             )

@@ -11,6 +11,7 @@ import gzip
 import itertools
 import re
 import unicodedata
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,7 +140,7 @@ def read(path: Path, wanted: Sequence[str], encoding: str | None) -> Sheet:
             f"{path} is not {encoding or 'UTF-8'} text; save it as UTF-8, or name its encoding, as in "
             "--set encoding=cp1252 or encoding=utf-16"
         ) from None
-    except (OSError, EOFError, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise oarlock.BadInput(f"cannot read {path} ({reason}); check it, or save it again") from None
     if not len(sheet):

@@ -113,7 +113,7 @@ def found_classes(
         values = numbers.values(decimal, ", or add --set kind=classes" if _has_few_values(cells) else "")
         if kind == "number" or not _number_classes(values[numbers.present], of_text):
             return None
-    names = without_gaps([name for name in category_counts(cells, slice(None)) if name], is_numeric)
+    names = without_missing([name for name in category_counts(cells, slice(None)) if name], is_numeric)
     if kind is None and len(names) > max(_MOST_NUMBERED_CLASSES, len(sheet) / 2):
         raise oarlock.BadInput(
             f"{shown([target])} has {len(names)} classes in the {len(sheet)} rows of {sheet.path}, such as "
@@ -122,7 +122,7 @@ def found_classes(
     return in_order(names)
 
 
-def without_gaps(names: list[str], is_numeric: bool) -> list[str]:
+def without_missing(names: list[str], is_numeric: bool) -> list[str]:
     """None and NA may be classes, but not among numbers or beside two other classes that answer yes or no."""
     others = [name for name in names if name.lower() not in MISSING]
     are_answers = {name.lower() for name in others} in ({"yes", "no"}, {"true", "false"}, {"y", "n"})

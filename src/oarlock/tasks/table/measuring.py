@@ -20,19 +20,19 @@ Json = dict[str, Any]
 _MOST_CODES = 20
 
 
-def statistics(given: Arguments, train: Sheet | None, val: Sheet | None, held_out: float) -> Json:
+def statistics(args: Arguments, train: Sheet | None, val: Sheet | None, held_out: float) -> Json:
     """`held_out` is the share of `train` that is for validation. The columns are measured on the rest."""
     sheets = {split: sheet for split, sheet in (("train", train), ("val", val)) if sheet is not None}
     split, sheet = next(iter(sheets.items()))
-    if not given.target:
+    if not args.target:
         raise oarlock.BadInput(
             f"table needs the column to predict; add --set target= one of {shown(sheet.names, 30)}"
         )
-    target = sheet.name(given.target)
-    has_classes = bool(given.classes) or fitting.found_classes(
-        sheet, target, given.kind, given.decimal, bool(given.text)
+    target = sheet.name(args.target)
+    has_classes = bool(args.classes) or fitting.found_classes(
+        sheet, target, args.kind, args.decimal, bool(args.text)
     )
-    labels = {name: _labels(each, given, target, bool(has_classes)) for name, each in sheets.items()}
+    labels = {name: _labels(each, args, target, bool(has_classes)) for name, each in sheets.items()}
     names, first = labels[split]
     groups = first if has_classes else -np.isnan(first).astype(np.int64)
     aside = sources.held_out(groups, held_out)
@@ -42,17 +42,17 @@ def statistics(given: Arguments, train: Sheet | None, val: Sheet | None, held_ou
         splits = {"val": _split(names, first[aside])} | splits | {"train": _split(names, first[rows])}
     return splits | {
         "rows": len(rows),
-        "columns": [_column(sheet, name, rows, given) for name in _inputs(sheet, target, given)],
+        "columns": [_column(sheet, name, rows, args) for name in _inputs(sheet, target, args)],
         "target": None if has_classes else _numbers(target, first[rows]),
     }
 
 
-def _labels(sheet: Sheet, given: Arguments, target: str, has_classes: bool) -> tuple[list[str], NDArray[Any]]:
+def _labels(sheet: Sheet, args: Arguments, target: str, has_classes: bool) -> tuple[list[str], NDArray[Any]]:
     """The classes as this file spells them, and each row's place among them or its number."""
     if not has_classes:
-        return [], Numbers(sheet, target).values(given.decimal)
-    names = given.classes or fitting.found_classes(sheet, target, "classes", given.decimal, False) or []
-    return names, Encoding(target=target, classes=names).labels_of(sheet, given.decimal)
+        return [], Numbers(sheet, target).values(args.decimal)
+    names = args.classes or fitting.found_classes(sheet, target, "classes", args.decimal, False) or []
+    return names, Encoding(target=target, classes=names).labels_of(sheet, args.decimal)
 
 
 def _split(names: list[str], labels: NDArray[Any]) -> Json:
@@ -62,24 +62,24 @@ def _split(names: list[str], labels: NDArray[Any]) -> Json:
     return {"samples": sum(counts), "classes": dict(zip(names, counts, strict=True)), "unlabelled": 0}
 
 
-def _inputs(sheet: Sheet, target: str, given: Arguments) -> list[str]:
+def _inputs(sheet: Sheet, target: str, args: Arguments) -> list[str]:
     """What the silo's own arguments leave out is not reported."""
-    if given.text:
-        return [sheet.name(given.text)]
-    taken = [target, *([given.id] if given.id and sheet.find(given.id) else [])]
-    return fitting.candidates(sheet, taken, given.choice)
+    if args.text:
+        return [sheet.name(args.text)]
+    taken = [target, *([args.id] if args.id and sheet.find(args.id) else [])]
+    return fitting.candidates(sheet, taken, args.choice)
 
 
-def _column(sheet: Sheet, name: str, rows: Indices, given: Arguments) -> Json:
-    if given.text or sheet.columns[sheet.names.index(name)] is None:
+def _column(sheet: Sheet, name: str, rows: Indices, args: Arguments) -> Json:
+    if args.text or sheet.columns[sheet.names.index(name)] is None:
         return {"name": name, "kind": "text"}
     cells = sheet.cells(name)
-    is_categorical = folded(name) in map(folded, given.choice.categorical)
-    is_chosen = is_categorical or given.choice.columns is not None
+    is_categorical = folded(name) in map(folded, args.choice.categorical)
+    is_chosen = is_categorical or args.choice.columns is not None
     # Even where `train` takes it as categories: a patient's number repeats with each visit.
     if not is_chosen and fitting.is_named_as_id(name, cells):
         return {"name": name, "kind": "id"}
-    if not is_categorical and (values := fitting.values_in(sheet, name, given.decimal)) is not None:
+    if not is_categorical and (values := fitting.values_in(sheet, name, args.decimal)) is not None:
         column = _numbers(name, values[rows])
         counts = (
             fitting.category_counts(cells, rows[~np.isnan(values[rows])]) if _are_codes(values[rows]) else {}

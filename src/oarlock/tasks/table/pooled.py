@@ -12,7 +12,9 @@ from oarlock.tasks.table.files import folded, shown
 
 Json = Mapping[str, Any]
 
-_TELL_MORE = "have a silo disclose all its statistics and check again, or give the coordinator sample rows"
+_DISCLOSE_MORE = (
+    "have a silo disclose all its statistics and check again, or give the coordinator sample rows"
+)
 _UNUSABLE = {
     "empty": "empty",
     "id": "ids",
@@ -23,60 +25,64 @@ _UNUSABLE = {
 _WITHHELD = "withheld by every silo"
 
 
-class TooLittle(oarlock.BadInput):
+class TooFewStatistics(oarlock.BadInput):
     """The silos have withheld what the encoding needs."""
 
 
-def encoding_of(statistics: Json, given: Arguments, say: Say) -> Encoding:
-    if not given.target:
+def encoding_of(statistics: Json, args: Arguments, say: Say) -> Encoding:
+    if not args.target:
         raise oarlock.BadInput("table needs the column to predict; add --set target=COLUMN, as the silos do")
     if not statistics["rows"]:
-        raise TooLittle(
-            f"no silo has told more than its columns' names, which is too little for table; {_TELL_MORE}"
+        raise TooFewStatistics(
+            f"no silo has reported more than its columns' names, which is too little for table; {_DISCLOSE_MORE}"
         )
-    if any(folded(each["name"]) == folded(given.target) for each in statistics["columns"]):
+    if any(folded(each["name"]) == folded(args.target) for each in statistics["columns"]):
         raise oarlock.BadInput(
-            f"the silos have {shown([given.target])} as an input; give them and the coordinator the same --set target="
+            f"the silos have {shown([args.target])} as an input; give them and the coordinator the same --set target="
         )
-    encoding = Encoding(target=given.target, rows=statistics["rows"])
-    if given.classes:
-        encoding.classes = given.classes
+    encoding = Encoding(target=args.target, rows=statistics["rows"])
+    if args.classes:
+        encoding.classes = args.classes
     else:
-        encoding.classes, encoding.value = _target(statistics, given)
-    encoding.numbers, encoding.categories = _columns(statistics, given, say)
+        encoding.classes, encoding.value = _target(statistics, args)
+    encoding.numbers, encoding.categories = _columns(statistics, args, say)
     what = f"the classes {shown(encoding.classes)}" if encoding.classes else "a number"
     say(
-        f"predicting {shown([given.target])}: {what}, from {len(encoding.numbers)} numeric and "
+        f"predicting {shown([args.target])}: {what}, from {len(encoding.numbers)} numeric and "
         f"{len(encoding.categories)} categorical columns, by the silos' pooled statistics"
     )
     return encoding
 
 
-def _target(statistics: Json, given: Arguments) -> tuple[list[str] | None, NumberColumn | None]:
+def _target(statistics: Json, args: Arguments) -> tuple[list[str] | None, NumberColumn | None]:
     counts: dict[str, int] = {}
     for split in filter(None, (statistics["train"], statistics["val"])):
         for name, count in split["classes"].items():
             counts[name] = counts.get(name, 0) + count
-    target, number = shown([given.target or ""]), statistics["target"]
-    if (counts and (number or given.kind == "number")) or (number and given.kind == "classes"):
-        kind = given.kind or "number"
+    target, number = shown([args.target or ""]), statistics["target"]
+    if (counts and (number or args.kind == "number")) or (number and args.kind == "classes"):
+        kind = args.kind or "number"
         raise oarlock.BadInput(
             f"a silo has measured {target} as {'classes' if kind == 'number' else 'a number'}; give every silo "
-            f"--set kind={kind}{'' if given.kind else ' or kind=classes'}, and check again"
+            f"--set kind={kind}{'' if args.kind else ' or kind=classes'}, and check again"
         )
     if number:
         if number["mean"] is None:
-            raise TooLittle(f"no silo has told the mean and spread of {target}; {_TELL_MORE}")
-        return None, NumberColumn(name=given.target or "", mean=number["mean"], scale=number["spread"] or 1.0)
+            raise TooFewStatistics(
+                f"no silo has reported the mean and standard deviation of {target}; {_DISCLOSE_MORE}"
+            )
+        return None, NumberColumn(name=args.target or "", mean=number["mean"], scale=number["spread"] or 1.0)
     # A class that the silos declare counts even if none of them has it.
-    if len(names := fitting.without_gaps(list(fitting.by_commonest_spelling(counts)), False)) < 2:
+    if len(names := fitting.without_missing(list(fitting.by_commonest_spelling(counts)), False)) < 2:
         found = f"only the class {shown(names)}" if names else "no class"
-        raise oarlock.BadInput(f"the silos have told of {found} in {target}; name all with --set classes=a,b")
+        raise oarlock.BadInput(
+            f"the silos have reported {found} in {target}; name all with --set classes=a,b"
+        )
     return fitting.in_order(names), None
 
 
-def _columns(statistics: Json, given: Arguments, say: Say) -> tuple[list[NumberColumn], list[CategoryColumn]]:
-    columns, choice = statistics["columns"], given.choice
+def _columns(statistics: Json, args: Arguments, say: Say) -> tuple[list[NumberColumn], list[CategoryColumn]]:
+    columns, choice = statistics["columns"], args.choice
     held = {folded(each["name"]) for each in columns}
     if absent := [
         name for name in [*(choice.columns or ()), *choice.categorical] if folded(name) not in held
@@ -87,7 +93,7 @@ def _columns(statistics: Json, given: Arguments, say: Say) -> tuple[list[NumberC
         )
     categorical = set(map(folded, choice.categorical))
     chosen = set(map(folded, choice.columns or ())) | categorical
-    left_out = set(map(folded, [*choice.ignore, *filter(None, [given.id])]))
+    left_out = set(map(folded, [*choice.ignore, *filter(None, [args.id])]))
     if both := sorted(chosen & left_out):
         raise oarlock.BadInput(
             f"{shown(both)} cannot be an input and also the target, the id or ignored; name it only once"
@@ -111,7 +117,9 @@ def _columns(statistics: Json, given: Arguments, say: Say) -> tuple[list[NumberC
             unused[name] = fitted
     reasons = fitting.reasons(unused)
     if statistics["level"] != "all" and _WITHHELD in unused.values():
-        raise TooLittle(f"no silo has told the means and spreads that table scales by; {_TELL_MORE}")
+        raise TooFewStatistics(
+            f"no silo has reported the means and standard deviations that table scales by; {_DISCLOSE_MORE}"
+        )
     if not (numbers or categories):
         raise oarlock.BadInput(
             f"the silos share no column to learn from{' but ' * bool(reasons)}{reasons}; name and write the columns "
@@ -148,7 +156,7 @@ def _not_measured(column: Json, reason: str, is_categorical: bool) -> oarlock.Ba
     name = shown([column["name"]])
     if reason == _WITHHELD:
         return oarlock.BadInput(
-            f"no silo has told the mean and spread of {name}; leave it out of columns=, or {_TELL_MORE}"
+            f"no silo has reported the mean and standard deviation of {name}; leave it out of columns=, or {_DISCLOSE_MORE}"
         )
     if reason == "empty":
         return oarlock.BadInput(f"{name} is empty at every silo; leave it out")

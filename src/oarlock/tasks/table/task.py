@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,13 +11,14 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import oarlock
+from oarlock import extras
+from oarlock.tasks.arguments import check_counts, check_encoding, check_shares, refuse
 from oarlock.tasks.contracts import compared
 from oarlock.tasks.table import fitting, network
 from oarlock.tasks.table.arguments import Arguments, listed
 from oarlock.tasks.table.data import TableData
 from oarlock.tasks.table.encoding import NO_LABEL, Encoding, spelling
 from oarlock.tasks.table.files import folded
-from oarlock.tasks.text.arguments import check_counts, check_encoding, check_shares, refuse
 
 _WIDTH, _DEPTH = 64, 2
 
@@ -83,11 +83,7 @@ class Table(oarlock.Task):
                 raise oarlock.BadInput(
                     "text= needs a Hugging Face model; add one, as in --set model=distilbert/distilbert-base-uncased"
                 )
-            if find_spec("transformers") is None:
-                raise oarlock.BadInput(
-                    "text= needs transformers, which is not installed; "
-                    "run pip install '.[huggingface]' in Oarlock's folder"
-                )
+            extras.require_module("transformers", "huggingface", "text=")
             if target and folded(text) == folded(target):
                 raise oarlock.BadInput(f"text={text} is also the target; name another column")
         if kind == "number":
@@ -95,7 +91,7 @@ class Table(oarlock.Task):
         names = None if classes is None else list(map(spelling, listed("classes", classes)))
         if names and not 2 <= len(set(names)) == len(names):
             raise oarlock.BadInput(f"classes={classes} should name two or more classes, each once")
-        given = Arguments(
+        args = Arguments(
             root=Path(data_dir).expanduser() if data_dir else None,
             target=target,
             text=text,
@@ -113,7 +109,7 @@ class Table(oarlock.Task):
             decimal=decimal and {"point": ".", "comma": ","}.get(decimal, decimal),
             file_encoding=encoding,
         )
-        self._data, self._text, self._model = TableData(given), text, model
+        self._data, self._text, self._model = TableData(args), text, model
         self._width, self._depth = width or _WIDTH, _DEPTH if depth is None else depth
 
     def model(self) -> nn.Module:

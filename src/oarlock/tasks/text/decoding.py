@@ -1,4 +1,4 @@
-"""Turn the bytes of a text file into text, whichever editor saved it."""
+"""Tell text files from binary ones, decode them, and normalise their text."""
 
 import codecs
 import math
@@ -32,24 +32,22 @@ def decode(data: bytes, encodings: list[str], file: Path, first_line: int = 1) -
     )
 
 
-def encodings_for(head: bytes, fallback: str | None) -> list[str]:
-    """Return the encodings to try on a file that starts with `head`: none for a binary file."""
+def encodings_for(head: bytes, named: str | None) -> list[str]:
+    """Return the encodings for a file that starts with `head`, or none for a binary file.
+
+    Nothing is guessed. A byte-order mark states the encoding. `named`, the task's `encoding`, applies only to text that
+    is not UTF-8, so that it cannot garble the other files of a folder.
+    """
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return [encoding]
     # A stray NUL does not make UTF-8 text binary.
-    if b"\0" not in head or _is_prose(head, "utf-8"):
-        if head.startswith(b"%PDF-") or not _is_prose(head, "latin-1"):
-            return []
-        return ["utf-8", fallback] if fallback else ["utf-8"]
-    if fallback and codecs.lookup(fallback).name.startswith(("utf-16", "utf-32")):
-        return [fallback] if _is_prose(head, fallback) else []
-    # In UTF-16 without a mark, spaces and line ends show the byte order, in any script.
-    little, big = (
-        sum(map(head.decode(order, "replace").count, " \n")) for order in ("utf-16-le", "utf-16-be")
-    )
-    order = "utf-16-le" if little > big else "utf-16-be"
-    return [order] if max(little, big) > len(head) / 400 and _is_prose(head, order) else []
+    if b"\0" in head and not _is_prose(head, "utf-8"):
+        is_wide = named and codecs.lookup(named).name.startswith(("utf-16", "utf-32"))
+        return [named] if named and is_wide and _is_prose(head, named) else []
+    if head.startswith(b"%PDF-") or not _is_prose(head, "latin-1"):
+        return []
+    return ["utf-8", named] if named else ["utf-8"]
 
 
 def _is_prose(head: bytes, encoding: str) -> bool:

@@ -21,6 +21,7 @@ from oarlock.tasks.text.records import Records
 _log = logging.getLogger(__name__)
 _OF_IDS = (".npy", ".bin")
 _SHARD = re.compile(r"(\w+)-\d+-of-\d+[\w.-]*")
+_IF_TEXT = "if one is text, save it as UTF-8, or name its encoding, as in --set encoding=utf-16-le"
 PIECE = 1 << 24
 """A larger file is read in pieces of about this many bytes."""
 
@@ -206,8 +207,8 @@ class Corpus:
                 encodings = encodings_for(stream.read(HEAD_BYTES), self._encoding)
         if not encodings and (file == self.root or records.kind_of(file) == ".txt" or _has_records(file)):
             raise oarlock.BadInput(
-                f"{file} is not plain text; unpack it or save it as UTF-8, or name its encoding "
-                "with --set encoding=NAME"
+                f"{file} is not plain text; unpack it or save it as UTF-8, or name its encoding, "
+                "as in --set encoding=utf-16-le"
             )
         return encodings
 
@@ -252,9 +253,12 @@ class Corpus:
                 yield passage
         if empty:
             others = f", only binary files ({_some(binary)})" if binary else ""
-            raise oarlock.BadInput(f"{self.root} holds no text{others}; give --data-dir plain text files")
+            advice = f"; {_IF_TEXT}" if binary else ""
+            raise oarlock.BadInput(
+                f"{self.root} holds no text{others}; give --data-dir plain text files{advice}"
+            )
         if binary:
-            _log.warning("left out files that are not plain text: %s", _some(binary))
+            _log.warning("left out files that are not plain text: %s; %s", _some(binary), _IF_TEXT)
 
     def _pieces(self, file: Path, encodings: list[str], is_document: bool) -> Iterator[Passage]:
         with self._open(file) as stream:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import oarlock
-from oarlock.tasks.text.arguments import refuse
+from oarlock.tasks.arguments import refuse
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from rich.console import Console
 from torch.utils.data import DataLoader, Dataset
 
 import oarlock
+from oarlock.tasks.file_tree import cache_folder
 from oarlock.tasks.text.files import Corpus
 
 FORMAT = 1
@@ -46,8 +47,9 @@ def tokenized(
 ) -> Arrays:
     """The results of `work` on all `blocks`, which are lazy. `key` is JSON of what they depend on but the files."""
     name = hashlib.sha256(json.dumps([FORMAT, corpus.identity(), key]).encode()).hexdigest()[:32]
+    cache = cache_folder("tokens")
     try:
-        with _folder_for(name) as folder:
+        with _folder_for(cache, name) as folder:
             if not (state := _state(folder, dtypes))["whole"]:
                 # Unlike flock, this lock is not handed on to the workers, which a kill may leave behind.
                 with (folder / "lock").open("w") as lock:
@@ -59,20 +61,16 @@ def tokenized(
             }
     except OSError as error:
         raise oarlock.BadInput(
-            f"cannot keep the tokens of {corpus.root} in {_cache()}: {error.strerror}; make room there, or set "
+            f"cannot keep the tokens of {corpus.root} in {cache}: {error.strerror}; make room there, or set "
             "XDG_CACHE_HOME to another folder"
         ) from error
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oarlock" / "tokens"
-
-
 @contextmanager
-def _folder_for(name: str) -> Iterator[Path]:
+def _folder_for(cache: Path, name: str) -> Iterator[Path]:
     """A job with a read-only home keeps its tokens only as long as it has them mapped."""
-    if os.access(next(each for each in (_cache(), *_cache().parents) if os.path.exists(each)), os.W_OK):  # noqa: PTH110
-        (folder := _cache() / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.access(next(each for each in (cache, *cache.parents) if os.path.exists(each)), os.W_OK):  # noqa: PTH110
+        (folder := cache / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         yield folder
     else:
         with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.tasks.arguments import check_counts, check_encoding, check_shares, refuse
 from oarlock.tasks.contracts import compared
 from oarlock.tasks.gpt import GPT
-from oarlock.tasks.text import arguments, mixing, next_token, store, tokens
-from oarlock.tasks.text.arguments import refuse
+from oarlock.tasks.text import lora_settings, mixing, next_token, store, tokens
 from oarlock.tasks.text.files import Corpus, corpora, other_corpus
 from oarlock.tasks.text.tokens import Ids
 from oarlock.tasks.text.windows import Windows, separated
@@ -74,9 +74,9 @@ class Text(oarlock.Task):
         if logits_on_demand is not None:
             self.logits_on_demand = logits_on_demand
         sizes = {"layers": layers, "width": width, "heads": heads}
-        arguments.check_counts(**sizes, context=context)
-        arguments.check_shares(dropout=dropout, val_fraction=val_fraction)
-        arguments.check_encoding(encoding)
+        check_counts(**sizes, context=context)
+        check_shares(dropout=dropout, val_fraction=val_fraction)
+        check_encoding(encoding)
         if model == "":
             raise oarlock.BadInput("model is empty; give a Hugging Face name or folder, or leave it out")
         if model is None:
@@ -88,7 +88,7 @@ class Text(oarlock.Task):
             )
         else:
             refuse(f"as {model} has its own size; leave it out", **sizes)
-        self._lora = arguments.lora_of(lora, lora_alpha, lora_targets, quantize)
+        self._lora = lora_settings.lora_of(lora, lora_alpha, lora_targets, quantize)
         self.exports_frozen = quantize is None
         if pretrained is False:
             refuse("with pretrained=false, as it would freeze random weights; drop one of them", lora=lora)
@@ -197,7 +197,7 @@ class Text(oarlock.Task):
     def _huggingface(self) -> "LanguageModel | None":
         if self._name is None:
             return None
-        arguments.require_packages(self._lora)
+        lora_settings.require_packages(self._lora)
         from oarlock.tasks.text.huggingface.model import LanguageModel
 
         return LanguageModel(self._name, self._pretrained, self._dropout)

@@ -17,7 +17,7 @@ from oarlock.tasks.images.samples import Preprocessing, Statistics, to_bytes
 class Classifier:
     def __init__(self, name: str, configs: files.Configs, size: int | None) -> None:
         architecture, _, variant = name.removeprefix(TORCHVISION).partition(".")
-        self._name, self._architecture = name, architecture.lower()
+        self._architecture = architecture.lower()
         models.check_in_torchvision(self._architecture)
         variants = torchvision.models.get_model_weights(self._architecture).__members__
         if (variant := variant.upper() or "DEFAULT") not in variants:

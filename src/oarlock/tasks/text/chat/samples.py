@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import oarlock
+from oarlock.markup import printable
 from oarlock.tasks.text import store
 from oarlock.tasks.text.chat import formats
 from oarlock.tasks.text.chat.template import Template
@@ -129,8 +130,5 @@ def shown(data: Conversations, model: LanguageModel, most: int = 1200) -> str:
             piece = piece if len(piece) <= most // 3 else f"{piece[: most // 6]} … {piece[-most // 6 :]}"
             text += f"⟦{piece}⟧" if is_trained else piece
         text = text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
-        lines += [
-            "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-            for line in text.split("\n")
-        ]
+        lines += map(printable, text.split("\n"))
     return "\n".join(f"    {line}" for line in lines)

@@ -12,8 +12,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 import oarlock
+from oarlock.tasks.arguments import check_encoding, check_shares, refuse
 from oarlock.tasks.contracts import compared
-from oarlock.tasks.text import arguments, mixing, next_token
+from oarlock.tasks.text import lora_settings, mixing, next_token
 from oarlock.tasks.text.chat import formats, preferences
 from oarlock.tasks.text.files import Corpus, corpora, other_corpus
 from oarlock.tasks.text.tokens import IGNORED
@@ -76,9 +77,9 @@ class Chat(oarlock.Task):
             raise oarlock.BadInput(f"context={context} is too small; use 2 or more")
         if beta is not None and not 0 < beta < math.inf:
             raise oarlock.BadInput(f"beta={beta} is out of range; use more than 0")
-        arguments.check_shares(dropout=dropout, val_fraction=val_fraction)
-        arguments.check_encoding(encoding)
-        self._lora = arguments.lora_of(lora, lora_alpha, lora_targets, quantize)
+        check_shares(dropout=dropout, val_fraction=val_fraction)
+        check_encoding(encoding)
+        self._lora = lora_settings.lora_of(lora, lora_alpha, lora_targets, quantize)
         self.exports_frozen = self._lora is None
         self._path, self._mix = Path(data_dir).expanduser() if data_dir else None, mix
         self._name, self._given_template, self._given_context = model, template, context
@@ -193,7 +194,7 @@ class Chat(oarlock.Task):
 
     @cached_property
     def _files(self) -> "LanguageModel":
-        arguments.require_packages(self._lora)
+        lora_settings.require_packages(self._lora)
         from oarlock.tasks.text.huggingface.model import LanguageModel
 
         dropout = 0.0 if self._dropout is None and self._has_preferences else self._dropout
@@ -230,7 +231,7 @@ class Chat(oarlock.Task):
         if not (self._path or self._mix):
             return self._beta is not None or self._reference_name is not None
         if not (found := formats.is_preference(next(self._corpora[0]["train"].records())[0])):
-            arguments.refuse(
+            refuse(
                 'for data without "chosen" and "rejected"; leave it out',
                 beta=self._beta,
                 reference=self._reference_name,
@@ -245,9 +246,7 @@ class Chat(oarlock.Task):
         for splits in self._corpora:
             data = {split: self._read(corpus) for split, corpus in splits.items()}
             if "val" in data:
-                arguments.refuse(
-                    f"as {splits['val'].root} is there; leave it out", val_fraction=self._val_fraction
-                )
+                refuse(f"as {splits['val'].root} is there; leave it out", val_fraction=self._val_fraction)
             elif held := self._held_out(len(data["train"])):
                 _log.warning("validating on the last %s of them", f"{held:,}")
                 data = {

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import utils as hub
 from safetensors import safe_open
 from transformers.utils import logging
@@ -20,6 +22,8 @@ import oarlock
 from oarlock import fetching
 from oarlock.tasks.library_errors import as_bad_input
 
+LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+"""Options for `from_pretrained`: download nothing, and run none of the model's own code."""
 _CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 _TOKENIZER = [
     "tokenizer*",
@@ -92,6 +96,35 @@ def locate(model: str | Path) -> ModelFiles:
     if not (files.folder / "config.json").is_file():
         raise oarlock.BadInput(f"{files.name} has no config.json; give a model that save_pretrained wrote")
     return files
+
+
+def read_config(files: ModelFiles) -> transformers.PreTrainedConfig:
+    """Load the model's config. A quantised model is refused."""
+    with refusing(
+        f"cannot read the config.json of {files.name}",
+        "use an architecture that transformers knows, since a model's own code is never run",
+    ):
+        # A config may name an attention kernel to download and run. None leaves it to transformers.
+        config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            files.folder, attn_implementation=None, return_dict=True, **LOCAL
+        )
+    # Its keys may well fit, and its numbers would then be read without their scales.
+    if getattr(config, "quantization_config", None):
+        raise oarlock.BadInput(f"{files.name} is quantised; use the model that it was made from")
+    return config
+
+
+def load_tokenizer(folder: Path, name: str) -> transformers.PreTrainedTokenizerBase:
+    """Load the tokenizer in a model's folder. `name` names the model in errors."""
+    fix = "save one beside the model with the tokenizer's save_pretrained"
+    with refusing(f"cannot load the tokenizer of {name}", fix):
+        tokenizer: transformers.PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
+            folder, **LOCAL
+        )
+    # Where the files are missing, transformers makes an all but empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise oarlock.BadInput(f"{name} has no tokenizer; {fix}")
+    return tokenizer
 
 
 def stored_tensors(weights: list[Path]) -> dict[str, torch.Tensor]:

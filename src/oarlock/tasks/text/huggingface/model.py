@@ -16,20 +16,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import oarlock
-from oarlock.tasks.text.arguments import Lora
 from oarlock.tasks.text.huggingface import packing
 from oarlock.tasks.text.huggingface.files import (
+    LOCAL,
     ModelFiles,
     are_equal,
+    load_tokenizer,
     locate,
     quiet,
+    read_config,
     refusing,
     stored_tensors,
 )
+from oarlock.tasks.text.lora_settings import Lora
 from oarlock.transformers_private import LoadRules, declared_ties, kept_in_float32
 
 _log = logging.getLogger(__name__)
-_LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -41,7 +43,7 @@ class LanguageModel:
     ) -> None:
         self._files = locate(model)
         self._pretrained = pretrained
-        self._config = _read_config(self._files)
+        self._config = _causal_config(self._files)
         self.name = name or self._files.name
         if dropout is not None:
             _set_dropout(self._config, dropout, self.name)
@@ -77,15 +79,7 @@ class LanguageModel:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        fix = "save one beside the model with the tokenizer's save_pretrained"
-        with refusing(f"cannot load the tokenizer of {self.name}", fix):
-            tokenizer: PreTrainedTokenizerBase = transformers.AutoTokenizer.from_pretrained(
-                self._files.folder, **_LOCAL
-            )
-        # Where the files are missing, transformers makes an all but empty tokenizer and says nothing.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise oarlock.BadInput(f"{self.name} has no tokenizer; {fix}")
-        return tokenizer
+        return load_tokenizer(self._files.folder, self.name)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         tokenizer = self.tokenizer
@@ -230,7 +224,7 @@ class LanguageModel:
                 weights_only=True,
                 ignore_mismatched_sizes=True,  # refused below, by name
                 output_loading_info=True,
-                **_LOCAL,
+                **LOCAL,
             )
         model: PreTrainedModel = loaded[0]
         report = loaded[1]
@@ -248,24 +242,13 @@ class LanguageModel:
         )
 
 
-def _read_config(files: ModelFiles) -> PreTrainedConfig:
-    with refusing(
-        f"cannot read the config.json of {files.name}",
-        "use an architecture that transformers knows, since a model's own code is never run",
-    ):
-        # A config may name an attention kernel to download and run. None leaves it to transformers.
-        config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
-            files.folder, attn_implementation=None, return_dict=True, **_LOCAL
-        )
-        causal = _is_causal(config)
-    if not causal:
+def _causal_config(files: ModelFiles) -> PreTrainedConfig:
+    config = read_config(files)
+    if not _is_causal(config):
         raise oarlock.BadInput(
             f"{files.name} is a {config.model_type} model, not a causal language model; use one such as "
             "distilbert/distilgpt2"
         )
-    # Its keys may well fit, and its numbers would then be read without their scales.
-    if getattr(config, "quantization_config", None):
-        raise oarlock.BadInput(f"{files.name} is quantised; use the model that it was made from")
     return config
 
 

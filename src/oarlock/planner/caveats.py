@@ -15,7 +15,7 @@ from oarlock.torch_private import changed_in_place, draws
 Operand = tuple[Storage, Tensor]
 
 
-class Doubts:
+class Caveats:
     def __init__(self, split: Collection[str], partial: Collection[str], experts: Collection[str]) -> None:
         """They name the parameters that `tp` splits, those that may act on its slices, and those that `ep` splits."""
         self._split, self._partial, self._experts = split, partial, experts
@@ -124,7 +124,7 @@ class Doubts:
                 return f"cp={layout.cp} does not divide the {mine} attention heads of a rank"
         return None
 
-    def has_other_masks(self, layout: Layout, sequence_parallel: bool) -> bool:
+    def changes_dropout(self, layout: Layout, sequence_parallel: bool) -> bool:
         """Whether dropout acts on a tensor that the layout cuts. Each rank then draws for its own part."""
         return any(
             (layout.tp > 1 and cut in (Cut.TP, Cut.CP_AND_TP))
