@@ -1,4 +1,4 @@
-"""Keep a job going when nobody reads its output any more: after `| head`, Ctrl-C on `| tee`, or a closed terminal."""
+"""Keep a job running when its output is closed: after `| head`, Ctrl-C on `| tee`, or a closed terminal."""
 
 import contextlib
 import errno
@@ -38,7 +38,7 @@ class _Unbreakable:
 
 @contextlib.contextmanager
 def unbreakable() -> Iterator[None]:
-    """Within it, what cannot be printed is dropped. A run's log files still get it."""
+    """Drop output that can no longer be printed, in place of raising. A run's log files still get it."""
     with contextlib.ExitStack() as streams:
         for redirect, stream in (
             (contextlib.redirect_stdout, sys.stdout),

@@ -34,7 +34,7 @@ class BadInput(OarlockError, ValueError):
 
 
 class BadSample(BadInput):
-    """Raised by a data set for one unreadable sample, which `skip_bad_samples` then leaves out."""
+    """Raised by a dataset for one unreadable sample, which `skip_bad_samples` then leaves out."""
 
 
 class TrainingFailed(OarlockError, RuntimeError):
@@ -56,7 +56,7 @@ class Interrupted(OarlockError):
 
 
 def _libraries() -> tuple[str, ...]:
-    """How the paths of files that are not the user's begin. Oarlock's comes first."""
+    """Return the path prefixes of code that is not the user's, with Oarlock's first."""
     return (
         f"{Path(__file__).parent}/",
         "<frozen",
@@ -103,7 +103,7 @@ def _memory_failure(error: BaseException) -> str | None:
 
 @contextmanager
 def must_fit(what: str, advice: str) -> Iterator[None]:
-    """Refuse `what`, which is made within, if its memory cannot be allocated."""
+    """Turn a failed allocation inside this block into a `BadInput` that names `what`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -113,16 +113,16 @@ def must_fit(what: str, advice: str) -> Iterator[None]:
 
 
 def dead_loader_worker(error: BaseException) -> TrainingFailed | None:
-    """torch raises this from a signal handler, so at any line."""
+    """Explain a DataLoader worker's death, which torch raises from a signal handler. None for other errors."""
     found = re.match(r"DataLoader worker \(pid\S* [\d, ]+\) ([^.]*)", str(error))
     if not (found and isinstance(error, RuntimeError)):
         return None
     cause = (
         "/dev/shm is probably full: enlarge it, or lower --workers"
         if "Bus error" in found[1]
-        else "if nobody killed it, it ran out of memory or the data set crashed: lower --workers, or try --workers 0"
+        else "if nobody killed it, it ran out of memory or the dataset crashed: lower --workers, or try --workers 0"
     )
-    return TrainingFailed(f"a loader worker {found[1]}; {cause}. --resume goes on from the last checkpoint")
+    return TrainingFailed(f"a loader worker {found[1]}; {cause}. --resume continues from the last checkpoint")
 
 
 def explained(error: BaseException) -> OarlockError | None:
@@ -132,7 +132,7 @@ def explained(error: BaseException) -> OarlockError | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return TrainingFailed(
             f"cannot write {error.filename or 'a file'}{_place_of(error)}: {error.strerror}; "
-            "make room, and go on from what was saved earlier"
+            "make room, and continue from what was saved earlier"
         )
     return dead_loader_worker(error)
 

@@ -11,7 +11,6 @@ from oarlock.errors import BadInput
 _MODULES = {
     "huggingface": ("transformers", "peft"),
     "keras": ("keras",),
-    "lightning": ("lightning",),
     "mqtt": ("paho", "boto3"),
     "mpi": ("mpi4py",),
     "privacy": ("opacus",),
@@ -40,7 +39,7 @@ def not_installed(package: str, extra: str, user: str) -> BadInput:
 
 
 def import_bitsandbytes() -> None:
-    """Call it before peft does. On some CPUs bitsandbytes would ask the hub for a kernel that nobody has named."""
+    """Import bitsandbytes before peft does, so that it cannot download a CPU kernel from the hub."""
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
         return
     log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")

@@ -1,6 +1,6 @@
-"""Keep a run's folder, which may be a stranger's, from choosing what is downloaded.
+"""Stop a run's folder, which may be untrusted, from triggering downloads.
 
-A model or a data set that only the folder names is used if it is on this machine already, and is otherwise refused.
+A model or dataset that only the folder names is used if it is already on this machine, and is otherwise refused.
 """
 
 import shlex
@@ -15,7 +15,7 @@ _unnamed: dict[str, str] = {}
 
 
 def hold_back(arguments: Mapping[str, Any]) -> None:
-    """These arguments of the task come from a folder, and not from the user. They replace any earlier ones."""
+    """Forbid downloads named by these task arguments, which came from a run's folder. Replaces earlier calls."""
     _unnamed.clear()
     _unnamed.update({key: str(arguments[key]) for key in _NAME_DOWNLOADS if arguments.get(key)})
 
@@ -26,7 +26,7 @@ def _held_back(name: str) -> list[str]:
 
 
 def check(name: str) -> None:
-    """Call it before downloading the model or data set of this name."""
+    """Raise if only a run's folder has named this model or dataset. Call it before a download."""
     if arguments := _held_back(name):
         flags = " ".join(f"--set {shlex.quote(each)}" for each in arguments)
         raise BadInput(
@@ -36,7 +36,7 @@ def check(name: str) -> None:
 
 
 def from_hub(name: str, **options: Any) -> Path:
-    """The folder of `snapshot_download`."""
+    """Call `snapshot_download` and return its folder. A name that `hold_back` forbade must be cached already."""
     from huggingface_hub import errors, snapshot_download
 
     try:

@@ -16,13 +16,14 @@ _VOID = {"link", "meta"}
 
 
 def printable(text: str) -> str:
-    """A stranger's text must not steer the terminal, or reverse the text around it."""
+    """Escape control characters, so that untrusted text cannot steer the terminal or reorder the text around it."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def joined(content: Content) -> Html:
+    """Concatenate content as HTML, escaping plain strings."""
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
@@ -41,7 +42,7 @@ def tag(name: str, /, *content: Content, **attributes: str | float | None) -> Ht
 
 
 def signature(command: str) -> str:
-    """How a page that `command` wrote begins."""
+    """Return the first lines of a page that `command` writes, by which `save` recognises it later."""
     return f'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="{command}">\n'
 
 

@@ -1,7 +1,7 @@
 """Accuracy, F1 and AUC, for a task's `metrics()`: `{"auc": oarlock.metrics.auc(output, labels)}`.
 
 `logits` has the classes in its last dimension, or is one logit a sample for class 1 of two. `labels` has the
-classes' numbers, and -100 for what does not count. The figures are scikit-learn's over the whole data set.
+classes' numbers, and -100 for what does not count. The results equal scikit-learn's on the whole dataset.
 """
 
 import math
@@ -19,13 +19,13 @@ _IGNORED = -100
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Mean:
-    """The share of samples whose likeliest class is their label."""
+    """The fraction of samples whose predicted class is their label."""
     predicted, labels, _ = _predicted(logits, labels)
     return Mean((predicted == labels).sum(), (labels != _IGNORED).sum())
 
 
 def f1(logits: Tensor, labels: Tensor) -> WholeSet:
-    """The F1 of class 1 of two. For more classes, the mean over those that are labelled or predicted."""
+    """The F1 score of class 1 for two classes, or else the macro average over labelled or predicted classes."""
     predicted, labels, classes = _predicted(logits, labels)
     return WholeSet(partial(_f1, classes), predicted.flatten(), labels.flatten())
 
@@ -64,6 +64,7 @@ def _predicted(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 def _counted(values: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Drop the ignored labels and their values, and refuse labels that are out of range."""
     values, labels = values[labels != _IGNORED], labels[labels != _IGNORED]
     if len(strays := labels[(labels < 0) | (labels >= classes) | (labels != labels.long())]):
         raise BadInput(
@@ -96,7 +97,7 @@ def _auc(logits: Tensor, labels: Tensor) -> float:
 
 
 def _margins(logits: Tensor) -> Tensor:
-    """Of two classes. The margin ranks as the probability does, and never rounds to a tie at 1."""
+    """Return a binary classifier's log-odds, which rank as the probabilities do but never round to a tie at 1."""
     return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
 
 

@@ -1,7 +1,7 @@
-"""Counts from which AUC, F1 or perplexity follows. Unlike those metrics, they add up over data sets.
+"""Sufficient statistics of AUC, F1 and perplexity, which a federation can sum over silos as it cannot the metrics.
 
-An AUC's are histograms of the scores of each class's positives and negatives, on bins that need no agreement: each
-holds about as many samples as the others, and its key, "class is_positive low high", says where it lies.
+For AUC they are histograms of the scores of each class's positives and negatives. Silos need not agree on the bins:
+each holds about as many samples as the others, and its key, "class is_positive low high", says where it lies.
 """
 
 import itertools
@@ -28,7 +28,7 @@ class _Bin(NamedTuple):
 
 
 def of(function: Callable[..., Any], columns: Sequence[Any]) -> dict[str, Any] | None:
-    """The `kind` and `counts` for a `WholeSet` of `oarlock.metrics`, and None for any other."""
+    """Return the `kind` and `counts` for a `WholeSet` of `oarlock.metrics`, or None for any other."""
     if function is metrics._auc and columns[0].shape[1] <= _MOST_CLASSES and not columns[0].isnan().any():
         return {"kind": "auc", "counts": _histograms(*columns)}
     if isinstance(function, partial) and function.func is metrics._f1:
@@ -56,7 +56,7 @@ def _histograms(logits: Tensor, labels: Tensor) -> dict[str, float]:
 
 
 def _bins(counts: Counts) -> dict[tuple[int, int], list[_Bin]]:
-    """In order, by class and by whether they are of its positives."""
+    """Parse the counts into sorted bins, keyed by class and by whether they hold its positives."""
     histograms: dict[tuple[int, int], list[_Bin]] = defaultdict(list)
     for key, count in counts.items():
         label, is_positive, low, high = key.split()
@@ -65,7 +65,7 @@ def _bins(counts: Counts) -> dict[tuple[int, int], list[_Bin]]:
 
 
 def _joined(bins: Sequence[_Bin]) -> _Bin:
-    """One with the same mean and variance, so that its edges are no sample's score."""
+    """Merge bins into one with the same mean and variance, so that its edges reveal no sample's score."""
     size = sum(each.size for each in bins)
     mean = sum(each.size * (each.low + each.high) / 2 for each in bins) / size
     variance = sum(
@@ -77,7 +77,7 @@ def _joined(bins: Sequence[_Bin]) -> _Bin:
 
 
 def coarsened(kind: str, counts: Counts, least: int) -> dict[str, float] | None:
-    """With at least `least` samples in each bin of an AUC's histograms. None if one has fewer in all."""
+    """Merge an AUC's bins until each has at least `least` samples. None if a whole histogram has fewer."""
     if kind != "auc" or least <= 1:
         return dict(counts)
     coarse: dict[str, float] = defaultdict(float)
@@ -95,7 +95,7 @@ def coarsened(kind: str, counts: Counts, least: int) -> dict[str, float] | None:
 
 
 def value(kind: str, counts: Counts) -> float:
-    """The metric of all the samples that were counted. Raises `ValueError` for counts that `of` would not give."""
+    """Compute the metric from counts. Raises `ValueError` for counts that `of` would not give."""
     if kind == "auc":
         return _auc(counts)
     if kind == "perplexity":
@@ -109,7 +109,7 @@ def value(kind: str, counts: Counts) -> float:
 
 
 def _auc(counts: Counts) -> float:
-    """A bin's samples count as spread evenly over it."""
+    """Compute AUC from histograms, taking a bin's samples as evenly spaced over it."""
     histograms: dict[int, dict[float, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0.0, 0.0]))
     for (label, is_positive), found in _bins(counts).items():
         points = max(1, min(8, 4 * _BINS // len(found)))

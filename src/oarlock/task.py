@@ -1,4 +1,4 @@
-"""What a user writes: a model, its data and its loss, with no word about ranks."""
+"""The `Task` that a user writes: a model, its data and its loss, independent of any parallelism."""
 
 import inspect
 import re
@@ -27,8 +27,8 @@ class Mean:
 class WholeSet:
     """A validation metric that needs all samples at once, such as AUC: `WholeSet(auc, scores, labels)`.
 
-    Each tensor, or list of strings, is concatenated over the whole data set, in its order, and `function`
-    gets the results on the CPU. It returns a figure, or a dict of figures by name.
+    Each tensor, or list of strings, is concatenated over the whole dataset, in its order, and `function`
+    gets the results on the CPU. It returns a number, or a dict of numbers by name.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Task(ABC):
         return default_collate(samples)
 
     def metrics(self, output: Any, batch: Any) -> Mapping[str, Mean | WholeSet | Tensor | float]:
-        """Figures to report by name. A scalar is a mean over the samples, as for `loss`."""
+        """Metrics to report, by name. A scalar is a mean over the samples, as for `loss`."""
         return {}
 
     def predictions(self, output: Any, batch: Any) -> Any:
@@ -130,7 +130,7 @@ class Task(ABC):
         return None
 
     def optimizer(self, model: nn.Module) -> Optimizer | Sequence[Optimizer] | None:
-        """An optimizer over the laid-out model's parameters, or a list that divides them. None follows the settings."""
+        """An optimizer over the model's parameters, or a list that divides them. None follows the settings."""
         return None
 
     def schedule(self, optimizer: Optimizer, total_steps: int) -> LRScheduler | None:
@@ -138,13 +138,13 @@ class Task(ABC):
         return None
 
     def lr_factors(self, model: nn.Module) -> Mapping[str, float]:
-        """Factors on the learning rate, by parameter name, for the optimizer that the settings make. Others get 1."""
+        """Learning rate multipliers by parameter name, for the optimizer from the settings. The default is 1."""
         return {}
 
     def begin_epoch(self, model: nn.Module, epoch: int) -> None:  # noqa: B027 (optional)
-        """Runs before each epoch, counted from 0, and again wherever a resume or a silo's round takes one up.
+        """Runs before each epoch, counted from 0, and again when a resume or a silo's round continues one.
 
-        It may freeze parameters that `model()` left trainable, and thaw them again.
+        It may freeze parameters that `model()` left trainable, and unfreeze them again.
         """
 
     def splits(self, model: nn.Module) -> Splits | None:
@@ -162,7 +162,7 @@ class Task(ABC):
         return None
 
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
-        """Take that state back, before `model()` and `dataset()`, to resume, score or predict."""
+        """Restore that state, before `model()` and `dataset()`, to resume, evaluate or predict."""
 
     def contract(self) -> Contract:
         """Classes and columns, which a federation compares by name and stores with the model. Runs after `model()`."""
@@ -186,7 +186,7 @@ def _takes(function: Callable[..., Any], named: Mapping[str, Any], *positional: 
 
 
 def contract_of(task: object) -> Contract:
-    """What a task declares. An attribute of that name that is there for something else does not count."""
+    """Return the task's `contract()`, ignoring an unrelated attribute of that name."""
     method = getattr(type(task), "contract", None)
     if not (inspect.isfunction(method) and _takes(method, {}, task)):
         return Contract()
@@ -207,7 +207,7 @@ _NEAR_MISSES = {
 
 
 def near_misses(kind: type[Task]) -> dict[str, str]:
-    """Methods that seem meant as one of a task's, each with that one's name."""
+    """Map methods that look like misnamed `Task` methods, such as `scheduler`, to the right names."""
     return {
         near: meant
         for near, meant in _NEAR_MISSES.items()
@@ -216,7 +216,7 @@ def near_misses(kind: type[Task]) -> dict[str, str]:
 
 
 def own_parts(kind: type[Any]) -> tuple[bool, bool]:
-    """Whether a task has an optimizer of its own, and a schedule."""
+    """Return whether a task class overrides `optimizer`, and whether it overrides `schedule`."""
     optimizer, schedule = (
         getattr(kind, name, None) not in (None, getattr(Task, name)) for name in ("optimizer", "schedule")
     )

@@ -1,1 +1,1 @@
-"""Bring work over from other tools: DeepSpeed's and FedML's configuration files, FedML's classes, and Keras models."""
+"""Bring work over from other tools: configs of DeepSpeed, FedML, Trainer and TRL, and Lightning and Keras models."""

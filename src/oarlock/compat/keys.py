@@ -18,7 +18,7 @@ Default = TypeVar("Default")
 
 @dataclass(frozen=True)
 class Conversion:
-    """The settings that a file converts to, remarks for the user, and the task if the file names one."""
+    """The settings that a file converts to, notices for the user, and the task if the file names one."""
 
     values: Values
     remarks: list[str] = field(default_factory=list)
@@ -61,10 +61,11 @@ class Keys:
             raise BadInput(f"{self._source}: {key} {resolve.complaint(error)}, not {value!r}") from None
 
     def take_or(self, key: str, kind: type[Kind], default: Default) -> Kind | Default:
+        """Like `take`, with a default for an absent or null key."""
         return default if (value := self.take(key, kind)) is None else value
 
     def within(self, *sections: str) -> list[str]:
-        """The keys that are left of these names and sections."""
+        """Return the unconsumed keys that have one of these names, or lie in one of these sections."""
         wanted, depth = set(sections), 1 + max((each.count(".") for each in sections), default=0)
         return [
             key

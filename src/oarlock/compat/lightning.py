@@ -1,6 +1,6 @@
 """Train a LightningModule, with its data, as a task. It may be of `lightning` or of `pytorch_lightning`.
 
-The module is the model, and its steps are the forward pass. Its loaders are taken apart, since Oarlock deals out the
+The module is the model, and its steps are the forward pass. Its loaders are taken apart, since Oarlock shards the
 samples itself. Lightning's Trainer never runs, so whatever only that would call is refused by name.
 """
 
@@ -151,7 +151,7 @@ class LightningTask(Task):
         self._module.on_train_epoch_start()
 
     def _place(self) -> None:
-        """Oarlock moves tensors without `to()`, from which `self.device` and torchmetrics would learn of it."""
+        """Tell `self.device` and torchmetrics where the weights are, since Oarlock does not call `to()`."""
         weight = next(self._module.parameters())
         device, dtype = (
             self._trainer.device or weight.device,
@@ -175,28 +175,26 @@ class LightningTask(Task):
             batch = owner.on_after_batch_transfer(batch, 0)
         if split not in _STEPS:
             return {"batch": batch}
-        with self._logged.recording(split) as figures:
+        with self._logged.recording(split) as values:
             result = self._call(model, _STEPS[split], batch)
         if split == "train" and isinstance(self._trainer.run, PlainRun):
             self._trainer.run.count_step()
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if split != "train":
-            loss = self._loss_to_score(loss, figures)
+            loss = self._loss_to_score(loss, values)
         elif result is not None and not isinstance(loss, Tensor):
             raise BadInput('training_step() should return the loss, a dict with the key "loss", or None')
-        return {"loss": loss, "figures": figures, "batch": batch}
+        return {"loss": loss, "figures": values, "batch": batch}
 
     def _call(self, model: Any, name: str, batch: Any) -> Any:
         step = getattr(model, name)
         arguments = (batch, self._trainer.batch_idx, 0)
         return step(*arguments[: hooks.arguments_of(type(model), name)])
 
-    def _loss_to_score(self, returned: Any, figures: Mapping[str, Any]) -> Any:
-        """Lightning has no use for what these steps return, so most of them only log their loss."""
-        if name := self._loss_among(
-            name for name, each in figures.items() if isinstance(each, Tensor | Mean)
-        ):
-            return figures[name]
+    def _loss_to_score(self, returned: Any, values: Mapping[str, Any]) -> Any:
+        """Pick a validation or test step's loss: the logged one, or else what the step returned."""
+        if name := self._loss_among(name for name, each in values.items() if isinstance(each, Tensor | Mean)):
+            return values[name]
         return returned if isinstance(returned, Tensor) and returned.numel() == 1 else None
 
     @property
@@ -252,14 +250,14 @@ def scoring_hooks(task: Task, split: str) -> tuple[ScoringHooks, int] | None:
     return task._scoring_hooks, loader.batch_sampler.batch_size
 
 
-def name_of_loss(task: LightningTask, split: str, figures: Mapping[str, float], has_loss: bool) -> str | None:
-    """Which of a whole pass's figures is its loss. `has_loss` says that its steps gave one."""
-    if split == "val" and task._monitor and task._monitor not in figures:
+def name_of_loss(task: LightningTask, split: str, values: Mapping[str, float], has_loss: bool) -> str | None:
+    """Return which logged metric of a pass is its loss. `has_loss` says that its steps gave one."""
+    if split == "val" and task._monitor and task._monitor not in values:
         raise BadInput(
-            f"ReduceLROnPlateau monitors {task._monitor}, and validation logs {listing(figures) or 'nothing'}; "
-            "monitor a figure that it logs"
+            f"ReduceLROnPlateau monitors {task._monitor}, and validation logs {listing(values) or 'nothing'}; "
+            "monitor a metric that it logs"
         )
-    name = task._loss_among(figures)
+    name = task._loss_among(values)
     if not (name or has_loss):
         warnings.warn(
             f"{_STEPS[split]}() neither logs nor returns a loss; choose a --best-metric", stacklevel=1
@@ -269,7 +267,7 @@ def name_of_loss(task: LightningTask, split: str, figures: Mapping[str, float], 
 
 @contextmanager
 def _taking_turns(kind: int) -> Iterator[None]:
-    """Every rank prepares the data, so none may write it while another reads or writes."""
+    """Lock the current folder, so that no rank writes the data while another reads or writes it."""
     with ExitStack() as held:
         with suppress(OSError):  # some network file systems lock no folder
             held.callback(os.close, folder := os.open(".", os.O_RDONLY))
@@ -319,7 +317,7 @@ def _parameters(kind: type[Any]) -> dict[str, inspect.Parameter]:
 
 @cache
 def _task_class(kind: type[Any]) -> type[Task]:
-    """Its arguments are those of the module and of its data module. One that both have goes to both."""
+    """Make a task class whose arguments are the module's and its data module's. A shared one goes to both."""
     parts = {each: _parameters(each) for each in (kind, _data_module_beside(kind)) if each}
 
     def __init__(self: LightningTask, **arguments: Any) -> None:

@@ -273,10 +273,10 @@ def _best_metric_rises(keys: Keys) -> bool:
 
 def _reports(keys: Keys) -> Values:
     def period(name: str) -> int | None:
-        """One below 1 is a share of the run, whose length is not known here."""
+        """One below 1 is a fraction of the run, whose length is not known here."""
         if (steps := keys.take(name, float)) and steps < 1:
             keys.remarks.append(
-                f"{name} is a share of the run, and is left out; Oarlock takes a number of steps"
+                f"{name} is a fraction of the run, and is left out; Oarlock takes a number of steps"
             )
         return int(steps or 0) or None
 

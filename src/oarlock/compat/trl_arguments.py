@@ -87,7 +87,7 @@ def read(keys: Keys, task: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _remark_on_counted_tokens(keys: Keys) -> None:
-    """What TRL does depends on the data, which is not known here."""
+    """Warn where TRL may count other tokens than `chat`. That depends on data which is not known here."""
     if not any([keys.take("assistant_only_loss", bool), keys.take("completion_only_loss", bool)]):
         keys.remarks.append(
             "differs: without assistant_only_loss, TRL learns every token of a conversation, and chat the assistant's"

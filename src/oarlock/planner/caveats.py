@@ -1,4 +1,4 @@
-"""Note, during a trace, what would make a layout refuse the model at its first step, or change its result."""
+"""Find, during a trace, what would make a layout refuse the model at its first step, or change its result."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ Operand = tuple[Storage, Tensor]
 
 class Caveats:
     def __init__(self, split: Collection[str], partial: Collection[str], experts: Collection[str]) -> None:
-        """They name the parameters that `tp` splits, those that may act on its slices, and those that `ep` splits."""
+        """Take the names of the parameters that `tp` splits, that may act on its slices, and that `ep` splits."""
         self._split, self._partial, self._experts = split, partial, experts
         self._reasons: dict[str, str] = {}
         self._draws: set[Cut] = set()
@@ -42,7 +42,7 @@ class Caveats:
             self.note("cp sequence", f"{name} does not take batch x sequence x width")
 
     def leave_block(self, outputs: Sequence[Operand]) -> None:
-        """`outputs` has the hidden state first, and also what transformers has recorded."""
+        """Check a block's `outputs`: its hidden state, then anything that transformers has recorded."""
         if outputs and outputs[0][0].is_sharded:
             self.note("tp", f"{self._block} returns a slice that no row layer has joined")
         if not (outputs and outputs[0][1].shape == self._hidden):
@@ -57,7 +57,7 @@ class Caveats:
             self._inner.add(storage)
 
     def watch_weights(self, inputs: Sequence[Operand]) -> None:
-        """Of an operation in the model's forward pass."""
+        """Check the weights that an operation of the forward pass reads."""
         names = [storage.weight for storage, _ in inputs if storage.weight]
         # A row layer adds its whole bias itself.
         acts_on_slices = any(storage.is_sharded for storage, _ in inputs) and not any(
@@ -81,7 +81,7 @@ class Caveats:
         outputs: Sequence[Tensor],
         cut: Cut,
     ) -> None:
-        """Of an operation in the forward pass, whose result has this `cut`."""
+        """Check an operation of the forward pass, whose result has this `cut`."""
         name = operation.overloadpacket.__name__
         if draws(operation, args, kwargs):
             self._draws.add(cut)

@@ -38,7 +38,7 @@ class _Traffic(NamedTuple):
 
 
 def _compute_seconds(stage: Stage, variant: Variant) -> float:
-    """Of one micro-batch's forward and backward pass."""
+    """Estimate the time of one micro-batch's forward and backward pass."""
     speeds, is_gpu = stage.hardware.speeds, stage.hardware.is_gpu
     rate = speeds.half_flops if stage.is_half else speeds.flops / (stage.size / 4)
     flops = moved = calls = in_blocks = 0.0
@@ -157,7 +157,7 @@ def _micro_batches(variant: Variant, batch_size: int) -> int:
 
 
 def memory_by_stage(stages: Stages, variant: Variant, batch_size: int) -> list[Memory]:
-    """That of a rank in each place of the pipeline."""
+    """Estimate the memory of a rank in each pipeline stage."""
     rounds = _micro_batches(variant, batch_size)
     return [memory_of(stage, variant, place, rounds) for place, stage in enumerate(stages.of(variant))]
 

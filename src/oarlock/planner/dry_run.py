@@ -67,7 +67,7 @@ def workload_of(task: Task, settings: Settings, devices: int) -> Workload:
             itertools.islice(dataset if is_stream else (dataset[n] for n in range(len(dataset))), 2)
         )
         if not samples:
-            raise BadInput('the "train" data set is empty')
+            raise BadInput('the "train" dataset is empty')
         example = task.collate(samples)
     dry_run = _DryRun(task, settings, example, len(samples))
     try:
@@ -246,7 +246,7 @@ class _DryRun:
         ]
 
     def _with_chunked_head(self, modules: list[ModuleCost], split: Mapping[str, str]) -> list[ModuleCost]:
-        """The trace ran on whole logits, and charged the loss's copies of them to the head. `cp` divides its tokens."""
+        """Adjust the head's costs for logits on demand, since the trace ran on full logits."""
         if not self._task.logits_on_demand or self._settings.sample_noise:
             return modules
         head = find_head(self._model, self._task.logits_on_demand, self._blocks)

@@ -25,7 +25,7 @@ _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 2**21, 2**25
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """It is called for every operation, whose arguments need no pytree."""
+    """List the tensors in a nested value. It runs for every operation, so it avoids pytree where it can."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, list | tuple):
@@ -107,7 +107,7 @@ class FakeWeights(TorchDispatchMode):
 
 
 class _NothingOutOfRange(TorchDispatchMode):
-    """A truncated normal draws again for as long as any of its values is."""
+    """Reads fake booleans as False, so that a truncated normal's rejection loop ends."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = operation.overloadpacket.__name__ == "_local_scalar_dense"
@@ -122,13 +122,13 @@ def _needs_values(operation: Any) -> bool:
 
 
 def _as_places(index: Tensor | None) -> Any:
-    """A real mask tells how many values it selects."""
+    """Turn a real boolean mask into indices, so that the fake result has a known size."""
     is_mask = index is not None and index.dtype == torch.bool and not is_fake(index)
     return index.nonzero().unbind(1) if index is not None and is_mask else [index]
 
 
 def _dealt_evenly(like: Tensor, scores: torch.Size, dim: int = -1) -> Tensor:
-    """In place of a router's choices: each expert in turn, so that all get as many tokens."""
+    """Make up a router's choices: each expert in turn, so that all get as many tokens."""
     turns = torch.arange(like.numel()) % max(1, scores[dim])
     return turns.view(like.movedim(dim, -1).shape).movedim(-1, dim).contiguous()
 
@@ -136,7 +136,7 @@ def _dealt_evenly(like: Tensor, scores: torch.Size, dim: int = -1) -> Tensor:
 def _grouped_mm(
     left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
-    """torch's own fake kernel takes only bfloat16."""
+    """Give the output shape of `grouped_mm`, whose own fake kernel takes only bfloat16."""
     groups = {(2, 2): (len(offs),) if offs is not None else (), (3, 3): left.shape[:1]}
     shape = (*groups.get((left.ndim, right.ndim), ()), left.shape[-2], right.shape[-1])
     return left.new_empty(shape, dtype=out_dtype or left.dtype)

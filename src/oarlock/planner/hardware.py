@@ -56,7 +56,7 @@ class Hardware:
         return min(self.speeds.within_host, self.speeds.between_hosts * on_a_host / self.per_host)
 
     def all_to_all_link(self, members: int, stride: int) -> float:
-        """As `link`. No ring can share out what goes to other hosts, so each rank has only its part of the network."""
+        """Like `link`, for an all-to-all: with no ring, a rank has only its share of the host's network."""
         if members * stride <= self.per_host:
             return self.speeds.within_host
         leaving = (members - max(1, self.per_host // stride)) / (members - 1 or 1)

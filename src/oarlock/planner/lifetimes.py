@@ -60,7 +60,7 @@ class Lifetimes:
         return self._live.get(storage_id(tensor))
 
     def add(self, tensor: Tensor, storage: Storage, place: Place | None = None, gradients: float = 0) -> None:
-        """Without a place, it was there before the pass."""
+        """Record a storage's allocation. Without a `place`, it existed before the pass."""
         self._live[key := storage_id(tensor)] = storage
         if place:
             storage.is_made = True

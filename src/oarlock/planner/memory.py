@@ -61,7 +61,7 @@ class _Pass(NamedTuple):
 
 
 def memory_of(stage: Stage, variant: Variant, place: int, micro_batches: int) -> Memory:
-    """Of the pipeline's rank `place`, in a step of so many micro-batches."""
+    """Estimate the peak memory of pipeline rank `place`, in a step of `micro_batches`."""
     weights = gradients = gathered = on_host = 0.0
     for held, count in stage.held:
         share = count / held.ranks if held.in_fsdp else count
@@ -241,7 +241,7 @@ def _chunk_tokens(tokens: int, vocabulary: int, is_recomputed: bool) -> int:
 
 
 def _in_update(stage: Stage, variant: Variant) -> float:
-    """An owner of whole matrices holds their weights and gradients beside its shards, and works on one at a time."""
+    """Estimate the update's extra bytes: the full matrices and gradients that a rank owns, as under Muon."""
     owned = [(held, count) for held, count in stage.held if held.of.needs_whole]
     if not owned or variant.offload:
         return 0

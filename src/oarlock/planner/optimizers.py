@@ -28,7 +28,7 @@ def _state_count(settings: Settings, under_muon: bool) -> int:
 
 class Optimizers:
     def __init__(self, task: Task, model: nn.Module, settings: Settings) -> None:
-        """Makes them as training would. The model has gradients, so one that is not built in can take a step."""
+        """Build the optimizers as training would. A task's own takes one step, to show its state."""
         self._made: Sequence[Optimizer] = make_optimizers(task, model, settings, frozenset())
         self._names, self._ema = {each: name for name, each in model.named_parameters()}, bool(settings.ema)
         self._values: dict[Tensor, float] = {}
@@ -48,7 +48,7 @@ class Optimizers:
                     self._values[each] = sum(value.numel() for value in kept if isinstance(value, Tensor))
 
     def describe(self) -> tuple[dict[str, OptimizerState], Granularity]:
-        """Each parameter's state, and the coarsest granularity. That takes trials on real tensors."""
+        """Return each parameter's state, and the coarsest granularity, which is probed on real tensors."""
         states, coarsest = {}, Granularity.ELEMENT
         for optimizer in self._made:
             for group in optimizer.param_groups:

@@ -14,7 +14,7 @@ from oarlock.planner.workload import Amount, Cut, ModuleCost, Role, Weights
 
 
 class OptimizerState(NamedTuple):
-    """Of one parameter."""
+    """What the optimizer keeps and computes for one parameter."""
 
     values: float
     needs_whole: bool = False
@@ -47,7 +47,10 @@ def with_weights(
     experts: Collection[str],
     experts_are_units: bool,
 ) -> list[ModuleCost]:
-    """`split`, `cast` and `states` go by first names. `experts` names modules."""
+    """Add each module's weights to its costs.
+
+    `split`, `cast` and `states` name a tied parameter by its first name. `experts` names modules.
+    """
     first, has_blocks = first_names(model), any(each.is_block for each in modules)
     names = {each.name: each for each in modules}
     held: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -26,7 +26,7 @@ _ALONG_A_DIMENSION = {
 
 
 def is_position_wise(operation: Any, args: Any, outputs: Sequence[Tensor], hidden: torch.Size) -> bool:
-    """`hidden` is the shape of the block's input. No operation may move its last dimension, the features."""
+    """Whether an operation treats each position by itself. `hidden` is the shape of the block's input."""
     name, lengths = operation.overloadpacket.__name__, (hidden[-2], hidden[:-1].numel())
     if name in _ELEMENT_WISE or torch.Tag.pointwise in operation.tags or "scaled_dot_product" in name:
         return True
@@ -59,7 +59,7 @@ def _may_be_positions(shape: torch.Size, dim: int, lengths: Sequence[int]) -> bo
 
 
 def _keeps_positions(before: Tensor, after: Tensor, hidden: torch.Size) -> bool:
-    """Splitting the features into heads does, as does joining them."""
+    """Whether a view leaves the positions in place, as splitting or joining attention heads does."""
     return all(
         each.shape[:2] == hidden[:2] or each.shape[0] == hidden[:-1].numel() for each in (before, after)
     )

@@ -108,7 +108,7 @@ class _Search:
                         yield layout
 
     def best(self, layout: Layout, offload: Sequence[str | None]) -> Estimate:
-        """With hybrid sharding if that is much faster, and with the first kind of offloading that makes it fit."""
+        """Estimate a layout's best variant: with the first offloading that fits, and hybrid sharding if much faster."""
         for kind in (each for each in offload if each != "parameters" or layout.zero >= 2):
             if (found := self._best_variant(layout, kind)).fits:
                 break

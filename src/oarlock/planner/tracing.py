@@ -165,7 +165,7 @@ class Tracer(TorchDispatchMode):
             yield
 
     def _recut(self, value: Any, cut: Cut) -> None:
-        """At a boundary, a collective would leave this in the place of what came from the other side."""
+        """Relabel activations at a boundary with the cut that a collective there would leave."""
         for storage in map(self._storage, tensors_in(value)):
             if storage.is_activation and not storage.is_constant and not storage.is_sharded:
                 storage.cut = cut
@@ -197,7 +197,7 @@ class Tracer(TorchDispatchMode):
         self._recut(output, Cut.CP_AND_SEQUENCE)
 
     def _enter_split(self, name: str, _: nn.Module, args: Any, _kwargs: Any) -> None:
-        """Layers with the same input share one all-reduce of its gradient."""
+        """Count the all-reduce of a column layer's input gradient. Layers with the same input share one."""
         if (
             self._rules[name].kind in ("column", "head")
             and args
@@ -235,7 +235,7 @@ class Tracer(TorchDispatchMode):
                 node.metadata.setdefault("place", (self._current, self._in_layer))
 
     def _storage(self, tensor: Tensor) -> Storage:
-        """Anything else that the pass has not made is the batch's."""
+        """Return a tensor's storage. One that is not known yet belongs to the batch."""
         if tensor.layout != torch.strided:
             return Storage(0)
         if (storage := self._lifetimes.find(tensor)) is None:
@@ -303,7 +303,7 @@ class Tracer(TorchDispatchMode):
         return output
 
     def _cuts(self, inputs: list[Storage], is_product: bool) -> tuple[Cut, Cut]:
-        """Those of an operation's result, and of its work."""
+        """Return the cut of an operation's result, and that of its work."""
         is_sharded = any(each.is_sharded for each in inputs)
         kinds = {self._split[each.weight] for each in inputs if each.weight in self._split}
         if not (kinds and is_product):

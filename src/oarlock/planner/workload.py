@@ -46,7 +46,7 @@ class Amount:
         return cls(tuple(map(math.fsum, zip(cls().parts, *(each.parts for each in amounts), strict=True))))
 
     def also_by_cp(self) -> "Amount":
-        """Of an amount outside the blocks."""
+        """Return this amount, from outside the blocks, as one that `cp` divides too."""
         return Amount.of((Cut.CP, self.parts[Cut.NONE]), (Cut.CP_AND_TP, self.parts[Cut.TP]))
 
     def per_rank(self, tp: int = 1, cp: int = 1, sequence_parallel: bool = False) -> float:

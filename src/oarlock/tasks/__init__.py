@@ -1,1 +1,1 @@
-"""The built-in tasks. They use only the public API, so each is also an example of a `Task`."""
+"""The built-in tasks. Each is an ordinary `Task`, and imports nothing from the training or parallel packages."""

@@ -4,12 +4,14 @@ import oarlock
 
 
 def check_counts(**counts: int | None) -> None:
+    """Raise for a count below 1. None means unset."""
     for name, count in counts.items():
         if count is not None and count < 1:
             raise oarlock.BadInput(f"{name}={count} is too small; use 1 or more")
 
 
 def check_shares(**shares: float | None) -> None:
+    """Raise for a fraction outside [0, 1). None means unset."""
     for name, share in shares.items():
         if share is not None and not 0 <= share < 1:
             raise oarlock.BadInput(f"{name}={share} is out of range; use at least 0 and less than 1")

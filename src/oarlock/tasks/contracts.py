@@ -4,7 +4,7 @@ import inspect
 
 
 def compared(task: object, built_in: type, *names: str) -> list[str]:
-    """`names`, as far as the task's constructor takes them, and what a subclass has added to it, but for paths."""
+    """Return those of `names` that the task's constructor takes, plus a subclass's new arguments except paths."""
     known, own = inspect.signature(built_in).parameters, inspect.signature(type(task)).parameters
     passes_on = any(each.kind is each.VAR_KEYWORD for each in own.values())
     added = [

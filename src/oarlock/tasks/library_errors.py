@@ -8,7 +8,7 @@ import oarlock
 
 @contextmanager
 def as_bad_input(what: str, fix: str) -> Iterator[None]:
-    """A bad file can raise even a bare Exception."""
+    """Turn any exception into a one-line `BadInput`. For a bad file, libraries raise even a bare Exception."""
     try:
         yield
     except (oarlock.BadInput, MemoryError):

@@ -159,6 +159,12 @@ def test_arrays_and_tables_are_read_as_records(tmp_path, suffix, content):
 
 
 @pytest.mark.unit
+def test_the_header_of_a_joined_file_is_no_document(tmp_path):
+    write(tmp_path, {"a.csv": "\ufeffid,text\n1,one\n\ufeffid,text\n2,two\n"})
+    assert texts(tmp_path, 0) == ("one\n\ntwo\n\n", None)
+
+
+@pytest.mark.unit
 def test_metadata_beside_the_text_is_left_out_with_the_reason(tmp_path, caplog):
     write(tmp_path, {"a.txt": "one", "b.txt": "two", "index.csv": "file\na.txt", "info.json": "{\n}"})
     assert texts(tmp_path, 0) == ("one\ntwo\n", None)

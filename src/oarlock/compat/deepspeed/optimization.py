@@ -13,8 +13,8 @@ _DTYPES = {
 }
 _OPTIMIZER, _SCHEDULER = "optimizer.params.", "scheduler.params."
 _OF_MUON = (
-    ", whose rate means another step size in DeepSpeed; remove the optimizer section and give --optimizer muon "
-    "with the --lr that AdamW would have"
+    ", whose learning rate means another step size in DeepSpeed; remove the optimizer section and give "
+    "--optimizer muon with the --lr that AdamW would have"
 )
 _OF_FP16 = """
     loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
@@ -56,7 +56,7 @@ def precision(keys: Keys, flags: Values) -> Values:
 
 
 def _autocast(keys: Keys, other: str | None) -> Values:
-    """It is what Oarlock's half precision is. `other` is the precision of the `fp16` or `bf16` section."""
+    """Convert `torch_autocast`. `other` is the precision of the `fp16` or `bf16` section."""
     if not keys.take("torch_autocast.enabled", bool):
         keys.no_effect("torch_autocast")
         return {}
@@ -166,7 +166,7 @@ def _schedule(keys: Keys, lr: float | None, automatic: Collection[str]) -> Value
         values["lr"] = lr = peak
     if low := keys.take(_SCHEDULER + "warmup_min_lr", float):
         if not lr:
-            keys.refuse(_SCHEDULER + "warmup_min_lr", "needs a peak rate to go with it; give --lr")
+            keys.refuse(_SCHEDULER + "warmup_min_lr", "needs a peak learning rate to go with it; give --lr")
         values |= {
             "warmup_from": low / (lr or low),
             "decay_to": low / (lr or low) if kind != "WarmupLR" else None,

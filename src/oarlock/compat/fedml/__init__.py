@@ -39,7 +39,7 @@ class _Party(ABC):
 
 class ClientTrainer(_Party):
     """In each round: update_dataset, set_model_params, on_before_local_training, train, on_after_local_training,
-    get_model_params. Noise and masks are added outside it, so no override can switch them off."""
+    get_model_params. Noise and secure aggregation apply outside it, so no override can switch them off."""
 
     local_train_dataset: Any = None
     local_test_dataset: Any = None

@@ -92,7 +92,7 @@ def read(
 
 
 def _remark_on_unknown(keys: Keys) -> None:
-    """FedML takes any key, and a misspelt one changes nothing there either."""
+    """Report unknown keys without refusing them, since FedML ignores them too."""
     unknown = [key for key in keys.left if key not in _NOT_FOLLOWED.split()]
     for key in unknown[:_MOST_REMARKS]:
         hint = suggest(key[:100], keys.known)

@@ -74,7 +74,7 @@ def arguments_of(kind: type[Any], step: str) -> int:
 
 
 def check(owners: Sequence[Any]) -> None:
-    """The module comes last, after any data module."""
+    """Refuse manual optimization and hooks that would never be called. The module is the last of `owners`."""
     module, faults = owners[-1], []
     name = type(module).__name__
     if not module.automatic_optimization:

@@ -1,4 +1,4 @@
-"""Take a DataLoader apart into a task's data set, sampler, collate function and default settings."""
+"""Take a DataLoader apart into a task's dataset, sampler, collate function and default settings."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ class _MarkedStream(IterableDataset[OfSplit]):
 
 
 def checked(loader: Any, split: str) -> Any:
+    """Return a split's one plain DataLoader, or None if it has none. Anything else is refused."""
     if isinstance(loader, list | tuple) and len(loader) == 1 and split != "train":
         [loader] = loader
     if split != "train" and (loader is None or (isinstance(loader, list) and not loader)):
@@ -51,7 +52,7 @@ def checked(loader: Any, split: str) -> Any:
     what = f"the {split} loader"
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise BadInput(
-            f"{what} is a {type(loader).__name__}; give one plain DataLoader, and join data sets with ConcatDataset"
+            f"{what} is a {type(loader).__name__}; give one plain DataLoader, and join datasets with ConcatDataset"
         )
     if type(loader.batch_sampler) is not BatchSampler:
         raise BadInput(
@@ -83,7 +84,7 @@ def _has_plain_order(loader: DataLoader[Any]) -> bool:
 
 
 def dataset_of(loader: DataLoader[Any], split: str, collate_fn: Any) -> Dataset[Any]:
-    """`collate_fn` is the one that samples without a mark get."""
+    """Return the loader's dataset. Samples are marked with their split if it needs another step or collate."""
     dataset, sampler = loader.dataset, _batching(loader).sampler
     if type(sampler) is SubsetRandomSampler:
         dataset = Subset(dataset, [int(index) for index in sampler.indices])
@@ -102,7 +103,7 @@ def own_sampler(loader: DataLoader[Any], dataset: Any) -> Any:
     sampler = _batching(loader).sampler
     if dataset is not loader.dataset:
         raise BadInput(
-            f"{type(sampler).__name__} draws from the whole data set, not a partition; use shuffle=True"
+            f"{type(sampler).__name__} draws from the whole dataset, not a partition; use shuffle=True"
         )
     return sampler
 

@@ -19,13 +19,13 @@ _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "max": torch.max, "min": torch.
 
 class Logged:
     def __init__(self) -> None:
-        self._figures: dict[str, Any] | None = None
+        self._values: dict[str, Any] | None = None
         self._split = "train"
         self._kept: dict[str, Any] | None = None
 
     @contextmanager
     def keeping_metrics(self) -> Iterator[dict[str, Any]]:
-        """Within it, logged torchmetrics objects go into the result and add up, as in one of Lightning's epochs."""
+        """Collect logged torchmetrics objects and let them accumulate, as over one of Lightning's epochs."""
         self._kept = kept = dict[str, Any]()
         try:
             yield kept
@@ -36,18 +36,18 @@ class Logged:
 
     @contextmanager
     def recording(self, split: str) -> Iterator[dict[str, Any]]:
-        """The result is complete afterwards."""
-        figures: dict[str, Any] = {}
-        self._figures, self._split = figures, split
+        """Collect what is logged inside the block. The yielded dict is complete after it."""
+        values: dict[str, Any] = {}
+        self._values, self._split = values, split
         try:
-            yield figures
+            yield values
         finally:
-            self._figures = None
-        metrics = {name: each for name, each in figures.items() if hooks.is_metric(each)}
+            self._values = None
+        metrics = {name: each for name, each in values.items() if hooks.is_metric(each)}
         if self._kept is not None:
-            self._kept.update({name: figures.pop(name) for name in metrics})
+            self._kept.update({name: values.pop(name) for name in metrics})
             return
-        figures |= {
+        values |= {
             name: _of_batch(each) if split == "train" else _of_set(each) for name, each in metrics.items()
         }
         # No sooner, since the metrics of a collection share their states.
@@ -71,8 +71,8 @@ class Logged:
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        """Lightning's signature. Every figure is shown and stored, and is one of all ranks."""
-        if self._figures is None:
+        """`self.log`, with Lightning's signature. Every value is shown, stored and reduced over all ranks."""
+        if self._values is None:
             raise BadInput(
                 f"self.log({name!r}) came outside a training, validation or test step; log it in one"
             )
@@ -92,7 +92,7 @@ class Logged:
                 value = WholeSet(_REDUCTIONS[reduction], value.detach().reshape(1))
             elif batch_size is not None:
                 value = Mean(value.detach().double() * batch_size, batch_size)
-        self._figures[reported_name(name)] = value
+        self._values[reported_name(name)] = value
 
 
 def reported_name(name: str) -> str:
@@ -107,7 +107,7 @@ def _of_batch(metric: Any) -> Any:
 
 
 def _of_set(metric: Any) -> WholeSet:
-    """This micro-batch's states, as rows."""
+    """Return a metric that is computed over the whole set, from this micro-batch's states."""
     states: Mapping[str, Any] = metric.metric_state
     if not states or any(
         isinstance(state, list) and metric._reductions[name] is None for name, state in states.items()

@@ -47,7 +47,7 @@ class Configured:
             )
         self.monitor = plateaus[0].monitor if plateaus else None
         self._first = [dict(group) for group in self.optimizer.param_groups]
-        # A warm-up has lowered the rate already, and --lr must act on the peak.
+        # A warm-up has lowered the learning rate already, and --lr must act on the peak.
         for place, group in enumerate(self.optimizer.param_groups):
             if self._entries:
                 # --no-decay may yet split a group, and both halves follow its schedule.
@@ -61,7 +61,7 @@ class Configured:
         if self.monitor:
             return self._copied(self.optimizer)[0].scheduler  # type: ignore[no-any-return]
         if steps_per_epoch is None and any(entry.interval == "epoch" for entry in self._entries):
-            raise BadInput('a scheduler with the interval "epoch" needs a data set with a length; use "step"')
+            raise BadInput('a scheduler with the interval "epoch" needs a dataset with a length; use "step"')
         stand_in = copy.copy(self.optimizer)
         stand_in.param_groups = [dict(group) for group in self._first]
         return LightningSchedule(self.optimizer, stand_in, self._copied(stand_in), steps_per_epoch)

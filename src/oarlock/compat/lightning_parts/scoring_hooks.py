@@ -60,7 +60,7 @@ class ScoringHooks:
         }
 
     def check(self, split: str, everyones: Sequence[Mapping[str, float]]) -> None:
-        """After the pass, with each rank's `figures`."""
+        """After a pass, refuse hooks that changed buffers or logged different values on different ranks."""
         hook = hooks.AROUND[split][2]
         if undone := self._buffers_unlike(self._changed):
             raise BadInput(

@@ -31,7 +31,7 @@ class PlainRun:
 
 
 class TrainerView:
-    """Until it follows a run, as in an evaluation, it stands at the start of one epoch on one process."""
+    """The module's `self.trainer`. Without a run, as in an evaluation, it reports step 0 on one process."""
 
     sanity_checking = fast_dev_run = barebones = False
     accumulate_grad_batches = 1
@@ -87,7 +87,7 @@ class TrainerView:
 
     @property
     def current_epoch(self) -> int:
-        """A validation belongs to the epoch that it ends."""
+        """The epoch, from 0. A validation belongs to the epoch that it ends."""
         if self._run is None:
             return 0
         state = self._run.state
@@ -139,7 +139,7 @@ class TrainerView:
 
     @property
     def optimizers(self) -> Any:
-        """To read. Oarlock refuses a step of the module's own."""
+        """The run's optimizers, to read only: Oarlock refuses a step that the module takes itself."""
         return self._begun("optimizers").optimizers.optimizers
 
     def optimizer(self, use_pl_optimizer: bool = True) -> Any:
@@ -147,7 +147,7 @@ class TrainerView:
         return self.optimizers[0]
 
     def check_monitor(self, name: str, mode: str) -> None:
-        """Oarlock's loop gives a ReduceLROnPlateau the figure that chooses the best model."""
+        """Refuse a `monitor` other than `--best-metric`, which is what ReduceLROnPlateau gets here."""
         rule, wanted = self._run.settings.best_metric if self._run else None, f"{name}:{mode}"
         if rule not in (None, wanted) and not (
             rule == "loss:min" and mode == "min" and "loss" in name.lower()

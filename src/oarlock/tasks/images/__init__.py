@@ -1,4 +1,4 @@
-"""The built-in task `images`: classify images from class folders, IDX files, or a well-known data set.
+"""The built-in task `images`: classify images from class folders, IDX files, or a well-known dataset.
 
 `classification` holds the task, `sources` recognises the data, `preprocessing` works out the model's input,
 `samples` prepares the images, and `models` or `pretrained` builds the classifier.

@@ -12,6 +12,7 @@ _MOST_SHOWN = 12
 
 
 def checked(classes: Sequence[str | int] | str) -> list[str]:
+    """Parse and validate the argument `classes`."""
     names = [
         composed(str(each))
         for each in (map(str.strip, classes.split(",")) if isinstance(classes, str) else classes)
@@ -50,7 +51,7 @@ def check_given(stored: Sequence[str], given: Sequence[str]) -> None:
 
 
 def unknown_folder(folder: Path, stored: Sequence[str], beside: Sequence[str]) -> oarlock.BadInput:
-    """For a class folder that a stored model lacks. `beside` has the names of the folders beside it."""
+    """Build the error for a class folder that a stored model lacks. `beside` names its sibling folders."""
     name = composed(folder.name)
     # The model's other classes have folders of their own, so this one is not a misspelling of those.
     meant = nearest(name, [each for each in stored if each not in beside or each.lower() == name.lower()])

@@ -40,7 +40,7 @@ class Images(Preprocessed, oarlock.Task):
         mixup: The alpha of mixup, as in 0.2.
         cutmix: The alpha of CutMix, as in 1. With mixup too, each pair of images gets one of them.
         randaugment: RandAugment's magnitude, from 1 to 30; true is 9.
-        label_smoothing: The share of each label that is spread over all classes, as in 0.1.
+        label_smoothing: The fraction of each label that goes to all classes, as in 0.1.
     """
 
     # Of the class too, for a subclass that does not call this constructor.
@@ -81,7 +81,7 @@ class Images(Preprocessed, oarlock.Task):
             ("mixup", mixup, 0 <= mixup < math.inf, "an alpha of 0 or more, such as 0.2"),
             ("cutmix", cutmix, 0 <= cutmix < math.inf, "an alpha of 0 or more, such as 1"),
             ("randaugment", randaugment, 0 <= randaugment <= 30, "a magnitude up to 30, such as 9"),
-            ("label_smoothing", label_smoothing, 0 <= label_smoothing < 1, "a share below 1, such as 0.1"),
+            ("label_smoothing", label_smoothing, 0 <= label_smoothing < 1, "a fraction below 1, such as 0.1"),
         ]:
             if not is_right:
                 raise oarlock.BadInput(f"{name}={value} is out of range; give {wanted}")
@@ -212,7 +212,7 @@ class Images(Preprocessed, oarlock.Task):
         }
 
     def _predict_with_ids(self) -> None:
-        """`oarlock predict` calls this. A subclass's own methods may expect batches of images and labels only."""
+        """Add ids to the samples for `oarlock predict`, except in a subclass, which may expect (image, label)."""
         self._with_ids = type(self) is Images
 
     def save_assets(self, folder: Path) -> None:
@@ -241,7 +241,7 @@ class Images(Preprocessed, oarlock.Task):
     def defaults(self) -> dict[str, Any]:
         lr, published = 3e-3 if self._model in models.OWN else 1e-3, self._with_weights and self._description
         if published and libraries.is_like_a_transformer(self._model, published):
-            lr = 5e-5  # at a ResNet's rate, one step can undo the pretraining
+            lr = 5e-5  # at a ResNet's learning rate, one step can undo the pretraining
         return {
             "batch_size": 32 if published else 128,
             "epochs": 5,
@@ -253,7 +253,7 @@ class Images(Preprocessed, oarlock.Task):
 
 
 def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
-    """The name in its one spelling, and whether it is that of a published model."""
+    """Return the model's canonical name, and whether it is a published model."""
     model = model.removeprefix("hf-hub:").removeprefix("hf_hub:")
     if libraries.is_named_by(model):
         return model, True

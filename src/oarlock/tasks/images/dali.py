@@ -183,7 +183,7 @@ def _normalised(pixels: Tensor) -> Tensor:
 
 @cache
 def _constants(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Those of DALI's own normalisation. Copied once, and blocking, so that any stream may read them."""
+    """Return DALI's normalisation constants on a device. The copy blocks, so any stream may read them."""
     return (255 * samples.MEAN).to(device), (1 / (255 * samples.DEVIATION)).to(device)
 
 

@@ -51,7 +51,7 @@ class Pair:
         if len(images) != len(labels):
             raise oarlock.BadInput(
                 f"{self.images} has {len(images)} images but {self.labels} has {len(labels)} labels; "
-                "use files from one data set"
+                "use files from one dataset"
             )
         return images, labels
 
@@ -66,7 +66,7 @@ def find(root: Path, needs_train: bool = True) -> dict[str, Pair]:
     }
     if len(found) > 1:
         raise oarlock.BadInput(
-            f"{root} holds several IDX data sets; point --data-dir at one of {', '.join(map(str, found))}"
+            f"{root} holds several IDX datasets; point --data-dir at one of {', '.join(map(str, found))}"
         )
     return next(iter(found.values()), {})
 
@@ -84,7 +84,7 @@ def find_in(folder: Path, needs_train: bool = True) -> dict[str, Pair]:
         return {}
     if len(prefixes) > 1:
         names = ", ".join(f"{prefix}train-*" for prefix in sorted(prefixes))
-        raise oarlock.BadInput(f"{folder} holds several IDX data sets ({names}); give each its own folder")
+        raise oarlock.BadInput(f"{folder} holds several IDX datasets ({names}); give each its own folder")
 
     def pair(name: str) -> Pair:
         for part in ("images", "labels"):

@@ -1,4 +1,4 @@
-"""Find a classifier's head, and the depth of each parameter, for freezing and for layer-wise rates."""
+"""Find a classifier's head and each parameter's depth, for freezing and for layer-wise learning rate decay."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +24,7 @@ def head(model: nn.Module, classes: int) -> list[nn.Module]:
 
 
 def _outputs(module: nn.Module) -> int | None:
-    """Not from the weight, which may be a shard."""
+    """Return a layer's output size, from its attributes, since its weight may be a shard."""
     return getattr(module, "out_features", None) or getattr(module, "out_channels", None)
 
 
@@ -34,14 +34,14 @@ def head_parameters(model: nn.Module, classes: int) -> set[str]:
 
 
 def body_parameters(model: nn.Module, classes: int) -> set[str]:
-    """The trainable ones outside the head."""
+    """Return the names of the trainable parameters outside the head."""
     return {name for name, each in model.named_parameters() if each.requires_grad} - head_parameters(
         model, classes
     )
 
 
 def reset_head(model: nn.Module, classes: int) -> None:
-    """The libraries keep a stored head that happens to have as many classes."""
+    """Initialise the head again, since the libraries keep a stored one that has as many classes."""
     for each in (each for part in head(model, classes) for each in part.modules()):
         if isinstance(each, nn.Linear | nn.Conv2d):
             each.reset_parameters()

@@ -68,7 +68,7 @@ def _split(found: Found | None) -> Json:
 
 
 def _pixels(images: folders.Index | sources.Arrays, position: int) -> NDArray[np.float64]:
-    """[pixels, channels], from 0 to 255."""
+    """Return a sample of one image's pixels as [pixels, channels], from 0 to 255."""
     if isinstance(images, sources.Arrays):
         stored = images.images[position]
     else:
@@ -81,7 +81,7 @@ def _pixels(images: folders.Index | sources.Arrays, position: int) -> NDArray[np
 
 
 def _channels(images: folders.Index | sources.Arrays, chosen: list[int]) -> list[Json]:
-    """Each image weighs the same. An unreadable one counts as missing."""
+    """Describe each colour channel. Images weigh the same, and an unreadable one counts as missing."""
     moments = []
     for position in chosen:
         with suppress(oarlock.BadSample):

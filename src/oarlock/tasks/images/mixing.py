@@ -1,7 +1,7 @@
 """mixup and CutMix, by torchvision, on pairs of neighbours in a micro-batch.
 
 Blending a whole micro-batch would make the result depend on its size, and so on the ranks. Each pair has a seed of its
-own instead, and is the same under any even size. A partner from elsewhere in the data set would be decoded twice, and
+own instead, and is the same under any even size. A partner from elsewhere in the dataset would be decoded twice, and
 could come from another silo's partition.
 """
 
@@ -28,7 +28,7 @@ class Mixer:
         )
 
     def __call__(self, samples: Sequence["Unmixed"]) -> list[Tensor]:
-        """The images, and each one's share of each class. An odd sample at the end stays as it is."""
+        """Return the blended images and their soft labels. An odd sample at the end stays as it is."""
         images = torch.stack([each.image for each in samples])
         labels = torch.tensor([each.label for each in samples])
         targets = functional.one_hot(labels, self._classes).float()

@@ -25,7 +25,7 @@ class State(BaseModel):
 
 
 class Preprocessed:
-    """The base of `Images` that does so. Each part is found on first use, since a subclass may replace the data."""
+    """The base of `Images` that prepares its data. Each part is lazy, since a subclass may replace the data."""
 
     # Of the class too, for a subclass that does not call the constructor.
     _state: State | None = None
@@ -69,6 +69,7 @@ class Preprocessed:
         return stored
 
     def _prepared(self, found: folders.Index | sources.Arrays, is_training: bool) -> Dataset[Any]:
+        """Make the dataset that decodes, augments and normalises these images."""
         augment = is_training and self._augment is not False
         randaugment = self._randaugment if is_training else None
         if isinstance(found, folders.Index):
@@ -110,13 +111,13 @@ class Preprocessed:
 
     @property
     def _class_names(self) -> list[str] | None:
-        """What Oarlock stores with the weights. A subclass with its own model and data never opens the source."""
+        """The class names to store with the weights. None for a subclass that never opens the source."""
         source = vars(self).get("_source")
         return source.names if isinstance(source, sources.ClassFolders) else vars(self).get("_given_classes")
 
     @property
     def _is_stored_model(self) -> bool:
-        """Whatever the case: the name of a folder that has gone is taken for torchvision's, and lowered."""
+        """Whether the state is of this model. It ignores case, as a missing folder's name is lower-cased."""
         return bool(self._state and self._state.model.lower() == self._model.lower())
 
     @cached_property
@@ -135,7 +136,7 @@ class Preprocessed:
 
     @cached_property
     def _preprocessing(self) -> samples.Preprocessing:
-        """For image files, and for all data of a pretrained model."""
+        """The transforms for image files, and for all data of a pretrained model."""
         if self._published:
             return self._published.preprocessing()
         if self._stored_shape:

@@ -1,4 +1,4 @@
-"""Data sets of (image, label) that resize, augment and normalise the images.
+"""Datasets of (image, label) that resize, augment and normalise the images.
 
 Each has a `_compact_twin` (see `oarlock.data.compact`), by which images reach a GPU as bytes.
 """
@@ -22,7 +22,7 @@ from oarlock.tasks.images.folders import Index
 
 
 class Statistics(NamedTuple):
-    """Of each channel, for values from 0 to 1."""
+    """The mean and standard deviation of each channel, for values from 0 to 1."""
 
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
@@ -37,7 +37,7 @@ _SHIFT = 4
 
 Shape = tuple[int, int, int]
 Twin = tuple[Dataset[Any], Callable[[list[Any]], Any] | None, Callable[[Any], list[Tensor]]]
-"""A data set of compact samples, what collates them, and what finishes a micro-batch on the device."""
+"""A dataset of compact samples, what collates them, and what finishes a micro-batch on the device."""
 
 
 def enough_detail(size: int) -> int:
@@ -98,7 +98,7 @@ def as_for_imagenet(size: int) -> Preprocessing:
 
 
 def as_for_arrays(stored: Shape, shape: Shape) -> Preprocessing:
-    """For image files, and a model that has learnt from arrays of the shape `stored`."""
+    """Preprocess image files for a model that was trained on arrays of the shape `stored`."""
     prepare = partial(_as_if_stored, stored, shape)
     return Preprocessing(max(shape[1:]), prepare, prepare, None)
 
@@ -234,7 +234,7 @@ def from_arrays(
     augment: bool,
     randaugment: int | None = None,
 ) -> TensorDataset | ArrayImages:
-    """Make a data set of `shape` from grey images, or from channels-last colour images."""
+    """Make a dataset of `shape` from grey images, or from channels-last colour images."""
     pixels = torch.from_numpy(images)
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2).contiguous()
     if augment or randaugment is not None or pixels.shape[2:] != shape[1:]:
@@ -246,7 +246,7 @@ def from_arrays(
 
 
 def _twin_of_tensors(pixels: Tensor, shape: Shape, dataset: Any, experimental: bool) -> Twin | None:
-    """A task may have changed the tensors since, even in place, so the images are compared with `pixels`."""
+    """Offer the stored bytes in place of a TensorDataset's floats, unless a task has changed those."""
     if type(dataset) is not TensorDataset or len(dataset.tensors) != 2:
         return None
     images, labels = dataset.tensors
@@ -284,7 +284,7 @@ def _scaled(pixels: Tensor, statistics: Statistics = IMAGENET) -> Tensor:
 
 @cache
 def _constants(device: torch.device, statistics: Statistics) -> tuple[Tensor, ...]:
-    """Copied once, and blocking, so that any stream may read them."""
+    """Return the scaling constants on a device. The copy blocks, so any stream may read them."""
     channels = (torch.tensor(each, dtype=torch.float32, device="cpu").view(3, 1, 1) for each in statistics)
     return tuple(each.to(device) for each in (_WHITE, *channels))
 

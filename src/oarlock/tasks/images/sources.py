@@ -23,11 +23,11 @@ class Arrays(NamedTuple):
 
 
 class Source(Protocol):
-    """An image data set with its splits."""
+    """An image dataset with its splits."""
 
     @property
     def names(self) -> list[str]:
-        """Of the classes, in the order of their labels."""
+        """The class names, in the order of their labels."""
 
     @property
     def stored_shape(self) -> Shape | None:
@@ -86,7 +86,7 @@ class IdxFiles:
         images, labels = self._train if split == "train" else pair.read()
         if labels.max() >= len(self.names):
             fault = "the classes end" if self._classes else "the training labels end"
-            advice = "name every class in classes=" if self._classes else "use files from one data set"
+            advice = "name every class in classes=" if self._classes else "use files from one dataset"
             raise oarlock.BadInput(
                 f"{pair.labels} has the label {labels.max()}, but {fault} at {len(self.names) - 1}; {advice}"
             )
@@ -164,7 +164,7 @@ def in_folder(root: Path, classes: Sequence[str] | None) -> Source:
 
 
 def for_trained_model(name: str | None, root: Path | None, classes: Sequence[str]) -> Source:
-    """As the two above, but no training data need be there, and `root` may be pictures in place of a data set."""
+    """Return the source for a trained model. It needs no training data, and `root` may be loose images."""
     if name and not (root and _is_only_pictures(root)):
         return by_name(name, root, classes)
     assert root is not None

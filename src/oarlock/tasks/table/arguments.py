@@ -1,4 +1,4 @@
-"""What the user has said about a table, and whether a stored encoding agrees with it."""
+"""The arguments of `table`, and whether a stored encoding agrees with them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from oarlock.tasks.table.fitting import Choice, Kind
 
 @dataclass(frozen=True)
 class Arguments:
-    """Those of `Table` that decide how files become tensors."""
+    """The arguments of `Table` that decide how files become tensors."""
 
     root: Path | None
     target: str | None
@@ -28,7 +28,7 @@ class Arguments:
     file_encoding: str | None
 
     def conflict_with(self, stored: Encoding) -> tuple[str, str] | None:
-        """A stored encoding replaces what the arguments would fit. Returns one that disagrees, and with what."""
+        """Return an argument that contradicts the stored encoding and what that has instead, or None."""
 
         def keys(*names: str) -> set[str]:
             return set(map(folded, names))

@@ -65,7 +65,7 @@ class Classifier:
         return explicit or int(min(limit, _CONTEXT))
 
     def in_own_order(self, classes: list[str]) -> list[str]:
-        """A model that already tells these classes apart keeps the rows of its head."""
+        """Order the classes as the model's head has them, if it was trained on the same ones."""
         own = [folded(str(name)) for _, name in sorted(self._config.id2label.items())]
         if sorted(own) != sorted(map(folded, classes)):
             return classes
@@ -134,7 +134,7 @@ class Classifier:
 
 
 def arguments(ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
-    """A micro-batch is only as wide as its longest text."""
+    """Make the model's inputs, trimmed to the micro-batch's longest text."""
     longest = int(lengths.max())
     mask = torch.arange(longest, device=ids.device) < lengths[:, None]
     return {"input_ids": ids[:, :longest].long(), "attention_mask": mask.long()}

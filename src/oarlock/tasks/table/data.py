@@ -1,4 +1,4 @@
-"""Turn a table's files into data sets: (inputs, labels, more inputs, keys), with a row for each sample.
+"""Turn a table's files into datasets: (inputs, labels, more inputs, keys), with a row for each sample.
 
 The encoding is fitted on the training rows when it is first needed, unless a stored one was loaded.
 """
@@ -33,7 +33,7 @@ _VAL_FRACTION = 0.2
 
 @dataclass(frozen=True)
 class _Opened:
-    """What a data set's tensors cannot hold. A sample's key is this one's place, and its row in the file."""
+    """What an opened dataset's tensors cannot hold. A sample's key is this object's index and its row."""
 
     ids: Cells | None
     fault: oarlock.BadInput | None
@@ -81,7 +81,7 @@ class TableData:
         return opened
 
     def ids(self, keys: Tensor) -> list[str]:
-        """The names of a batch's rows."""
+        """Return the ids of a batch's rows, or their row numbers."""
         ids = self._opened[int(keys[0, 0])].ids
         return [str(row + 1) if ids is None else ids[row].as_py() for row in keys[:, 1].tolist()]
 
@@ -106,7 +106,7 @@ class TableData:
         self._stored, self._is_loaded = stored, True
 
     def statistics(self, splits: Sequence[str]) -> dict[str, Any]:
-        """For a federation, of the files as they are."""
+        """Describe the files' columns for a federation, before any encoding."""
         source = self._source
         if "train" not in splits:
             scored = self._sheet(source.file("val") or source.required("train"))
@@ -122,7 +122,7 @@ class TableData:
         return self._stored is None and self._args.root is None and not self._args.text
 
     def fit_to(self, statistics: Mapping[str, Any]) -> None:
-        """A text classifier has nothing to scale."""
+        """Fit the encoding on a federation's pooled statistics. A text classifier needs none."""
         if self._args.text:
             return
         try:
@@ -166,7 +166,7 @@ class TableData:
         return self._sheets[path]
 
     def _say_how_read(self, path: Path) -> None:
-        """A run remembers these for its training file, and a new file may have been saved otherwise."""
+        """Report the run's `encoding` and `decimal`, since a new file may have been saved differently."""
         decimal = self._args.decimal and {".": "point", ",": "comma"}[self._args.decimal]
         options = {"encoding": self._args.file_encoding, "decimal": decimal}
         if self._sheets[path].separator and (named := [f"{k}={v}" for k, v in options.items() if v]):
@@ -256,7 +256,7 @@ class TableData:
         return all(map(sheet.find, names)) and sources.digest(sheet, names) == encoding.split_file
 
     def _held_out(self, labels: NDArray[Any]) -> NDArray[np.bool_]:
-        """Of the training file's rows. Each class gives its share."""
+        """Mark the training file's rows that are for validation, stratified by class."""
         if self._source.file("val"):
             return np.zeros(len(labels), bool)
         groups = -np.isnan(labels).astype(np.int64) if labels.dtype.kind == "f" else labels
@@ -302,7 +302,7 @@ class TableData:
         )
 
     def _labels_of(self, sheet: Sheet, is_needed: bool) -> tuple[NDArray[Any], oarlock.BadInput | None]:
-        """Predictions need no labels, so a fault in them is raised only once they are needed."""
+        """Return the labels and any error in them, which is raised only if they are needed."""
         encoding = self.encoding
         try:
             if not are_labelled(labels := encoding.labels_of(sheet, self._args.decimal)).any():

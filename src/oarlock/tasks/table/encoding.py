@@ -24,13 +24,13 @@ Say = Callable[[str], None]
 
 
 def spelling(cell: str) -> str:
-    """A class's name. Programs write 1 as 1.0 in a column with gaps, and some locales write 1.5 as 1,5."""
+    """Normalise a category's name: pandas writes 1 as 1.0 beside missing values, and some locales 1.5 as 1,5."""
     name = re.sub(r"^(-?\d+)[.,](00?|0{4,})$", r"\1", tidy(cell))
     return re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", name)
 
 
 def key_of(name: str) -> str:
-    """What all spellings of one category have in common. Single letters keep their case."""
+    """Return the key under which spellings of a category are merged. Single letters keep their case."""
     return folded(name) if len(name) > 1 else name
 
 
@@ -61,7 +61,7 @@ class NumberColumn(BaseModel):
     """Whether the model has one more input, which says that the value is missing."""
 
     def scaled(self, sheet: Sheet, decimal: str | None) -> NDArray[np.float64]:
-        """NaN where a value is missing."""
+        """Return the column standardised, with NaN for missing values."""
         values = Numbers(sheet, self.name).values(decimal)
         return ((values - self.mean) / self.scale).clip(-_FARTHEST, _FARTHEST)
 
@@ -135,7 +135,7 @@ class Encoding(BaseModel):
         return inputs
 
     def check_scale(self, sheet: Sheet, decimal: str | None, say: Say) -> None:
-        """Remark on columns that lie far from the rows that were fitted on, as in another unit."""
+        """Warn of columns that lie far from the training distribution, as they would in another unit."""
         far = []
         for column in self.numbers:
             scaled = column.scaled(sheet, decimal)
@@ -170,7 +170,7 @@ class Encoding(BaseModel):
         return inputs
 
     def labels_of(self, sheet: Sheet, decimal: str | None) -> NDArray[Any]:
-        """Classes' numbers with `NO_LABEL` in the gaps, or scaled values with NaN there."""
+        """Return class indices with `NO_LABEL` where missing, or scaled targets with NaN there."""
         if self.value:
             values = Numbers(sheet, self.target).values(decimal)
             return ((values - self.value.mean) / self.value.scale).astype(np.float32)

@@ -37,11 +37,12 @@ Indices = NDArray[np.int64]
 
 
 def tidy(text: str) -> str:
-    """Take away the differences that nobody sees in a spreadsheet."""
+    """Normalise Unicode and white space, whose differences nobody sees in a spreadsheet."""
     return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").split())
 
 
 def folded(text: str) -> str:
+    """Return the form in which names are compared: tidied and without case."""
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
@@ -130,7 +131,7 @@ def file_of(folder: Path, split: str) -> Path | None:
 
 
 def read(path: Path, wanted: Sequence[str], encoding: str | None) -> Sheet:
-    """`wanted` has names to know the header by."""
+    """Read a CSV, TSV or Parquet file. The header is the row that has the column names in `wanted`."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".json", ".jsonl"):
         raise oarlock.BadInput(f"{path} is not CSV, TSV or Parquet; save it as CSV in UTF-8")
     try:
@@ -187,7 +188,7 @@ class _Header:
 
 
 def _header(head: list[str], separator: str, wanted: set[str]) -> _Header:
-    """The first row with a wanted name that is too wide to be a title."""
+    """Find the header under this separator: the first row with a wanted name that is too wide to be a title."""
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
     records, above = [], 0
     for cells in reader:
@@ -291,7 +292,7 @@ def _records(file: TextIO, path: Path, header: _Header, quoting: Any) -> Iterato
 
 
 def _check_for_totals(sheet: Sheet) -> None:
-    """A row of sums would pass for a sample."""
+    """Refuse a last row of totals, which would pass for a sample."""
     for name, column in zip(sheet.names, sheet.columns if len(sheet) > 2 else (), strict=False):
         assert column is not None
         if not (last := column[-1].as_py()):

@@ -47,7 +47,7 @@ def _are_codes(cells: Cells) -> bool:
 
 
 def _meant_as_numbers(cells: Cells, numbers: Numbers) -> bool:
-    """A few words among many numbers are slips, which must not turn the column into categories."""
+    """Whether a column is numeric. A few words among many numbers count as typos, not as categories."""
     present, strays = numbers.present.sum(), numbers.strays.sum()
     if 2 * strays >= present or _are_codes(cells):
         return False
@@ -123,7 +123,7 @@ def found_classes(
 
 
 def without_missing(names: list[str], is_numeric: bool) -> list[str]:
-    """None and NA may be classes, but not among numbers or beside two other classes that answer yes or no."""
+    """Drop "NA" and the like from numeric or yes/no classes. Among other words they may be real classes."""
     others = [name for name in names if name.lower() not in MISSING]
     are_answers = {name.lower() for name in others} in ({"yes", "no"}, {"true", "false"}, {"y", "n"})
     return others if is_numeric or are_answers else names
@@ -148,7 +148,7 @@ def _number_classes(values: NDArray[np.float64], of_text: bool) -> bool:
 
 @dataclass(frozen=True)
 class Choice:
-    """What the user has said about the columns."""
+    """The arguments that choose and type the input columns."""
 
     columns: list[str] | None
     ignore: list[str]
@@ -246,7 +246,7 @@ def is_named_as_id(name: str, cells: Cells) -> bool:
 
 
 def values_in(sheet: Sheet, name: str, decimal: str | None) -> NDArray[np.float64] | None:
-    """None for a column of words."""
+    """Return a numeric column's values, or None for a column of words."""
     if not _meant_as_numbers(cells := sheet.cells(name), numbers := Numbers(sheet, name)):
         return None
     argument = f"{'categorical' if _has_few_values(cells) else 'ignore'}={name}"
@@ -254,6 +254,7 @@ def values_in(sheet: Sheet, name: str, decimal: str | None) -> NDArray[np.float6
 
 
 def why_no_categories(cells: Cells, rows: Indices, different: int, is_id: bool) -> str | None:
+    """Return why a column of words is unusable as categories, or None if it is usable."""
     present = ~are_missing(cells)
     if matching(cells, _DATE).sum() > 0.9 * present.sum():
         return "dates"

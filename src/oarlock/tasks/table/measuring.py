@@ -21,7 +21,7 @@ _MOST_CODES = 20
 
 
 def statistics(args: Arguments, train: Sheet | None, val: Sheet | None, held_out: float) -> Json:
-    """`held_out` is the share of `train` that is for validation. The columns are measured on the rest."""
+    """Describe the splits and columns. The fraction `held_out` of `train` counts as validation."""
     sheets = {split: sheet for split, sheet in (("train", train), ("val", val)) if sheet is not None}
     split, sheet = next(iter(sheets.items()))
     if not args.target:
@@ -63,7 +63,7 @@ def _split(names: list[str], labels: NDArray[Any]) -> Json:
 
 
 def _inputs(sheet: Sheet, target: str, args: Arguments) -> list[str]:
-    """What the silo's own arguments leave out is not reported."""
+    """Return the columns to report, without those that the silo's own arguments leave out."""
     if args.text:
         return [sheet.name(args.text)]
     taken = [target, *([args.id] if args.id and sheet.find(args.id) else [])]
@@ -103,7 +103,7 @@ def _column(sheet: Sheet, name: str, rows: Indices, args: Arguments) -> Json:
 
 
 def _are_codes(values: NDArray[np.float64]) -> bool:
-    """A few whole numbers, which the coordinator may declare to be categories."""
+    """Whether a column has only a few whole numbers, which the coordinator may declare categorical."""
     found = np.unique(values[~np.isnan(values)])
     return len(found) <= _MOST_CODES and bool((found == found.round()).all())
 

@@ -91,7 +91,7 @@ class Numbers:
         return {mark for mark in _FORMS if self._only_with(mark).any()}
 
     def values(self, decimal: str | None, advice: str = "") -> NDArray[np.float64]:
-        """NaN where a value is missing. `advice` ends the message about a cell that is no number."""
+        """Parse the column, with NaN for missing values. `advice` ends the error for a cell that is no number."""
         if self.strays.any():
             raise self._refusal(self.strays, f"which is not a number; correct it or leave it empty{advice}")
         mark = "." if self._sheet.name(self._name) in self._sheet.typed else decimal or self._mark()
@@ -106,7 +106,7 @@ class Numbers:
         return values if self._is_plain else values / self._divisor()
 
     def _divisor(self) -> int:
-        """100 for per cents. A column has one unit or none, but for amounts with no sign of their currency."""
+        """Return 100 for percentages, else 1. Refuse mixed units, but allow amounts without their currency sign."""
         units = pc.struct_field(pc.extract_regex(self._cells, f"(?P<unit>{_UNIT})"), "unit")
         found = units.drop_null().unique().to_pylist()
         if len(found) > 1 or (found == ["%"] and (self.present & _mask(units.is_null())).any()):

@@ -156,7 +156,8 @@ def _not_measured(column: Json, reason: str, is_categorical: bool) -> oarlock.Ba
     name = shown([column["name"]])
     if reason == _WITHHELD:
         return oarlock.BadInput(
-            f"no silo has reported the mean and standard deviation of {name}; leave it out of columns=, or {_DISCLOSE_MORE}"
+            f"no silo has reported the mean and standard deviation of {name}; leave it out of columns=, "
+            f"or {_DISCLOSE_MORE}"
         )
     if reason == "empty":
         return oarlock.BadInput(f"{name} is empty at every silo; leave it out")

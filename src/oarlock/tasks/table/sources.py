@@ -25,7 +25,7 @@ class Source:
         return [self.root] if self.root.is_file() else files.tables_in(self.root)
 
     def file(self, split: str) -> Path | None:
-        """For "predict", the new rows. A lone table counts as the training file, unless it is named for a split."""
+        """Return a split's file, or None. A lone table is the training file, unless it is named for another split."""
         if self.root.is_file():
             return None if split == "val" else self.root
         if found := files.file_of(self.root, split):
@@ -47,7 +47,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Places:
-    """A data set's `describe`: the file and the line of a sample."""
+    """A dataset's `describe`: the file and the line of a sample."""
 
     path: Path
     unit: str
@@ -72,7 +72,7 @@ def held_out(groups: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:
 
 
 def digest(sheet: Sheet, names: Sequence[str]) -> str:
-    """Of these columns' cells, to know the training file again under any name."""
+    """Hash these columns' cells, to recognise the training file under any name."""
     found = hashlib.sha256()
     for name in names:
         found.update("\0".join(sheet.cells(name).to_pylist()).encode())

@@ -38,9 +38,9 @@ class Table(oarlock.Task):
         kind: Whether the target is classes or a number. Unset, words and a few whole numbers are classes.
         id: The column that names a row in predictions. Unset, one that is called id or the like.
         columns: The inputs. Unset, all other columns but ids, dates, free text and constant ones.
-        ignore: Columns that are no inputs.
+        ignore: Columns to leave out of the inputs.
         categorical: Columns of numbers that stand for categories.
-        val_fraction: Without val.csv, the share of rows to hold out for validation. Unset, 0.2.
+        val_fraction: Without val.csv, the fraction of rows to hold out for validation. Unset, 0.2.
         decimal: The decimal mark, point or comma, for a file that leaves it open.
         encoding: Of a file that is not UTF-8, such as cp1252.
         width: The size of the network's hidden layers. Unset, 64.
@@ -218,5 +218,5 @@ class Table(oarlock.Task):
 
 
 def _errors(output: Tensor, labels: Tensor) -> Tensor:
-    """Zero for a row without a target."""
+    """Return the regression errors, with zero for a row that has no target."""
     return (output[:, 0] - labels.nan_to_num()) * ~labels.isnan()

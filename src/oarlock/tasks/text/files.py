@@ -1,4 +1,4 @@
-"""Find the training and validation files of a corpus, and read their text or records a piece at a time."""
+"""Find the training and validation files of a corpus, and read their text or records in chunks."""
 
 import io
 import logging
@@ -36,7 +36,7 @@ class Passage(NamedTuple):
 
 
 class Unfinished(Passage):
-    """The next passage is more of the same text."""
+    """A chunk of a large file, which the next passage continues."""
 
 
 def read_splits(
@@ -49,7 +49,7 @@ def read_splits(
 def corpora(
     path: Path, encoding: str | None, field: str | None, are_records: bool = False
 ) -> dict[str, "Corpus"]:
-    """For "train", and for "val" if it has files. With `are_records`, other files in a folder are left out."""
+    """Find the "train" files, and any "val" files. With `are_records`, other kinds of file are left out."""
     if not path.exists():
         raise oarlock.BadInput(f"{path} does not exist; give --data-dir a text file or a folder of them")
     train, val = (_find(path, split) if path.is_dir() else None for split in ("train", "val"))
@@ -97,7 +97,7 @@ def _find(path: Path, split: str) -> Path | None:
 
 
 def _by_shards(root: Path, files: list[Path]) -> dict[str, list[Path]] | None:
-    """For files that are named as on the hub, such as train-00000-of-00002.parquet."""
+    """Sort files with the hub's shard names, such as train-00000-of-00002.parquet, into splits."""
     shards = {file: found[1].lower() for file in files if (found := _SHARD.fullmatch(file.name))}
     splits = {
         split: [file for file in shards if shards[file] in names] for split, names in SPLIT_NAMES.items()
@@ -199,7 +199,7 @@ class Corpus:
             yield io.BufferedReader(pyarrow.input_stream(raw, compression=method))
 
     def _encodings(self, file: Path) -> list[str]:
-        """Empty for a binary file in a folder, which is left out."""
+        """Return a file's encodings, or none for a binary file that may be left out."""
         encodings = []
         # A pipe could not give every rank the same text.
         if file.is_file() or not file.exists():
@@ -213,7 +213,7 @@ class Corpus:
         return encodings
 
     def records(self) -> Records:
-        """Each with its file and line."""
+        """Yield the records of all files, each with its file and line."""
         empty = True
         for file in self._in_turn():
             for record in self._records_of(file):
@@ -235,7 +235,7 @@ class Corpus:
             yield from ((record, f"{file}, {where}") for record, where in found)
 
     def passages(self, vocabulary: int = 256, as_documents: bool = False) -> Iterator[Passage]:
-        """Each file's text ends in a newline. `vocabulary` says how wide the ids in a .bin file are."""
+        """Yield the text or ids of all files. A file's text ends in a newline. `vocabulary` bounds the ids."""
         empty, binary = True, []
         has_only_ids = all(file.suffix.lower() in _OF_IDS for file in self._files)
         for file in self._in_turn():
@@ -295,7 +295,7 @@ def _documents(found: Records, field: str, vocabulary: int) -> Iterator[Passage]
 
 
 def _ids_in(file: Path, vocabulary: int) -> Iterator[Passage]:
-    """A .bin file has bare ids, of 2 bytes each or, for over 65,536 words, 4."""
+    """Read token ids from a .npy file, or from a .bin file of 2 bytes each (4 for a vocabulary over 65,536)."""
     try:
         with _reading(file):
             is_bare = file.suffix.lower() == ".bin"

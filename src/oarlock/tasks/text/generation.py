@@ -30,7 +30,7 @@ class Request:
 
 @torch.no_grad()
 def of_bytes(model: Any, request: Request) -> str:
-    """The byte-level GPT's continuation."""
+    """Continue the prompt with the byte-level GPT."""
     refuse("for a model without a chat template; leave it out", **{"--system": request.system})
     ids, generator = list(request.prompt.encode()), torch.Generator().manual_seed(request.seed)
     model.eval()
@@ -45,7 +45,10 @@ def of_bytes(model: Any, request: Request) -> str:
 
 
 def of_folder(folder: Path, state: dict[str, Tensor] | None, request: Request, is_chat: bool | None) -> str:
-    """A Hugging Face model's. `state` stands for the folder's weights. `is_chat` None goes by the tokenizer."""
+    """Generate with a Hugging Face model, with `state` as its weights if given.
+
+    If `is_chat` is None, the prompt is a user's turn where the tokenizer has a chat template.
+    """
     from oarlock.tasks.text.huggingface.files import refusing
     from oarlock.tasks.text.huggingface.model import LanguageModel
 

@@ -19,6 +19,7 @@ class Lora:
 def lora_of(
     rank: int | None, alpha: float | None, targets: str | list[str] | None, quantize: str | None
 ) -> Lora | None:
+    """Validate the task's LoRA arguments and fill in defaults. None if there is no rank."""
     check_counts(lora=rank)
     if alpha is not None and not 0 < alpha < math.inf:
         raise oarlock.BadInput(f"lora_alpha={alpha} is out of range; use more than 0")

@@ -93,5 +93,5 @@ class Mixture(Dataset[Any]):
 
 
 def _stride(length: int) -> int:
-    """Near the golden ratio, so that any run of turns is spread over the whole source."""
+    """Return a stride coprime to `length` and near its golden section, so that draws cover a source evenly."""
     return next(each for each in itertools.count(round(length * 0.618)) if math.gcd(each, length) == 1)

@@ -28,12 +28,12 @@ Records = Iterator[tuple[Any, str]]
 
 
 def kind_of(file: Path) -> str:
-    """Its suffix, under that of any compression."""
+    """Return the file's suffix, ignoring that of any compression."""
     return (Path(file.stem) if file.suffix.lower() in COMPRESSED else file).suffix.lower()
 
 
 def of_lines(file: Path, lines: Iterable[str]) -> Records:
-    """The lines keep their ends."""
+    """Parse the lines of a CSV, TSV or JSON file, which must keep their line ends."""
     # Byte-order marks turn up on any line, where files were joined.
     lines = (line.lstrip("\ufeff") for line in lines)
     return (_rows if kind_of(file) in (".csv", ".tsv") else _objects)(file, lines)
@@ -54,7 +54,7 @@ def of_parquet(file: Path, stream: Any) -> Records:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others."""
+    """Drop null fields, since Parquet gives each object the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -91,6 +91,8 @@ def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
     try:
         header = [name.strip() for name in next(rows, [])]
         for row in rows:
+            if row == header:  # where files were joined
+                continue
             if len(row) != len(header):
                 raise oarlock.BadInput(
                     f"{file}, line {reader.line_num}: {len(row)} cells under the header {header[:8]}; {fix}"
@@ -101,7 +103,7 @@ def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
 
 
 def field_of(record: Any, field: str, where: str) -> str | NDArray[Any]:
-    """Its text, or its token ids."""
+    """Return a record's text, or its token ids."""
     if not isinstance(record, dict):
         raise oarlock.BadInput(f'{where}: not a JSON object; write each line as {{"{field}": "..."}}')
     field = "input_ids" if field == "text" and field not in record and "input_ids" in record else field

@@ -1,7 +1,7 @@
 """Tokenise a corpus once, into memory-mapped arrays that ranks and later runs share.
 
 A store is a folder with one file for each array, to which blocks are appended in order. `store.json` says how many
-blocks and values are safely on the disk, and whether those are all. A build that was killed goes on from there.
+blocks and values are safely on the disk, and whether those are all. A build that was killed continues from there.
 """
 
 import fcntl
@@ -45,7 +45,10 @@ def tokenized(
     blocks: Iterable[Any],
     work: Callable[[Any], Arrays],
 ) -> Arrays:
-    """The results of `work` on all `blocks`, which are lazy. `key` is JSON of what they depend on but the files."""
+    """Apply `work` to the lazy `blocks`, or map the cached result.
+
+    `key` is JSON of all that the result depends on, apart from the corpus's files.
+    """
     name = hashlib.sha256(json.dumps([FORMAT, corpus.identity(), key]).encode()).hexdigest()[:32]
     cache = cache_folder("tokens")
     try:
@@ -68,7 +71,7 @@ def tokenized(
 
 @contextmanager
 def _folder_for(cache: Path, name: str) -> Iterator[Path]:
-    """A job with a read-only home keeps its tokens only as long as it has them mapped."""
+    """Yield the store's folder, or a temporary one if the cache is read-only."""
     if os.access(next(each for each in (cache, *cache.parents) if os.path.exists(each)), os.W_OK):  # noqa: PTH110
         (folder := cache / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         yield folder
@@ -78,7 +81,7 @@ def _folder_for(cache: Path, name: str) -> Iterator[Path]:
 
 
 def _state(folder: Path, dtypes: Mapping[str, DTypeLike]) -> dict[str, Any]:
-    """That of an empty store, unless the files hold what `store.json` says."""
+    """Read `store.json`. If it is missing or promises more than the files hold, return an empty store's state."""
     try:
         state: dict[str, Any] = json.loads((folder / "store.json").read_bytes())
         sizes = (
@@ -129,7 +132,7 @@ def _build(
 
 
 class _Work(Dataset[Any]):
-    """To a DataLoader, a block is an index. Its workers keep the order, and end with their parent."""
+    """Runs `work` in a DataLoader, with blocks as indices. Its workers keep the order, and end with their parent."""
 
     def __init__(self, work: Callable[[Any], Arrays]) -> None:
         self._work = work
@@ -190,7 +193,7 @@ def _progress(corpus: Corpus) -> Iterator[Callable[[], None]]:
 
 
 class _Mapped(np.memmap[Any, Any]):
-    """It goes to a spawned process as its place in the file, not as its values."""
+    """A memory map that pickles as its place in the file, not as its values."""
 
     def __reduce__(self) -> Any:
         whole: Any = self

@@ -110,7 +110,7 @@ class Text(oarlock.Task):
         self._mix, self._is_separated = mix, separate_documents
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass's own code gets whole logits, unless it asks."""
+        """Give full logits to a subclass that overrides a method that sees them, unless it opts in."""
         super().__init_subclass__(**options)
         own_code = (getattr(cls, name) is not getattr(Text, name) for name in _SEE_LOGITS)
         if any(own_code) and not any(
@@ -213,7 +213,7 @@ class Text(oarlock.Task):
 
     @cached_property
     def _tokens(self) -> list[dict[str, Ids]]:
-        """Each source's, by split."""
+        """The token ids of each source, by split."""
         return list(map(self._splits_of, self._weights))
 
     def _stored(self, corpus: Corpus) -> Ids:

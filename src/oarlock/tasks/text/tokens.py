@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from oarlock.tasks.text.files import Passage, Unfinished
 
-# Not a tensor: torch cannot unpickle uint16, and a data set may be sent to another process.
+# Not a tensor: torch cannot unpickle uint16, and a dataset may be sent to another process.
 Ids = NDArray[np.integer[Any]]
 
 IGNORED = -100

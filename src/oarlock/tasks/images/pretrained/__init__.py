@@ -48,7 +48,10 @@ def describe(model: str) -> Description:
 
 
 def is_like_a_transformer(model: str, description: Description) -> bool:
-    """ConvNeXt trains like one. In timm, position embeddings are what fixes the input's size."""
+    """Whether the model needs a transformer's low learning rate. ConvNeXt does too.
+
+    In timm, a fixed input size is the sign of position embeddings.
+    """
     if description.library == "torchvision":
         return model.removeprefix(TORCHVISION).lower().startswith(("vit", "swin", "maxvit", "convnext"))
     config = description.configs.get("config.json", {})

@@ -25,6 +25,7 @@ Configs = Mapping[Any, dict[str, Any]]
 
 
 def configs(model: str) -> dict[str, dict[str, Any]]:
+    """Read or download the model's JSON configs, by file name."""
     folder, found = _folder(model, [CONFIG, PREPROCESSOR]), {}
     if not (folder / CONFIG).is_file():
         raise oarlock.BadInput(
@@ -51,7 +52,7 @@ def _essentials(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def written(configs: Configs) -> Iterator[str]:
-    """A temporary folder with these files, since that is how both libraries take them."""
+    """Write the configs into a temporary folder, since both libraries load from one."""
     with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
         for name, config in configs.items():
             Path(folder, name).write_text(json.dumps(_essentials(config)))
@@ -59,7 +60,7 @@ def written(configs: Configs) -> Iterator[str]:
 
 
 def with_weights(model: str) -> Path:
-    """The model's folder. Only one format of the weights is downloaded."""
+    """Return the model's folder, after downloading one format of its weights if needed."""
     for pattern in _WEIGHTS:
         if any((folder := _folder(model, [CONFIG, pattern])).glob(pattern)):
             return folder
@@ -90,7 +91,7 @@ def _folder(model: str, patterns: list[str]) -> Path:
 
 @contextmanager
 def _quiet_hub() -> Iterator[None]:
-    """Every rank would draw its bars, and repeat its warnings."""
+    """Silence the hub's progress bars and warnings, which every rank would repeat."""
     from huggingface_hub import utils as hub
 
     with ExitStack() as undo:

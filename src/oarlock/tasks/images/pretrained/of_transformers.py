@@ -100,7 +100,7 @@ class Classifier:
         return model
 
     def _check(self, model: nn.Module, report: dict[str, Any], classes: int) -> None:
-        """transformers gives random values to whatever the file lacks. A backbone may lack a last norm."""
+        """Refuse weights that transformers filled with random values. A missing norm only gets a warning."""
         body = dict(model.named_parameters()).keys() - layers.head_parameters(model, classes)
         misshapen = body & {key for key, *_ in report["mismatched_keys"]}
         missing = sorted(misshapen | (body & set(report["missing_keys"])))

@@ -39,7 +39,7 @@ def is_preference(record: Any) -> bool:
 
 
 def conversations(record: Any) -> list[Conversation]:
-    """One, or the chosen and the rejected one. Errors do not say where the record is."""
+    """Return a record's conversation, or its chosen and rejected ones. The caller adds the line to errors."""
     if not isinstance(record, dict):
         raise oarlock.BadInput('not a JSON object; write each line as {"messages": [...]}')
     # pandas writes an empty cell as NaN.
@@ -72,7 +72,7 @@ def conversations(record: Any) -> list[Conversation]:
 
 
 def unread(record: dict[str, Any]) -> list[str]:
-    """The fields that no format has."""
+    """Return the record's fields that no format uses."""
     known = {
         *_LISTS,
         *_ANSWERS,
@@ -105,7 +105,7 @@ def _pair(record: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
 
 
 def _prompt(record: dict[str, Any]) -> list[Message]:
-    """Several texts, such as an instruction and its input, are joined by blank lines."""
+    """Return a record's prompt as messages. An instruction and its input are joined by a blank line."""
     given = [_turns(record, name, "user") for name in _QUESTIONS if name in record]
     if not given or any(len(each) > 1 for each in given):
         name = next((name for name in _LISTS if name in record), None)
@@ -138,7 +138,7 @@ def _conversation(
 
 
 def _turns(record: dict[str, Any], name: str, role: str | None) -> list[Message]:
-    """A plain string is one message from `role`."""
+    """Return a field as messages. A plain string is one message from `role`."""
     if name not in record:
         raise oarlock.BadInput(f"no {name!r} among {list(record)[:8]}; {_FORMATS}")
     value = _decoded(record[name])
@@ -184,7 +184,7 @@ def _message(turn: Any) -> Message:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """Templates take a call's arguments as an object. OpenAI's files have them as a string."""
+    """Normalise a tool call. Templates take its arguments as an object, where OpenAI's files have a string."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise oarlock.BadInput(
@@ -207,7 +207,7 @@ def _text(content: Any, name: str) -> str:
 
 
 def _decoded(value: Any) -> Any:
-    """Tables keep lists and objects as JSON in a string."""
+    """Parse a string that holds JSON, as CSV cells do for lists and objects. Other values stay as they are."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)

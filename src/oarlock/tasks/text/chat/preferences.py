@@ -12,7 +12,7 @@ from oarlock.tasks.text.tokens import IGNORED
 
 
 def log_likelihoods(logits: Tensor, batch: dict[str, Any]) -> Tensor:
-    """Of each sequence's trained tokens, as [pairs, 2]."""
+    """Sum the log-probabilities of each sequence's trained tokens, as [pairs, 2]."""
     logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     losses = functional.cross_entropy(
         logits, batch["labels"].flatten(), ignore_index=IGNORED, reduction="none"
@@ -22,7 +22,7 @@ def log_likelihoods(logits: Tensor, batch: dict[str, Any]) -> Tensor:
 
 @contextmanager
 def without_adapters(model: nn.Module) -> Iterator[None]:
-    """peft's own switch also freezes them, which a sharded model cannot follow in the middle of a step."""
+    """Scale the LoRA adapters to zero. peft's own switch freezes them too, which breaks a sharded step."""
     from peft.tuners.lora import LoraLayer
 
     scalings = [(each.scaling, dict(each.scaling)) for each in model.modules() if isinstance(each, LoraLayer)]

@@ -62,11 +62,12 @@ class Conversations(Dataset[Sample]):
 
     @property
     def counts(self) -> list[int]:
-        """Of the whole store: truncated samples, those left out for having nothing to learn, and trained tokens."""
+        """The whole store's numbers of truncated samples, dropped samples and trained tokens."""
         return [int(each) for each in self.arrays["counts"].reshape(-1, 3).sum(0)]
 
 
 def read(corpus: Corpus, model: LanguageModel, template: Template, context: int, width: int) -> Conversations:
+    """Tokenise a corpus, or map its cached store. `width` is 2 for preference pairs, and else 1."""
     key = ["chat", model.fingerprint, model.tokenizer.chat_template, context, width]
     dtypes: dict[str, Any] = {
         "tokens": dtype_for(model.vocabulary),

@@ -227,7 +227,7 @@ class Chat(oarlock.Task):
 
     @cached_property
     def _has_preferences(self) -> bool:
-        """A federation's coordinator has no data, and goes by the arguments."""
+        """Whether to train by DPO. The first record decides, or the arguments at a coordinator without data."""
         if not (self._path or self._mix):
             return self._beta is not None or self._reference_name is not None
         if not (found := formats.is_preference(next(self._corpora[0]["train"].records())[0])):

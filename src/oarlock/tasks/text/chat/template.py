@@ -46,7 +46,7 @@ def _shared_start(first: str, second: str) -> int:
 
 
 class Template:
-    """It changes the tokenizer's template, so that an export renders what was trained on."""
+    """A chat template. It is set on the tokenizer, so that an export renders what was trained on."""
 
     def __init__(self, model: LanguageModel, given: str | None) -> None:
         tokenizer: Any = model.tokenizer
@@ -120,7 +120,7 @@ class Template:
         return encoded["input_ids"], encoded["offset_mapping"]
 
     def encode(self, conversation: Conversation) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Its token ids, and for each whether it is trained on."""
+        """Return the conversation's token ids, and a mask of those to train on."""
         messages, options = conversation.messages, conversation.options
         text = self._render(messages, options)
         try:
@@ -176,7 +176,7 @@ class Template:
             return None
 
     def _turn(self, conversation: Conversation, place: int, text: str, earliest: int) -> Span:
-        """From the end of the generation prompt to the start of the end-of-turn token."""
+        """Find an assistant's turn in `text`: from after the generation prompt to the end-of-turn token."""
         has_calls = "tool_calls" in conversation.messages[place]
         # Without its calls, a turn's results may be left out too.
         if has_calls and (span := self._by_prefixes(conversation, place, text)):

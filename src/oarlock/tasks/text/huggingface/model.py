@@ -65,7 +65,7 @@ class LanguageModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides the ids of a text."""
+        """A hash of everything that decides a text's token ids."""
         tokenizer: Any = self.tokenizer
         facts = [self.special_tokens, self.vocabulary, tokenizer.special_tokens_map, type(tokenizer).__name__]
         facts += [tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()]
@@ -95,7 +95,7 @@ class LanguageModel:
 
     @cached_property
     def special_tokens(self) -> tuple[list[int], list[int]]:
-        """Those that the tokenizer puts before a text, and after it."""
+        """The ids that the tokenizer puts before a text, and those that it puts after."""
         with quiet():
             encoded = self.tokenizer("a 1", return_special_tokens_mask=True)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]

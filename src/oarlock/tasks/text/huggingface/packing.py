@@ -41,7 +41,7 @@ def packed(sequences: Sequence[Tensor]) -> dict[str, Any]:
 
 
 def switch_on(model: Any, longest: int) -> None:
-    """No packed sequence will have more than `longest` tokens. Other calls of the model work as before."""
+    """Let the model take packed sequences of up to `longest` tokens. Unpacked calls work as before."""
     own = model.config.get_text_config()._attn_implementation
     # transformers gives a meaning to names that contain its own.
     name = f"packed_{'fused' if own == 'sdpa' else 'plain'}_{longest}"
@@ -51,7 +51,7 @@ def switch_on(model: Any, longest: int) -> None:
 
 
 def _mask(own: str, longest: int, **arguments: Any) -> Any:
-    """None where each sequence's own mask would be plainly causal, since the whole one grows with the square."""
+    """Return the attention mask, or None where each sequence is plainly causal, as a full mask is quadratic."""
     is_causal = arguments["attention_mask"] is None and (arguments.get("local_size") or longest) >= longest
     # transformers forbids skipping the mask when it finds positions that restart.
     is_packed = (
@@ -96,7 +96,7 @@ class _Attention:
 def _one_by_one(
     own: Callable[..., Any], lengths: Sequence[int], states: Sequence[Tensor], mask: Any
 ) -> Tensor:
-    """The states are [1, heads, tokens, features], and the result is [1, tokens, heads, features]."""
+    """Attend within each sequence, from [1, heads, tokens, features] to [1, tokens, heads, features]."""
     spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)]))
     pieces = zip(*(each.split(list(lengths), 2) for each in states), spans, strict=True)
     return torch.cat(
@@ -131,7 +131,7 @@ def _at_once(lengths: Sequence[int], scale: float | None, *states: Tensor) -> Te
 def _agrees(
     own: Callable[..., Any], lengths: Sequence[int], scale: float | None, states: Sequence[Tensor]
 ) -> bool:
-    """The kernel is new in torch, and not every GPU or size of head has it."""
+    """Check torch's variable-length kernel against plain attention. Not every GPU or head size supports it."""
     try:
         ours, right = (
             _at_once(lengths, scale, *states).float(),
@@ -168,7 +168,7 @@ def why_not(model: Any, longest: int) -> str | None:
 
 
 def _small_copy(model: Any) -> Any:
-    """With one layer of each kind, few words, and random weights that let every path count."""
+    """Build a small model like this one: a layer of each kind, a tiny vocabulary, and no zero weights."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
     depth = text.num_hidden_layers

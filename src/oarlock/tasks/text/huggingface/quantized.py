@@ -12,7 +12,7 @@ _BLOCK = 64
 
 
 class Linear4bit(nn.Module):
-    """Oarlock hands it the stored weight, one layer at a time, so no rank ever holds the base unquantised."""
+    """A frozen linear layer in NF4. It is quantised as it loads, so no rank holds the whole base unquantised."""
 
     packed: Tensor
     scales: Tensor
@@ -46,7 +46,7 @@ class Linear4bit(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For code that reads it, and does not call the layer."""
+        """The dequantised weight, for code that reads it without calling the layer."""
         weight: Tensor = nf4.dequantize_4bit(self.packed, self._state(torch.float32))
         return weight.T if self._is_transposed else weight
 
