@@ -91,7 +91,7 @@ def test_statistics_win_over_a_sample_unless_too_little_is_told():
     ("silo", "own", "message"),
     [
         ({"level": "names"}, {}, "more than its columns' names"),
-        ({"level": "counts"}, {}, "the means and spreads"),
+        ({"level": "counts"}, {}, "the means and standard deviations"),
         ({}, {"target": "cost"}, "the same --set target="),
         ({}, {"kind": "number"}, "every silo --set kind=number"),
         ({}, {"categorical": "age"}, "each silo --set categorical=age"),

@@ -121,7 +121,7 @@ def _block(template: Template, context: int, width: int, records: list[tuple[Any
 
 def shown(data: Conversations, model: LanguageModel, most: int = 1200) -> str:
     """The first sample's text, with its trained tokens in double brackets."""
-    lines = []
+    lines: list[str] = []
     for ids, trained in data.whole(0):
         text = ""
         for is_trained, run in itertools.groupby(
