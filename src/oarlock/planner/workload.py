@@ -46,7 +46,7 @@ class Amount:
         return cls(tuple(map(math.fsum, zip(cls().parts, *(each.parts for each in amounts), strict=True))))
 
     def also_by_cp(self) -> "Amount":
-        """Of an amount outside the blocks."""
+        """Return this amount, from outside the blocks, as one that `cp` divides too."""
         return Amount.of((Cut.CP, self.parts[Cut.NONE]), (Cut.CP_AND_TP, self.parts[Cut.TP]))
 
     def per_rank(self, tp: int = 1, cp: int = 1, sequence_parallel: bool = False) -> float:
@@ -96,7 +96,7 @@ class Logits(NamedTuple):
     """The size of a head whose logits are made on demand, a chunk at a time."""
 
     tokens: float
-    words: int
+    vocabulary: int
     width: int
     is_split: bool
 
@@ -155,9 +155,9 @@ class Workload:
     """The fewest in any layer of a mixture."""
     modules_under_ep: Sequence[ModuleCost] = ()
     """A mixture's, when its experts run as expert parallelism runs them."""
-    doubt: Callable[[Layout, bool], str | None] = lambda *_: None
+    caveat: Callable[[Layout, bool], str | None] = lambda *_: None
     """Why a layout, with or without sequence parallelism, may be refused at its first step, or train another model."""
-    has_other_masks: Callable[[Layout, bool], bool] = lambda *_: False
+    changes_dropout: Callable[[Layout, bool], bool] = lambda *_: False
     """Whether its dropout then draws other masks than one process does."""
 
     @cached_property

@@ -3,12 +3,10 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
@@ -18,7 +16,7 @@ from oarlock.tasks.contracts import compared
 from oarlock.tasks.images import classes as class_names
 from oarlock.tasks.images import dali, folders, layers, measuring, mixing, models, samples, sources
 from oarlock.tasks.images import pretrained as libraries
-from oarlock.tasks.images.preprocessing import Preprocessed, State, no_files_to_decode
+from oarlock.tasks.images.preprocessing import Preprocessed, no_files_to_decode
 from oarlock.tasks.images.pretrained import files
 
 _USUAL_MAGNITUDE = 9
@@ -42,7 +40,7 @@ class Images(Preprocessed, oarlock.Task):
         mixup: The alpha of mixup, as in 0.2.
         cutmix: The alpha of CutMix, as in 1. With mixup too, each pair of images gets one of them.
         randaugment: RandAugment's magnitude, from 1 to 30; true is 9.
-        label_smoothing: The share of each label that is spread over all classes, as in 0.1.
+        label_smoothing: The fraction of each label that goes to all classes, as in 0.1.
     """
 
     # Of the class too, for a subclass that does not call this constructor.
@@ -83,7 +81,7 @@ class Images(Preprocessed, oarlock.Task):
             ("mixup", mixup, 0 <= mixup < math.inf, "an alpha of 0 or more, such as 0.2"),
             ("cutmix", cutmix, 0 <= cutmix < math.inf, "an alpha of 0 or more, such as 1"),
             ("randaugment", randaugment, 0 <= randaugment <= 30, "a magnitude up to 30, such as 9"),
-            ("label_smoothing", label_smoothing, 0 <= label_smoothing < 1, "a share below 1, such as 0.1"),
+            ("label_smoothing", label_smoothing, 0 <= label_smoothing < 1, "a fraction below 1, such as 0.1"),
         ]:
             if not is_right:
                 raise oarlock.BadInput(f"{name}={value} is out of range; give {wanted}")
@@ -189,25 +187,6 @@ class Images(Preprocessed, oarlock.Task):
             )
         return found
 
-    def _prepared(self, found: folders.Index | sources.Arrays, is_training: bool) -> Dataset[Any]:
-        augment = is_training and self._augment is not False
-        randaugment = self._randaugment if is_training else None
-        if isinstance(found, folders.Index):
-            if self._loader == "dali":
-                return dali.DaliImages(found, self._shape[1], augment)
-            return samples.FolderImages(found, self._preprocessing, augment, randaugment)
-        augment &= isinstance(self._source, sources.Cifar10)
-        images: Dataset[Any]
-        if self._published:
-            images = samples.ArrayPictures(
-                found.images, found.labels, self._preprocessing, augment, randaugment
-            )
-        else:
-            images = samples.from_arrays(found.images, found.labels, self._shape, augment, randaugment)
-        if found.file:
-            vars(images)["describe"] = partial(_same_file, found.file)
-        return images
-
     def loss(self, output: Any, batch: Sequence[Any]) -> Tensor:
         return functional.cross_entropy(_logits(output), batch[1], label_smoothing=self._label_smoothing)
 
@@ -233,7 +212,7 @@ class Images(Preprocessed, oarlock.Task):
         }
 
     def _predict_with_ids(self) -> None:
-        """`oarlock predict` calls this. A subclass's own methods may expect batches of images and labels only."""
+        """Add ids to the samples for `oarlock predict`, except in a subclass, which may expect (image, label)."""
         self._with_ids = type(self) is Images
 
     def save_assets(self, folder: Path) -> None:
@@ -241,21 +220,10 @@ class Images(Preprocessed, oarlock.Task):
             published.save_assets(folder)
 
     def load_preprocessing_state(self, state: Mapping[str, Any]) -> None:
-        try:
-            stored = State.model_validate(state)
-        except ValidationError:
-            raise oarlock.BadInput(
-                "the weights were not stored by this version's images task; name the task that trained them, "
-                "or upgrade Oarlock"
-            ) from None
-        self._take_over(stored)
+        stored = self._restore(state)
         if type(self) is Images and self._model == "cnn" and not self._is_stored_model:
             argument = shlex.quote(f"model={stored.model}")
             raise oarlock.BadInput(f"the weights are not those of the default model; add --set {argument}")
-        if self._given_classes:
-            class_names.check_given(stored.classes, self._given_classes)
-        if self._is_stored_model:
-            self._size = self._size or stored.size
 
     def contract(self) -> oarlock.Contract:
         names = ["freeze_epochs", "layer_decay", "mixup", "cutmix", "label_smoothing"]
@@ -273,7 +241,7 @@ class Images(Preprocessed, oarlock.Task):
     def defaults(self) -> dict[str, Any]:
         lr, published = 3e-3 if self._model in models.OWN else 1e-3, self._with_weights and self._description
         if published and libraries.is_like_a_transformer(self._model, published):
-            lr = 5e-5  # at a ResNet's rate, one step can undo the pretraining
+            lr = 5e-5  # at a ResNet's learning rate, one step can undo the pretraining
         return {
             "batch_size": 32 if published else 128,
             "epochs": 5,
@@ -285,7 +253,7 @@ class Images(Preprocessed, oarlock.Task):
 
 
 def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
-    """The name in its one spelling, and whether it is that of a published model."""
+    """Return the model's canonical name, and whether it is a published model."""
     model = model.removeprefix("hf-hub:").removeprefix("hf_hub:")
     if libraries.is_named_by(model):
         return model, True
@@ -299,7 +267,3 @@ def _model_name(model: str, pretrained: bool | None) -> tuple[str, bool]:
 def _logits(output: Any) -> Tensor:
     logits: Tensor = output["logits"] if isinstance(output, Mapping) else output
     return logits
-
-
-def _same_file(path: Path, position: int) -> str:
-    return str(path)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import oarlock
+from oarlock.markup import printable
 from oarlock.tasks.text import store
 from oarlock.tasks.text.chat import formats
 from oarlock.tasks.text.chat.template import Template
@@ -61,11 +62,12 @@ class Conversations(Dataset[Sample]):
 
     @property
     def counts(self) -> list[int]:
-        """Of the whole store: truncated samples, those left out for having nothing to learn, and trained tokens."""
+        """The whole store's numbers of truncated samples, dropped samples and trained tokens."""
         return [int(each) for each in self.arrays["counts"].reshape(-1, 3).sum(0)]
 
 
 def read(corpus: Corpus, model: LanguageModel, template: Template, context: int, width: int) -> Conversations:
+    """Tokenise a corpus, or map its cached store. `width` is 2 for preference pairs, and else 1."""
     key = ["chat", model.fingerprint, model.tokenizer.chat_template, context, width]
     dtypes: dict[str, Any] = {
         "tokens": dtype_for(model.vocabulary),
@@ -119,7 +121,7 @@ def _block(template: Template, context: int, width: int, records: list[tuple[Any
 
 def shown(data: Conversations, model: LanguageModel, most: int = 1200) -> str:
     """The first sample's text, with its trained tokens in double brackets."""
-    lines = []
+    lines: list[str] = []
     for ids, trained in data.whole(0):
         text = ""
         for is_trained, run in itertools.groupby(
@@ -129,8 +131,5 @@ def shown(data: Conversations, model: LanguageModel, most: int = 1200) -> str:
             piece = piece if len(piece) <= most // 3 else f"{piece[: most // 6]} … {piece[-most // 6 :]}"
             text += f"⟦{piece}⟧" if is_trained else piece
         text = text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
-        lines += [
-            "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-            for line in text.split("\n")
-        ]
+        lines += map(printable, text.split("\n"))
     return "\n".join(f"    {line}" for line in lines)
