@@ -19,6 +19,11 @@ from torch import Tensor
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
+def models_in(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the `PreTrainedModel`s among a model's modules, outermost first, without importing transformers."""
+    return [each for each in model.modules() if hasattr(type(each), "can_generate")]
+
+
 def without_peft(key: str) -> str:
     """Return the key that a tensor had before peft wrapped its model."""
     return _PEFT_WRAPPERS.sub("", key.removeprefix("base_model.model."))
@@ -142,8 +147,7 @@ def prepare_for_context_parallelism(
     model: torch.nn.Module, around: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> None:
     """Pass every attention function that a model looks up, its own eager one included, through `around`."""
-    own = [each for each in model.modules() if hasattr(type(each), "can_generate")]
-    if not own:
+    if not (own := models_in(model)):
         return
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
 

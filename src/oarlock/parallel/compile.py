@@ -21,12 +21,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from oarlock import torch_private
+from oarlock import torch_private, transformers_private
 from oarlock.errors import BadInput, TrainingFailed
 from oarlock.parallel import seeded_graph
 from oarlock.parallel.rng import ModuleSeeds
-from oarlock.parallel.spec import switch_off_caches
-from oarlock.parallel.tensor import randomness
+from oarlock.parallel.spec import has_cache, switch_off_caches
+from oarlock.parallel.tensor.rng import leaving_markers, with_switches
 from oarlock.parallel.wrapping import Forward, wrap_forward
 
 BACKEND = "inductor"
@@ -39,10 +39,9 @@ _DYNAMO_OPTIONS = {
 }
 # Backward runs outside autocast. Traced inside it, a float32 router's gradients would be computed in half precision.
 _AUTOGRAD_OPTIONS = {"backward_pass_autocast": "off"}
-_GRAPHS_A_MODULE = 8
-# Of the activations that the fastest graph would keep.
+_GRAPHS_PER_MODULE = 8
+# Selective recomputation keeps this share of the activations that the fastest graph would keep.
 _SELECTIVE_BUDGET = 0.5
-_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _numbers = itertools.count()
 
 
@@ -51,7 +50,7 @@ def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _entry_point() -> Callable[..., Any]:
-    """A copy of `_call`. Dynamo keeps graphs, and learns which sizes vary, for each code object by itself."""
+    """Return a new copy of `_call`. Dynamo caches graphs, and learns which sizes vary, per code object."""
     return FunctionType(_call.__code__.replace(co_name=f"compiled_{next(_numbers)}"), globals())
 
 
@@ -60,7 +59,7 @@ def _backend(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
         # Inductor has been seen to read garbage in place of such a value.
         if seeded_graph.uses_python_generator(graph):
             return graph.forward
-        return randomness.with_switches(compile_graph, graph, inputs)
+        return with_switches(compile_graph, graph, inputs)
 
     return backend
 
@@ -68,7 +67,7 @@ def _backend(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
 @dataclass(frozen=True)
 class CompileOptions:
     in_one_graph: bool
-    """For a model where nothing needs to run between the layers."""
+    """Compile the whole model as one graph. Possible only if nothing needs to run between the layers."""
     recomputes: bool
     """Blocks run again in the backward pass."""
     selective: bool
@@ -96,7 +95,7 @@ class Compiler:
                 "--compile needs a C++ compiler; install g++, name one in CXX, or leave out --compile"
             )
         self._rng, self._options, self._say = rng, options, say
-        self._hugging_face_models = [each for each in model.modules() if hasattr(type(each), "can_generate")]
+        self._hugging_face_models = transformers_private.models_in(model)
         self.enabled: bool | None = False
         """None compiles the calls that record gradients: those of a user's own loop, but not `generate()`."""
         self._is_off = False
@@ -122,10 +121,14 @@ class Compiler:
             wrap_forward(model, self._wrap_model)
 
     def loss(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the task's loss function, compiled from the second micro-batch on."""
         return self._wrap(self._compiled(1, is_optional=True), function)
 
     def _compiled(self, modules: int, is_optional: bool, whole_model: bool = False) -> Callable[..., Any]:
-        """Optional code, beside the blocks, runs eagerly with torch's warning where the compiler fails on it."""
+        """Return a compiled `_call` whose graphs `modules` equal modules share.
+
+        With `is_optional`, for code outside the blocks, a compiler failure gives torch's warning and eager execution.
+        """
         async_tp = self._options.async_tp and not is_optional
         backend = _backend(torch_private.compiler_backend(BACKEND, self._options.cuda_graphs, async_tp))
         if self._options.selective and not is_optional:
@@ -138,7 +141,7 @@ class Compiler:
         )
         dynamo = {
             **_DYNAMO_OPTIONS,
-            "recompile_limit": _GRAPHS_A_MODULE * modules,
+            "recompile_limit": _GRAPHS_PER_MODULE * modules,
             "suppress_errors": is_optional,
         }
         return partial(torch_private.compiler_options(dynamo, _AUTOGRAD_OPTIONS), compiled)
@@ -174,13 +177,13 @@ class Compiler:
             if not self.is_on():
                 return forward(*args, **kwargs)
             try:
-                with randomness.leaving_markers():
+                with leaving_markers():
                     return graph(forward, *args, **kwargs)
             except torch_private.compiler_errors()[1] as error:
                 cause = str(error).strip().partition("\n\n")[0]
                 what = type(args[0]).__name__ if isinstance(args[0], nn.Module) else "the model"
                 raise TrainingFailed(
-                    f"torch.compile failed on {what}: {cause}; mend that or leave out --compile, and add --resume"
+                    f"torch.compile failed on {what}: {cause}; fix that or leave out --compile, and add --resume"
                 ) from error
 
         return run
@@ -204,10 +207,10 @@ class Compiler:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around an eager pass, to learn what compiled passes must allow for."""
+        """Watch an eager pass for key-value caches and double backward, which change how later passes compile."""
 
         def note_cache(_: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-            self._caches_passed.add(any(kwargs.get(name) is not None for name in _CACHE_ARGUMENTS))
+            self._caches_passed.add(has_cache(kwargs))
 
         with ExitStack() as hooks:
             for module in self._hugging_face_models:
@@ -224,7 +227,7 @@ class Compiler:
 
     @contextmanager
     def without_caches(self) -> Iterator[None]:
-        """Around a compiled pass. A key-value cache that nobody reads would give each layer its own graph."""
+        """Turn off unread key-value caches during a compiled pass; they would give each layer its own graph."""
         configs = switch_off_caches(self._hugging_face_models) if self._caches_passed == {False} else []
         try:
             yield

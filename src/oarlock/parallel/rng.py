@@ -18,6 +18,11 @@ from oarlock.parallel.seeded_graph import marker
 Key = tuple[int | str, ...]
 
 
+def is_stochastic_depth(module: nn.Module) -> bool:
+    """Return whether the module drops whole samples, so that ranks with parts of one sequence must decide alike."""
+    return any(name in type(module).__name__ for name in ("DropPath", "StochasticDepth"))
+
+
 class ModuleSeeds:
     def __init__(self, model: nn.Module, top_level: Iterable[str], device: torch.device) -> None:
         self.device = device

@@ -63,6 +63,12 @@ def in_evaluation_mode(model: nn.Module) -> list[str]:
     return parts
 
 
+def has_cache(arguments: Mapping[str, Any]) -> bool:
+    """Return whether a call's named arguments include a key-value cache."""
+    names = ("cache", "cache_params", "past_key_values", "past_key_value", "layer_past")
+    return any(arguments.get(name) is not None for name in names)
+
+
 def switch_off_caches(modules: Iterable[nn.Module]) -> list[Any]:
     """Stop Hugging Face models from keeping keys and values for generation. Returns the configs that it changed."""
     changed = []

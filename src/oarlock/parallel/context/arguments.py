@@ -15,15 +15,15 @@ _OF_POSITIONS = re.compile("pos|rope|rot|freq|cos|sin")
 
 
 class Arguments:
-    """Of one block."""
+    """Splits one block's arguments along the sequence."""
 
     def __init__(self, block: str) -> None:
         self._block = block
         self._dims: dict[tuple[str, int], int | None] = {}
-        """Where each tensor among them has its positions."""
+        """Each tensor's sequence dimension, or None, by argument name and index among its leaves."""
 
     def part_of(self, name: str, value: Any, hidden: Tensor, parts: Parts) -> Any:
-        """This rank's part of one, such as the hidden states, or the cosines and sines of rotary positions."""
+        """Return this rank's part of one argument, such as the hidden states or the rotary cosines and sines."""
         if value is hidden:
             return parts.mine(hidden, -2)
         leaves, structure = torch_private.tree_flatten(value)
@@ -47,7 +47,10 @@ class Arguments:
 
 
 def _dim_of_positions(name: str, tensor: Tensor, hidden: Tensor) -> int | None:
-    """As in [batch, length, ...], [batch, heads, length, features], [length, features] and ids of [batch, length]."""
+    """Return a tensor's sequence dimension, or None if it stays whole.
+
+    It knows [batch, length, ...], [batch, heads, length, features], [length, features] and ids of [batch, length].
+    """
     if _STAYS_WHOLE.search(name) or not tensor.ndim:
         return None
     has_features = tensor.is_floating_point() or tensor.is_complex()

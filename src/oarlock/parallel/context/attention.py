@@ -21,9 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock import torch_private
 from oarlock.comm import traceable
-from oarlock.comm.api.functional import even_shares
 from oarlock.errors import BadInput
-from oarlock.parallel.context.draws import DRAWING
+from oarlock.parallel.context.rng import RANDOM_FUNCTIONS
 from oarlock.parallel.context.sequence import Parts
 from oarlock.parallel.wrapping import Forward
 
@@ -39,13 +38,13 @@ class BlockAttention:
 
     block: str
     kinds: list[Kind] = field(default_factory=list)
-    """Of each call in turn."""
+    """The kind of each of the block's attention calls, in order."""
     calls_before: dict[nn.Module, int] = field(default_factory=dict)
-    """How many come before each of its modules."""
+    """How many attention calls come before each of the block's modules."""
     in_backward: "Call | None" = None
     """The call whose backward pass has begun last, unless that ran whole."""
     calls_torch: bool = True
-    """It does not go through transformers' interface, so torch's functions must be intercepted."""
+    """The block does not go through transformers' interface, so torch's functions must be intercepted."""
     observer: Callable[[Tensor, Tensor, int], Kind] | None = None
     """During the check, it gets each call's query and key with their sequence's dimension, and finds its kind."""
 
@@ -66,6 +65,8 @@ class Call:
 
 
 def around_block(forward: Forward) -> Forward:
+    """Wrap a block's `forward`, so that its attention is split whenever the call carries a `Call`."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         if (call := kwargs.pop(CALL, None)) is None:
             return forward(*args, **kwargs)
@@ -75,7 +76,10 @@ def around_block(forward: Forward) -> Forward:
 
 
 def around_inner_module(known: BlockAttention, forward: Forward) -> Forward:
-    """A block may checkpoint a part of itself, which then runs again outside the block's call."""
+    """Wrap the `forward` of a module inside a block.
+
+    If the block checkpoints it, it reruns outside the block's call, and its attention must be split there too.
+    """
 
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (running := _running.block) is not None:
@@ -89,14 +93,14 @@ def around_inner_module(known: BlockAttention, forward: Forward) -> Forward:
 
 
 def _how_tensors_are_saved() -> Any:
-    """It changes on entering either kind of `checkpoint`."""
+    """Return a value that changes on entering either kind of `checkpoint`."""
     if torch.compiler.is_compiling():
         return None
     return torch.is_grad_enabled(), torch_private.saved_tensors_hooks()
 
 
 class SplitAttention(TorchFunctionMode):
-    """Surrounds one call of a block."""
+    """Intercepts attention and random functions during one call of a block."""
 
     def __init__(self, call: Call, calls_before: int) -> None:
         super().__init__()
@@ -139,7 +143,7 @@ class SplitAttention(TorchFunctionMode):
             return self._scaled_dot_product(*args, **kwargs or {})
         if function is functional.multi_head_attention_forward:
             return self._multi_head(*args, **kwargs or {})
-        if any(function is each for each in DRAWING) and self._call.draw is not None:
+        if any(function is each for each in RANDOM_FUNCTIONS) and self._call.draw is not None:
             return self._call.draw(function, *args, **kwargs or {})
         return function(*args, **kwargs or {})
 
@@ -172,7 +176,10 @@ class SplitAttention(TorchFunctionMode):
         attention_mask: Any = None,
         **options: Any,
     ) -> Any:
-        """The states are [batch, heads, length, features], and the output is [batch, length, heads, features]."""
+        """Run one of transformers' attention functions on this rank's heads.
+
+        The states are [batch, heads, length, features], and the output is [batch, length, heads, features].
+        """
         if self._is_inside:
             return attend(module, query, key, value, attention_mask, **options)
         if self._known.observer:
@@ -197,7 +204,7 @@ class SplitAttention(TorchFunctionMode):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _multi_head(self, *args: Any, **kwargs: Any) -> Any:
-        """`nn.MultiheadAttention` projects and attends in one function, so its keys and values are gathered."""
+        """Run `nn.MultiheadAttention` on gathered keys and values, since it projects and attends in one function."""
         given = _MULTI_HEAD.bind(*args, **kwargs).arguments
         kind = self._kind(given["query"], given["key"], 0)
         if kind == "self":
@@ -209,7 +216,7 @@ class SplitAttention(TorchFunctionMode):
         return functional.multi_head_attention_forward(**given)
 
     def _rows(self, mask: Any) -> Any:
-        """Those of this rank's queries."""
+        """Return the rows of a mask that belong to this rank's queries."""
         if not isinstance(mask, Tensor) or mask.ndim < 2 or mask.shape[-2] == 1:
             return mask
         return mask.narrow(-2, self._parts.start, self._parts.length)
@@ -223,12 +230,12 @@ _running = _Running()
 
 
 def around_interface(attend: Callable[..., Any]) -> Callable[..., Any]:
-    """For each attention function that a Hugging Face model looks up."""
+    """Wrap an attention function that a Hugging Face model looks up, if a split block is running."""
     return attend if _running.block is None else partial(_running.block.through_interface, attend)
 
 
 class _Heads:
-    """Deals attention's heads to the ranks. Grouped keys and values are repeated no more than that needs."""
+    """Divides attention heads among the ranks. Grouped keys and values are repeated no more than necessary."""
 
     def __init__(self, parts: Parts, queries: int, keys: int) -> None:
         self._parts, self._queries, ranks = parts, queries, len(parts.lengths)
@@ -240,19 +247,19 @@ class _Heads:
         repeats = [each for each in range(1, grouped + 1) if grouped % each == 0 and keys * each % ranks == 0]
         self._repeats = repeats[0] if repeats else grouped
         self._grouped = grouped // self._repeats
-        self._key_shares = even_shares(keys * self._repeats, range(ranks), ranks)
+        self._key_shares = traceable.lengths_of(keys * self._repeats, parts.group)
         self._shares = [each * self._grouped for each in self._key_shares]
         self._first, self._count = sum(self._shares[: parts.group.rank]), self._shares[parts.group.rank]
 
     def mine(self, mask: Any) -> Any:
-        """Of a mask or a bias that may differ from head to head."""
+        """Return this rank's heads of a mask or bias, if it differs from head to head."""
         if not isinstance(mask, Tensor) or mask.ndim < 3 or mask.shape[-3] != self._queries:
             return mask
         return mask.narrow(-3, self._first, self._count)
 
     @contextmanager
     def shown_to(self, module: Any, options: dict[str, Any]) -> Iterator[None]:
-        """transformers' functions read the size of the groups, and each head's sink, from the module."""
+        """Give the module this rank's key-value group size and attention sinks, which transformers reads."""
         grouped, sinks = getattr(module, "num_key_value_groups", None), options.get("s_aux")
         is_regrouped = self._repeats > 1 and grouped is not None
         has_sinks = sinks is not None and getattr(module, "sinks", None) is sinks
@@ -287,7 +294,7 @@ class _Heads:
                 for each, shares in states
             ],
         )
-        return [torch.cat(pieces, 1).transpose(1, 2) for pieces in arrived]
+        return [torch.cat(chunks, 1).transpose(1, 2) for chunks in arrived]
 
     def collect(self, output: Tensor) -> Tensor:
         """From [batch, all positions, this rank's heads, features] to [batch, its positions, all heads, features]."""
@@ -297,15 +304,18 @@ class _Heads:
     def _exchange(
         self, sent: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[tuple[int, ...]]]
     ) -> list[list[Tensor]]:
-        """Both are indexed by tensor and then by rank. One collective takes all, so no compiler can reorder them."""
+        """All-to-all several tensors in one collective, so that no compiler can reorder them.
+
+        `sent` and the received `shapes` are indexed by tensor and then by rank.
+        """
         by_rank, wanted = list(zip(*sent, strict=True)), list(zip(*shapes, strict=True))
         flat = traceable.all_to_all(
-            torch.cat([piece.reshape(-1) for pieces in by_rank for piece in pieces]),
+            torch.cat([chunk.reshape(-1) for chunks in by_rank for chunk in chunks]),
             self._parts.group,
-            [sum([piece.numel() for piece in pieces]) for pieces in by_rank],
+            [sum([chunk.numel() for chunk in chunks]) for chunks in by_rank],
             [sum([math.prod(shape) for shape in each]) for each in wanted],
         )
         in_order = list(itertools.chain(*wanted))
-        pieces = flat.split([math.prod(shape) for shape in in_order])
-        views = [piece.view(shape) for piece, shape in zip(pieces, in_order, strict=True)]
+        chunks = flat.split([math.prod(shape) for shape in in_order])
+        views = [chunk.view(shape) for chunk, shape in zip(chunks, in_order, strict=True)]
         return [views[place :: len(sent)] for place in range(len(sent))]

@@ -5,7 +5,6 @@ split, with a very short sequence or a key-value cache, runs whole on every rank
 """
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,21 +15,20 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from oarlock import torch_private, transformers_private
-from oarlock.comm.api.functional import even_shares
+from oarlock.comm import traceable
 from oarlock.errors import BadInput
 from oarlock.parallel.context import attention, checks
 from oarlock.parallel.context.arguments import Arguments
 from oarlock.parallel.context.attention import CALL, BlockAttention, Call
-from oarlock.parallel.context.draws import Draws
+from oarlock.parallel.context.rng import ContextRng
 from oarlock.parallel.context.sequence import ADVICE, Parts, gathered
 from oarlock.parallel.expert.modules import find_experts
 from oarlock.parallel.mesh import Mesh
-from oarlock.parallel.spec import is_within
+from oarlock.parallel.rng import is_stochastic_depth
+from oarlock.parallel.spec import has_cache, is_within
 from oarlock.parallel.wrapping import wrap_forward
 
 _NOT_THE_USERS = ("oarlock.parallel", "oarlock.training", "transformers.")
-_CACHES = ("cache", "cache_params", "past_key_values", "past_key_value", "layer_past")
-_DROPS_SAMPLES = re.compile("DropPath|StochasticDepth")
 
 
 @dataclass
@@ -40,23 +38,26 @@ class _Block:
     positional: list[str]
     """The names of the arguments that can be passed by position."""
     is_last: bool
-    """Of blocks that follow each other on this rank."""
+    """It ends a run of consecutive blocks on this rank."""
     attention: BlockAttention
     arguments: Arguments
     users_hooks: set[int]
     seen_hooks: set[int] = field(default_factory=set)
-    is_in_step: bool = False
+    has_collectives: bool = False
     """It has collectives of FSDP or ep, which pair up with those of ranks that have other samples."""
     whole_lengths: set[int] = field(default_factory=set)
-    """Those that ran whole in this step, before its check. They must also be recomputed whole."""
+    """The sequence lengths that ran whole in this step, before its check. They must also be recomputed whole."""
     checked: set[bool] = field(default_factory=set)
-    """The modes in which it has been checked."""
+    """The values of `module.training` for which it has been checked."""
     recorded: dict[str, int] = field(default_factory=dict)
     first_node: int = 0
 
 
 class ContextParallel:
-    """Make it before the blocks are compiled, and call `add_hooks` once FSDP has added its own."""
+    """Splits sequences over the `cp` ranks inside each block.
+
+    Create it before the blocks are compiled, and call `add_hooks` once FSDP has added its own.
+    """
 
     def __init__(
         self, model: nn.Module, runs: Sequence[Sequence[str]], mesh: Mesh, dtype: torch.dtype
@@ -76,7 +77,7 @@ class ContextParallel:
             for run in runs
             for name in run
         ]
-        self._draws = Draws(mesh.context, mesh.world.device)
+        self._rng = ContextRng(mesh.context, mesh.world.device)
         self._records_gradients: bool | None = None
         """Whether the running pass began with gradients on. None between passes."""
         self._were_split: set[str] = set()
@@ -91,25 +92,28 @@ class ContextParallel:
                     module, nn.ModuleList | nn.ModuleDict
                 ):
                     wrap_forward(module, partial(attention.around_inner_module, block.attention))
-                if _DROPS_SAMPLES.search(type(module).__name__):
-                    wrap_forward(module, self._draws.around_module)
+                if is_stochastic_depth(module):
+                    wrap_forward(module, self._rng.around_module)
 
     def add_hooks(self) -> None:
-        """They surround FSDP's, which would gather the sequence. The user's own stay outside, and see all of it."""
+        """Add the hooks that split each block's input and gather its output.
+
+        They surround FSDP's hooks, which would gather the sequence. The user's hooks stay outside, and see all of it.
+        """
         for block in self._blocks:
             module = block.module
             module.register_forward_pre_hook(partial(self._split, block), prepend=True, with_kwargs=True)
-            module.register_forward_pre_hook(self._separate_draws, with_kwargs=True)
+            module.register_forward_pre_hook(self._fork_rng, with_kwargs=True)
             module.register_forward_hook(partial(self._join, block), with_kwargs=True)
             torch_private.move_hooks_outermost(module, block.users_hooks)
             block.seen_hooks = set(torch_private.forward_hooks(module))
-            block.is_in_step = any(isinstance(each, FSDPModule) for each in module.modules()) or (
+            block.has_collectives = any(isinstance(each, FSDPModule) for each in module.modules()) or (
                 self._mesh.layout.ep > 1 and bool(find_experts(module))
             )
         self._model.register_forward_hook(lambda _, _args, output: gathered(output), prepend=True)
 
     def run_pass(self, is_checked: bool, function: Callable[..., Any], *args: Any) -> Any:
-        """Outside of it and of backward, as when a callback samples from the model, blocks run whole.
+        """Call `function` with the blocks split. Outside this call and backward, blocks run on whole sequences.
 
         If `is_checked`, or a block is split for the first time, the result must depend only on gathered tensors.
         """
@@ -151,7 +155,7 @@ class ContextParallel:
             name: block.arguments.part_of(name, value, named[first], parts) for name, value in named.items()
         }
         positions = named.get("position_ids")
-        draw = partial(self._draws.draw, len(named[first])) if block.module.training else None
+        draw = partial(self._rng.draw, len(named[first])) if block.module.training else None
         call = Call(parts, block.attention, positions if isinstance(positions, Tensor) else None, draw)
         return tuple(mine[name] for name in names[: len(args)]), {name: mine[name] for name in kwargs} | {
             CALL: call
@@ -160,7 +164,7 @@ class ContextParallel:
     def _parts_for(
         self, block: _Block, named: dict[str, Any], first: str, args: Any, kwargs: dict[str, Any]
     ) -> Parts | None:
-        """None if this call runs whole."""
+        """Return how this call divides its sequences, or None if it runs whole. Checks a block at its first split."""
         is_recomputed, hidden, ranks = torch_private.in_backward(), named.get(first), self._group.size
         if self._records_gradients is None and not is_recomputed:
             return None
@@ -168,24 +172,27 @@ class ContextParallel:
             raise BadInput(
                 f"cp finds no [batch, length, width] tensor in the first argument of {block.name}; {ADVICE}"
             )
-        has_cache = any(named.get(name) is not None for name in _CACHES)
-        if has_cache and torch.is_grad_enabled():
+        uses_cache = has_cache(named)
+        if uses_cache and torch.is_grad_enabled():
             self._mesh.say_for_stage(
                 "cp saves nothing while the model keeps a cache; pass it use_cache=False"
             )
-        is_long = hidden.shape[-2] >= 2 * ranks and not has_cache
-        parts = Parts(self._group, tuple(even_shares(hidden.shape[-2], range(ranks), ranks)))
+        is_long = hidden.shape[-2] >= 2 * ranks and not uses_cache
+        parts = Parts(self._group, tuple(traceable.lengths_of(hidden.shape[-2], self._group)))
         if block.module.training not in block.checked:
             if is_recomputed:
                 return None
-            if not (self._on_all_in_step(is_long) if block.is_in_step else is_long):
+            if not (self._on_all_ranks(is_long) if block.has_collectives else is_long):
                 block.whole_lengths.add(hidden.shape[-2])
                 return None
             self._check(block, parts, args, kwargs)
         return parts if is_long and hidden.shape[-2] not in block.whole_lengths else None
 
-    def _on_all_in_step(self, holds: bool) -> bool:
-        """On FSDP's own group, so that ranks which run different blocks get an error there, and do not hang."""
+    def _on_all_ranks(self, holds: bool) -> bool:
+        """Return whether `holds` is true on all ranks with this block.
+
+        It uses FSDP's own group, so that ranks which run different blocks get an error there, and do not hang.
+        """
         for group in (self._mesh.gradients, self._mesh.replicas):
             holds = all(group.announce(holds)())
         return holds
@@ -249,9 +256,9 @@ class ContextParallel:
         return torch_private.tree_unflatten(leaves, structure)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _separate_draws(self, module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    def _fork_rng(self, module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
         if CALL in kwargs and module.training:
-            self._draws.separate()
+            self._rng.fork()
 
 
 def _users_hooks(module: nn.Module) -> set[int]:
@@ -263,7 +270,7 @@ def _users_hooks(module: nn.Module) -> set[int]:
 
 
 def _follow_hooks(block: _Block) -> None:
-    """A callback may have added or removed some."""
+    """Keep the user's hooks outermost, after a callback has added or removed some."""
     if (now := set(torch_private.forward_hooks(block.module))) != block.seen_hooks:
         block.users_hooks = (block.users_hooks & now) | (_users_hooks(block.module) - block.seen_hooks)
         block.seen_hooks = now
@@ -278,7 +285,10 @@ def _positional(module: nn.Module) -> list[str]:
 
 
 def _recorded_by(block: _Block, parts: Parts, batch: Sequence[int]) -> list[tuple[list[Any], int, Tensor]]:
-    """What transformers' hooks have collected inside the block: each tensor's list and place, and it by sequence."""
+    """Find the outputs that transformers' hooks collected inside the block.
+
+    Returns each one's list, its index there, and a view of it as [batch, length, features].
+    """
     found = []
     for key, tensors in transformers_private.recorded_outputs().items():
         for place in range(block.recorded.get(key, 0), len(tensors)):

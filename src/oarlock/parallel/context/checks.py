@@ -23,9 +23,10 @@ from oarlock.parallel.context.sequence import ADVICE, Gather, Parts
 from oarlock.parallel.drift import checksum
 from oarlock.parallel.expert.modules import find_experts
 from oarlock.parallel.fsdp import local
+from oarlock.parallel.torch_functions import tensors_in
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_VALUES_A_POSITION, _PRIME = 64, 7919
+_VALUES_PER_POSITION, _PRIME = 64, 7919
 _KEEP_COUNTS = {"getitem", "unsqueeze", "view", "reshape", "expand", "to", "type_as", "float", "double"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "floordiv", "remainder", "outer"}
 Rows = dict[str, list[float]]
@@ -33,7 +34,7 @@ Rows = dict[str, list[float]]
 
 
 def check_layers(name: str, block: nn.Module) -> None:
-    """These mix positions whatever their weights are now."""
+    """Refuse layers that mix positions whatever their weights are: wide convolutions, RNNs and some norms."""
     for path, layer in block.named_modules(prefix=name):
         is_wide = isinstance(layer, _CONVOLUTIONS) and max(layer.kernel_size) > 1
         uses_batch = isinstance(layer, torch_private.NormWithStatistics) and (
@@ -58,7 +59,10 @@ def check_values(
     run: Callable[[Parts], Any],
     dtype: torch.dtype,
 ) -> None:
-    """`run` calls the block on the given parts, and `dtype` is what it computes in. It fills in `known`."""
+    """Refuse a block whose values depend on where the sequence is cut, and record its attention calls in `known`.
+
+    `run` calls the block on the given parts, and `dtype` is what it computes in.
+    """
     first, *middle, last = parts.lengths
     # An odd shift breaks up windows and pairs of positions too.
     shift = min(first - 1, first // 3 | 1)
@@ -145,7 +149,7 @@ class _Recorder:
         self._running.append(path)
 
     def _leave(self, path: str, _: nn.Module, _args: Any, output: Any) -> None:
-        tensors = [each for each in torch_private.tree_flatten(output)[0] if isinstance(each, Tensor)]
+        tensors = tensors_in(output)
         self._note("out", tensors[:1], -2)
         # In half precision, mere rounding can send a token to another expert.
         self._has_stopped |= self._stops_at_routing and not all(each.is_floating_point() for each in tensors)
@@ -175,7 +179,7 @@ class _Recorder:
                     rows = tensor.movedim(dim, 0)[[each - start for each in mine]].flatten(1)
                     width = rows.shape[1]
                     sampled = rows[
-                        :, [each * _PRIME % width for each in range(min(width, _VALUES_A_POSITION))]
+                        :, [each * _PRIME % width for each in range(min(width, _VALUES_PER_POSITION))]
                     ]
                     self._rows[f"{place} {visit}"] = dict(zip(map(str, mine), sampled.tolist(), strict=False))
 
@@ -213,7 +217,7 @@ class _Counting(TorchFunctionMode):
 
 
 def state_of(name: str, block: nn.Module) -> dict[str, Any]:
-    """A checksum of each of its unsharded tensors, and its plain numbers."""
+    """Return a checksum of each of the block's unsharded tensors, and its int and float attributes."""
     with torch_private.without_torch_function():
         named = (*block.named_parameters(name), *block.named_buffers(name))
         tensors = {path: each for path, each in named if local(each) is each}
@@ -228,6 +232,7 @@ def state_of(name: str, block: nn.Module) -> dict[str, Any]:
 
 
 def check_state(name: str, block: nn.Module, before: dict[str, Any], parts: Parts) -> None:
+    """Refuse a block whose forward pass has changed its state on any rank."""
     now = state_of(name, block)
     mine = [path for path, value in before.items() if now.get(path, value) != value]
     if changed := sorted({path for paths in parts.group.all_gather_json(mine) for path in paths}):

@@ -9,12 +9,9 @@ from oarlock import torch_private
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.grad_sync import GradSync
+from oarlock.parallel.torch_functions import METADATA, name_of
 
 ADVICE = "leave out cp, and save memory by --recompute full"
-_METADATA = frozenset(
-    "shape size dim ndim numel __len__ dtype device layout is_cuda is_cpu is_meta is_nested is_sparse "  # noqa: SIM905
-    "is_floating_point requires_grad __hash__".split()
-)
 
 
 class Parts(NamedTuple):
@@ -32,7 +29,7 @@ class Parts(NamedTuple):
         return sum(self.lengths[: self.group.rank])
 
     def mine(self, whole: Tensor, dim: int) -> Tensor:
-        """A copy, so that the block does not keep the whole tensor for its backward pass."""
+        """Return this rank's part of a tensor, as a copy, so that backward does not keep the whole tensor alive."""
         if isinstance(whole, Ungathered):
             if whole.whole is None and whole.parts == self and dim % whole.ndim == whole.ndim - 2:
                 return whole.part
@@ -44,13 +41,17 @@ class Parts(NamedTuple):
         return whole
 
     def gather_later(self, part: Tensor) -> Tensor:
+        """Return a tensor that all-gathers `part` only when an operation needs its values."""
         ungathered: Ungathered = Gather.apply(part, self, -2, True)
         ungathered.part, ungathered.parts = part, self
         return ungathered
 
 
 class Gather(torch.autograd.Function):
-    """All-gather parts of unequal lengths. Each rank has a term of the gradient, so backward is a reduce-scatter."""
+    """All-gather parts of unequal lengths. Each rank has a term of the gradient, so backward is a reduce-scatter.
+
+    Unlike `traceable.all_gather`, it takes any lengths and can be deferred, and `check_escapes` finds it by its name.
+    """
 
     @staticmethod
     def forward(context: Any, part: Tensor, parts: Parts, dim: int, later: bool) -> Tensor:
@@ -66,10 +67,10 @@ class Gather(torch.autograd.Function):
                 Ungathered, shape(sum(parts.lengths)), part.dtype, part.device, False
             )
             return empty
-        pieces = [part.new_empty(shape(length)) for length in parts.lengths]
-        pieces[parts.group.rank].copy_(part)
-        parts.group.all_gather(pieces)
-        return torch.cat(pieces, dim)
+        chunks = [part.new_empty(shape(length)) for length in parts.lengths]
+        chunks[parts.group.rank].copy_(part)
+        parts.group.all_gather(chunks)
+        return torch.cat(chunks, dim)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
@@ -106,8 +107,7 @@ class Ungathered(Tensor):
     @classmethod
     @torch_private.never_compiled  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if (function.__self__.__name__ if name == "__get__" else name) in _METADATA:
+        if name_of(function) in METADATA:
             with torch_private.without_subclasses():
                 return function(*args, **kwargs or {})
         return cls.__torch_dispatch__(function, types, args, kwargs)
@@ -119,7 +119,7 @@ class Ungathered(Tensor):
 
 
 def gathered(value: Any) -> Any:
-    """`value`, with plain tensors in the place of any that are not gathered yet."""
+    """Return `value` with each `Ungathered` tensor in it gathered."""
     if not any(isinstance(each, Ungathered) for each in torch_private.tree_flatten(value)[0]):
         return value
     return torch_private.tree_map_only(Ungathered, Ungathered.gathered, value)

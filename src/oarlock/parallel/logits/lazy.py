@@ -22,11 +22,9 @@ from oarlock.errors import BadInput
 from oarlock.parallel.logits.call import ADVICE, HeadCall, Selection
 from oarlock.parallel.logits.chunks import Transform
 from oarlock.parallel.logits.vocabulary import Vocabulary
+from oarlock.parallel.torch_functions import METADATA, name_of
 
-_METADATA = frozenset(
-    "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse "  # noqa: SIM905
-    "is_nested is_floating_point is_complex element_size get_device requires_grad grad_fn _base __hash__".split()
-)
+_METADATA = METADATA | {"grad_fn", "_base"}
 
 
 class Lazy(Tensor):
@@ -54,8 +52,7 @@ class Lazy(Tensor):
     @classmethod
     @torch_private.never_compiled  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
+        kwargs, name = kwargs or {}, name_of(function)
         lazies = [each for each in torch_private.tree_flatten((args, kwargs))[0] if isinstance(each, Lazy)]
         with torch_private.without_subclasses():
             # Only an autograd.Function that returns one can have put it into a graph.

@@ -48,8 +48,8 @@ class Vocabulary:
 
     def log_softmax(self, mine: Tensor) -> Tensor:
         """This rank's slice of it."""
-        spread: Tensor = ops.Spread.apply(self.logsumexp(mine), self.group)
-        return mine - spread[..., None]
+        total: Tensor = ops.Copy.apply(self.logsumexp(mine), self.group)
+        return mine - total[..., None]
 
     def gather(self, mine: Tensor, words: Tensor) -> Tensor:
         places, is_mine = self.locate(words)

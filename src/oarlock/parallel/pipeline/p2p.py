@@ -21,7 +21,7 @@ class Channel:
     """One direction of the ring: each rank sends to the rank `step` ahead, and receives from the one `step` behind."""
 
     def __init__(self, mesh: Mesh, step: int, order: Order) -> None:
-        """Both directions share `order`."""
+        """Create the process groups. Both directions of a rank share one `order`."""
         self._device, self._order = mesh.world.device, order
         self._started: deque[Callable[[], list[Tensor]]] = deque()
         me, ranks = mesh.place["pp"], mesh.layout.pp
@@ -54,7 +54,7 @@ class Channel:
         text = json.dumps(described, separators=(",", ":")).encode()
         header = (len(text).to_bytes(_LENGTH_BYTES, "little") + text).ljust(_HEADER_BYTES)
         self._catch_up(sends=True)
-        # A deep mixture's router logits need a second message.
+        # A long header, as for the router logits of many layers, continues in a second message.
         parts = filter(None, (header[:_HEADER_BYTES], header[_HEADER_BYTES:]))
         payload = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
         payload += [each.detach().contiguous() for each in tensors if each.numel()]

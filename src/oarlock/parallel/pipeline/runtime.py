@@ -5,7 +5,8 @@ are needed. Top-level modules before the stage are stubs that return zeros, the 
 stage before has sent, and the call is abandoned on reaching the next stage. The logits of a mixture's routers go
 along from stage to stage, so that the last one computes the model's own balancing loss.
 
-torch.distributed.pipelining is not used: it fixes shapes for a whole step, and sends them between ranks as pickles.
+torch.distributed.pipelining is not used: it needs a model that is split by hand or traced by torch.export, and all
+micro-batches must have the shapes of the first.
 """
 
 import dataclasses
@@ -40,8 +41,6 @@ class Example:
 class _NextStage(Exception):
     """Raised to leave the model's forward at the next stage's first module."""
 
-    pass
-
 
 class Pipeline:
     """A model's stages, and this rank's channels to its neighbours."""
@@ -65,8 +64,8 @@ class Pipeline:
                 return None
             traced = self._trace(sample)
             planned = stages.plan(traced, top_level, self.ranks * stages_per_rank, starts)
-            if remark := stages.imbalance(traced, planned):
-                mesh.world.say_once(remark)
+            if warning := stages.imbalance(traced, planned):
+                mesh.world.say_once(warning)
             return [list(map(dataclasses.asdict, planned)), sorted(traced.used_outside)]
 
         if (planned := next(filter(None, together(mesh.world.everyone, plan)), None)) is None:
@@ -145,7 +144,7 @@ class Pipeline:
                 if (collected := transformers_private.router_logits()) is not None:
                     collected += copies
                 elif copies:
-                    raise _changed_course(name, "ran without the routers' logits of the stage before")
+                    raise _order_changed(name, "ran without the routers' logits of the stage before")
                 started, (args, kwargs) = True, tree_unflatten(leaves, structure)
             if following and name == following.first:
                 leaves = tree_flatten((args, kwargs))[0]
@@ -153,7 +152,7 @@ class Pipeline:
                 sent.extend(transformers_private.router_logits() or ())
                 raise _NextStage
             if name not in stage.modules:
-                raise _changed_course(name, "ran out of its place")
+                raise _order_changed(name, "ran out of order")
             return call(*args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -165,7 +164,7 @@ class Pipeline:
             finally:
                 self._stubs.interceptor = _refuse_call
             if following or not started:
-                raise _changed_course((following if started and following else stage).first, "did not run")
+                raise _order_changed((following if started and following else stage).first, "did not run")
             return output
 
         # `Task.forward` reads its signature to explain wrong arguments.
@@ -188,7 +187,7 @@ def _refuse_call(*_: Any) -> None:
     )
 
 
-def _changed_course(name: str, what: str) -> BadInput:
+def _order_changed(name: str, what: str) -> BadInput:
     return BadInput(
         f"{name} {what}, and a pipeline needs the same modules in the same order each time; use --layout zero=1"
     )

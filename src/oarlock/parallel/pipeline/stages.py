@@ -15,6 +15,8 @@ _ANY_MODEL = "--layout zero=3, which takes any model"
 
 @dataclass(frozen=True)
 class Stage:
+    """The consecutive top-level modules that one rank runs as a unit."""
+
     first: str
     """The top-level module that it begins with."""
     inputs: list[int]

@@ -17,7 +17,7 @@ from oarlock.parallel.wrapping import ModuleChanges
 from oarlock.torch_private import tree_flatten, tree_map_only
 
 Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_MOST_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _SLOT = "_oarlock_stub"
 
 
@@ -59,7 +59,7 @@ class Stubs:
         leaves, _ = tree_flatten((args, kwargs))
         signature = (self._kinds[name], *map(_signature, leaves))
         if signature not in self._known:
-            if len(self._known) > _MOST_REMEMBERED:
+            if len(self._known) > _MAX_CACHED:
                 self._known.clear()
             self._known[signature] = self._try(name, args, kwargs)
         effect: Effect = tree_map_only(
@@ -128,7 +128,10 @@ def _signature(leaf: Any) -> Any:
 
 
 def _meta_copies(model: nn.Module, modules: Sequence[str]) -> dict[str, nn.Module]:
-    """The copies record their routers' logits. The model itself is left without those hooks, which cost graphs."""
+    """Copy the named modules to the meta device.
+
+    Only the copies keep transformers' hooks that record router logits: on the model they would cost compiled graphs.
+    """
     changes = ModuleChanges(model)
     for each in filter(transformers_private.records_router_logits, model.modules()):
         transformers_private.install_recorders(each)

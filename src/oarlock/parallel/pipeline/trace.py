@@ -125,7 +125,7 @@ def probe(model: nn.Module, stubs: Stubs, forward: Callable[[], Any], score: Cal
         with tracker.pause():
             tracker.note_use(leaves)
             output, stored, flops, router_logits = stubs.output(name, args, kwargs, _CPU)
-        # Each stage passes them on, so they stand in the way of no cut.
+        # Each stage passes them on, so they never prevent a stage boundary.
         if (collected := transformers_private.router_logits()) is not None:
             collected += router_logits
         for (path, attribute), value in stored.items():

@@ -19,7 +19,7 @@ from oarlock.parallel.tensor import ops
 from oarlock.parallel.wrapping import Forward
 
 
-class SpreadInputs:
+class CopiedInputs:
     """Lets the layers that read one tensor, such as query, key and value, share one collective for its gradient."""
 
     def __init__(self) -> None:
@@ -29,25 +29,25 @@ class SpreadInputs:
         """The model changes such a tensor in place. Compiled code has no versions, so the first pass finds out."""
 
     def find(self, replicated: Tensor) -> Tensor | None:
-        for known, version, spread in self._known:
+        for known, version, copied in self._known:
             if known is replicated:
                 if version is None or torch.compiler.is_compiling():
-                    return None if self._are_changed else spread
+                    return None if self._are_changed else copied
                 if version == torch_private.version(replicated):
-                    return spread
+                    return copied
                 self._are_changed = True
         return None
 
-    def keep(self, replicated: Tensor, spread: Tensor) -> None:
+    def keep(self, replicated: Tensor, copied: Tensor) -> None:
         if replicated.requires_grad:
             version = None if torch.compiler.is_compiling() else torch_private.version(replicated)
-            self._known = ((replicated, version, spread), *self._known)
+            self._known = ((replicated, version, copied), *self._known)
 
     def forget(self) -> None:
         self._known = ()
 
     def forgetting(self, forward: Forward) -> Forward:
-        """For the module around such layers. What a graph left here would be among its outputs."""
+        """Wrap the module around such layers, to forget its inputs afterwards. Kept, they would be graph outputs."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -65,7 +65,7 @@ class SplitSequence:
     is_async: bool
     """Graphs take the form in which Inductor overlaps each collective with its matrix product."""
     length: int = 0
-    """Of the whole sequence that was last split. A slice does not tell, since slices may differ by one."""
+    """The length of the sequence that was last split. A slice does not tell it, since slices may differ by one."""
     is_in_block: bool = False
 
 
@@ -75,38 +75,38 @@ class Layer:
 
     forward: Forward
     size: int
-    """Its outputs, or an embedding's rows, before the split."""
+    """The number of output features, or of an embedding's rows, before the split."""
     group: Group
-    inputs: SpreadInputs
+    inputs: CopiedInputs
     has_siblings: bool
     is_transposed: bool
     is_plain: bool
     """Its `forward` is a product and a bias, and no more."""
     sequence: SplitSequence | None = None
 
-    def _spread(self, replicated: Tensor) -> Tensor:
+    def _copy(self, replicated: Tensor) -> Tensor:
         if not (replicated.requires_grad and torch.is_grad_enabled()):
             return replicated
-        if (spread := self.inputs.find(replicated)) is None:
-            spread = ops.Spread.apply(replicated, self.group)
+        if (copied := self.inputs.find(replicated)) is None:
+            copied = ops.Copy.apply(replicated, self.group)
             if self.has_siblings:
-                self.inputs.keep(replicated, spread)
-        return spread
+                self.inputs.keep(replicated, copied)
+        return copied
 
     def _product(self, module: Any, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, module.weight.T if self.is_transposed else module.weight)
 
     def column(self, module: Any, replicated: Tensor) -> Any:
-        spread = self._spread(replicated)
+        copied = self._copy(replicated)
         is_async = self.sequence is not None and self.sequence.is_async and torch.compiler.is_compiling()
         if is_async and self.is_plain and module.bias is not None:
             # Inductor fuses an all-gather with `mm`, and not with `addmm`.
-            product = self._product(module, spread)
+            product = self._product(module, copied)
             return product + module.bias.to(product.dtype)
-        return self.forward(module, spread)
+        return self.forward(module, copied)
 
     def head(self, module: nn.Module, replicated: Tensor) -> Any:
-        mine, vocabulary = self.forward(module, self._spread(replicated)), Vocabulary(self.group, self.size)
+        mine, vocabulary = self.forward(module, self._copy(replicated)), Vocabulary(self.group, self.size)
         if torch.compiler.is_compiling():
             return vocabulary.join(mine)
         if isinstance(mine, Logits) and mine.whole is None:

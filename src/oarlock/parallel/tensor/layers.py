@@ -16,8 +16,8 @@ from oarlock.comm import traceable
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput
 from oarlock.parallel.spec import first_names, is_within
-from oarlock.parallel.tensor.forwards import Layer, SpreadInputs
-from oarlock.parallel.tensor.randomness import ShardRandomness
+from oarlock.parallel.tensor.forwards import CopiedInputs, Layer
+from oarlock.parallel.tensor.rng import ShardRng
 from oarlock.parallel.tensor.rules import Rule, divide_head_counts, features, is_transposed, through_adapters
 from oarlock.parallel.wrapping import Forward, wrap_forward
 from oarlock.shards import Region, Span
@@ -32,7 +32,7 @@ class TensorParallel:
         """Work out this rank's region of each split parameter. The model does not change until `apply`."""
         self._model, self.rules, self.group, self.device = model, rules, group, device
         self.layers = through_adapters(model, rules)
-        self.randomness = ShardRandomness(group.rank, device)
+        self.rng = ShardRng(group.rank, device)
         self._first_name = first_names(model)
         self.regions = self._find_regions()
         self.partial: set[str] = set()
@@ -40,7 +40,7 @@ class TensorParallel:
         for name, rule in self.layers.items():
             if rule.kind == "partial":
                 self.add_partial(name)
-        self.inputs = SpreadInputs()
+        self.inputs = CopiedInputs()
         self.forwards: dict[str, Layer] = {}
 
     def add_partial(self, path: str) -> None:
@@ -56,10 +56,10 @@ class TensorParallel:
             tied.setdefault(first, []).append(name)
         for names in tied.values():
             if len({wanted.get(name) for name in names}) > 1:
-                self._mend_tie(names, wanted)
+                self._split_tied_alike(names, wanted)
         return {self._first_name[name]: region for name, region in wanted.items()}
 
-    def _mend_tie(self, names: list[str], wanted: dict[str, Region]) -> None:
+    def _split_tied_alike(self, names: list[str], wanted: dict[str, Region]) -> None:
         """Split a tied embedding and head alike, even if the rules name only one of them."""
         region = next(wanted[name] for name in names if name in wanted)
         for name in names:
@@ -104,7 +104,7 @@ class TensorParallel:
         """Wrap the layers' forwards in their collectives. The caller cuts their tensors to `regions`."""
         divide_head_counts(self._model, self.rules, self.group.size)
         for name, rule in self.rules.items():
-            self._separate_draws(name, rule.kind)
+            self._add_rng_hooks(name, rule.kind)
         callers = {
             name: self._caller(name) for name, rule in self.rules.items() if rule.kind in ("column", "head")
         }
@@ -122,7 +122,7 @@ class TensorParallel:
                 module.nf = self.regions[self._first_name[f"{name}.weight"]].local_shape[1]  # type: ignore[assignment]
 
     def _caller(self, name: str) -> nn.Module:
-        """The nearest module around this one that has a `forward`."""
+        """Return the nearest module around this one that has a `forward`."""
         parent = self._model.get_submodule(path := name.rpartition(".")[0])
         return self._caller(path) if path and isinstance(parent, nn.ModuleList | nn.ModuleDict) else parent
 
@@ -141,15 +141,15 @@ class TensorParallel:
         method = getattr(Layer, self.layers[name].kind.replace("-", "_"))
         return lambda module, tensor: method(layer, module, tensor)
 
-    def _separate_draws(self, name: str, kind: str) -> None:
+    def _add_rng_hooks(self, name: str, kind: str) -> None:
         """Use each rank's own RNG stream from the end of a column layer to the end of its row layer."""
-        randomness, module = self.randomness, self._model.get_submodule(name)
+        rng, module = self.rng, self._model.get_submodule(name)
         if kind == "column":
-            module.register_forward_pre_hook(randomness.rejoin_hook())
-            module.register_forward_hook(randomness.fork_hook(name))
+            module.register_forward_pre_hook(rng.rejoin_hook())
+            module.register_forward_hook(rng.fork_hook(name))
         elif kind == "row":
-            module.register_forward_hook(randomness.rejoin_hook())
+            module.register_forward_hook(rng.rejoin_hook())
 
     def end_step(self) -> None:
-        self.randomness.end_step()
+        self.rng.end_step()
         self.inputs.forget()

@@ -1,7 +1,7 @@
 """The collectives of tensor parallelism whose backward pass is not the adjoint, since all ranks have the same loss.
 
 A replicated tensor is the same on all ranks of the group, and so is its gradient. A partial one is a term of a sum.
-A spread one is the same on all ranks, and has a partial gradient: `traceable.all_gather` gives one. Each backward pass
+A copied one is the same on all ranks, and has a partial gradient: `traceable.all_gather` gives one. Each backward pass
 is another of these functions, so that a gradient penalty can differentiate it.
 """
 
@@ -14,7 +14,7 @@ from oarlock.comm import traceable
 from oarlock.comm.group import Group
 
 
-class Spread(torch.autograd.Function):
+class Copy(torch.autograd.Function):
     """Identity forward, all-reduce backward (Megatron's f): a replicated tensor enters a split layer."""
 
     @staticmethod
@@ -37,7 +37,7 @@ class Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return (Spread.apply(gradient, context.group) if torch.is_grad_enabled() else gradient), None
+        return (Copy.apply(gradient, context.group) if torch.is_grad_enabled() else gradient), None
 
 
 class Split(torch.autograd.Function):
@@ -68,12 +68,12 @@ class Join(torch.autograd.Function):
 
 
 class Replicate(torch.autograd.Function):
-    """Take a spread tensor as a replicated one. Its gradient is whole on each rank, so only one may pass it on."""
+    """Treat a copied tensor as a replicated one. Its gradient is whole on each rank, so only one may pass it on."""
 
     @staticmethod
-    def forward(context: Any, spread: Tensor, group: Group) -> Tensor:
+    def forward(context: Any, copied: Tensor, group: Group) -> Tensor:
         context.group = group
-        return spread.detach()
+        return copied.detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -1,4 +1,4 @@
-"""Plans for well-known modules that bring none of their own. Each names layers from that module on."""
+"""Tensor-parallel plans for well-known modules that have none. Layer names are relative to that module."""
 
 import re
 
@@ -43,14 +43,14 @@ def _name_in_transformers(module: nn.Module) -> str:
 
 
 def of_gpt2(module: nn.Module) -> dict[str, str]:
-    """In the form of a Hugging Face model's own plan."""
+    """Return the plan for a GPT-2 module, in the form of Hugging Face's `_tp_plan`; empty for other modules."""
     if type(module).__name__ == "GPT2Model" and not getattr(module.config, "add_cross_attention", False):
         return _GPT2
     return {"lm_head": "head"} if type(module).__name__ == "GPT2LMHeadModel" else {}
 
 
 def of_part(module: nn.Module) -> dict[str, str]:
-    """For a part of T5, BERT or a ViT. It applies to all of the layers that it finds, or to none."""
+    """Return the plan for a part of T5, BERT or a ViT. It applies to all of the layers that it names, or to none."""
     if name := _name_in_transformers(module):
         return next((plan for pattern, plan in _TRANSFORMERS.items() if re.fullmatch(pattern, name)), {})
     home = type(module).__module__
@@ -62,5 +62,5 @@ def of_part(module: nn.Module) -> dict[str, str]:
 
 
 def is_residual(module: nn.Module) -> bool:
-    """Whether this part of a block is like a block: it has a norm and a residual connection around its other parts."""
+    """Return whether this part of a block has its own norm and residual connection around its children."""
     return bool(_RESIDUAL.fullmatch(_name_in_transformers(module)))

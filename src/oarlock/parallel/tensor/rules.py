@@ -76,7 +76,7 @@ def features(module: nn.Module) -> tuple[int, int]:
 
 def find_rules(model: nn.Module, explicit: Mapping[str, Any] | None, ranks: int) -> dict[str, Rule]:
     """Return the rule of each module to split, by name, having checked that `ranks` divides its size."""
-    rules = _inferred(model) if explicit is None else _stated(model, explicit, "splits()")
+    rules = _inferred(model) if explicit is None else _explicit(model, explicit, "splits()")
     if not rules:
         raise BadInput(
             f"tp={ranks} has no rules for splitting {type(model).__name__}; return them from splits() as "
@@ -87,7 +87,7 @@ def find_rules(model: nn.Module, explicit: Mapping[str, Any] | None, ranks: int)
     return rules
 
 
-def _stated(model: nn.Module, plan: Mapping[str, Any], source: str, prefix: str = "") -> dict[str, Rule]:
+def _explicit(model: nn.Module, plan: Mapping[str, Any], source: str, prefix: str = "") -> dict[str, Rule]:
     rules = {}
     for pattern, style in plan.items():
         if not (names := matching(model, prefix + pattern)):
@@ -144,9 +144,9 @@ def _inferred(model: nn.Module) -> dict[str, Rule]:
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
         if plan := getattr(type(module), "tensor_plan", None):
-            rules |= _stated(model, plan, f"{type(module).__name__}.tensor_plan", prefix)
+            rules |= _explicit(model, plan, f"{type(module).__name__}.tensor_plan", prefix)
         elif plan := plans.of_gpt2(module) or vars(module).get("_tp_plan"):
-            rules |= _carried(model, plan, prefix)
+            rules |= _from_hugging_face(model, plan, prefix)
     # A model that splits its own layers has said what it wants.
     is_planned = any(rule.kind in ("column", "row", "row-whole") for rule in rules.values())
     return rules if is_planned else _of_known_parts(model) | rules
@@ -160,14 +160,13 @@ def _of_known_parts(model: nn.Module) -> dict[str, Rule]:
             for pattern, style in plans.of_part(module).items()
             for name in matching(module, pattern)
         }
-        if len(usable := {name: rule for name, rule in found.items() if isinstance(rule, Rule)}) == len(
-            found
-        ):
+        usable = {name: rule for name, rule in found.items() if isinstance(rule, Rule)}
+        if len(usable) == len(found):
             rules |= usable
     return rules
 
 
-def _carried(model: nn.Module, plan: Mapping[str, str], prefix: str) -> dict[str, Rule]:
+def _from_hugging_face(model: nn.Module, plan: Mapping[str, str], prefix: str) -> dict[str, Rule]:
     """Convert a Hugging Face plan. Where rules cannot express it, layers take and return replicated tensors."""
     families: dict[str, dict[str, Rule]] = defaultdict(dict)
     for pattern, style in plan.items():
@@ -206,7 +205,7 @@ def _check_sizes(model: nn.Module, rules: Mapping[str, Rule], ranks: int) -> Non
         size = features(layer)[rule.kind == "row" or is_lookup]
         if size % sum(rule.shares):
             raise BadInput(
-                f"the {size} outputs of {name} do not fall into {sum(rule.shares)} equal shares; mend its rule"
+                f"the {size} outputs of {name} do not fall into {sum(rule.shares)} equal shares; fix its rule"
             )
         parent = model.get_submodule(path)
         head = None if is_lookup else _number(parent, _HEAD_SIZES)

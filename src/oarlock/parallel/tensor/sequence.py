@@ -5,7 +5,6 @@ A section, such as attention or an MLP, gathers the sequence, and its row layer 
 with each block's arguments, so ranks need not exchange their slices' lengths, even when the block is recomputed.
 """
 
-import re
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from oarlock import torch_private, transformers_private
 from oarlock.comm import traceable
 from oarlock.errors import BadInput
 from oarlock.parallel.blocks import callable_children
+from oarlock.parallel.rng import is_stochastic_depth
 from oarlock.parallel.spec import is_within
 from oarlock.parallel.tensor import ops, plans
 from oarlock.parallel.tensor.forwards import SplitSequence
@@ -27,7 +27,6 @@ from oarlock.parallel.wrapping import Forward, wrap_forward
 
 _ADVICE = "leave out --sequence-parallel"
 _LENGTH = "_oarlock_length"
-_DROPS_SAMPLES = re.compile("DropPath|StochasticDepth")
 
 
 def split_sequence(
@@ -45,9 +44,9 @@ def split_sequence(
 class _SequenceParallel:
     def __init__(self, model: nn.Module, split: TensorParallel, state: SplitSequence) -> None:
         self._model, self._split, self._state = model, split, state
-        self._group, self._randomness, self._inputs = split.group, split.randomness, split.inputs
+        self._group, self._rng, self._inputs = split.group, split.rng, split.inputs
         self._lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """By the storage of a slice, which a model's own `checkpoint` keeps."""
+        """Whole lengths, by the storage of a slice, which a model's own `checkpoint` keeps."""
         self._recall_outside_graphs: Callable[[Tensor, bool], int] = torch.compiler.disable(self._recall)
 
     def prepare_block(self, path: str, is_first: bool, is_last: bool) -> None:
@@ -66,7 +65,7 @@ class _SequenceParallel:
         self._prepare_children(path)
 
     def _prepare_children(self, path: str) -> None:
-        """Of a module whose own code treats each position by itself."""
+        """Prepare the children of a module whose own code treats each position separately."""
         parent = self._model.get_submodule(path)
         for name, _ in parent.named_parameters(prefix=path, recurse=False):
             self._split.add_partial(name)
@@ -82,10 +81,10 @@ class _SequenceParallel:
                 )
             else:
                 self._split.add_partial(name)
-                if _DROPS_SAMPLES.search(type(child).__name__):
+                if is_stochastic_depth(child):
                     # All slices of a sample must be dropped together.
-                    child.register_forward_pre_hook(self._randomness.rejoin_hook())
-                    child.register_forward_hook(self._randomness.fork_hook(f"after {name}"))
+                    child.register_forward_pre_hook(self._rng.rejoin_hook())
+                    child.register_forward_hook(self._rng.fork_hook(f"after {name}"))
 
     def _prepare_section(self, name: str) -> None:
         section = self._model.get_submodule(name)
@@ -96,7 +95,7 @@ class _SequenceParallel:
                 f"{name} has no column or row rule, so it may mix positions; add one, or {_ADVICE}"
             )
         if kinds != {"row"}:
-            section.register_forward_pre_hook(self._randomness.rejoin_hook())
+            section.register_forward_pre_hook(self._rng.rejoin_hook())
             gather = self._gather_for_columns if kinds else self._join
             section.register_forward_pre_hook(lambda _, *call: _with_hidden(gather, *call), with_kwargs=True)
             wrap_forward(section, self._inputs.forgetting)
@@ -105,7 +104,7 @@ class _SequenceParallel:
         if "row" in kinds:
             self._prepare_rows(name)
         if kinds != {"column"}:
-            section.register_forward_hook(self._randomness.fork_hook(f"after {name}"))
+            section.register_forward_hook(self._rng.fork_hook(f"after {name}"))
 
     def _prepare_rows(self, section: str) -> None:
         """Mark row layers' biases and LoRA B matrices as partial, since they act on a slice of the sequence."""
@@ -120,7 +119,7 @@ class _SequenceParallel:
                 self._split.add_partial(name)
         for name, rule in rules.items():
             if rule.kind == "row":
-                self._model.get_submodule(name).register_forward_hook(self._randomness.fork_hook(name))
+                self._model.get_submodule(name).register_forward_hook(self._rng.fork_hook(name))
 
     def _enter_block(
         self, name: str, is_first: bool, is_last: bool, block: nn.Module, args: Any, kwargs: dict[str, Any]
@@ -141,7 +140,7 @@ class _SequenceParallel:
         return self._join(mine, self._state.length) if is_last else mine
 
     def _join_recorded(self, block: nn.Module, recorded: list[Any], is_last: bool) -> None:
-        """For `output_hidden_states`. This hook is added now, to come after the one that transformers adds late."""
+        """Gather what `output_hidden_states` records. The hook is added now, to run after transformers' late one."""
 
         def join(*_: Any) -> None:
             handle.remove()
@@ -153,7 +152,7 @@ class _SequenceParallel:
 
     def _on_slices(self, path: str, forward: Forward) -> Forward:
         """Dropout uses each rank's own RNG stream on sequence slices, and the shared one on replicated tensors."""
-        state, fork, rejoin = self._state, self._randomness.fork_hook(path), self._randomness.rejoin_hook()
+        state, fork, rejoin = self._state, self._rng.fork_hook(path), self._rng.rejoin_hook()
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if _LENGTH not in kwargs:
@@ -169,7 +168,10 @@ class _SequenceParallel:
         return run
 
     def _recall(self, mine: Tensor, is_current: bool) -> int:
-        """The whole length of a slice. Unless it `is_current`, other micro-batches may have run since it was made."""
+        """Return the length of a slice's whole sequence.
+
+        Unless the slice `is_current`, other micro-batches may have run since it was made.
+        """
         storage = mine.untyped_storage()
         if is_current:
             self._lengths[storage] = self._state.length
@@ -205,15 +207,15 @@ class _SequenceParallel:
         return whole
 
     def _gather_for_columns(self, mine: Tensor) -> Tensor:
-        """Their gradients are reduce-scattered, which is half the traffic of an all-reduce."""
+        """All-gather the sequence for column layers. Backward is a reduce-scatter: half an all-reduce's traffic."""
         sent, device = mine, mine.device.type
         is_async = self._state.is_async and torch.compiler.is_compiling()
         if is_async and torch.is_autocast_enabled(device) and mine.dtype == torch.float32:
             # A cast between the all-gather and the products would keep Inductor from fusing them.
             sent = mine.to(torch.get_autocast_dtype(device))
-        spread = traceable.all_gather(sent, self._group, 1, self._length_of(mine))
-        replicated: Tensor = ops.Replicate.apply(spread, self._group).to(mine.dtype)
-        self._inputs.keep(replicated, spread)
+        copied = traceable.all_gather(sent, self._group, 1, self._length_of(mine))
+        replicated: Tensor = ops.Replicate.apply(copied, self._group).to(mine.dtype)
+        self._inputs.keep(replicated, copied)
         return replicated
 
 

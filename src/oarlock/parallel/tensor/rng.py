@@ -22,18 +22,18 @@ _switches: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakVa
 _compiler = SimpleNamespace(takes_markers=False)
 
 
-class ShardRandomness:
+class ShardRng:
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._generators = rank, seeds.torch_generators(device)
         # Keyed by the seed that replaced them, so the right ones are found even after recomputation rewinds the RNG.
         self._shared_states: dict[int, list[Tensor]] = {}
 
     def fork_hook(self, place: str) -> Callable[..., None]:
-        """Switches to this rank's own stream, unless it is in use already. `place` goes into its seed."""
+        """Return a hook that switches to this rank's own stream, unless that is in use. `place` goes into its seed."""
         return _hook(partial(self._fork, place), forks=True)
 
     def rejoin_hook(self) -> Callable[..., None]:
-        """Switches back to the stream that all ranks share, as it was at the fork."""
+        """Return a hook that switches back to the stream that all ranks share, as it was at the fork."""
         return _hook(partial(self._rejoin), forks=False)
 
     def _fork(self, place: str) -> None:
@@ -72,7 +72,7 @@ def _hook(switch: Callable[[], None], forks: bool) -> Callable[..., None]:
 
 @contextmanager
 def leaving_markers() -> Iterator[None]:
-    """Around a function whose back end is `with_switches`. A model's own `torch.compile` gets graph breaks instead."""
+    """Make the hooks leave markers, for the back end `with_switches`. Outside this context they break the graph."""
     before, _compiler.takes_markers = _compiler.takes_markers, True
     try:
         yield
@@ -105,7 +105,10 @@ def _markers_of(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def _needed(markers: list[fx.Node], is_forked: bool | None) -> list[Any]:
-    """The switches that do what these markers do, with no draw between them. `is_forked` is None if unknown."""
+    """Return the fewest switches that equal these markers, which have no random operation between them.
+
+    `is_forked` is None if the stream in use is unknown.
+    """
     after = max((place + 1 for place, each in enumerate(markers) if not each.args[1]), default=0)
     rejoin = markers[after - 1 : after] if after and is_forked is not False else []
     fork = markers[after : after + 1] if after or not is_forked else []

@@ -10,19 +10,26 @@ from oarlock import seeds
 from oarlock.comm.group import Group
 from oarlock.parallel.wrapping import Forward
 
-DRAWING = (torch.rand, torch.randint, torch.randperm, torch.bernoulli, Tensor.bernoulli_, Tensor.uniform_)
+RANDOM_FUNCTIONS = (
+    torch.rand,
+    torch.randint,
+    torch.randperm,
+    torch.bernoulli,
+    Tensor.bernoulli_,
+    Tensor.uniform_,
+)
 
 
-class Draws:
+class ContextRng:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
 
-    def separate(self) -> None:
-        """With the block's one seed, all parts of a sequence would get the same dropout mask."""
+    def fork(self) -> None:
+        """Give this rank its own seed. With the block's, all parts of a sequence would get the same dropout mask."""
         self._reseed(torch.default_generator.initial_seed() ^ self._group.rank)
 
     def around_module(self, forward: Forward) -> Forward:
-        """For stochastic depth, which drops whole samples."""
+        """Wrap a stochastic-depth module, so that all ranks drop the same samples."""
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +41,10 @@ class Draws:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def draw(self, samples: int, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        """One value, or one for each sample, may decide whether attention runs, and on which samples."""
+        """Call a random function. A result with one value, or one per sample, is made the same on all ranks.
+
+        Such values may decide whether attention runs, and on which samples.
+        """
         drawn = function(*args, **kwargs)
         is_by_sample = drawn.numel() == 1 or drawn.numel() == len(drawn) == samples
         if not is_by_sample or kwargs.get("generator") is not None:
