@@ -4,17 +4,10 @@ import pytest
 import torch
 from harness import difference, on_ranks, weights_of
 from language_models import Language
+from layouts import RECIPE, SGD
 
 import oarlock
 
-SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
-RECIPE = SGD | {
-    "batch_size": 9,
-    "micro_batch_size": 2,
-    "shuffle": False,
-    "clip_norm": 1.0,
-    "precision": "fp64",
-}
 BALANCING = 0.5
 _SMALL = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}

@@ -41,14 +41,14 @@ def collate_with(kind: type[Any], collate: Callable[[Any], Any]) -> None:
 
 
 def buffer_of(module: torch.nn.Module, name: str) -> torch.Tensor:
-    """`getattr`, ten times faster."""
+    """Return a module's own buffer, ten times faster than `getattr`."""
     buffer = module._buffers[name]
     assert buffer is not None
     return buffer
 
 
 def swap(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Put a tensor in the place of a parameter or buffer, and return that."""
+    """Put a tensor in the place of a parameter or buffer, and return the former one."""
     slots: Any = module._parameters if name in module._parameters else module._buffers
     former: torch.Tensor = slots[name]
     slots[name] = tensor
@@ -57,7 +57,7 @@ def swap(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tens
 
 @contextmanager
 def recurrent_weights_replaced(model: torch.nn.Module) -> Iterator[None]:
-    """As in `Module.to`: an RNN's weak references forbid a swap, and cuDNN wants the new weights in one block."""
+    """Let RNN weights be swapped, as `Module.to` does: drop their weak references, and flatten them afterwards."""
     layers = [each for each in model.modules() if isinstance(each, torch.nn.RNNBase)]
     for layer in layers:
         layer._flat_weight_refs.clear()
@@ -67,25 +67,18 @@ def recurrent_weights_replaced(model: torch.nn.Module) -> Iterator[None]:
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
-    """The same object each time, where `DTensor.to_local` makes a new view."""
+    """Return a DTensor's shard. It is the same object each time, where `to_local` makes a new view."""
     tensor: torch.Tensor = sharded._local_tensor
     return tensor
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Rises with each change in place."""
+    """Return a tensor's version counter, which rises with each in-place change."""
     return int(tensor._version)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
-
-
-def cast_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The parameter that this tensor, or the one that it is a view of, is a cast of."""
-    node: Any = base_of(tensor).grad_fn
-    is_cast = node is not None and node.name() == "ToCopyBackward0"
-    return getattr(node.next_functions[0][0], "variable", None) if is_cast else None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -102,7 +95,7 @@ def hook_ids(module: torch.nn.Module) -> list[int]:
 
 
 def remove_hooks(module: torch.nn.Module, ids: set[int]) -> None:
-    """For hooks whose handles nobody kept, such as FSDP's."""
+    """Remove hooks by id, for those whose handles nobody kept, such as FSDP's."""
     for table in _hook_tables(module):
         for number in ids & table.keys():
             del table[number]
@@ -121,7 +114,7 @@ def move_hooks_outermost(module: Any, ids: set[int]) -> None:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which this thread makes them."""
+    """Return the number that autograd will give the next node that this thread makes."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -130,12 +123,12 @@ def number_of(node: Any) -> int:
 
 
 def gradient_hooks(tensor: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-    """torch's own tables of those that run before and after its gradient is accumulated."""
+    """Return a tensor's tables of hooks that run before and after its gradient is accumulated."""
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
 def next_hook_id() -> int:
-    """Rises with each hook that is registered on anything."""
+    """Return a counter that rises with each hook that is registered on anything."""
     return torch.utils.hooks.RemovableHandle.next_id
 
 
@@ -149,7 +142,7 @@ def loads_in_its_own_way(module: torch.nn.Module) -> bool:
 
 
 def forget_finished_backward(unit: Any) -> None:
-    """An FSDP unit that reentrant checkpointing runs a second time would take that for the first, and not reduce."""
+    """Reset an FSDP unit after its backward pass, so that it reduces again if reentrant checkpointing reruns it."""
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     if all(group._training_state.name == "POST_BACKWARD" for group in groups):
@@ -187,7 +180,7 @@ def tensor_without_values(kind: Any, shape: Any, dtype: Any, device: Any, requir
 
 
 def saved_tensors_hooks() -> Any:
-    """The innermost ones, such as those of `checkpoint`, or None."""
+    """Return the innermost saved-tensors hooks, such as those of `checkpoint`, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -228,12 +221,12 @@ def muon_update(
 
 
 def own_step_hooks(optimizer: Any) -> list[dict[int, Any]]:
-    """The tables of those that run before this optimizer's step, and after it."""
+    """Return this optimizer's tables of step pre-hooks and post-hooks."""
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 
 
 def step_hooks(optimizer: Any) -> list[Any]:
-    """All that run before or after an optimizer's step."""
+    """Return all hooks that run before or after an optimizer's step, global ones included."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     own = own_step_hooks(optimizer)
@@ -246,7 +239,7 @@ def step_hooks(optimizer: Any) -> list[Any]:
 
 @contextmanager
 def skipping(optimizer: Any, flag: torch.Tensor) -> Iterator[None]:
-    """As GradScaler tells a fused optimizer of an overflow: its kernels do nothing if the flag is set."""
+    """Make a fused optimizer's kernels do nothing if `flag` is set, as GradScaler does after an overflow."""
     optimizer.found_inf = flag.float()
     try:
         yield
@@ -293,7 +286,7 @@ def compiler_backend(name: str, cuda_graphs: bool = False, async_tp: bool = Fals
 
 
 def enable_symmetric_memory(group_name: Any) -> None:
-    """Inductor fuses only the collectives of such groups, although torch calls this needless."""
+    """Enable symmetric memory for a group. torch calls this needless, but Inductor fuses only such groups."""
     from torch.distributed import _symmetric_memory
 
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -301,7 +294,7 @@ def enable_symmetric_memory(group_name: Any) -> None:
 
 
 def random_operations_in_order() -> Any:
-    """A context for compiling. In older releases, a fused kernel may pull one random operation before another."""
+    """Return a context for compiling in which older torch releases do not reorder random operations by fusion."""
     from torch._inductor import config
     from torch._inductor.fx_passes import post_grad
 
@@ -361,7 +354,7 @@ def is_faking() -> bool:
 
 @contextmanager
 def fake_mode_of(values: list[Any]) -> Iterator[None]:
-    """`detect_fake_mode` would give the back end's own mode, which refuses Dynamo's tensors."""
+    """Enter the fake mode of these tensors. `detect_fake_mode` gives the back end's, which refuses Dynamo's tensors."""
     from torch._dispatch.python import enable_python_dispatcher
 
     # Many of the kernels in C++ take no symbolic sizes.
@@ -374,13 +367,13 @@ def changes_in_place(operation: Any) -> bool:
 
 
 def _argument(operation: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Of an ATen operation. None if it was left at its default."""
+    """Return an ATen operation's argument by name, or None if it was left at its default."""
     names = (each.name for each in operation._schema.arguments)
     return (dict(zip(names, args, strict=False)) | kwargs).get(name)
 
 
 def draws(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether it takes random numbers. torch says so of attention even without dropout."""
+    """Return whether an ATen operation uses random numbers. torch tags attention so even without dropout."""
     if operation.__name__.startswith("_scaled_dot_product"):
         return bool(_argument(operation, "dropout_p", args, kwargs))
     return torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
@@ -401,7 +394,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def storage_users(tensor: torch.Tensor) -> int:
-    """Rises with each tensor that shares its memory."""
+    """Return the use count of a tensor's storage, which rises with each tensor that shares it."""
     return int(torch._C._storage_Use_Count(storage_id(tensor)))
 
 
@@ -411,7 +404,7 @@ def in_backward() -> bool:
 
 
 def current_node() -> Any:
-    """Of autograd's graph, during a backward pass."""
+    """Return the autograd node that is running, during a backward pass."""
     return torch._C._current_autograd_node()
 
 
@@ -444,7 +437,7 @@ def is_running_backward(frame: FrameType) -> bool:
 
 
 def flight_records() -> dict[str, Any]:
-    """By back end. A build without NCCL has only gloo's."""
+    """Return the flight recorder's entries, by back end. A build without NCCL has only gloo's."""
     dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
     found = {backend: getattr(torch._C._distributed_c10d, name, None) for backend, name in dumps.items()}
     return {backend: json.loads(dump()) for backend, dump in found.items() if dump}

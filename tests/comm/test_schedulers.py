@@ -13,7 +13,7 @@ from harness import difference, final_weights
 from machines import RECIPE, Launchers, Troubled, flags, wait_for
 
 import oarlock
-from oarlock.comm import host, network, schedulers
+from oarlock.comm import host, init, network, schedulers, world
 from oarlock.launch import launcher
 
 
@@ -151,6 +151,30 @@ def test_a_pod_starts_the_ranks_that_kubeflow_asks_for(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(oarlock.BadInput, match="start this script by torchrun"):
         ranks(f"{PET}8", engine=True)
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("WORLD_SIZE=two", "WORLD_SIZE should be a number"),
+        ("RANK=first", "RANK should be a number"),
+        ("RANK=2", "RANK is 2, .* from 0 to 1"),
+        ("MASTER_PORT=http", "MASTER_PORT should be a number up to 65535"),
+        ("MASTER_PORT=70000", "MASTER_PORT should be a number up to 65535"),
+    ],
+)
+def test_a_rank_variable_that_cannot_work_is_refused_by_name(line, complaint, monkeypatch):
+    for name, value in parsed(f"RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=0 {line}").items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(oarlock.BadInput, match=complaint):
+        world.join("cpu", True, 1, init.InitConfig(timeout=1))
+
+
+@pytest.mark.unit
+def test_an_endpoint_with_an_impossible_port_is_refused():
+    with pytest.raises(oarlock.BadInput, match="the port of localhost:70000 should be"):
+        schedulers.split_endpoint("localhost:70000")
 
 
 @pytest.fixture

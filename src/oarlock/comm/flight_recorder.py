@@ -24,7 +24,7 @@ def dumping_into(folder: Path) -> Iterator[None]:
 
 
 def path_of(rank: int | str) -> Path | None:
-    """None outside `dumping_into`."""
+    """Return the path of a rank's dump, or None outside `dumping_into`."""
     return _folders[-1] / f"collectives-rank-{rank}.json" if _folders else None
 
 

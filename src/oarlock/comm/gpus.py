@@ -50,7 +50,7 @@ class View(NamedTuple):
 
     machine: str
     uuids: list[str]
-    """Of those that it sees, from the one that `--device` names on."""
+    """The ids of the GPUs that it sees, from the one that `--device` names on."""
     local_rank: int | None
 
 

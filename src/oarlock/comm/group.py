@@ -6,6 +6,7 @@ method is asynchronous, and returns the function that waits for it.
 
 import json
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -47,7 +48,7 @@ class Group:
         self.rank = dist.get_rank(process_group) if process_group else 0
         self.size = len(self.ranks)
         self.name: str = process_group.group_name if process_group else ""
-        """By which torch's functional collectives find it."""
+        """The name by which torch's functional collectives find this group."""
         # Small control messages are sent from this device: the CPU, unless a user's process group has only NCCL.
         self.message_device = device or torch.device("cpu")
 
@@ -113,7 +114,7 @@ class Group:
 
     @communicating
     def start_all_gather(self, parts: Sequence[Tensor]) -> Wait:
-        """Of flat parts. Those of other ranks must not be used until the wait."""
+        """Start `all_gather` of flat parts. Other ranks' parts must not be used until the wait."""
         mine, sizes = parts[self.rank], [len(part) for part in parts]
         work: Any
         if mine.is_cuda:
@@ -205,6 +206,10 @@ class Group:
             return numbers.tolist()
 
         return communicating(collect, "a barrier")
+
+    def agree(self, value: object) -> bool:
+        """Return whether all ranks pass an equal `value`. Only a checksum of its `repr` is sent."""
+        return len(set(self.announce(zlib.crc32(repr(value).encode()))())) == 1
 
     def barrier(self) -> None:
         self.announce(0)()

@@ -41,7 +41,7 @@ def identity() -> str:
 
 
 def choose_device(asked: str, local_rank: int, local_size: int) -> tuple[torch.device, str | None]:
-    """This rank's device for `--device`, and a remark if the user should hear of the choice.
+    """This rank's device for `--device`, and a notice if the user should hear of the choice.
 
     It does not initialise CUDA.
     """
@@ -62,7 +62,7 @@ def choose_device(asked: str, local_rank: int, local_size: int) -> tuple[torch.d
 
 
 def processors() -> list[int]:
-    """Those that this process's affinity mask allows."""
+    """Return the processors that this process's affinity mask allows."""
     return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
 
 
@@ -150,7 +150,7 @@ def ask_for_huge_pages() -> None:
 
 
 def start_copy(values: Tensor, device: torch.device) -> Tensor:
-    """From the host to `device`. From memory that is not pinned, a copy may wait for the device."""
+    """Copy from the host to `device` through pinned memory, so that the host does not wait for the device."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 

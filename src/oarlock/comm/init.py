@@ -44,8 +44,11 @@ def _set_rank_variables(config: InitConfig) -> str:
         endpoint = slot.endpoint(config.endpoint, config.interface)
         os.environ.update(zip(_RANK_VARIABLES, map(str, (slot.rank, slot.size, *endpoint)), strict=True))
         return slot.read
-    if missing := [name for name in _RANK_VARIABLES if name not in os.environ]:
+    if missing := [name for name in _RANK_VARIABLES if not os.environ.get(name)]:
         raise BadInput(f"RANK and WORLD_SIZE are set, but not {missing[0]}; set it, or start by torchrun")
+    schedulers.port_number(os.environ["MASTER_PORT"], "MASTER_PORT")
+    if (rank := schedulers.number_in("RANK")) >= (size := schedulers.number_in("WORLD_SIZE")):
+        raise BadInput(f"RANK is {rank}, and with WORLD_SIZE={size} it should be from 0 to {size - 1}")
     return ", ".join(f"{name}={os.environ[name]}" for name in _RANK_VARIABLES)
 
 

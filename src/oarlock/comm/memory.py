@@ -22,7 +22,7 @@ def in_use(device: torch.device) -> int:
 
 
 def peak(device: torch.device) -> int:
-    """Since the process began, or since `reset_peak`."""
+    """Return the peak since the process began, or since `reset_peak`."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, ru_maxrss also holds the peak of the program that started this one, and cannot be reset below it.
@@ -33,7 +33,7 @@ def peak(device: torch.device) -> int:
 
 
 def reset_peak(device: torch.device) -> None:
-    """Of the systems without a GPU, only Linux can."""
+    """Reset `peak`. On a CPU this works only on Linux."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:

@@ -50,15 +50,28 @@ class Slot:
             raise BadInput(
                 f"{self.launcher} does not tell where rank 0 runs; give --rdzv-endpoint HOST, its address"
             )
-        default = os.environ.get("MASTER_PORT") or _PORTS[zlib.crc32(self.job.encode()) % len(_PORTS)]
-        return host or network.nearest(self.first_host, interface), port or self.port or int(default)
+        default = os.environ.get("MASTER_PORT") or str(_PORTS[zlib.crc32(self.job.encode()) % len(_PORTS)])
+        port = port or self.port or port_number(default, "MASTER_PORT")
+        return host or network.nearest(self.first_host, interface), port
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int | None]:
     """Split HOST, HOST:PORT or [IPV6]:PORT."""
     if not (found := re.fullmatch(r"(\[.+\]|[^:]+)(?::(\d{1,5}))?", endpoint)):
         raise BadInput(f"the rendezvous should be at HOST or HOST:PORT, not {endpoint!r}")
-    return found[1].strip("[]"), int(found[2]) if found[2] else None
+    return found[1].strip("[]"), port_number(found[2], f"the port of {endpoint}") if found[2] else None
+
+
+def port_number(text: str, source: str) -> int:
+    """Parse a TCP port. `source` names it in the error."""
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise BadInput(f"{source} should be a number up to 65535, not {text!r}")
+    return int(text)
+
+
+def number_in(variable: str) -> int:
+    """Read an environment variable such as RANK. Unset or empty, it is 0."""
+    return _Variables(os.environ).number(variable)
 
 
 def first_of(node_list: str) -> str:
@@ -220,6 +233,6 @@ def _pod(read: _Variables) -> Slot:
         "nproc": read.first("PET_NPROC_PER_NODE"),
         "max_restarts": read.first("PET_MAX_RESTARTS"),
     }
-    port = port or read.number("PET_MASTER_PORT")
+    port = port or port_number(read.first("PET_MASTER_PORT") or "0", "PET_MASTER_PORT")
     given = {name: value for name, value in settings.items() if value}
     return Slot("Kubeflow", rank, int(found[1]), True, (host,) if host else (), "", str(read), port, given)

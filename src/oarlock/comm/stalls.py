@@ -23,6 +23,7 @@ _LIBRARIES = (
     str(_PACKAGE),
     "<frozen",
 )
+_OUTERMOST = ("oarlock.launch.exit_status", "oarlock.launch.api")
 _SLOW_MODULES = ("oarlock.checkpoint.", "torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
@@ -101,9 +102,6 @@ def inspect_stack(
         f"{found.f_code.co_filename}, line {line}, in {found.f_code.co_name}",
         exemption,
     )
-
-
-_OUTERMOST = ("oarlock.launch.exit_status", "oarlock.launch.api")
 
 
 def _ranks(ranks: list[int]) -> str:

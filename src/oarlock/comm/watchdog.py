@@ -81,7 +81,7 @@ def stop() -> None:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For a wait that may rightly take any time. To the other ranks, this one has exited meanwhile."""
+    """Stop the watchdog during a wait that may take any time. To the other ranks, this one looks exited meanwhile."""
     timeout = _running[0].timeout if _running else None
     stop()
     try:

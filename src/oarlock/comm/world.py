@@ -37,7 +37,9 @@ def launched_size() -> int | None:
         return dist.get_world_size()
     if slot := schedulers.slot():
         return slot.size
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+    return (
+        schedulers.number_in("WORLD_SIZE") if "RANK" in os.environ and os.environ.get("WORLD_SIZE") else None
+    )
 
 
 class World:
@@ -139,15 +141,15 @@ class World:
         assert isinstance(mine, dist.ProcessGroup)
         return mine
 
-    def say(self, remark: str, rank: int = 0) -> None:
-        """Print a remark for the user, on one rank only."""
+    def say(self, notice: str, rank: int = 0) -> None:
+        """Print a notice for the user, on one rank only."""
         if self.rank == rank:
-            print(f"oarlock: {remark}", file=sys.stderr, flush=True)
+            print(f"oarlock: {notice}", file=sys.stderr, flush=True)
 
-    def say_once(self, remark: str, rank: int = 0) -> None:
-        if remark not in self._said:
-            self._said.add(remark)
-            self.say(remark, rank)
+    def say_once(self, notice: str, rank: int = 0) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            self.say(notice, rank)
 
     def on_first_rank(self, work: Callable[[], Any]) -> Any:
         """Run `work` on rank 0. All ranks return its result, sent as JSON, or raise its `OarlockError`."""

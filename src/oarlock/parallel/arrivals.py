@@ -42,7 +42,7 @@ def _wait_for(parameters: Iterable[Any]) -> None:
 
 class Arrivals:
     def __init__(self, model: nn.Module, top_level: Sequence[str], in_one_graph: bool) -> None:
-        """A model `in_one_graph` waits at its start, since a compiled graph cannot."""
+        """Add the hooks that wait for weights. A model `in_one_graph` waits at its start, since a graph cannot."""
         self._pending: list[Wait] = []
         inside = {each for name in top_level for each in model.get_submodule(name).parameters()}
         rest = [each for each in model.parameters() if in_one_graph or each not in inside]
@@ -51,7 +51,7 @@ class Arrivals:
             _wait_before(module, list(module.parameters()))
 
     def expect(self, parameters: Sequence[nn.Parameter], wait: Wait) -> None:
-        """The parameters' values are being written, until `wait` has been called."""
+        """Mark parameters whose all-gather is running, so that their first use calls `wait`."""
         if any(type(each) is not nn.Parameter for each in parameters):
             wait()
             return

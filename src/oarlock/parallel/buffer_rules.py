@@ -44,7 +44,7 @@ _SUMS = {"sum", "mm", "bincount", "histc", *_ADDS_AT}
 
 @dataclass(frozen=True)
 class _Origin:
-    """Of a tensor."""
+    """What a tensor's values come from."""
 
     factors: Mapping[str, float | Rule] = field(default_factory=dict)
     """The buffers that it comes from, each with its factor if that is linear, or else the rule that would follow."""
@@ -74,7 +74,7 @@ class BufferWatch(torch_private.TorchDispatchMode):
         self._read_by_host: set[float] = set()
 
     def _origin(self, value: Any) -> _Origin:
-        """What the pass has not made, and the model does not hold, is the batch."""
+        """Return a value's origin. A tensor that the pass has not made, and the model does not hold, is the batch."""
         if isinstance(value, Tensor):
             known = self._origins.get(value.untyped_storage()) if _has_storage(value) else _Origin()
             return known or _Origin(of_batch=True)
@@ -152,8 +152,8 @@ class BufferWatch(torch_private.TorchDispatchMode):
     def _note_write(self, target: Tensor, origin: _Origin, replaces: bool) -> None:
         if buffer := self._names.get(storage := target.untyped_storage()):
             is_part = target.numel() < self._buffers[buffer].numel()
-            has_row_a_sample = any(size % self._samples == 0 for size in target.shape)
-            if replaces and is_part and has_row_a_sample:
+            has_row_per_sample = any(size % self._samples == 0 for size in target.shape)
+            if replaces and is_part and has_row_per_sample:
                 origin = replace(origin, factors={**origin.factors, buffer: Rule.ORDERED})
             elif is_part and self._origins[storage].factors.get(buffer) is Rule.ORDERED:
                 origin = self._origins[storage]

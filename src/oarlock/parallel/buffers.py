@@ -28,8 +28,8 @@ class _Bundle:
         self._slots, self._in_place = slots, in_place
         tensors = [torch_private.buffer_of(module, attribute) for _, module, attribute in slots]
         self.start = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-        pieces = self.start.split([tensor.numel() for tensor in tensors])
-        self._starts = [piece.view_as(tensor) for piece, tensor in zip(pieces, tensors, strict=True)]
+        chunks = self.start.split([tensor.numel() for tensor in tensors])
+        self._starts = [chunk.view_as(tensor) for chunk, tensor in zip(chunks, tensors, strict=True)]
         self.starts = {name: start for (name, _, _), start in zip(slots, self._starts, strict=True)}
         self._exact = not (self.start.is_floating_point() or self.start.is_complex())
         wide = torch.float64 if self._exact else torch.promote_types(self.start.dtype, torch.float32)
@@ -59,7 +59,7 @@ class _Bundle:
         self.change.add_(difference.masked_fill_(now == self.start, 0), alpha=samples)
 
     def _origin(self) -> Tensor:
-        """A running minimum starts at infinity, and its first value is no change from that."""
+        """Return the values that changes are measured from. Infinities, as in a new running minimum, count as 0."""
         return self.start if self._exact else self.start.nan_to_num(0, 0, 0)
 
     def advance(self, samples: float) -> None:
@@ -95,7 +95,7 @@ class Buffers:
             kind: _Bundle(slots, self.in_place) for kind, slots in enumerate(kinds.values()) if slots
         }
         self.others = [slot for (_, is_norms), slots in kinds.items() if not is_norms for slot in slots]
-        """Those that are not a norm's statistics. Most are constants."""
+        """The buffers that are not a norm's statistics. Most are constants."""
         self._starts = {
             name: each for bundle in self._bundles.values() for name, each in bundle.starts.items()
         }
@@ -108,12 +108,12 @@ class Buffers:
 
     @property
     def needs_host(self) -> bool:
-        """`commit_unless` sends even the buffers that never change, and nothing of `in_place`."""
+        """Whether `commit` is needed. `commit_unless` sends even constant buffers, and nothing of `in_place`."""
         return bool(self.in_place) or not (self._group.size == 1 or self._is_small)
 
     @contextmanager
     def watching(self, samples: int) -> Iterator[None]:
-        """Around an eager forward pass of training. It is traced only if buffers may have begun to change."""
+        """Trace an eager forward pass of training, if buffers may have begun to change."""
         if not (self._wants_watch and samples):
             yield
             return
@@ -138,7 +138,7 @@ class Buffers:
         self.averaged = [name for name in rules if name not in self.in_place]
 
     def add_weights(self, weights: Collection[str]) -> None:
-        """Those that a pass has changed. A module that sets its own from its first batch keeps its flag that it has."""
+        """Track weights that a pass has changed, with their modules' buffers, such as an `initialized` flag."""
         for name in weights:
             self.in_place.add(name, Rule.ORDERED, None)
         modules = {name.rpartition(".")[0] for name in weights}
@@ -148,7 +148,10 @@ class Buffers:
                 self.in_place.add(name, Rule.ORDERED, self._starts[name])
 
     def _newly_changed(self) -> list[str]:
-        """Since the last call. It goes by version counters, so it does not wait for the device."""
+        """Return the buffers changed since the last call.
+
+        It reads version counters, so it does not wait for the device.
+        """
         buffers = {
             name: torch_private.buffer_of(module, attribute) for name, module, attribute in self.others
         }
@@ -164,7 +167,7 @@ class Buffers:
         self._newly_changed()
 
     def restore(self) -> None:
-        """Before the next micro-batch, and after recomputation has changed them again."""
+        """Put back the values that the next micro-batch starts from, also after recomputation has changed them."""
         for bundle in self._bundles.values():
             bundle.restore()
         self.in_place.restore()
@@ -188,7 +191,7 @@ class Buffers:
             self.in_place.count_pass(samples)
 
     def count_backward(self, samples: int) -> None:
-        """A hook may keep statistics of gradients. A buffer that the forward pass changes is only being recomputed."""
+        """Track buffers that only backward changes, such as a hook's statistics of gradients."""
         for name in self._newly_changed():
             if name not in self._known_to_change:
                 if name not in self.in_place:
@@ -197,7 +200,7 @@ class Buffers:
                     self.in_place.keep(name)
 
     def remark_on_averages(self) -> None:
-        """For a step of several micro-batches."""
+        """Say once which buffers are averaged. Call it in a step of several micro-batches."""
         if self.averaged:
             self._say(
                 f"each micro-batch updates {listing(self.averaged)} from the same values, and the results are "

@@ -26,7 +26,7 @@ _REDUCTIONS = frozenset(f"{_REDUCE} topk kthvalue sort argsort softmax matmul mm
 
 @contextmanager
 def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
-    """Around the callbacks, on all ranks. Only in `is_early` steps do they compare what they did."""
+    """Check the callbacks that run inside, on all ranks. The ranks compare their writes only in `is_early` steps."""
     writes = WeightWrites(model.fsdp.parameters) if model.fsdp and is_early else None
     with ExitStack() as contexts:
         if writes:
@@ -53,7 +53,7 @@ def checked(model: ParallelModel, is_early: bool) -> Iterator[None]:
 
 
 class _SliceCheck(TorchFunctionMode):
-    """DTensors reduce over all their shards, but the slices of `tp` and `ep` are plain tensors."""
+    """Refuses a weight change after a reduction over a slice of `tp` or `ep`, which unlike a DTensor is local."""
 
     def __init__(self, model: ParallelModel) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ _MOST_SHAPES = 8
 
 
 def use_channels_last(model: nn.Module) -> None:
-    """Weights keep their layout, which FSDP and optimizers rely on. cuDNN follows the input's."""
+    """Give convolutions channels-last inputs, which cuDNN follows. Weights keep their layout, as FSDP needs."""
     layers = [each for each in model.modules() if isinstance(each, nn.Conv2d)]
     # One convolution is a transformer's patch embedding.
     if len(layers) > 1 and all(map(_takes_any_layout, model.modules())):
@@ -39,7 +39,7 @@ def _channels_last(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]
 
 
 def _contiguous(_: nn.Module, _args: Any, output: Any) -> Any:
-    """For the task's loss."""
+    """Make the model's output contiguous again, for the task's loss."""
     leaves = torch_private.tree_flatten(output)[0]
     if any(isinstance(each, Tensor) and each.ndim > 2 for each in leaves):
         return torch_private.tree_map_only(Tensor, Tensor.contiguous, output)
@@ -47,7 +47,7 @@ def _contiguous(_: nn.Module, _args: Any, output: Any) -> Any:
 
 
 class KernelSearch:
-    """cuDNN times its kernels for each new shape, so the search ends if the shapes keep changing."""
+    """Turns on `cudnn.benchmark`, and off again if shapes keep changing, since each new shape is timed."""
 
     def __init__(self, model: nn.Module) -> None:
         self._pays = any(isinstance(each, _CONVOLUTIONS) for each in model.modules())
@@ -56,7 +56,7 @@ class KernelSearch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A search that the user has switched on is left alone."""
+        """Search for kernels within this context. A search that the user has switched on is left alone."""
         wants_equal_bits = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
         if self._pays and not (torch.backends.cudnn.benchmark or wants_equal_bits):
             self._is_on = torch.backends.cudnn.benchmark = True
@@ -66,7 +66,7 @@ class KernelSearch:
             self._stop()
 
     def note(self, data: Any) -> None:
-        """`data` is a micro-batch."""
+        """Record a micro-batch's shapes, and stop the search after too many different ones."""
         if self._is_on:
             leaves = torch_private.tree_flatten(data)[0]
             self._shapes.add(

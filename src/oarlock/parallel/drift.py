@@ -1,6 +1,5 @@
 """Find tensors whose copies on different ranks have drifted apart, as when a hook or callback changes only one."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -13,7 +12,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def checksum(tensors: Iterable[Tensor]) -> list[int]:
-    """Of each one's bits, on the device. They are laid out as a table, whose rows and columns are summed by place."""
+    """Return a checksum of each tensor's bits, computed on its device from position-weighted row and column sums."""
     sums = []
     for tensor in tensors:
         real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
@@ -28,7 +27,7 @@ def checksum(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def is_close(ours: Tensor, theirs: Tensor) -> bool:
-    """Up to what the rounding of different hardware can add up to."""
+    """Return whether two tensors differ by no more than rounding on different hardware can explain."""
     if not (ours.is_floating_point() or ours.is_complex()):
         return torch.equal(ours, theirs)
     size = float(theirs.abs().nan_to_num(0, 0).max()) if theirs.numel() else 0.0
@@ -36,14 +35,14 @@ def is_close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def drifted(tensors: Mapping[str, Tensor], group: Group) -> list[str]:
-    """Those that differ within the group by more than rounding. The others all get the first rank's values."""
+    """Return the tensors that differ within the group by more than rounding. The others get rank 0's values."""
     if group.size == 1:
         return []
     mine = [
         [list(each.shape), bits]
         for each, bits in zip(tensors.values(), checksum(tensors.values()), strict=True)
     ]
-    if len(set(group.announce(zlib.crc32(repr(mine).encode()))())) == 1:
+    if group.agree(mine):
         return []
     found = []
     for (name, tensor), *copies in zip(tensors.items(), *group.all_gather_json(mine), strict=True):

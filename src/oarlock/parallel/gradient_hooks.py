@@ -20,11 +20,11 @@ Tables = tuple[Table, Table]
 
 
 class OwnHook(partial[Any]):
-    """One of Oarlock's, which does run during the backward passes."""
+    """A hook of Oarlock's, which unlike the user's does run during the backward passes."""
 
 
 class _Silenced:
-    """It takes a hook's place in torch's own table, so that the user's handle can still remove it."""
+    """Takes a hook's place in torch's own table, so that the user's handle can still remove it."""
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
         self.hook = hook
@@ -34,7 +34,7 @@ class _Silenced:
 
 
 def tables_of(model: nn.Module) -> dict[str, Tables]:
-    """Call it before the layout replaces any parameter."""
+    """Return each parameter's hook tables. Call it before the layout replaces any parameter."""
     tables = {name: torch_private.gradient_hooks(each) for name, each in model.named_parameters()}
     return {name: each for name, each in tables.items() if any(each)}
 
@@ -50,7 +50,7 @@ class GradientHooks:
         self.find()
 
     def find(self) -> None:
-        """Before each step, since a callback may have registered one."""
+        """Find and silence the user's hooks. Call it before each step, since a callback may have registered one."""
         if self._newest == (newest := torch_private.next_hook_id()):
             return
         self._newest, self._tables = newest, {}

@@ -33,17 +33,17 @@ class Granularity(IntEnum):
 
 
 def has_modes(optimizer: Optimizer) -> bool:
-    """Schedule-free optimizers do: `eval()` puts the weights to score and keep in place of those that are trained."""
+    """Return whether it has `train()` and `eval()`, with which schedule-free optimizers swap their weights."""
     return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
 
 
 def is_muon(optimizer: Optimizer) -> bool:
-    """torch's, timm's and most people's own go by that name."""
+    """Return whether the optimizer's class or a base has "muon" in its name, as torch's and timm's do."""
     return any("muon" in kind.__name__.lower() for kind in type(optimizer).__mro__)
 
 
 def update_cost(optimizer: Optimizer, shape: Sequence[int]) -> float:
-    """In no unit: Newton-Schulz's three products, or else a pass over the values."""
+    """Return the relative cost of updating a tensor: Newton-Schulz's three products, or else its size."""
     size = math.prod(shape)
     if not is_muon(optimizer) or len(shape) < 2:
         return size
@@ -70,7 +70,7 @@ _ELEMENT_WISE = frozenset(
 
 
 def granularity(optimizer: Optimizer, group: dict[str, Any]) -> Granularity:
-    """Of one parameter group. Any optimizer but torch's element-wise ones is tried on made-up tensors."""
+    """Return a parameter group's granularity. Any optimizer but torch's element-wise ones is tried on test tensors."""
     kind = type(optimizer)
     if kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENT_WISE:
         return Granularity.ELEMENT
@@ -80,7 +80,7 @@ def granularity(optimizer: Optimizer, group: dict[str, Any]) -> Granularity:
 
 
 def _first_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
-    """One that fits a small tensor, with `...` for a value of its shape. If there is none, an empty one."""
+    """Return a parameter's state as a template, with `...` for values of its shape; empty if that is impossible."""
     state: dict[str, Any] = {}
     for key, value in optimizer.state.get(parameter, {}).items():
         if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
@@ -114,8 +114,10 @@ def _tried(optimizer: Optimizer, group: dict[str, Any], state: Mapping[str, Any]
         )
     except Exception:  # it is the user's code, on tensors that it has never seen
         return Granularity.MODEL
+    if not is_element_wise:
+        return Granularity.TENSOR
     # Some treat only large matrices as a whole, or only convolutions.
-    for ndim in sorted({each.ndim for each in group["params"]} - {0}) if is_element_wise else ():
+    for ndim in sorted({each.ndim for each in group["params"]} - {0}):
         shape = (_LARGE,) * min(ndim, 2) + (2,) * (ndim - 2)
         large = 30 * torch.randn(4, *shape, generator=generator, dtype=torch.float64)
         corner = (slice(2), slice(3), *[slice(None)] * ndim)[:ndim]
@@ -205,7 +207,7 @@ class _HookWatch(torch_private.TorchDispatchMode):
 
 @dataclass(frozen=True)
 class CheckedHook:
-    """A user's hook on the step, where the optimizer has only a share. Trying it beforehand would have side effects."""
+    """Wraps a user's step hook, to refuse one that reduces a shard. A trial run would have side effects."""
 
     hook: Callable[..., Any]
     layout: str

@@ -60,17 +60,17 @@ class InPlace:
 
     @property
     def ordered(self) -> list[str]:
-        """Those whose values depend on how a batch is cut."""
+        """The tensors whose values depend on how a batch is split."""
         return [name for name, entry in self._entries.items() if entry.rule is Rule.ORDERED]
 
     @property
     def unknown(self) -> list[str]:
-        """Those whose changes no pass has shown, such as a backward hook's."""
+        """The tensors whose changes no traced pass has shown, such as a backward hook's."""
         return [name for name, entry in self._entries.items() if entry.rule is Rule.UNKNOWN]
 
     @property
     def not_averages(self) -> list[str]:
-        """Of the buffers."""
+        """The buffers that are not combined by averaging."""
         entries = self._entries.items()
         return [name for name, entry in entries if entry.kept is not None and entry.rule is not Rule.MEAN]
 
@@ -152,7 +152,7 @@ class InPlace:
         return found
 
     def absorb(self, changes: dict[str, Change]) -> None:
-        """Another tower's."""
+        """Add another tower's changes."""
         self._of_towers.append(changes)
 
     def commit(self) -> None:
@@ -167,7 +167,7 @@ class InPlace:
                     self.keep(name)
 
     def _gathered(self) -> list[dict[str, Change]]:
-        """Weights that all ranks have changed alike, such as a teacher's moving average, are not sent."""
+        """All-gather the ranks' changes, except for weights that all changed alike, such as a teacher's average."""
         weights = self.weights
         sums = self._group.all_gather_json(
             dict(zip(weights, checksum(map(self._tensor, weights)), strict=True))
@@ -220,7 +220,7 @@ def _mean(results: list[Tensor], samples: list[int]) -> Tensor:
 
 
 def _merged(name: str, start: Tensor | None, results: list[Tensor], passes: list[int]) -> Tensor:
-    """On a short batch some ranks run fewer passes, and are a change behind. The others' values then win."""
+    """Merge changes to different elements. In a short batch, ranks that ran more passes win over those behind."""
     merged, is_taken = results[0].clone(), torch.zeros_like(results[0], dtype=torch.bool)
     for count, result in sorted(zip(passes, results, strict=True), key=lambda each: -each[0]):
         is_changed = torch.ones_like(is_taken) if start is None else _differing(result, start)

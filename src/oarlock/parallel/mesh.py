@@ -79,17 +79,17 @@ class Mesh:
         self.policy = policy_for(world.device)
         self._groups: dict[tuple[str, tuple[str, ...]], Group] = {}
         self.place = self.layout.place(world.rank)
-        self._remark_on_hosts()
+        self._warn_if_tp_spans_hosts()
         self.data = self.group("data", *DATA_AXES)
         """The ranks that load other samples, for the task's own collectives."""
         self.gradients = self.group("gradients", *self.layout.gradient_axes())
-        """Those that sum a gradient during backward, and that ZeRO shards over."""
+        """The ranks that sum a gradient during backward, and that ZeRO shards over."""
         self.expert_gradients = self.group("gradients", *self.layout.gradient_axes(of_experts=True))
         """The same for an expert, which only some of `gradients` hold."""
         self.replicas = self.group("dp_replicate", *self.layout.replica_axes)
-        """Those that hold the same shards under hybrid sharding."""
+        """The ranks that hold the same shards under hybrid sharding."""
         self.copies = self.group("data", *self.layout.replica_axes, *self.layout.gradient_axes())
-        """Those that hold a dense weight, or shards of it: `data`, and the ranks along `cp`."""
+        """The ranks that hold a dense weight, or shards of it: `data`, and the ranks along `cp`."""
         self.experts, self.context, self.tensor = (self.group(axis, axis) for axis in ("ep", "cp", "tp"))
         # NCCL connects a group at its first use, and blocks meanwhile. That must not be inside a backward pass.
         for group in dict.fromkeys([self.gradients, self.expert_gradients]):
@@ -123,7 +123,7 @@ class Mesh:
         grid = torch.tensor(ranks, dtype=torch.int).view([group.size for group in groups])
         return DeviceMesh.from_group(process_groups, self.world.device.type, grid, mesh_dim_names=names)
 
-    def _remark_on_hosts(self) -> None:
+    def _warn_if_tp_spans_hosts(self) -> None:
         hosts = self.world.hosts
         if any(len({hosts[rank] for rank in ranks}) > 1 for ranks in self.layout.rank_groups("tp")):
             fewest = min(map(hosts.count, set(hosts)))
@@ -142,12 +142,12 @@ class Mesh:
         """The rank that speaks for the last pipeline stage."""
         return self.layout.rank_groups("pp")[0][-1]
 
-    def say_for_stage(self, remark: str) -> None:
+    def say_for_stage(self, notice: str) -> None:
         """Print once what only the ranks of this pipeline stage know."""
-        self.world.say_once(remark, self.layout.rank_groups("pp")[0][self.place["pp"]])
+        self.world.say_once(notice, self.layout.rank_groups("pp")[0][self.place["pp"]])
 
     def among_pipeline_ranks(self, places: Collection[int]) -> Group:
-        """Joins these ranks of each pipeline. Any other rank is left by itself."""
+        """Return the group of these ranks of each pipeline. Any other rank gets a group of one."""
         rank_groups = []
         for pipeline in self.layout.rank_groups("pp"):
             rank_groups.append([rank for place, rank in enumerate(pipeline) if place in places])

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from oarlock import torch_private
 from oarlock.comm import serialization
 from oarlock.comm.group import Group
 from oarlock.errors import BadInput, listing
+from oarlock.parallel import unshard
 from oarlock.parallel.arrivals import Arrivals
 from oarlock.parallel.buffers import Buffers
 from oarlock.parallel.compile import Compiler
@@ -42,7 +42,7 @@ from oarlock.shards import ModelState, Part, Region
 
 
 class ParallelModel:
-    """`parallelize` makes it. `module` is the user's own model, changed in place, under its plain names."""
+    """The result of `parallelize`. `module` is the user's own model, changed in place, with its plain names."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class ParallelModel:
         """The tensors of which `tp` or `ep` leave this rank a part."""
         self.syncs_batch_norm, self._changes, self._casts = syncs_batch_norm, changes, casts
         self._keys = [key for key in spec.shapes if key not in spec.aliases and self._holds(key)]
-        self._owners = self._deal_replicated_tensors()
+        self._owners = self._assign_replicated_tensors()
         parameters = {name: each for name, each in module.named_parameters() if self._holds(name)}
         self.trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
@@ -129,10 +129,10 @@ class ParallelModel:
 
     @property
     def written_weights(self) -> set[str]:
-        """Those that this rank has seen a forward pass change in place."""
+        """The weights that this rank has seen a forward pass change in place."""
         return self._written | (self.whole_weights.writes.written if self.whole_weights else set())
 
-    def _deal_replicated_tensors(self) -> dict[str, int]:
+    def _assign_replicated_tensors(self) -> dict[str, int]:
         """Choose which of a tensor's copies saves it, so that all write about as much."""
         tensors, owners = tensors_of(self.module), {}
         loads: dict[Group, list[int]] = {}
@@ -145,7 +145,7 @@ class ParallelModel:
         return owners
 
     def has_first_copy(self, name: str) -> bool:
-        """Whether no rank along the tensor and pipeline axes has a better claim to the same values."""
+        """Return whether this rank speaks for a tensor's values among its copies along `tp` and `pp`."""
         place = self.mesh.place
         along_tensor = place["tp"] == 0 or "tp" in self.shardings[name].split_along
         return along_tensor and place["pp"] == self.holders[name][-1]
@@ -159,8 +159,8 @@ class ParallelModel:
         if self.fsdp and name in self.fsdp.parameters:
             owned = self.has_first_copy(name) and mesh.replicas.rank == 0
             return Part(local(self.fsdp.parameters[name]), region.take(0, [self.fsdp.rows(name)]), owned)
-        is_dealt = self._owners.get(name, 0) == sharding.copies.rank
-        return Part(tensor, region, self.has_first_copy(name) and is_dealt)
+        is_assigned = self._owners.get(name, 0) == sharding.copies.rank
+        return Part(tensor, region, self.has_first_copy(name) and is_assigned)
 
     def state(self) -> ModelState:
         """This rank's parts of the state dict. They are the live tensors, so loading can write into them."""
@@ -170,7 +170,7 @@ class ParallelModel:
         return ModelState(self.spec.shapes, self.spec.aliases, parts, self._extra_state())
 
     def share_shapes(self) -> None:
-        """A buffer may take its shape from the first batch, as an observer's does. All ranks call this together."""
+        """Tell all ranks the new shapes of buffers that were resized, as an observer's are by the first batch."""
         tensors, shapes = dict(self.module.named_buffers()), self.spec.shapes
         mine = {
             key: tensors[key].shape
@@ -212,7 +212,7 @@ class ParallelModel:
                 module.set_extra_state(extra[key])
 
     def reshard(self) -> None:
-        """Leave each weight where `state` finds it."""
+        """Wait for pending all-gathers and free gathered weights, so that `state` finds each rank's own part."""
         if self.arrivals:
             self.arrivals.wait_for_all()
         if self.fsdp:
@@ -228,7 +228,7 @@ class ParallelModel:
         self.grad_sync.begin_step()
 
     def remember_weights(self) -> None:
-        """Changes from here on are the passes' own."""
+        """Record the weights' versions, so that later changes are attributed to the passes."""
         self._writes.remember()
 
     def finish_gradients(self) -> None:
@@ -256,7 +256,7 @@ class ParallelModel:
         self.has_trained |= training
         self._has_evaluated |= not training
         if self.head:
-            self.head.remark_if_unused()
+            self.head.warn_if_unused()
         if training and self.compiler and not self.is_plain:
             self.compiler.enabled, self._usage_check, self._is_checking = None, None, False
         if self.compiler and any(
@@ -317,7 +317,7 @@ class ParallelModel:
         return result
 
     def watching_buffers(self, buffers: Buffers, samples: int) -> AbstractContextManager[None]:
-        """Around `forward`. Compiled code cannot be traced."""
+        """Return a context for `forward` that traces buffer updates. Compiled code cannot be traced."""
         is_eager = not (self.compiler and self.has_trained)
         return buffers.watching(samples) if is_eager and torch.is_grad_enabled() else nullcontext()
 
@@ -341,7 +341,7 @@ class ParallelModel:
         return run
 
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], first: bool) -> None:
-        """A block that is recomputed runs as it did in the forward pass: eagerly in the `first`, else compiled."""
+        """Run backward. A recomputed block runs as it did forward: eagerly in the `first` pass, and else compiled."""
         with (
             self._compiling(not first) if self.compiler else nullcontext(),
             self.pipeline.in_backward() if self.pipeline else nullcontext(),
@@ -363,12 +363,7 @@ class ParallelModel:
         self.share_shapes()
         tensors, shapes = tensors_of(self.module), self.spec.all_shapes
         needed = sum(math.prod(shape) * tensors[name].element_size() for name, shape in shapes.items())
-        if device.type == "cuda":
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            room = torch.cuda.mem_get_info(device)[0] + cached
-        else:
-            room = psutil.virtual_memory().available // self.mesh.world.local_size
-        if not all(everyone.announce(2 * needed < room)()):
+        if not unshard.all_have_room(2 * needed, self.mesh.world):
             return False
         extra = everyone.all_gather_bytes(serialization.encode(self._extra_state()))
         # A buffer that the state dict leaves out is a cache, which a rank that has it can keep.
@@ -379,7 +374,7 @@ class ParallelModel:
         }
         with torch_private.recurrent_weights_replaced(self.module):
             self._changes.undo()
-            self._put(gathered)
+            unshard.assign(self.module, gathered, self.spec.first_name)
         self.pipeline = self.tensor = self.fsdp = self.head = self._usage_check = self.whole_weights = None
         self.split, self.context, self.expert_reads = set(), None, None
         self._keys, self.is_plain = [key for key in self.spec.shapes if key in shapes], True
@@ -388,38 +383,15 @@ class ParallelModel:
         return True
 
     def _gather(self, name: str, tensor: Tensor) -> Tensor:
-        """Each value has one owner, so a sum of bytes gives it exactly, whatever its dtype."""
+        world, shape = self.mesh.world, self.spec.all_shapes[name]
         part = self.part(name, tensor) if self._holds(name) else None
-        is_owner = part is not None and part.owned
-        everyone, shape = self.mesh.world.everyone, self.spec.all_shapes[name]
+        owned = part if part and part.owned else None
         if name not in self.spec.shapes:
             # A cache may have grown.
-            shape = next(
-                each
-                for each in everyone.all_gather_json(list(tensor.shape) if is_owner else None)
-                if each is not None
-            )
-            part = part and Part(tensor, Region.whole(shape), is_owner)
-        whole = torch.zeros(shape, dtype=tensor.dtype, device=self.mesh.world.device)
-        if part and is_owner:
-            for there, here in part.region.boxes():
-                whole[there] = part.tensor.detach()[here]
-        if whole.numel():
-            everyone.all_reduce(whole.view(-1).view(torch.uint8))
-        return whole
-
-    def _put(self, values: Mapping[str, Tensor]) -> None:
-        """FSDP's parameters are replaced. All others are filled in place, so that the task's references hold."""
-        tensors = tensors_of(self.module)
-        for first, whole in values.items():
-            if local(tensors[first]) is tensors[first]:
-                tensors[first].grad, tensors[first].data = None, whole
-            else:
-                tensors[first] = nn.Parameter(whole, tensors[first].requires_grad)
-        for name, first in self.spec.first_name.items():
-            path, _, attribute = name.rpartition(".")
-            if first in values:
-                torch_private.swap(self.module.get_submodule(path), attribute, tensors[first])
+            shapes = world.everyone.all_gather_json(list(tensor.shape) if owned else None)
+            shape = next(each for each in shapes if each is not None)
+            owned = owned and Part(tensor, Region.whole(shape), True)
+        return unshard.gather(owned, shape, tensor.dtype, world)
 
     def close(self) -> None:
         """Make `module` the plain model again. One that is still sharded keeps what it needs to run."""
@@ -445,7 +417,7 @@ class ParallelModel:
 
 
 def _renormalised(model: nn.Module) -> Iterator[str]:
-    """An embedding with `max_norm` rescales the rows that it looks up. Known beforehand, those can be merged."""
+    """Yield the weights of embeddings with `max_norm`, which rescale the rows that they look up in place."""
     first = first_names(model)
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:

@@ -9,7 +9,7 @@ from oarlock.shards import Part
 
 
 class HostCopies:
-    """Of this rank's shares of the weights, and of their gradients."""
+    """Copies in host memory of this rank's shards of the weights and their gradients."""
 
     def __init__(self, parts: Mapping[str, Part]) -> None:
         self._on_device = parts
@@ -26,7 +26,7 @@ class HostCopies:
 
     @torch.no_grad()
     def before_update(self) -> None:
-        """The weights come too, since a load or a callback may have changed them."""
+        """Copy the gradients to the host, and the weights too, since a load or a callback may have changed them."""
         for name, part in self._on_device.items():
             host = self.parts[name].tensor
             host.grad = None

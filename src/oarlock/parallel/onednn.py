@@ -28,7 +28,7 @@ def pays() -> bool:
 
 
 def use_for_frozen_layers(model: Any) -> None:
-    """But for those that are wrapped already, such as a head with logits on demand."""
+    """Make large frozen linear layers use oneDNN, unless they are wrapped already, as a lazy head is."""
     for module in model.modules():
         is_plain = type(module) is nn.Linear and "forward" not in vars(module)
         if is_plain and module.weight.numel() >= _LEAST_WEIGHTS and not module.weight.requires_grad:

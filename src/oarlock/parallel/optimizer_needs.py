@@ -1,4 +1,4 @@
-"""Hold what the optimizers need of each parameter against what a layout leaves a rank of it."""
+"""Check what the optimizers need of each parameter against the part of it that a layout leaves each rank."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

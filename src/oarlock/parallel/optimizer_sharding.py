@@ -34,7 +34,7 @@ WORTH_SPLITTING_BYTES = 4 << 20
 
 
 class OptimizerShards:
-    """The weights that this rank updates, and the way of their gradients into the optimizers."""
+    """The weights that this rank updates. It hands their gradients to the optimizers."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class OptimizerShards:
         if offload:
             self._around_update.append(copies := HostCopies(self.trainable))
             self.shares = copies.parts
-        self.owners = self._deal(offload)
+        self.owners = self._assign_owners(offload)
         self.optimized = self.shares
         """What the optimizers hold: `shares`, except that a tensor with an owner is whole there, and nowhere else."""
         if self.owners:
@@ -111,13 +111,8 @@ class OptimizerShards:
             self._needs.check_added(optimizer, group, held)
         self.held.update(held)
         self.held_by[optimizer] += held
-        for name in held if isinstance(optimizer, torch.optim.SparseAdam) else ():
-            if name in self.model.split:
-                raise BadInput(
-                    f"SparseAdam cannot tell which rows of {name} were used, since that is split; drop its rule"
-                )
-            if name in self.model.trainable:
-                self._grad_sync.track_rows(name)
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            self._track_rows(held)
         of_owners, parameters = {}, dict(zip(held, group["params"], strict=True))
         if self.owners:
             of_owners = collect_states(optimizer, parameters, self.owners, self._rows, self.model.split)
@@ -126,8 +121,17 @@ class OptimizerShards:
             optimizer.state[self.optimized[name].tensor] = state
         return held
 
+    def _track_rows(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name in self.model.split:
+                raise BadInput(
+                    f"SparseAdam cannot tell which rows of {name} were used, since that is split; drop its rule"
+                )
+            if name in self.model.trainable:
+                self._grad_sync.track_rows(name)
+
     def follow_reload(self) -> None:
-        """`load_state_dict` makes new groups of the same parameters, and a new state."""
+        """Track the groups and state again, after `load_state_dict` has replaced them."""
         shares = {each: share for each, share in self._places.items() if share[0] is not each}
         for optimizer in self._optimizers:
             if shares and type(vars(optimizer).get("state")) is defaultdict:
@@ -135,8 +139,11 @@ class OptimizerShards:
                 state.shares = shares
         self.groups = [group for each in self._optimizers for group in each.param_groups]
 
-    def _deal(self, offload: bool) -> Owners | None:
-        """Under zero=0 each data-parallel replica has its own owners, and under hybrid sharding each group."""
+    def _assign_owners(self, offload: bool) -> Owners | None:
+        """Give an owner to each tensor that an optimizer needs whole.
+
+        Under zero=0 each data-parallel replica has its own owners, and under hybrid sharding each group.
+        """
         mesh, model, needs = self._mesh, self.model, self._needs
         if not needs.wants_whole_tensors or (mesh.layout.tp * mesh.layout.ep == 1 and not model.fsdp):
             return None
@@ -189,7 +196,7 @@ class OptimizerShards:
 
     @property
     def bytes_sent(self) -> float:
-        """Of gradients, in the last step, to the other copies of this rank's part of the model."""
+        """The bytes of gradients that this rank sent to its replicas in the last step."""
         return self.compressor.sent if self.compressor else self._plain_bytes
 
     @property
@@ -206,7 +213,7 @@ class OptimizerShards:
             part.tensor.grad = None
 
     def squared_gradient_norm(self) -> Tensor | float:
-        """This rank's term of it."""
+        """Return this rank's term of the squared gradient norm."""
         counted = [name for name, part in self.trainable.items() if part.owned and name in self.held]
         return self._grad_sync.squared_norm(counted)
 
@@ -271,7 +278,7 @@ class OptimizerShards:
 
     @contextmanager
     def changing_weights(self) -> Iterator[None]:
-        """Around whatever reads or changes `optimized` outside an update. All ranks enter it together."""
+        """Surround code that reads or changes `optimized` outside an update. All ranks enter it together."""
         with self.changing_shares(), self._on_owners(self.model.trainable.keys(), set()):
             yield
 
@@ -285,7 +292,7 @@ class OptimizerShards:
 
     @contextmanager
     def changing_shares(self) -> Iterator[None]:
-        """Likewise for `shares`."""
+        """Surround code that reads or changes `shares`. Afterwards, all ranks have the new weights."""
         for helper in self._around_update:
             helper.before_update()
         yield

@@ -32,14 +32,14 @@ class Whole(NamedTuple):
 
 
 def saves_unsplit(part: Part) -> bool:
-    """True on one of all the ranks that have parts of a tensor. That saves what is not split with the tensor."""
+    """Return whether this rank saves a tensor's unsplit state, such as its step count. Exactly one rank does."""
     return part.owned and all(spans and spans[0][0] == 0 for spans in part.region.spans)
 
 
 def deal(costs: Sequence[Mapping[str, float]], sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
-    """Each tensor's owner. The dearest go first, each to the rank with the least work, and then the least memory.
+    """Return each tensor's owner. The costliest go first, to the rank with the least work and then the least memory.
 
-    The costs of different optimizers cannot be compared, so each of `costs` is evened out by itself.
+    The costs of different optimizers cannot be compared, so each of `costs` is balanced separately.
     """
     owners, memory = {}, [0] * ranks
     for cost in costs:
@@ -71,7 +71,7 @@ class _Route(NamedTuple):
 
 
 class Owners:
-    """All ranks of `group` make it, and call its methods, together."""
+    """Moves tensors to their owners and back. All ranks of `group` create it, and call its methods, together."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Owners:
         return regions, saved
 
     def _plan(self, dtype: torch.dtype, regions: Mapping[str, Mapping[int, Region]]) -> list[_Route]:
-        """Both ranks of a pair list its chunks in one order, and so cut them into the same all-to-alls."""
+        """Plan the all-to-alls. Both ranks of a pair list its chunks in one order, and so divide them alike."""
         me, ranks = self._group.rank, range(self._group.size)
         most = max(1, EXCHANGE_BYTES // dtype.itemsize // len(ranks))
         as_holder: list[list[_Chunk]] = [[] for _ in ranks]
@@ -223,7 +223,7 @@ class Owners:
 
 
 def _absent(whole: Whole) -> Tensor:
-    """It has the tensor's shape and takes no memory. A use between updates cannot pass for one of the weight."""
+    """Return a NaN placeholder with the tensor's shape and no memory, so that a use between updates shows."""
     return torch.full((), math.nan, dtype=whole.dtype, device=whole.device).expand(whole.shape)
 
 
@@ -233,7 +233,7 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def _chunks(name: str, region: Region, is_source: bool, most: int) -> Iterator[_Chunk]:
-    """Each has at most `most` values, or else one row."""
+    """Divide a region into chunks of at most `most` values, or else of one row."""
     for (rows, *in_whole), (local_rows, *in_part) in region.boxes():
         width = math.prod(each.stop - each.start for each in in_part)
         step, count = max(1, most // width), rows.stop - rows.start

@@ -161,7 +161,10 @@ class _Outline:
         return cls(blocks, top_level, find_units(model, blocks, splits.blocks is not None), top_level)
 
     def beside(self, head: str) -> "_Outline":
-        """Its weight is used after its call: no unit may free it, and no graph or recomputation may hold the call."""
+        """Leave out the lazy head.
+
+        Its weight is used after its call, so FSDP, compilation and recomputation skip it.
+        """
         blocks, units, others = (
             [name for name in names if not is_within(head, name)]
             for names in (self.blocks, self.units, self.top_level)
@@ -213,7 +216,7 @@ def _is_tp_asynchronous(mesh: Mesh, options: Options) -> bool:
 def _compile(
     model: nn.Module, outline: _Outline, rng: ModuleSeeds, mesh: Mesh, options: Options, is_cut: bool
 ) -> Compiler:
-    """`is_cut` says that the layout runs code of its own between the model's layers."""
+    """Create the compiler. `is_cut` says that the layout runs code of its own between the model's layers."""
     selective = options.recompute == "selective"
     recomputes = options.recompute == "full" or any(
         getattr(each, "gradient_checkpointing", False) is True for each in model.modules()
@@ -241,7 +244,7 @@ def _casts(
 def _recompute(
     model: nn.Module, outline: _Outline, compiler: Compiler | None, mesh: Mesh, options: Options
 ) -> None:
-    """It wraps the compiled blocks. Inside a graph, recomputation fails on a micro-batch of one sample."""
+    """Apply recomputation around the compiled blocks. Inside a graph, it fails on a micro-batch of one sample."""
     if compiler:
         recompute.move_outside_of_forward(model, outline.blocks)
     if options.recompute == "none":

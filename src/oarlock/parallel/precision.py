@@ -31,11 +31,11 @@ _SMALL_SHARE = 1 / 64
 class PrecisionPolicy:
     name: Precision
     master: torch.dtype
-    """Of the trainable weights, the optimizer's state and the batch."""
+    """The dtype of the trainable weights, the optimizer's state and the batch."""
     half: torch.dtype | None
-    """Of matrix products, under autocast. None computes in `master`."""
+    """The dtype of matrix products, under autocast. None computes in `master`."""
     reduce: torch.dtype
-    """Of gradients while ranks sum them."""
+    """The dtype of gradients while ranks sum them."""
 
     @classmethod
     def of(cls, name: Precision) -> Self:
@@ -112,7 +112,7 @@ class WeightCasts:
 
     @contextmanager
     def watching(self, gathered: Mapping[str, Mapping[str, Tensor]]) -> Iterator[None]:
-        """Around an eager pass. Those of each site's weights that it needs in the master dtype are cast from now on."""
+        """Watch an eager pass for gathered weights that are needed in the master dtype, and cast those from then on."""
         self._to_watch = gathered
         try:
             yield
@@ -185,7 +185,7 @@ class _FindWideUses(TorchFunctionMode):
         return function(*args[:kept], *rest, **kwargs)
 
     def _works(self, function: Any, args: Any, kwargs: Any) -> bool:
-        """A trial on copies, outside autograd: recomputation would miss what a failed operation had saved."""
+        """Try the operation on copies, outside autograd: recomputation would miss what a failed one had saved."""
         with torch.no_grad(), seeds.generators_preserved(self._device):
             args, kwargs = torch_private.tree_map_only(Tensor, torch.clone, (args, kwargs))
             try:
@@ -210,7 +210,7 @@ def expert_weights(model: nn.Module) -> list[str]:
 
 
 def loop_over_float64_experts(model: nn.Module) -> None:
-    """Hugging Face's mixtures use `grouped_mm` by default, which has no float64."""
+    """Make Hugging Face's float64 experts run as a loop, since their default `grouped_mm` has no float64."""
     for experts in map(model.get_submodule, find_experts(model)):
         if own_precision(experts) == "fp64":
             transformers_private.loop_over_experts(experts)

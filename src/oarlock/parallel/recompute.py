@@ -23,7 +23,7 @@ _PRODUCTS = frozenset(["mm", "addmm", "_grouped_mm", "convolution"])
 
 
 def apply(model: nn.Module, names: Sequence[str], selective: bool, is_compiled: Callable[[], bool]) -> None:
-    """A compiled block needs no wrapper to recompute selectively, since the compiler does that."""
+    """Make the named modules recompute. A compiled block recomputes selectively through the compiler instead."""
     if not names:
         raise BadInput("recomputation finds no blocks in this model; name them in splits()")
 
@@ -48,7 +48,7 @@ _Slot = tuple[nn.Module, str]
 
 
 def _state_of(block: nn.Module) -> list[_Slot]:
-    """Its plain numbers and tensors, but for a norm's statistics, which training does not read."""
+    """Return a block's plain numbers and tensors, except a norm's statistics, which training does not read."""
     return [
         (module, name)
         for module in block.modules()
@@ -101,9 +101,10 @@ class _Rewind:
 
 
 def _signature(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """None unless the result is worth keeping.
+    """Return what identifies an operation whose result is worth keeping, or else None.
 
-    Products outside autograd are not: a block may make one only once, for a cache, and later results would shift.
+    Products outside autograd are not kept: a block may make one only once, for a cache, and later results would
+    shift.
     """
     name = operation.overloadpacket.__name__
     if not (name in _PRODUCTS or name.startswith("_scaled_dot_product")) or not torch.is_grad_enabled():
@@ -177,7 +178,7 @@ class _Reuse(torch_private.TorchDispatchMode):
 
 
 class _Selection:
-    """Of one block."""
+    """The state of one block's selective recomputation."""
 
     def __init__(self) -> None:
         self._overwritten, self._has_run = set[int](), False
@@ -188,7 +189,7 @@ class _Selection:
 
 
 def move_outside_of_forward(model: nn.Module, blocks: Sequence[str]) -> None:
-    """For Hugging Face layers that checkpoint themselves: inside `forward`, that would keep it from compiling."""
+    """Move Hugging Face layers' own checkpointing outside the compiled `forward`, where it would stop compilation."""
 
     def wrap(forward: Forward) -> Forward:
         def run(module: Any, *args: Any, **kwargs: Any) -> Any:

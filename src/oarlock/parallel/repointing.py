@@ -59,7 +59,7 @@ def repoint(
         group[key] = [group[key][place] for place in kept]
     for parameter in group["params"]:
         share, rows = shares[parameter]
-        # Some optimizers read a parameter's own attributes, such as a factor on its rate.
+        # Some optimizers read a parameter's own attributes, such as a factor on its learning rate.
         vars(share).update({key: each for key, each in vars(parameter).items() if not key.startswith("_")})
         for key, value in states.get(parameter, {}).items():
             if isinstance(value, Tensor) and value.shape == parameter.shape:

@@ -22,7 +22,7 @@ def marker(place: str) -> None:
 
 
 def uses_python_generator(graph: fx.GraphModule) -> bool:
-    """Dynamo calls `random`'s functions before the graph, and passes the values in."""
+    """Return whether the graph uses `random`, whose functions Dynamo calls beforehand and passes in as values."""
     return any("random_value" in node.name for node in graph.graph.find_nodes(op="placeholder"))
 
 
@@ -46,7 +46,7 @@ def _run_on_fakes(interpreter: fx.Interpreter) -> None:
 
 
 def subgraphs(graph: fx.GraphModule) -> list[fx.GraphModule]:
-    """Such as that of a checkpointed function."""
+    """Return a graph's nested graphs, such as that of a checkpointed function."""
     return [each for each in graph.modules() if isinstance(each, fx.GraphModule) and each is not graph]
 
 

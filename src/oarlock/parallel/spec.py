@@ -39,7 +39,7 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
 
 @contextmanager
 def _noting_train_calls() -> Iterator[WeakSet[nn.Module]]:
-    """The flags cannot tell a new layer from one whose `train()` was called."""
+    """Collect the modules whose `train()` is called. `training` alone cannot tell those from new layers."""
     modules, train = WeakSet[nn.Module](), nn.Module.train
 
     def noting(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -134,7 +134,7 @@ def _check_same_shapes(model: nn.Module, group: Group) -> None:
         f"{name} as {list(each.shape)}{'' if each.requires_grad else ', not trained'}{', on meta' * each.is_meta}"
         for name, each in tensors_of(model).items()
     ]
-    if len(set(group.announce(zlib.crc32(repr(mine).encode()))())) == 1:
+    if group.agree(mine):
         return
     first, *others = group.all_gather_json(mine)
     for rank, theirs in enumerate(others, 1):

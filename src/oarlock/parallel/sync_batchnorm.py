@@ -83,12 +83,12 @@ def _batch_norm(
 
 
 def _has_kernels(values: Tensor) -> bool:
-    """Those of nn.SyncBatchNorm, which make no float32 copies of the values. They exist only for CUDA."""
+    """Return whether to use nn.SyncBatchNorm's CUDA kernels, which make no float32 copies of the values."""
     return policy_for(values.device).experimental and values.numel() > 0
 
 
 def _dense(values: Tensor) -> Tensor:
-    """The kernels take two layouts."""
+    """Return the values as contiguous or channels-last, the two layouts that the kernels take."""
     return values if values.is_contiguous(memory_format=torch.channels_last) else values.contiguous()
 
 

@@ -16,13 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from oarlock.errors import BadInput
 from oarlock.parallel.fsdp import FSDP
 from oarlock.parallel.tensor.layers import TensorParallel
-from oarlock.torch_private import tree_flatten
-
-_SLICED = "no rank under tp; call its module, or drop that module's rule, or use zero=3"
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+from oarlock.parallel.torch_functions import tensors_in
 
 
 class UsageCheck(TorchFunctionMode):
@@ -41,7 +35,8 @@ class UsageCheck(TorchFunctionMode):
         for name, parameter in parameters.items():
             if name in split.regions:
                 self._forbidden[id(parameter)] = (
-                    f"{name} is read outside its layer, and is whole on {_SLICED}"
+                    f"{name} is read outside its layer, and is whole on no rank under tp; call its module, "
+                    "or drop that module's rule, or use zero=3"
                 )
             elif name not in split.partial and parameter.requires_grad:
                 self._replicated[parameter] = name
@@ -77,7 +72,7 @@ class UsageCheck(TorchFunctionMode):
 
     def refuse_slices(self, value: Any, reader: str) -> None:
         """Raise if `value` holds a slice of a column layer's output. `reader` names its consumer in the error."""
-        if source := self._source(self._slices, _tensors(value)):
+        if source := self._source(self._slices, tensors_in(value)):
             raise BadInput(
                 f"{reader} gets a slice of the output of {source}, which no row layer has joined; give "
                 f"{source} the rule head, or the layer after it the rule row"
@@ -91,7 +86,7 @@ class UsageCheck(TorchFunctionMode):
         # A gradient is a slice only if what it is taken for is one.
         if self._inside_layers or function is torch.autograd.grad:
             return function(*args, **kwargs or {})
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         if getattr(function, "__name__", "") in ("to", "type_as", "expand_as", "view_as"):
             inputs = inputs[:1]
         complaint = next((self._forbidden[id(each)] for each in inputs if id(each) in self._forbidden), None)
@@ -106,7 +101,7 @@ class UsageCheck(TorchFunctionMode):
                 or f"the code after {layer} fails on a slice of its features ({error}); reshape with -1, "
                 f"or give {layer} the rule head and its row layer the rule row-whole"
             ) from error
-        computed = [each for each in _tensors(result) if each.grad_fn is not None]
+        computed = [each for each in tensors_in(result) if each.grad_fn is not None]
         if computed and complaint:
             raise BadInput(complaint)
         if computed and layer and weight:

@@ -40,12 +40,12 @@ class WeightWrites(TorchFunctionMode):
         return self._weights if names is None else names
 
     def remember(self, names: Iterable[str] | None = None) -> None:
-        """Changes so far were not a pass's."""
+        """Record the weights' versions, so that `look` reports only later changes."""
         with without_torch_function():
             self._versions |= {name: version(self._weights[name]) for name in self._chosen(names)}
 
     def look(self, names: Iterable[str] | None = None) -> None:
-        """Add those to `written` that have changed since `remember`."""
+        """Add to `written` the weights that have changed since `remember`."""
         weights, versions = self._weights, self._versions
         with without_torch_function():
             self.written.update(

@@ -6,7 +6,6 @@ weights, since the model's own code expects slices.
 """
 
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -77,7 +76,7 @@ class WholeWeights(TorchFunctionMode):
         self.is_needed = False
         """The model's forward pass needs this, and not only the loss."""
         self.was_needed = False
-        """By either."""
+        """The model or the loss has needed this."""
         self.writes = WeightWrites(fsdp.gathered if fsdp else {})
         self._reads = WeightWrites({})
         self._reads.written = self.writes.written
@@ -98,7 +97,7 @@ class WholeWeights(TorchFunctionMode):
                 unit.register_forward_hook(partial(self._after_unit, names), prepend=True)
 
     def _with_slices(self, forward: Forward) -> Forward:
-        """A loss may call the model again."""
+        """Wrap the model's `forward` so that it sees slices, even when the loss calls the model again."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             was_in_loss, self._in_loss = self._in_loss, False
@@ -111,7 +110,7 @@ class WholeWeights(TorchFunctionMode):
 
     @contextmanager
     def in_pass(self, first: bool) -> Iterator[None]:
-        """Around the task's forward pass and loss. After the `first`, only a model that needs it pays."""
+        """Surround the task's forward pass and loss. After the `first`, only models that need it are intercepted."""
         with (
             self.writes.watching() if first and self._fsdp else nullcontext(),
             self._reads.watching() if first and self._fsdp else nullcontext(),
@@ -130,7 +129,7 @@ class WholeWeights(TorchFunctionMode):
         self._joined.clear()
 
     def in_loss(self, function: Callable[..., Any], is_compiled: Callable[[], bool]) -> Callable[..., Any]:
-        """For the task's loss or metrics, which have few operations, so can afford this in every step."""
+        """Wrap the task's loss or metrics to see whole weights. They have few operations, so this is cheap."""
 
         def run(*args: Any) -> Any:
             if is_compiled():
@@ -205,7 +204,7 @@ class WholeWeights(TorchFunctionMode):
             self._release([name for name in names if name in self._gathered])
 
     def _after_unit(self, names: list[str], *_: Any) -> None:
-        """Its weights are about to be freed. Recomputation only repeats a change."""
+        """Save what the pass wrote into a unit's weights before they are freed. Recomputation only repeats a change."""
         assert self._fsdp
         if not torch_private.in_backward():
             self.writes.look(names)
@@ -220,7 +219,7 @@ class WholeWeights(TorchFunctionMode):
             self._reads.remove(name)
 
     def _keep(self, wholes: Mapping[str, Tensor]) -> None:
-        """Copy this rank's rows of those that are written into its shards."""
+        """Copy this rank's rows of each written weight into its shard."""
         fsdp = self._fsdp
         written = {name: each for name, each in wholes.items() if name in self.writes.written}
         with torch_private.without_torch_function():
@@ -235,9 +234,9 @@ class WholeWeights(TorchFunctionMode):
             self._sums += zip(written, checksum(written.values()), strict=True)
 
     def check_writes(self) -> None:
-        """Each rank has kept its own rows, so all must have written the same. They call this together."""
+        """Check that all ranks wrote the same values, since each keeps only its own rows. All call it together."""
         mine, self._sums = self._sums, []
-        if len(set(self._group.announce(zlib.crc32(repr(mine).encode()))())) > 1:
+        if not self._group.agree(mine):
             everyones = [set(map(tuple, each)) for each in self._group.all_gather_json(mine)]
             raise BadInput(
                 f"each rank sets {_names(set.union(*everyones) - set.intersection(*everyones))} from its own samples, "

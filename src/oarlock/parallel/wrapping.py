@@ -31,7 +31,7 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
 
 
 def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Looked up at each call: FSDP changes the class later, and transformers gives that class its own `forward`."""
+    """Call the class's current `forward`. FSDP changes the class later, and transformers gives that its own."""
     return type(module).forward(module, *args, **kwargs)
 
 
@@ -60,7 +60,7 @@ class ModuleChanges:
         self._undo = ExitStack()
 
     def on_undo(self, function: Callable[..., object], *args: Any) -> None:
-        """For a change that lies outside the modules."""
+        """Register the undoing of a change that lies outside the modules."""
         self._undo.callback(function, *args)
 
     def record(self) -> None:

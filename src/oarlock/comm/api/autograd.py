@@ -74,7 +74,7 @@ class _Node:
     """The state of one differentiable call. It keeps the inputs' shapes and dtypes, but not the inputs."""
 
     def __init__(self, call: CollectiveCall, ops: list[CollectiveOp], inputs: list[list[Tensor]]) -> None:
-        self._group, self._ops, self._is_filler = call.group, ops, call.is_dummy
+        self._group, self._ops, self._is_dummy = call.group, ops, call.is_dummy
         self._name = f"the backward pass of {call.name} (collective number {call.number})"
         self._absent = [
             rank for rank, fingerprint in enumerate(call.fingerprints) if not fingerprint.grad_enabled
@@ -86,7 +86,7 @@ class _Node:
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = []
         for op, own in zip(self._ops, _regrouped(inputs, self._inputs), strict=True):
-            results, metas = _forward(op, own, self._is_filler)
+            results, metas = _forward(op, own, self._is_dummy)
             outputs += results
             self.outputs.append(metas)
         return outputs
@@ -101,7 +101,7 @@ class _Node:
         check_consistent(self._group, Fingerprint(self._name))
         returned = []
         for index, own in enumerate(_regrouped(gradients, self.outputs)):
-            if self._is_filler:
+            if self._is_dummy:
                 # A dummy micro-batch's gradients are zero times something, which may be NaN, so send true zeros.
                 self._ops[index].backward(_zeros(self.outputs[index]))
                 returned += _zeros(self._inputs[index])

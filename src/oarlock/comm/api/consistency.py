@@ -131,7 +131,7 @@ class CollectiveCall:
             got = f"{len(parts)} entries" if isinstance(parts, list | tuple) else type(parts).__name__
             raise BadInput(
                 f"it needs a list with one entry for each of the {self.group.size} ranks, and got {got}; "
-                "to deal out a tensor's rows, pass tensor.tensor_split(oarlock.comm.size())"
+                "to divide a tensor's rows, pass tensor.tensor_split(oarlock.comm.size())"
             )
 
     def require_real(self, source: int) -> None:

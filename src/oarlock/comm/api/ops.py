@@ -101,13 +101,13 @@ def reduce_scatter(call: CollectiveCall, path: str, op: str) -> CollectiveOp:
     if op in ("max", "min"):
         compare, to_winners = _max_or_min(call, path, shape, op)
 
-        def spread(gradients: list[Tensor]) -> list[Tensor]:
+        def to_full(gradients: list[Tensor]) -> list[Tensor]:
             full = gradients[0].new_zeros(shape)
             full.split(lengths)[group.rank].copy_(gradients[0])
             return to_winners([full])
 
         return CollectiveOp(
-            lambda terms: [compare(terms)[0].split(lengths)[group.rank].clone()], spread, for_dummy
+            lambda terms: [compare(terms)[0].split(lengths)[group.rank].clone()], to_full, for_dummy
         )
 
     forward = _adding(call, shape, op, lambda term: functional.reduce_scatter(group, term, lengths))

@@ -20,7 +20,7 @@ _INNER = ".base_layer"
 
 
 def wrappers_of(model: nn.Module, path: str) -> list[nn.Module]:
-    """peft nests one for each adapted weight around the experts at `path`."""
+    """Return peft's wrappers around the experts at `path`: one for each adapted weight."""
     wrappers = []
     while path.endswith(_INNER):
         wrappers.append(model.get_submodule(path := path.removesuffix(_INNER)))
@@ -34,7 +34,7 @@ def wrappers_of(model: nn.Module, path: str) -> list[nn.Module]:
 
 
 def pass_on(wrapper: nn.Module) -> None:
-    """In place of peft's own fold, which is for all experts."""
+    """Make a wrapper pass itself to the experts, in place of peft's `forward`, which folds in all experts' factors."""
     wrap_forward(wrapper, lambda _: _forward)
 
 

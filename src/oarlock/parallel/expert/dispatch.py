@@ -5,7 +5,6 @@ host reads the counts once, since they size the transfers. No expert has a capac
 """
 
 import itertools
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,13 +25,13 @@ from oarlock.shards import Span
 
 
 def spans(count: int, ranks: int) -> list[Span]:
-    """Each rank's experts. Their numbers differ by one at most."""
+    """Return each rank's range of experts. Their counts differ by one at most."""
     return list(itertools.pairwise(count * rank // ranks for rank in range(ranks + 1)))
 
 
 def check_in_step(place: str, group: Group) -> None:
-    """Ranks at different layers would send their tokens to the wrong experts. Only the hosts wait for this."""
-    if len(set(group.announce(zlib.crc32(place.encode()))())) > 1:
+    """Check that all ranks are at the same layer, or tokens would reach the wrong experts. Only the hosts wait."""
+    if not group.agree(place):
         places = sorted(set(group.all_gather_json(place)))
         raise BadInput(
             f"under ep all ranks must run the same mixtures, and they reached {listing(places)} "
@@ -93,7 +92,7 @@ def _dispatch(path: str, kind: Kind, group: Group, experts: nn.Module, *args: An
 
 
 def _even_counts(kind: Kind, routed: Routed, mine: Span, ranks: int) -> list[int]:
-    """For tensors without values: what an even load would send to each expert, and then bring to this rank's."""
+    """Return the counts that an even load would send to each expert and bring to this rank's, for fake tensors."""
     outgoing = [stop - start for start, stop in spans(kind.expected_rows(routed), kind.count)]
     return outgoing + outgoing[slice(*mine)] * ranks
 
@@ -101,7 +100,7 @@ def _even_counts(kind: Kind, routed: Routed, mine: Span, ranks: int) -> list[int
 def _run_by_expert(
     run: Callable[[Tensor, Groups], Tensor], rows: Tensor, incoming: Tensor, by_rank: Sequence[Sequence[int]]
 ) -> Tensor:
-    """The rows come sorted by rank and then by expert, and their outputs leave so."""
+    """Sort the rows by expert, run them, and restore their order, which is by rank and then by expert."""
     ranks, local = incoming.shape
     owners = torch.arange(local, device=rows.device).repeat(ranks)
     owners, order = owners.repeat_interleave(incoming.flatten(), output_size=len(rows)).sort(stable=True)

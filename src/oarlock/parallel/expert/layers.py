@@ -26,7 +26,7 @@ class ExpertParallel:
         if not self._kinds:
             raise _no_experts(model, self._group.size)
         self.modules = list(self._kinds)
-        """Those that hold experts."""
+        """The names of the modules that hold experts."""
         self.regions: dict[str, Region] = {}
         """This rank's experts, for the first name of each of their parameters."""
         self._adapters = [each for path in self._kinds for each in adapters.wrappers_of(model, path)]

@@ -35,7 +35,7 @@ class Load(NamedTuple):
 
 
 class _Layer:
-    """A block only hands its choices out. They are counted outside its graph, and not when it is recomputed."""
+    """Collects one layer's routing choices. They are counted outside the compiled graph, and not when recomputed."""
 
     def __init__(self, path: str, kind: Kind) -> None:
         self.path, self.kind, self.is_on, self.choices = path, kind, False, list[Tensor]()
@@ -66,9 +66,9 @@ class ExpertLoad:
 
     @contextmanager
     def in_step(self) -> Iterator[Load | None]:
-        """Around a step's passes, backward too: a block must be recomputed by the graph that ran it.
+        """Count during a step's passes. It spans backward too: a block must be recomputed by the graph that ran it.
 
-        Yields what this rank's passes will add to, or None for a model without experts.
+        Yields the load that this rank's passes will add to, or None for a model without experts.
         """
         if not self._layers:
             yield None

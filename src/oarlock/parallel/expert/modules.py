@@ -33,7 +33,7 @@ class Kind:
     """Llama 4's k. It gives every expert a copy of all tokens, scaled by the router's scores, which are mostly 0."""
 
     def routed(self, *args: Any, **kwargs: Any) -> Routed:
-        """From the arguments of the experts' `forward`."""
+        """Read the routing from the arguments of the experts' `forward`."""
         if self.scaled_top_k is None:
             rows, choices, weights = (*args, *(kwargs[name] for name in _ARGUMENTS if name in kwargs))
             return Routed(rows, choices, weights)

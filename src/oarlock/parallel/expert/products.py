@@ -35,7 +35,10 @@ def compute_dtype(experts: Any) -> torch.dtype:
 
 
 def run_experts(experts: Any, adapted: Mapping[str, Tensor], rows: Tensor, groups: Groups) -> Tensor:
-    """Every weight takes part, so an expert without rows gets a gradient of zeros. `adapted` replaces some."""
+    """Run the experts on their rows, with `adapted` in place of some weights.
+
+    Every weight takes part, so an expert without rows gets a gradient of zeros.
+    """
     linear = partial(_linear, experts, adapted, groups)
     if not hasattr(experts, "is_transposed"):  # Llama 4's
         gate, up = linear("gate_up_proj", rows).chunk(2, 1)
@@ -68,7 +71,7 @@ def _linear(experts: Any, adapted: Mapping[str, Tensor], groups: Groups, name: s
 
 
 def _suits_kernel(tensor: Tensor) -> bool:
-    """On a GPU, torch's own fallback would loop too, and read the groups' sizes again for that."""
+    """Return whether `grouped_mm` has a kernel for this tensor. Its GPU fallback would loop too, and also sync."""
     if tensor.is_cuda:
         has_kernel = tensor.dtype == torch.bfloat16 and _has_gpu_kernel(tensor.device)
     else:

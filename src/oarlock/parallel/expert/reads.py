@@ -1,4 +1,4 @@
-"""Code outside the experts' modules finds only this rank's experts in their weights.
+"""Handle reads of expert weights outside their modules, where a rank has only its own experts.
 
 The task's loss and metrics, as for a penalty on all weights, are given the whole tensors. Any other use is refused.
 """
@@ -37,7 +37,7 @@ class ExpertReads(TorchFunctionMode):
         self._regions, self._group = regions, group
         self._names: Any = WeakIdKeyDictionary()
         self._wholes: Any = None
-        """Those that the running loss has read."""
+        """The whole weights that the running loss has read."""
         self._inside_experts = 0
         self.was_needed = False
         for tensors in (dict(model.named_parameters()), *((fsdp.gathered, fsdp.originals) if fsdp else ())):
@@ -46,7 +46,7 @@ class ExpertReads(TorchFunctionMode):
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
-        """Around an eager pass."""
+        """Refuse reads of the experts' weights outside their modules, during an eager pass."""
 
         def enter(*_: Any) -> None:
             self._inside_experts += 1

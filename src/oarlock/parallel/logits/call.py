@@ -31,11 +31,11 @@ class Shared:
     """Not under fp16, whose loss scale comes later, nor under GPipe, which would keep one for each micro-batch."""
     kernel: Callable[..., Any] = chunks.loss_and_gradient
     host_copies: HostCopies = field(default_factory=HostCopies)
-    wants_guesses: bool = False
+    wants_argmax: bool = False
     """The task has asked for an argmax, so from now on the loss finds it on its way."""
     is_first_pass: bool = True
     flops: float = 0
-    """Of all calls so far, forward and backward, had they made whole logits."""
+    """The FLOPs of all calls so far, forward and backward, had they made whole logits."""
     context: Group = field(default_factory=Group)
     """Ranks that make the same calls and sum their gradients afterwards. Each computes its part of the tokens."""
 
@@ -54,7 +54,7 @@ class Selection:
     """If set, the transforms leave this rank with its slice of the words."""
 
     def joined(self) -> "Selection":
-        """For an operation that needs all words of a chunk."""
+        """Return the selection with the ranks' slices gathered, for an operation that needs the whole vocabulary."""
         if not self.vocabulary:
             return self
         return replace(self, transforms=(*self.transforms, self.vocabulary.join), vocabulary=None)
@@ -74,11 +74,11 @@ class HeadCall:
         self.saved_tensors_hooks = torch_private.saved_tensors_hooks()
         self.has_loss = False
         """A result that needs a gradient has come from chunks."""
-        self._guesses: dict[tuple[Transform, ...], tuple[Tensor, Tensor]] = {}
+        self._predictions: dict[tuple[Transform, ...], tuple[Tensor, Tensor]] = {}
         """Each token's argmax, and on the host whether it is known."""
 
     def end(self) -> None:
-        """After the micro-batch, the weights may be sharded or updated."""
+        """Drop the inputs at the end of the micro-batch, after which the weights may be sharded or updated."""
         self._inputs = None
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -98,7 +98,7 @@ class HeadCall:
         return list(map(torch_private.version, tensors))
 
     def _projection(self, selection: Selection, tokens: Tensor) -> Projection:
-        """Of this rank's part of `tokens`, which is flat."""
+        """Return the projection of this rank's part of `tokens`, which is flat."""
         hidden, weight, bias = self.inputs()
         self.has_loss |= torch.is_grad_enabled()
         hidden, tokens = hidden.reshape(self._count, hidden.shape[-1]), self._part(tokens)
@@ -115,7 +115,10 @@ class HeadCall:
         return traceable.all_gather(mine, self.shared.context, 0, rows)
 
     def map(self, selection: Selection, function: Callable[..., Any], *columns: Tensor) -> Any:
-        """`function` gets a chunk's slice of the words, unless the selection is `joined`."""
+        """Apply `function` to each chunk.
+
+        It gets this rank's slice of the vocabulary, unless the selection is `joined`.
+        """
         tokens = selection.tokens.flatten()
         mine = chunks.map_chunks(self._projection(selection, tokens), function, *map(self._part, columns))
         return torch_private.tree_map_only(Tensor, lambda each: self._all_parts(each, len(tokens)), mine)
@@ -129,20 +132,20 @@ class HeadCall:
         reduction: str,
         **options: Any,
     ) -> Tensor:
-        """`function` is `cross_entropy` or `nll_loss`. Tokens with the `ignored` label get no logits."""
+        """Compute `cross_entropy` or `nll_loss` in chunks. Tokens with the `ignored` label get no logits."""
         places = (self.shared.host_copies.of(labels).flatten() != ignored).nonzero().flatten()
         tokens, on_device = selection.tokens.flatten()[places], start_copy(places, self.device)
         kept, projection = labels.flatten()[on_device], self._projection(selection, tokens)
-        guesses: list[Tensor] | None = [] if self.shared.wants_guesses else None
+        predictions: list[Tensor] | None = [] if self.shared.wants_argmax else None
         is_plain = function is functional.cross_entropy and options["weight"] is None and not selection.learns
         if is_plain and reduction != "none" and self.shared.gradients_in_forward and torch.is_grad_enabled():
-            loss = CrossEntropy(self._part(kept), options["label_smoothing"], self.shared.kernel, guesses)
+            loss = CrossEntropy(self._part(kept), options["label_smoothing"], self.shared.kernel, predictions)
             total = traceable.all_reduce(loss.summed(projection), self.shared.context)
         else:
 
             def of_chunk(logits: Tensor, labels: Tensor) -> Tensor:
-                if guesses is not None and not torch_private.in_backward():
-                    guesses.append(projection.argmax(logits))
+                if predictions is not None and not torch_private.in_backward():
+                    predictions.append(projection.argmax(logits))
                 return projection.losses(function, logits, labels, ignored, **options)
 
             losses = self._all_parts(chunks.map_chunks(projection, of_chunk, self._part(kept)), len(kept))
@@ -151,8 +154,8 @@ class HeadCall:
                 if reduction == "none"
                 else losses.sum()
             )
-        if guesses:
-            self._keep_guesses(selection, tokens, self._all_parts(torch.cat(guesses), len(tokens)))
+        if predictions:
+            self._keep_predictions(selection, tokens, self._all_parts(torch.cat(predictions), len(tokens)))
         if reduction != "mean":
             return total
         return total / (len(kept) if options["weight"] is None else options["weight"][kept].sum())
@@ -160,23 +163,23 @@ class HeadCall:
     @torch.no_grad()
     def argmax(self, selection: Selection, wanted: Tensor | None = None) -> Tensor:
         """Each token's likeliest word. Only where `wanted`, a mask on the host, is it sure to be right."""
-        self.shared.wants_guesses = True
+        self.shared.wants_argmax = True
         tokens = selection.tokens.flatten()
         needed = tokens if wanted is None else tokens[wanted.flatten()]
-        guesses, known = self._guesses_of(selection)
+        predictions, known = self._predictions_of(selection)
         if len(missing := needed[~known[needed]]):
             projection = self._projection(selection, missing)
             found = self._all_parts(chunks.map_chunks(projection, projection.argmax), len(missing))
-            self._keep_guesses(selection, missing, found)
-        return guesses[start_copy(tokens, self.device)].view(selection.tokens.shape)
+            self._keep_predictions(selection, missing, found)
+        return predictions[start_copy(tokens, self.device)].view(selection.tokens.shape)
 
     @torch.inference_mode(False)
-    def _guesses_of(self, selection: Selection) -> tuple[Tensor, Tensor]:
-        if selection.transforms not in self._guesses:
-            guesses = torch.zeros(self._count, dtype=torch.int64, device=self.device)
-            self._guesses[selection.transforms] = guesses, torch.zeros(self._count, dtype=torch.bool)
-        return self._guesses[selection.transforms]
+    def _predictions_of(self, selection: Selection) -> tuple[Tensor, Tensor]:
+        if selection.transforms not in self._predictions:
+            predictions = torch.zeros(self._count, dtype=torch.int64, device=self.device)
+            self._predictions[selection.transforms] = predictions, torch.zeros(self._count, dtype=torch.bool)
+        return self._predictions[selection.transforms]
 
-    def _keep_guesses(self, selection: Selection, tokens: Tensor, found: Tensor) -> None:
-        guesses, known = self._guesses_of(selection)
-        guesses[start_copy(tokens, self.device)], known[tokens] = found, True
+    def _keep_predictions(self, selection: Selection, tokens: Tensor, found: Tensor) -> None:
+        predictions, known = self._predictions_of(selection)
+        predictions[start_copy(tokens, self.device)], known[tokens] = found, True

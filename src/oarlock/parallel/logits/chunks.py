@@ -33,12 +33,12 @@ class Projection:
     bias: Tensor | None
     transforms: tuple[Transform, ...]
     words: int
-    """After the transforms, of all ranks together."""
+    """The vocabulary's size after the transforms, over all ranks."""
     vocabulary: Vocabulary | None
     """If set, this rank has only its slice of them."""
 
     def spans(self, recomputed: bool = False) -> Iterator[slice]:
-        """At least one, so that a micro-batch without tokens still joins the collectives and has a gradient."""
+        """Yield the chunks. There is at least one, so that a micro-batch without tokens still joins the collectives."""
         # Autograd keeps about twice as many copies of a chunk as `_SummedCrossEntropy` does.
         tokens = len(self.hidden)
         size = min(_MOST_TOKENS, max(_LEAST_TOKENS, -(-tokens // (CHUNKS * (1 + recomputed)))))
@@ -67,7 +67,7 @@ class Projection:
     def losses(
         self, function: Any, logits: Tensor, labels: Tensor, ignored: int = -100, **options: Any
     ) -> Tensor:
-        """Of each token. `function` is `cross_entropy` or `nll_loss`, and no label is the `ignored` one."""
+        """Return each token's loss. `function` is `cross_entropy` or `nll_loss`, and no label is the `ignored` one."""
         if not self.vocabulary:
             losses: Tensor = function(
                 widened(logits), labels, reduction="none", ignore_index=ignored, **options
@@ -130,11 +130,11 @@ class CrossEntropy:
     smoothing: float
     kernel: Callable[[Tensor, Tensor, float, bool, Vocabulary | None], tuple[Tensor, Tensor]]
     """`loss_and_gradient`, perhaps compiled."""
-    guesses: list[Tensor] | None
+    predictions: list[Tensor] | None
     """Collects each chunk's argmax, if the task is going to ask for it."""
 
     def summed(self, projection: Projection) -> Tensor:
-        """No transform may hold a tensor that needs a gradient."""
+        """Return the summed loss. No transform may hold a tensor that needs a gradient."""
         total: Tensor = _SummedCrossEntropy.apply(
             projection.hidden, projection.weight, projection.bias, projection, self
         )
@@ -196,8 +196,8 @@ def _of_chunk(projection: Projection, span: slice, loss: CrossEntropy) -> tuple[
     raw = projection.linear(span)
     with torch.enable_grad():
         logits = projection.transformed(raw.requires_grad_(bool(projection.transforms)))
-    if loss.guesses is not None:
-        loss.guesses.append(projection.argmax(logits))
+    if loss.predictions is not None:
+        loss.predictions.append(projection.argmax(logits))
     # A transform may have saved its result. CUDA's softmax has not been tried in place.
     in_place = logits is raw and raw.is_cpu
     total, gradient = loss.kernel(

@@ -68,15 +68,18 @@ class Head:
             for call in calls:
                 call.end()
 
-    def remark_if_unused(self) -> None:
-        """Call it after a micro-batch has been through the whole model."""
+    def warn_if_unused(self) -> None:
+        """Say so if the head was never deferred. Call it after a micro-batch has been through the whole model."""
         if self._agrees is None:
             self.shared.say(
                 f"logits on demand are off: the model does not call {self.name}, or calls it compiled or recomputed"
             )
 
     def _may_defer(self) -> bool:
-        """Also under a plain `no_grad` of the task's, as around a reference model's pass."""
+        """Return whether logits may be lazy here.
+
+        They may under a plain `no_grad`, as around a reference model's pass.
+        """
         now = _autograd_state()
         is_alike = self._autograd == now or (
             self._autograd == (True, now[1]) and not torch_private.in_function()
@@ -143,5 +146,5 @@ def _close(lazy: Logits, own: Tensor) -> bool:
 
 
 def _autograd_state() -> tuple[bool, Any]:
-    """It changes inside `checkpoint`, and inside an autograd.Function."""
+    """Return a value that changes inside `checkpoint`, and inside an autograd.Function."""
     return torch.is_grad_enabled(), torch_private.saved_tensors_hooks()

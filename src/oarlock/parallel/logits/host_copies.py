@@ -12,7 +12,7 @@ class HostCopies:
         self._pairs: list[tuple[Tensor, int, Tensor]] = []
 
     def remember(self, on_host: Any, on_device: Any) -> None:
-        """A micro-batch before and after its copy to the device. The one before it is forgotten."""
+        """Record a micro-batch before and after its copy to the device, in place of the previous one."""
         leaves = zip(*(torch_private.tree_flatten(each)[0] for each in (on_host, on_device)), strict=False)
         self._pairs = [
             (moved, torch_private.version(moved), original)
@@ -23,7 +23,7 @@ class HostCopies:
         ]
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This waits for the device, unless `tensor` is one of the micro-batch's, unchanged, or a view of one."""
+        """Return a tensor's values on the host. Only an unchanged batch tensor, or a view of one, needs no sync."""
         base = torch_private.base_of(tensor)
         for moved, version, original in self._pairs:
             if moved is base and version == torch_private.version(tensor) and tensor.dtype == moved.dtype:

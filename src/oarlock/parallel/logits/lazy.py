@@ -1,7 +1,7 @@
 """A tensor of logits that has a shape and no values, so that unchanged models and tasks can run on it.
 
 `rules.py` has the operations that need no values, or only a chunk at a time. Any other computes the whole tensor, and
-goes on as plain PyTorch.
+continues as plain PyTorch.
 """
 
 import traceback
@@ -92,7 +92,7 @@ def computed(value: Any, reason: str) -> Any:
 
 
 def none_of(tensor: Tensor) -> Tensor:
-    """No values, but in the tensor's autograd graph."""
+    """Return an empty tensor that is part of this tensor's autograd graph."""
     if isinstance(tensor, Logits) and tensor.whole is None and tensor.axis == tensor.ndim - 1:
         return tensor.reshape(-1, tensor.shape[-1])[:0].sum(-1)
     return tensor.reshape(-1)[:0]
@@ -123,7 +123,7 @@ class Logits(Lazy):
     call: HeadCall
     selection: Selection
     axis: int
-    """That of the words."""
+    """The vocabulary's axis."""
     relatives: list["weakref.ref[Logits]"]
     """All that come from one call of the head, oldest first."""
     compute: Callable[[], Tensor] | None
@@ -143,7 +143,9 @@ class Logits(Lazy):
         return logits
 
     def computed(self, reason: str) -> Tensor:
-        """Its relatives are computed too, since a change in place must reach its views and not its copies."""
+        """Compute the whole logits, and their relatives too, since an in-place change must reach views and not
+        copies.
+        """
         if self.whole is None:
             self.call.inputs()
             self.call.shared.say(
@@ -226,7 +228,7 @@ class Logits(Lazy):
         return torch.empty(0, self.selection.words, dtype=self.dtype, device=self.device)
 
 
-class Guesses(Lazy):
+class LazyArgmax(Lazy):
     """An argmax over the words. Compared with labels, it needs no logits where those are negative."""
 
     logits: Logits

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from oarlock import torch_private
 from oarlock.parallel.logits.chunks import widened
-from oarlock.parallel.logits.lazy import Guesses, Logits
+from oarlock.parallel.logits.lazy import LazyArgmax, Logits
 
 
 def apply(logits: Logits, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,7 +114,7 @@ def _reshape(logits: Logits, operation: _Operation) -> Any:
 
 
 def _transpose(logits: Logits, operation: _Operation) -> Any:
-    """As `cross_entropy` needs for batch x words x length."""
+    """Record a permutation of the axes, as `cross_entropy` needs for batch x vocabulary x length."""
     marks = operation(torch.empty(tuple(range(2, logits.ndim + 2)), device="meta"))
     order = [size - 2 for size in marks.shape]
     tokens = logits.selection.tokens.permute([each for each in order if each != logits.axis])
@@ -172,9 +172,9 @@ def _argmax(logits: Logits, operation: _Operation) -> Any:
         return NotImplemented
     if named.get("keepdim"):
         return logits.call.argmax(logits.selection)[..., None]
-    guesses = Guesses.shaped(logits.selection.tokens.shape, torch.int64, logits.device)
-    guesses.logits = logits
-    return guesses
+    predictions = LazyArgmax.shaped(logits.selection.tokens.shape, torch.int64, logits.device)
+    predictions.logits = logits
+    return predictions
 
 
 def _reduce(logits: Logits, operation: _Operation) -> Any:

@@ -1,4 +1,4 @@
-"""Reduce logits of which each rank has a slice of the words. Only a few numbers for each token are sent."""
+"""Reduce logits of which each rank has a slice of the vocabulary. Only a few numbers for each token are sent."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,10 @@ from oarlock.parallel.tensor import ops
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Words that tensor parallelism has divided among `group`. `mine` is always this rank's, along the last axis."""
+    """A vocabulary of `words` entries that `tp` divides among `group`.
+
+    `mine` is this rank's slice, on the last axis.
+    """
 
     group: Group
     words: int
@@ -47,7 +50,7 @@ class Vocabulary:
         return self.side_by_side(mine.logsumexp(-1)).logsumexp(0)
 
     def log_softmax(self, mine: Tensor) -> Tensor:
-        """This rank's slice of it."""
+        """Return this rank's slice of the log-softmax over the whole vocabulary."""
         total: Tensor = ops.Copy.apply(self.logsumexp(mine), self.group)
         return mine - total[..., None]
 
@@ -56,7 +59,7 @@ class Vocabulary:
         return self.sum(mine.gather(-1, places).where(is_mine, 0))
 
     def argmax(self, mine: Tensor) -> Tensor:
-        """The first of equal maxima, as torch's."""
+        """Return the argmax over the whole vocabulary. Ties go to the first, as in torch."""
         best, places = mine.detach().max(-1)
         # A float64 holds any word exactly, so one collective carries both.
         pairs = self.side_by_side(torch.stack([best.double(), (places + self.span[0]).double()]))
