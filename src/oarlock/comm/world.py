@@ -1,8 +1,7 @@
 """`World`: all the ranks of a job.
 
-It initialises torch.distributed, picks each rank's device, and makes the groups. A group gets the fastest back end
-that its ranks allow: shared memory for CPU ranks on one Linux host, a hierarchical reduction for several such
-hosts, and otherwise gloo or NCCL.
+It initialises torch.distributed, picks each rank's device, and makes the groups. A group runs on gloo or NCCL,
+unless `shm/select.py` has a faster back end for its ranks.
 """
 
 import atexit
@@ -19,8 +18,7 @@ import torch.distributed as dist
 
 from oarlock.comm import gpus, host, init, schedulers, stats, watchdog
 from oarlock.comm.group import Group
-from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
-from oarlock.comm.shm.hierarchical import HierarchicalGroup
+from oarlock.comm.shm import select
 from oarlock.errors import BadInput, Interrupted, OarlockError, TrainingFailed
 
 # Process groups get no real timeout, because the watchdog enforces --timeout.
@@ -67,7 +65,7 @@ class World:
             self._raise_any(gpus.failure_to_start(self.device))
         if len(set(self._bootstrap.all_gather_json(shared_memory))) > 1:
             raise BadInput("the ranks disagree on --shared-memory; give all nodes the same settings")
-        self._shares_memory = shared_memory and self.device.type == "cpu" and sys.platform == "linux"
+        self._shares_memory = shared_memory
         self.everyone = self.group("everyone")
         if self.device.type == "cuda" and self.size > 1:
             gpus.connect(self.everyone, self.device, views)
@@ -101,36 +99,16 @@ class World:
     def _cached(self, purpose: str, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
         key = (purpose, repr([list(members) for members in rank_groups]))
         if key not in self._groups:
-            self._groups[key] = self._new_group(rank_groups, shares_memory)
+            self._groups[key] = (
+                select.fastest(rank_groups, self.hosts, self.device, self._new_group, self.say_once)
+                if shares_memory
+                else self._new_group(rank_groups)
+            )
         return self._groups[key]
 
-    def _new_group(self, rank_groups: Sequence[Sequence[int]], shares_memory: bool) -> Group:
+    def _new_group(self, rank_groups: Sequence[Sequence[int]]) -> Group:
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        process_group = self._process_group(rank_groups, backend)
-        group = Group(process_group)
-        by_host = [self._by_host(members) for members in rank_groups]
-        if shares_memory and any(
-            1 < len(hosts) < len(members) for hosts, members in zip(by_host, rank_groups, strict=True)
-        ):
-            local = self._new_group([ranks for hosts in by_host for ranks in hosts], shares_memory)
-            firsts = [[ranks[0] for ranks in hosts] for hosts in by_host]
-            others = [[rank] for hosts in by_host for ranks in hosts for rank in ranks[1:]]
-            leaders = self._new_group(firsts + others, shares_memory=False)
-            if process_group and 1 < len(hosts := self._by_host(group.ranks)) < group.size:
-                return HierarchicalGroup(process_group, hosts, local, leaders)
-        on_one_host = len({self.hosts[rank] for rank in group.ranks}) == 1
-        if process_group and group.size > 1 and on_one_host and shares_memory:
-            try:
-                return SharedMemoryGroup(process_group, self.say_once)
-            except NoSharedMemory as shortage:
-                self.say_once(f"{shortage}, so ranks communicate by gloo, which is slower")
-        return group
-
-    def _by_host(self, members: Sequence[int]) -> list[list[int]]:
-        hosts: dict[str, list[int]] = {}
-        for rank in members:
-            hosts.setdefault(self.hosts[rank], []).append(rank)
-        return list(hosts.values())
+        return Group(self._process_group(rank_groups, backend))
 
     def _process_group(self, rank_groups: Sequence[Sequence[int]], backend: str) -> dist.ProcessGroup | None:
         if all(len(members) == 1 for members in rank_groups):

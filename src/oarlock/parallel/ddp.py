@@ -98,7 +98,9 @@ class BucketReducer:
         # Ranks may fill a bucket at different times, so a blocking reduction could deadlock with a rank
         # that waits in another layer's collective.
         self._overlap = overlap and (self.compressor is None or self.compressor.works_in_background)
-        for bucket in self.buckets if self._overlap else ():
+        if not self._overlap:
+            return
+        for bucket in self.buckets:
             # Waiting for a parameter that the last step did not use would hold up all later buckets.
             bucket.awaited = self._expected.intersection(bucket.views)
 

@@ -82,7 +82,7 @@ def _assign_data_in_place(parameters: Iterable[Tensor]) -> None:
 
 
 def _drops_layers(module: nn.Module) -> bool:
-    """LayerDrop, as transformers names it. Each micro-batch skips other layers."""
+    """Return whether the module uses transformers' LayerDrop, so that each micro-batch skips other layers."""
     rate = vars(module).get("layerdrop", getattr(vars(module).get("config"), "layerdrop", 0))
     has_layers = any(isinstance(each, nn.ModuleList) for each in module.children())
     return has_layers and isinstance(rate, int | float) and rate > 0
@@ -121,7 +121,7 @@ class _Root(nn.Module):
 
 
 def _without_views(output: Any) -> Any:
-    """A change in place to a view would lose the hook that gathers the weights for the backward pass."""
+    """Clone outputs that are views. Changing one in place would lose the hook that gathers weights for backward."""
 
     def is_view(leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and leaf.requires_grad and torch_private.is_view(leaf)
@@ -183,7 +183,10 @@ def _total_memory(device: torch.device) -> int:
 
 
 class FSDP:
-    """Call `add_unit` for each unit as soon as its weights exist, and then `add_root`."""
+    """Shards a model with `fully_shard`.
+
+    Call `add_unit` for each unit as soon as its weights exist, and then `add_root`.
+    """
 
     def __init__(
         self,
@@ -200,9 +203,7 @@ class FSDP:
         self._model, self._stage, self._policy = model, mesh.layout.zero, mesh.policy
         self._precision = precision
         self.sums_replicas = mesh.policy.native_fsdp_collectives and mesh.replicas.size > 1 and not compresses
-        self._in_step = (
-            mesh.group("data", *mesh.layout.replica_axes, *self._dense) if self.sums_replicas else self._group
-        )
+        self._in_step = mesh.copies if self.sums_replicas else self._group
         """The ranks whose collectives pair up by their order, and so must run the same units."""
         sharded_along = [
             self._dense,
@@ -244,7 +245,7 @@ class FSDP:
 
     @staticmethod
     def own_tensors(unit: str, first_name: Mapping[str, str]) -> list[str]:
-        """Those that it shares with nothing outside it."""
+        """Return the unit's tensors that are tied to nothing outside it."""
         shared = {first for name, first in first_name.items() if not is_within(name, unit)}
         return [first for first in dict.fromkeys(first_name.values()) if first not in shared]
 
@@ -327,7 +328,7 @@ class FSDP:
         every = dict(self._model.named_parameters())
         candidates = {name: every[name] for name in names if name in every}
         dtypes = Counter(each.dtype for each in candidates.values() if each.requires_grad)
-        # fully_shard takes no scalars, and one dtype of gradient a unit.
+        # fully_shard takes no scalars, and one gradient dtype per unit.
         chosen = {
             name: each
             for name, each in candidates.items()
@@ -340,7 +341,7 @@ class FSDP:
         return list(chosen), None
 
     def rows(self, name: str) -> Span:
-        """Those of a parameter that this rank holds."""
+        """Return the rows of a parameter that this rank holds."""
         length, group = self.parameters[name].shape[0], self._shardings[name].gradients
         start = min(length, -(-length // group.size) * group.rank)
         return start, start + len(local(self.parameters[name]))
@@ -361,13 +362,13 @@ class FSDP:
         return whole
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
-        """One of the whole parameter, which no unit will reduce."""
+        """Keep a gradient of the unsharded parameter that no unit will reduce, for `finish`."""
         gradient = gradient.to_dense().to(self.parameters[name].dtype)
         self._unreduced[name] = self._unreduced[name] + gradient if name in self._unreduced else gradient
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Around a backward pass inside the forward pass. Its graph uses the weights where no hook gathers them."""
+        """Keep all weights gathered, for a backward pass inside the forward pass, where no hook would gather them."""
         root = self._units[-1]
         if not self._is_holding and self._stage == 3:
             self._say("the task takes a gradient in its forward pass, so weights stay gathered for each step")
@@ -427,10 +428,10 @@ class FSDP:
             for name, each in trainable.items()
         }
         if any(each % 2 for each in calls):
-            self._reduce_the_rest(sums)
+            self._reduce_unreduced(sums)
         return sums
 
-    def _reduce_the_rest(self, sums: Mapping[str, Tensor]) -> None:
+    def _reduce_unreduced(self, sums: Mapping[str, Tensor]) -> None:
         names = {name for each in self._in_step.all_gather_json(list(self._unreduced)) for name in each}
         for name in sorted(names):
             shard, device = self.parameters[name], self.gathered[name].device

@@ -3,17 +3,13 @@
 This is how the public collectives work outside a task, or with `group=`.
 """
 
-import sys
 import weakref
-from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 
-from oarlock import torch_private
-from oarlock.comm import host
 from oarlock.comm.group import Group
-from oarlock.comm.shm.group import NoSharedMemory, SharedMemoryGroup
+from oarlock.comm.shm import select
 
 _fastest: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
 
@@ -40,12 +36,7 @@ def fastest(process_group: dist.ProcessGroup) -> Group:
     if process_group not in _fastest:
         group = plain(process_group)
         if group.size > 1 and backends(process_group).get("cpu") == "gloo":
-            hosts = set(group.all_gather_json(host.identity()))
-            if len(hosts) == 1 and sys.platform == "linux":
-                with suppress(NoSharedMemory):
-                    group = SharedMemoryGroup(
-                        process_group, lambda _: None, torch_private.gloo_timeout(process_group)
-                    )
+            group = select.in_place_of_gloo(process_group, group)
         group.hold_weakly()
         _fastest[process_group] = group
     return _fastest[process_group]
