@@ -3,7 +3,8 @@
 import csv
 from pathlib import Path
 
-from oarlock.federation.statistics.measure import disclosed, measure
+from oarlock.federation.statistics.disclosure import disclosed
+from oarlock.federation.statistics.measure import measure
 from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.tasks.table import Table
 from oarlock.training.evaluator import Evaluator, Scoring

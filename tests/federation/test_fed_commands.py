@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
         ("init g --silos a --host https://example.invalid", "without a scheme or port"),
         ("init g --silos a --host 0.0.0.0", "that silos dial"),
         ("init g --silos a --port 70000", "from 1 to 65535"),
+        ("init g --silos a --invite-hours 2000000", "below a million"),
         ("invite f a", "already; choose another name, or renew"),
         ("revoke f bb", "did you mean b"),
         ("status nowhere", "holds no federation"),

@@ -19,7 +19,6 @@ from torch import Tensor
 from oarlock.checkpoint.tensor_files import Spec
 from oarlock.errors import BadInput
 from oarlock.federation import flat_files
-from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.protocol import Metrics, ModelSchema
 
 Arrays = dict[str, NDArray[Any]]
@@ -90,9 +89,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path, sync: bool = True) 
 
 def arrays_in(files: Mapping[str, str], schema: ModelSchema) -> Arrays:
     """Read the model's files as arrays. NumPy has no bfloat16, so such tensors become float32."""
-    tensors = {
-        name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
-    }
+    tensors = flat_files.read_all(files.values())
     arrays = {
         name: (each.float() if each.dtype == torch.bfloat16 else each).numpy()
         for name, each in tensors.items()

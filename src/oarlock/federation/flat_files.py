@@ -8,7 +8,7 @@ import json
 import math
 import os
 import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -210,6 +210,11 @@ class FlatFile:
     def sync(self) -> None:
         with self.path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def read_all(paths: Iterable[str]) -> dict[str, Tensor]:
+    """Read these files' tensors into memory. They are not mapped, since a later round overwrites the files."""
+    return {name: file.read_full(name) for file in map(FlatFile, map(Path, paths)) for name in file.specs}
 
 
 def write_whole(

@@ -62,6 +62,10 @@ def read(path: Path, kind: type[Model], what: str, most_bytes: int | None = None
     raise BadInput(f"{path} is not {what}")
 
 
+def read_if_there(path: Path, kind: type[Model], what: str) -> Model | None:
+    return read(path, kind, what) if path.exists() else None
+
+
 JsonLine = dict[str, Any]
 
 

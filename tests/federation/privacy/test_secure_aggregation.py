@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from oarlock import BadInput, TrainingFailed, fed
-from oarlock.federation.privacy.secure import keys
+from oarlock.federation.privacy.secure import shamir
 from oarlock.federation.privacy.secure.client import Declined, SecAggClient
 
 
@@ -22,9 +22,9 @@ from oarlock.federation.privacy.secure.client import Declined, SecAggClient
 @given(st.binary(min_size=32, max_size=32), st.integers(3, 12), st.randoms(use_true_random=False))
 def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, holders, random):
     threshold = holders // 2 + 1
-    shares = list(enumerate(keys.split_secret(secret, holders, threshold)))
-    assert keys.recover_secret(dict(random.sample(shares, random.randint(threshold, holders)))) == secret
-    assert keys.recover_secret(dict(random.sample(shares, threshold - 1))) != secret
+    shares = list(enumerate(shamir.split_secret(secret, holders, threshold)))
+    assert shamir.recover_secret(dict(random.sample(shares, random.randint(threshold, holders)))) == secret
+    assert shamir.recover_secret(dict(random.sample(shares, threshold - 1))) != secret
 
 
 def at_phase(monkeypatch, act):

@@ -24,7 +24,7 @@ def test_a_released_folder_has_all_three_views():
     shown, found = Page(Path("f/report.html").read_text()), fed.status("f")
     assert "cannot tell" in shown.text["worth"] and "--baselines" in shown.text["worth"]
     sent = lines("f", "train")[0]["silos"]["a"]["bytes_up"]
-    assert shown.rows["traffic"][1][::3] == ["a", f"{sent / 1000:.3g} kB"]
+    assert shown.rows["traffic"][1][::3] == ["a", f"{sent / 1000:.1f} kB"]
     assert "loss by round" in Page(live.html(found, "f")).text["curves"]
     assert "Training, round 1: loss" in status_text(found)
 

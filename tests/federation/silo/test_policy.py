@@ -107,6 +107,28 @@ def test_caps_and_pins_are_remembered_and_hold_against_what_the_silo_would_reall
 
 
 @pytest.mark.unit
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("prox_mu", {"algorithm": "fedprox"}),
+        ("secure_range", {"secure_aggregation": True}),
+        ("update_clip", {"secure_aggregation": True}),
+        ("topk_share", {"compress_updates": "topk"}),
+    ],
+)
+def test_a_pin_holds_against_the_value_that_the_silo_acts_on_whatever_is_declared(name, settings):
+    def with_value(value):
+        made = plan(**settings, **{name: value})
+        return made.model_copy(
+            update={"local_rule": "fedprox", "prox_mu": value} if name == "prox_mu" else {}
+        )
+
+    honest, misdeclared = with_value(0.25), with_value(0.5)
+    misdeclared.study = honest.study
+    assert refused(honest, pin=f"{name}=0.25") is None and refused(misdeclared) == name
+
+
+@pytest.mark.unit
 def test_one_account_spans_runs_and_folders_and_a_run_without_noise_makes_it_unbounded():
     def charge(offered, path="silo/privacy.json", **policy):
         return SiloBudget(Path(path), offered, SiloPolicySettings(**policy), (0.5, 2)).charge()

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 from silo_tables import told, write
 
-from oarlock.federation.statistics.measure import disclosed
+from oarlock.federation.statistics.disclosure import disclosed
 from oarlock.federation.statistics.messages import Column, DataStatistics, Split
 
 pytestmark = pytest.mark.unit

@@ -15,7 +15,7 @@ from oarlock import BadInput, fed
 from oarlock.cli import fed_members
 from oarlock.federation.audit import Audit, verify
 from oarlock.federation.coordinator import access_log, listening
-from oarlock.federation.pki import certificates, membership
+from oarlock.federation.pki import certificates, membership, redirect
 from oarlock.federation.pki.roster import Denied, InviteReused, Roster
 from oarlock.federation.protocol import Refused, Unreachable
 from oarlock.federation.transport.https.client import HttpsTransport
@@ -167,12 +167,12 @@ def test_a_coordinator_moves_and_every_key_stays(dial, capsys):
     assert logged("moved", "before", "address") == [(f"localhost:{old.port}", f"127.0.0.2:{port}")]
     with serving():
         for given in (f"127.0.0.2:{port}", None):
-            transport = dial(membership.redirected(old, given, Path("a")), "a")
+            transport = dial(redirect.redirected(old, given, Path("a")), "a")
             assert transport.ask("echo", 1) and transport.credentials().certificate == key
         assert dial(invite_of("b"), "b").ask("echo", 1)["silo"] == "b"
     assert Path("f/invites/b.json").stat().st_mode & 0o777 == 0o600
     membership.move("f", port=1), fed.renew("f", "a")
-    assert membership.redirected(invite_of("a"), None, Path("a")).port == 1
+    assert redirect.redirected(invite_of("a"), None, Path("a")).port == 1
 
 
 def test_a_federation_moves_to_a_broker_and_back_and_keeps_what_is_not_given():
@@ -180,8 +180,8 @@ def test_a_federation_moves_to_a_broker_and_back_and_keeps_what_is_not_given():
     old = invite_of("a")
     Path("ca.pem").write_text(old.authority)
     membership.move("f", **MQTT, region="eu-west-1", ca_file="ca.pem")
-    membership.redirected(old, membership.move("f", broker="mqtts://127.0.0.2:3"), Path("a"))
-    moved = membership.redirected(old, None, Path("a"))
+    redirect.redirected(old, membership.move("f", broker="mqtts://127.0.0.2:3"), Path("a"))
+    moved = redirect.redirected(old, None, Path("a"))
     assert moved == invite_of("a") and moved.mqtt.broker_address() == ("127.0.0.2", 3)
     assert (moved.mqtt.bucket, moved.mqtt.region, moved.mqtt.ca) == (
         MQTT["bucket"],
@@ -189,12 +189,12 @@ def test_a_federation_moves_to_a_broker_and_back_and_keeps_what_is_not_given():
         old.authority.strip(),
     )
     with pytest.raises(BadInput, match=r"give --coordinator the address\.json"):
-        membership.redirected(old, "127.0.0.1", Path("a"))
+        redirect.redirected(old, "127.0.0.1", Path("a"))
     with pytest.raises(BadInput, match="--host to leave MQTT"):
         membership.move("f", port=5)
-    back = membership.redirected(old, membership.move("f", host="::1"), Path("a"))
+    back = redirect.redirected(old, membership.move("f", host="::1"), Path("a"))
     assert (back.host, back.port, back.mqtt) == ("::1", 8443, None)
-    assert membership.redirected(old, membership.move("f", port=5), Path("a")) == invite_of("a")
+    assert redirect.redirected(old, membership.move("f", port=5), Path("a")) == invite_of("a")
 
 
 def test_an_address_is_remembered_in_no_folder_of_another():
@@ -203,7 +203,7 @@ def test_an_address_is_remembered_in_no_folder_of_another():
     Path("b/silo.json").write_text(json.dumps({"federation": invite_of("b").federation, "silo": "b"}))
     for folder in (Path("f"), Path("b")):
         before = set(folder.iterdir())
-        found = membership.redirected(invite_of("a"), "127.0.0.2", folder)
+        found = redirect.redirected(invite_of("a"), "127.0.0.2", folder)
         assert (found.host, found.port) == ("127.0.0.2", 1) and set(folder.iterdir()) == before
 
 
@@ -221,8 +221,8 @@ def test_a_wrong_address_is_refused_and_changes_nothing():
             membership.move("f", **flags)
     for given in ("", "https://localhost", "localhost:0", "localhost:65536", "::1", "me:hush@localhost"):
         with pytest.raises(BadInput, match=r"should be HOST\[:PORT\]") as caught:
-            membership.redirected(invite_of("a"), given, Path("a"))
+            redirect.redirected(invite_of("a"), given, Path("a"))
         assert "hush" not in str(caught.value)
     with pytest.raises(BadInput, match="is the address of federation"):
-        membership.redirected(invite_of("a"), "other/address.json", Path("a"))
+        redirect.redirected(invite_of("a"), "other/address.json", Path("a"))
     assert (Path("f/federation.json").read_bytes(), invite_of("a")) == before and not Path("a").exists()

@@ -26,10 +26,9 @@ class Admission:
         assert run_config.study
         self._path, self._schema, self._own = folder / _FILE, run_config.outline, run_config.study.task
         self._lora_alpha, self._requires_same_task = lora_alpha, requires_same_task
-        self._lock, self._admitted = threading.Lock(), _Admitted(run=run_config.run)
-        if self._path.exists():
-            found = stored.read(self._path, _Admitted, "a record of a run's silos")
-            self._admitted = found if found.run == run_config.run else self._admitted
+        found = stored.read_if_there(self._path, _Admitted, "a record of a run's silos")
+        self._admitted = found if found and found.run == run_config.run else _Admitted(run=run_config.run)
+        self._lock = threading.Lock()
 
     @property
     def evaluate_only(self) -> list[str]:

@@ -9,7 +9,7 @@ from oarlock.federation import stored
 from oarlock.federation.metrics import metrics_line
 from oarlock.federation.protocol import Baseline
 
-_FILE = "baselines.json"
+FILE = "baselines.json"
 
 
 class _Content(BaseModel):
@@ -22,8 +22,7 @@ class _Content(BaseModel):
 
 
 def _read(folder: Path, model: str) -> _Content:
-    path = folder / _FILE
-    found = stored.read(path, _Content, "a run's baselines") if path.exists() else None
+    found = stored.read_if_there(folder / FILE, _Content, "a run's baselines")
     return found if found and found.model == model else _Content(model=model)
 
 
@@ -36,7 +35,7 @@ def view(folder: Path, model: str) -> dict[str, Any] | None:
 
 class Baselines:
     def __init__(self, folder: Path, model: str, rounds: int) -> None:
-        self._path, self._rounds, self._content = folder / _FILE, rounds, _read(folder, model)
+        self._path, self._rounds, self._content = folder / FILE, rounds, _read(folder, model)
 
     def __contains__(self, silo: str) -> bool:
         return silo in self._content.alone

@@ -61,11 +61,7 @@ class CheckResults(BaseModel):
 
 
 def read(home: Path) -> CheckResults | None:
-    return (
-        stored.read(home / _FILE, CheckResults, "the results of fed check")
-        if (home / _FILE).exists()
-        else None
-    )
+    return stored.read_if_there(home / _FILE, CheckResults, "the results of fed check")
 
 
 def view(home: Path) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput, TrainingFailed, listing
 from oarlock.federation import stored
 from oarlock.federation.audit import Audit
-from oarlock.federation.coordinator import status
+from oarlock.federation.coordinator import baselines, status
 from oarlock.federation.coordinator.ending import STOP, StopRequest
 from oarlock.federation.coordinator.records import METRICS, write_lines
 from oarlock.federation.coordinator.store import Store, folder_of
@@ -43,13 +43,9 @@ def rewind(folder: str | os.PathLike[str], /, round: int | str, run: str | None 
     store = Store(path := folder_of(home, name))
     with run_folder.lock(home, api.say, "stop its coordinator first"):
         found, kept, recorded = status.read(path), store.kept(), store.run()
-        number = (
-            found.best.round
-            if round == "best" and found.best
-            else int(round)
-            if str(round).isdecimal()
-            else -1
-        )
+        number = int(round) if str(round).isdecimal() else -1
+        if round == "best" and found.best:
+            number = found.best.round
         if not recorded or number not in kept or number == max(kept):
             earlier = listing(sorted(kept)[:-1], 20)
             raise BadInput(
@@ -64,7 +60,7 @@ def rewind(folder: str | os.PathLike[str], /, round: int | str, run: str | None 
         with writing(undone):
             (undone / "rounds").mkdir(parents=True)
             write_lines(undone / METRICS, lines := stored.read_lines(path / METRICS))
-            for name in (FINAL_MODEL, BEST_MODEL, "model", "baselines.json", "inbox", STOP):
+            for name in (FINAL_MODEL, BEST_MODEL, "model", baselines.FILE, "inbox", STOP):
                 if (path / name).exists():
                     (path / name).rename(undone / name)
             # From the newest down, so that a crash leaves a run that can go on.

@@ -34,7 +34,7 @@ class Ending:
         """Set once the run is to have no further round."""
         self.best: Best | None = None
         self._has_warned = False
-        request = stored.read(self._stop, StopRequest, "a request to stop") if self._stop.exists() else None
+        request = stored.read_if_there(self._stop, StopRequest, "a request to stop")
         # Until a round has closed, this start may be that of another run.
         if request and (request.rounds != settings.rounds or not Store(folder).rounds_closed()):
             self._stop.unlink()

@@ -31,15 +31,15 @@ def write_lines(path: Path, lines: Sequence[JsonLine]) -> None:
 
 def _by_silo(line: JsonLine) -> list[str]:
     silos = line.get("silos", {})
-    shown = list(silos)
+    shown = [silo for silo in silos if silos[silo]["samples"]]
     if len(shown) > _MOST_SHOWN:
-        ranked = sorted(shown, key=lambda silo: finite(silos[silo].get("loss", 0)) or math.inf)
+        losses = {silo: finite(silos[silo].get("loss")) for silo in shown}
+        ranked = sorted(shown, key=lambda silo: math.inf if losses[silo] is None else losses[silo])
         shown = [ranked[0], ranked[-1]]
     width = max(map(len, shown), default=0)
     return [
         f"  {silo:<{width}}  {silos[silo]['samples']:>7,} samples  {format_metrics(silos[silo])}".rstrip()
         for silo in shown
-        if silos[silo]["samples"]
     ]
 
 

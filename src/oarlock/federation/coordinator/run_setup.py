@@ -141,7 +141,7 @@ class CoordinatorRun:
         done, best = self.service.round.closed.number, self._ending.best
         line = self.records.line("silos", done) or self.records.line("coordinator", done)
         is_early = done < self._settings.rounds
-        lines = [f"Finished after {done} rounds{f': {self._ending.reason}' * is_early}."]
+        lines = [f"Finished after {done} round{'s' * (done != 1)}{f': {self._ending.reason}' * is_early}."]
         lines += ["No round has closed, so the model is untrained."] * (not done)
         lines += [f"Validation: {format_metrics(line)}  ({coverage(line)})"] if line else []
         lines.append(f"Model:      {folder / FINAL_MODEL}")

@@ -104,8 +104,7 @@ class Store:
         self.folder = folder
 
     def run(self) -> Run | None:
-        path = self.folder / RUN
-        return stored.read(path, Run, "a federation's run") if path.exists() else None
+        return stored.read_if_there(self.folder / RUN, Run, "a federation's run")
 
     def round_folder(self, number: int) -> Path:
         return self.folder / "rounds" / str(number)

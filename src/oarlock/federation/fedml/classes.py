@@ -19,8 +19,8 @@ from oarlock.compat.fedml import config
 from oarlock.compat.fedml import files as fedml_files
 from oarlock.config.training import Values
 from oarlock.errors import BadInput, listing
+from oarlock.federation import flat_files
 from oarlock.federation.array_silo import write_tensors
-from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.protocol import ModelSchema
 from oarlock.launch import task_loading
 from oarlock.parallel.spec import build_model
@@ -92,9 +92,7 @@ def plain_model(evaluator: Evaluator) -> nn.Module:
 
 def state_in(files: Mapping[str, Any], schema: ModelSchema, prefix: str = "") -> "OrderedDict[str, Tensor]":
     """Read the model's files into one state dict, with tied weights under all their names."""
-    tensors = {
-        name: file.read_full(name) for file in map(FlatFile, map(Path, files.values())) for name in file.specs
-    }
+    tensors = flat_files.read_all(files.values())
     tensors |= {alias: tensors[name] for alias, name in schema.aliases.items()}
     return OrderedDict((prefix + name, tensors[name]) for name in (*schema.forms, *schema.aliases))
 

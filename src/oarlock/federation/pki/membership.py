@@ -1,14 +1,13 @@
 """`oarlock fed init`, `invite`, `renew`, `revoke` and `move`: make a federation, and change its members or address."""
 
 import ipaddress
-import json
 import re
 import secrets
 import time
 from collections.abc import Sequence, Set
 from pathlib import Path
 
-from oarlock.config.federation import INVITE_HOURS, MOST_SILOS
+from oarlock.config.federation import INVITE_HOURS, MOST_SILOS, NAME
 from oarlock.errors import BadInput, suggest
 from oarlock.federation import stored
 from oarlock.federation.audit import Audit
@@ -16,7 +15,6 @@ from oarlock.federation.pki import certificates
 from oarlock.federation.pki.roster import (
     AUTHORITY_KEY,
     HOST,
-    NAME,
     ROSTER,
     Address,
     Federation,
@@ -31,8 +29,7 @@ from oarlock.federation.transport import endpoints
 PORT = 8443
 ADDRESS = "address.json"
 """Where `move` writes the new address, for the silos. It holds no secret."""
-_REMEMBERED = "coordinator.json"
-_MOST_INVITE_BYTES = 1 << 20
+MOST_INVITE_BYTES = 1 << 20
 _NO_HOST_ON_MQTT = "with --broker nobody dials the coordinator; leave out --host and --port"
 
 
@@ -51,7 +48,17 @@ def _check_name(name: str, taken: Set[str]) -> None:
         raise BadInput(f"a federation may have at most {MOST_SILOS:,} silos")
 
 
-def _checked_host(host: str) -> str:
+def _check_port(port: int) -> None:
+    if not 0 < port < 65536:
+        raise BadInput(f"--port should be from 1 to 65535, not {port}")
+
+
+def _check_hours(hours: float) -> None:
+    if not 0 < hours < 1e6:
+        raise BadInput(f"--invite-hours should be above 0 and below a million, not {hours:g}")
+
+
+def checked_host(host: str) -> str:
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -66,7 +73,7 @@ def _checked_host(host: str) -> str:
 
 
 def _checked_hosts(host: str | Sequence[str]) -> list[str]:
-    hosts = list(map(_checked_host, _words(host) or [""]))
+    hosts = list(map(checked_host, _words(host) or [""]))
     if hosts[0] in ("localhost", "127.0.0.1"):
         return list(dict.fromkeys([*hosts, "localhost", "127.0.0.1"]))
     return hosts
@@ -78,8 +85,7 @@ def invite_path(folder: Path, silo: str) -> Path:
 
 def _write_invite(folder: Path, federation: Federation, silo: str, hours: float) -> Path:
     """Write an invite with a new one-time token. The roster keeps only the token's hash."""
-    if not 0 < hours < 1e6:
-        raise BadInput(f"--invite-hours should be above 0, not {hours:g}")
+    _check_hours(hours)
     token, member = secrets.token_urlsafe(32), federation.silos[silo]
     member.token_hash, member.expires = hash_of(token), time.time() + hours * 3600
     member.token_used = member.revoked = False
@@ -122,10 +128,8 @@ def init(
     for name in names or [""]:
         _check_name(name, taken)
         taken.add(name.lower())
-    if not 0 < port < 65536 or not 0 < invite_hours < 1e6:
-        raise BadInput(
-            f"--port should be from 1 to 65535 and --invite-hours above 0, not {port} and {invite_hours:g}"
-        )
+    _check_port(port)
+    _check_hours(invite_hours)
     if path.is_file() or (path.is_dir() and any(path.iterdir())):
         what = "a federation; add silos with oarlock fed invite, or" if (path / ROSTER).exists() else "files;"
         raise BadInput(f"{path} already holds {what} name a new folder")
@@ -179,9 +183,7 @@ def revoke(folder: StrPath, silo: str, /) -> None:
 
 
 def read_invite(path: StrPath) -> Invite:
-    found = stored.read(
-        Path(path).expanduser(), Invite, "an invite from oarlock fed init", _MOST_INVITE_BYTES
-    )
+    found = stored.read(Path(path).expanduser(), Invite, "an invite from oarlock fed init", MOST_INVITE_BYTES)
     try:
         certificates.time_left(found.authority)
     except ValueError:
@@ -211,8 +213,8 @@ def move(
         raise BadInput(
             "say where to: give --host or --port, or on MQTT --broker, --bucket, --region or --ca-file"
         )
-    if port is not None and not 0 < port < 65536:
-        raise BadInput(f"--port should be from 1 to 65535, not {port}")
+    if port is not None:
+        _check_port(port)
     with (roster := Roster(folder)).changing() as federation:
         before, old = _address_of(federation), federation.mqtt
         if at_broker:
@@ -240,75 +242,3 @@ def _address_of(federation: Federation) -> Address:
     return Address(
         federation=federation.id, host=federation.hosts[0], port=federation.port, mqtt=federation.mqtt
     )
-
-
-class _Remembered(Address):
-    invite: str
-    """A hash of the invite whose address this replaces."""
-
-
-def redirected(invite: Invite, address: str | None, folder: Path) -> Invite:
-    """The invite that a silo dials: with `address` from `--coordinator`, or else the one remembered in its `folder`.
-
-    An address is remembered for that invite only, so a newer invite wins. Nothing is written into a folder that holds
-    anything but this silo's work.
-    """
-    path, old_place = folder / _REMEMBERED, invite.mqtt.model_dump_json() if invite.mqtt else ""
-    stamp, is_ours = (
-        hash_of(f"{invite.token} {invite.host} {invite.port} {old_place}"),
-        _is_free_for(invite, folder),
-    )
-    if is_ours and path.exists():
-        try:
-            known = stored.read(path, _Remembered, "the address from an earlier --coordinator")
-            invite = known.put_into(invite) if known.invite == stamp else invite
-        except BadInput as error:
-            if address is None:
-                raise BadInput(f"{error}; give --coordinator again") from None
-    if address is None:
-        return invite
-    given = _given_address(address, invite)
-    if is_ours:
-        stored.write(path, _Remembered(**given.model_dump(), invite=stamp))
-    return given.put_into(invite)
-
-
-def _is_free_for(invite: Invite, folder: Path) -> bool:
-    """Whether the folder is this silo's, or is new."""
-    try:
-        if (record := folder / "silo.json").exists():
-            owner = json.loads(record.read_bytes())
-            return bool((owner["federation"], owner["silo"]) == (invite.federation, invite.silo))
-        return not folder.exists() or all(each.name == _REMEMBERED for each in folder.iterdir())
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
-def _given_address(text: str, invite: Invite) -> Address:
-    """Parse `--coordinator`, which is HOST[:PORT] or the file that `move` wrote."""
-    if text.endswith(".json"):
-        found = stored.read(
-            Path(text).expanduser(), Address, "an address from oarlock fed move", _MOST_INVITE_BYTES
-        )
-        if found.federation != invite.federation:
-            raise BadInput(
-                f"{text} is the address of federation {found.federation}, and this invite is to "
-                f"{invite.federation}; ask for the right {ADDRESS}"
-            )
-        return found
-    if invite.mqtt:
-        raise BadInput(
-            f"this federation meets at a broker; give --coordinator the {ADDRESS} that oarlock fed move wrote"
-        )
-    # The value is not quoted, since it may hold a password.
-    wrong = BadInput(
-        f"--coordinator should be HOST[:PORT], with no scheme and an IPv6 address in brackets, or the {ADDRESS} "
-        "that oarlock fed move wrote"
-    )
-    parts = re.fullmatch(r"(\[.*\]|[^:]*)(?::([1-9][0-9]{0,4}))?", text)
-    if not parts or (port := int(parts[2] or invite.port)) > 65535:
-        raise wrong
-    try:
-        return Address(federation=invite.federation, host=_checked_host(parts[1]), port=port)
-    except BadInput:
-        raise wrong from None

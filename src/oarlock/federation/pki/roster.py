@@ -21,13 +21,11 @@ from oarlock.federation import stored
 from oarlock.federation.audit import Audit
 from oarlock.federation.pki import certificates
 from oarlock.federation.pki.signatures import Credentials
-from oarlock.federation.protocol import Refused
+from oarlock.federation.protocol import Name, Refused
 from oarlock.federation.transport.endpoints import Endpoints
 
 ROSTER, AUTHORITY_KEY = "federation.json", "authority.key"
-NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 HOST = r"[A-Za-z0-9_:][A-Za-z0-9_.:-]{0,252}"
-Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 HostName = Annotated[str, Field(pattern=f"^{HOST}$")]
 Port = Annotated[int, Field(gt=0, lt=65536)]
 StrPath = str | os.PathLike[str]

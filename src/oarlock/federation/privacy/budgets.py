@@ -63,10 +63,7 @@ class Account:
 
     def after(self, costs: Costs) -> _AccountFile:
         """What it would be after these costs. Nothing is written."""
-        is_there = self.path.exists()
-        found = (
-            stored.read(self.path, _AccountFile, "a record of privacy spent") if is_there else _AccountFile()
-        )
+        found = stored.read_if_there(self.path, _AccountFile, "a record of privacy spent") or _AccountFile()
         if found.ledgers and not found.runs:  # from a release that had one run to a folder
             found.runs = {self.run: dict(found.ledgers)}
         found.add(self.run, costs)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from rich.filesize import decimal
+
 Found = dict[str, Any]
 """What `status` returns."""
 Tone = Literal["good", "bad", "faint", "strong"]
@@ -66,11 +68,7 @@ def count(amount: float, noun: str) -> str:
 
 
 def size(amount: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if amount < 999.5:
-            return f"{amount:.3g} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} TB"
+    return decimal(round(amount))
 
 
 def moment(when: str | float) -> str:

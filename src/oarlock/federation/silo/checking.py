@@ -13,7 +13,7 @@ from oarlock.federation.silo import plans
 from oarlock.federation.silo.downloads import Downloads
 from oarlock.federation.silo.learner import Learner, Role
 from oarlock.federation.silo.policy import Policy
-from oarlock.federation.statistics.measure import disclosed
+from oarlock.federation.statistics.disclosure import disclosed
 from oarlock.federation.transport.client import ClientTransport
 
 _TOLD = {

@@ -27,7 +27,7 @@ from oarlock.federation import naming, remote, stored
 from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.audit import Audit
 from oarlock.federation.final_model import FINAL_MODEL
-from oarlock.federation.pki import membership
+from oarlock.federation.pki import membership, redirect
 from oarlock.federation.pki.roster import Invite, StrPath
 from oarlock.federation.protocol import Unreachable
 from oarlock.federation.silo import machine
@@ -61,7 +61,7 @@ def join(invite: StrPath, task: naming.Named | None = None, /, **settings: Any) 
     source, explicit = naming.resolve(task, flags, FOR_JOIN, "join")
     of_training, others = divided(source, explicit)
     of_training = {"output_dir": Path("runs", f"{found.silo}-{found.federation}")} | of_training
-    found = membership.redirected(found, others.get("coordinator"), of_training["output_dir"])
+    found = redirect.redirected(found, others.get("coordinator"), of_training["output_dir"])
     if found.mqtt:
         extras.require("mqtt", "a federation on MQTT")
     words = ["fed", "join", invite, source.named, *ssh.flags_for(others, FederationSettings)]

@@ -56,8 +56,20 @@ def terms_of(plan: RunConfig) -> dict[str, Any]:
 
 def _in_force(name: str, terms: dict[str, Any], plan: RunConfig) -> Any:
     """A setting's value, also where the coordinator has left it to a default."""
-    if name == "compress_models":
-        return plan.packed_models.kind if plan.packed_models else "none"
+    # What the silo carries out is read from the fields that it acts on, not from what the coordinator declares.
+    carried_out: dict[str, Any] = {
+        "compress_models": plan.packed_models.kind if plan.packed_models else "none"
+    }
+    if plan.local_rule == "fedprox":
+        carried_out["prox_mu"] = plan.prox_mu
+    if plan.secure_range:
+        carried_out["secure_range"] = plan.secure_range
+    if plan.clipping:
+        carried_out["update_clip"] = plan.clipping.norm
+    if compression := plan.packed_updates or plan.packed_models:
+        carried_out["topk_share"] = compression.share
+    if name in carried_out:
+        return carried_out[name]
     defaults = built_in.defaults_of(terms.get("algorithm", "fedavg"))
     return terms.get(name, defaults.get(name, FederationSettings.model_fields[name].default))
 

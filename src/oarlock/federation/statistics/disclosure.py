@@ -6,10 +6,11 @@ This is cell suppression, as in published health statistics. It is not different
 import math
 from collections.abc import Sequence
 
-from oarlock.federation.statistics.messages import Column, Count, DataStatistics, Level, Split
+from oarlock.config.federation import Disclosure
+from oarlock.federation.statistics.messages import Column, Count, DataStatistics, Split
 
 
-def disclosed(statistics: DataStatistics, level: Level, least: int) -> DataStatistics:
+def disclosed(statistics: DataStatistics, level: Disclosure, least: int) -> DataStatistics:
     """What may be sent of `measure()`'s result.
 
     "names" gives the columns' names and kinds, "counts" adds sizes and counts, and "all" adds means and spreads.

@@ -9,11 +9,8 @@ from pydantic import ValidationError
 from oarlock import seeds
 from oarlock.errors import BadInput, OarlockError
 from oarlock.federation.statistics import samples
-from oarlock.federation.statistics.disclosure import disclosed
 from oarlock.federation.statistics.messages import DataStatistics, Split
 from oarlock.task import Contract, Task
-
-__all__ = ["disclosed", "measure"]
 
 
 def measure(task: Task, seed: int, splits: Sequence[str] = ("train", "val")) -> DataStatistics:

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from oarlock.config.federation import Disclosure
 from oarlock.federation.protocol import Text, Unsigned
 
 MOST_COLUMNS, MOST_NAMES, LARGEST = 50_000, 10_000, 1e100
 
-Level = Literal["all", "counts", "names"]
 Kind = Literal["number", "category", "empty", "id", "date", "text", "mixed"]
 """Only a pooled column is "mixed": numbers at one silo, and words at another."""
 Count = Unsigned | Literal["few", "many"] | None
@@ -47,7 +47,7 @@ class Split(BaseModel):
 
 class DataStatistics(BaseModel):
     format: Literal[1] = 1
-    level: Level = "all"
+    level: Disclosure = "all"
     least: Unsigned = 0
     """Smaller counts are suppressed."""
     train: Split | None = None

@@ -15,7 +15,7 @@ from oarlock.federation import stored
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.pki.signatures import Credentials
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.privacy.secure import keys
+from oarlock.federation.privacy.secure import keys, shamir
 from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Briefing, Claim, threshold
 from oarlock.federation.protocol import UpdateHeader
@@ -134,7 +134,7 @@ class SecAggClient:
         """Split the seed and the mask key into shares, and encrypt a pair for each silo of the cohort."""
         secrets, cohort = self._cohort(briefing)
         of_seed, of_key = (
-            keys.split_secret(bytes.fromhex(each), len(cohort), threshold(len(cohort)))
+            shamir.split_secret(bytes.fromhex(each), len(cohort), threshold(len(cohort)))
             for each in (secrets.seed, secrets.mask_key)
         )
         return {
@@ -179,7 +179,9 @@ class SecAggClient:
         shares = {}
         for silo, sealed in briefing.sealed.items():
             both = keys.unseal(sealed, bytes.fromhex(secrets.seal_key), secrets.advert.claim, cohort[silo])
-            if both is None or len(both) != 2 * keys.SHARE_BYTES:
+            if both is None or len(both) != 2 * shamir.SHARE_BYTES:
                 raise Declined(f"it cannot read its share from {silo}")
-            shares[silo] = (both[: keys.SHARE_BYTES] if silo in survivors else both[keys.SHARE_BYTES :]).hex()
+            shares[silo] = (
+                both[: shamir.SHARE_BYTES] if silo in survivors else both[shamir.SHARE_BYTES :]
+            ).hex()
         return shares

@@ -18,7 +18,7 @@ from oarlock.federation import stored
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.privacy.secure import keys
+from oarlock.federation.privacy.secure import keys, shamir
 from oarlock.federation.privacy.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
 from oarlock.federation.protocol import FileManifest, Refused
@@ -188,7 +188,7 @@ class SecAggServer:
         places, survivors = list(claims), [claims[silo] for silo in attempt.survivors]
         masks: list[Mask] = []
         for silo in attempt.sharers:
-            secret = keys.recover_secret(
+            secret = shamir.recover_secret(
                 {places.index(by): bytes.fromhex(each[silo]) for by, each in self._revealed.items()}
             )
             if silo in attempt.survivors and keys.hash_of(secret) == claims[silo].seed_hash:

@@ -9,7 +9,8 @@ from oarlock.federation.pki.identity import Identity
 from oarlock.federation.pki.roster import Invite
 from oarlock.federation.transport import framing
 from oarlock.federation.transport.client import FramedTransport, answer_in
-from oarlock.federation.transport.mpi.ranks import ProgressThread, Ranks
+from oarlock.federation.transport.mpi.progress import ProgressThread
+from oarlock.federation.transport.mpi.ranks import Ranks
 
 BRIEFING, INVITE, NEW_INVITE, DONE = "mpi/briefing", "mpi/invite", "mpi/new-invite", "mpi/done"
 

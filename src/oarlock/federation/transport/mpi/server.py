@@ -9,7 +9,8 @@ from oarlock.federation.pki import certificates, membership
 from oarlock.federation.transport import framing
 from oarlock.federation.transport.dispatcher import Dispatcher, RpcCall
 from oarlock.federation.transport.mpi.client import BRIEFING, DONE, INVITE, NEW_INVITE
-from oarlock.federation.transport.mpi.ranks import ProgressThread, Ranks
+from oarlock.federation.transport.mpi.progress import ProgressThread
+from oarlock.federation.transport.mpi.ranks import Ranks
 
 
 class MpiServer:
