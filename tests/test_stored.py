@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from oarlock import cli
 from oarlock.checkpoint.tensor_files import read_whole
 from oarlock.checkpoint.weights import open_weights
+from oarlock.federation.coordinator import check_results
 from oarlock.federation.pki import certificates, membership
 from oarlock.federation.pki.roster import Roster
 
@@ -108,6 +109,8 @@ def is_within(stored, read):
     """A later release may add fields."""
     if isinstance(stored, dict):
         return all(key in read and is_within(value, read[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(read) and all(map(is_within, stored, read))
     return stored == read
 
 
@@ -124,6 +127,19 @@ def test_an_mqtt_roster_and_invite_open_with_all_their_fields(name):
     assert roster.expected() == ["a"] and roster.current().silos["b"].revoked
     request = certificates.request_for(certificates.new_key(Path("key.pem")))
     assert roster.identify(certificates.as_der(roster.enrol("a", invite.token, request))) == "a"
+
+
+@pytest.mark.unit
+@each_stored("*/check.json")
+def test_a_data_check_opens_with_all_its_fields_and_gives_its_findings_and_pooled_statistics(name):
+    stored, read = json.loads(Path("check.json").read_text()), check_results.read(Path())
+    assert stored.pop("format") == 1 and is_within(stored, read.model_dump())
+    shown = read.view()
+    assert ["train class 1", "<5", "<5", "withheld", "2+"] in shown["table"]
+    assert [each["is_fault"] for each in shown["findings"] if "1,000 times" in each["text"]] == [True]
+    assert [each["silo"] for each in shown["findings"] if "--most-rounds 3" in each["text"]] == ["c"]
+    (dose,) = (each for each in read.pooled().columns if each.name == "dose")
+    assert dose.mean == pytest.approx((29.5 + 29_500) / 2)
 
 
 def test_a_checkpoint_and_a_weights_file_that_name_their_frozen_weights_open():

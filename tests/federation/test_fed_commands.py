@@ -104,7 +104,7 @@ def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(c
     assert cli.run(["fed", "simulate", "run.yaml", "--algorithm", "fedadam"]) == 2
     assert cli.run(["fed", "simulate", "run.yaml", "--batch-size", "32"]) == 2
     assert re.search(
-        "cannot go on with fedadam.*--batch-size 64, and cannot go on", capfd.readouterr().err, re.S
+        "cannot resume with fedadam.*--batch-size 64, and cannot resume", capfd.readouterr().err, re.S
     )
 
 

@@ -1,4 +1,4 @@
-"""Pooled figures are those of one process on all the silos' samples, and say whom they leave out."""
+"""Pooled metrics are those of one process on all the silos' samples, and say whom they leave out."""
 
 import math
 

@@ -78,6 +78,26 @@ def write_federation(name, settings):
     run(f"fed invite {name} late {INVITE_HOURS}")
 
 
+def write_check():
+    """Of three tables: b has its doses in another unit, and c shares only names and refuses so many rounds."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        run(f"fed init ../check --silos a,b,c --host 127.0.0.1 --port {listener.getsockname()[1]}")
+    joins = []
+    for silo, unit, policy in (
+        ("a", 1, ""),
+        ("b", 1000, ""),
+        ("c", 1, "--share-statistics names --most-rounds 3"),
+    ):
+        rows = "".join(f"{(20 + n) * unit},{'east' if n % 2 else 'west'},{int(n < 3)}\n" for n in range(20))
+        (folder := Path(f"../table-{silo}")).mkdir()
+        for split in ("train", "val"):
+            (folder / f"{split}.csv").write_text("dose,ward,sick\n" + rows)
+        where = f"--data-dir {folder} --output-dir ../check-{silo}"
+        joins.append(f"fed join ../check/invites/{silo}.json table --set target=sick {where} {policy}")
+    run("fed check ../check table --set target=sick", *joins)
+    shutil.copy("../check/check.json", ".")
+
+
 def write_mqtt():
     """`fed init` dials nothing, and any certificate will do for the broker's authority."""
     Path("../ca.pem").write_text(json.loads(Path("federation/federation.json").read_text())["authority"])
@@ -105,6 +125,8 @@ def write_all(source):
         write_federation("federation-topk", FEDERATION | {"compress_updates": "topk", "topk_share": 0.25})
     if "keep_local" in code:
         write_federation("federation-local", FEDERATION | {"keep_local": "0.bias", "baselines": True})
+    if "dry_step" in code:
+        write_check()
     if "mqtts://" in code:
         write_mqtt()
 

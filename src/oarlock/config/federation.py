@@ -39,82 +39,82 @@ from oarlock.errors import BadInput
 INVITE_HOURS = 168.0
 MOST_SILOS = 10_000
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
-"""Of a silo or a run. Both become file names."""
+"""The pattern for the name of a silo or a run. Both become file names."""
 Weighting = Literal["size", "counted", "uniform"]
 Disclosure = Literal["all", "counts", "names"]
 
 
 class RoundSettings(Section):
     rounds: Count = 10
-    """Rounds in all. Raise it to go on with a run that has finished."""
+    """Total number of rounds. Raise it to continue a finished run."""
     local_epochs: Count | None = None
-    """Passes over a silo's data in each round. Default: 1."""
+    """Epochs over a silo's data in each round. Default: 1."""
     local_steps: Count | None = None
-    """Batches in each round, in place of --local-epochs."""
+    """Training steps in each round, instead of --local-epochs."""
     silos_per_round: Count | None = None
-    """Train on a seeded sample of this many silos. Default: all."""
+    """Sample this many silos to train in each round. Default: all."""
     weighting: Weighting = "size"
-    """A silo weighs as its training set's size, as what its loss counted in the round, or as any other."""
+    """A silo's weight in the average: its dataset's size, the items that its loss counted (such as tokens), or 1."""
     keep_optimizer: bool = False
-    """Carry the local optimizer's state from round to round, as diloco does unless told otherwise."""
+    """Keep each silo's optimizer state between rounds. Default: only for diloco."""
     keep_local: Text | None = None
-    """Tensors that never leave a silo: parts of names, globs or module classes, such as BatchNorm,head."""
+    """Tensors that stay in each silo, as in FedBN: parts of names, globs or module classes, such as BatchNorm,head."""
     keep_rounds: Annotated[Count, Field(ge=2)] = 2
-    """Keep this many of the last rounds, beside the best one, for fed rewind."""
+    """How many of the last rounds to keep on disk for fed rewind, besides the best one."""
     baselines: bool = False
-    """At the end each silo also trains alone, for fed report. A simulation adds pooled training."""
+    """After the run, each silo also trains alone, for fed report. A simulation adds centralised training."""
     quorum: Count | None = None
-    """Updates that a round needs. Default: those of all selected silos."""
+    """Minimum number of updates to close a round. Default: all selected silos."""
     round_timeout: Positive | None = None
-    """Seconds after which a round that has its quorum closes without silos that are still working."""
+    """Seconds after which a round that has its quorum closes without the stragglers."""
     max_weight: Positive = 1e9
-    """Refuse an update that claims more samples, or a larger count, than this."""
+    """Reject an update whose weight in the average, such as its number of samples, is above this."""
     max_value: Positive = 1e6
-    """Refuse an update that takes a parameter's magnitude beyond this."""
+    """Reject an update that takes a parameter's absolute value above this."""
 
 
 class AlgorithmSettings(Section):
     algorithm: str = "fedavg"
-    """fedavg, fedprox, fedavgm, fedadam, fedyogi, scaffold, fednova, diloco, or file.py:Class of your own.
+    """fedavg, fedprox, fedavgm, fedadam, fedyogi, scaffold, fednova, diloco, or your own file.py:Class.
 
-    A silo gives only the file.py:Class of a Strategy, whose local half it then agrees to run.
+    A silo takes only the file.py:Class of a Strategy, and so agrees to run its silo-side methods.
     """
     server_lr: Positive | None = None
-    """The outer optimizer's rate. Default: 1; 0.01 for fedadam and fedyogi; 0.7 for diloco."""
+    """The server optimizer's learning rate. Default: 1; 0.01 for fedadam and fedyogi; 0.7 for diloco."""
     server_momentum: BelowOne | None = None
-    """For fedavgm, fedadam, fedyogi and diloco. Default: 0.9."""
+    """The server optimizer's momentum, for fedavgm, fedadam, fedyogi and diloco. Default: 0.9."""
     server_beta2: BelowOne | None = None
-    """For fedadam and fedyogi. Default: 0.99."""
+    """The server optimizer's second-moment decay, for fedadam and fedyogi. Default: 0.99."""
     server_epsilon: Positive | None = None
-    """For fedadam and fedyogi. Default: 0.001."""
+    """The term in the server optimizer's denominator, for fedadam and fedyogi. Default: 0.001."""
     prox_mu: PositiveOrZero | None = None
-    """For fedprox: the strength of the pull towards the global model. Default: 0.01."""
+    """For fedprox: the weight of the proximal term, which pulls towards the global model. Default: 0.01."""
 
 
 class UpdatePrivacySettings(Section):
     secure_aggregation: bool = False
     """Silos mask their updates, so that the coordinator learns only their weighted sum."""
     secure_range: Positive = 16.0
-    """Under secure aggregation: the most that a parameter may change in a round. The error grows with it."""
+    """Under secure aggregation, the most that a value may change in a round. Rounding error grows with it."""
     update_clip: Positive | None = None
-    """Limit on the norm of each silo's change in a round."""
+    """Clip each silo's update to this L2 norm."""
     update_noise: Noise | None = None
-    """Differential privacy for entire silos: noise of this many times --update-clip."""
+    """Noise multiplier for silo-level differential privacy: the standard deviation over --update-clip."""
     noise_at: Literal["coordinator", "silos"] = "coordinator"
     """Who adds --update-noise: the coordinator once, or each silo to its own update."""
     robust: Literal["median", "trimmed-mean", "krum"] | None = None
-    """In place of the weighted mean, a rule that withstands silos that send wrong updates."""
+    """Replace the weighted average with a Byzantine-robust aggregation rule."""
     faulty_silos: Count = 1
-    """How many such silos a round must withstand."""
+    """How many faulty silos --robust must tolerate in a round."""
 
 
 class TrafficSettings(Section):
     compress_updates: Literal["none", "bf16", "int8", "topk"] = "none"
-    """Send changes in fewer bytes, with error feedback."""
+    """Compress the silos' updates, with error feedback."""
     compress_models: Literal["none", "bf16", "int8", "topk"] | None = None
-    """The same from the coordinator to the silos. Default: as --compress-updates."""
+    """Compress the global model that silos download. Default: as --compress-updates."""
     topk_share: Annotated[Positive, Field(le=1)] = 0.01
-    """The share of the values that topk sends."""
+    """The fraction of the values that topk sends."""
 
 
 class ContractSettings(Section):
@@ -123,43 +123,43 @@ class ContractSettings(Section):
 
 
 class SiloPolicySettings(ContractSettings):
-    """A silo's folder remembers these."""
+    """What a silo requires of every run. It saves these in its folder."""
 
     require_secure_aggregation: bool = False
-    """Refuse a coordinator that does not use it."""
+    """Refuse a run without secure aggregation."""
     least_sample_noise: Positive | None = None
-    """Refuse a coordinator whose --sample-noise is lower."""
+    """Refuse a run whose --sample-noise (DP-SGD) is lower than this."""
     least_update_noise: Positive | None = None
-    """Refuse a coordinator whose --update-noise is lower, or is not added by this silo itself."""
+    """Refuse a run whose --update-noise is lower than this, or is not added by this silo itself."""
     own_privacy_budget: Positive | None = None
-    """Send no more updates once this silo's epsilon would pass this, whatever the coordinator's budget."""
+    """Stop sending updates before this silo's epsilon exceeds this, whatever the coordinator's budget."""
     own_privacy_delta: Delta = 1e-5
     """The delta of --own-privacy-budget."""
     privacy_account: Path | None = None
-    """The file that counts the privacy spent. Silos with the same data share one. Default: in --output-dir."""
+    """The file that records the privacy spent. Silos with the same data share one. Default: in --output-dir."""
     most_rounds: Count | None = None
-    """Refuse a run of more rounds."""
+    """Refuse a run with more rounds than this."""
     pin: Text | None = None
-    """Refuse a run unless these settings have these values, as in algorithm=fedavg,lr=0.1. Or none."""
+    """Refuse a run unless these settings have these values, as in algorithm=fedavg,lr=0.1. none clears them."""
     evaluate_only: bool = False
-    """Score each round's model on the validation data, and never train."""
+    """Only evaluate each round's model on the validation data, and never train."""
     share_metrics: bool = True
-    """Report this silo's loss and metrics, which no noise or mask covers."""
+    """Send this silo's loss and metrics. Neither noise nor secure aggregation protects them."""
     share_statistics: Disclosure | None = None
-    """What fed check learns: names of columns, also counts, or also means. Default: all; names under a noise policy."""
+    """What fed check gets: column names, also counts, or also means. Default: all; names if the policy is strict."""
     least_count: Count = 5
-    """Suppress counts below this in statistics."""
+    """Suppress counts below this in the statistics that are sent."""
     share_hardware: bool = True
-    """Report this silo's system, layout and load."""
+    """Send this silo's system, layout and load, for the status page."""
 
 
 class SiloSettings(Section):
     stay: bool = False
     """After a run, wait for the next one that the policy allows."""
     accept_plan: bool = False
-    """Follow the coordinator's present plan, though it is weaker than what this silo remembers."""
+    """Accept the coordinator's current settings, even if they are weaker than the policy that this silo saved."""
     coordinator: Text | None = None
-    """HOST:PORT of a coordinator that has moved. It is remembered."""
+    """The HOST:PORT, or address.json, of a coordinator that has moved. The silo saves it."""
 
 
 Address = Annotated[
@@ -178,7 +178,7 @@ class ServerSettings(Section):
     page: Address | None = None
     """Where to serve the read-only status page. Default: a free port on loopback."""
     own_scores: bool = True
-    """Also score each model on the coordinator's own validation data, if it has any."""
+    """Also evaluate each model on the coordinator's own validation data, if it has any."""
 
 
 class SimulationSettings(Section):
@@ -188,9 +188,9 @@ class SimulationSettings(Section):
         str,
         matching(r"iid|dirichlet:\d*\.?\d+(e-?\d+)?|classes:[1-9]\d*", "iid, dirichlet:ALPHA or classes:N"),
     ] = "iid"
-    """How the task's data is divided: iid, dirichlet:ALPHA or classes:N."""
+    """How to split the task's dataset among the silos: iid, dirichlet:ALPHA or classes:N."""
     partitions: Annotated[Count, Field(le=MOST_SILOS)] | None = None
-    """Divide the data into this many parts, of which each round samples --silos. Default: one for each silo."""
+    """Split the dataset into this many partitions, and sample --silos of them each round. Default: one per silo."""
 
     @field_validator("silos", mode="before")
     @classmethod
@@ -214,13 +214,13 @@ class SimulationSettings(Section):
 
 class FedMLSettings(Section):
     cf: Path | None = None
-    """A FedML configuration. With it, the task may be left out."""
+    """A FedML configuration file. With it, the task may be left out."""
     rank: CountOrZero | None = None
-    """This party's place in that file: 0 for the coordinator, and from 1 for silos."""
+    """This party's FedML rank: 0 for the coordinator, and from 1 for silos."""
     trainer: str | None = None
     """file.py:Class with the methods of FedML's ClientTrainer, which then trains the task's model on its data."""
     aggregator: str | None = None
-    """file.py:Class with the methods of FedML's ServerAggregator, which then combines the updates."""
+    """file.py:Class with the methods of FedML's ServerAggregator, which then aggregates the updates."""
 
 
 class FederationSettings(
@@ -245,7 +245,7 @@ NOT_FEDERATED = {
     "plateau_patience": "the plateau schedule is for oarlock train; choose another --schedule",
     "callbacks": "silos call those that the task's callbacks() returns",
 }
-"""Parts of a recipe that a federation refuses, each with its advice."""
+"""Training settings that a federation refuses, each with its advice."""
 SHARED = resolve.names(BatchSettings, TrainingSettings, PrivacySettings) - {
     *("epochs", "steps"),
     *BY_RANKS,
@@ -297,11 +297,13 @@ FOR_SIMULATE = (
 OF_MPI_SILOS = FOR_JOIN - _OF_RANKS - {"nproc", "shared_memory", "bucket_mb", "rank", "stay", "coordinator"}
 """A silo is one process there, since the ranks that it forked could not use its MPI."""
 FOR_MPI = FOR_SERVE - {"listen", "rank", "run"} | OF_MPI_SILOS | OF_PARTITIONS
-NO_PLATEAU = "each silo's validation would give it another rate, so a federation has no plateau schedule"
+NO_PLATEAU = (
+    "each silo's validation would give it another learning rate, so a federation has no plateau schedule"
+)
 
 
 def check_recipe(settings: Settings, say: Callable[[str], None]) -> None:
-    """For the coordinator's settings, which include its task's defaults."""
+    """Refuse the plateau schedule, and warn of an unused `ema`. `settings` include the task's defaults."""
     if settings.schedule == "plateau":
         raise BadInput(f"{NO_PLATEAU}; give another --schedule, such as cosine or constant")
     if settings.ema:

@@ -15,6 +15,8 @@ _SIGNS = {"max": 1, "min": -1}
 
 
 class Best(BaseModel):
+    """The best round so far. `on` says whose validation chose it: the silos' or the coordinator's."""
+
     round: int
     metric: str
     direction: str

@@ -23,7 +23,7 @@ from oarlock.federation.statistics.messages import DataStatistics
 class CheckPlan(BaseModel):
     protocol: int = STUDY_PROTOCOL
     check: Text
-    """Another for each step."""
+    """A random id, which is new for each step of a check."""
     seed: Unsigned = 0
     run_config: RunConfig | None = None
     model: FileManifest | None = None
@@ -36,7 +36,7 @@ class Survey(BaseModel):
 
 
 class DryStep(BaseModel):
-    """One step on the first weights, whose result is thrown away."""
+    """One step on the initial weights, whose result is thrown away."""
 
     join: JoinRequest
     seconds: Amount = 0

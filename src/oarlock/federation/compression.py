@@ -136,12 +136,12 @@ class DeltaCompressor:
 class Decompressed:
     """A view of a compressed file that reads like the original, but in float64."""
 
-    packer: DeltaCompressor
+    compressor: DeltaCompressor
     before: FlatFile
-    packed: FlatFile
+    compressed: FlatFile
 
     def read(self, name: str, block: slice) -> Tensor:
-        return self.packer.read(self.before, self.packed, name, block)
+        return self.compressor.read(self.before, self.compressed, name, block)
 
     def write_to(self, path: Path) -> None:
         """Write the reconstructed model. Its bytes are the same on any machine."""

@@ -21,7 +21,7 @@ Arguments = Mapping[str, Any] | None
 
 
 def file_digest(kind: type) -> str | None:
-    """Of the file that defines a class, whatever its line endings. None for Oarlock's own classes."""
+    """Hash the file that defines a class, ignoring line endings. None for Oarlock's own classes."""
     with contextlib.suppress(TypeError, OSError):
         if not kind.__module__.startswith("oarlock."):
             return _digest(inspect.getsource(inspect.getmodule(kind)).lstrip("\ufeff"))  # type: ignore[arg-type]
@@ -35,7 +35,7 @@ def _digest(text: str) -> str:
 def identity_of(
     task: object, arguments: Arguments, classes: list[str] | None = None, labels: list[str] | None = None
 ) -> TaskIdentity:
-    """`classes` are those of the model's outputs, and `labels` those of the data."""
+    """Describe a task for the other side. `classes` name the model's outputs, and `labels` the data's classes."""
     declared = contract_of(task)
     return TaskIdentity(
         name=type(task).__name__,
@@ -48,7 +48,7 @@ def identity_of(
 
 
 def _digests(kind: type, given: Mapping[str, Any], chosen: Sequence[str] | None) -> dict[str, str]:
-    """With defaults filled in, so that it is the same whether or not one is typed."""
+    """Hash each argument that changes the model. Defaults are filled in, so typing one changes nothing."""
     parameters = inspect.signature(kind).parameters
     values = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     values |= given
@@ -68,7 +68,7 @@ def _is_path(name: str, value: Any, parameter: inspect.Parameter | None) -> bool
 
 
 def _plain(value: Any) -> Any:
-    """As JSON that does not depend on the process. A default of 1 and a typed 1.0 are the same."""
+    """Convert to JSON that does not depend on the process. A default of 1 and a typed 1.0 are the same."""
     if isinstance(value, Mapping):
         return sorted((str(key), json.dumps(_plain(item))) for key, item in value.items())
     if isinstance(value, list | tuple):

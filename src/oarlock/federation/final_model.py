@@ -25,6 +25,8 @@ def notes_for(number: int, task: TaskIdentity | None, state: preprocessing.State
 
 @dataclass(frozen=True)
 class Export:
+    """Writes a final or best model from a run's files."""
+
     files: Mapping[str, str]
     """Together they hold all tensors."""
     schema: ModelSchema
@@ -45,7 +47,7 @@ class Export:
         export.export_stored(tensors, aliases, assets, self.path, metadata=metadata)
 
     def write_for(self, evaluator: "Evaluator") -> None:
-        """If the task exports no frozen weights, the file names the federation's copy of them."""
+        """Write it with the task's assets. If the task exports no frozen weights, refer to the federation's copy."""
         named = None
         if not evaluator.task.exports_frozen and self.schema.of("frozen"):
             frozen = Path(self.files["frozen"])

@@ -31,7 +31,7 @@ def named_by(patterns: str | None, schema: ModelSchema, owners: Mapping[str, typ
 
 
 def of_task(evaluator: Evaluator, schema: ModelSchema, patterns: str | None) -> list[str]:
-    """Those that the patterns name, and parameters that the model leaves out of its state dict, as for FedBN."""
+    """The tensors that stay local: those that the patterns name, and parameters that the state dict leaves out."""
     spec = evaluator.model.spec
     return sorted({*named_by(patterns, schema, spec.owner_of), *(set(spec.unsaved) & set(spec.trainable))})
 

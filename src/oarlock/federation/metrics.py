@@ -30,8 +30,8 @@ def metrics_line(metrics: Metrics) -> JsonLine:
 def pooled(of_silos: Mapping[str, Metrics]) -> JsonLine:
     """The metrics that one process would get from all the silos' samples.
 
-    `without` names, for each metric, the silos whose figure is not finite and is left out. `averaged` names
-    whole-set metrics of which only the mean of the silos' figures can be had.
+    `without` names, for each metric, the silos whose value is not finite and is left out. `averaged` names
+    whole-set metrics of which only the mean of the silos' values is known.
     """
     line: JsonLine = {"loss": math.nan, "samples": sum(each.samples for each in of_silos.values())}
     without, averaged = {}, []
@@ -78,7 +78,7 @@ def format_metrics(line: Mapping[str, Any]) -> str:
     # A loss that no silo has reported is stored as null, and would read as if they had diverged.
     is_unreported = "silos" in line and not any("loss" in each for each in line["silos"].values())
     return "  ".join(
-        f"{name} {_shown(name, value)}{_remark(name, line)}"
+        f"{name} {_shown(name, value)}{_caveats(name, line)}"
         for name, value in line.items()
         if name not in NOT_METRICS and not (name == "loss" and is_unreported)
     )
@@ -90,8 +90,8 @@ def _shown(name: str, value: float | None) -> str:
     return f"{math.nan if value is None else value:.4g}"
 
 
-def _remark(name: str, line: Mapping[str, Any]) -> str:
-    remarks = ["mean of the silos'"] if name in line.get("averaged", ()) else []
+def _caveats(name: str, line: Mapping[str, Any]) -> str:
+    caveats = ["mean of the silos'"] if name in line.get("averaged", ()) else []
     if left_out := line.get("without", {}).get(name):
-        remarks.append(f"not finite at {listing(left_out)}, and left out")
-    return f" ({'; '.join(remarks)})" if remarks else ""
+        caveats.append(f"not finite at {listing(left_out)}, and left out")
+    return f" ({'; '.join(caveats)})" if caveats else ""

@@ -32,7 +32,7 @@ def _refuse(name: str, command: str) -> BadInput:
     elif name in federation.NOT_FEDERATED:
         advice = federation.NOT_FEDERATED[name]
     elif name == "resume":
-        advice = "the same command, with the same folder, goes on by itself"
+        advice = "the same command, with the same folder, resumes by itself"
     elif command == "mpi":
         several = name in federation.FOR_JOIN
         advice = (

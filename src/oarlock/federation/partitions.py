@@ -1,4 +1,4 @@
-"""Divide one data set among simulated silos: IID, with Dirichlet label skew, or with a few classes each."""
+"""Divide one dataset among simulated silos: IID, with Dirichlet label skew, or with a few classes each."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def labels_of(dataset: Any, rule: str, seed: int) -> Indices:
     if labels.shape != (len(dataset),) or labels.dtype.kind not in "iub":
         raise BadInput(
             f'--partition {rule} needs one whole-number class for each sample, as its second item, its "labels", '
-            "or in the data set's targets; use --partition iid"
+            "or in the dataset's targets; use --partition iid"
         )
     return labels.astype(np.int64)
 

@@ -45,7 +45,7 @@ class Study(BaseModel):
 
     name: Name | None = None
     start: Text
-    """Another at each start of the coordinator."""
+    """A random id, which is new at each start of the coordinator."""
     task: TaskIdentity
     settings: dict[str, Any]
     """The run's settings beside those of training."""
@@ -90,7 +90,7 @@ class RunConfig(BaseModel):
     preprocessing: dict[str, Any] | None = None
     """The `preprocessing_state()` of the coordinator's task, which every silo's task takes over."""
     first_local: FileManifest | None = None
-    """The first values of the local tensors."""
+    """The initial values of the local tensors."""
     strategy: StrategyIdentity | None = None
     study: Study | None = None
 
@@ -111,7 +111,7 @@ class RunConfig(BaseModel):
         return f"{self.rounds} round{'s' * (self.rounds != 1)} of {count} local {unit}{'s' * (count != 1)}"
 
     @property
-    def local_half(self) -> str:
+    def silo_side(self) -> str:
         """The name of what the algorithm adds to a silo's steps, or "plain"."""
         return self.strategy.name if self.strategy else self.local_rule
 

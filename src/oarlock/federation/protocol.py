@@ -121,7 +121,7 @@ class TensorSpec(BaseModel):
 class ModelSchema(BaseModel):
     """The names, specs and roles of a model's tensors.
 
-    Parameters and buffers are sent in every round. Frozen ones are sent once, as are the first values of local ones.
+    Parameters and buffers are sent in every round. Frozen ones are sent once, as are the initial values of local ones.
     """
 
     forms: dict[str, TensorSpec]
@@ -161,7 +161,7 @@ def differences(due: Mapping[str, TensorSpec], found: Mapping[str, TensorSpec]) 
     """Describe the tensors that are missing, extra or of another spec in `found`, or return None."""
     missing, extra = [name for name in due if name not in found], [name for name in found if name not in due]
     unlike = [
-        f"{name} is {found[name]} where {spec} is due"
+        f"{name} is {found[name]} where {spec} is expected"
         for name, spec in due.items()
         if name in found and (found[name].dtype, found[name].shape) != (spec.dtype, spec.shape)
     ]
@@ -184,7 +184,7 @@ class TaskIdentity(BaseModel):
     classes: Names | None = None
     columns: Names | None = None
     labels: Names | None = None
-    """The data set's classes, if the model has no output for each."""
+    """The dataset's classes, if the model has no output for each."""
 
 
 class JoinRequest(BaseModel):
@@ -253,7 +253,7 @@ class Instruction(BaseModel):
     kept: list[Unsigned] = []
     """The rounds whose local state the silo is to keep, as the run may go back to them."""
     best: KeptModel | None = None
-    """With "finish"."""
+    """With "finish": the best round's model."""
     baseline: FileManifest | None = None
     """With "finish": the first model, from which the silo is to train alone."""
     planned: Unsigned | None = None

@@ -76,7 +76,7 @@ class RoundTracker:
             for silo in self.missing
             if silo not in coming
         ]
-        awaited += [f"{silo} (refused; mend it and join again)" for silo in self.refused]
+        awaited += [f"{silo} (refused; fix it and join again)" for silo in self.refused]
         whom = (
             f"waits for {listing(awaited, 12)}"
             if awaited

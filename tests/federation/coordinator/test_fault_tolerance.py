@@ -116,8 +116,8 @@ def test_a_timeout_closes_a_round_without_a_slow_silo_whose_update_is_then_stale
 def test_bad_updates_are_refused_by_silo_and_tensor_and_the_run_goes_on(federation):
     complaints = {
         "nan": "w holds a NaN",
-        "shape": "w is F64 [1] where F64 [2, 2] is due",
-        "dtype": "w is F32 [2, 2] where F64 [2, 2] is due",
+        "shape": "w is F64 [1] where F64 [2, 2] is expected",
+        "dtype": "w is F32 [2, 2] where F64 [2, 2] is expected",
         "huge": "w holds a value of magnitude 1e+30",
         "count": "it claims a weight of 1e+15",
     }
@@ -254,7 +254,7 @@ def test_the_coordinator_needs_no_data_and_stays_until_the_silos_have_the_model(
         made.join("a", "ScoresSlowly", set={"watched": "a"}),
     )
     made.finish()
-    assert "cannot score the model itself, and goes on without (ZeroDivisionError" in made.log()
+    assert "cannot score the model itself, and continues without (ZeroDivisionError" in made.log()
     assert Path("f-a/model.safetensors").exists() and fed.status("f")["lines"][-1]["loss"] == 0.5
 
 

@@ -65,7 +65,7 @@ def test_a_wide_cross_site_matrix_is_summed_up_by_row():
     assert rows[-11] == ["s0", "0.7", "0.5055 | over 10 sites", "0.501 | at s1"]
 
 
-def test_a_pooled_figure_says_whom_it_covers():
+def test_a_pooled_metric_says_whom_it_covers():
     found = study()
     last = found["lines"][-1]
     del last["silos"]["north"]
@@ -73,13 +73,13 @@ def test_a_pooled_figure_says_whom_it_covers():
     last |= {"samples": 203, "absent": ["north"], "without": {"auc": ["south"]}, "averaged": ["auc"]}
     for text in views(found):
         assert (
-            "Pooled over south, west (203 samples). No figures from north. The pooled auc is without south, "
-            "where it was not finite. The pooled auc is only the mean of the silos' figures."
+            "Pooled over south, west (203 samples). No metrics from north. The pooled auc is without south, "
+            "where it was not finite. The pooled auc is only the mean of the silos' values."
         ) in text
     assert report(found).rows["sites"][-3:] == [
         ["south", "101", "not finite", "0.25"],
         ["west", "102", "0.77", "0.25"],
-        ["north | no figures", "-", "-", "-"],
+        ["north | no metrics", "-", "-", "-"],
     ]
     assert "but fewer (down to 1 silo) in round 4." in report(found).text["curves"]
 

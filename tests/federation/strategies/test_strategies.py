@@ -253,7 +253,7 @@ def test_a_lora_round_is_small_and_the_result_loads_in_peft(federation, monkeypa
     made = federation("a,b")
     made.serve("Adapted", rounds=2, lr=0.1)
     assert made.exit_code(made.join("a", "Adapted", set={"alpha": 64})) == 2
-    assert "its lora_alpha is 64 where 8 is due" in made.log("a")
+    assert "its lora_alpha is 64 where 8 is expected" in made.log("a")
     made.join("a", "Adapted", layout="pp=2")
     made.join("b", "Adapted")
     weights, (first, second) = made.finish(), made.rounds()

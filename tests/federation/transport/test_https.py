@@ -165,7 +165,7 @@ def test_a_model_that_differs_is_refused_on_both_sides_and_one_identity_runs_onc
     made = federation("a,b")
     made.serve("Adder")
     assert made.exit_code(made.join("a", "Adder", set={"size": 5})) == 2
-    assert all("long is F32 [5] where F32 [4] is due" in log for log in (made.log(), made.log("a")))
+    assert all("long is F32 [5] where F32 [4] is expected" in log for log in (made.log(), made.log("a")))
     first = made.join("a", "Adder")
     made.wait_for("a has joined")
     second = made.transport("a")

@@ -33,7 +33,7 @@ def test_a_failure_on_one_rank_ends_all_and_running_again_gives_the_model_of_pla
     assert code == 2 and "rank 2, silo-2: the disk is on fire" in output and "Traceback" not in output, output
     Path("fail").unlink()
     code, output = mpirun("-n", 1, *words, ":", "-n", 2, *words, "--threads", 1)
-    assert code == 0 and "Going on after round 1" in output, output
+    assert code == 0 and "Resuming after round 1" in output, output
     expected = plain_federation([Site(1), Site(2)], 3)
     assert difference(final_weights("out"), expected) < 1e-12
     assert difference(final_weights("out/silos/silo-2"), expected) < 1e-12

@@ -19,6 +19,8 @@ MOST_A_DAY, DAY_SECONDS = 20, 86_400.0
 
 
 class AccessLog:
+    """Logs silos' addresses and denied callers, within each day's allowances."""
+
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
         self._audit, self._say, self._folder = Audit(folder), say, shlex.quote(str(folder))
         self._lock, self._day_began = threading.Lock(), time.monotonic()

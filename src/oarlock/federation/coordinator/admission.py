@@ -20,6 +20,8 @@ class _Admitted(BaseModel):
 
 
 class Admission:
+    """Checks each silo that joins, and keeps in silos.json what later checks need."""
+
     def __init__(
         self, folder: Path, run_config: RunConfig, lora_alpha: float | None, requires_same_task: bool
     ) -> None:
@@ -43,7 +45,7 @@ class Admission:
         )
 
     def differences(self, request: JoinRequest) -> list[str]:
-        """An older silo cannot say, which matters only if a match is required."""
+        """How the silo's code or arguments differ. An older silo cannot say, which counts if a match is required."""
         is_known = request.task or self._requires_same_task
         return contract.differences(self._own, request.task) if is_known else []
 
@@ -74,7 +76,7 @@ class Admission:
                     return f"the data of {silo} does not agree with that of {source}: {breach}"
         fault = self._schema.differences(request.outline)
         if not fault and self._lora_alpha and request.lora_alpha not in (None, self._lora_alpha):
-            fault = f"its lora_alpha is {request.lora_alpha:g} where {self._lora_alpha:g} is due"
+            fault = f"its lora_alpha is {request.lora_alpha:g} where {self._lora_alpha:g} is expected"
         differences = ", ".join(self.differences(request))
         advice = "use the coordinator's task and --set values"
         if fault:

@@ -224,7 +224,7 @@ class Aggregation:
                 key for key, each in flat_files.split(bucket, values).items() if not each.isfinite().all()
             )
             raise TrainingFailed(
-                f"{name} is not finite after the outer step; the last round's model is intact"
+                f"{name} is not finite after the server optimizer's step; the last round's model is intact"
             )
         return values
 

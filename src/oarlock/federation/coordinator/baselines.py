@@ -14,9 +14,9 @@ FILE = "baselines.json"
 
 class _Content(BaseModel):
     model: str
-    """The digest of the federation's last model. Once the run has gone on, these no longer compare with it."""
+    """The digest of the federation's last model. Once the run continues, these no longer compare with it."""
     alone: dict[str, dict[str, Any] | None] = {}
-    """None for a silo that tells no metrics."""
+    """None for a silo that shares no metrics."""
     pooled: dict[str, Any] | None = None
     cross: dict[str, dict[str, Any]] | None = None
 
@@ -27,13 +27,15 @@ def _read(folder: Path, model: str) -> _Content:
 
 
 def view(folder: Path, model: str) -> dict[str, Any] | None:
-    """As `fed status` gives them."""
+    """The baselines as `fed status` returns them, or None if there are none for this model."""
     found = _read(folder, model)
     alone = {silo: each for silo, each in found.alone.items() if each}
     return {"alone": alone, "pooled": found.pooled, "cross": found.cross} if alone or found.pooled else None
 
 
 class Baselines:
+    """Collects the baselines for the model with this digest, and saves each as it comes."""
+
     def __init__(self, folder: Path, model: str, rounds: int) -> None:
         self._path, self._rounds, self._content = folder / FILE, rounds, _read(folder, model)
 
@@ -45,7 +47,7 @@ class Baselines:
         return self._content.cross is not None
 
     def add_alone(self, silo: str, baseline: Baseline) -> bool:
-        """False if it is for another length of the run."""
+        """Record a silo's scores from training alone. False for a repeat, or for another number of rounds."""
         if baseline.rounds != self._rounds or silo in self:
             return False
         last, best = baseline.last, baseline.best or baseline.last

@@ -13,7 +13,7 @@ from oarlock.federation.check_messages import DryStep, Survey
 from oarlock.federation.coordinator import listening, run_settings, run_start
 from oarlock.federation.coordinator.admission import Admission
 from oarlock.federation.coordinator.auth import Authenticator
-from oarlock.federation.coordinator.check_results import CheckResults, Verdict
+from oarlock.federation.coordinator.check_results import CheckResults, DryStepResult
 from oarlock.federation.coordinator.check_service import CheckService
 from oarlock.federation.pki.roster import Roster, StrPath
 from oarlock.federation.statistics.messages import DataStatistics
@@ -38,7 +38,7 @@ def survey(roster: Roster, task: str, settings: FederationSettings) -> CheckResu
     """Gather the silos' statistics, save them, and show them side by side."""
     service = CheckService("statistics", Survey, Audit(roster.folder), seed=settings.seed)
     _ask(service, roster, settings, roster.expected, "their statistics")
-    failed = {silo: Verdict(failure=reason) for silo, reason in sorted(service.failures.items())}
+    failed = {silo: DryStepResult(failure=reason) for silo, reason in sorted(service.failures.items())}
     if not service.answers:
         reasons = "; ".join(f"{silo}: {each.failure}" for silo, each in failed.items())
         raise TrainingFailed(f"no silo has described its data ({reasons})")
@@ -65,7 +65,7 @@ def show_statistics(results: CheckResults) -> None:
         print("\n".join(["", *rows, "", *(findings or ["No silo stands out."]), ""]), flush=True)
 
 
-def _verdict(silo: str, step: DryStep, admission: Admission) -> Verdict:
+def _dry_step_result(silo: str, step: DryStep, admission: Admission) -> DryStepResult:
     remarks = [
         f"its task differs from the coordinator's in {each}" for each in admission.differences(step.join)
     ]
@@ -73,7 +73,7 @@ def _verdict(silo: str, step: DryStep, admission: Admission) -> Verdict:
         [f"it would refuse a run with these settings: {step.objection.reason}"] if step.objection else []
     )
     failure = admission.admit(silo, step.join) or step.failure
-    return Verdict(seconds=step.seconds, loss=finite(step.loss), failure=failure, remarks=remarks)
+    return DryStepResult(seconds=step.seconds, loss=finite(step.loss), failure=failure, remarks=remarks)
 
 
 def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> dict[str, Any]:
@@ -101,20 +101,22 @@ def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any)
         admission = Admission(
             scratch, run.config, run.description.lora_alpha, choice.settings.require_same_task
         )
-        results.dry_steps |= {silo: Verdict(failure=reason) for silo, reason in service.failures.items()}
         results.dry_steps |= {
-            silo: _verdict(silo, step, admission) for silo, step in sorted(service.answers.items())
+            silo: DryStepResult(failure=reason) for silo, reason in service.failures.items()
+        }
+        results.dry_steps |= {
+            silo: _dry_step_result(silo, step, admission) for silo, step in sorted(service.answers.items())
         }
         results.write(roster.folder)
     view = results.view()
     flagged = {each["silo"] for each in view["findings"] if each["is_fault"]}
-    for silo, verdict in sorted(results.dry_steps.items()):
-        print(f"{silo}: {_outcome(verdict, bool(flagged & {silo, None}))}", *verdict.remarks, sep="\n  ")
+    for silo, result in sorted(results.dry_steps.items()):
+        print(f"{silo}: {_outcome(result, bool(flagged & {silo, None}))}", *result.remarks, sep="\n  ")
     return view
 
 
-def _outcome(verdict: Verdict, is_flagged: bool) -> str:
-    if verdict.failure:
-        return f"FAILED: {verdict.failure}"
-    step = f"{verdict.seconds:.2f} s" + ("" if verdict.loss is None else f", loss {verdict.loss:.4g}")
+def _outcome(result: DryStepResult, is_flagged: bool) -> str:
+    if result.failure:
+        return f"FAILED: {result.failure}"
+    step = f"{result.seconds:.2f} s" + ("" if result.loss is None else f", loss {result.loss:.4g}")
     return f"can train ({step}), but see the FAULT above" if is_flagged else f"ready ({step})"

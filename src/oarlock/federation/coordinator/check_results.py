@@ -14,7 +14,7 @@ from oarlock.federation.statistics.messages import DataStatistics
 _FILE = "check.json"
 
 
-class Verdict(BaseModel):
+class DryStepResult(BaseModel):
     """How a silo's dry step went."""
 
     seconds: float | None = None
@@ -27,13 +27,13 @@ class CheckResults(BaseModel):
     time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     task: str
     surveys: dict[str, Survey]
-    dry_steps: dict[str, Verdict] = {}
+    dry_steps: dict[str, DryStepResult] = {}
 
     def statistics(self) -> dict[str, DataStatistics]:
         return {silo: each.statistics for silo, each in sorted(self.surveys.items()) if each.statistics}
 
     def pooled(self) -> DataStatistics | None:
-        """Of the silos that train."""
+        """Pool the statistics of the silos that train."""
         found = {
             silo: each for silo, each in self.statistics().items() if not self.surveys[silo].evaluate_only
         }
@@ -44,8 +44,8 @@ class CheckResults(BaseModel):
         findings = [vars(each) for each in compare.findings(found)] if found else []
         findings += [
             {"silo": silo, "text": text, "is_fault": False}
-            for silo, verdict in self.dry_steps.items()
-            for text in verdict.remarks
+            for silo, result in self.dry_steps.items()
+            for text in result.remarks
         ]
         return {
             "time": self.time,

@@ -49,7 +49,7 @@ class CheckService(Generic[Message]):
     def wait_for(
         self, silos: Callable[[], Collection[str]], timeout: float | None, say: Callable[[str], None]
     ) -> None:
-        """Without a `timeout`, for as long as it takes. Silos that are still missing then count as failed."""
+        """Wait until each silo has answered or failed. Those still missing after `timeout` count as failed."""
         started, told = time.monotonic(), None
         with self._changed:
             while missing := [
@@ -61,7 +61,7 @@ class CheckService(Generic[Message]):
                 elif waited > _REMINDER_SECONDS and missing != told:
                     told = missing
                     say(
-                        f"waiting for {listing(missing, 12)} to run fed join; --round-timeout would go on without"
+                        f"waiting for {listing(missing, 12)} to run fed join; --round-timeout would skip them"
                     )
                 self._changed.wait(0.1)
 

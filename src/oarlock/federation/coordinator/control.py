@@ -63,7 +63,7 @@ def rewind(folder: str | os.PathLike[str], /, round: int | str, run: str | None 
             for name in (FINAL_MODEL, BEST_MODEL, "model", baselines.FILE, "inbox", STOP):
                 if (path / name).exists():
                     (path / name).rename(undone / name)
-            # From the newest down, so that a crash leaves a run that can go on.
+            # From the newest down, so that a crash leaves a run that can resume.
             for later in sorted((each for each in kept if each > number), reverse=True):
                 store.round_folder(later).rename(undone / "rounds" / str(later))
             write_lines(path / METRICS, [line for line in lines if line["round"] <= number])

@@ -22,6 +22,8 @@ class StopRequest(BaseModel):
 
 
 class Ending:
+    """Tracks the best round, and ends the run on --rounds, --patience, a privacy budget or `fed stop`."""
+
     def __init__(self, folder: Path, settings: FederationSettings, records: Records, is_chosen: bool) -> None:
         """`is_chosen` says that the user has asked for a best model, so that it must be possible."""
         self._stop, self._settings, self._records, self._is_chosen = (
@@ -46,7 +48,7 @@ class Ending:
         return bool(patience and self.best and self.best.since + 1 >= patience)
 
     def note_scores(self, kept: Container[int]) -> None:
-        """Call it after each validation. Only the `kept` rounds can still be delivered."""
+        """Update the best round after a validation. Only the `kept` rounds can still be delivered."""
         lines, metric = self._records.lines, metric_of(self._settings.best_metric)
         self.best = best_of(lines, self._settings.best_metric, kept)
         if self.best or not self._is_chosen:
@@ -69,7 +71,7 @@ class Ending:
         self.check_stop()
         if self._is_chosen and number > 1 and not (best or self._has_warned):
             self._has_warned = True
-            self._records.remark(
+            self._records.warn(
                 "no validation has given a finite --best-metric yet, so there is no best round"
             )
 

@@ -36,6 +36,8 @@ def selection_seed(settings: FederationSettings) -> int:
 
 
 class RoundFinalizer:
+    """Turns an open round's accepted updates into the next closed round, and charges the privacy budget."""
+
     def __init__(
         self,
         store: Store,
@@ -66,8 +68,8 @@ class RoundFinalizer:
         if not (updates := self._updates(opened, model, weights)):
             results, weights = {}, {}
         if self._run_config.is_normalised and results and not any(each.distance for each in results.values()):
-            self._records.remark(
-                f"no silo took a step at a rate above 0 in round {number}, so it changes nothing"
+            self._records.warn(
+                f"no silo took a step with a learning rate above 0 in round {number}, so it changes nothing"
             )
         first_weights, guards = weights | before.first_weights, self._guards(len(opened.tracker.selected))
         spent = self._budget.charge(results) if self._budget else {}

@@ -27,7 +27,7 @@ from oarlock.federation.coordinator.sessions import Absence, Members
 from oarlock.federation.coordinator.store import ClosedRound, Store
 from oarlock.federation.protocol import Metrics
 
-_TICK_SECONDS, _STATUS_SECONDS, _REMARK_SECONDS = 0.25, 1.0, 1.0
+_TICK_SECONDS, _STATUS_SECONDS, _WARNING_SECONDS = 0.25, 1.0, 1.0
 
 
 class ServerModel(Protocol):
@@ -150,7 +150,7 @@ class Coordinator:
         return self._store.round_folder(closed.number) / MODEL
 
     def _tidy(self, closed: ClosedRound) -> None:
-        """Keep the last rounds, the best, and the first weights, from which silos may yet train alone."""
+        """Keep the last rounds, the best, and the initial weights, from which silos may yet train alone."""
         best = self._ending.best
         wanted = {0, *range(closed.number, closed.number - self._settings.keep_rounds, -1)}
         wanted |= {best.round} if best else set()
@@ -173,8 +173,8 @@ class Coordinator:
             model.publish(self._model_of(best), best.number, is_best=True)
         baselines, first = self._baselines(closed), service.kept.get(0)
         if baselines and not first:
-            self._records.remark(
-                "an older Oarlock did not keep this run's first weights, so it has no baselines"
+            self._records.warn(
+                "an older Oarlock did not keep this run's initial weights, so it has no baselines"
             )
         if not self.was_finished:
             best_round = best and best.number
@@ -194,7 +194,7 @@ class Coordinator:
                 raise self.failures[0]
             if self._stop_wanted():
                 raise Interrupted(
-                    f"interrupted after round {opened.closed.number}; the same command goes on from there"
+                    f"interrupted after round {opened.closed.number}; the same command resumes from there"
                 )
             if self._own and self._own.done():
                 if metrics := self._own.result():
@@ -219,7 +219,7 @@ class Coordinator:
         dead = set(members).difference(alive)
         for silo in sorted(dead - self._dead):
             if (session := self._service.sessions[silo]).id and session.absence is None:
-                self._records.remark(f"{silo} has stopped answering; it can join again at any time")
+                self._records.warn(f"{silo} has stopped answering; it can join again at any time")
         self._dead = dead
         return alive
 
@@ -238,7 +238,7 @@ class Coordinator:
             return bool(ending.reason)
         sessions = self._service.sessions
         absences = {silo: gone.state for silo in self._dead if (gone := sessions[silo].absence)}
-        self._tell_of(opened.hindrance(alive, absences))
+        self._warn_if_stuck(opened.hindrance(alive, absences))
         # A silo that trains has scored by now, unless it was not selected.
         awaited = alive if self._members.are_simulated else [*{*alive} & {*self._admission.evaluate_only}]
         is_unscored = not self._all_have_scored(awaited)
@@ -274,13 +274,13 @@ class Coordinator:
                 "and the others were refused; lower --lr, or --quorum"
             )
 
-    def _tell_of(self, hindrance: str | None) -> None:
-        """Not at each change, of which there are many while silos join."""
+    def _warn_if_stuck(self, hindrance: str | None) -> None:
+        """Print why the round cannot close, at most once a second, since that changes often while silos join."""
         told, at = self._told
-        if hindrance != told and (not hindrance or time.monotonic() - at > _REMARK_SECONDS):
+        if hindrance != told and (not hindrance or time.monotonic() - at > _WARNING_SECONDS):
             self._told = hindrance, time.monotonic() if hindrance else at
             if hindrance:
-                self._records.remark(hindrance)
+                self._records.warn(hindrance)
         self._hindrance = hindrance
 
     def _is_given_up(self, silo: str) -> bool:
@@ -309,13 +309,13 @@ class Coordinator:
         expected = self._attending() if self._members.attending else self._members.expected()
         done = {silo for silo in expected if (gone := sessions[silo].absence) and gone.state == "finished"}
         if missed := [silo for silo in expected if silo not in done]:
-            self._records.remark(
+            self._records.warn(
                 f"{listing(missed, 12)} did not fetch the final model; start fed join there, and then fed serve again"
             )
         if baselines and (
             older := [each for each in self._trainers() if each in done and each not in baselines]
         ):
-            self._records.remark(
+            self._records.warn(
                 f"{listing(older, 12)} did not train alone, for which a silo needs a newer Oarlock"
             )
 

@@ -80,7 +80,7 @@ class Records:
     def audit(self, event: str, **details: Any) -> None:
         self._audit.write(event, run=self._run, **details)
 
-    def remark(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         print(f"oarlock: {printable(text)}", file=sys.stderr, flush=True)
 
     def joined(self, silo: str, request: JoinRequest, differences: list[str]) -> None:
@@ -92,18 +92,18 @@ class Records:
             role = ", to evaluate only" * request.evaluate_only
             print(f"{silo} has joined{role}{f': {details}' * bool(details)}", flush=True)
             if differences:
-                self.remark(
+                self.warn(
                     f"the task of {silo} differs from the coordinator's in {', '.join(differences)}; "
                     "--require-same-task would refuse it"
                 )
 
     def turned_away(self, silo: str, complaint: str) -> None:
         self.audit("refused", silo=silo, reason=printable(complaint))
-        self.remark(complaint)
+        self.warn(complaint)
 
     def declined(self, silo: str, refusal: Refusal) -> None:
         self.audit("declined", silo=silo, reason=refusal.reason, setting=refusal.setting)
-        self.remark(f"{silo} {'refuses this run' if refusal.setting else 'cannot start'}: {refusal.reason}")
+        self.warn(f"{silo} {'refuses this run' if refusal.setting else 'cannot start'}: {refusal.reason}")
 
     def spent(self, silo: str, spent: Sequence[Spent]) -> None:
         """Log it whether or not the update counts, since it has left its silo."""
@@ -114,21 +114,21 @@ class Records:
 
     def left(self, silo: str, reason: str) -> None:
         self.audit("left", silo=silo, reason=reason)
-        self.remark(f"{silo} has left: {reason}")
+        self.warn(f"{silo} has left: {reason}")
 
     def refused(self, silo: str, number: int, complaint: str) -> str:
         """Record a refused update, and return the message for its silo."""
         self.audit("refused", silo=silo, round=number, reason=printable(complaint))
-        self.remark(message := f"the update of {silo} for round {number} is refused: {complaint}")
+        self.warn(message := f"the update of {silo} for round {number} is refused: {complaint}")
         return message
 
     def abandoned(self, number: int, reason: str, outcome: str) -> None:
         self.audit("abandoned", round=number, reason=reason)
-        self.remark(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
+        self.warn(f"round {number} is abandoned: {reason}; nothing was unmasked, and it {outcome}")
 
     def trained_alone(self, silo: str, baseline: Baseline) -> None:
         scores = baseline.best or baseline.last
-        shown = f": at best {format_metrics(metrics_line(scores))}" if scores else ", and tells no scores"
+        shown = f": at best {format_metrics(metrics_line(scores))}" if scores else ", and shares no metrics"
         print(f"{silo} has trained alone{shown}", flush=True)
 
     def closed(self, line: JsonLine, entry: JsonLine) -> None:
@@ -179,7 +179,7 @@ class Records:
 
 
 def coverage(line: JsonLine) -> str:
-    """Whom a validation line's pooled figures cover."""
+    """Whom a validation line's pooled metrics cover."""
     if line["on"] != "silos":
         return "at the coordinator"
     count = len(line["silos"].keys() - {OTHERS})

@@ -57,7 +57,7 @@ class RoundProtocol(ABC):
         sent, settings = rules.store.accepted(self.number), rules.settings
         self.accepted = {silo: each for silo, each in sent.items() if each.offer.recipe == rules.recipe}
         if outdated := sorted(sent.keys() - self.accepted.keys()):
-            rules.records.remark(
+            rules.records.warn(
                 f"the settings have changed, so {listing(outdated)} will do round {self.number} again"
             )
         self.tracker = RoundTracker(
@@ -93,7 +93,7 @@ class RoundProtocol(ABC):
 
     @abstractmethod
     def can_close(self, alive: list[str]) -> bool:
-        """Go on as far as the answers allow, and say whether the round can be finalized."""
+        """Advance as far as the answers allow, and say whether the round can be finalized."""
 
     def hindrance(self, alive: list[str], absences: Mapping[str, str]) -> str | None:
         return self.tracker.hindrance(time.monotonic(), alive, absences)
@@ -108,7 +108,7 @@ class RoundProtocol(ABC):
 
     @abstractmethod
     def _receive(self, silo: str, key: str | None, header: UpdateHeader) -> int | None:
-        """Return the chunk that is due, or None once the update is complete and sound. May call `_refuse`."""
+        """Return the next chunk to ask for, or None once the update is complete and sound. May call `_refuse`."""
 
     def disowned(self) -> set[str]:
         """The silos whose key has been revoked or replaced since their update came."""

@@ -53,7 +53,7 @@ class RunSettings:
 def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> str | None:
     """Why the saved run cannot resume with this task and these settings, or None."""
     if run.task != (task := source.task_class().__name__):
-        return f"is of {run.task}, and cannot go on with {task}"
+        return f"is of {run.task}, and cannot resume with {task}"
     before = FederationSettings(**run.defaults | saved)
     # Noise cannot be switched on later, since epsilon would leave out the rounds so far.
     accounts = [name for name in ("sample_noise", "update_noise") if not getattr(before, name)]
@@ -64,7 +64,7 @@ def _conflict(run: Run, saved: Values, source: TaskSource, explicit: Values) -> 
                 if name in saved or name in run.defaults
                 else f"without {flag(name)}"
             )
-            return f"began {began}, and cannot go on with {explicit[name]}"
+            return f"began {began}, and cannot resume with {explicit[name]}"
     return None
 
 
@@ -105,28 +105,28 @@ def choose(
         )
     algorithm = built_in.choose(name, values, own)
     if settings.keep_optimizer and algorithm._measures_steps:
-        raise BadInput(f"{name} counts on an optimizer that starts afresh; leave out --keep-optimizer")
+        raise BadInput(f"{name} needs a fresh optimizer in each round; leave out --keep-optimizer")
     first = settings.silos.split(",")[0] if isinstance(settings.silos, str) else None
     source.arguments(naming.filled(values, silo=first) if first else values)
     changes = []
     if run and store.rounds_closed():
-        changes = _go_on(
+        changes = _check_changes(
             resolve.layered(run.defaults, saved), resolve.layered(run.defaults, values), algorithm
         )
     return RunSettings(values, settings, algorithm, run, frozenset(explicit), changes)
 
 
-def _go_on(before: Values, now: Values, algorithm: Aggregator) -> list[str]:
+def _check_changes(before: Values, now: Values, algorithm: Aggregator) -> list[str]:
     """Say which settings have changed, and refuse those that the silos' optimizers cannot follow."""
     kept = all(each.get("keep_optimizer", algorithm._keeps_optimizer) for each in (before, now))
     if kept and (names := resuming.conflicts(FederationSettings(**before), FederationSettings(**now))):
         (change,) = resuming.changes(before, now, {names[0]}, FederationSettings)
         raise BadInput(
-            f"the silos keep their optimizers' state, which cannot go on with {change}; "
+            f"the silos keep their optimizers' state, which cannot resume with {change}; "
             "keep that value, or add --no-keep-optimizer"
         )
     if changes := resuming.changes(before, now, REMEMBERED, FederationSettings):
-        api.say(f"the run goes on with {', '.join(changes)}")
+        api.say(f"the run resumes with {', '.join(changes)}")
     return changes
 
 

@@ -51,8 +51,8 @@ class _ServerModel:
             return self._run.task.score(self._files(model))
         except OarlockError as error:
             cause = str(error).splitlines()[-2:][0]
-            self._records.remark(
-                f"the coordinator cannot score the model itself, and goes on without ({cause})"
+            self._records.warn(
+                f"the coordinator cannot score the model itself, and continues without ({cause})"
             )
             self.scores = False
             return None
@@ -130,7 +130,7 @@ class CoordinatorRun:
         if local := config.outline.of("local"):
             lines.append(f"Each silo keeps its own {listing(local, 6)}")
         if number := self.started.closed.number:
-            lines.append(f"Going on after round {number}")
+            lines.append(f"Resuming after round {number}")
         return "\n".join(lines)
 
     def coordinate(self, page: str | None = None) -> Result:

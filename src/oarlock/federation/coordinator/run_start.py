@@ -1,4 +1,4 @@
-"""Begin a run in a folder by committing its first weights, or find where it was, and make the silos' plan."""
+"""Begin a run in a folder by committing its initial weights, or find where it was, and make the silos' plan."""
 
 import secrets
 import shutil
@@ -26,7 +26,7 @@ from oarlock.federation.privacy import config as privacy_config
 from oarlock.federation.protocol import STUDY_PROTOCOL, ModelSchema
 from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.federation.strategies import built_in
-from oarlock.federation.strategies.base import has_users_local_half
+from oarlock.federation.strategies.base import has_users_silo_side
 from oarlock.federation.transport.chunks import manifest_of
 from oarlock.launch import remembered
 from oarlock.launch.task_loading import TaskSource
@@ -42,7 +42,7 @@ class StartedRun:
     closed: ClosedRound
     config: RunConfig
     settings: FederationSettings
-    """With the task's defaults."""
+    """The settings in force, including the task's defaults."""
     description: Description
     task: ServerTask
     close_task: Callable[[], None]
@@ -60,7 +60,7 @@ def started(
     """Start the server model's process, and yield the run. The caller holds the folder's lock."""
     run_settings.check_numbers(choice.settings, len(members()))
     if issubclass(source.task_class(), ArraySilo):
-        array_silo.check_rule(built_in.local_half_of(choice.algorithm), choice.settings.sample_noise)
+        array_silo.check_rule(built_in.silo_side_of(choice.algorithm), choice.settings.sample_noise)
     values = naming.filled(
         resolve.only(choice.values, federation.FOR_SERVE - federation.OF_BUDGETS), **choice.placeholders
     )
@@ -99,7 +99,7 @@ def _run_config(run: Run, found: Description, choice: RunSettings) -> RunConfig:
         found.of_the_best, resolve.only(choice.values, federation.OF_THE_RUN - federation.SHARED)
     )
     fields = built_in.fields_for(algorithm) | privacy_config.run_config_fields(settings)
-    if has_users_local_half(algorithm):
+    if has_users_silo_side(algorithm):
         fields["strategy"] = StrategyIdentity(
             name=type(algorithm).__name__, file=contract.file_digest(type(algorithm))
         )
@@ -132,7 +132,7 @@ def _resume(store: Store, run: Run, schema: ModelSchema, choice: RunSettings) ->
     if complaint := run.outline.differences(schema):
         raise BadInput(f"the task's model is not that of {where}: {complaint}")
     if (closed := store.newest(run)).number > choice.settings.rounds:
-        raise BadInput(f"{where} has done {closed.number} rounds; raise --rounds to go on")
+        raise BadInput(f"{where} has done {closed.number} rounds; raise --rounds to continue")
     if FlatFile(store.round_folder(closed.number) / STATE).specs != aggregation.state_specs(
         schema, choice.algorithm
     ):

@@ -13,7 +13,7 @@ from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.privacy.secure import keys
 from oarlock.federation.privacy.secure.masks import FixedPoint
 from oarlock.federation.privacy.secure.messages import Answer, Reveal, Shares
-from oarlock.federation.privacy.secure.server import Phase, SecAggServer
+from oarlock.federation.privacy.secure.server import SecAggServer, SecurePhase
 from oarlock.federation.protocol import Decline, FileManifest, UpdateHeader, Upload, UploadAck
 from oarlock.federation.strategies.base import Aggregator
 
@@ -122,7 +122,7 @@ class SecureRound(RoundProtocol):
 
     def updates(self, model: FlatFile, weights: Mapping[str, float], aggregator: Aggregator) -> list[Update]:
         if (unmasked := self._secagg.unmasked(model)) is None:
-            self._rules.records.remark(
+            self._rules.records.warn(
                 f"round {self.number} is void: the silos' shares do not make the keys that they announced"
             )
             return []
@@ -136,7 +136,7 @@ class SecureRound(RoundProtocol):
     def upload_of(self, silo: str) -> FileManifest:
         return self._secagg.uploads[silo]
 
-    def _awaits(self, silo: str, answer: Answer, phase: Phase | None) -> bool:
+    def _awaits(self, silo: str, answer: Answer, phase: SecurePhase | None) -> bool:
         """False if the answer is a duplicate or too late. The silo's next instruction tells it what is due.
 
         The caller holds the lock, and the main loop looks again once that is released.
@@ -158,7 +158,7 @@ class SecureRound(RoundProtocol):
         with self._rules.changed:
             if self._awaits(silo, decline, None) and self._secagg.step:
                 self._secagg.step.refused[silo] = decline.reason
-                self._rules.records.remark(f"{silo} drops out of round {decline.round}: {decline.reason}")
+                self._rules.records.warn(f"{silo} drops out of round {decline.round}: {decline.reason}")
 
     def _masked(self, silo: str, upload: Upload) -> UploadAck:
         with self._upload_locks[silo]:

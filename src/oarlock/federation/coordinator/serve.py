@@ -19,9 +19,9 @@ from oarlock.training.reports import Result
 def _statistics(
     roster: Roster, task: str, settings: FederationSettings, is_needed: bool
 ) -> DataStatistics | None:
-    """Those of the last `fed check` of this task, if that covers all silos and found no fault, which may be mended.
+    """The silos' pooled statistics, from the last `fed check` of this task.
 
-    Otherwise the silos are asked now, if the task cannot do without.
+    If that missed a silo or found a fault, which may be fixed by now, ask the silos again if `is_needed`.
     """
     found = check_results.read(roster.folder)
     is_sound = found and found.task == task and found.surveys.keys() == set(roster.expected())

@@ -44,9 +44,9 @@ class Description(BaseModel):
     outline: ModelSchema
     task: TaskIdentity
     defaults: dict[str, Any] = {}
-    """The task's, of the settings that the silos are sent."""
+    """The task's defaults for the settings that the silos are sent."""
     of_the_best: dict[str, Any] = {}
-    """And of --best-metric and --patience."""
+    """The task's defaults for --best-metric and --patience."""
     scores: bool
     assets: bool = False
     optimizer: str | None = None

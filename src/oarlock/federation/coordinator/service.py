@@ -40,6 +40,8 @@ class Outcome:
 
 
 class CoordinatorService:
+    """Answers the silos' requests, and holds the open round and their sessions."""
+
     def __init__(
         self,
         closed: ClosedRound,

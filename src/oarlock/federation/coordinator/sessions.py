@@ -27,7 +27,7 @@ class Members:
     invited: Callable[[], list[str]] = list
     """Those that are expected only once they have joined."""
     are_simulated: bool = False
-    """They never count as dead, and nobody can mend one."""
+    """They never count as dead, and nobody can fix one that fails."""
     attending: Callable[[list[str]], list[str]] | None = None
     """Gives those that score and train, for a round's selection. None means all."""
 
@@ -58,7 +58,7 @@ class Absence:
 
 @dataclass
 class SiloSession:
-    """`id` is None until the silo has joined."""
+    """What the coordinator knows of a silo's process. `id` is None until the silo has joined."""
 
     last_seen: float
     id: str | None = None

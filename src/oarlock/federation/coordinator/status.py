@@ -95,7 +95,7 @@ def of_silo(silo: str, sessions: "Sessions", opened: "RoundProtocol") -> dict[st
 
 
 def finished_silos(folder: Path, rounds: int, best: Best | None) -> dict[str, dict[str, Any]]:
-    """Those that have fetched the last and the best model, if an earlier start ended with the same ones."""
+    """The silos that have fetched the last and the best model, if an earlier start ended with the same ones."""
     try:
         found = read(folder)
     except BadInput:
@@ -106,7 +106,7 @@ def finished_silos(folder: Path, rounds: int, best: Best | None) -> dict[str, di
 
 
 def _runs(home: Path) -> dict[str | None, Status]:
-    """By name, and the one that was served last at the end."""
+    """Each run's status by name, with the one that was served last at the end."""
     folders: dict[str | None, Path] = {None: home} | {each.name: each for each in home.glob("runs/*")}
     found = {
         name: read(path) for name, path in folders.items() if (path / FILE).exists() or (path / RUN).exists()

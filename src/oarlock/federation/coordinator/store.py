@@ -60,7 +60,7 @@ class Run(stored.MultiFormat):
     defaults: dict[str, Any] = Field(default_factory=dict)
     """The task's default settings, as they were when the run began."""
     preprocessing: dict[str, Any] | None = None
-    """And its `preprocessing_state()`."""
+    """The task's `preprocessing_state()` when the run began."""
     first_local: FileManifest | None = None
 
     def format_needed(self) -> int:
@@ -100,6 +100,8 @@ class Accepted(BaseModel):
 
 
 class Store:
+    """The files of one run, in its folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -129,7 +131,7 @@ class Store:
         ]:
             if not path.is_file() or manifest_of(path) != manifest:
                 back = (
-                    f", or remove {folder} to go on from the round before"
+                    f", or remove {folder} to resume from the round before"
                     if self.round_folder(number - 1).exists() and path.parent == folder
                     else ""
                 )

@@ -73,7 +73,7 @@ def arguments(evaluator: Evaluator, extra: Values, rank: int, **of_rounds: int) 
 
 
 def _as_number(key: str, value: Any) -> Any:
-    """YAML reads 1e-3 as text, and people quote numbers."""
+    """Convert a numeric string to a number, since YAML reads 1e-3 as text, and people quote numbers."""
     if not isinstance(value, str) or not (key in config.OF_A_TRAINER or "e-" in value.lower()):
         return value
     try:

@@ -105,7 +105,7 @@ class _TrainerLearner(_RotatingLearner):
         super()._set_up()
         prepared, sent = self._trainer, self._run_config
         for unmet, what in [
-            (sent.local_half != "plain", sent.local_half),
+            (sent.silo_side != "plain", sent.silo_side),
             (sent.first_local, "--keep-local"),
             (sent.privacy.sample_noise, "--sample-noise"),
             (sent.local_steps, "--local-steps"),
@@ -130,7 +130,7 @@ class _TrainerLearner(_RotatingLearner):
         if (dataset := prepared.loaders.dataset(split)) is None:
             return None
         if isinstance(dataset, IterableDataset):
-            raise BadInput("a --trainer needs a data set with a length, to divide and to weigh")
+            raise BadInput("a --trainer needs a dataset with a length, to divide and to weigh")
         shuffles, ranks = split == "train" and prepared.settings.shuffle, prepared.world.size
         seed = seeds.derive(prepared.settings.seed, "silo", self._silo, number) % 2**32
         sampler: Any = _Reshuffled(dataset, ranks, prepared.world.rank, shuffles, seed)

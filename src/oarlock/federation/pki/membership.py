@@ -38,7 +38,7 @@ def _words(explicit: str | Sequence[str]) -> list[str]:
 
 
 def _check_name(name: str, taken: Set[str]) -> None:
-    """`taken` is in lower case."""
+    """Refuse an invalid name, or one among `taken`, which is in lower case."""
     if not re.fullmatch(NAME, name):
         raise BadInput(f"{name!r} cannot name a silo; use up to 63 ASCII letters, digits, dots, - and _")
     # Names become file names, and some file systems ignore case.
@@ -174,7 +174,7 @@ def renew(folder: StrPath, silo: str, /, invite_hours: float = INVITE_HOURS) -> 
 
 
 def revoke(folder: StrPath, silo: str, /) -> None:
-    """Shut a silo out at once. Its update in the open round no longer counts."""
+    """Revoke a silo's key at once. Its update in the open round no longer counts."""
     with (roster := Roster(folder)).changing() as federation:
         _member(federation, silo)
         federation.silos[silo] = RosterEntry(expected=False, revoked=True)

@@ -89,7 +89,7 @@ class Account:
                 stored.write(self.path, found)
 
     def charge(self, costs: Costs, check: Callable[[], None] = lambda: None) -> _AccountFile:
-        """`check` runs while no other process can charge, and raises to prevent it."""
+        """Add the costs, and save. `check` runs first, under the file's lock, and may raise to prevent that."""
         with self._changing() as found:
             check()
             found.add(self.run, costs)
@@ -155,7 +155,7 @@ class CentralBudget:
 
 
 class OverBudget(Exception):
-    """Its text names the budget."""
+    """Another round would exceed the budget that its text names."""
 
 
 class SiloBudget:

@@ -62,7 +62,8 @@ def check(settings: FederationSettings, explicit: Set[str], algorithm: Aggregato
         (
             settings.aggregator
             and (secure or own_rule or settings.compress_updates != "none" or algorithm._measures_steps),
-            "--aggregator takes each silo's full model, with no mask, compression, scaffold, fednova or other rule",
+            "--aggregator takes each silo's full model, with no secure aggregation, compression, scaffold, fednova "
+            "or other rule",
         ),
         (
             settings.aggregator and settings.update_clip and settings.noise_at != "silos",

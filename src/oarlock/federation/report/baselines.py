@@ -16,8 +16,8 @@ from oarlock.federation.report.blocks import (
     Text,
     Tone,
     count,
-    figure,
     is_number,
+    metric_text,
     number,
 )
 
@@ -50,7 +50,7 @@ class Site:
 
 
 def _sites(found: Found, which: str) -> list[Site]:
-    """`which` is "best" or "last"."""
+    """Each site's scores at the "best" or at the "last" round."""
     line = figures.line_at(found, "silos", found["best"]["round"] if which == "best" else None) or {}
     alone, federated = found["baselines"]["alone"], line.get("silos", {})
     pooled = (found["baselines"].get("pooled") or {}).get(which) or {}
@@ -104,10 +104,12 @@ def _comparison(found: Found, which: str) -> Table:
         rows.append(
             [
                 Text(site.name, " and ".join(count(each, "sample") for each in samples)),
-                Text(figure(site.alone, metric), f"round {site.alone_round}" if site.alone_round else ""),
-                figure(site.federated, metric),
+                Text(
+                    metric_text(site.alone, metric), f"round {site.alone_round}" if site.alone_round else ""
+                ),
+                metric_text(site.federated, metric),
                 Text(outcome, f"{gain:+.4g}" if gain else "", _TONES.get(outcome)),
-                figure(site.pooled, metric),
+                metric_text(site.pooled, metric),
             ]
         )
     at = found["best"]["round"] if which == "best" else figures.lines_on(found, "silos")[-1]["round"]
@@ -127,7 +129,7 @@ def caveats(found: Found) -> list[Block]:
     if "best" in _kinds(found):
         shared = "all sites' together" if found["best"]["on"] == "silos" else "the coordinator's"
         said.append(
-            "Best rounds were chosen on the same validation data that scores them, so their figures are "
+            "Best rounds were chosen on the same validation data that scores them, so their scores are "
             f"optimistic: a site's own model on that site's data, and the federated one on {shared}."
         )
     if found.get("local_tensors"):
@@ -139,14 +141,17 @@ def caveats(found: Found) -> list[Block]:
 
 
 def other_metrics(found: Found) -> list[Block]:
-    """Without a verdict, since the run does not say which way is better for them."""
+    """Compare the other metrics, with no verdict, since the run does not say which way is better for them."""
     if not (kinds := _kinds(found)):
         return []
     sites, judged = _sites(found, kinds[0]), figures.criterion(found)[0]
     if not (names := [n for n in figures.metric_names(found, (each.alone for each in sites)) if n != judged]):
         return []
     rows = [
-        [site.name, *(f"{figure(site.alone, name)} → {figure(site.federated, name)}" for name in names)]
+        [
+            site.name,
+            *(f"{metric_text(site.alone, name)} → {metric_text(site.federated, name)}" for name in names),
+        ]
         for site in sites
     ]
     return [Table(["site", *names], rows, f"The other metrics at the {kinds[0]} rounds: alone → federated")]
@@ -161,8 +166,8 @@ def pooled_training(found: Found) -> list[Block]:
     return [
         Text(
             "The centralised model was trained on all the sites' data in one place, which only a "
-            f"simulation can do. At its {which} round its {metric} is {figure(overall, metric)}, "
-            f"against the federated model's {figure(line, metric)}.",
+            f"simulation can do. At its {which} round its {metric} is {metric_text(overall, metric)}, "
+            f"against the federated model's {metric_text(line, metric)}.",
             f"Centralised: scored at {listing(pooled[which], figures.MOST_NAMES)} "
             f"({count(overall.get('samples', 0), 'sample')}). Federated: {figures.covers(line, [metric])}",
         )
@@ -180,7 +185,8 @@ def cross_site(found: Found) -> list[Block]:
     if len(columns) <= _WIDEST_MATRIX:
         for name, row in cross.items():
             cells = [
-                Text(figure(row.get(at), metric), tone="strong" if at == name else None) for at in columns
+                Text(metric_text(row.get(at), metric), tone="strong" if at == name else None)
+                for at in columns
             ]
             rows.append([name, *cells])
         return [Table(["trained at", *(f"on {at}" for at in columns)], rows, heading)]
@@ -191,5 +197,5 @@ def cross_site(found: Found) -> list[Block]:
             worst = (min if direction == "max" else max)(away, key=away.__getitem__)
             mean = Text(number(fmean(away.values())), f"over {count(len(away), 'site')}")
             summary = [mean, Text(number(away[worst]), f"at {worst}")]
-        rows.append([name, figure(row.get(name), metric), *summary])
+        rows.append([name, metric_text(row.get(name), metric), *summary])
     return [Table(["trained at", "on its own data", "mean elsewhere", "worst elsewhere"], rows, heading)]

@@ -16,7 +16,7 @@ MISSING = "-"
 
 @dataclass(frozen=True)
 class Text:
-    """A sentence or a cell, with a remark in small print."""
+    """A sentence or a cell, with a note in small print."""
 
     text: str
     note: str = ""
@@ -59,7 +59,7 @@ def number(value: float | None) -> str:
     return f"{value:.4g}" if is_number(value) else "not finite"
 
 
-def figure(metrics: dict[str, Any] | None, name: str) -> str:
+def metric_text(metrics: dict[str, Any] | None, name: str) -> str:
     return number(metrics[name]) if metrics and name in metrics else MISSING
 
 

@@ -58,7 +58,7 @@ def _shown(*blocks: Block | None) -> list[Html]:
 
 
 def _explained(explanation: str, *blocks: Block | None) -> list[Html]:
-    """Nothing, if there is nothing to explain."""
+    """The blocks under their explanation, or nothing if they are empty."""
     return _shown(Text(explanation, tone="faint")) + shown if (shown := _shown(*blocks)) else []
 
 
@@ -72,7 +72,7 @@ def _worth(found: Found) -> list[Html]:
         return _shown("This run cannot tell, as no site has reported its score of the federated model.")
     return _shown(
         *baselines.verdict(found),
-        Text("The data check found a fault, which may affect these figures: see below.", tone="bad")
+        Text("The data check found a fault, which may affect these scores: see below.", tone="bad")
         if any(each["is_fault"] for each in (found["check"] or {}).get("findings", ()))
         else None,
         "Each site also trained a model alone, on nothing but its own data. That model and the federated one "
@@ -95,7 +95,7 @@ def _privacy(found: Found) -> list[Html]:
         explained.append(
             "Epsilon bounds how much the models can reveal about one sample, or about one whole silo: lower is more "
             "private, and it grows with every round and run on the same data. Delta is the small chance that the "
-            "bound fails. The budget is the epsilon at which training stops. The bound does not cover the figures "
+            "bound fails. The budget is the epsilon at which training stops. The bound does not cover the metrics "
             "that silos report, such as those in this document, and is weaker for a person with several samples."
         )
     if any(entry["noise_at"] == "coordinator" for entry in spent):
@@ -112,7 +112,7 @@ def _incidents(found: Found) -> list[Html]:
         for silo in line.get("absent", ()):
             missed.setdefault(silo, []).append(line["round"])
     absences = [[silo, listing(rounds, 12)] for silo, rounds in missed.items()]
-    remarked = [
+    noted = [
         [name, silo["state"], oversight.remarks(silo)]
         for name, silo in found["silos"].items()
         if silo.get("note") or silo.get("task_differences")
@@ -122,7 +122,7 @@ def _incidents(found: Found) -> list[Html]:
         *oversight.certificates(found),
         replace(oversight.refusals(found), title="Refusals"),
         Table(["silo", "rounds"], absences, "Rounds that closed without a silo's update"),
-        Table(["silo", "state", "remarks"], remarked, "Remarks on silos"),
+        Table(["silo", "state", "notes"], noted, "Notes on silos"),
     ) or _shown("No alarm, refusal or missed round is on record.")
 
 
@@ -143,7 +143,7 @@ def html(found: Found, title: str) -> Html:
         *oversight.check_tables(found),
     )
     runs = _explained(
-        "Best figures are comparable only if they are of the same metric and cover the same samples.",
+        "Best scores are comparable only if they are of the same metric and cover the same samples.",
         figures.runs(found) if len(found.get("runs", ())) > 1 else None,
     )
     audit = _shown(*oversight.audit(found))
@@ -164,7 +164,7 @@ def html(found: Found, title: str) -> Html:
         sections.section("worth", "Was it worth it?", _worth(found)),
         sections.section("curves", "How the model learned", curves(found)),
         sections.section(
-            "sites", "The best round, and figures by site", _shown(*figures.best_round(found), *by_round)
+            "sites", "The best round, and metrics by site", _shown(*figures.best_round(found), *by_round)
         ),
         sections.section("runs", "All runs", runs),
         sections.section("privacy", "Privacy", _privacy(found)),

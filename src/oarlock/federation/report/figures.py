@@ -1,4 +1,4 @@
-"""A run's progress and its figures by silo. Each pooled figure comes with the silos that it covers."""
+"""A run's progress and its metrics by silo. Each pooled metric comes with the silos that it covers."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,8 +16,8 @@ from oarlock.federation.report.blocks import (
     Table,
     Text,
     count,
-    figure,
     is_number,
+    metric_text,
     number,
     sentence,
     size,
@@ -73,14 +73,14 @@ def metric_names(found: Found, lines: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def covers(line: JsonLine, names: Iterable[str]) -> str:
-    """Whom a line's pooled figures of these metrics cover."""
+    """Say which silos a line's pooled values of these metrics cover."""
     samples = f" ({count(line['samples'], 'sample')})" if line.get("samples") else ""
     if line.get("on") == "coordinator":
         return f"On the coordinator's own data{samples}."
     silos = line.get("silos", {})
     said = [f"Pooled over {listing(silos, MOST_NAMES) or 'no silo'}{samples}."]
     if line.get("absent"):
-        said.append(f"No figures from {listing(line['absent'], MOST_NAMES)}.")
+        said.append(f"No metrics from {listing(line['absent'], MOST_NAMES)}.")
     for name in names:
         if left_out := line.get("without", {}).get(name):
             said.append(
@@ -91,7 +91,7 @@ def covers(line: JsonLine, names: Iterable[str]) -> str:
         ]:
             said.append(f"No {name} from {listing(silent, MOST_NAMES)}.")
         if name in line.get("averaged", ()):
-            said.append(f"The pooled {name} is only the mean of the silos' figures.")
+            said.append(f"The pooled {name} is only the mean of the silos' values.")
     return " ".join(said)
 
 
@@ -122,7 +122,7 @@ def by_silo(found: Found, round_number: int, heading: str) -> list[Block]:
 
     def row(name: str | Text, metrics: dict[str, Any]) -> Row:
         cells = [
-            figure(metrics, each) if is_number(metrics.get(each, 0)) else Text(number(None), tone="bad")
+            metric_text(metrics, each) if is_number(metrics.get(each, 0)) else Text(number(None), tone="bad")
             for each in names
         ]
         return [name, f"{metrics['samples']:,.0f}" if "samples" in metrics else MISSING, *cells]
@@ -131,7 +131,7 @@ def by_silo(found: Found, round_number: int, heading: str) -> list[Block]:
     if own:
         rows.append(row(Text("(coordinator)", tone="strong"), own))
     rows += [row(name, each) for name, each in silos.items()]
-    rows += [row(Text(name, "no figures", "bad"), {}) for name in pooled.get("absent", ())]
+    rows += [row(Text(name, "no metrics", "bad"), {}) for name in pooled.get("absent", ())]
     if not rows:
         return []
     table = Table(["silo", "samples", *names], rows, heading)
@@ -141,7 +141,7 @@ def by_silo(found: Found, round_number: int, heading: str) -> list[Block]:
 
 def validations(found: Found) -> list[list[Block]]:
     """The tables of the best round and of the last. If that is one round, there is one table."""
-    # The coordinator scores a model before the silos do, whose figures would otherwise vanish for that while.
+    # The coordinator scores a model before the silos do, whose metrics would otherwise vanish for that while.
     latest = line_at(found, "silos") or line_at(found, "coordinator")
     headings = {latest["round"]: "the last"} if latest else {}
     if best := found.get("best"):

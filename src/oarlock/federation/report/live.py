@@ -94,7 +94,7 @@ def _worth(found: Found) -> list[Html]:
 
 
 def html(found: Found, title: str) -> Html:
-    figures_by_site = (
+    metrics_by_site = (
         _shown(*figures.best_round(found)),
         sections.validations(found, _MOST_ROWS)
         or _shown("No model has been scored yet." if found["lines"] else "No round has closed yet."),
@@ -111,7 +111,7 @@ def html(found: Found, title: str) -> Html:
     body = [
         sections.alarms(found),
         _header(found, title),
-        sections.section("sites", "Figures by site", *figures_by_site),
+        sections.section("sites", "Metrics by site", *metrics_by_site),
         sections.section("worth", "Alone against federated", _worth(found)),
         sections.section("curves", "Curves", curves(found)),
         sections.section("privacy", "Privacy", _shown(*oversight.measures(found), *oversight.privacy(found))),

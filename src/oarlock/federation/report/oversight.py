@@ -16,7 +16,7 @@ from oarlock.federation.report.blocks import (
     Table,
     Text,
     count,
-    figure,
+    metric_text,
     moment,
     number,
     sentence,
@@ -60,7 +60,7 @@ def alarms(found: Found) -> list[str]:
 
 
 def certificates(found: Found) -> list[Block]:
-    """Those that have expired, or soon will."""
+    """Warn of certificates that have expired, or soon will."""
     now, said = time.time(), list[Block]()
     ends = {
         name: silo["certificate_expires"]
@@ -98,7 +98,7 @@ def _needs_attention(silo: dict[str, Any]) -> bool:
 
 
 def troubled_first(found: Found) -> list[tuple[str, dict[str, Any]]]:
-    """So that a table which is cut short still has them."""
+    """The silos, with those that need attention first, so that a truncated table still has them."""
     return sorted(found["silos"].items(), key=lambda each: not _needs_attention(each[1]))
 
 
@@ -121,7 +121,7 @@ def members(found: Found) -> Table:
         ]
         for name, silo in troubled_first(found)
     ]
-    return Table(["silo", "state", "last counted", "remarks"], rows)
+    return Table(["silo", "state", "last counted", "notes"], rows)
 
 
 def hardware(found: Found) -> Table:
@@ -148,7 +148,7 @@ def measures(found: Found) -> list[Block]:
     if found.get("measures"):
         said.append(f"Protection: {'; '.join(found['measures'])}.")
     if found.get("settings") and not found["settings"].get("secure_aggregation"):
-        said.append("Updates are not masked, so the coordinator sees each silo's update.")
+        said.append("Secure aggregation is off, so the coordinator sees each silo's update.")
     if local := found.get("local_tensors"):
         said.append(f"Kept at each silo and never sent: {count(len(local), 'tensor')} ({listing(local)}).")
     return said
@@ -162,9 +162,9 @@ def _account(silo: str, entry: dict[str, Any]) -> Row:
         Text("unbounded", "its data was in a run without noise", "bad")
         if epsilon is None
         else Text(number(epsilon), tone="bad" if budget and epsilon > budget else "strong"),
-        figure(entry, "delta"),
+        metric_text(entry, "delta"),
         Text(f"{budget:g}", used) if budget else "none",
-        figure(entry, "this_run"),
+        metric_text(entry, "this_run"),
         Text(_PROTECTED.get(entry["name"], entry["name"]), f"noise at the {entry['noise_at']}"),
     ]
 
@@ -213,7 +213,7 @@ def privacy(found: Found) -> list[Block]:
 
 
 def refusals(found: Found) -> Table:
-    """The latest first. A silo that tries again and again has one row."""
+    """The table of refusals, the latest first. A silo that tries again and again has one row."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for each in found.get("refusals", ())[::-1]:
         alike.setdefault((each["silo"], each["event"], each["reason"], each.get("setting")), []).append(
@@ -241,7 +241,7 @@ def findings(found: Found) -> list[Block]:
             every.append((True, silo, f"its dry step failed: {step['failure']}"))
     faults = sum(is_fault for is_fault, _, _ in every)
     outcome = (
-        f"{count(faults, 'fault')} and {count(len(every) - faults, 'warning')}" if every else "nothing amiss"
+        f"{count(faults, 'fault')} and {count(len(every) - faults, 'warning')}" if every else "no problems"
     )
     said: list[Block] = [f"The data check of {moment(check['time'])} found {outcome}."]
     for is_fault, silo, text in sorted(every, key=lambda each: not each[0]):

@@ -20,7 +20,7 @@ def _is_long(cell: Text) -> bool:
 
 
 def _text(name: str, cell: Text, **attributes: str | None) -> Html:
-    # A figure must not break across lines, and a sentence must.
+    # A number must not break across lines, and a sentence must.
     classes = " ".join(filter(None, (cell.tone, "long" * (name != "p" and _is_long(cell)))))
     note = [" ", tag("small", cell.note)] if cell.note else None
     return tag(name, cell.text, note, class_=classes or None, **attributes)
@@ -52,7 +52,7 @@ def table(shown: Table, most_rows: int) -> Html:
 
 
 def blocks(every: Iterable[Block | None], most_rows: int) -> list[Html]:
-    """A table without rows is left out."""
+    """Render blocks as HTML, leaving out tables without rows."""
     shown = []
     for each in every:
         if isinstance(each, Html):
@@ -65,7 +65,7 @@ def blocks(every: Iterable[Block | None], most_rows: int) -> list[Html]:
 
 
 def section(name: str, heading: str, *content: list[Html]) -> Html | None:
-    """None if there is nothing to show."""
+    """A section under its heading, or None if there is nothing to show."""
     return tag("section", tag("h2", heading), content, id=name) if any(content) else None
 
 

@@ -1,7 +1,7 @@
-"""`--baselines`: train without the federation, for as long as it did and from the same first weights.
+"""`--baselines`: train without the federation, for as long as it did and from the same initial weights.
 
-It is the run's recipe as one unbroken training, without noise or an algorithm's local half. It is scored after each
-round's worth, so that its best is chosen as the federation's is. Only scores leave the silo.
+It is one continuous training with the run's settings, without noise or a strategy's silo side. It is scored after each
+round's steps, so that its best is chosen as the federation's is. Only scores leave the silo.
 """
 
 import hashlib
@@ -40,7 +40,7 @@ def plan_for(run_config: RunConfig) -> RunConfig:
 def train_alone(
     learner: Learner, run_config: RunConfig, first: Files, rounds: int, parent: Path
 ) -> TrainedAlone:
-    """Work in a folder in `parent`, and go on from what is there. The learner must be prepared anew afterwards."""
+    """Work in a folder in `parent`, and resume from what is there. The learner must be prepared anew afterwards."""
     plan, lines, scores = plan_for(run_config), list[stored.JsonLine](), dict[int, Metrics]()
     rule = str((plan.study.settings if plan.study else {}).get("best_metric", "loss:min"))
     key = hashlib.sha256(f"{plan.digest} {rule}".encode(errors="replace")).hexdigest()

@@ -39,7 +39,7 @@ class ArrayLearner:
         host.keep_freed_memory()  # each round's arrays are as large as the last's
         self._scores = type(silo).score is not ArraySilo.score
         if role != "evaluate":
-            check_rule(run_config.local_half, run_config.privacy.sample_noise)
+            check_rule(run_config.silo_side, run_config.privacy.sample_noise)
         elif not self._scores:
             raise BadInput(f"--evaluate-only needs a score(), which {type(silo).__name__} lacks")
 

@@ -16,8 +16,8 @@ from oarlock.federation.silo.policy import Policy
 from oarlock.federation.statistics.disclosure import disclosed
 from oarlock.federation.transport.client import ClientTransport
 
-_TOLD = {
-    "all": "the names of its columns, counts, means and spreads",
+_SHARED = {
+    "all": "the names of its columns, counts, means and standard deviations",
     "counts": "the names of its columns, and counts",
     "names": "only the names of its columns",
 }
@@ -44,8 +44,8 @@ def answer(
     if not (plan.run_config and plan.model):
         transport.ask("statistics", (told := survey(learner, policy, plan.seed)).model_dump())
         if told.statistics:
-            least = f"; none under {policy.settings.least_count}" * (policy.disclosure != "names")
-            say(f"told the coordinator's check {_TOLD[policy.disclosure]}{least} (see --share-statistics)")
+            least = f", but no count under {policy.settings.least_count}" * (policy.disclosure != "names")
+            say(f"sent the coordinator {_SHARED[policy.disclosure]}{least} (see --share-statistics)")
         return
     folder = home / ".check"
     try:

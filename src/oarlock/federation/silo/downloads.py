@@ -38,12 +38,12 @@ class Downloads:
         """A whole model: the global one, in a file of this `name`, with the local tensors of round `last_counted`."""
         files = {
             "frozen": self._fetch("frozen", self._run_config.frozen, self._own_frozen),
-            "model": self._fetch(name, model, lambda path, held: self._unpack(packed, path, held)),
+            "model": self._fetch(name, model, lambda path, held: self._decompress(packed, path, held)),
         }
         if first := self._run_config.first_local:
             own = self._folder / "rounds" / str(last_counted) / LOCAL
             if last_counted and not own.exists():
-                self._say(f"{own} is missing, so this silo's local tensors have their first values")
+                self._say(f"{own} is missing, so this silo's local tensors have their initial values")
             files["local"] = str(own) if own.exists() else self._fetch("first-local", first, lambda *_: None)
         return files
 
@@ -61,7 +61,7 @@ class Downloads:
         return str(path)
 
     def _own_frozen(self, path: Path, _held: FileManifest | None) -> FileManifest | None:
-        """A silo that has the same base model can write that file itself."""
+        """Write the frozen weights from the silo's own base model, if that gives the coordinator's file."""
         if path.exists() or not (
             self._run_config.outline.of("frozen") and self._learner.write_frozen(str(path))
         ):
@@ -72,7 +72,7 @@ class Downloads:
         path.unlink()
         return None
 
-    def _unpack(
+    def _decompress(
         self, packed: CompressedModel | None, path: Path, held: FileManifest | None
     ) -> FileManifest | None:
         """Try to build the new global model from the previous one and a compressed change."""

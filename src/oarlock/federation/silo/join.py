@@ -128,7 +128,7 @@ def run_silo(
             stop()
 
     def stop(*_: object) -> None:
-        raise Interrupted("interrupted; the same command joins again, and goes on from here")
+        raise Interrupted("interrupted; the same command joins again, and resumes from here")
 
     with ExitStack() as cleanup:
         world.on_first_rank(lambda: _claim(folder, invite, cleanup))

@@ -27,7 +27,7 @@ class Prepared(BaseModel):
 
 
 class RunLearner(Protocol):
-    """It is made for one `RunConfig`."""
+    """Trains and evaluates for one `RunConfig`."""
 
     def describe(self) -> Prepared: ...
 

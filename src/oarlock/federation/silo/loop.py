@@ -38,6 +38,8 @@ _LONGEST_PAUSE, _QUIET_SECONDS, IDLE_SECONDS = 2.0, 3.0, 1.0
 
 
 class Silo:
+    """One silo's state across runs, and its loop."""
+
     def __init__(
         self,
         transport: ClientTransport,

@@ -17,7 +17,7 @@ def name_of(plan: RunConfig) -> str | None:
 
 
 def key_of(plan: RunConfig) -> str:
-    """It changes when the coordinator is started again."""
+    """An id of the plan, which changes when the coordinator is started again."""
     return plan.study.start if plan.study else plan.digest
 
 
@@ -31,21 +31,21 @@ def summary(plan: RunConfig, policy: Policy) -> str:
         if key not in _IN_THE_HEADLINE and (key in plan.given or value not in _UNREMARKABLE)
     ]
     measures = {
-        "masked, so that the coordinator sees only their sum": protection.secure_aggregation,
+        "under secure aggregation, so the coordinator sees only their sum": protection.secure_aggregation,
         f"trained with DP-SGD, noise {protection.sample_noise:g}": protection.sample_noise,
         f"noised here, {protection.update_noise:g} times their clip": protection.noise_at_silo,
     }
     lines = [
         f"the plan{f' of the run {name}' * bool(name)}: {algorithm}, {plan.length}",
         f"  settings: {' '.join(settings) or 'the defaults'}",
-        f"  updates:  {'; '.join(words for words, is_on in measures.items() if is_on) or 'sent without mask or noise'}",
+        f"  updates:  {'; '.join(words for words, is_on in measures.items() if is_on) or 'sent as they are'}",
     ]
     least = policy.least_in_a_bin(plan)
     histograms = (
         "" if least is None else f"; for a pooled AUC, scores by label in bins of {least} or more samples"
     )
     lines.append(
-        f"  figures:  {'counts, losses and metrics' + histograms if policy.settings.share_metrics else 'only its size'}"
+        f"  metrics:  {'counts, losses and metrics' + histograms if policy.settings.share_metrics else 'only its size'}"
     )
     lines += [f"  kept here: {listing(local, 8)}"] if (local := plan.outline.of("local")) else []
     return "\n".join(map(printable, lines))
@@ -54,9 +54,7 @@ def summary(plan: RunConfig, policy: Policy) -> str:
 def unfit(plan: RunConfig, policy: Policy) -> tuple[Refusal, str] | None:
     """Why the silo cannot play its part in this run."""
     if plan.strategy and not (policy.has_strategy or policy.settings.evaluate_only):
-        reason = (
-            f"the coordinator's algorithm, {plan.strategy.name}, has a half for silos, and code is never sent"
-        )
+        reason = f"the coordinator's algorithm, {plan.strategy.name}, has silo-side methods, and code is never sent"
         return Refusal(
             setting="algorithm", reason=reason
         ), f"get its file, and add --algorithm FILE.py:{plan.strategy.name}"
@@ -79,7 +77,7 @@ def join_request(prepared: Prepared, policy: Policy) -> JoinRequest:
 
 
 def task_differences(plan: RunConfig, request: JoinRequest, policy: Policy) -> list[str]:
-    """An older coordinator cannot say, which matters only if a match is required."""
+    """How the coordinator's task differs. An older one cannot say, which counts only if a match is required."""
     assert request.task
     is_known = plan.study or policy.settings.require_same_task
     return contract.differences(request.task, plan.study.task if plan.study else None) if is_known else []

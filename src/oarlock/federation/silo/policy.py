@@ -43,9 +43,9 @@ def terms_of(plan: RunConfig) -> dict[str, Any]:
     terms["local_epochs"] = None if plan.local_steps else plan.local_epochs or 1
     terms["secure_aggregation"], terms["sample_noise"] = bool(plan.secure_range), plan.privacy.sample_noise
     terms["compress_updates"] = plan.packed_updates.kind if plan.packed_updates else "none"
-    if plan.local_half != "plain" or "algorithm" in terms:
+    if plan.silo_side != "plain" or "algorithm" in terms:
         terms["algorithm"] = (
-            plan.local_half if plan.local_half != "plain" else str(terms["algorithm"]).removeprefix("own:")
+            plan.silo_side if plan.silo_side != "plain" else str(terms["algorithm"]).removeprefix("own:")
         )
     if plan.clipping and plan.clipping.noise:
         terms |= {"update_clip": plan.clipping.norm, "update_noise": plan.clipping.noise, "noise_at": "silos"}
@@ -137,7 +137,7 @@ class Protection(BaseModel):
 
 
 def _keys_of(plan: RunConfig) -> tuple[str, str]:
-    """A run that is begun again before its first round closes has another id, and the same name."""
+    """A run's id and name. One that is begun again before its first round closes keeps only the name."""
     return plan.run, f"named {plan.study.name or '' if plan.study else ''}"
 
 
@@ -149,6 +149,8 @@ class _Remembered(BaseModel):
 
 
 class Policy:
+    """Checks plans against a silo's policy, and saves that in policy.json."""
+
     def __init__(self, home: Path, explicit: Values, remembers: bool = True) -> None:
         """`explicit` settings replace remembered ones. The caller holds the lock of `home`, the silo's folder."""
         self._home, self._path = home, home / _FILE if remembers else None
@@ -158,7 +160,7 @@ class Policy:
         self._accepts: bool | dict[str, Any] = explicit.get("accept_plan", False)
         """The terms that the user has accepted, once the first plan has shown them."""
         self.has_strategy = bool(explicit.get("algorithm"))
-        """Whether the user has given code for an algorithm's local half."""
+        """Whether the user has given code for a strategy's silo side."""
         self._remembered = _Remembered()
         if self._path and self._path.exists():
             self._remembered = stored.read(self._path, _Remembered, "a silo's policy")
@@ -175,7 +177,7 @@ class Policy:
             self._save()
 
     def _check_account(self, earlier: Path | None) -> None:
-        """Another file would begin at an epsilon of 0."""
+        """Refuse a missing or different privacy account, which would begin at an epsilon of 0."""
         if earlier and earlier.resolve() != self.account.resolve() and earlier.exists():
             raise BadInput(
                 f"this silo's privacy account is {earlier}; keep that, or move it to {self.account} first"
@@ -206,7 +208,7 @@ class Policy:
 
     @property
     def disclosure(self) -> Disclosure:
-        """No noise covers statistics, so a silo that insists on noise, or tells no metrics, gives only names."""
+        """Which statistics may be sent. No noise covers them, so a strict policy defaults to names only."""
         own = self.settings
         is_strict = (
             own.least_sample_noise
@@ -219,7 +221,7 @@ class Policy:
     def least_in_a_bin(self, plan: RunConfig) -> int | None:
         """The fewest samples in a bin of a histogram of scores. None if no histogram is to be sent.
 
-        A bin of one is a sample's label and score, which would undo much of what masks or noise are for.
+        A bin of one is a sample's label and score, which would undo much of what secure aggregation and noise are for.
         """
         if self.disclosure != "all":
             return None
@@ -231,7 +233,7 @@ class Policy:
         )
 
     def _faults(self, plan: RunConfig, differences: list[str]) -> Iterator[tuple[str, str, str]]:
-        """For each thing that is amiss: the policy's setting, the coordinator's, and what the coordinator does."""
+        """Yield each violation: the policy's setting, the coordinator's, and what the coordinator does."""
         own, terms = self.settings, terms_of(plan)
         if own.require_same_task and differences:
             yield "require_same_task", "task", f"has a task that differs in {', '.join(differences)}"
@@ -286,7 +288,7 @@ class Policy:
         return not own_setting or (own_setting in _ACCEPTABLE and own_setting in self.kept)
 
     def see(self, plan: RunConfig) -> None:
-        """`--accept-plan` is for the first plan that is seen, so that a running silo never follows a later change."""
+        """Bind `--accept-plan` to the first plan that is seen, so that a running silo never follows a later change."""
         if self._accepts is True:
             self._accepts = terms_of(plan)
 

@@ -62,7 +62,7 @@ class SiloRun:
         self.phase: Phase = "waiting"
 
     def follow(self, instruction: Instruction) -> None:
-        """Any instruction but "wait" and "finish"."""
+        """Carry out any instruction but "wait" and "finish"."""
         if instruction.do == "score":
             self._score(instruction)
         elif self._policy.settings.evaluate_only or instruction.model >= self.config.rounds:
@@ -75,7 +75,7 @@ class SiloRun:
                 self._existing_update(instruction),
                 "sending",
             )
-            self._upload.go_on(
+            self._upload.answer_phase(
                 instruction, header, folder, lambda: self._files(instruction, "sending")["model"]
             )
 
@@ -214,7 +214,7 @@ class SiloRun:
         self._learner.publish(files, str(path), notes)
 
     def train_alone(self, instruction: Instruction) -> alone.TrainedAlone | None:
-        """If the coordinator asks for it, and there is data to score on. The learner is then no longer this run's."""
+        """Train the baseline if asked, and send its scores. The learner is then no longer set up for this run."""
         if not instruction.baseline or self._policy.settings.evaluate_only:
             return None
         rounds, trained = min(instruction.model, self.config.rounds), None
@@ -235,7 +235,7 @@ class SiloRun:
 
 
 def _disclosed(found: dict[str, Tally], least: int | None) -> dict[str, Tally]:
-    """A perplexity's counts say no more than the loss does."""
+    """Coarsen the counts behind whole-set metrics as the policy demands. A perplexity's say no more than the loss."""
     if least is None:
         return {name: each for name, each in found.items() if each.kind == "perplexity"}
     counts = {name: tallies.coarsened(each.kind, each.counts, least) for name, each in found.items()}

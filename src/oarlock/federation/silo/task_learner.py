@@ -109,7 +109,7 @@ class TaskLearner(TaskScorer):
 
     @property
     def _steps_in_a_round(self) -> int:
-        """0 if rounds are counted in epochs and the data is a stream without a length."""
+        """The local steps of one round, or 0 if rounds are counted in epochs of a stream without a length."""
         run_config = self._run_config
         return run_config.local_steps or (self._trainer.loaders.steps_per_epoch or 0) * (
             run_config.local_epochs or 1
@@ -177,7 +177,7 @@ class TaskLearner(TaskScorer):
         if before and not earlier:
             trainer.world.say(
                 f"{before} is missing or damaged, "
-                f"so this silo's data position, optimizer and control variates start afresh"
+                f"so this silo's data position, optimizer and control variates are reset"
             )
         with torch.no_grad():
             for name, buffer in trainer.model.module.named_buffers():

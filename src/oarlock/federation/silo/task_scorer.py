@@ -64,7 +64,7 @@ class TaskScorer:
     """The `RunLearner` of a silo that only evaluates."""
 
     _split = "val"
-    """The one that it cannot do without."""
+    """The split that it needs."""
 
     def __init__(
         self, task: Task, arguments: contract.Arguments, run_config: RunConfig, placement: Placement
@@ -81,7 +81,7 @@ class TaskScorer:
         try:
             evaluator.with_tallies = run_config.study is not None
             self._schema = schema_of(evaluator)
-            # Quantised weights never travel.
+            # Quantised weights are never sent.
             if evaluator.frozen.quantized_count:
                 evaluator.load_base()
             self.become(placement.silo, placement.narrow)
@@ -150,7 +150,7 @@ class TaskScorer:
         return True
 
     def _load(self, files: Files) -> TensorFiles:
-        """Returns the global model."""
+        """Load the files into the model, and return the global model's tensors."""
         self._frozen = self._frozen or load_tensors(self._evaluator, files["frozen"])
         if "local" in files:
             load_tensors(self._evaluator, files["local"])

@@ -14,7 +14,7 @@ _ROUNDINGS = 32
 
 
 class UnsentCheck:
-    """Make it once the frozen parameters are loaded, from `frozen`."""
+    """Checks after each round that frozen weights and shapes are unchanged. Make it once `frozen` is loaded."""
 
     def __init__(self, model: ParallelModel, schema: ModelSchema, frozen: TensorFiles) -> None:
         self._model, self._schema, self._frozen = model, schema, frozen
@@ -26,7 +26,7 @@ class UnsentCheck:
         return {name: part for name, part in self._model.state().parts.items() if name in self._frozen.specs}
 
     def after_round(self) -> None:
-        """All ranks call it together."""
+        """Raise if the round changed what is never sent. All ranks call it together."""
         together(self._model.mesh.world.everyone, self._check)
         if names := self._model.buffers.in_place.not_averages:
             self._model.mesh.say_for_stage(
@@ -53,7 +53,7 @@ class UnsentCheck:
             )
 
     def _put_back(self, name: str, part: Part) -> bool:
-        """If it has only been rounded, as by an adapter that is folded in and out."""
+        """Restore a frozen weight that was only rounded, as by an adapter that is merged and unmerged."""
         now, first = part.tensor.detach(), torch.empty_like(part.tensor, requires_grad=False)
         self._frozen.read_into(name, part.region, first)
         if (

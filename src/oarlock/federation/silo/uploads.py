@@ -22,7 +22,7 @@ class PlainUpload:
         """Send the update that is in the round's `folder`."""
         self._send("offer", header.model_dump(), header.parcel, folder / UPDATE)
 
-    def go_on(
+    def answer_phase(
         self, instruction: Instruction, header: UpdateHeader | None, folder: Path, model: Callable[[], str]
     ) -> None:
         """Answer a later phase of the round. `header` is None if the update is lost. `model` fetches the global one."""
@@ -51,7 +51,7 @@ class SecureUpload(PlainUpload):
         )
         super().offer(instruction, bare, folder)
 
-    def go_on(
+    def answer_phase(
         self, instruction: Instruction, header: UpdateHeader | None, folder: Path, model: Callable[[], str]
     ) -> None:
         """The share, mask or unmask phase. If it cannot be answered, the silo drops out of the round."""

@@ -23,7 +23,7 @@ def add_pooled_and_cross_site(
     silos: Mapping[str, tuple[Learner, Path]],
     pooled: Learner,
 ) -> None:
-    """Each silo has its learner, and the folder in which it has trained alone."""
+    """Compute and save both baselines. `silos` has each one's learner, and the folder where it trained alone."""
     baselines, model = Baselines(store.folder, last.model.digest, last.number), store.round_folder(0) / MODEL
     if baselines.has_pooled or not (last.number and model.exists()):
         return

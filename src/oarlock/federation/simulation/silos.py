@@ -86,7 +86,9 @@ def finish(run: SiloRun, instruction: Instruction) -> None:
     run.train_alone(instruction)
 
 
-class Attendance:
+class SiloThreads:
+    """Runs a thread for each silo that the open round needs."""
+
     def __init__(
         self, make: Callable[[str], Silo], wanted: Callable[[], list[str]], failures: list[Exception]
     ) -> None:
@@ -96,7 +98,7 @@ class Attendance:
         self._running: set[str] = set()
         self._lock, self.ended = threading.Lock(), threading.Event()
 
-    def call_up(self) -> None:
+    def start_wanted(self) -> None:
         """Start the silos that the open round needs."""
         with self._lock:
             self._attending = set(self._wanted())

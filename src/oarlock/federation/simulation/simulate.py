@@ -89,7 +89,7 @@ class _Simulation:
         return self._workers.learner(lambda: (name, self._places.get(name)))
 
     def _policy(self, name: str) -> Policy:
-        """Silos with their own data tell what real ones would. Parts of one data set have nothing to hide."""
+        """Silos with their own data tell what real ones would. Parts of one dataset have nothing to hide."""
         settings = {"evaluate_only": name == OTHERS, "algorithm": self._choice.algorithm} | (
             {} if self._have_own_data else {"least_count": 1}
         )
@@ -153,15 +153,15 @@ class _Simulation:
             flush=True,
         )
         news = silos.News()
-        attendance = silos.Attendance(
+        threads = silos.SiloThreads(
             partial(self._silo, run, authority, news),
             lambda: self._attending(run.service.round.closed.selected),
             run.coordinator.failures,
         )
-        cleanup.callback(attendance.ended.set)
+        cleanup.callback(threads.ended.set)
         if not run.coordinator.was_finished:
-            run.service.listeners += [attendance.call_up, news.tell]
-            attendance.call_up()
+            run.service.listeners += [threads.start_wanted, news.tell]
+            threads.start_wanted()
         result = run.coordinate(url)
         if settings.baselines:
             last = run.service.round.closed
@@ -176,14 +176,14 @@ class _Simulation:
 
 
 def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
-    """Train silos on this machine, on their own folders or on parts of one data set.
+    """Train silos on this machine, on their own folders or on parts of one dataset.
 
     With the same `output_dir`, it resumes.
     """
     flags, own = naming.split_off_aggregator(settings)
     source, explicit = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
     if not issubclass(source.task_class(), Task):
-        raise BadInput("a simulation divides a Task's data set; run an ArraySilo with fed serve and fed join")
+        raise BadInput("a simulation divides a Task's dataset; run an ArraySilo with fed serve and fed join")
     choice = run_settings.choose(folder := _folder(source, explicit), source, explicit, own)
     with ExitStack() as cleanup:
         return _Simulation(folder, source, choice, cleanup).run(cleanup)

@@ -1,6 +1,6 @@
 """The processes that train for simulated silos.
 
-Silos that divide one data set take turns on a few workers, each with one copy of the model. A silo with its own
+Silos that divide one dataset take turns on a few workers, each with one copy of the model. A silo with its own
 data has a worker of its own, as its task may depend on that data in any way.
 """
 
@@ -35,14 +35,14 @@ from oarlock.training.loaders import Narrowing
 POOLED = "all silos"
 """The name under which all the data trains together."""
 Share = int | list[int] | None
-"""Of a divided data set: one partition, all but these, or the whole."""
+"""Of a divided dataset: one partition, all but these, or the whole."""
 
 
 class _InWorker:
     def __init__(
         self, source: TaskSource, values: Values, algorithm: Aggregator, data: Partition | list[Values] | None
     ) -> None:
-        """`data` divides the task's data set, or has the settings of the silos whose data sets replace it."""
+        """`data` divides the task's dataset, or has the settings of the silos whose datasets replace it."""
         world = trainer.join(resolve.only(values, resolve.names(Settings)), remark_on_device=False)
         self._host, self._source, self._data = LearnerHost(source, values, world, algorithm), source, data
         self._state: preprocessing.State | None = None
@@ -97,7 +97,7 @@ def hardware_of(values: Values, silos: int) -> list[Values]:
 
 
 class Workers:
-    """Make it before any thread is started."""
+    """Starts the worker processes, and lends them to silos. Make it before any thread is started."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class Workers:
                 self._idle.put(worker)
 
     def learner(self, identity: Callable[[], tuple[str, Share]]) -> Learner:
-        """`identity` gives the silo's name and its share of the data, at each call."""
+        """A `Learner` that runs on a worker. `identity` gives the silo's name and its data's share, at each call."""
         plan: dict[str, Any] = {}
 
         def send(name: str, arguments: dict[str, Any]) -> Any:

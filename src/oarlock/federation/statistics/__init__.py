@@ -1,6 +1,6 @@
 """What silos tell of their data before training, and what the coordinator makes of it.
 
 A silo measures its data (measure.py) and sends what its policy allows (disclosure.py). The coordinator pools the
-figures, shows them side by side and looks for a silo that stands out (compare.py), and a task may take its
+statistics, shows them side by side and looks for a silo that stands out (compare.py), and a task may take its
 preprocessing from the pooled ones (fitting.py).
 """

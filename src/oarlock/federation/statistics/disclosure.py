@@ -13,7 +13,8 @@ from oarlock.federation.statistics.messages import Column, Count, DataStatistics
 def disclosed(statistics: DataStatistics, level: Disclosure, least: int) -> DataStatistics:
     """What may be sent of `measure()`'s result.
 
-    "names" gives the columns' names and kinds, "counts" adds sizes and counts, and "all" adds means and spreads.
+    "names" gives the columns' names and kinds, "counts" adds sizes and counts, and "all" adds means and
+    standard deviations.
     """
     rows = statistics.rows if level != "names" and isinstance(statistics.rows, int) else 0
 

@@ -1,6 +1,6 @@
 """Look for a silo whose data stands out.
 
-Silos differ honestly in their patients or customers, so the thresholds are wide: they are for slips in an export.
+Silos differ honestly in their patients or customers, so the thresholds are wide: they catch mistakes in an export.
 """
 
 import difflib
@@ -13,7 +13,7 @@ from statistics import median_low
 
 from oarlock.errors import listing
 from oarlock.federation.statistics.messages import DataStatistics, Split
-from oarlock.federation.statistics.moments import FEWEST_VALUES, odd_ones, oddities
+from oarlock.federation.statistics.moments import FEWEST_VALUES, numeric_findings, outliers
 from oarlock.federation.statistics.pooling import (
     Held,
     at_least,
@@ -36,7 +36,7 @@ class Finding:
 
 
 def findings(of_silos: Mapping[str, DataStatistics]) -> list[Finding]:
-    """Faults first."""
+    """Compare the silos' statistics, and return what stands out, faults first."""
     found = [*_classes(of_silos), *_absent_columns(of_silos)]
     columns = columns_by_name(of_silos)
     if targets := {silo: (each, each.target) for silo, each in of_silos.items() if each.target}:
@@ -55,7 +55,7 @@ def _quoted(names: Iterable[str]) -> str:
 
 
 def _shortened(found: Iterable[Finding]) -> Iterator[Finding]:
-    """Pixels in other units would give a finding for each."""
+    """Keep a few findings for each silo, since pixels in other units would give one for each column."""
     groups = defaultdict(list)
     for each in found:
         groups[each.silo, each.is_fault].append(each)
@@ -75,7 +75,7 @@ def _bare(name: str) -> str:
 
 
 def _spellings(what: str, names: Mapping[str, list[str]], is_fault: bool, advice: str) -> Iterator[Finding]:
-    """`names` has each silo's."""
+    """Find names that silos spell differently. `names` has each silo's."""
     users: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for silo, own in names.items():
         for name in own:
@@ -152,7 +152,7 @@ def _renamed(renamed: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
 
 
 def _near(name: str, others: list[str]) -> list[str]:
-    """A slip of the pen. Numbered names, such as stage1 and stage2, are alike and yet differ."""
+    """The name among `others` of which `name` is likely a typo. Numbered ones, such as stage1 and stage2, differ."""
     digits = re.findall(r"\d+", name)
     alike = {_bare(each): each for each in others if re.findall(r"\d+", each) == digits}
     return [alike[each] for each in difflib.get_close_matches(_bare(name), alike, n=1, cutoff=0.88)]
@@ -211,7 +211,7 @@ def _categories(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
         for silo, own in names.items()
         if 2 <= len(own) <= 5 and held[silo][1].unnamed in (0, "few")
     }
-    odd = odd_ones(list(sets), lambda a, b: not sets[a] & sets[b])
+    odd = outliers(list(sets), lambda a, b: not sets[a] & sets[b])
     if len(sets) == 2 and odd:
         each = ", and ".join(f"{_quoted(names[silo])} at {silo}" for silo in sets)
         yield Finding(None, f"the silos differ in the categories of {name}: {each}", False)
@@ -251,4 +251,4 @@ def _missing(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
 
 
 def _numbers(name: str, held: Mapping[str, Held]) -> Iterator[Finding]:
-    return (Finding(*each) for each in oddities(name, held))
+    return (Finding(*each) for each in numeric_findings(name, held))

@@ -10,6 +10,6 @@ def needs_statistics(task: object) -> bool:
 
 
 def fit(task: object, pooled: DataStatistics) -> None:
-    """Call it on a fresh task, before any other method. A state that is loaded afterwards replaces the result."""
+    """Fit a fresh task's preprocessing to the statistics. A state that is loaded afterwards replaces the result."""
     if take := getattr(type(task), "_fit_to_statistics", None):
         take(task, pooled.model_dump())

@@ -33,7 +33,7 @@ class Column(BaseModel):
     unnamed: Count = None
     """The samples of categories that are too rare to name."""
     rarest: Unsigned | None = None
-    """The smallest count that the mean and spread give away, as they do a 0/1 column's. `disclosed` drops it."""
+    """The smallest count that mean and standard deviation reveal, as in a 0/1 column. `disclosed` drops it."""
 
 
 class Split(BaseModel):

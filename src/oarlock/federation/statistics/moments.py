@@ -1,4 +1,4 @@
-"""Compare one column of numbers across silos, for other units, a shifted mean, and zeros that stand for gaps."""
+"""Compare one column of numbers across silos: other units, a shifted mean, or zeros for missing values."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -43,8 +43,8 @@ def _moments_of(silo: DataStatistics, column: Column) -> _Moments | None:
     )
 
 
-def odd_ones(silos: list[str], differ: Callable[[str, str], bool]) -> list[str]:
-    """Those that differ from most of the others."""
+def outliers(silos: list[str], differ: Callable[[str, str], bool]) -> list[str]:
+    """The silos that differ from most of the others."""
     peers = silos[:: max(1, len(silos) // _MOST_PEERS)]
     return [
         silo
@@ -53,8 +53,8 @@ def odd_ones(silos: list[str], differ: Callable[[str, str], bool]) -> list[str]:
     ]
 
 
-def _gap(a: _Moments, b: _Moments) -> float:
-    """How far apart the means are, beyond chance, in units of the two spreads together. From 1, few values overlap."""
+def _separation(a: _Moments, b: _Moments) -> float:
+    """The distance between the means beyond chance, over the sum of the standard deviations. From 1, few overlap."""
     chance = 2 * math.hypot(a.spread / math.sqrt(a.count), b.spread / math.sqrt(b.count))
     if not (a.spread and b.spread) or (a.is_coded and b.is_coded):
         return 0.0  # a women's hospital, or another mix of stages
@@ -62,7 +62,7 @@ def _gap(a: _Moments, b: _Moments) -> float:
 
 
 def _factor(a: _Moments, b: _Moments) -> float | None:
-    """What `a` is of `b`, if a change of unit explains it: that multiplies the mean and the spread alike."""
+    """What `a` is of `b`, if a change of unit explains it: that scales mean and deviation alike."""
     if not (a.spread > 1e-100 and b.spread > 1e-100) or max(a.zeros or 0, b.zeros or 0) > 0.8:
         return None
     chance = math.sqrt(1 / a.count + 1 / b.count)
@@ -73,7 +73,7 @@ def _factor(a: _Moments, b: _Moments) -> float | None:
         return a.spread / b.spread if is_centred and abs(of_spreads) > math.log(8) + 3 * chance else None
     of_means = math.log(a.mean / b.mean)
     mismatch = abs(of_means - of_spreads)
-    is_small = abs(of_means) > math.log(1.8) and mismatch < 0.25 + 1.5 * chance and _gap(a, b) > 1.2
+    is_small = abs(of_means) > math.log(1.8) and mismatch < 0.25 + 1.5 * chance and _separation(a, b) > 1.2
     is_large = min(abs(of_means), abs(of_spreads)) > math.log(6) + chance and mismatch < 0.7 + 2 * chance
     return a.mean / b.mean if is_small or is_large else None
 
@@ -83,8 +83,8 @@ def _times(factor: float) -> str:
     return f"about {rounded:,g} times {'larger' if factor > 1 else 'smaller'}"
 
 
-def oddities(name: str, held: Mapping[str, Held]) -> Iterator[tuple[str | None, str, bool]]:
-    """The fields of each `Finding`."""
+def numeric_findings(name: str, held: Mapping[str, Held]) -> Iterator[tuple[str | None, str, bool]]:
+    """Compare a numeric column across silos, and yield the fields of each `Finding`."""
     moments = {silo: found for silo, each in held.items() if (found := _moments_of(*each))}
     never_zero = [
         each
@@ -106,8 +106,9 @@ def oddities(name: str, held: Mapping[str, Held]) -> Iterator[tuple[str | None, 
             text = f"{name} is 0 in {own.zeros:.0%} of its samples, and elsewhere {never_zero[0]}"
             yield (silo, f"{text}; if 0 stands for a missing value, leave those cells empty", True)
             del moments[silo]
-    odd = odd_ones(
-        list(moments), lambda a, b: bool(_factor(moments[a], moments[b])) or _gap(moments[a], moments[b]) > 1
+    odd = outliers(
+        list(moments),
+        lambda a, b: bool(_factor(moments[a], moments[b])) or _separation(moments[a], moments[b]) > 1,
     )
     if odd and 2 * len(odd) >= len(moments):
         low, *_, high = sorted(moments, key=lambda silo: (abs(moments[silo].mean), moments[silo].spread))
@@ -131,9 +132,9 @@ def _stand_apart(own: _Moments) -> bool:
 
 
 def _difference(own: _Moments, other: _Moments, here: str, there: str) -> tuple[str, bool]:
-    figures = f"{own} {here}, and {other} {there}"
+    both = f"{own} {here}, and {other} {there}"
     if factor := _factor(own, other):
-        return f"{_times(factor)}, as with other units: {figures}; check its unit", True
-    if _gap(own, other) > 5:
-        return f"far apart: {figures}; check its unit and its meaning", True
-    return f"shifted: {figures}", False
+        return f"{_times(factor)}, as with other units: {both}; check its unit", True
+    if _separation(own, other) > 5:
+        return f"far apart: {both}; check its unit and its meaning", True
+    return f"shifted: {both}", False

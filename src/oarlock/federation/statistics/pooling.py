@@ -32,7 +32,7 @@ def at_least(count: Count, least: int) -> int:
 
 
 def values_in(statistics: DataStatistics, column: Column) -> float:
-    """The column's count, or where that is hidden beside a few gaps, the middle of what it can be."""
+    """The column's count, or where that is hidden beside a few missing values, the middle of its range."""
     if column.missing == "few" and isinstance(statistics.rows, int):
         return max(1.0, statistics.rows - statistics.least / 2)
     return at_least(column.count, statistics.least)
@@ -41,8 +41,8 @@ def values_in(statistics: DataStatistics, column: Column) -> float:
 def pooled(of_silos: Mapping[str, DataStatistics]) -> DataStatistics:
     """The statistics of all silos' samples together, in the columns that every silo has.
 
-    Means and spreads are exact over the silos that gave theirs. Where a count was suppressed, the sum is a lower
-    bound. A site that only evaluates adds to `val`, and to no column's figures.
+    Means and standard deviations are exact over the silos that gave theirs. Where a count was suppressed, the
+    sum is a lower bound. A site that only evaluates adds to `val`, and to no column.
     """
     silos = list(of_silos.values())
     training = [each for each in silos if each.train] or silos
@@ -134,7 +134,7 @@ def _moments(held: Sequence[Held]) -> tuple[float | None, float | None]:
     if not parts:
         return None, None
     if len({part[1:] for part in parts}) == 1:
-        return parts[0][1:]  # without rounding, by which a constant column would get a spread
+        return parts[0][1:]  # without rounding, by which a constant column would get a deviation
     total = math.fsum(weight for weight, _, _ in parts)
     mean = math.fsum(weight / total * own for weight, own, _ in parts)
     variance = math.fsum(weight / total * (spread**2 + (own - mean) ** 2) for weight, own, spread in parts)

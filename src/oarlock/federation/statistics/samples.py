@@ -1,4 +1,4 @@
-"""Summarise any task's data set from a bounded, seeded sample of it."""
+"""Summarise any task's dataset from a bounded, seeded sample of it."""
 
 import dataclasses
 import itertools
@@ -35,7 +35,7 @@ class _Input(NamedTuple):
 @dataclass
 class Drawn:
     total: int | None
-    """The data set's length, if it is known."""
+    """The dataset's length, if it is known."""
     labels: list[Any] = field(default_factory=list)
     inputs: dict[str, list[_Input]] = field(default_factory=lambda: defaultdict(list))
 
@@ -139,7 +139,7 @@ def columns_of(drawn: Drawn, declared: Sequence[str] | None) -> list[Column]:
 
 
 def _named(name: str, inputs: list[_Input], declared: Sequence[str] | None) -> tuple[list[str], list[_Input]]:
-    """The columns that one input makes, and its samples with that many figures each."""
+    """The columns that one input makes, and its samples with that many values each."""
     forms, widths = {each.form for each in inputs}, {len(each.means) for each in inputs}
     form, width = inputs[0].form, len(inputs[0].means)
     is_regular = len(forms) == len(widths) == 1
@@ -175,7 +175,7 @@ def _column(name: str, means: Floats, variances: Floats, rows: int) -> Column:
         zeros=int(((means == 0) & (variances == 0)).sum()),
         mean=float(means.mean() if len(values) > 1 else values[0]),
         spread=float(np.sqrt(variances.mean() + (means.var() if len(values) > 1 else 0))),
-        # The count, zeros, mean and spread are four equations in the counts of the values.
+        # The count, zeros, mean and standard deviation give four equations in the values' counts.
         rarest=int(counts.min() if np.count_nonzero(values) <= 3 else np.sort(counts)[:-2].sum()),
     )
 
@@ -208,7 +208,7 @@ def _all_labels(dataset: Any) -> NDArray[Any] | None:
 
 
 def _class_names(dataset: Any, declared: Sequence[str] | None) -> list[str]:
-    """The data set's own come first: they are what its labels mean, whatever the task declares."""
+    """The dataset's own class names, which are what its labels mean, or else those that the task declares."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     own = getattr(dataset, "classes", None)

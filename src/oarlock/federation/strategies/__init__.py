@@ -1,1 +1,1 @@
-"""The federated algorithms. Each is a `Strategy`, with the coordinator's half and the silos' in one file."""
+"""The federated algorithms. Each is a `Strategy`, with its coordinator side and its silo side in one file."""

@@ -28,15 +28,15 @@ class Aggregator:
     """Subclass this for an aggregation rule of your own. It sees parameters only; buffers take the weighted mean."""
 
     state_names: ClassVar[tuple[str, ...]] = ()
-    """The names of the state tensors to keep for each parameter. They start as zeros, and outlast a restart."""
+    """The names of the state tensors to keep for each parameter. They start as zeros, and survive a restart."""
     element_wise: ClassVar[bool] = False
     """If true, parameters come as flat blocks, which bounds the memory."""
     _rule: ClassVar[LocalRule] = "plain"
-    """The name on the wire of a built-in local half."""
+    """The name under which the plan asks silos for a built-in silo side."""
     _keeps_optimizer: ClassVar[bool] = False
     """The default of `--keep-optimizer`."""
     _measures_steps: ClassVar[bool] = False
-    """Whether it counts on how far the steps of a fresh SGD go, which silos report and nothing bounds."""
+    """Whether it relies on how far the steps of a fresh SGD go, which silos report and nothing bounds."""
 
     def combine(self, name: str, changes: Iterable[Change]) -> Tensor:
         """Combine the silos' changes into one. They are read one at a time, in the order of the silos' names."""
@@ -57,9 +57,9 @@ class Aggregator:
 
 
 class Strategy(Aggregator):
-    """An `Aggregator` with a half that runs in each silo.
+    """An `Aggregator` that also changes the silos' local training, through its `local_` methods.
 
-    That half gets this rank's shard of each parameter, so it must treat each value by itself. `change` is the
+    Those get this rank's shard of each parameter, so they must work element-wise. `change` is the
     silo's weight minus the global model's. `state` has a tensor for each of `local_state_names`.
     """
 
@@ -84,8 +84,8 @@ def overrides(aggregator: Aggregator, method: str) -> bool:
     return getattr(type(aggregator), method, None) not in (None, getattr(Strategy, method))
 
 
-def has_users_local_half(aggregator: Aggregator) -> bool:
-    """Whether silos need the user's code for it. A built-in half is named by its `_rule`."""
+def has_users_silo_side(aggregator: Aggregator) -> bool:
+    """Whether silos need the user's code for it. A built-in silo side is named by its `_rule`."""
     has_half = overrides(aggregator, "local_gradient") or overrides(aggregator, "local_update")
     return isinstance(aggregator, Strategy) and aggregator._rule == "plain" and has_half
 

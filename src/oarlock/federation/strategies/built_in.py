@@ -7,7 +7,7 @@ from typing import Any
 from oarlock.config.resolve import flag
 from oarlock.errors import BadInput, suggest
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.strategies.base import Aggregator, Strategy, has_users_local_half
+from oarlock.federation.strategies.base import Aggregator, Strategy, has_users_silo_side
 from oarlock.federation.strategies.fednova import FedNova
 from oarlock.federation.strategies.fedopt import Adaptive, Averaging, DiLoCo, Momentum
 from oarlock.federation.strategies.fedprox import FedProx
@@ -47,16 +47,16 @@ def defaults_of(name: str) -> Mapping[str, float]:
 
 
 def fields_for(aggregator: Aggregator) -> dict[str, Any]:
-    """How a `RunConfig` names a built-in local half."""
+    """How a `RunConfig` names a built-in silo side."""
     return {
         "local_rule": aggregator._rule,
         "prox_mu": aggregator.mu if isinstance(aggregator, FedProx) else 0.0,
     }
 
 
-def local_half_of(aggregator: Aggregator) -> str:
+def silo_side_of(aggregator: Aggregator) -> str:
     """The name of what it adds to a silo's steps, or "plain"."""
-    return type(aggregator).__name__ if has_users_local_half(aggregator) else aggregator._rule
+    return type(aggregator).__name__ if has_users_silo_side(aggregator) else aggregator._rule
 
 
 def named_in(run_config: RunConfig) -> Strategy:

@@ -1,4 +1,4 @@
-"""Run a strategy's local half for one round, as a pre-step hook on the optimizer, and so after gradient clipping.
+"""Run a strategy's silo side for one round, as a pre-step hook on the optimizer, and so after gradient clipping.
 
 Each rank handles its own shards, so it works in any layout.
 """

@@ -1,6 +1,6 @@
 """SCAFFOLD: silos add the global control variate minus their own to each gradient.
 
-The variates travel beside the parameters, under the prefix `CONTROL`: the global ones down, and changes up.
+The variates are sent beside the parameters, under the prefix `CONTROL`: the global ones down, and changes up.
 """
 
 from collections.abc import Mapping, Sequence

@@ -73,7 +73,7 @@ class IncomingFile:
         """
         self.abandon()
         if chunk != self.next_chunk or self.is_complete:
-            raise Refused("again", f"chunk {chunk} came where chunk {self.next_chunk} is due")
+            raise Refused("again", f"chunk {chunk} came where chunk {self.next_chunk} is expected")
         self._writer = ChunkWriter(self, chunk)
         return self._writer
 

@@ -16,7 +16,7 @@ _FOLD_SECONDS = 600.0
 
 
 class SentLog:
-    """Polls are too many for an entry each. Their count, bytes and running digest go into the next entry."""
+    """Logs what a silo sends. Polls are too many, so their count, bytes and digest go into the next entry."""
 
     def __init__(self, folder: Path) -> None:
         with writing(folder):

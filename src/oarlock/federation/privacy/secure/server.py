@@ -25,7 +25,7 @@ from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.rounds import RoundTracker
 from oarlock.federation.transport.chunks import manifest_of
 
-Phase = Literal["share", "mask", "unmask"]
+SecurePhase = Literal["share", "mask", "unmask"]
 
 
 class _AttemptState(BaseModel):
@@ -66,7 +66,7 @@ class SecAggServer:
         return self._attempt.id
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> SecurePhase:
         return "unmask" if self._attempt.survivors else "mask" if self._attempt.sharers else "share"
 
     @property
@@ -123,7 +123,7 @@ class SecAggServer:
             survivors=attempt.survivors,
         )
 
-    def awaits(self, silo: str, answer: Answer, phase: Phase | None = None) -> bool:
+    def awaits(self, silo: str, answer: Answer, phase: SecurePhase | None = None) -> bool:
         """Whether this answer is for the current attempt and phase, and the silo has not answered yet."""
         is_current = (answer.round, answer.attempt) == (self._number, self.attempt) and phase in (
             None,

@@ -103,7 +103,7 @@ class HttpsTransport(RemoteTransport):
             raise
 
     def _trouble(self, error: Exception) -> Exception:
-        """Classify a network error: `BadInput` if the user must mend it, or `Unreachable` if a retry may work."""
+        """Classify a network error: `BadInput` if the user must fix it, or `Unreachable` if a retry may work."""
         if isinstance(error, ssl.SSLCertVerificationError):
             return BadInput(
                 f"{self.address} is not this invite's coordinator, or its certificate is not valid: "

@@ -36,13 +36,16 @@ _OF_DATA = frozenset({"set", "data_dir"})
 
 
 def mpi(task: naming.Named | None = None, /, **settings: Any) -> Result | None:
-    """Call it on every rank. Rank 0 coordinates and gets the result. An error on any rank ends all processes."""
+    """Run a federation under mpirun: call it on every rank. Rank 0 coordinates and gets the result.
+
+    An error on any rank ends all processes.
+    """
     ranks = Ranks()
     with ranks.together(), schedulers.standing_alone():
         flags, own = naming.split_off_aggregator(settings)
         source, explicit = naming.resolve(task, flags, FOR_MPI, "mpi")
         if "partition" in explicit and issubclass(source.task_class(), ArraySilo):
-            raise BadInput("--partition divides a Task's data set; give an ArraySilo --set KEY={silo}")
+            raise BadInput("--partition divides a Task's dataset; give an ArraySilo --set KEY={silo}")
         if explicit.get("silos", ranks.size - 1) != ranks.size - 1:
             raise BadInput(
                 f"{explicit['silos']} silos and the coordinator need mpirun -n {explicit['silos'] + 1}"

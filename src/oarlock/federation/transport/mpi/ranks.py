@@ -53,7 +53,7 @@ class Ranks:
 
         error = exit_status.described(cause, self.name)
         if isinstance(cause, KeyboardInterrupt):
-            error = Interrupted("stopped at once; the same command goes on")
+            error = Interrupted("stopped at once; the same command resumes")
         # Where all ranks have the same error, the first one's end spares the user the copies.
         time.sleep(min(2.0, 0.3 * self.rank))
         label = "" if isinstance(error, Interrupted) else "error: "

@@ -48,6 +48,8 @@ def _tls(endpoints: Endpoints) -> ssl.SSLContext:
 
 
 class Broker:
+    """A TLS connection to the broker, subscribed to `topics`."""
+
     def __init__(
         self,
         endpoints: Endpoints,

@@ -97,7 +97,7 @@ class MqttServer:
 
     def _stay_connected(self) -> None:
         while self._lost.wait() and not self._ended.is_set():
-            self._auth.say(f"lost the broker {self._url}; the rounds go on once it is back")
+            self._auth.say(f"lost the broker {self._url}; the rounds continue once it is back")
             pause = 0.05
             while not self._ended.wait(pause := min(_LONGEST_PAUSE, 1.5 * pause)):
                 self._lost.clear()
