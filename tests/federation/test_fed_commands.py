@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
         ("init g --silos a --host https://example.invalid", "without a scheme or port"),
         ("init g --silos a --host 0.0.0.0", "that silos dial"),
         ("init g --silos a --port 70000", "from 1 to 65535"),
+        ("init g --silos a --invite-hours 2000000", "below a million"),
         ("invite f a", "already; choose another name, or renew"),
         ("revoke f bb", "did you mean b"),
         ("status nowhere", "holds no federation"),
@@ -103,7 +104,7 @@ def test_a_simulation_from_a_settings_file_learns_goes_on_and_keeps_its_recipe(c
     assert cli.run(["fed", "simulate", "run.yaml", "--algorithm", "fedadam"]) == 2
     assert cli.run(["fed", "simulate", "run.yaml", "--batch-size", "32"]) == 2
     assert re.search(
-        "cannot go on with fedadam.*--batch-size 64, and cannot go on", capfd.readouterr().err, re.S
+        "cannot resume with fedadam.*--batch-size 64, and cannot resume", capfd.readouterr().err, re.S
     )
 
 

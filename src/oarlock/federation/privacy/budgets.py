@@ -63,10 +63,7 @@ class Account:
 
     def after(self, costs: Costs) -> _AccountFile:
         """What it would be after these costs. Nothing is written."""
-        is_there = self.path.exists()
-        found = (
-            stored.read(self.path, _AccountFile, "a record of privacy spent") if is_there else _AccountFile()
-        )
+        found = stored.read_if_there(self.path, _AccountFile, "a record of privacy spent") or _AccountFile()
         if found.ledgers and not found.runs:  # from a release that had one run to a folder
             found.runs = {self.run: dict(found.ledgers)}
         found.add(self.run, costs)
@@ -92,7 +89,7 @@ class Account:
                 stored.write(self.path, found)
 
     def charge(self, costs: Costs, check: Callable[[], None] = lambda: None) -> _AccountFile:
-        """`check` runs while no other process can charge, and raises to prevent it."""
+        """Add the costs, and save. `check` runs first, under the file's lock, and may raise to prevent that."""
         with self._changing() as found:
             check()
             found.add(self.run, costs)
@@ -158,7 +155,7 @@ class CentralBudget:
 
 
 class OverBudget(Exception):
-    """Its text names the budget."""
+    """Another round would exceed the budget that its text names."""
 
 
 class SiloBudget:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from rich.filesize import decimal
+
 Found = dict[str, Any]
 """What `status` returns."""
 Tone = Literal["good", "bad", "faint", "strong"]
@@ -14,7 +16,7 @@ MISSING = "-"
 
 @dataclass(frozen=True)
 class Text:
-    """A sentence or a cell, with a remark in small print."""
+    """A sentence or a cell, with a note in small print."""
 
     text: str
     note: str = ""
@@ -57,7 +59,7 @@ def number(value: float | None) -> str:
     return f"{value:.4g}" if is_number(value) else "not finite"
 
 
-def figure(metrics: dict[str, Any] | None, name: str) -> str:
+def metric_text(metrics: dict[str, Any] | None, name: str) -> str:
     return number(metrics[name]) if metrics and name in metrics else MISSING
 
 
@@ -66,11 +68,7 @@ def count(amount: float, noun: str) -> str:
 
 
 def size(amount: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if amount < 999.5:
-            return f"{amount:.3g} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} TB"
+    return decimal(round(amount))
 
 
 def moment(when: str | float) -> str:
