@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from oarlock.federation.metrics import format_metrics
-from oarlock.federation.report import baselines, figures, oversight
+from oarlock.federation.report import baselines, oversight, results
 from oarlock.federation.report.blocks import Block, Found, Table, Text, as_text
 from oarlock.markup import printable
 
@@ -18,22 +18,22 @@ def status_text(found: Found) -> str:
         [f"ALARM  {each}" for each in alarms],
         [
             f"Run {found['run']}" if found.get("run") else None,
-            figures.progress(found),
-            figures.ending(found),
+            results.progress(found),
+            results.ending(found),
             hindrance and hindrance[0].upper() + hindrance[1:],
-            *figures.best_round(found),
-            *figures.kept(found),
+            *results.best_round(found),
+            *results.kept(found),
         ],
         [_silos(found)],
         [*_remarks(found), *oversight.certificates(found)],
-        *figures.validations(found),
+        *results.validations(found),
         [*baselines.verdict(found), *baselines.comparisons(found)[:1]],
         [*oversight.measures(found), *oversight.privacy(found)],
         _table(replace(oversight.refusals(found), title="Refusals, the latest first"), _MOST_REFUSALS),
-        [figures.runs(found) if len(found.get("runs", ())) > 1 else None],
+        [results.runs(found) if len(found.get("runs", ())) > 1 else None],
         [
             *_latest(found),
-            f"Traffic: {figures.traffic(found)}" if found["lines"] else None,
+            f"Traffic: {results.traffic(found)}" if found["lines"] else None,
             *oversight.findings(found)[: 1 + _MOST_FINDINGS],
             *oversight.audit(found),
             found["page"] and f"Status page: {found['page']}",
@@ -58,10 +58,10 @@ def _remarks(found: Found) -> list[str]:
 
 def _latest(found: Found) -> Iterator[Block]:
     """The lines that the tables of validation do not have."""
-    training, own, on_silos = (figures.line_at(found, on) for on in (None, "coordinator", "silos"))
+    training, own, on_silos = (results.line_at(found, on) for on in (None, "coordinator", "silos"))
     if training and (shown := format_metrics(training)):
-        names = figures.metric_names(found, training.get("silos", {}).values())
-        yield Text(f"Training, round {training['round']}: {shown}", figures.covers(training, names))
+        names = results.metric_names(found, training.get("silos", {}).values())
+        yield Text(f"Training, round {training['round']}: {shown}", results.covers(training, names))
     if own and on_silos and own["round"] != on_silos["round"]:
         yield f"Validation at the coordinator, round {own['round']}: {format_metrics(own)}"
 

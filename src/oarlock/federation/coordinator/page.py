@@ -14,7 +14,7 @@ from aiohttp import web
 from oarlock.comm.network import is_loopback
 from oarlock.errors import BadInput
 from oarlock.federation.coordinator.status import status
-from oarlock.federation.report import figures, live, sections
+from oarlock.federation.report import live, results, sections
 from oarlock.federation.stored import finite
 from oarlock.federation.transport import web_thread
 from oarlock.markup import printable
@@ -40,7 +40,7 @@ class _Pages:
         with self._lock:
             if run not in self._made or time.monotonic() >= self._made[run][1]:
                 start, found = time.thread_time(), status(self._folder, run)
-                page = live.html(found, figures.title(found)).encode()
+                page = live.html(found, results.title(found)).encode()
                 self._made[run] = page, time.monotonic() + _REST * (time.thread_time() - start)
             return self._made[run][0]
 

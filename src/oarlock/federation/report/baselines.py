@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.errors import listing
 from oarlock.federation.best import OTHERS
-from oarlock.federation.report import figures
+from oarlock.federation.report import results
 from oarlock.federation.report.blocks import (
     MISSING,
     Block,
@@ -51,7 +51,7 @@ class Site:
 
 def _sites(found: Found, which: str) -> list[Site]:
     """Each site's scores at the "best" or at the "last" round."""
-    line = figures.line_at(found, "silos", found["best"]["round"] if which == "best" else None) or {}
+    line = results.line_at(found, "silos", found["best"]["round"] if which == "best" else None) or {}
     alone, federated = found["baselines"]["alone"], line.get("silos", {})
     pooled = (found["baselines"].get("pooled") or {}).get(which) or {}
     return [
@@ -69,16 +69,16 @@ def _sites(found: Found, which: str) -> list[Site]:
 
 def _kinds(found: Found) -> list[str]:
     """Which comparisons the run allows, the one that counts first."""
-    if not found.get("baselines") or not figures.lines_on(found, "silos"):
+    if not found.get("baselines") or not results.lines_on(found, "silos"):
         return []
-    has_best = found.get("best") and figures.line_at(found, "silos", found["best"]["round"])
+    has_best = found.get("best") and results.line_at(found, "silos", found["best"]["round"])
     return ["best", "last"] if has_best else ["last"]
 
 
 def verdict(found: Found) -> list[Block]:
     if not (kinds := _kinds(found)):
         return []
-    (metric, direction), sites = figures.criterion(found), _sites(found, kinds[0])
+    (metric, direction), sites = results.criterion(found), _sites(found, kinds[0])
     better, worse, same, unknown = (
         [site.name for site in sites if site.outcome(metric, direction) == outcome]
         for outcome in ("better", "worse", "the same", "unknown")
@@ -97,7 +97,7 @@ def verdict(found: Found) -> list[Block]:
 
 
 def _comparison(found: Found, which: str) -> Table:
-    (metric, direction), rows = figures.criterion(found), list[Row]()
+    (metric, direction), rows = results.criterion(found), list[Row]()
     for site in _sites(found, which):
         samples = dict.fromkeys(each["samples"] for each in (site.alone, site.federated) if "samples" in each)
         outcome, gain = site.outcome(metric, direction), site.gain(metric)
@@ -112,7 +112,7 @@ def _comparison(found: Found, which: str) -> Table:
                 metric_text(site.pooled, metric),
             ]
         )
-    at = found["best"]["round"] if which == "best" else figures.lines_on(found, "silos")[-1]["round"]
+    at = found["best"]["round"] if which == "best" else results.lines_on(found, "silos")[-1]["round"]
     sense = "higher" if direction == "max" else "lower"
     heading = f"Each model at its {which} round (federated: round {at}): {metric}, where {sense} is better"
     header = ["site", "alone", "federated", "result", "centralised"]
@@ -144,8 +144,8 @@ def other_metrics(found: Found) -> list[Block]:
     """Compare the other metrics, with no verdict, since the run does not say which way is better for them."""
     if not (kinds := _kinds(found)):
         return []
-    sites, judged = _sites(found, kinds[0]), figures.criterion(found)[0]
-    if not (names := [n for n in figures.metric_names(found, (each.alone for each in sites)) if n != judged]):
+    sites, judged = _sites(found, kinds[0]), results.criterion(found)[0]
+    if not (names := [n for n in results.metric_names(found, (each.alone for each in sites)) if n != judged]):
         return []
     rows = [
         [
@@ -160,16 +160,16 @@ def other_metrics(found: Found) -> list[Block]:
 def pooled_training(found: Found) -> list[Block]:
     if not (kinds := _kinds(found)) or not (pooled := found["baselines"].get("pooled")):
         return []
-    metric, which = figures.criterion(found)[0], kinds[0]
-    line = figures.line_at(found, "silos", found["best"]["round"] if which == "best" else None) or {}
+    metric, which = results.criterion(found)[0], kinds[0]
+    line = results.line_at(found, "silos", found["best"]["round"] if which == "best" else None) or {}
     overall = pooled["overall"][which]
     return [
         Text(
             "The centralised model was trained on all the sites' data in one place, which only a "
             f"simulation can do. At its {which} round its {metric} is {metric_text(overall, metric)}, "
             f"against the federated model's {metric_text(line, metric)}.",
-            f"Centralised: scored at {listing(pooled[which], figures.MOST_NAMES)} "
-            f"({count(overall.get('samples', 0), 'sample')}). Federated: {figures.covers(line, [metric])}",
+            f"Centralised: scored at {listing(pooled[which], results.MOST_NAMES)} "
+            f"({count(overall.get('samples', 0), 'sample')}). Federated: {results.covers(line, [metric])}",
         )
     ]
 
@@ -178,7 +178,7 @@ def cross_site(found: Found) -> list[Block]:
     """How each site's own model does at the others. A matrix too wide to read is summed up by row."""
     if not (cross := (found.get("baselines") or {}).get("cross")):
         return []
-    metric, direction = figures.criterion(found)
+    metric, direction = results.criterion(found)
     heading = f"Each site's own best model on the other sites' data: {metric}"
     columns = list(dict.fromkeys(name for row in cross.values() for name in row))
     rows: list[Row] = []

@@ -3,7 +3,7 @@
 from oarlock.charts import COLOURS, Curve, Pen, Point, chart
 from oarlock.errors import listing
 from oarlock.federation.best import OTHERS
-from oarlock.federation.report import figures
+from oarlock.federation.report import results
 from oarlock.federation.report.blocks import Found, count, is_number, number
 from oarlock.federation.stored import JsonLine
 from oarlock.markup import Html, tag
@@ -88,8 +88,8 @@ def _figure(found: Found, lines: dict[str | None, list[JsonLine]], metric: str) 
 
 
 def curves(found: Found) -> list[Html]:
-    lines = {on: figures.lines_on(found, on) for on in _POOLED}
-    names = figures.metric_names(found, found["lines"])
+    lines = {on: results.lines_on(found, on) for on in _POOLED}
+    names = results.metric_names(found, found["lines"])
     drawn = [each for name in names[:_MOST_CHARTS] if (each := _figure(found, lines, name))]
     shown = [tag("div", drawn, class_="curves")] if drawn else []
     if rest := names[_MOST_CHARTS:]:

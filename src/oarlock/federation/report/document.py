@@ -10,7 +10,7 @@ from oarlock import markup
 from oarlock.errors import BadInput, listing
 from oarlock.federation.coordinator.status import status
 from oarlock.federation.pki.roster import StrPath
-from oarlock.federation.report import baselines, figures, oversight, sections
+from oarlock.federation.report import baselines, oversight, results, sections
 from oarlock.federation.report.blocks import Block, Found, Table, Text, moment
 from oarlock.federation.report.curves import curves
 from oarlock.markup import Html, joined, tag
@@ -24,14 +24,14 @@ def report(folder: StrPath, /, run: str | None = None, output: StrPath | None = 
     """Write the report of a run, by default the latest and into its folder, and return the file's path."""
     path = Path(folder).expanduser()
     found = status(path, run)
-    if not figures.lines_on(found, None):
+    if not results.lines_on(found, None):
         which = f"the run {found['run']} in {path}" if found.get("run") else str(path)
         others = [each["name"] for each in found["runs"] if each["name"] and each["rounds_done"]]
         advice = f", or give --run {others[-1]}" if others else ""
         raise BadInput(f"{which} has closed no round, so there is nothing to report; wait for one{advice}")
     found["runs"] = [_in_detail(path, found, each) for each in found["runs"]] if run is None else []
     target = Path(found["folder"], "report.html") if output is None else Path(output).expanduser()
-    markup.save(target, html(found, figures.title(found)), "oarlock fed report")
+    markup.save(target, html(found, results.title(found)), "oarlock fed report")
     return target
 
 
@@ -39,8 +39,8 @@ def _in_detail(folder: Path, shown: Found, run: dict[str, Any]) -> dict[str, Any
     """A run's summary, with what tells whether it can be compared with the others."""
     found = shown if run["name"] == shown["run"] else status(folder, run["name"] or "")
     detail = {"measures": found["measures"]}
-    if (best := found["best"]) and (line := figures.line_at(found, best["on"], best["round"])):
-        detail["covers"] = figures.covers(line, [best["metric"]])
+    if (best := found["best"]) and (line := results.line_at(found, best["on"], best["round"])):
+        detail["covers"] = results.covers(line, [best["metric"]])
     return run | detail
 
 
@@ -108,7 +108,7 @@ def _privacy(found: Found) -> list[Html]:
 
 def _incidents(found: Found) -> list[Html]:
     missed: dict[str, list[int]] = {}
-    for line in figures.lines_on(found, None):
+    for line in results.lines_on(found, None):
         for silo in line.get("absent", ()):
             missed.setdefault(silo, []).append(line["round"])
     absences = [[silo, listing(rounds, 12)] for silo, rounds in missed.items()]
@@ -128,7 +128,7 @@ def _incidents(found: Found) -> list[Html]:
 
 def html(found: Found, title: str) -> Html:
     header = _shown(
-        " ".join(filter(None, (f"{figures.progress(found)}.", figures.ending(found)))),
+        " ".join(filter(None, (f"{results.progress(found)}.", results.ending(found)))),
         "This is a simulation: all silos ran on one machine." if found.get("simulated") else None,
         Text(
             "Each site, or silo, keeps its data. In each round it trains the shared model on that data, and a "
@@ -136,7 +136,7 @@ def html(found: Found, title: str) -> Html:
             tone="faint",
         ),
     )
-    by_round = [block for table in figures.validations(found) for block in table]
+    by_round = [block for table in results.validations(found) for block in table]
     check = _explained(
         "Before training, each silo described its data in counts and averages, so that differences would show.",
         *oversight.findings(found),
@@ -144,7 +144,7 @@ def html(found: Found, title: str) -> Html:
     )
     runs = _explained(
         "Best scores are comparable only if they are of the same metric and cover the same samples.",
-        figures.runs(found) if len(found.get("runs", ())) > 1 else None,
+        results.runs(found) if len(found.get("runs", ())) > 1 else None,
     )
     audit = _shown(*oversight.audit(found))
     if found["audit"]["head"]:
@@ -154,9 +154,9 @@ def html(found: Found, title: str) -> Html:
         )
         audit = _explained(chain, *audit)
     traffic = _shown(
-        f"In all, {figures.traffic(found)}. This counts models and updates; the table has only the rounds in "
+        f"In all, {results.traffic(found)}. This counts models and updates; the table has only the rounds in "
         "which a silo's update counted.",
-        figures.traffic_by_silo(found),
+        results.traffic_by_silo(found),
     )
     body = [
         tag("header", tag("h1", f"Federated study: {title}"), header),
@@ -164,7 +164,7 @@ def html(found: Found, title: str) -> Html:
         sections.section("worth", "Was it worth it?", _worth(found)),
         sections.section("curves", "How the model learned", curves(found)),
         sections.section(
-            "sites", "The best round, and metrics by site", _shown(*figures.best_round(found), *by_round)
+            "sites", "The best round, and metrics by site", _shown(*results.best_round(found), *by_round)
         ),
         sections.section("runs", "All runs", runs),
         sections.section("privacy", "Privacy", _privacy(found)),

@@ -4,7 +4,7 @@ from dataclasses import replace
 from urllib.parse import urlencode
 
 from oarlock.errors import listing
-from oarlock.federation.report import baselines, figures, oversight, sections
+from oarlock.federation.report import baselines, oversight, results, sections
 from oarlock.federation.report.blocks import Block, Found, Text, count, size
 from oarlock.federation.report.curves import curves
 from oarlock.federation.stored import JsonLine
@@ -27,7 +27,7 @@ def _header(found: Found, title: str) -> Html:
     links = [
         tag(
             "a",
-            figures.run_name(run),
+            results.run_name(run),
             href=f"?{urlencode({'run': run['name'] or ''}, errors='replace')}",
             aria_current="page" if run["name"] == found.get("run") else None,
         )
@@ -37,7 +37,7 @@ def _header(found: Found, title: str) -> Html:
         "header",
         tag("h1", f"Federation {title}"),
         tag("nav", "Runs:", links) if len(links) > 1 else None,
-        _shown(" ".join(filter(None, (f"{figures.progress(found)}.", figures.ending(found))))),
+        _shown(" ".join(filter(None, (f"{results.progress(found)}.", results.ending(found))))),
         tag("progress", value=found["rounds_done"], max=max(1, found["rounds"]), aria_label="Rounds done"),
         _shown(
             found["hindrance"] and Text(found["hindrance"][0].upper() + found["hindrance"][1:], tone="bad"),
@@ -60,7 +60,7 @@ def _bar(seconds: dict[str, float]) -> Html:
 def _timeline(line: JsonLine) -> Html:
     said = f" {line['seconds']:.1f} s, {size(line['bytes_down'])} out, {size(line['bytes_up'])} in"
     if line["absent"]:
-        said += f"; without {listing(line['absent'], figures.MOST_NAMES)}"
+        said += f"; without {listing(line['absent'], results.MOST_NAMES)}"
     silos = [(name, silo["seconds"]) for name, silo in line["silos"].items() if "seconds" in silo]
     if len(silos) > _MOST_BARS:
         said += f"; the slowest {_MOST_BARS} of {count(len(silos), 'silo')}"
@@ -70,13 +70,13 @@ def _timeline(line: JsonLine) -> Html:
 
 
 def _timings(found: Found) -> list[Html]:
-    if not (closed := figures.lines_on(found, None)):
+    if not (closed := results.lines_on(found, None)):
         return []
     legend = tag(
         "ul", (tag("li", words, class_=phase) for phase, words in _PHASES.items()), class_="legend phases"
     )
     rounds = [_timeline(line) for line in closed[::-1][:DETAILED_ROUNDS]]
-    return [*_shown(f"In all, {figures.traffic(found)}."), legend, *rounds]
+    return [*_shown(f"In all, {results.traffic(found)}."), legend, *rounds]
 
 
 def _worth(found: Found) -> list[Html]:
@@ -95,10 +95,10 @@ def _worth(found: Found) -> list[Html]:
 
 def html(found: Found, title: str) -> Html:
     metrics_by_site = (
-        _shown(*figures.best_round(found)),
+        _shown(*results.best_round(found)),
         sections.validations(found, _MOST_ROWS)
         or _shown("No model has been scored yet." if found["lines"] else "No round has closed yet."),
-        _shown(*figures.kept(found)),
+        _shown(*results.kept(found)),
     )
     hardware = oversight.hardware(found).without_empty_columns()
     check = _shown(*oversight.findings(found)[: _MOST_ROWS + 1])
@@ -130,7 +130,7 @@ def html(found: Found, title: str) -> Html:
             _fold("data", "Side by side", _shown(*oversight.check_tables(found))),
         ),
         sections.section(
-            "runs", "All runs", _shown(figures.runs(found) if len(found.get("runs", ())) > 1 else None)
+            "runs", "All runs", _shown(results.runs(found) if len(found.get("runs", ())) > 1 else None)
         ),
         sections.section("details", "Details", *folds),
     ]

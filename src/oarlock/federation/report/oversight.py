@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock.errors import listing
 from oarlock.federation.metrics import EPSILONS, format_metrics
-from oarlock.federation.report import figures
+from oarlock.federation.report import results
 from oarlock.federation.report.blocks import (
     MISSING,
     Block,
@@ -78,7 +78,7 @@ def certificates(found: Found) -> list[Block]:
         ]
         if due:
             noun = f"Certificate{'s' * (len(due) > 1)}"
-            said.append(Text(f"{noun} {verb}: {listing(due, figures.MOST_NAMES)}.", advice, "bad"))
+            said.append(Text(f"{noun} {verb}: {listing(due, results.MOST_NAMES)}.", advice, "bad"))
     return said
 
 
@@ -108,7 +108,7 @@ def trouble(found: Found) -> list[Block]:
         for name, silo in found["silos"].items()
         if _needs_attention(silo) and silo["state"] != "revoked"
     ]
-    return [Text(f"Needs attention: {listing(named, figures.MOST_NAMES)}.", tone="bad")] if named else []
+    return [Text(f"Needs attention: {listing(named, results.MOST_NAMES)}.", tone="bad")] if named else []
 
 
 def members(found: Found) -> Table:
@@ -176,7 +176,7 @@ def accounts(found: Found) -> list[tuple[str, dict[str, Any]]]:
     older = {key: found["settings"].get(f"privacy_{key}") for key in ("delta", "budget")} | {
         "noise_at": "silo"
     }
-    for line in figures.lines_on(found, None)[::-1]:
+    for line in results.lines_on(found, None)[::-1]:
         for name in line.keys() & set(EPSILONS):
             for silo, each in line["silos"].items():
                 if name in each and (silo, name) not in every:
@@ -186,7 +186,7 @@ def accounts(found: Found) -> list[tuple[str, dict[str, Any]]]:
 
 
 def privacy(found: Found) -> list[Block]:
-    spent, last, said = accounts(found), figures.line_at(found, None) or {}, list[Block]()
+    spent, last, said = accounts(found), results.line_at(found, None) or {}, list[Block]()
     if spent:
         header = ["silo", "epsilon, all runs", "delta", "budget", "epsilon, this run", "protects"]
         said.append(Table(header, [_account(*each) for each in spent]).without_empty_columns())
@@ -203,7 +203,7 @@ def privacy(found: Found) -> list[Block]:
             ["No noise is added, so there is no differential privacy guarantee."] if found["rounds"] else []
         )
     if spent and (rest := sorted(found["privacy"].keys() - dict(spent).keys())):
-        names = listing(rest, figures.MOST_NAMES)
+        names = listing(rest, results.MOST_NAMES)
         said.append(
             f"No update has counted in this run, and so no epsilon is shown, for {names}."
             if has_noise

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import resources
 
 from oarlock import charts
-from oarlock.federation.report import figures, oversight
+from oarlock.federation.report import oversight, results
 from oarlock.federation.report.blocks import Block, Found, Table, Text, as_text
 from oarlock.markup import Content, Html, joined, tag
 
@@ -77,5 +77,5 @@ def alarms(found: Found) -> Content:
 
 def validations(found: Found, most_rows: int) -> list[Html]:
     """The best round's table beside the last one's, where there is room."""
-    tables = [tag("div", blocks(each, most_rows)) for each in figures.validations(found)]
+    tables = [tag("div", blocks(each, most_rows)) for each in results.validations(found)]
     return [tag("div", tables, class_="beside")] if tables else []
