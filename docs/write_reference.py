@@ -27,6 +27,7 @@ TABLED_ELSEWHERE = {
 OPENING = """# Reference
 
 [Commands](#commands), [settings](#settings) and [Python](#python).
+A command's `--help` lists its common settings, and `oarlock COMMAND --help-all` all that this page has.
 `python docs/write_reference.py` writes this page from the code.
 """
 OF_SETTINGS = """## Settings
@@ -61,7 +62,7 @@ def default_and_meaning(value, description):
 
 
 def commands(group=app, prefix=""):
-    """Each command's name, its help, and the arguments that its --help shows."""
+    """Each command's name, its help, and the arguments that its --help-all shows."""
     for name in sorted((name for name in group if name[0] != "-"), key=lambda name: group[name].sort_key):
         if (command := group[name]).default_command is None:
             yield from commands(command, f"{name} ")

@@ -79,7 +79,7 @@ def test_errors_use_the_spelling_that_was_typed(line, complaint, capsys):
 
 @pytest.mark.parametrize("command", ["train", "fed serve", "fed simulate", "fed mpi"])
 def test_help_shows_both_spellings(command, capsys):
-    assert cli.run([*command.split(), "--help"]) == 0
+    assert cli.run([*command.split(), "--help-all"]) == 0
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     for alias, name in PAIRS.items():
         assert flag(name) in text and f"Alias: {flag(alias)}" in text

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError, UnknownOptionError
 
 from oarlock import console
-from oarlock.cli import task_help
+from oarlock.cli import short_help, task_help
 from oarlock.cli.commands import app
 from oarlock.cli.flags import prepared, unknown_flag
 from oarlock.errors import BadInput, Interrupted, OarlockError, explained, trace_of
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
             if task := task_help.task_in(words := prepared(arguments)):
                 print(task_help.text_for(task))
             else:
-                app(words)
+                app(short_help.choose(app, words))
         except CycloptsError as error:
             complaint = unknown_flag(error) if isinstance(error, UnknownOptionError) else error
             raise BadInput(f"{complaint} (see --help)") from None

@@ -14,7 +14,7 @@ from cyclopts.validators import Number
 from oarlock.cli import printing
 from oarlock.cli.compare.command import compare
 from oarlock.cli.fed_commands import fed
-from oarlock.cli.flags import Json, explicit, with_settings
+from oarlock.cli.flags import Json, Switch, explicit, with_settings
 from oarlock.cli.replay_command import replay
 from oarlock.config import planner
 from oarlock.config.training import (
@@ -38,7 +38,7 @@ from oarlock.version import __version__
 
 app = App(
     name="oarlock",
-    help="Distributed PyTorch training that gives the same model on any hardware.",
+    help="Distributed PyTorch training that gives the same model on any hardware.\n\nTry: oarlock train digits",
     version=__version__,
     help_format="plaintext",
     print_error=False,
@@ -49,7 +49,6 @@ app = App(
 app.command(fed)
 app.command(replay, sort_key=3.5)
 app.command(compare, sort_key=3.6)
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 @app.command(sort_key=1)
@@ -67,14 +66,14 @@ Switch = Annotated[bool, Parameter(negative=())]
     MachineSettings,
 )
 def train(task: str | None = None, /, **flags: Any) -> None:
-    """Train a task.
+    """Train or fine-tune a model, on one process or many.
 
     Parameters
     ----------
     task
-        A built-in task (chat, digits, images, table, text), file.py:Class, module:Class, or a YAML settings file.
-        Class may be a LightningModule. With --help, the task's own arguments are shown.
-        Default: the task of the run that --resume continues, or else digits.
+        The model, data and loss: a built-in task (chat, digits, images, table, text), your own Task or
+        LightningModule as file.py:Class or module:Class, or a YAML settings file. oarlock train TASK --help
+        lists a task's own arguments. Default: that of the run that --resume continues, or else digits.
     """
     values = explicit(flags)
     from oarlock.launch import api
@@ -87,18 +86,18 @@ def train(task: str | None = None, /, **flags: Any) -> None:
 def evaluate(
     task: str, /, checkpoint: Path | None = None, *, split: str = "val", best: Switch = False, **flags: Any
 ) -> None:
-    """Score a run, a checkpoint or the untrained model, and print the metrics as JSON.
+    """Evaluate a run, a checkpoint or the untrained model. Prints JSON.
 
     Parameters
     ----------
     task
-        A run's folder, or a task as for train. A task without a checkpoint is scored untrained, as a baseline.
+        A run's folder, or a task as for train. A task without a checkpoint is evaluated untrained, as a baseline.
     checkpoint
         After a task: a checkpoint, a run's folder (its newest checkpoint), or a weights file.
     split
-        What the task's dataset() is asked for: val, train, or a name of its own such as test.
+        The dataset split: val, train, or another that the task has, such as test.
     best
-        Take the weights of the run's best validation.
+        Use the weights with the best validation result.
     """
     values = explicit(flags)
     from oarlock.launch import api
@@ -120,7 +119,7 @@ def predict(
     output: Path = Path("predictions.jsonl"),
     **flags: Any,
 ) -> None:
-    """Write the model's outputs for a data set or for new files, in their order, each sample once.
+    """Write a trained model's predictions for a dataset or for new files.
 
     Parameters
     ----------
@@ -129,10 +128,10 @@ def predict(
     checkpoint
         After a task: a checkpoint, a run's folder (its newest checkpoint), or a weights file.
     split
-        What the task's dataset() is asked for: val, train, or a name of its own such as test. Default: val, or
+        The dataset split: val, train, or another that the task has, such as test. Default: val, or
         everything in a --data-dir that has no val.
     best
-        Take the weights of the run's best validation.
+        Use the weights with the best validation result.
     output
         A .csv or .jsonl file, with a line for each sample, or a .safetensors file, with a row for each.
     """
@@ -155,7 +154,7 @@ def export(
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     base: Path | None = None,
 ) -> None:
-    """Write plain weights, which load into the model without Oarlock.
+    """Write weights that load without Oarlock: safetensors or a Hugging Face folder.
 
     Parameters
     ----------
@@ -164,11 +163,11 @@ def export(
     output
         The .safetensors file to write, or for a Hugging Face model a folder. Default: step-N, here.
     best
-        Take the weights of the run's best validation.
+        Use the weights with the best validation result.
     merge
-        Add a peft adapter to its base, and write the whole model.
+        Merge a LoRA or other peft adapter into its base model, and write the full model.
     dtype
-        Of the floating-point tensors. Default: that of the master weights.
+        Cast the floating-point tensors to this. Default: that of the master weights.
     base
         The file or folder that the frozen weights came from, if it has moved.
     """
@@ -190,24 +189,24 @@ def generate(
     best: Switch = False,
     base: Path | None = None,
 ) -> None:
-    """Print a language model's answer to a prompt, or its continuation of a text.
+    """Generate text with a trained language model.
 
     Parameters
     ----------
     run
-        A checkpoint, the folder of a run or a federation, or a whole model's exported folder.
+        A checkpoint, the folder of a run or a federation, or an exported full model's folder.
     prompt
         The user's message. For a model of the text task, or without a chat template, the text to continue.
     system
         A system message to put before it.
     max_new_tokens
-        The longest answer.
+        The most tokens to generate.
     temperature
-        Above 0, tokens are sampled at this temperature. At 0 the likeliest is taken.
+        Above 0, tokens are sampled at this temperature. 0 is greedy decoding.
     seed
-        Of the sampling.
+        The random seed for sampling.
     best
-        Take the weights of the run's best validation.
+        Use the weights with the best validation result.
     base
         The file or folder that the frozen weights came from, if it has moved.
     """
@@ -236,7 +235,9 @@ def verify(
     tolerance: Annotated[float | None, Parameter(validator=Number(gt=0))] = None,
     **flags: Any,
 ) -> None:
-    """Run a few steps (3, or --steps) in a layout, in one process and in a plain loop. Exit 1 if they differ.
+    """Check that a parallel layout trains the same model as plain PyTorch.
+
+    It runs 3 steps (or --steps) in the layout, in one process and in a plain loop, and exits with 1 if they differ.
 
     Parameters
     ----------
@@ -265,12 +266,12 @@ def verify(
     without=planner.WITHOUT_ESTIMATE,
 )
 def plan(task: str | None = None, /, *, as_json: Json = False, **flags: Any) -> None:
-    """Estimate each layout's memory, traffic and time, for a task or a bare size, and choose one.
+    """Estimate memory and speed for each parallel layout, and recommend one.
 
     Parameters
     ----------
     task
-        As for train. Its model is built from fake tensors, so it need not fit here.
+        As for train, or leave it out and give --params. The model need not fit this machine.
     as_json
         Print a JSON list, with an object for each layout, in bytes and seconds.
     """
@@ -290,16 +291,18 @@ def convert(
     rank: Annotated[int | None, Parameter(validator=Number(gte=0))] = None,
     task: str | None = None,
 ) -> None:
-    """Print Trainer's or TRL's arguments, or a DeepSpeed or FedML file, as settings. Remarks go to standard error.
+    """Convert a Trainer, TRL, DeepSpeed or FedML configuration to a settings file.
+
+    The settings go to standard output, and notes on what differs to standard error.
 
     Parameters
     ----------
     file
         Trainer's or TRL's .json, .yaml or training_args.bin, a DeepSpeed .json file, or a FedML .yaml file.
     nproc
-        For Trainer and DeepSpeed: the ranks, on which its batch sizes depend. Default: what those sizes imply, or 1.
+        For Trainer and DeepSpeed: the number of ranks, on which batch sizes depend. Default: what those sizes imply, or 1.
     rank
-        For FedML: whose own files to lay over it. 0 is the coordinator, and silos count from 1.
+        For FedML: the party whose override files apply. 0 is the coordinator, and silos count from 1.
     task
         What to train, for the task line of the settings.
     """
@@ -330,9 +333,9 @@ def convert(
     ),
 )
 def doctor(*, as_json: Json = False, **flags: Any) -> None:
-    """Check versions, devices, shared memory and links, here or on --hosts. Exit 1 if there is a problem.
+    """Check versions, devices and network speed, here or on --hosts.
 
-    With --output-dir, also check that all hosts share that folder.
+    It exits with 1 if it finds a problem. With --output-dir, it also checks that all hosts share that folder.
 
     Parameters
     ----------

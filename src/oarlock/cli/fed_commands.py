@@ -15,7 +15,11 @@ from oarlock.config import federation as own
 from oarlock.config import resolve
 from oarlock.errors import TrainingFailed, listing
 
-fed = App(name="fed", help="Train one model across silos that cannot share data.", sort_key=5)
+fed = App(
+    name="fed",
+    help="Federated learning: train one model across sites (silos) that cannot share data.",
+    sort_key=5,
+)
 InviteHours = Annotated[float, Parameter(help="How long an unused invite lasts.")]
 
 Run = Annotated[str | None, Parameter(help="The run's name. Default: the one that was served last.")]
@@ -43,27 +47,27 @@ def init(
     region: str | None = None,
     ca_file: Path | None = None,
 ) -> None:
-    """Make a federation: its certificate authority, and an invite for each silo.
+    """Create a federation, with a certificate authority and an invite for each silo.
 
     Parameters
     ----------
     folder
         A new folder, on the coordinator's machine.
     silos
-        Their names, separated by commas.
+        The names of the participating sites, separated by commas.
     host
-        The coordinator's name or IP address, as the silos dial it. After commas, others for its certificate.
+        The coordinator's name or IP address, as the silos reach it. More names for its certificate may follow, after commas.
         Default: localhost.
     port
-        The port that the silos dial. Default: 8443.
+        The port that the silos connect to. Default: 8443.
     broker
-        Where nobody can open a port: mqtts://HOST:PORT of an MQTT broker that all parties dial, in place of --host.
+        If no party can open a port: mqtts://HOST:PORT of an MQTT broker that all connect to, in place of --host.
     bucket
         With --broker: https://HOST:PORT/BUCKET/PREFIX of an S3 bucket, for the models. The prefix is optional.
     region
-        The bucket's. Default: us-east-1.
+        The bucket's region. Default: us-east-1.
     ca_file
-        The certificate of the authority behind the broker's or the bucket's, if that is a private one.
+        The CA certificate of the broker or the bucket, if that is a private CA.
     """
     from oarlock.federation.pki import membership
 
@@ -85,17 +89,17 @@ def init(
 @fed.command(sort_key=1.5)
 @_with(own.FOR_CHECK)
 def check(folder: Path, task: str | None = None, /, **flags: Any) -> None:
-    """Before training: show the silos' data side by side, and have each make one dry step.
+    """Before training, compare the silos' data and run one trial step at each.
 
-    Each silo answers from its fed join, as far as its policy allows. Later runs of table scale all silos by the
-    pooled statistics. It fails if a silo could not train.
+    Each silo answers from its fed join, as far as its policy allows. Later runs of the table task then scale all silos'
+    features by the pooled statistics. It fails if a silo could not train.
 
     Parameters
     ----------
     folder
         From fed init.
     task
-        As for fed serve, with the settings that the dry step is to try.
+        As for fed serve, with the settings to use in the trial step.
     """
     values = explicit(flags, own.FederationSettings)
     from oarlock.federation.coordinator import check as checking
@@ -103,14 +107,14 @@ def check(folder: Path, task: str | None = None, /, **flags: Any) -> None:
     steps = checking.check(folder, task, **values)["dry_steps"]
     if failed := [silo for silo, step in steps.items() if step["failure"]]:
         raise TrainingFailed(
-            f"{listing(failed, 12)} cannot train yet; mend what is said above, and check again"
+            f"{listing(failed, 12)} cannot train yet; fix the problems above, and check again"
         )
 
 
 @fed.command(sort_key=2)
 @_with(own.FOR_SERVE)
 def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
-    """Coordinate the rounds. Run again, it goes on where it was.
+    """Run the coordinator (server). Run it again to resume.
 
     Parameters
     ----------
@@ -128,10 +132,11 @@ def serve(folder: Path, task: str | None = None, /, **flags: Any) -> None:
 @fed.command(sort_key=3)
 @_with(own.FOR_JOIN | {"algorithm"})
 def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
-    """Be a silo. The training settings come from the coordinator. Run again, it joins again.
+    """Take part as a silo (client). Run it again to rejoin.
 
-    Its key, its policy, its work and the final models are kept in --output-dir, by default runs/SILO-FEDERATION. It
-    waits --timeout seconds for a coordinator that does not answer, or with --stay for any time.
+    The training settings come from the coordinator. The silo's key, policy, state and final models are kept in
+    --output-dir, by default runs/SILO-FEDERATION. It waits --timeout seconds for a coordinator that does not answer,
+    or with --stay without limit.
 
     Parameters
     ----------
@@ -149,10 +154,10 @@ def join(invite: Path, task: str | None = None, /, **flags: Any) -> None:
 @fed.command(sort_key=4)
 @_with(own.FOR_SIMULATE)
 def simulate(task: str | None = None, /, **flags: Any) -> None:
-    """Run a federation on this machine, with each silo's own folder or the task's data divided among them.
+    """Simulate a federation on this machine.
 
-    --nproc processes train all silos in turn; the default is one for each core or GPU. With the same
-    --output-dir, it goes on.
+    Each silo has its own data folder, or a partition of the task's data. --nproc processes train the silos in
+    turn; the default is one for each core or GPU. Run it again with the same --output-dir to resume.
 
     Parameters
     ----------
@@ -170,8 +175,8 @@ def simulate(task: str | None = None, /, **flags: Any) -> None:
 def mpi(task: str | None = None, /, **flags: Any) -> None:
     """Run a federation under mpirun: rank 0 coordinates, and each other rank is a silo.
 
-    Give each silo its data with --partition, or with {silo} or {rank} in --data-dir and --set. With the same
-    --output-dir, it goes on.
+    Give each silo its data with --partition, or with {silo} or {rank} in --data-dir and --set. Run it again with
+    the same --output-dir to resume.
 
     Parameters
     ----------
@@ -186,7 +191,7 @@ def mpi(task: str | None = None, /, **flags: Any) -> None:
 
 @fed.command(sort_key=6)
 def status(folder: Path, /, *, run: Run = None, page: str | None = None, as_json: Json = False) -> None:
-    """Show where a federation or a simulation stands.
+    """Show a run's progress, silos and metrics.
 
     Parameters
     ----------
@@ -213,7 +218,7 @@ def status(folder: Path, /, *, run: Run = None, page: str | None = None, as_json
 
 @fed.command(sort_key=6.1)
 def report(folder: Path, /, *, run: Run = None, output: Path | None = None) -> None:
-    """Write one HTML file for a steering committee: alone against federated, curves, privacy and settings.
+    """Write an HTML report: local against federated results, curves and privacy.
 
     Parameters
     ----------
@@ -229,7 +234,10 @@ def report(folder: Path, /, *, run: Run = None, output: Path | None = None) -> N
 
 @fed.command(sort_key=6.2)
 def stop(folder: Path, /, *, run: Run = None) -> None:
-    """End a run after its last closed round, with a final model. Another --rounds goes on with it."""
+    """End a run at its last completed round, and write the final model.
+
+    To continue it later, serve it with another --rounds.
+    """
     from oarlock.federation.coordinator import control
 
     print(f"The run has ended. Model: {control.stop(folder, run)}")
@@ -237,25 +245,25 @@ def stop(folder: Path, /, *, run: Run = None) -> None:
 
 @fed.command(sort_key=6.3)
 def rewind(folder: Path, /, *, round: str, run: Run = None) -> None:
-    """Take a run back to a round that it has kept. Nothing is deleted.
+    """Roll a run back to a round that it has kept. Nothing is deleted.
 
     Parameters
     ----------
     folder
         The coordinator's folder, or a simulation's.
     round
-        Its number, or best.
+        The round's number, or best.
     """
     from oarlock.federation.coordinator import control, status
 
     undone, number = control.rewind(folder, round, run), status.status(folder, run)["rounds_done"]
     print(f"Back at round {number}; what came after is in {undone}")
-    print(f"The run's command now goes on from there, or with --rounds {number} delivers that model")
+    print(f"The run's command now continues from there, or with --rounds {number} delivers that model")
 
 
 @fed.command(sort_key=7)
 def invite(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_HOURS) -> None:
-    """Invite one more silo, at any time. It takes part from the round after it joins."""
+    """Invite another silo. It takes part from the round after it joins."""
     from oarlock.federation.pki import membership
 
     print(f"Wrote {membership.invite(folder, silo, invite_hours)}")
@@ -271,7 +279,7 @@ def renew(folder: Path, silo: str, /, *, invite_hours: InviteHours = own.INVITE_
 
 @fed.command(sort_key=9)
 def revoke(folder: Path, silo: str, /) -> None:
-    """Shut a silo out, at once."""
+    """Revoke a silo's access, with immediate effect."""
     from oarlock.federation.pki import membership
 
     membership.revoke(folder, silo)

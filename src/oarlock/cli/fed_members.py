@@ -19,24 +19,24 @@ def move(
     region: str | None = None,
     ca_file: Path | None = None,
 ) -> None:
-    """Give the coordinator a new address. All keys stay, and so does what is not given.
+    """Give the coordinator a new address. Keys and other options stay as they are.
 
     Parameters
     ----------
     folder
         From fed init, or a copy of it on the new machine.
     host
-        The coordinator's new name or IP address, as the silos dial it. After commas, others for its certificate.
+        The coordinator's new name or IP address, as the silos reach it. More names for its certificate may follow, after commas.
     port
-        The port that the silos dial.
+        The port that the silos connect to.
     broker
         mqtts://HOST:PORT of an MQTT broker, in place of --host.
     bucket
         https://HOST:PORT/BUCKET/PREFIX of an S3 bucket.
     region
-        The bucket's.
+        The bucket's region.
     ca_file
-        The certificate of the authority behind the broker's or the bucket's, if that is a private one.
+        The CA certificate of the broker or the bucket, if that is a private CA.
     """
     from oarlock.federation.pki import membership
 
@@ -52,7 +52,9 @@ def move(
 
 
 def audit(folder: Path, /, *silo_folders: Path) -> None:
-    """Check the hash chain of an audit log, and print its head. Keep the head elsewhere: it fixes all entries so far.
+    """Verify an audit log's hash chain, and print its latest hash.
+
+    Keep that hash elsewhere: it shows any later change to the entries so far.
 
     Parameters
     ----------

@@ -7,6 +7,7 @@ keywords.
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter, UnknownOptionError
@@ -32,28 +33,29 @@ from oarlock.config.training import (
 from oarlock.errors import BadInput
 
 Command = Callable[..., None]
-Json = Annotated[bool, Parameter(name="--json", negative=())]
+Json = Annotated[bool, Parameter(name="--json", negative=(), show_default=False)]
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 SECTIONS: dict[type[BaseModel], str] = {
-    TaskSettings: "The task",
-    FileSettings: "DeepSpeed's files",
-    federation.FedMLSettings: "FedML's files and classes",
-    federation.SimulationSettings: "The simulation",
+    TaskSettings: "Task",
+    FileSettings: "DeepSpeed files",
+    federation.FedMLSettings: "FedML files and classes",
+    federation.SimulationSettings: "Simulation",
     federation.RoundSettings: "Rounds",
-    federation.AlgorithmSettings: "The algorithm",
-    federation.UpdatePrivacySettings: "Masks, noise and faulty silos",
-    federation.TrafficSettings: "Slow links to the coordinator",
-    federation.SiloPolicySettings: "Policy, which is remembered",
-    federation.SiloSettings: "The silo",
-    federation.ServerSettings: "The coordinator",
+    federation.AlgorithmSettings: "Algorithm",
+    federation.UpdatePrivacySettings: "Secure aggregation, noise and robustness",
+    federation.TrafficSettings: "Update compression",
+    federation.SiloPolicySettings: "Silo policy (remembered between runs)",
+    federation.SiloSettings: "Silo",
+    federation.ServerSettings: "Coordinator",
     BatchSettings: "Batches and precision",
     TrainingSettings: "Training",
     PrivacySettings: "Differential privacy",
-    LayoutSettings: "Layout",
-    LinkSettings: "Slow links between ranks",
-    StartSettings: "Where to start",
-    LoopSettings: "Reports and checkpoints",
+    LayoutSettings: "Parallelism",
+    LinkSettings: "Gradient compression",
+    StartSettings: "Output, resuming and initial weights",
+    LoopSettings: "Logging, validation and checkpoints",
     HardwareSettings: "Hardware and speed",
-    MachineSettings: "Several machines, and restarts",
+    MachineSettings: "Several machines and restarts",
 }
 TITLES: dict[type[BaseModel], str] = {planner.QuestionSettings: "What to plan for", **SECTIONS}
 _GROUPS = {section: Group(title, sort_key=place) for place, (section, title) in enumerate(TITLES.items())}
@@ -64,8 +66,8 @@ def with_settings(
 ) -> Callable[[Command], Command]:
     """Replace a command's `**flags` with a flag for each field of `sections`, except those in `without`.
 
-    Only the flags that were typed reach the command, as text or as switches. `hidden` ones are left out of the
-    help.
+    Only the flags that were typed reach the command, as text or as switches. `hidden` ones are parsed, but
+    left out of the help and the reference. `short_help.py` says which of the others `--help` lists.
     """
 
     def decorate(command: Command) -> Command:
@@ -108,8 +110,15 @@ def _annotation(name: str, field: FieldInfo, section: type[BaseModel], shown: bo
         description += f" One of {', '.join(choices)}."
     if field.default not in (None, False, "") or (field.default == 0 and field.default is not False):
         description += f" Default: {field.default}."
-    metavar = "[PATH]" if name == "resume" else "PATH" if "Path" in str(field.annotation) else "VALUE"
+    metavar = "[PATH]" if name == "resume" else "CHOICE" if choices else _metavar(field.annotation)
     return Annotated[str | None, Parameter(help=description, metavar=metavar, **options)]
+
+
+def _metavar(annotation: Any) -> str:
+    """By the first plain type within an annotation."""
+    while inner := typing.get_args(annotation):
+        annotation = inner[0]
+    return {int: "N", float: "NUMBER", Path: "PATH"}.get(annotation, "TEXT")
 
 
 def choices_of(annotation: Any) -> list[str]:
@@ -129,7 +138,7 @@ def prepared(arguments: Sequence[str]) -> list[str]:
 
 
 def unknown_flag(error: UnknownOptionError) -> str:
-    """The parser's own advice is the nearest spelling, also if that is hidden or means something else."""
+    """The message for an unknown flag. The parser's own would suggest hidden flags, and ones that only look alike."""
     typed = (error.token.keyword or error.token.value).partition("=")[0]
     if not typed.startswith("--"):
         return str(error)

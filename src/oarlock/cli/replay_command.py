@@ -7,11 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
 
-from oarlock.cli.flags import Json, explicit, with_settings
+from oarlock.cli.flags import Json, Switch, explicit, with_settings
 from oarlock.config.resolve import names
 from oarlock.config.training import (
     HardwareSettings,
@@ -56,10 +55,10 @@ def replay(
     step: int,
     task: str | None = None,
     as_json: Json = False,
-    pdb: Annotated[bool, Parameter(negative=())] = False,
+    pdb: Switch = False,
     **flags: Any,
 ) -> None:
-    """Go back to one step of a run, and list its samples with their losses and gradient norms.
+    """Rerun one step of a run, and show each sample's loss and gradient norm.
 
     It starts from the nearest checkpoint, or from the start, and changes nothing in the run's folder.
 
@@ -68,11 +67,11 @@ def replay(
     run
         The output folder of oarlock train.
     step
-        As in metrics.jsonl, from 1.
+        The step's number, as in metrics.jsonl. The first is 1.
     task
         As for train. Default: the task that the run remembers.
     as_json
-        Print only JSON. What is not finite is null.
+        Print only JSON. NaN and infinity become null.
     pdb
         Stop in the debugger before the step.
     """

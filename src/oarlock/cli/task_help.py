@@ -11,6 +11,7 @@ from typing import Any
 import docstring_parser
 from cyclopts import CycloptsError
 
+from oarlock.cli import short_help
 from oarlock.cli.commands import app
 
 _HELP = ("--help", "-h")
@@ -19,7 +20,7 @@ _HELP = ("--help", "-h")
 def task_in(arguments: Sequence[str]) -> str | None:
     """The task whose help is asked for, if any."""
     words = [word for word in arguments if word not in _HELP]
-    if len(words) == len(arguments) or words[:1] != ["train"] or not words[1:]:
+    if short_help.ALL in words or len(words) == len(arguments) or words[:1] != ["train"] or not words[1:]:
         return None
     try:
         named = words[1] if not words[1].startswith("-") else app.parse_args(words)[1].arguments.get("task")
@@ -58,7 +59,7 @@ def text_for(named: str) -> str:
         lines.append(f"  {flag}  ({', '.join(filter(None, [_type_of(each), default]))})")
         if description := descriptions.get(each.name):
             lines.append(_wrapped(description, 6))
-    return "\n".join([*lines, "", "For the flags that every task takes: oarlock train --help"])
+    return "\n".join([*lines, "", "For the settings that every task takes: oarlock train --help"])
 
 
 def _type_of(parameter: inspect.Parameter) -> str:

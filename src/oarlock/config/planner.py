@@ -21,24 +21,24 @@ Large = Annotated[float, Field(ge=1000, le=1e15), BeforeValidator(_spelled_out)]
 
 class QuestionSettings(Section):
     params: Large | None = None
-    """In place of a task: a transformer of this many parameters, such as 7.5e9 or 70B."""
+    """In place of a task, plan for a transformer of this many parameters, such as 7.5e9 or 70B."""
     context: Count = 2048
-    """With --params: the tokens in a sample."""
+    """With --params: the sequence length, in tokens."""
     tokens: Large | None = None
-    """With --params: the tokens to train on in all."""
+    """With --params: the total number of training tokens."""
     devices: Annotated[Count, Field(le=2**17)] | None = None
-    """On all hosts together. Default: this machine's for a task, and otherwise 8."""
+    """The number of devices over all hosts. Default: this machine's for a task, and otherwise 8."""
     devices_per_host: Annotated[Count, Field(le=MOST_PROCESSES)] | None = None
-    """Those that share a host's fast links. Default: as measured, or 8."""
+    """The number of devices on each host. Default: as measured, or 8."""
     device_memory: Annotated[ByteSize, Field(ge=1e6)] | None = None
-    """Such as 80GB. Default: as measured, or from the table."""
+    """Memory per device, such as 80GB. Default: as measured, or that of --gpu."""
     gpu: str | None = None
-    """Take speeds from the table: b200, h200, h100, a100, a100-40gb, v100, l40s, a10, l4, t4, rtx4090, rtx3090.
+    """The GPU model: b200, h200, h100, a100, a100-40gb, v100, l40s, a10, l4, t4, rtx4090, rtx3090.
     Default: measure this machine if the task's devices are here, and otherwise h100."""
     network: Text | None = None
-    """Between hosts: a host's Gbit/s, or ndr, hdr, 400gbe, 100gbe, 25gbe, 10gbe, 1gbe."""
+    """The network between hosts: Gbit/s per host, or ndr, hdr, 400gbe, 100gbe, 25gbe, 10gbe, 1gbe."""
     speeds: Path | None = None
-    """Take speeds from what oarlock doctor --json printed."""
+    """A file of measured speeds, from oarlock doctor --json."""
 
 
 class PlanSettings(QuestionSettings, Settings):

@@ -77,9 +77,9 @@ class Section(BaseModel):
 
 class TaskSettings(Section):
     data_dir: Path | None = None
-    """Fills the task's argument named data_dir."""
+    """The data's folder or file. It is passed to the task as data_dir."""
     set: dict[str, Any] = {}
-    """Arguments of the task, as key=value."""
+    """An argument of the task, such as model=NAME. Repeat it for several."""
 
 
 class FileSettings(Section):
@@ -89,7 +89,7 @@ class FileSettings(Section):
 
 class HardwareSettings(Section):
     nproc: Annotated[Count, Field(le=MOST_PROCESSES)] | None = None
-    """Processes to start on this machine. Default: what the layout needs, or what torchrun started."""
+    """Processes (ranks) to start on this machine, usually one per GPU. Default: what the layout needs, or what torchrun started."""
     device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     """auto, cpu, cuda, or cuda:N for the first GPU to use."""
     shared_memory: bool = True
@@ -99,9 +99,9 @@ class HardwareSettings(Section):
     workers: Annotated[CountOrZero, Field(le=MOST_PROCESSES)] | None = None
     """Data-loading processes per rank. Default: 0 on CPUs, up to 8 on GPUs."""
     bucket_mb: Positive = 25
-    """MiB of gradients reduced at a time, while the backward pass goes on."""
+    """The size of a gradient bucket in MiB. Buckets are reduced during the backward pass."""
     compile: bool = False
-    """Compile the model and the loss with torch.compile, from the second micro-batch on."""
+    """Compile the model and the loss with torch.compile."""
     cuda_graphs: bool = False
     """As --compile, and replay the kernels as CUDA graphs. For small models, where launching them takes the time."""
     tf32: bool = False
@@ -109,13 +109,13 @@ class HardwareSettings(Section):
     deterministic: bool = False
     """Use only kernels that give the same bits in every run, at some cost in speed."""
     recompute: Recompute | None = None
-    """Save memory by recomputing each block in the backward pass: in full, or all but its matrix products."""
+    """Activation checkpointing, to save memory. selective keeps matrix products' results."""
     activation_checkpointing: bool = False
     """The same as --recompute full."""
     save_in_background: bool = False
-    """Write checkpoints from a copy in the host's memory, while training goes on."""
+    """Write checkpoints from a copy in the host's memory, while training continues."""
     timeout: Positive = 1800
-    """Stop when the ranks have stood still for this many seconds."""
+    """Stop when the ranks have made no progress for this many seconds."""
 
 
 def as_text(value: Any) -> Any:
@@ -141,9 +141,9 @@ class MachineSettings(Section):
         ]
         | None
     ) = None
-    """Machines, each with a launcher of its own. With MIN:MAX the job shrinks and grows."""
+    """The number of machines, each of which runs this command. MIN:MAX makes the job elastic."""
     node_rank: CountOrZero | None = None
-    """This machine's place among them, from 0. Default: the order of arrival."""
+    """This machine's rank among the nodes, from 0. Default: the order of arrival."""
     rdzv_endpoint: (
         Annotated[
             str,
@@ -154,17 +154,17 @@ class MachineSettings(Section):
         ]
         | None
     ) = None
-    """Where the launchers meet: HOST:PORT on the first machine. Default port: 29400."""
+    """The rendezvous address: HOST:PORT on the first machine. Default port: 29400."""
     max_restarts: CountOrZero = 0
-    """After a crash, go on from the last checkpoint this many times."""
+    """After a crash, restart from the last checkpoint up to this many times."""
     join_timeout: Positive | None = None
     """Seconds to wait for ranks and nodes to arrive. Default: 300, or --timeout if that is less."""
     interface: str | None = None
     """The network interface between machines. Default: the one that is routed to the rendezvous."""
     hosts: Text | None = None
-    """Start the job on these machines, separated by commas."""
+    """Start the job over ssh on these machines, separated by commas."""
     hostfile: Path | None = None
-    """The same from a file of lines such as: node1 slots=8"""
+    """Like --hosts, from a file of lines such as: node1 slots=8"""
     remote_shell: Literal["ssh", "pdsh"] = "ssh"
     """How --hosts are reached."""
     ssh_options: str | None = None
@@ -203,14 +203,15 @@ def _spelled_shares(value: str) -> str | None:
 
 class LayoutSettings(Section):
     layout: Annotated[str, BeforeValidator(_spelled_layout)] = ""
-    """Such as dp=2,tp=2,pp=2,zero=3. Omitted axes are 1, and dp takes the rest. shard=N is hybrid sharding, cp=N splits
-    sequences, and ep=N a mixture's experts. For train, auto takes the choice of oarlock plan."""
+    """Such as zero=3 or dp=2,tp=2,pp=2: data (dp), tensor (tp), pipeline (pp), context (cp) and expert (ep)
+    parallelism, the ZeRO stage (zero) and its group size (shard). dp takes the ranks that are left. For train, auto
+    chooses a layout."""
     sequence_parallel: bool = False
     """With tp: also split the sequence, in the parts of each block that tp leaves unsharded."""
     pipeline_schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
-    """With pp: the order of the passes."""
+    """With pp: the pipeline schedule."""
     stages_per_rank: Count | None = None
-    """For the interleaved schedule. Default: 2."""
+    """Pipeline stages on each rank, for the interleaved schedule. Default: 2."""
     offload: Literal["optimizer", "parameters"] | None = None
     """Keep the optimizer's state in the host's memory; with zero=2 or 3, the parameters can go too."""
     towers: Annotated[Text, BeforeValidator(_without_spaces), matching(_TOWERS, _OF_TOWERS)] | None = None
@@ -218,8 +219,8 @@ class LayoutSettings(Section):
     rank_shares: Annotated[Text, BeforeValidator(_without_spaces), AfterValidator(_spelled_shares)] | None = (
         None
     )
-    """For unequal devices under dp or zero=1: deal the micro-batches to the ranks in these proportions, such as 3,1.
-    auto follows their measured speeds, and none deals them evenly."""
+    """For unequal devices under dp or zero=1: divide the micro-batches in these proportions, such as 3,1.
+    auto follows their measured speeds, and none divides them evenly."""
 
 
 def _unless_none(value: str | None) -> str | None:
@@ -230,9 +231,9 @@ class LinkSettings(Section):
     compress: Annotated[
         Literal["none", "fp16", "bf16", "int8", "powersgd"] | None, AfterValidator(_unless_none)
     ] = None
-    """Send gradients between the copies of the model in fewer bytes, at some loss of precision."""
+    """Compress the gradients that data-parallel replicas exchange, at some loss of precision."""
     powersgd_rank: Count = 4
-    """Of PowerSGD's factors. A higher one sends more, and loses less."""
+    """The rank of PowerSGD's factors. A higher one sends more, and loses less."""
     powersgd_start: CountOrZero = 10
     """Steps with exact gradients before PowerSGD begins."""
     all_reduce: Literal["auto", "ring"] = "auto"
@@ -245,22 +246,22 @@ def _count_or_auto(value: Any) -> int | str:
 
 class BatchSettings(Section):
     batch_size: Count = 32
-    """Samples per update, over all ranks."""
+    """The global batch size: samples per step, over all ranks."""
     batch_size_per_rank: Count | None = None
-    """Samples per update on each data-parallel rank, in place of --batch-size."""
+    """Samples per step on each data-parallel rank, in place of --batch-size."""
     micro_batch_size: Annotated[int | str, BeforeValidator(_count_or_auto)] | None = None
-    """Samples per forward pass, or auto for the most that fit. Default: a rank's share of the batch; with
-    --rank-shares, a quarter of an equal share."""
+    """Samples per forward pass; smaller values accumulate gradients. auto finds the most that fit. Default: a
+    rank's share of the batch, or less under pp and --rank-shares."""
     precision: Precision | None = None
-    """Default: fp32, or fp64 for a float64 model. bf16 and fp16 keep float32 master weights."""
+    """bf16 and fp16 are mixed precision. Default: fp32, or fp64 for a float64 model."""
     amp: bool = False
     """Use the device's best half precision, in place of --precision."""
     seed: Annotated[int, Field(ge=0, lt=2**63), _Number] = 0
-    """Seeds the first weights, the sample order, augmentation and dropout."""
+    """Seeds the initial weights, the sample order, augmentation and dropout."""
     sync_batch_norm: bool = False
-    """BatchNorm spans the micro-batches that all data-parallel ranks run at the same time."""
+    """Synchronise BatchNorm over the micro-batches that the data-parallel ranks run at the same time."""
     skip_bad_samples: bool = False
-    """Leave out and count unreadable samples, where the default is to stop."""
+    """Skip and count unreadable samples. Without it, the first one stops the run."""
 
     @property
     def given_micro_batch_size(self) -> int | None:
@@ -275,93 +276,93 @@ class TrainingSettings(Section):
     epochs: Count | None = None
     """Passes over the training data. Default: 1."""
     steps: Count | None = None
-    """Batches to train on, in place of --epochs."""
+    """Optimizer steps to train for, in place of --epochs."""
     shuffle: bool = True
     """Draw a new sample order each epoch."""
     drop_last: bool = False
     """Leave out each epoch's short last batch."""
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
-    """Used unless the task has its own. muon trains the hidden matrices, and leaves the rest to AdamW."""
+    """Used unless the task has its own optimizer."""
     lr: PositiveOrZero | None = None
-    """Learning rate; a schedule's peak. Default: 0.01 for SGD, else 0.001."""
+    """The learning rate, or a schedule's peak. Default: 0.01 for SGD, else 0.001."""
     lr_scaling: Literal["linear", "sqrt"] | None = None
-    """Multiply the rate by the number of data-parallel ranks, or by its root."""
+    """Multiply the learning rate by the number of data-parallel ranks, or by its square root."""
     momentum: BelowOne | None = None
     """SGD's and Muon's momentum, and Adam's first beta. Default: 0 for SGD, 0.95 for Muon, 0.9 for Adam."""
     beta2: BelowOne | None = None
     """Adam's second beta. Default: 0.999."""
     adam_epsilon: Positive | None = None
-    """Added to what Adam divides by. Default: 1e-8."""
+    """Adam's epsilon. Default: 1e-8."""
     amsgrad: bool = False
-    """Adam divides by the highest second moment so far."""
+    """Use the AMSGrad variant of Adam."""
     bias_correction: bool = True
-    """Adam corrects its moments for their start at zero."""
+    """Use Adam's bias correction."""
     nesterov: bool = False
     """Use Nesterov's momentum in SGD. Muon does, unless this is switched off."""
     weight_decay: PositiveOrZero | None = None
-    """Of every parameter that --no-decay does not name. Default: 0, or 0.01 for AdamW and Muon."""
+    """Weight decay. Default: 0, or 0.01 for AdamW and Muon."""
     no_decay: Text | None = None
     """Parameters without weight decay, separated by commas: parts of names, such as bias,norm, or patterns with *."""
     ema: BelowOne = 0
-    """Keep a moving average of the weights with this decay, such as 0.999, and score and export that; 0 for none."""
+    """Keep a moving average of the weights with this decay, such as 0.999, and validate and export that; 0 for none."""
     clip_norm: PositiveOrZero | None = None
-    """Limit on the norm of the full gradient; 0 for none."""
+    """Clip the global gradient norm to this; 0 for no clipping."""
     schedule: Literal["constant", "linear", "cosine", "step", "one-cycle", "noam", "plateau"] = "constant"
-    """How the learning rate moves, once per update. plateau drops it when --best-metric stops improving."""
+    """The learning-rate schedule."""
     warmup_steps: CountOrZero | None = None
-    """Updates over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     warmup_epochs: PositiveOrZero | None = None
-    """The same in epochs."""
+    """The length of the warm-up in epochs."""
     warmup_ratio: Share | None = None
-    """The same as a share of the schedule's steps."""
+    """The length of the warm-up as a fraction of the schedule's steps."""
     warmup_shape: Literal["linear", "transformers", "deepspeed-log", "deepspeed-linear"] = "linear"
-    """That of transformers begins at 0. DeepSpeed's also count the schedule's steps as it does."""
+    """To reproduce the warm-up of transformers, which begins at 0, or DeepSpeed's schedules."""
     warmup_from: Share = 0
-    """The share of the rate that the warm-up starts from."""
+    """The fraction of --lr that the warm-up starts from."""
     decay_to: Share = 0
-    """The share of the rate that the linear and cosine schedules end at, and that plateau stops at."""
+    """The fraction of --lr that the linear and cosine schedules end at, and that plateau stops at."""
     schedule_steps: Count | None = None
     """Updates until the schedule ends. Default: those of the run."""
     decay_steps: Count | None = None
     """Updates between the drops of the step schedule."""
     decay_epochs: Count | None = None
-    """The same in epochs."""
+    """Epochs between the drops of the step schedule."""
     decay_factor: Annotated[Positive, Field(le=1000)] = 0.1
-    """What each drop of the step and plateau schedules multiplies the rate by."""
+    """What each drop of the step and plateau schedules multiplies the learning rate by."""
     plateau_patience: CountOrZero = 10
-    """Validations without improvement that the plateau schedule sits out. The next one drops the rate."""
+    """The plateau schedule lowers the learning rate after more than this many validations without improvement."""
     loss_scale: Annotated[Positive, Field(le=1e30)] = 65536
-    """fp16's first loss scale."""
+    """The initial loss scale, for fp16."""
     loss_scale_window: CountOrZero = 2000
-    """Good steps after which it doubles; 0 keeps it fixed."""
+    """Steps without overflow after which the loss scale doubles; 0 keeps it fixed."""
     loss_scale_hysteresis: Count = 1
-    """Overflows, since it last grew, at which it begins to halve."""
+    """The loss scale halves from this many overflows on, counted since it last grew."""
     least_loss_scale: Positive = 1
-    """It never halves below this."""
+    """The minimum loss scale."""
     max_skipped_steps: Count = 10
     """Stop after this many non-finite steps in a row."""
 
 
 class PrivacySettings(Section):
     sample_noise: Noise | None = None
-    """Train by DP-SGD, with noise of this many times --sample-clip on each step's sum of gradients."""
+    """Train with DP-SGD, with this noise multiplier: the noise's standard deviation over --sample-clip."""
     sample_clip: Positive = 1.0
     """DP-SGD's limit on the norm of each sample's gradient."""
     privacy_budget: Positive | None = None
-    """Stop before epsilon would pass this."""
+    """Stop before epsilon would exceed this."""
     privacy_delta: Delta = 1e-5
-    """The delta at which epsilon is counted."""
+    """The delta at which epsilon is computed."""
 
 
 class StartSettings(Section):
     output_dir: Path | None = None
     """Folder for metrics, checkpoints and the model. Default: a new one under runs/."""
     resume: bool | Path = False
-    """Continue the newest complete checkpoint in the output folder, or the one at this path."""
+    """Resume from the newest checkpoint in the output folder, or from this path."""
     init_from: Path | None = None
     """Start from the weights in a safetensors or .pt file, a checkpoint, a run or a Hugging Face folder."""
     init_partial: bool = False
-    """Let tensors that --init-from lacks, or has in another shape, keep their first values."""
+    """Let tensors that --init-from lacks, or has in another shape, keep their initial values."""
 
     @field_validator("output_dir", mode="before")
     @classmethod
@@ -385,25 +386,25 @@ class StartSettings(Section):
 
 class LoopSettings(Section):
     overwrite: bool = False
-    """Delete the run that the output folder holds, and start afresh."""
+    """Delete the run that is in the output folder, and start again."""
     profile: bool = False
-    """Trace 5 steps into logs/, and print how their time divides."""
+    """Profile 5 steps into logs/, and print the time of each phase."""
     wandb: Annotated[str, matching(r"([^/]+/)?[^/]+", "PROJECT or TEAM/PROJECT")] | None = None
     """Also send the metrics to this project of Weights & Biases."""
     print_freq: Count = 10
-    """Steps per training line in metrics.jsonl."""
+    """Log the training metrics every this many steps."""
     save_freq: CountOrZero = 1
     """Epochs between checkpoints; 0 for none but the last."""
     save_steps: Count | None = None
-    """Also save every this many steps."""
+    """Also save a checkpoint every this many steps."""
     keep_checkpoints: CountOrZero = 3
     """How many of the newest checkpoints to keep, beside the best; 0 keeps all."""
     eval_steps: Count | None = None
-    """Also validate every this many steps."""
+    """Validate every this many steps, as well as after each epoch."""
     best_metric: Annotated[str, matching(r".+:(max|min)", "NAME:max or NAME:min")] = "loss:min"
     """The validation metric that chooses best.safetensors, as NAME:max or NAME:min."""
     patience: Count | None = None
-    """Stop after this many validations in a row without a better --best-metric."""
+    """Stop early after this many validations in a row without a better --best-metric."""
     callbacks: Text | None = None
     """Call these after each step and validation: file.py:name or module:name, separated by commas; or none."""
 

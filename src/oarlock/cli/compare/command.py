@@ -6,7 +6,7 @@ from oarlock import markup
 
 
 def compare(run: Path, /, *runs: Path, output: Path = Path("compare.html")) -> None:
-    """Show runs side by side: the settings that differ, the best and last figures, speed and memory.
+    """Compare runs: their settings, metrics, speed and memory.
 
     Parameters
     ----------
