@@ -40,8 +40,8 @@ class Troubled(Noisy):
             passing("gate")
         if self.trouble == "size" and len(self.seen) == self.at:
             dist.all_reduce(torch.zeros(4 + rank))
-        if rank == self.rank and self.trouble == ("lags" if training else "scores slowly"):
-            time.sleep(0.1 if training else 0.6)
+        if rank == self.rank and self.trouble == "scores slowly" and not training:
+            time.sleep(0.6)
         if rank == self.rank and len(self.seen) == self.at and training:
             self.misbehave()
         return super().loss(output, batch)

@@ -203,7 +203,7 @@ def test_a_torn_checkpoint_is_refused_by_path_and_passed_over_otherwise(file, da
     shutil.copytree(run, "copy")
     path = run / "checkpoints/step-12" / file
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    with pytest.raises(oarlock.BadInput, match=f"step-12 is not whole: .*{reason}"):
+    with pytest.raises(oarlock.BadInput, match=f"step-12 is incomplete or damaged: .*{reason}"):
         oarlock.train(Noisy(), resume=run / "checkpoints/step-12")
     oarlock.train(Noisy(), output_dir=run, resume=True)
     assert reason in capfd.readouterr().err

@@ -135,7 +135,7 @@ class Harmless:
         ("plain.pkl", lambda path: Path(path).write_bytes(pickle.dumps(Harmless())), "never loaded"),
         ("numbers.pt", lambda path: torch.save({"epoch": 1}, path), "holds no state dict"),
         ("empty.pt", lambda path: Path(path).touch(), "neither safetensors nor"),
-        ("cut.safetensors", lambda path: Path(path).write_bytes(b"\x10" + bytes(7) + b"{"), "not a whole"),
+        ("cut.safetensors", lambda path: Path(path).write_bytes(b"\x10" + bytes(7) + b"{"), "not a complete"),
         (
             "other.safetensors",
             lambda path: save_file({"w": torch.ones(1)}, path),

@@ -152,7 +152,7 @@ MINE = "train 'my code/mine.py:Mine' --nproc 2"
         ("eval runs/gone", "neither a task nor a run"),
         ("eval digits empty --nproc 2", "no checkpoint.json"),
         ("eval digits empty --lr 1", "--lr"),
-        ("export empty", "not whole"),
+        ("export empty", "incomplete or damaged"),
         ("trian", "train"),
     ],
 )

@@ -161,7 +161,7 @@ def unchanged():
 
 
 def announced(capsys):
-    (line,) = (line for line in capsys.readouterr().err.splitlines() if "this resume goes on with" in line)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "this resume continues with" in line)
     return line
 
 
@@ -179,7 +179,7 @@ def test_a_changed_setting_takes_effect_and_is_announced(name, begun, unchanged,
 def test_a_resume_that_repeats_its_command_is_the_same_as_one_that_leaves_it_out(begun, capsys):
     first = begun(ADAM | STEP)
     assert resumed(first, **FIRST | ADAM | STEP | {"epochs": 3}) == resumed(first)
-    assert capsys.readouterr().err.count("this resume goes on with --epochs 3 (was 1)\n") == 2
+    assert capsys.readouterr().err.count("this resume continues with --epochs 3 (was 1)\n") == 2
 
 
 @pytest.mark.unit
@@ -233,7 +233,7 @@ def test_what_needs_ranks_takes_effect_and_compression_is_taken_over(capfd):
     same, *changed = on_ranks(2, work)[0]
     assert same == 0 and min(changed) > 1e-6
     said = capfd.readouterr().err
-    assert said.count("this resume goes on with") == 5 and "--powersgd-rank 2 (was 1)" in said
+    assert said.count("this resume continues with") == 5 and "--powersgd-rank 2 (was 1)" in said
 
 
 @pytest.mark.unit
@@ -241,7 +241,7 @@ def test_what_needs_ranks_takes_effect_and_compression_is_taken_over(capfd):
 def test_what_the_saved_state_cannot_follow_is_refused_by_its_flag(name, begun):
     value, needs = REFUSED[name]
     typed = flag(name if value else f"no_{name}")
-    with pytest.raises(oarlock.BadInput, match=f"cannot go on with {typed}.*--init-from"):
+    with pytest.raises(oarlock.BadInput, match=f"cannot continue with {typed}.*--init-from"):
         resumed(begun(needs), **{name: value})
 
 
@@ -323,6 +323,6 @@ def test_a_federation_announces_changes_and_refuses_what_kept_optimizers_cannot_
     words = ["fed", "simulate", "toys:Masked", "--output-dir=run", "--nproc=1"]
     assert cli.run([*words, "--silos=1", "--rounds=1", "--algorithm=diloco", "--optimizer=adam"]) == 0
     assert cli.run([*words, "--rounds=2", "--amsgrad"]) == 2
-    assert "cannot go on with --amsgrad" in capfd.readouterr().err
+    assert "cannot continue with --amsgrad" in capfd.readouterr().err
     assert cli.run([*words, "--rounds=2", "--amsgrad", "--no-keep-optimizer"]) == 0
-    assert "goes on with --amsgrad (was off)" in capfd.readouterr().err
+    assert "continues with --amsgrad (was off)" in capfd.readouterr().err

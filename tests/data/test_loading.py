@@ -161,9 +161,9 @@ def test_data_sets_that_differ_between_ranks_are_noticed(capfd):
             rank = oarlock.comm.rank()
             return Subset(super().dataset(split), [rank, 2, 3][: 3 - rank * (split == "val")])
 
-    with pytest.raises(oarlock.BadInput, match='"val" data sets have 3, 2 samples'):
+    with pytest.raises(oarlock.BadInput, match='"val" datasets have 3, 2 samples'):
         oarlock.train(Task(), nproc=2)
-    assert '"train" data sets differ' in capfd.readouterr().err
+    assert '"train" datasets differ' in capfd.readouterr().err
 
 
 def test_telling_streams_apart_uses_up_none_of_their_samples():

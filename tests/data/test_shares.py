@@ -130,7 +130,7 @@ def test_on_a_cpu_loading_counts_and_waiting_for_other_ranks_does_not(monkeypatc
         dealer.finished((2,) * 8, step)
     assert sent == pytest.approx([0.001] * 4) and dealer.measured == (6, 2)
     assert said == [
-        "after step 4, --rank-shares auto deals the micro-batches 6,2: rank 1 takes 3.0 times as long as rank 0"
+        "after step 4, --rank-shares auto divides the micro-batches 6,2: rank 1 takes 3.0 times as long as rank 0"
     ]
 
 

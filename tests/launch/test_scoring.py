@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import oarlock
 from oarlock import cli
+from oarlock.launch import exporting
 from oarlock.training.prediction_files import write_file
 
 CLASSES = ["=low()", "-1"]
@@ -235,3 +236,10 @@ def test_text_never_becomes_a_formula_and_numbers_stay_numbers():
         names, values = zip(*list(csv.reader(file))[1:], strict=True)
     assert list(names[-len(kept) :]) == kept and set(values) == {"-1.5"}
     assert [name.replace("'", "") for name in names] == texts
+
+
+@pytest.mark.unit
+def test_a_validation_is_found_behind_damaged_lines_of_the_log():
+    line = {"split": "val", "step": 3, "loss": 0.5}
+    Path("metrics.jsonl").write_text(f'{{"split": "tr\n[1]\n{json.dumps(line)}\n')
+    assert exporting.scores_at(Path(), 3) == line

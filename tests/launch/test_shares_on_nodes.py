@@ -30,5 +30,5 @@ def test_auto_rests_on_one_node_and_begins_when_another_has_come(launchers, unbr
     wait_for("first", "a node has come"), first.join(0.3), Path("gate.hold-4").unlink()
     printed = launchers.ends(first, 0)
     launchers.ends(second, 0)
-    assert "--rank-shares rests" in printed and "micro-batches a step at first: 2,1" in printed
+    assert "--rank-shares has no effect" in printed and "micro-batches a step at first: 2,1" in printed
     assert difference(final_weights("run"), unbroken) < 1e-9

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -21,7 +22,8 @@ from machines import RECIPE, Troubled, flags, log, wait_for
 import oarlock
 from oarlock import cli
 from oarlock.checkpoint import save
-from oarlock.comm import stalls, watchdog, world
+from oarlock.comm import stalls, stats, watchdog, world
+from oarlock.training.logging import profiler
 
 
 def train(trouble, rank=1, **settings):
@@ -163,15 +165,28 @@ def test_a_breakpoint_opens_pdb_in_one_rank_while_the_others_outwait_the_timeout
 
 
 @pytest.mark.slow
-def test_a_steadily_slower_rank_is_named_and_the_profile_shows_why(capfd):
-    run = train("lags", steps=25, profile=True).output_dir
+def test_a_steadily_slower_rank_is_named_and_the_profile_shows_why(capfd, monkeypatch):
+    # Each forward pass puts the profiler's clock forward by 100 s: of work on rank 1, and of waiting on the others.
+    skipped = []
+    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + sum(skipped))
+    monkeypatch.setattr(profiler, "time", clock)
+
+    class Lagging(Troubled):
+        def loss(self, output, batch):
+            skipped.append(100)
+            stats.current().waited += 100 * (torch.distributed.get_rank() != 1)
+            return super().loss(output, batch)
+
+    run = oarlock.train(Lagging(), **RECIPE | {"nproc": 3, "steps": 25, "profile": True}).output_dir
     printed = capfd.readouterr()
     assert printed.err.count("rank 1 is steadily slower") == 1
     header, *rows = (
         line.split() for line in printed.out.splitlines() if re.match(r"rank +data| +\d +\d", line)
     )
-    first, slow, _ = (dict(zip(header, map(float, row), strict=True)) for row in rows)
-    assert slow["forward"] > 40 and slow["communication"] < first["communication"]
+    first, slow, _ = (
+        dict(zip(header, (float(cell.replace(",", "")) for cell in row), strict=True)) for row in rows
+    )
+    assert slow["forward"] > 1e5 > first["forward"] and slow["communication"] < 1e5 < first["communication"]
     assert all(slow[name] > 0 for name in ("data", "backward", "update"))
     events = json.loads(Path(run, "logs/trace-rank-1.json").read_text())["traceEvents"]
     assert sum(event.get("name") == "oarlock: forward" for event in events) == 5

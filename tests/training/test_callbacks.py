@@ -74,7 +74,7 @@ def test_a_tasks_callback_keeps_its_state_and_its_rate_through_a_schedule_and_a_
     oarlock.train(Halving(), output_dir="run", resume=True, layout=layouts[1])
     assert difference(final_weights("run"), halved_cosine()) < 1e-12
     assert [line["calls"] for line in lines("run", "train")] == [1, 2, 3, 4, 5, 6]
-    assert "the run had the callback stop_at_3, and goes on without" in capfd.readouterr().err
+    assert "the run had the callback stop_at_3, and continues without" in capfd.readouterr().err
 
 
 @pytest.mark.unit

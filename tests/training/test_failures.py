@@ -54,7 +54,7 @@ class Failing(oarlock.Task):
     ("words", "code", "message"),
     [
         ("model", 2, "the model does not fit: this machine cannot allocate 8,000,000,000,000,000 bytes at"),
-        ("data", 2, 'the "train" data set does not fit'),
+        ("data", 2, 'the "train" dataset does not fit'),
         ("loss", 1, "failing.py, line 25; lower --micro-batch-size"),
         ("model --nproc=2", 2, "the model does not fit"),
         ("worker --workers=1", 1, "a loader worker "),

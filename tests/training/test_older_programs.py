@@ -104,7 +104,7 @@ def test_a_callback_that_scales_the_rate_at_every_step_is_warned_of(capsys):
         engine.optimizer.param_groups[0]["lr"] *= 0.5 if report.split == "train" else 1
 
     oarlock.train(Masked(), callbacks=scale, schedule="cosine", **PLAIN)
-    assert "they compound" in capsys.readouterr().err
+    assert "the changes compound" in capsys.readouterr().err
 
 
 def test_an_engine_takes_a_task_that_is_also_a_module():

@@ -133,8 +133,8 @@ def test_auto_relieves_a_slow_rank_and_gives_the_work_back_with_the_same_model(s
     assert found[1]["passes"] == [4] * (4 + lag) + [2] * 8 + [4] * (4 - lag)
     assert_as_one_process(found, turning_slow(streams=streams), steps=16)
     said = capfd.readouterr().err
-    assert "after step 4, --rank-shares auto deals the micro-batches 6,2: rank 1 takes 3.0 times" in said
-    assert "after step 12, --rank-shares auto deals the micro-batches 4,4" in said
+    assert "after step 4, --rank-shares auto divides the micro-batches 6,2: rank 1 takes 3.0 times" in said
+    assert "after step 12, --rank-shares auto divides the micro-batches 4,4" in said
 
 
 @pytest.mark.slow
@@ -316,7 +316,7 @@ def test_auto_rests_while_an_elastic_job_has_one_rank():
 def test_too_few_micro_batches_get_a_remark_with_a_size_that_works(shares, batching, samples, remark):
     said, weights = [], (1, 1) if shares == "auto" else tuple(map(int, shares.split(",")))
     dealer = rank_shares.Dealer(rank_shares.Shares(weights))
-    rank_shares.remark_if_coarse(dealer, shares, batching, samples, said.append)
+    rank_shares.warn_if_coarse(dealer, shares, batching, samples, said.append)
     assert [remark in each for each in said] == [True] * bool(remark)
 
 

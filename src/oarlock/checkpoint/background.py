@@ -1,4 +1,4 @@
-"""Asynchronous checkpoints: copy the state to host memory, and write it in a thread while training goes on."""
+"""Asynchronous checkpoints: copy the state to host memory, and write it in a thread while training continues."""
 
 import copy
 import threading

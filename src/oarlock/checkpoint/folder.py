@@ -93,12 +93,12 @@ class Checkpoint:
 
 
 def crc32_of(manifest: dict[str, Any]) -> int:
-    """Of its content, however that is spaced. Checkpoints of the first releases have none."""
+    """The checksum of a manifest's content, however that is spaced. Checkpoints of the first releases have none."""
     return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _incomplete(path: Path, reason: str) -> BadInput:
-    return BadInput(f"the checkpoint {path} is not whole: {reason}")
+    return BadInput(f"the checkpoint {path} is incomplete or damaged: {reason}")
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -113,14 +113,19 @@ def steps_saved(run: Path) -> list[int]:
 def newest_whole(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
     """Return the run's newest checkpoint that verifies, and `say` why each newer one is skipped."""
     for unfinished in (run / "checkpoints").glob(f"step-*{PARTIAL}"):
-        say(f"passing over {unfinished}: its save was not finished")
-    for step in reversed(steps_saved(run)):
+        say(f"skipping {unfinished}: its save was not finished")
+    return newest_of(run, steps_saved(run), say)
+
+
+def newest_of(run: Path, steps: list[int], say: Callable[[str], None]) -> Checkpoint | None:
+    """Like `newest_whole`, among the checkpoints of these `steps`."""
+    for step in reversed(steps):
         try:
             return Checkpoint.open(step_folder(run, step)).verify()
         except NewerFormat:
             raise
         except BadInput as error:
-            say(f"{error}; passing over it")
+            say(f"{error}; skipping it")
     return None
 
 
@@ -141,14 +146,14 @@ def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
             return checkpoint
         weights = run / "model.safetensors"
         raise BadInput(
-            f"{path} holds no whole checkpoint" + f"; its final weights are {weights}" * weights.is_file()
+            f"{path} holds no complete checkpoint" + f"; its final weights are {weights}" * weights.is_file()
         )
     try:
         return Checkpoint.open(path).verify()
     except NewerFormat:
         raise
     except BadInput as error:
-        raise BadInput(f"{error}; name another, or the run's folder for its newest whole one") from None
+        raise BadInput(f"{error}; name another, or the run's folder for its newest complete one") from None
 
 
 def remove(path: Path) -> None:
@@ -168,7 +173,7 @@ def prune(run: Path, keep: int, best_step: int | None) -> None:
 
 
 def set_aside_after(run: Path, step: int, say: Callable[[str], None]) -> None:
-    """Rename the checkpoints after `step`, so that a run that goes on from there never resumes from them.
+    """Rename the checkpoints after `step`, so that a run that continues from there never resumes from them.
 
     What unfinished saves and removals left behind is deleted.
     """
@@ -178,7 +183,7 @@ def set_aside_after(run: Path, step: int, say: Callable[[str], None]) -> None:
     for later in steps_saved(run):
         if later > step:
             path = step_folder(run, later)
-            say(f"moved {path} to {set_aside(path).name}, since this run goes on from step {step}")
+            say(f"moved {path} to {set_aside(path).name}, since this run continues from step {step}")
 
 
 def set_aside(path: Path) -> Path:

@@ -77,7 +77,7 @@ class Merged:
         return self._stored.aliases.get(key, key)
 
     def _untie(self) -> None:
-        """Where the adapter has changed only one of a tied head and embedding."""
+        """Untie the head and the embedding, if the adapter has changed either."""
         ties = transformers_private.declared_ties(self.base).items()
         if any(
             self._first(self._sources[key]) != self._first(self._sources[other])
@@ -108,12 +108,12 @@ class Merged:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """A small change would be lost in a sum in half precision."""
+    """Cast half precision to float32, in which a small update is not lost."""
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def config_of(content: bytes) -> Any:
-    """The folder may be a stranger's, so neither its code nor an attention kernel that it names is run."""
+    """Parse a config.json. It may be untrusted, so no code or attention kernel that it names is run."""
     import transformers
 
     with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:

@@ -64,6 +64,6 @@ def in_checkpoint(checkpoint: Checkpoint | None) -> State | None:
 
 
 def restore(task: Task, state: State | None) -> None:
-    """Call it before any other method of the task, since even `defaults()` may depend on the state."""
+    """Hand `state` to the task, before any other call: even `defaults()` may depend on it."""
     if state is not None:
         task.load_preprocessing_state(state)

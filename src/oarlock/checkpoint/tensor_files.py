@@ -1,7 +1,7 @@
 """Read and write named tensors, full or sharded, in safetensors files.
 
 Each chunk's offsets are stored as torch.distributed.checkpoint stores them, so its Hugging Face reader opens
-these files. Its own save and load are not used, because they send their plans between ranks as pickles.
+these files. Its own save and load expect shards as DTensors, and ours are plain tensors, some of several slices.
 """
 
 import json
@@ -139,7 +139,7 @@ class TensorFiles:
             try:
                 self._index(file)
             except (SafetensorError, OSError, ValueError, KeyError) as error:
-                raise BadInput(f"{file} is not a whole safetensors file ({error})") from None
+                raise BadInput(f"{file} is not a complete safetensors file ({error})") from None
 
     def _index(self, file: Path) -> None:
         # The library checks the header against the file.

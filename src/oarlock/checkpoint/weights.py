@@ -24,7 +24,7 @@ from oarlock.transformers_private import without_peft
 CLASSES = "classes"
 """The key of a classifier's class names, in a checkpoint's training state and in a file's metadata."""
 UNTRAINED = "untrained"
-"""In a file's metadata: the tensors that a federation's silos kept to themselves, and that have their first values."""
+"""In a file's metadata: the tensors that a federation's silos kept to themselves, still at their initial values."""
 _COMPARED_AT_ONCE = 2**22
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_NAMES = ("module", "_orig_mod")
@@ -175,7 +175,7 @@ def _load_restricted(path: Path) -> Any:
         ) from None
     except Exception as error:  # torch raises many kinds for a damaged file
         reason = str(error).partition("\n")[0][:100] or type(error).__name__
-        raise BadInput(f"{path} is neither safetensors nor a whole .pt file ({reason})") from None
+        raise BadInput(f"{path} is neither safetensors nor a complete .pt file ({reason})") from None
 
 
 def _unwrapped(key: str) -> str:

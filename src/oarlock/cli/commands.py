@@ -300,7 +300,7 @@ def convert(
     file
         Trainer's or TRL's .json, .yaml or training_args.bin, a DeepSpeed .json file, or a FedML .yaml file.
     nproc
-        For Trainer and DeepSpeed: the number of ranks, on which batch sizes depend. Default: what those sizes imply, or 1.
+        For Trainer and DeepSpeed: the number of ranks, for the batch sizes. Default: what those sizes imply, or 1.
     rank
         For FedML: the party whose override files apply. 0 is the coordinator, and silos count from 1.
     task

@@ -56,7 +56,7 @@ def init(
     silos
         The names of the participating sites, separated by commas.
     host
-        The coordinator's name or IP address, as the silos reach it. More names for its certificate may follow, after commas.
+        The coordinator's name or IP address, as the silos reach it. After commas, other names for its certificate.
         Default: localhost.
     port
         The port that the silos connect to. Default: 8443.

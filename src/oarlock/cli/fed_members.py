@@ -26,7 +26,7 @@ def move(
     folder
         From fed init, or a copy of it on the new machine.
     host
-        The coordinator's new name or IP address, as the silos reach it. More names for its certificate may follow, after commas.
+        The coordinator's new name or IP address, as the silos reach it. After commas, others for its certificate.
     port
         The port that the silos connect to.
     broker

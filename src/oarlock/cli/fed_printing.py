@@ -12,7 +12,7 @@ _MOST_ROWS, _MOST_REFUSALS, _MOST_FINDINGS = 50, 5, 5
 
 
 def status_text(found: Found) -> str:
-    """Alarms, progress, the silos, their figures and privacy, and refusals."""
+    """Alarms, progress, the silos, their metrics and privacy, and refusals."""
     hindrance, alarms = found["hindrance"], oversight.alarms(found)
     groups: list[Iterable[Block | None]] = [
         [f"ALARM  {each}" for each in alarms],

@@ -1,14 +1,12 @@
 """`oarlock replay`: its flags, and its table or JSON."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
-
 
 from oarlock.cli.flags import Json, Switch, explicit, with_settings
 from oarlock.config.resolve import names
@@ -20,6 +18,8 @@ from oarlock.config.training import (
     StartSettings,
     TaskSettings,
 )
+from oarlock.markup import printable
+from oarlock.training.reports import with_nulls
 
 _METHODS = {
     ("alone", True): "",
@@ -87,7 +87,7 @@ def replay(
     if not api.is_first_rank():
         return
     if as_json:
-        print(json.dumps(_finite(found), indent=1))
+        print(json.dumps(with_nulls(found), indent=1))
         return
     if not pdb:
         _print_samples(found)
@@ -96,7 +96,7 @@ def replay(
 
 @contextmanager
 def _without_bytecode() -> Iterator[None]:
-    """The task's file may lie in the run's folder."""
+    """Write no __pycache__, since the task's file may lie in the run's folder."""
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield
@@ -106,7 +106,7 @@ def _without_bytecode() -> Iterator[None]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Also for ranks, loader workers and extensions, which write to the descriptor."""
+    """Redirect the file descriptor too, to which ranks, loader workers and extensions write."""
     sys.stdout.flush()
     real = os.dup(1)
     os.dup2(2, 1)
@@ -117,19 +117,6 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(real, 1)
         os.close(real)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _number(value: float | None) -> str:
@@ -150,8 +137,8 @@ def _print_samples(found: dict[str, Any]) -> None:
     print("".join(f"{name:>13}" for name in columns) + "  file" * has_files)
     for each in samples:
         cells = (each[name] if isinstance(each[name], int) else _number(each[name]) for name in columns)
-        print(("".join(f"{cell:>13}" for cell in cells) + f"  {_printable(each.get('file', ''))}").rstrip())
-    notes = [f"Left out: {_printable(each)}" for each in found["left_out"]]
+        print(("".join(f"{cell:>13}" for cell in cells) + f"  {printable(each.get('file', ''))}").rstrip())
+    notes = [f"Left out: {printable(each)}" for each in found["left_out"]]
     print("", *notes, *filter(None, [_METHODS[found["method"], found["adds_up"]]]), sep="\n", flush=True)
 
 

@@ -89,7 +89,8 @@ class FileSettings(Section):
 
 class HardwareSettings(Section):
     nproc: Annotated[Count, Field(le=MOST_PROCESSES)] | None = None
-    """Processes (ranks) to start on this machine, usually one per GPU. Default: what the layout needs, or what torchrun started."""
+    """Processes (ranks) to start on this machine, usually one per GPU. Default: what the layout needs, or what
+    torchrun started."""
     device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = "auto"
     """auto, cpu, cuda, or cuda:N for the first GPU to use."""
     shared_memory: bool = True

@@ -113,7 +113,7 @@ class AutoDealer(Dealer):
             return None
         when = "" if step is None else f"after step {step}, "
         dealt = ",".join(map(str, balancer.shares.counts(count)))
-        self._say(f"{when}--rank-shares auto deals the micro-batches {dealt}: {_slowest(balancer.speeds)}")
+        self._say(f"{when}--rank-shares auto divides the micro-batches {dealt}: {_slowest(balancer.speeds)}")
         return balancer.shares.weights
 
     def _advise(self, micro_batches: int) -> None:

@@ -1,6 +1,6 @@
-"""Load a data set's samples in a compact form, such as images as bytes, and finish them on the device.
+"""Load a dataset's samples in a compact form, such as images as bytes, and finish them on the device.
 
-A built-in data set offers this by `_compact_twin(dataset, experimental)`, which returns the fields of a `Twin`, or
+A built-in dataset offers this by `_compact_twin(dataset, experimental)`, which returns the fields of a `Twin`, or
 None. The tasks cannot import this module, hence the duck typing.
 """
 
@@ -11,17 +11,17 @@ from torch.utils.data import Subset
 
 
 class Twin(NamedTuple):
-    """A data set with the same indices and random draws as another, and smaller samples."""
+    """A dataset with the same indices and random draws as another, and smaller samples."""
 
     dataset: Any
     collate: Callable[[list[Any]], Any] | None
     """None for `default_collate`."""
     finish: Callable[[Any], Any]
-    """Turns a collated micro-batch, on its device, into the other data set's. It leaves its argument unchanged."""
+    """Turns a collated micro-batch, on its device, into the other dataset's. It leaves its argument unchanged."""
 
 
 def twin_of(dataset: Any, experimental: bool) -> Twin | None:
-    """Return the twin that a data set offers. With `experimental`, it may use code that no GPU has run yet."""
+    """Return the twin that a dataset offers. With `experimental`, it may use code that no GPU has run yet."""
     if type(dataset) is Subset:
         whole = twin_of(dataset.dataset, experimental)
         return whole and whole._replace(dataset=Subset(whole.dataset, dataset.indices))

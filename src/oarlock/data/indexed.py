@@ -1,4 +1,4 @@
-"""The loader for a map-style data set. Each rank reads only the samples of its own micro-batches."""
+"""The loader for a map-style dataset. Each rank reads only the samples of its own micro-batches."""
 
 import itertools
 import zlib
@@ -39,7 +39,7 @@ class _Request:
 
 @dataclass(frozen=True)
 class StepIndices:
-    """The data set indices of one step, over all ranks."""
+    """The dataset indices of one step, over all ranks."""
 
     number: int
     position: int
@@ -112,7 +112,7 @@ def _rows(dataset: Any, indices: list[int]) -> list[torch.Tensor]:
 
 
 def outline(dataset: Any) -> int:
-    """Checksum what is known of a data set without loading samples, such as a random split's indices."""
+    """Checksum what is known of a dataset without loading samples, such as a random split's indices."""
     if isinstance(dataset, Subset):
         return zlib.crc32(np.asarray(dataset.indices).tobytes(), outline(dataset.dataset))
     if isinstance(dataset, TensorDataset):
@@ -121,14 +121,14 @@ def outline(dataset: Any) -> int:
 
 
 class MapLoader:
-    """Yields the batches of a map-style data set: in order, shuffled, or in the order of `sampler`."""
+    """Yields the batches of a map-style dataset: in order, shuffled, or in the order of `sampler`."""
 
     def __init__(
         self, dataset: Any, config: LoaderConfig, shuffle: bool, sampler: Iterable[int] | None
     ) -> None:
         self._config, self._shuffle, self._size = config, shuffle, len(dataset)
         if self._size == 0:
-            raise BadInput(f'the "{config.split}" data set is empty')
+            raise BadInput(f'the "{config.split}" dataset is empty')
         self.always_array = False
         self._sampler = None if sampler is None else order.SeededSampler(sampler, self._size, config.seed)
         self.samples = len(self._order(0)) if self._sampler else self._size
@@ -201,7 +201,7 @@ class MapLoader:
         starts = iter(range(self._size - size + 1))
         while self._dummy is None:
             if (start := next(starts, None)) is None:
-                raise BadInput(f'the "{self._config.split}" data set has too few readable samples')
+                raise BadInput(f'the "{self._config.split}" dataset has too few readable samples')
             with seeds.generators_preserved():
                 micro = self._reader(_Request(0, 0, start, list(range(start, start + size))))
             self._dummy = micro.data if micro.samples == size else None

@@ -25,7 +25,7 @@ class LoaderConfig:
     pin: bool
     skip_bad_samples: bool
     finish: Callable[[Any], Any] | None = None
-    """Set if the data set is a compact twin: what completes a collated micro-batch on the device."""
+    """Set if the dataset is a compact twin: what completes a collated micro-batch on the device."""
     dealer: Dealer | None = None
 
     @property
@@ -40,6 +40,6 @@ class LoaderConfig:
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:
-    """Call the data set's `set_epoch`, if it has one."""
+    """Call the dataset's `set_epoch`, if it has one."""
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)

@@ -69,8 +69,8 @@ class SeededSampler:
     def __init__(self, sampler: Iterable[int], length: int, seed: int) -> None:
         if isinstance(sampler, DistributedSampler):
             raise BadInput(
-                "sampler() returned a DistributedSampler, but Oarlock deals the samples to the ranks itself; "
-                "return None, or a sampler over the whole data set"
+                "sampler() returned a DistributedSampler, but Oarlock divides the samples among the ranks itself; "
+                "return None, or a sampler over the whole dataset"
             )
         if iter(sampler) is sampler:
             raise BadInput(

@@ -39,7 +39,7 @@ class _RequestDataset(Dataset[Any]):
             if "CUDA in forked subprocess" not in str(error):
                 raise
             return _WorkerError(
-                BadInput("the data set uses the GPU, which loader workers cannot; add --workers 0")
+                BadInput("the dataset uses the GPU, which loader workers cannot; add --workers 0")
             )
 
 

@@ -14,13 +14,13 @@ from torch.utils.data import ConcatDataset, Subset
 @dataclass(frozen=True)
 class Sample:
     index: int
-    """In the data set, or for a stream its position in the epoch."""
+    """In the dataset, or for a stream its position in the epoch."""
     collated: Callable[[int], Any]
     """Gives the data of a micro-batch with that many copies of the sample, augmented as in the step."""
 
 
 def file_of(dataset: Any, index: int) -> str | None:
-    """What the data set's `describe(index)` says, or the path in an ImageFolder's `samples`, through any subsets."""
+    """What the dataset's `describe(index)` says, or the path in an ImageFolder's `samples`, through any subsets."""
     if _describes_samples(dataset):
         described = dataset.describe(index)
         return None if described is None else str(described)
@@ -41,7 +41,7 @@ def file_of(dataset: Any, index: int) -> str | None:
 
 
 def _describes_samples(dataset: Any) -> bool:
-    """Not by a method of that name which sums up the whole data set, as a data frame's does."""
+    """Not by a method of that name which sums up the whole dataset, as a data frame's does."""
     try:
         signature = inspect.signature(dataset.describe)
     except (AttributeError, TypeError, ValueError):

@@ -52,7 +52,7 @@ def _same_in_any_process(hugging_face_stream: Any) -> Any:
 
 
 class Bookmark(NamedTuple):
-    """A place in a stream that has a `state_dict`, from which a resume goes on without reading what came before."""
+    """A place in a stream that has a `state_dict`, from which a resume continues without reading what came before."""
 
     epoch: int
     number: int

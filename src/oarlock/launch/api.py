@@ -79,7 +79,7 @@ def _to_train(task: Named | None, flags: Values) -> tuple[TaskSource, Values, li
         path = Path(str(task)).expanduser()
         if resume is not True:
             raise BadInput(
-                f"{task} is not a task; to go on with a run, give oarlock train --resume {shlex.quote(str(task))}"
+                f"{task} is not a task; to continue with a run, give oarlock train --resume {shlex.quote(str(task))}"
             )
         task, resume = None, path
         flags = flags | ({"resume": path} if output_dir or not _is_run(path) else {"output_dir": path})
@@ -87,7 +87,7 @@ def _to_train(task: Named | None, flags: Values) -> tuple[TaskSource, Values, li
     if task is None and earlier and earlier.exists():
         if remembered.is_federation(earlier):
             raise BadInput(
-                f"{earlier} is a federation's folder; the same oarlock fed command goes on with it"
+                f"{earlier} is a federation's folder; the same oarlock fed command continues with it"
             )
         return remembered.Run.at(earlier).task_source("oarlock train {task} --resume {run}"), flags, []
     source, from_file = resolve("digits" if task is None else task)
@@ -128,7 +128,7 @@ def _for_evaluation(
 
 
 def _refuse_data_beside_a_run(command: str, *paths: str) -> None:
-    """`predict RUN new.csv` is many users' first guess."""
+    """Advise --data-dir for `predict RUN new.csv`, which is many users' first guess."""
     for run, data in (paths, paths[::-1]):
         if remembered.Run.at(Path(run).expanduser()).recipe:
             advice = shlex.join(["oarlock", command, run, "--data-dir", data])
@@ -148,9 +148,9 @@ def evaluate(
     best: bool = False,
     **settings: Any,
 ) -> Report:
-    """Score a checkpoint, a run's newest or `best` weights, or a weights file, on one of the task's splits.
+    """Evaluate a checkpoint, a run's newest or `best` weights, or a weights file, on one of the task's splits.
 
-    A run's folder alone will do for `task`. A task without a checkpoint is scored untrained, as a baseline.
+    A run's folder alone will do for `task`. A task without a checkpoint is evaluated untrained, as a baseline.
     """
     source, explicit, choice, words = _for_evaluation("eval", task, checkpoint, best, settings)
     work = partial(scoring.evaluate, source, explicit, choice, split)
@@ -189,8 +189,8 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0" and agent.OWNED not in os.environ
 
 
-def say(remark: str) -> None:
-    print(f"oarlock: {remark}", file=sys.stderr)
+def say(notice: str) -> None:
+    print(f"oarlock: {notice}", file=sys.stderr)
 
 
 def resolve(

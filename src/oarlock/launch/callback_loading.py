@@ -25,12 +25,12 @@ def split(callbacks: Any) -> tuple[str | None, list[Callable[..., object]]]:
 
 
 def named(explicit: Values, earlier: dict[str, Any] | None = None) -> list[Callable[..., object]]:
-    """Those of the user's own settings. `earlier` describes the run that this one goes on from."""
+    """Import the callbacks that the user's settings name. `earlier` describes the run that this one continues from."""
     before = earlier["settings"].get("callbacks", NONE) if earlier else NONE
     if "callbacks" not in explicit and before != NONE:
         raise BadInput(
-            "the run has callbacks, and no code is imported on its folder's word; add "
-            f"--callbacks {shlex.quote(str(before))} if you trust that, or --callbacks none to go on without"
+            "the run has callbacks, which are not imported unless you name them; add "
+            f"--callbacks {shlex.quote(str(before))} if you trust that, or --callbacks none to continue without"
         )
     specs = explicit.get("callbacks", NONE)
     return [] if specs == NONE else [each for spec in specs.split(",") for each in _imported(spec.strip())]

@@ -13,7 +13,6 @@ import psutil
 import torch
 
 from oarlock.comm import host
-from oarlock.comm.shm.group import FOLDER
 from oarlock.comm.world import World, launched_size
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
@@ -23,6 +22,7 @@ from oarlock.training import consistency
 from oarlock.training.trainer import join
 from oarlock.version import __version__
 
+_SHARED_MEMORY = "/dev/shm"
 _LARGE_BYTES, _LEAST_SHARED_BYTES = 16 << 20, 256 << 20
 
 
@@ -83,7 +83,7 @@ def _free_shared_memory() -> int | None:
     if sys.platform != "linux":
         return None
     try:
-        return shutil.disk_usage(FOLDER).free
+        return shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:
         return 0
 
@@ -96,7 +96,7 @@ def _problems(machines: list[dict[str, Any]]) -> list[str]:
         if len(found := {str(machine[name]) for machine in machines}) > 1
     ]
     return problems + [
-        f"{machine['name']} has {machine['shared_memory'] / 2**20:,.0f} MiB free in {FOLDER}, too little "
+        f"{machine['name']} has {machine['shared_memory'] / 2**20:,.0f} MiB free in {_SHARED_MEMORY}, too little "
         "for ranks and loader workers; in Docker, raise --shm-size"
         for machine in machines
         if machine["shared_memory"] is not None and machine["shared_memory"] < _LEAST_SHARED_BYTES

@@ -98,7 +98,7 @@ def root_cause(statuses: Mapping[int, ExitStatus], silent_exits: Mapping[int, in
             if code == -signal.SIGKILL
             else ""
         )
-        return TrainingFailed(f"rank {rank} {how}{hint}. --resume goes on from the last checkpoint")
+        return TrainingFailed(f"rank {rank} {how}{hint}. --resume continues from the last checkpoint")
     failures = [status for status in statuses.values() if "kind" in status]
     first = min(failures, key=lambda status: (status["kind"] == "LostRank", status["time"]))
     return error_of(first)

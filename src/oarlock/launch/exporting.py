@@ -17,6 +17,7 @@ from oarlock.checkpoint.tensor_files import Tensors
 from oarlock.checkpoint.weights import Weights
 from oarlock.errors import BadInput
 from oarlock.launch import remembered
+from oarlock.training.reports import logged_lines
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Say = Callable[[str], None]
@@ -80,12 +81,11 @@ def step_of(best: Path) -> int | None:
 
 def scores_at(run: Path, step: int | None) -> dict[str, Any]:
     """The validation of that step, if the run has logged one."""
-    found: dict[str, Any] = {}
-    with suppress(OSError, ValueError), (run / "metrics.jsonl").open("rb") as log:
-        for line in map(json.loads, log):
-            if line.get("split") == "val" and line.get("step") == step:
-                found = line
-    return found
+    with suppress(OSError):
+        for line in reversed(logged_lines(run)):
+            if line["split"] == "val" and line["step"] == step:
+                return line
+    return {}
 
 
 def _assets_in(path: Path) -> Assets | None:
@@ -140,7 +140,7 @@ def export_trained(
 
 
 def _with_dtype(config: bytes, tensors: Tensors) -> bytes:
-    """`from_pretrained` loads in the dtype that the config names."""
+    """Put the tensors' dtype into a config, since `from_pretrained` loads in the one named there."""
     dtype = next(dtype for dtype, _ in tensors.specs.values() if dtype.is_floating_point)
     name, content = str(dtype).removeprefix("torch."), json.loads(config)
     for part in (content, *(each for each in content.values() if isinstance(each, dict) and "dtype" in each)):

@@ -18,7 +18,7 @@ _OURS = "oarlock"
 
 
 def is_inside(path: Path | str, folder: Path) -> bool:
-    """By what the folders are, not by how they are spelled: a file system may ignore case."""
+    """Whether `path` is within `folder`. It compares inodes, since a file system may ignore case."""
     real = Path(path).resolve()
     return folder.exists() and any(each.exists() and each.samefile(folder) for each in (real, *real.parents))
 

@@ -166,7 +166,7 @@ class Run:
             ):
                 changed[key] = self._trusted(text, f"--set {key}=")
                 continue
-            for each in self.record.paths if self.record else ():
+            for each in (self.record or Record()).paths:
                 is_this = (each.argument, each.given) == (key, str(Path(text)))
                 if is_this and (moved := each.moved(self.folder, here_first=is_named)):
                     changed[key] = str(moved)
@@ -203,7 +203,7 @@ class Run:
 def record_of(
     source: TaskSource, values: Values, folder: Path, explicit: Values, before: Run | None = None
 ) -> dict[str, Any]:
-    """What to remember of a run in `folder`, with these settings. `before` is the run that it goes on from."""
+    """What to remember of a run in `folder`, with these settings. `before` is the run that it continues from."""
     earlier, kind = (before and before.record) or Record(), source.task_class()
     arguments = arguments_in(values)
     if isinstance(source.named, Task):

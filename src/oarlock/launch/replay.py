@@ -52,7 +52,7 @@ _TOLERANCES = {"fp64": 1e-7, "fp32": 1e-4, "bf16": 5e-2, "fp16": 2e-2}
 
 
 def replay(run: Path, step: int, task: str | None, explicit: Values, debug: Show | None = None) -> Findings:
-    """With `debug`, which is shown the samples first, rank 0 stops in pdb before the step."""
+    """Replay a step. With `debug`, which is shown the samples first, rank 0 stops in pdb before it."""
     host.ask_for_huge_pages()
     (record := RunRecord.read(run)).check(step)
     words = ["replay", str(run.absolute()), f"--step={step}", *([f"--task={task}"] if task else [])]
@@ -122,7 +122,7 @@ class _Replay:
         self._line = self.world.on_first_rank(lambda: self.record.line_covering(self.step))
 
     def run(self) -> Findings:
-        """A run that is still training may prune the checkpoint before the replay has read it."""
+        """Replay from the nearest checkpoint, or from an earlier one if the run, still training, removes it."""
         world = self.world
         while True:
             resumed = checkpointer.agreed(world, lambda: self.record.checkpoint_before(self.step, world.say))
@@ -264,14 +264,14 @@ class _Replay:
             return {"matches": None, "check": None}
         wrong = [pair for pair in pairs if not _agree(*pair, tolerance)]
         replayed, recorded = wrong[0] if wrong else pairs[-1]
-        figures = {
+        sides = {
             name: {key: line.get(key) for key in ("loss", "grad_norm", "samples")}
             for name, line in (("replayed", replayed), ("recorded", recorded))
         }
         since = max([0, *(step for step in record.lines if step < recorded["step"])])
         if wrong:
             self.world.say(self._warning(trainer, recorded["step"]))
-        return {"matches": not wrong, "check": {"steps": [since + 1, recorded["step"]], **figures}}
+        return {"matches": not wrong, "check": {"steps": [since + 1, recorded["step"]], **sides}}
 
     def _warning(self, trainer: Trainer, step: int) -> str:
         config = self.record.config
@@ -292,7 +292,7 @@ class _Replay:
         )
         return (
             f"warning: the replay differs from metrics.jsonl at step {step}, so these may not be the run's "
-            f"figures. Likely causes: {'; or '.join(causes)}"
+            f"values. Likely causes: {'; or '.join(causes)}"
         )
 
 
@@ -344,7 +344,7 @@ def _order(row: dict[str, Any]) -> tuple[float, int]:
 
 
 def _debug(trainer: Trainer, step_data: Batch, mine: list[list[Sample]], findings: Findings) -> None:
-    """The local names are for the user."""
+    """Stop in the debugger. The local names are for the user."""
     move = partial(to_device, device=trainer.world.device, dtype=trainer.precision.master)
     by_index = {each.index: each for micro in mine for each in micro}
 

@@ -1,4 +1,4 @@
-"""What a run's folder says about the way to one of its steps. Nothing here writes."""
+"""Read what a replay needs from a run's folder: its settings over time, its checkpoints and its metrics."""
 
 import json
 import math
@@ -10,25 +10,18 @@ from typing import Any
 from oarlock.checkpoint import folder
 from oarlock.checkpoint.folder import Checkpoint
 from oarlock.errors import BadInput
+from oarlock.training.reports import logged_lines
 from oarlock.training.run_folder import CONFIG, EARLIER
 
 Line = dict[str, Any]
 _OF_A_FEDERATION = ("federation.json", "run.json", "silo.json", "rounds")
 _FURTHEST_CHECK = 200
-"""A replay goes on for at most this many steps, to a line of metrics.jsonl that covers its step."""
+"""A replay continues for at most this many steps, to a line of metrics.jsonl that covers its step."""
 
 
 def training_lines(run: Path) -> dict[int, Line]:
-    """Those of metrics.jsonl, by step."""
-    path, lines = run / "metrics.jsonl", {}
-    for text in path.read_bytes().splitlines() if path.is_file() else ():
-        try:
-            line = json.loads(text)
-            if line["split"] == "train" and isinstance(line["step"], int):
-                lines[line["step"]] = line
-        except (ValueError, KeyError, TypeError):
-            continue  # cut short by a crash
-    return lines
+    """The training lines of metrics.jsonl, by step."""
+    return {line["step"]: line for line in logged_lines(run) if line["split"] == "train"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ class RunRecord:
         return record
 
     def check(self, step: int) -> None:
-        """A run that did not finish may have made some steps after its last line."""
+        """Refuse a step that the run lacks. An unfinished run may have made some after its last line."""
         last = max([0, *self.lines, *folder.steps_saved(self.path)])
         if len(self.recipes) > 1 or not (self.path / "model.safetensors").exists():
             period = int(self.config.get("print_freq", 10))
@@ -80,17 +73,12 @@ class RunRecord:
             )
 
     def checkpoint_before(self, step: int, say: Callable[[str], None]) -> Checkpoint | None:
-        for saved in reversed([each for each in folder.steps_saved(self.path) if each < step]):
-            try:
-                return Checkpoint.open(folder.step_folder(self.path, saved)).verify()
-            except folder.NewerFormat:
-                raise
-            except BadInput as error:
-                say(f"{error}; passing over it")
-        return None
+        return folder.newest_of(
+            self.path, [each for each in folder.steps_saved(self.path) if each < step], say
+        )
 
     def from_the_start(self, recipe: dict[str, Any]) -> dict[str, Any]:
-        """`recipe`, with its first weights where they are now. Those of a task's defaults are left to the task."""
+        """`recipe`, with its initial weights where they are now. Those of a task's defaults are left to the task."""
         settings = dict(recipe["settings"])
         if (named := settings.pop("init_from", None)) and "init_from" in recipe["given"]:
             # If both were typed as relative paths, the run's folder shows what they were relative to.

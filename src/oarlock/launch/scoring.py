@@ -98,7 +98,7 @@ def _trained(
 
 
 def _default_splits(task: Task, explicit: Values) -> Sequence[str]:
-    """Other tasks may answer any name with their training data, and cannot be built without it."""
+    """The splits to try. Only a task with stored preprocessing gets "predict": others need training data."""
     stands_alone = type(task).load_preprocessing_state is not Task.load_preprocessing_state
     if not (stands_alone and (data := remembered.arguments_in(explicit).get("data_dir"))):
         return ["val"]

@@ -228,7 +228,7 @@ def _follow(
                 raise kind(f"the command on {host.name} ended with exit status {code}{hint}")
             if is_lost:
                 raise TrainingFailed(
-                    f"lost the first host, at {rendezvous}. --resume goes on from the last checkpoint"
+                    f"lost the first host, at {rendezvous}. --resume continues from the last checkpoint"
                 )
             if not connection and request.received:
                 raise KeyboardInterrupt

@@ -170,7 +170,7 @@ class PlainComparison:
     def _first_model(self, task: Task, config: ResolvedConfig) -> nn.Module:
         model = build_model(task, config.settings.seed, self._world.device)
         if config.settings.init_from or any(each.is_meta for each in tensors_of(model).values()):
-            # Closing gives the plain model back, with its first weights.
+            # Closing gives the plain model back, with its initial weights.
             with closing(Evaluator(task, config, self._world)) as evaluator:
                 evaluator.load_first_weights()
             return evaluator.model.module

@@ -67,7 +67,7 @@ class BareModel(Task):
         raise NotImplementedError
 
     def optimizer(self, model: nn.Module) -> Any:
-        """Sharding replaces the parameters. The optimizers stay the same objects, so their schedulers go on."""
+        """Sharding replaces the parameters. The optimizers stay the same objects, so their schedulers continue."""
         now = {old: model.get_parameter(name) for old, name in self._names.items()}
         for optimizer in self.optimizers:
             if optimizer.state and any(old is not new for old, new in now.items()):
@@ -101,7 +101,7 @@ class BareModel(Task):
         of_rates = explicit.keys() & {"lr", "lr_scaling", "no_decay", *schedules.SETTINGS}
         if of_rates and any("initial_lr" in group for group in groups):
             raise BadInput(
-                f"the optimizer has a scheduler, which decides its rates; leave out {min(of_rates)}"
+                f"the optimizer has a scheduler, which decides its learning rates; leave out {min(of_rates)}"
             )
         # The loop's BatchNorm saw the whole batch.
         has_batch_norm = any(isinstance(each, torch_private.BatchNorm) for each in self._modes)

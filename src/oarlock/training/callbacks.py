@@ -25,7 +25,7 @@ _KEY = "callbacks"
 
 
 def _of_task(task: Task, say: Callable[[str], None]) -> list[AnyCallback]:
-    """A task that was written before `Task.callbacks` may use that name for something else."""
+    """The task's own callbacks. An older task may use that name for something else."""
     made = task_hooks.of(task, "callbacks")() or ()
     callbacks = [made] if callable(made) else made
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
@@ -63,7 +63,7 @@ def _has_state(callback: AnyCallback) -> bool:
 
 
 class Callbacks(Stateful):
-    """A checkpoint lists them by name, each with the states that the ranks had. It is never a source of code."""
+    """Calls the callbacks, and saves their states by name. No code is ever loaded from a checkpoint."""
 
     def __init__(self, task: Task, model: ParallelModel) -> None:
         self._model, self._world = model, model.mesh.world
@@ -109,14 +109,14 @@ class Callbacks(Stateful):
         self._hand_over()
         if self._unclaimed:
             self._world.say(
-                f"warning: the run had the callback {listing(self._unclaimed)}, and goes on without; to keep it, "
+                f"warning: the run had the callback {listing(self._unclaimed)}, and continues without; to keep it, "
                 "resume with the same callbacks"
             )
         self._unclaimed = {}
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Within it, a validation is only a question, which no callback or schedule reacts to."""
+        """Within it, no callback or schedule reacts to a validation."""
         before, self.is_paused = self.is_paused, True
         try:
             yield
@@ -142,13 +142,13 @@ class Callbacks(Stateful):
             return [values.encode(self._callbacks[key].state_dict(), "it")]
         except (BadInput, RuntimeError, TypeError, AttributeError) as error:
             self._world.say_once(
-                f"warning: checkpoints lack the state of the callback {key}, so a resume starts that afresh: "
+                f"warning: checkpoints lack the state of the callback {key}, so a resume resets it: "
                 f"{str(error).splitlines()[0][:200]}"
             )
             return []
 
     def save(self, snapshot: Snapshot) -> None:
-        """No state for a callback without any, one if the ranks agree, and otherwise each rank's."""
+        """Save each callback's state: once if the ranks agree, and otherwise for each rank."""
         stored = {key: list[Any]() for key in self._callbacks}
         everyone = self._world.everyone
         for key in self._first_states:

@@ -16,7 +16,7 @@ from oarlock.errors import BadInput
 
 
 class Checkpointer:
-    """Writes one checkpoint at a time, either at once or from a copy while training goes on."""
+    """Writes one checkpoint at a time, either at once or from a copy while training continues."""
 
     def __init__(self, world: World, in_background: bool, pinned: bool) -> None:
         self._pinned = pinned and world.device.type == "cuda"

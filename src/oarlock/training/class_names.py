@@ -22,7 +22,7 @@ from oarlock.training.state import Stateful
 
 
 class ClassNames(Stateful):
-    """The names come from the task's preprocessing state, or from a data set's `classes`, which torchvision's have.
+    """The names come from the task's preprocessing state, or from a dataset's `classes`, which torchvision's have.
 
     The rest of that state is saved with them.
     """

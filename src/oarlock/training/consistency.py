@@ -106,7 +106,7 @@ def check_settings(world: World, explicit: Values) -> None:
         shared_settings(explicit) | {"set": resolve.as_json(explicit).get("set")}
     )
     for rank, theirs in enumerate(others, 1):
-        for name in (name for name in first if theirs[name] != first[name] and name != "set"):
+        if name := next((name for name in first if theirs[name] != first[name] and name != "set"), None):
             raise BadInput(
                 f"the ranks disagree: {name} is {first[name]} on rank 0 and {theirs[name]} on rank "
                 f"{rank}; give all nodes the same settings"

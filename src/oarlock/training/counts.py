@@ -40,7 +40,7 @@ class _Scalar(NamedTuple):
 
 
 class Counts(TorchFunctionMode):
-    """Watches one micro-batch."""
+    """Watches the torch calls of one micro-batch, and notes what each scalar is a mean over."""
 
     def __init__(self, is_traced: bool = False) -> None:
         """`is_traced` says that it is itself inside what may be compiled. Otherwise it leaves compiled code alone."""
@@ -81,7 +81,7 @@ class Counts(TorchFunctionMode):
         return self._selected is not None and isinstance(value, Tensor) and value in self._selected
 
     def _note_reads(self, name: str, args: Any, result: Any) -> None:
-        """Of a mask's sum, or of a selection's size."""
+        """Note when Python code reads a mask's sum or a selection's size."""
         if not (args and isinstance(result, int | float | torch.Size)):
             return
         read = self._find(args[0]) if name in ("item", "int", "float", "bool") else None
@@ -169,7 +169,7 @@ class Counts(TorchFunctionMode):
         return _Scalar(result, "mean", count)
 
     def accept_other_terms(self) -> None:
-        """Those so far, such as a mixture's balancing loss, which is itself a mean over the tokens."""
+        """Count the terms added so far, such as a balancing loss, as means over the same tokens."""
         self.has_other_terms = any(each.kind == "mean and more" for each in self._scalars)
         self._scalars = [
             each._replace(kind="mean") if each.counted is not None else each for each in self._scalars

@@ -56,13 +56,13 @@ class _OpenStep:
 
 
 class Engine:
-    """Lays a task, or a bare model with its optimizer, out over the ranks that are running, and steps it.
+    """Parallelizes a task, or a plain model with its optimizer, over the running ranks, for a loop of your own.
 
     Every rank makes the same calls. Over a bare model, or with `print_freq`, it logs and shows progress.
     """
 
     model: nn.Module
-    """The laid-out model, under its plain names."""
+    """The parallelized model. Its parameters keep their names."""
     optimizer: Any
     """A torch optimizer, or a tuple of them if the task returns several."""
     rank: int
@@ -102,7 +102,7 @@ class Engine:
             explicit = task.checked(explicit, launched_size() or 1)
             if explicit.get("rank_shares") == AUTO:
                 raise BadInput(
-                    'rank_shares="auto" deals a task\'s micro-batches, and a bare model has none; give fixed shares, '
+                    'rank_shares="auto" divides a task\'s micro-batches, and a bare model has none; give fixed shares, '
                     "such as [3, 1], or write an oarlock.Task"
                 )
         say = (
@@ -162,7 +162,7 @@ class Engine:
 
     @property
     def total_steps(self) -> int | None:
-        """None for epochs of a stream without a length."""
+        """The length of the run in steps. None for epochs of a stream without a length."""
         return self._trainer.total_steps
 
     def batches(self, loader: Iterable[Any] | None = None) -> Iterator[Any]:
@@ -260,7 +260,7 @@ class Engine:
         else:
             if self._trainer.loaders.dealer and not self._handed_out:
                 raise BadInput(
-                    "rank_shares deals the micro-batches of engine.batches(), and this loss is of none of them; "
+                    "rank_shares divides the micro-batches of engine.batches(), and this loss is of none of them; "
                     "loop over batch.micro_batches(), or leave it out"
                 )
             samples = self._handed_out[1].samples if self._handed_out else 1
@@ -282,7 +282,7 @@ class Engine:
             self._seed_own_pass(step.passes)
 
     def update(self, clip_norm: float | None = None) -> Report:
-        """Share the gradients of the `backward` calls so far, and update the weights."""
+        """Reduce the gradients of the `backward` calls so far across the ranks, and update the weights."""
         self._only_with_own_passes("update()")
         if self._trainer.executor.unequal.is_in_pass:
             raise BadInput(
@@ -304,7 +304,7 @@ class Engine:
         return self._after_step(report, step.last_batch)
 
     def _open_step(self) -> _OpenStep:
-        """The data position after a step is that of the last batch that it took."""
+        """Return the step in progress, or begin one. The data position after it is that of its last batch."""
         batch, step = self._batch, self._step
         if step is None:
             self._before_step()
@@ -320,7 +320,7 @@ class Engine:
     def _before_step(self) -> None:
         if self._closed:
             raise BadInput(
-                "this Engine is closed; make a new one, with resume=True to go on from a checkpoint"
+                "this Engine is closed; make a new one, with resume=True to continue from a checkpoint"
             )
         self._trainer.checkpointer.check()
 
@@ -335,7 +335,7 @@ class Engine:
         self._model.rng.begin_pass(self._seed, self.steps_done, turn * ranks.size + ranks.rank)
 
     def evaluate(self) -> Report | None:
-        """Score the "val" data set. None if the task has none."""
+        """Evaluate the "val" dataset. None if the task has none."""
         self._outside_step("evaluate()")
         self._only_with_task("evaluate()")
         report = self._trainer.evaluate()
@@ -347,7 +347,7 @@ class Engine:
         return report
 
     def log(self, figures: Mapping[str, Any]) -> None:
-        """Write figures that your loop has computed, such as a validation's, as a "val" line. Rank 0's count."""
+        """Log metrics that your loop has computed, as a "val" line. Rank 0's values are written."""
         if not self._log:
             raise BadInput(
                 "this Engine keeps no log; give it print_freq, or in a callback add to report.metrics"
@@ -360,7 +360,7 @@ class Engine:
         self._log.validation(line)
 
     def predict(self, data: Any = "val") -> Any:
-        """The task's `predictions` for a split or for any data set: in its order, on the CPU, on every rank."""
+        """The task's `predictions` for a split or for any dataset: in its order, on the CPU, on every rank."""
         self._outside_step("predict()")
         self._only_with_task("predict()")
         rows = list(self._trainer.predict(data))
@@ -375,7 +375,7 @@ class Engine:
         return target
 
     def load(self, path: StrPath | None = None) -> None:
-        """Go on from a checkpoint, by default the newest whole one in the output folder."""
+        """Resume from a checkpoint, by default the newest complete one in the output folder."""
         self._outside_step("load()")
         self._folder_is_anothers, trainer = False, self._trainer
         trainer.load(Path(path) if path else self._output_dir("load()"))
@@ -405,7 +405,7 @@ class Engine:
             )
         if self._model.towers:
             raise BadInput(
-                f"towers deal out the passes themselves, so they have no {call}; use engine.step(batch)"
+                f"towers run the passes themselves, so they have no {call}; use engine.step(batch)"
             )
 
     def _only_with_task(self, call: str) -> None:

@@ -1,4 +1,4 @@
-"""Compute the loss and metrics over a data set. Each sample counts once, on any number of ranks."""
+"""Compute the loss and metrics over a dataset. Each sample counts once, on any number of ranks."""
 
 import itertools
 from collections import defaultdict
@@ -62,21 +62,21 @@ class WholeSets:
                 )
                 columns = zip(*(columns for _, columns in chunks), strict=True)
                 function, joined = self._functions[name], list(map(_joined, columns))
-                mine[name] = _figures(function(*joined), name)
+                mine[name] = _named_values(function(*joined), name)
                 if self._with_tallies and (tally := tallies.of(function, joined)):
                     counted[name] = tally
         if self._with_tallies:
             self.tallies = {
                 name: tally for each in group.all_gather_json(counted) for name, tally in each.items()
             }
-        figures: dict[str, float] = {}
+        values: dict[str, float] = {}
         for name, found in sorted(item for each in group.all_gather_json(mine) for item in each.items()):
-            if twice := found.keys() & {*figures, *taken}:
+            if twice := found.keys() & {*values, *taken}:
                 raise BadInput(
                     f"the WholeSet metric {name} reports {min(twice)}, and so does another metric; rename one"
                 )
-            figures |= found
-        return figures
+            values |= found
+        return values
 
 
 def _no_rows(name: str) -> BadInput:
@@ -100,20 +100,20 @@ def _joined(chunks: Sequence[Any]) -> Column:
     return torch.cat(list(chunks)) if isinstance(chunks[0], Tensor) else list(itertools.chain(*chunks))
 
 
-def _figures(value: Any, name: str) -> dict[str, float]:
-    """What the function of the metric `name` returned, under the names to report."""
+def _named_values(value: Any, name: str) -> dict[str, float]:
+    """Convert what the function of the metric `name` returned to floats, under the names to report."""
     origin = f"the function of the WholeSet metric {name} returned"
-    figures = {}
-    for key, figure in value.items() if isinstance(value, Mapping) else [(name, value)]:
+    values = {}
+    for key, number in value.items() if isinstance(value, Mapping) else [(name, value)]:
         if not isinstance(key, str) or key in RESERVED_NAMES:
             raise BadInput(f"{origin} the name {key!r}, which Oarlock cannot report; rename it")
         # Those of `oarlock.metrics` may serve as the function, or be called in it.
-        if isinstance(figure, WholeSet):
-            figure = figure.function(*figure.tensors)
-        elif isinstance(figure, Mean):
-            figure = Total(as_float(figure.total, origin), as_float(figure.count, origin)).mean
-        figures[key] = as_float(figure, origin)
-    return figures
+        if isinstance(number, WholeSet):
+            number = number.function(*number.tensors)
+        elif isinstance(number, Mean):
+            number = Total(as_float(number.total, origin), as_float(number.count, origin)).mean
+        values[key] = as_float(number, origin)
+    return values
 
 
 def kept(rows: Tensor) -> Tensor:

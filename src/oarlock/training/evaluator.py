@@ -42,10 +42,10 @@ from oarlock.training.forward import forward_loss_of
 from oarlock.training.frozen_weights import FrozenWeights
 from oarlock.training.loaders import Loader, Loaders
 from oarlock.training.logging.profiler import Profiler
-from oarlock.training.metrics import ScalarReducer
+from oarlock.training.metrics import ScalarReducer, perplexity
 from oarlock.training.predict import Rows, predictions
 from oarlock.training.privacy import account, gradients
-from oarlock.training.reports import Report, perplexity
+from oarlock.training.reports import Report
 from oarlock.training.resolved_config import ResolvedConfig, defaults_of
 from oarlock.training.state import TrainState
 from oarlock.training.weight_loading import WeightLoader
@@ -226,7 +226,7 @@ class Evaluator:
         return next((split for split in preferred if self.loaders.dataset(split) is not None), last)
 
     def evaluate(self, most_batches: int | None = None, split: str = "val") -> Report | None:
-        """Score a split. None if the task has none of that name."""
+        """Evaluate a split. None if the task has none of that name."""
         consistency.take(self.world.everyone, "evaluate()")
         if (loader := self.loaders.for_scoring(split)) is None:
             return None
@@ -275,7 +275,7 @@ class Evaluator:
             self._between_batches = earlier
 
     def metric_names(self, wanted: str) -> set[str]:
-        """Those that validation reports, as far as the first batch with `wanted`. All ranks call it together."""
+        """The names of the validation metrics, up to the first batch with `wanted`. All ranks call it together."""
         names = {"loss", "perplexity"} if self.task.reports_perplexity else {"loss"}
         if lightning.scoring_hooks(self.task, "val"):
             return names | {wanted}  # a look ahead would leave its traces in the module
@@ -291,11 +291,11 @@ class Evaluator:
                 for micro, loss in losses:
                     if self.mesh.reports and micro.samples:
                         whole_sets.add((batch.number, micro.index), loss.metrics)
-        # A WholeSet that returns several figures names them only once it has all samples.
+        # A WholeSet that returns several values names them only once it has all samples.
         return names | whole_sets.results(self.world.everyone).keys()
 
     def predict(self, data: Any) -> Generator[Rows, None, None]:
-        """The predictions of each micro-batch, on every rank. `data` is a split's name, or a data set."""
+        """The predictions of each micro-batch, on every rank. `data` is a split's name, or a dataset."""
         consistency.take(self.world.everyone, "predict()")
         self._before_scoring()
         return predictions(
@@ -303,7 +303,7 @@ class Evaluator:
         )
 
     def load_weights(self, stored: weights.Weights, in_part: bool = False, advice: str = "") -> list[str]:
-        """Returns the keys that kept their values, which only `in_part` allows."""
+        """Load stored weights. Returns the keys that kept their values, which only `in_part` allows."""
         if not in_part:
             shapes = {key: shape for key, (_, shape) in stored.tensors.specs.items()}
             self.model.reshape_buffers(shapes, any_module=stored.path.is_dir() and not stored.pretrained)
@@ -318,7 +318,7 @@ class Evaluator:
         return kept
 
     def load_first_weights(self) -> None:
-        """Those that `init_from` names, if any."""
+        """Load the weights that `init_from` names, if any."""
         path, in_part, world = self.settings.init_from, self.settings.init_partial, self.world
         if path is None:
             if in_part:
@@ -328,7 +328,7 @@ class Evaluator:
                 self.frozen.loaded({})
             return
         if kept := self.load_weights(self._weights.open(path), in_part, "; --init-partial loads what fits"):
-            world.say(f"{listing(kept, 8)} did not come from {path}, and keep their first values")
+            world.say(f"{listing(kept, 8)} did not come from {path}, and keep their initial values")
 
     def load_base(self) -> bool:
         """For a silo: load the weights that the task itself starts from. False if it has none."""
@@ -367,7 +367,7 @@ class Evaluator:
 
 
 def _unshare(model: nn.Module) -> None:
-    """A model that the task made beforehand reaches spawned ranks in shared memory, where each would update it."""
+    """Copy weights out of shared memory, in which a ready-made model reaches spawned ranks."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared():
             tensor.data = tensor.data.clone()

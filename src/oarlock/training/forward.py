@@ -59,7 +59,7 @@ class ForwardLoss:
 
 
 def forward_loss_of(task: Task, model: ParallelModel, is_private: bool) -> ForwardLoss:
-    """DP-SGD clips each sample's own loss, so it cannot weigh tokens."""
+    """Build the task's `ForwardLoss`. Under DP-SGD it does not weight by tokens, since each sample is clipped alone."""
     compiler = model.compiler
     if compiler and model.head:
         # The task's loss only records what to do with the logits. The work is in the chunks.
@@ -81,7 +81,7 @@ def forward_loss_of(task: Task, model: ParallelModel, is_private: bool) -> Forwa
 
 
 def _checked(metrics: Any, samples: int, training: bool) -> dict[str, Mean | WholeSet]:
-    """A dummy micro-batch has no samples, and its metrics are dropped."""
+    """Validate what `metrics()` returned. Those of a dummy micro-batch are dropped."""
     if not isinstance(metrics, Mapping):
         raise BadInput(f"metrics() should return a dict of names and values, not {_described(metrics)}")
     if not samples:
@@ -129,7 +129,7 @@ def as_mean(value: Any, samples: int, what: str) -> Mean:
 
 
 def _widened(number: Any) -> Any:
-    """A half-precision total overflows once it is multiplied."""
+    """Cast half precision to float32, since a total would overflow in it."""
     if not isinstance(number, Tensor):
         return number
     return (number.float() if number.dtype in (torch.float16, torch.bfloat16) else number).reshape(())

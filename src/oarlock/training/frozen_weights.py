@@ -37,7 +37,7 @@ class _Source:
     """Of what was read, once a reference has needed them."""
 
     def is_intact(self) -> bool:
-        """It also finds `digests`."""
+        """Whether the files are still those that were read. It also fills in `digests`."""
         stamp = references.stamp_of(self.path)
         if self.digests is None and stamp and stamp == self.stamp:
             self.digests = references.digests_of(stamp)
@@ -45,7 +45,7 @@ class _Source:
 
 
 def _belongs_to_a_run(path: Path) -> bool:
-    """A run replaces its models and deletes its checkpoints, so only that run can rely on them."""
+    """Whether `path` is a run's model or checkpoint, which that run may replace or delete."""
     return any(
         (run / "metrics.jsonl").exists() and path.relative_to(run).parts[0] in _OF_A_RUN
         for run in path.parents[:3]
@@ -152,7 +152,7 @@ class FrozenWeights:
                 )
 
     def _stored_once(self, state: ModelState, store: Path) -> _Source:
-        """Under its digest, so that a later one never replaces what an earlier checkpoint needs."""
+        """Write the weights under their digest, so that they never replace what an earlier checkpoint needs."""
         new = store / "frozen.safetensors"
         export.export_live(state, self._world.everyone, new, {})
 

@@ -86,7 +86,7 @@ def _compression(settings: Settings, explicit: Set[str], mesh: Mesh) -> Method |
     name = f"--compress {settings.compress}" if settings.compress else "--all-reduce ring"
     is_from_checkpoint = not on_ring and "compress" not in explicit
     if layout.copies == 1 and (is_from_checkpoint or ":" in (settings.nnodes or "")):
-        mesh.world.say_once(f"{name} rests while the job is down to one copy of the model")
+        mesh.world.say_once(f"{name} has no effect while the job is down to one copy of the model")
         return None
     if layout.ep > 1 and not layout.zero:
         raise BadInput(

@@ -1,20 +1,16 @@
-"""Open a task's data sets when they are first needed, and iterate over the batches of a run."""
+"""Open a task's datasets when they are first needed, and iterate over the batches of a run."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset
+from torch.utils.data import IterableDataset
 
 from oarlock import seeds
-from oarlock.checkpoint import values
-from oarlock.checkpoint.folder import Checkpoint
-from oarlock.checkpoint.save import Snapshot
 from oarlock.comm.group import Group
 from oarlock.config.training import Settings
 from oarlock.data.batch import Batch
@@ -24,16 +20,16 @@ from oarlock.data.loading import LoaderConfig
 from oarlock.data.order import Batching
 from oarlock.data.poisson import PoissonLoader
 from oarlock.data.stream import Bookmark, StreamLoader
-from oarlock.errors import BadInput, listing, must_fit
+from oarlock.errors import BadInput, listing
 from oarlock.parallel.mesh import Mesh
 from oarlock.task import Task
 from oarlock.training import consistency, rank_shares
-from oarlock.training.resolved_config import ResolvedConfig
-from oarlock.training.state import Stateful, TrainState
+from oarlock.training.state import TrainState
+from oarlock.training.task_datasets import checked_dataset, lies_on_gpu, open_dataset
 
 Loader = MapLoader | StreamLoader
 Narrowing = Callable[[str, Any], Any]
-"""Takes a split's name and its data set, and returns the subset to use. A split's rows are chosen only once."""
+"""Takes a split's name and its dataset, and returns the subset to use. A split's rows are chosen only once."""
 _SCORED_TRAIN = "train, in order"
 
 
@@ -55,7 +51,7 @@ class Loaders:
         """The run was begun by a release that shuffled any number of samples in an array."""
 
     def reopen(self, seed: int, narrow: Narrowing | None) -> None:
-        """Set the seed of shuffling and augmentation, and the subset. The task's data sets are not rebuilt."""
+        """Set the seed of shuffling and augmentation, and the subset. The task's datasets are not rebuilt."""
         self.bookmarks.clear()
         if seed != self._seed:
             self.close()
@@ -68,7 +64,7 @@ class Loaders:
         return self._narrow(split, full) if self._narrow and full is not None else full
 
     def opened(self, split: str) -> Any:
-        """The task's whole data set for a split, or None if nothing has asked for it."""
+        """The task's whole dataset for a split, or None if nothing has asked for it."""
         return self._datasets.get(split)
 
     def of(self, split: str) -> Loader | None:
@@ -114,16 +110,18 @@ class Loaders:
             self._mesh.world.say_once('the "train" samples come as in training, with any random augmentation')
 
     def for_prediction(self, data: Any) -> Loader:
-        """Return an in-order loader over `data`, a split's name or a data set. The caller closes it."""
+        """Return an in-order loader over `data`, a split's name or a dataset. The caller closes it."""
         split = data if isinstance(data, str) else "val"
 
         if isinstance(data, Mapping | Tensor):
             raise BadInput(
-                f"predict() needs a data set of samples, not a {type(data).__name__}; use a TensorDataset"
+                f"predict() needs a dataset of samples, not a {type(data).__name__}; use a TensorDataset"
             )
         self._say_if_augmented(split)
         if (
-            dataset := self._fresh(split) if isinstance(data, str) else _checked(data, "predict() needs")
+            dataset := self._fresh(split)
+            if isinstance(data, str)
+            else checked_dataset(data, "predict() needs")
         ) is None:
             raise BadInput(
                 f'there is nothing to predict: dataset("{split}") returned None; choose another split'
@@ -143,7 +141,7 @@ class Loaders:
                 )
             say(f'--rank-shares does not apply to the "{split}" stream, since each rank reads its own')
         elif is_training or "train" not in self._loaders:
-            rank_shares.remark_if_coarse(self.dealer, spelled, self._batching, loader.samples, say)
+            rank_shares.warn_if_coarse(self.dealer, spelled, self._batching, loader.samples, say)
 
     def _in_order(
         self,
@@ -254,10 +252,10 @@ class Loaders:
         on_gpu = world.device.type == "cuda"
         spare_cores = max(0, min(8, world.cores - 1)) if self._mesh.policy.loader_workers else 0
         workers = spare_cores if settings.workers is None else settings.workers
-        if workers and _lies_on_gpu(dataset):
+        if workers and lies_on_gpu(dataset):
             if settings.workers:
                 raise BadInput(
-                    f'the "{split}" data set is on a GPU, which loader workers cannot use; '
+                    f'the "{split}" dataset is on a GPU, which loader workers cannot use; '
                     "keep it on the CPU, or leave out --workers"
                 )
             workers = 0
@@ -280,7 +278,7 @@ class Loaders:
         if training and self._settings.sample_noise:
             if sampler is not None or isinstance(dataset, IterableDataset):
                 raise BadInput(
-                    "DP-SGD draws each batch by itself; give it a data set with a length, and no sampler()"
+                    "DP-SGD draws each batch by itself; give it a dataset with a length, and no sampler()"
                 )
             self._compare_across_ranks(dataset, loading.split)
             return PoissonLoader(*_through(self._twin_of_split(loading), dataset, loading))
@@ -297,24 +295,26 @@ class Loaders:
                 )
             return loader
         if sampler is not None:
-            raise BadInput("a stream has no indices for sampler() to draw; use a data set with a length")
+            raise BadInput("a stream has no indices for sampler() to draw; use a dataset with a length")
         if loading.skip_bad_samples:
             raise BadInput(
-                "a stream cannot go on after an error; skip samples in it, not by --skip-bad-samples"
+                "a stream cannot continue after an error; skip samples in it, not by --skip-bad-samples"
             )
         if (self._settings.workers or 0) > 1:
             say("a stream is read by one worker a rank, which keeps its order")
         stream = StreamLoader(dataset, loading, lambda: self._fresh(loading.split))
         if loading.group.size > 1:
             how = (
-                "differs by rank, so each uses all of its own" if stream.per_rank else "is dealt to the ranks"
+                "differs by rank, so each uses all of its own"
+                if stream.per_rank
+                else "is divided among the ranks"
             )
             say(f'the "{loading.split}" stream {how}')
         return stream
 
     def _twin(self, dataset: Any, loading: LoaderConfig) -> Twin | None:
         policy = self._mesh.policy
-        # A task's own collate() expects the samples that its data set gives.
+        # A task's own collate() expects the samples that its dataset gives.
         if not policy.prepare_on_device or loading.collate is not None:
             return None
         return twin_of(dataset, policy.experimental)
@@ -328,9 +328,9 @@ class Loaders:
         return twin._replace(dataset=self._narrow(split, twin.dataset)) if twin and self._narrow else twin
 
     def _fresh(self, split: str) -> Any:
-        """Build a new copy of a data set. Reading may exhaust a stream, so each look-ahead needs its own."""
+        """Build a new copy of a dataset. Reading may exhaust a stream, so each look-ahead needs its own."""
         is_lone = self._batching.micro_batch_size == 1
-        return _open_dataset(self._task, split, self._settings.seed, self._mesh.world.device, is_lone)
+        return open_dataset(self._task, split, self._settings.seed, self._mesh.world.device, is_lone)
 
     def _compare_across_ranks(self, dataset: Any, split: str) -> None:
         world = self._mesh.world
@@ -338,12 +338,12 @@ class Loaders:
             *world.everyone.all_gather_json([len(dataset), outline(dataset)]), strict=True
         )
         advice = (
-            "ranks divide one data set between them, so build it inside dataset(), which runs under the seed"
+            "ranks divide one dataset between them, so build it inside dataset(), which runs under the seed"
         )
         if len(set(lengths)) > 1:
-            raise BadInput(f'the ranks\' "{split}" data sets have {listing(lengths, 8)} samples; {advice}')
+            raise BadInput(f'the ranks\' "{split}" datasets have {listing(lengths, 8)} samples; {advice}')
         if len(set(outlines)) > 1:
-            world.say_once(f'warning: the ranks\' "{split}" data sets differ; {advice}')
+            world.say_once(f'warning: the ranks\' "{split}" datasets differ; {advice}')
 
     def close(self) -> None:
         for loader in filter(None, self._loaders.values()):
@@ -351,110 +351,8 @@ class Loaders:
         self._loaders.clear()
 
 
-class DataState(Stateful):
-    """Saves the training data's size, to notice a change on resume. The position in the data is in `TrainState`."""
-
-    def __init__(self, loaders: Loaders, config: ResolvedConfig, state: TrainState, mesh: Mesh) -> None:
-        self._loaders, self._config, self._state, self._say = loaders, config, state, mesh.world.say
-        self._group = mesh.data
-
-    def save(self, snapshot: Snapshot) -> None:
-        snapshot.training.update(
-            train_samples=self._loaders.train_samples, train_streams=self._loaders.train_streams
-        )
-        snapshot.training["order"] = 1 if self._loaders.always_array else 2
-        if isinstance(self._loaders.of("train"), StreamLoader):
-            mine = None
-            with suppress(BadInput):  # a state that only pickle could store
-                mine = (
-                    values.encode(tuple(self._loaders.bookmark_at(self._state) or ()), "a stream")
-                    if self._loaders.bookmarks
-                    else None
-                )
-            everyones = self._group.all_gather_json(mine)[: self._loaders.train_streams]
-            snapshot.training["bookmarks"] = everyones
-
-    def check(self, checkpoint: Checkpoint) -> None:
-        streams, before = self._loaders.train_streams, checkpoint.training["train_streams"]
-        if checkpoint.training["progress"]["steps_in_epoch"] and streams != before:
-            raise BadInput(
-                f"{checkpoint.path} stopped inside {before} streams, one for each rank, which {streams} "
-                f"cannot take over; resume on {before} ranks, or from the end of an epoch"
-            )
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        loaders, state, before = self._loaders, self._state, checkpoint.training
-        resized = (
-            loaders.train_samples != before["train_samples"]
-            and loaders.train_streams == before["train_streams"]
-        )
-        if resized:
-            self._say(
-                f"the training data had {before['train_samples']} samples at the checkpoint and has "
-                f"{loaders.train_samples} now, so this epoch goes on in another order"
-            )
-        loaders.always_array = before.get("order", 1) == 1
-        loaders.bookmarks.clear()
-        if len(bookmarks := before.get("bookmarks", [])) == loaders.train_streams:
-            fields = values.decode(bookmarks[self._group.rank % len(bookmarks)])
-            loaders.bookmarks.extend([Bookmark(*fields)] if fields and fields[-1] else [])
-        loaders.rebatch(self._config.resolved.batch_size, self._config.resolved.micro_batch_size)
-        if resized and (per_epoch := loaders.steps_per_epoch):
-            state.steps_over = (
-                state.steps - state.epochs_done * per_epoch - min(state.steps_in_epoch, per_epoch)
-            )
-
-
 def _through(twin: Twin | None, dataset: Any, loading: LoaderConfig) -> tuple[Any, LoaderConfig]:
     """Return a loader's arguments: those for reading `twin` in place of `dataset`, if there is one."""
     if twin is None:
         return dataset, loading
     return twin.dataset, replace(loading, collate=twin.collate, finish=twin.finish)
-
-
-def _lies_on_gpu(data: Any, depth: int = 6) -> bool:
-    """Return whether a data set visibly holds CUDA tensors, looking through wrappers but reading no sample."""
-    if isinstance(data, Tensor):
-        return data.is_cuda
-    held = data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ()
-    held = vars(data).values() if isinstance(data, Dataset) else held
-    return depth > 0 and any(_lies_on_gpu(each, depth - 1) for each in itertools.islice(held, 16))
-
-
-def _open_dataset(task: Task, split: str, seed: int, device: torch.device, is_lone: bool) -> Any:
-    """`is_lone` says that each micro-batch is one sample."""
-    with (
-        seeds.seeded(seed, device),
-        must_fit(f'the "{split}" data set', "read its samples as they are asked for"),
-    ):
-        dataset: Any = task.dataset(split)
-    if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
-        raise BadInput(
-            f'dataset("{split}") returned a {type(dataset).__name__} of {listing(dataset)}; '
-            f'return one data set, such as its ["{next(iter(dataset))}"]'
-        )
-    if isinstance(dataset, tuple) and _are_columns(
-        dataset, stacks=type(task).collate is Task.collate and not is_lone
-    ):
-        dataset = StackDataset(*dataset)
-    if isinstance(dataset, DataLoader):
-        raise BadInput(f'dataset("{split}") returned a DataLoader; return its .dataset, and Oarlock loads it')
-    return dataset if dataset is None else _checked(dataset, f'dataset("{split}") should return')
-
-
-def _are_columns(items: tuple[Any, ...], stacks: bool) -> bool:
-    """Whether a tuple is (inputs, labels), and not a few samples. If samples are to be stacked, they have one shape."""
-    shapes = {tuple(getattr(each, "shape", ())) for each in items}
-    if not (len(items) <= 4 and len(shapes) > 1 and all(shapes) and len({shape[0] for shape in shapes}) == 1):
-        return False
-    return stacks or len({(each.ndim, each.dtype) for each in items}) > 1
-
-
-def _checked(dataset: Any, demand: str) -> Any:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) and not isinstance(
-        dataset, IterableDataset
-    ):
-        raise BadInput(
-            f"{demand} a data set with __len__ and __getitem__, or an IterableDataset, not {type(dataset).__name__}"
-        )
-    return dataset

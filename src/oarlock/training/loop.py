@@ -17,13 +17,14 @@ from oarlock.training.logging.display import Display, duration, format_metrics
 from oarlock.training.logging.gauges import Gauges
 from oarlock.training.logging.metrics_log import Best, MetricsLog, Window, report_of
 from oarlock.training.logging.spikes import Spikes
+from oarlock.training.metrics import perplexity
 from oarlock.training.patience import Patience
-from oarlock.training.reports import Report, Result, check_best_metric, perplexity
+from oarlock.training.reports import Report, Result, check_best_metric
 from oarlock.training.step import PendingReport
 from oarlock.training.trainer import Trainer
 
 Callback = Callable[[Engine, Report], object]
-_GO_ON, _STOP, _INTERRUPT = range(3)
+_CONTINUE, _STOP, _INTERRUPT = range(3)
 
 
 class _ValidationInterrupted(Exception):
@@ -91,7 +92,7 @@ class Loop:
             if decision == _INTERRUPT:
                 raise Interrupted(
                     f"interrupted, and saved at step {self._state.steps}; "
-                    f"to go on, train with --resume --output-dir {shlex.quote(str(self._run))}"
+                    f"to continue, train with --resume --output-dir {shlex.quote(str(self._run))}"
                 )
         except Diverged:
             if self._spikes and not self._trainer.account:
@@ -143,8 +144,8 @@ class Loop:
         if self._state.steps and self._validation_is_due():
             self._validate()
         if trainer.finished():
-            return _GO_ON
-        if (decision := self._decide()) != _GO_ON:
+            return _CONTINUE
+        if (decision := self._decide()) != _CONTINUE:
             return decision
         unread: PendingReport | None = None
         for batch in self._profiler.batches(self._gauges.timed(self._engine.batches())):
@@ -161,22 +162,22 @@ class Loop:
             if self._callbacks:
                 trainer.react(self._engine, unread())
             decision = self._decide()
-            if decision == _GO_ON and not is_read:
+            if decision == _CONTINUE and not is_read:
                 continue
             self._record(unread(), last=decision == _STOP or trainer.finished())
             unread = None
-            if decision != _GO_ON:
+            if decision != _CONTINUE:
                 return decision
             if self._save_is_due(batch):
                 self._save()
             if self._validation_is_due():
                 self._validate()
-                if (decision := self._decide()) != _GO_ON and not trainer.finished():
+                if (decision := self._decide()) != _CONTINUE and not trainer.finished():
                     return decision
             self._gauges.resume()
         if unread:
             self._record(unread())
-        return _GO_ON
+        return _CONTINUE
 
     def _is_due(self, batch: Batch) -> bool:
         """Whether a line, a checkpoint or a validation follows this step."""
@@ -193,7 +194,7 @@ class Loop:
         return state.steps_in_epoch == 0 or _is_multiple(state.steps, self._settings.eval_steps)
 
     def _check_best_metric(self, first: Report) -> None:
-        """After the first step, not before it: a model may initialise itself from the first data that it sees."""
+        """Refuse an unknown `--best-metric`. Not before the first step, since a model may initialise itself then."""
         self._best_is_checked = True
         if self._best.name in first.metrics or self._trainer.loaders.of("val") is None:
             return
@@ -207,9 +208,9 @@ class Loop:
             raise _ValidationInterrupted
 
     def _decide(self) -> int:
-        """Agree on whether to go on: all ranks stop if any got a signal or a callback's request."""
+        """Agree on whether to continue: all ranks stop if any got a signal or a callback's request."""
         stops = self._engine.stop_wanted or self._patience.has_run_out
-        mine = _INTERRUPT if self._signal.received else _STOP if stops else _GO_ON
+        mine = _INTERRUPT if self._signal.received else _STOP if stops else _CONTINUE
         return consistency.highest_vote(self._world.everyone, mine)
 
     def _record(self, report: Report, last: bool = False) -> None:
@@ -281,7 +282,7 @@ class Loop:
         return True
 
     def _set_aside_best(self) -> None:
-        """One that another rule chose, before a resume."""
+        """Rename a best model that another `--best-metric` chose before a resume."""
         if self._best_path.exists():
             with writing(self._best_path):
                 moved = folder.set_aside(self._best_path)
@@ -300,7 +301,7 @@ class Loop:
         skipped = f", {state.steps - state.updates} of them skipped" if state.updates < state.steps else ""
         lines = [f"{ending} after {state.steps:,} steps{skipped}, in {duration(seconds)}."]
         if result.stopped and self._patience.has_run_out:
-            lines.append(f"Patience:   {self._patience}; to go on, resume with a higher --patience")
+            lines.append(f"Patience:   {self._patience}; to continue, resume with a higher --patience")
         if account := self._trainer.account:
             spent = "" if account.affords() else ", which is all that --privacy-budget allows"
             lines.append(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from oarlock import tallies
 from oarlock.comm.host import start_copy
 from oarlock.data.batch import Batch
 from oarlock.parallel.expert.load import FIGURES, Load
@@ -35,6 +36,10 @@ class Total:
     def mean(self) -> float:
         """NaN if nothing was counted."""
         return self.total / (self.count or math.nan)
+
+
+def perplexity(loss: float) -> float:
+    return tallies.value("perplexity", {"loss": loss, "tokens": 1})
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,7 @@ class MetricAccumulator:
         self._sums: dict[str, tuple[_RunningSum, _RunningSum]] = {}
 
     def add(self, loss: Loss, samples: int) -> None:
-        """Ranks that see the same samples leave the counting to one of them."""
+        """Add a micro-batch. Of ranks that see the same samples, only one counts them."""
         if not (samples and self._reports):
             return
         self.samples += samples
@@ -238,7 +243,7 @@ class ScalarReducer:
         return self._summed(torch.tensor(floats, dtype=torch.float64), load).tolist()
 
     def _summed(self, vector: Tensor, load: Load | None) -> Tensor:
-        """The experts' counts are summed with `vector`, and their figures follow it in the result."""
+        """The experts' counts are summed with `vector`, and their metrics follow it in the result."""
         if load is None:
             self._group.all_reduce(vector)
             return vector
@@ -261,7 +266,7 @@ class ScalarReducer:
 
 
 def _start_reading(vector: Tensor) -> Callable[[], list[float]]:
-    """The function waits only for the kernels before this call. `tolist` would also wait for all since."""
+    """Start a copy to the host. Unlike `tolist`, the returned function does not wait for later kernels."""
     if not vector.is_cuda:
         return vector.tolist
     on_host = vector.to("cpu", non_blocking=True)

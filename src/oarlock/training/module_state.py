@@ -1,4 +1,4 @@
-"""What training changes in a model outside its state dict, so that a resume goes on as the unbroken run would.
+"""What training changes in a model outside its state dict, so that a resume continues as the unbroken run would.
 
 That is a counter in an attribute of a module or of the task, a rate or a mode that a callback has set, a small buffer
 that is not persistent, and which parameters a callback has frozen or thawed.
@@ -24,11 +24,12 @@ _MOST_ELEMENTS = 1 << 14
 
 
 def _with_own_state(model: nn.Module) -> dict[str, nn.Module]:
-    """A quantised layer's buffers are its loaded weight."""
+    """All modules but quantised layers, whose buffers are their loaded weight."""
     return {path: each for path, each in model.named_modules() if not hasattr(type(each), "quantize_weight")}
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """What a module holds outside the state dict: its attributes, and its buffers that are not persistent."""
     unsaved = {
         name: each
         for name, each in module.named_buffers(recurse=False)
@@ -69,7 +70,7 @@ class ModuleState(Stateful):
         self._of_task = {name: each for name, each in dict(of_task).items() if _is_number(each)}
         self._model, self._group, self._modules = model, group, _with_own_state(model.module)
         self._first_frozen = {name for name, each in model.trainable.items() if not each.requires_grad}
-        attributes = {path: _attributes(module) for path, module in self._modules.items()}
+        attributes = {path: attributes_of(module) for path, module in self._modules.items()}
         self._outlines = {
             path: {name: _outline(each[name]) for name in each} for path, each in attributes.items()
         }
@@ -81,7 +82,7 @@ class ModuleState(Stateful):
     def _changed(self) -> dict[str, dict[str, Any]]:
         changed = {}
         for path, module in self._modules.items():
-            now, first = _attributes(module), self._first[path]
+            now, first = attributes_of(module), self._first[path]
             mine = {
                 name: now[name]
                 for name in first
@@ -103,7 +104,7 @@ class ModuleState(Stateful):
         return any(name != "training" for each in self._changed().values() for name in each)
 
     def compare_ranks(self) -> bool:
-        """Remark on what differs between the data-parallel ranks. Returns whether any has changed an attribute."""
+        """Warn of what differs between the data-parallel ranks. Returns whether any has changed an attribute."""
         mesh = self._model.mesh
         if mesh.data.size == 1:
             return False
@@ -129,7 +130,7 @@ class ModuleState(Stateful):
         }
 
     def save(self, snapshot: Snapshot) -> None:
-        """The first rank that has changed a module speaks for it."""
+        """Save each module's changes, from the first rank that has any."""
         frozen = [name for name, each in self._model.trainable.items() if not each.requires_grad]
         mine = {path: values.encode(each, path) for path, each in self._to_save().items() if each}
         now = {name: (first, getattr(self._task, name, None)) for name, first in self._of_task.items()}
@@ -177,7 +178,7 @@ class ModuleState(Stateful):
                 self._set(path, name, self._first[path][name])
 
     def _set(self, path: str, name: str, value: Any) -> None:
-        """The task's code may have changed since, so only what the module still has is set."""
+        """Set an attribute, if the module still has it: the task's code may have changed."""
         if name in self._first.get(path, ()):
             now = getattr(module := self._modules[path], name)
             device = now.device if isinstance(now, Tensor) else self._model.mesh.world.device

@@ -31,7 +31,7 @@ class Share(NamedTuple):
 def shares(
     loader: Iterable[Any], group: Group, device: torch.device, epoch: int, unequal: Shares | None = None
 ) -> Generator[Share, None, None]:
-    """One epoch."""
+    """Yield this rank's share of each batch of one epoch."""
     if unequal and _is_divided(loader):
         raise BadInput("a DistributedSampler gives the ranks equal shares; leave it out, or rank_shares")
     if group.size == 1 or _is_divided(loader):
@@ -44,7 +44,7 @@ def shares(
     ):
         raise BadInput(
             f"ranks divide a batch by its indices, and this {type(loader).__name__} has none; give a DataLoader "
-            "with a batch_size over a data set with a length, or loop over data of each rank's own, without "
+            "with a batch_size over a dataset with a length, or loop over data of each rank's own, without "
             "engine.batches()"
         )
     return _divided(loader, group, device, epoch, unequal)
@@ -67,7 +67,7 @@ def _divided(
 ) -> Generator[Share, None, None]:
     if len(set(lengths := group.all_gather_json(len(loader.dataset)))) > 1:  # type: ignore[arg-type]
         raise BadInput(
-            f"the ranks' data sets have {', '.join(map(str, lengths))} samples, and engine.batches() divides one "
+            f"the ranks' datasets have {', '.join(map(str, lengths))} samples, and engine.batches() divides one "
             "between them; for data of each rank's own, loop over the loader itself"
         )
     first_seed, order = _workers_seed(loader), iter(loader.batch_sampler or ())

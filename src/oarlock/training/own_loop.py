@@ -59,7 +59,7 @@ class OwnLoop:
             raise BadInput(f"batches() takes a DataLoader, not a {type(loader).__name__}")
         if self._world.size > 1 and not torch.is_grad_enabled():
             raise BadInput(
-                "engine.batches() gives each rank a share, so figures from it would not be the whole data's; "
+                "engine.batches() gives each rank a share, so metrics from it would not be the whole data's; "
                 "to validate, loop over the loader itself"
             )
         self.check_same_call("batches()")
@@ -103,7 +103,7 @@ class OwnLoop:
         return Loss(part.reshape(()), of_samples * is_first), samples
 
     def keep_buffers(self, samples: int) -> None:
-        """In the loop, each pass starts from the statistics that the last one left, also within a step."""
+        """Commit the buffers after each pass, so that the next one starts from them as in a plain loop."""
         buffers = self._trainer.model.buffers
         if buffers.kinds == 1 and not buffers.in_place:
             return
@@ -115,7 +115,7 @@ class OwnLoop:
             buffers.begin_step()
 
     def check_same_call(self, call: str) -> None:
-        """Each backward pass has collectives, so the step's own check would come too late."""
+        """Raise unless all ranks are in `call`. The step's own check would come after backward's collectives."""
         if not self._trainer.step.is_open:
             consistency.take(self._world.everyone, "step()")
         for rank, theirs in enumerate(self._group.all_gather_json(call)):

@@ -101,7 +101,7 @@ def _is_penalty(node: Any) -> bool:
 
 
 def _terms(root: Any) -> Iterator[_Term]:
-    """A loop may add up thousands of terms, so sums are not followed by recursion."""
+    """Yield the terms of a loss's graph. It does not recurse, since a loop may add up thousands."""
     waiting, seen = [root], set()
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
@@ -124,7 +124,7 @@ def _terms(root: Any) -> Iterator[_Term]:
 
 
 def _of_product(node: Any) -> list[_Term]:
-    """Or of a quotient. A factor that depends on weights alone, as a learnt one does, is no term."""
+    """The terms of a product or a quotient. A factor that depends on weights alone is no term."""
     first, second = (list(_terms(each)) for each in [*_inputs(node), None][:2])
     left, right = ([term for term in terms if term.kind != "penalty"] for terms in (first, second))
     if right and (left or _kind(node) == "Div"):

@@ -7,7 +7,7 @@ from oarlock.training.reports import Report, best_metric_in
 
 
 class Patience:
-    """It has a best value of its own, since best.safetensors may be from after the checkpoint that a run resumes."""
+    """Early stopping. It keeps its own best value, since best.safetensors may be newer than a resumed checkpoint."""
 
     def __init__(self, limit: int | None, rule: str, notes: dict[str, Any]) -> None:
         """Checkpoints hold `notes`. It counts without a `limit` too, which a resume may add."""

@@ -1,4 +1,4 @@
-"""Run the model over a data set, and collect its outputs in order, each sample once, on any number of ranks."""
+"""Run the model over a dataset, and collect its outputs in order, each sample once, on any number of ranks."""
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing

@@ -17,14 +17,6 @@ MICRO_BATCHES_A_RANK = 4
 _EFFICIENT = 0.85
 
 
-def obstacle(layout: Layout) -> str | None:
-    """The axis, if any, whose collectives keep the ranks in step in every micro-batch."""
-    if layout.zero > 1:
-        return f"zero={layout.zero}"
-    sizes = {"tp": layout.tp, "pp": layout.pp, "cp": layout.cp, "ep": layout.ep}
-    return next((f"{axis}={size}" for axis, size in sizes.items() if size > 1), None)
-
-
 def check(settings: Settings, ranks: int) -> None:
     if not (shares := settings.rank_shares):
         return
@@ -35,9 +27,9 @@ def check(settings: Settings, ranks: int) -> None:
             "--layout auto plans for equal devices, so it cannot go with --rank-shares; leave it out, or give "
             "--layout zero=1"
         )
-    if axis := obstacle(Layout.parse(settings.layout)):
+    if not (layout := Layout.parse(settings.layout)).keeps_whole_model:
         raise BadInput(
-            f"--rank-shares cannot go with {axis}, which keeps the ranks in step in every micro-batch; "
+            f"--rank-shares cannot go with {layout}, which keeps the ranks in step in every micro-batch; "
             "use dp or zero=1 alone in --layout, or give --rank-shares none"
         )
     fewest, _, most = (settings.nnodes or "").partition(":")
@@ -85,7 +77,7 @@ def dealer_for(settings: Settings, mesh: Mesh) -> Dealer | None:
     if not shares:
         return None
     if mesh.data.size == 1:
-        world.say_once("--rank-shares rests while the job is down to one rank")
+        world.say_once("--rank-shares has no effect while the job is down to one rank")
         return None
     if shares == AUTO:
         gathers_late = mesh.layout.zero == 1 and mesh.policy.overlap_gather
@@ -103,10 +95,10 @@ def dealer_for(settings: Settings, mesh: Mesh) -> Dealer | None:
     return Dealer(_fixed(shares))
 
 
-def remark_if_coarse(
+def warn_if_coarse(
     dealer: Dealer, spelled: str, batching: Batching, samples: int | None, say: Callable[[str], None]
 ) -> None:
-    """If a batch has too few micro-batches to follow the shares. `samples` are the data set's, if that is known."""
+    """Warn if a batch has too few micro-batches to follow the shares. `samples` is the dataset's length, if known."""
     shares, batch_size = dealer.shares, min(batching.batch_size, samples or math.inf)
 
     def count(size: int) -> int:
@@ -127,6 +119,6 @@ def remark_if_coarse(
         f"give --micro-batch-size {size}" if is_enough(size) else "raise --batch-size over --micro-batch-size"
     )
     say(
-        f"a batch has {total} micro-batch{'es' * (total > 1)}, too few to deal by --rank-shares {spelled}{dealt}; "
+        f"a batch has {total} micro-batch{'es' * (total > 1)}, too few to divide by --rank-shares {spelled}{dealt}; "
         f"{advice}"
     )

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Report:
     counts: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
     """What the loss and each metric were divided by, for averaging over several steps."""
     bytes_sent: int | None = field(default=None, compare=False)
-    """Of gradients, from a rank to the other copies of the model, on average. None if there is one copy."""
+    """Gradient bytes that a rank sent to the other replicas, on average. None if there is one replica."""
     epsilon: float | None = None
     """Under DP-SGD, the privacy spent so far."""
     tallies: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -56,10 +57,6 @@ def best_metric_in(report: Report, name: str) -> float:
     return metrics[name]
 
 
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
-
-
 def as_float(value: Any, origin: str) -> float:
     """A metric's value from the user's code: a number, or a tensor or array with one."""
     try:
@@ -72,11 +69,30 @@ def as_float(value: Any, origin: str) -> float:
         ) from None
 
 
+def with_nulls(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, by None throughout nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: with_nulls(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(with_nulls, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def json_line(line: dict[str, Any]) -> str:
-    """Serialise a line of metrics. JSON has no NaN or infinity, so they become null."""
-    return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-    )
+    return json.dumps(with_nulls(line))
+
+
+def logged_lines(run: Path) -> list[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl, without any that is still being written or that a crash cut short."""
+    if not (path := run / "metrics.jsonl").is_file():
+        return []
+    lines = []
+    for text in path.read_bytes().splitlines():
+        with suppress(ValueError, KeyError, TypeError):
+            line = json.loads(text)
+            if isinstance(line["step"], int) and isinstance(line["split"], str):
+                lines.append(line)
+    return lines
 
 
 @dataclass(frozen=True)
@@ -86,13 +102,13 @@ class Result:
     output_dir: Path
     steps: int
     validation: Report | None
-    """Of the final weights."""
+    """The validation of the final weights."""
     stopped: bool
     """A callback or `patience` ended the run early."""
     history: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
     """The lines of metrics.jsonl, also those from before a resume."""
     best_step: int | None = None
-    """That of best.safetensors."""
+    """The step of best.safetensors."""
 
     @property
     def model_path(self) -> Path:

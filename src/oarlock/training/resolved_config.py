@@ -121,7 +121,7 @@ class ResolvedConfig(Stateful):
         training = resumed.training
         among = SAVED | OF_THE_JOB if "job" in training else SAVED
         if changes := resuming.changes(saved_layers(training)[0] | _job_of(training), self.values, among):
-            say(f"this resume goes on with {', '.join(changes)}")
+            say(f"this resume continues with {', '.join(changes)}")
         if (
             self.settings.init_from
             and "init_from" in self.explicit
@@ -197,7 +197,7 @@ def _best_half(device: torch.device) -> Precision:
 def saved_layers(training: dict[str, Any]) -> tuple[Values, Values]:
     """Return a checkpoint's settings: all that were set, and those that the user set explicitly."""
     every = checked(training["settings"], "the checkpoint")
-    # Never stored, and a stranger's folder must not send figures anywhere.
+    # Never stored, and a stranger's folder must not send metrics anywhere.
     every.pop("wandb", None)
     return every, only(every, frozenset(training["given"]))
 
@@ -224,7 +224,7 @@ def _continued(now: Resolved, settings: Settings, training: dict[str, Any]) -> R
     if conflicts:
         old, new = conflicts[0]
         raise BadInput(
-            f"the checkpoint was trained with {old}, and cannot go on with {new}; "
+            f"the checkpoint was trained with {old}, and cannot continue with {new}; "
             "keep that value, or start a new run from its weights with --init-from"
         )
     asked_for_micro_batch = changed("micro_batch_size") and settings.micro_batch_size is not None

@@ -129,11 +129,11 @@ class RunFolder:
             return folder.find(resume, self._say)
         checkpoint = folder.newest_whole(self.path, self._say) if resume else None
         if resume and not checkpoint:
-            self._say(f"{self.path} holds no whole checkpoint, so this run starts afresh")
+            self._say(f"{self.path} holds no complete checkpoint, so this run starts from the beginning")
         return checkpoint
 
     def _holds_work(self, present: list[str]) -> bool:
-        """Not after an attempt that ended before its first line, so that the corrected command can be run as it is."""
+        """Whether the folder has results. An attempt that logged nothing has none, so its command can be rerun."""
         metrics = self.path / "metrics.jsonl"
         has_lines = metrics.exists() and metrics.stat().st_size > 0
         return has_lines or bool(set(present) - {CONFIG, "logs", metrics.name})
@@ -158,7 +158,7 @@ class RunFolder:
     def begin(self, config: dict[str, Any], resumed_step: int | None, overwrite: bool) -> None:
         """Clear what the run replaces, and write config.json. Call it after set-up, so a failed start loses nothing."""
         if overwrite:
-            # The config goes on marking the folder as a run until the new one replaces it.
+            # The config continues marking the folder as a run until the new one replaces it.
             for path in (self.path / name for name in _CONTENTS if name != CONFIG):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         elif resumed_step is None:
@@ -170,7 +170,7 @@ class RunFolder:
         replace_file(self.path / CONFIG, [content.encode(), b"\n"])
 
     def _earlier(self, step: int, recipe: Any) -> list[dict[str, Any]]:
-        """The recipes up to `step`, from which the run goes on with `recipe`."""
+        """The recipes up to `step`, from which the run continues with `recipe`."""
         before = self._config() or {}
         earlier = before.get(EARLIER, [])
         kept = [each for each in earlier if each["until"] < step]
@@ -179,11 +179,11 @@ class RunFolder:
         return kept if is_same else [*kept, {"until": step, "recipe": last}]
 
     def _set_aside_results(self) -> None:
-        """Those of a run whose checkpoints are gone. Metrics without a model are of an attempt that this repeats."""
+        """Rename the results of a run whose checkpoints are gone. Metrics without a model are not kept."""
         if any((self.path / name).exists() for name in _RESULTS[:2]):
             moved = [folder.set_aside(path) for name in _RESULTS if (path := self.path / name).exists()]
             self._say(
-                f"moved the earlier results to {listing(each.name for each in moved)}; to go on from "
+                f"moved the earlier results to {listing(each.name for each in moved)}; to continue from "
                 f"their weights, start a new run with --init-from {shlex.quote(str(moved[0]))}"
             )
 

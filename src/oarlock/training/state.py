@@ -24,7 +24,7 @@ class Stateful:
         raise NotImplementedError
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """Raise if this run cannot go on from the checkpoint. It must change nothing."""
+        """Raise if this run cannot continue from the checkpoint. It must change nothing."""
 
     def load(self, checkpoint: Checkpoint) -> None:
         raise NotImplementedError

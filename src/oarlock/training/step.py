@@ -92,7 +92,7 @@ class TrainStep:
                     batch, self.forward_loss, (seed, self.state.steps), scale
                 )
             metrics.expert_load = load
-            self._remark_on_micro_batches(batch)
+            self._warn_about_micro_batches(batch)
             return self.update(metrics, scale(), batch, self._settings.clip_norm)
 
     def update(
@@ -200,7 +200,7 @@ class TrainStep:
         return stats, norm, skipped
 
     def _device_can_decide(self, unread: Stats) -> bool:
-        """The same on every rank. A step that might end in an error is the host's, so that all raise it together."""
+        """Whether the GPU may clip and skip by itself. Not if the step may raise, which all ranks must do together."""
         return (
             self._has_updated
             and bool(unread.used and unread.samples)
@@ -263,7 +263,7 @@ class TrainStep:
             )
         return set(unused)
 
-    def _remark_on_micro_batches(self, batch: Batch) -> None:
+    def _warn_about_micro_batches(self, batch: Batch) -> None:
         if batch.rounds and batch.samples > batch.rounds[0].samples:
             self.model.buffers.remark_on_averages()
             if self.forward_loss.weighting.is_unknown:

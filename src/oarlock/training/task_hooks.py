@@ -1,4 +1,7 @@
-"""Tell the later methods of `Task` from what an older task has under their names for a purpose of its own."""
+"""Find a task's `lr_factors`, `begin_epoch` and `callbacks` hooks.
+
+A task that was written before these existed may use their names for something else, and is then not called.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -43,7 +46,7 @@ def of(task: Task, name: str) -> Callable[..., Any]:
     return getattr(task, name) if is_defined(task, name) else MethodType(getattr(Task, name), task)
 
 
-def remarks(task: Task) -> list[str]:
+def warnings_about(task: Task) -> list[str]:
     return [
         f"warning: Oarlock does not call the task's {name}(), since {reason}"
         for name in _NAMES

@@ -31,10 +31,10 @@ from oarlock.task import Task, near_misses
 from oarlock.training import checkpointer, consistency, layout_options, rank_shares, task_hooks
 from oarlock.training.callbacks import Callbacks
 from oarlock.training.checkpointer import Checkpointer
+from oarlock.training.data_state import DataState
 from oarlock.training.evaluator import Evaluator
 from oarlock.training.executors.private import PrivateExecutor
 from oarlock.training.executors.sequential import Executor
-from oarlock.training.loaders import DataState
 from oarlock.training.metrics import ScalarReducer
 from oarlock.training.module_state import ModuleState
 from oarlock.training.optim.average import WeightAverage
@@ -101,7 +101,7 @@ class Trainer(Evaluator):
         try:
             # Stored weights are checked against its class names.
             if self.loaders.dataset("train") is not None:
-                self._remark_on_shares()
+                self._announce_micro_batch_size()
             self.profiler.stragglers.rank_shares = self.settings.rank_shares
             if not (resumed and self.settings.init_from):
                 self.load_first_weights()
@@ -109,7 +109,7 @@ class Trainer(Evaluator):
                 task.follow(self)
             self.optimizers = self._make_optimizers()
             self.start_schedule()
-            self._check_recipe()
+            self._check_combinations()
             self.average = WeightAverage(self.settings.ema, self.optimizers.shards)
             self.callbacks = callbacks = Callbacks(task, self.model)
             self.optimizers.has_callbacks = lambda: bool(callbacks)
@@ -126,11 +126,11 @@ class Trainer(Evaluator):
             self.close()
             raise
 
-    def _remark_on_shares(self) -> None:
+    def _announce_micro_batch_size(self) -> None:
         if self.loaders.dealer and self.config.has_default_micro_batch:
             size = self.config.resolved.micro_batch_size
             self.world.say_once(
-                f"--rank-shares takes a micro-batch size of {size}, to have several to deal; to get the same dropout "
+                f"--rank-shares takes a micro-batch size of {size}, to have several to divide; to get the same dropout "
                 f"and batch statistics elsewhere, give --micro-batch-size {size}"
             )
 
@@ -147,8 +147,8 @@ class Trainer(Evaluator):
             raise BadInput("the model has no trainable parameters; set requires_grad on some in model()")
         for near, meant in near_misses(type(task)).items():
             self.world.say_once(f"Oarlock does not call the task's {near}(); did you mean {meant}()?")
-        for remark in task_hooks.remarks(task):
-            self.world.say_once(remark)
+        for warning in task_hooks.warnings_about(task):
+            self.world.say_once(warning)
         with seeds.seeded(settings.seed, self.world.device):
             optimizers = make_optimizers(task, self.model.module, settings, explicit)
         shards = OptimizerShards(
@@ -167,7 +167,7 @@ class Trainer(Evaluator):
             )
         return OptimizerGroup(optimizers, shards, Schedule(task, settings, explicit), self.profiler)
 
-    def _check_recipe(self) -> None:
+    def _check_combinations(self) -> None:
         settings, plateaus = self.settings, self.optimizers.plateaus
         # The argument by which a built-in task blends samples.
         if isinstance(mixing := getattr(self.task, "_mixing", None), str) and "=" in mixing:
@@ -226,7 +226,7 @@ class Trainer(Evaluator):
             self.executor.keep_in_lockstep()
 
     def _register_state(self) -> StateRegistry:
-        """In the order of loading."""
+        """List what a checkpoint holds beside the weights, in the order of loading."""
         registry = StateRegistry()
         registry.add(self.config, run_only=True)
         registry.add(self.class_names, run_only=True)
@@ -271,7 +271,7 @@ class Trainer(Evaluator):
 
     @property
     def total_steps(self) -> int | None:
-        """None for epochs of a stream without a length."""
+        """The length of the run in steps. None for epochs of a stream without a length."""
         per_epoch = self.loaders.steps_per_epoch
         return self.settings.steps or (
             per_epoch and per_epoch * (self.settings.epochs or 1) + self.state.steps_over
@@ -307,7 +307,7 @@ class Trainer(Evaluator):
         self.callbacks.call(engine, report)
 
     def has_reacted_to(self, validation: Report) -> bool:
-        """A checkpoint from before that lacks what it changed, so a resume reacts again."""
+        """Whether `react` has seen it. A checkpoint from before that lacks the changes, so a resume reacts again."""
         return bool(self.loop_state.get("called_back_at") == validation.step)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Report | None:
@@ -333,7 +333,7 @@ class Trainer(Evaluator):
         self.checkpointer.write(path, snapshot, then)
 
     def load(self, path: Path) -> None:
-        """Go on from a checkpoint, or from a run's newest one."""
+        """Continue from a checkpoint, or from a run's newest one."""
         consistency.take(self.world.everyone, "load()")
         self.checkpointer.wait()
         checkpoint = checkpointer.agreed(self.world, lambda: folder.find(path, self.world.say))
@@ -341,7 +341,7 @@ class Trainer(Evaluator):
         self.restore(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """All checks come before the first change."""
+        """Load a checkpoint. All checks come before the first change."""
         self.registry.check(checkpoint)
         self.load_weights(Weights.of(checkpoint))
         self.registry.load(checkpoint)
@@ -352,7 +352,7 @@ class Trainer(Evaluator):
         self.start_schedule(overruled=changed)
 
     def not_finite_weights(self) -> list[str]:
-        """The trainable ones with a NaN or plus infinity. Minus infinity can be a mask. All ranks call it together."""
+        """The trainable weights with NaN or +inf, since -inf can be a mask. All ranks call it together."""
         parts = self.optimizers.shards.trainable
         mine = [name for name, part in parts.items() if not _is_below_infinity(part.tensor.detach())]
         return list(

@@ -105,7 +105,7 @@ class WeightLoader:
         unfilled = [key for key in state.shapes if key not in state.aliases and key not in sources]
         base, from_base = self._from_base(state, stored, unfilled, expected)
         unfilled = [key for key in unfilled if key not in from_base]
-        # Unless the load is partial, a meta tensor has no first values at all.
+        # Unless the load is partial, a meta tensor has no initial values at all.
         frozen = set(self._frozen)
         empty = [key for key in unfilled if key in self._on_meta and (key in frozen or not partial)]
         if empty := [key for key in empty if ".lora_" not in key]:

@@ -64,7 +64,7 @@ def test_a_newcomer_that_does_not_fit_is_sent_away_and_the_job_goes_on(launchers
         *flags(nnodes="1:2", rdzv_endpoint=f"127.0.0.1:{port}"),
     )
     wait_for("first", "a node has come"), first.join(0.3), Path("gate.hold-4").unlink()
-    assert "different shapes" in launchers.ends(other_model, 2) and "going on without" in launchers.ends(
+    assert "different shapes" in launchers.ends(other_model, 2) and "continuing without" in launchers.ends(
         first, 0
     )
     assert difference(final_weights("run"), unbroken) < 1e-9

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from oarlock import charts
 from oarlock.cli.compare import table
-from oarlock.cli.compare.runs import Run, figures
+from oarlock.cli.compare.runs import Run, metric_names
 from oarlock.markup import Html, joined, tag
 
 _DASHES = (None, "6 5", "1 4")
@@ -26,7 +26,7 @@ def html(runs: Sequence[Run]) -> str:
     for title, rows in table.sections(runs).items():
         body.append(tag("tr", tag("th", title, colspan=len(runs) + 1)))
         body += [tag("tr", (tag("td", cell) for cell in (name, *row))) for name, row in rows.items()]
-    curves = [(split, name) for split in (*table.VALIDATIONS, "train") for name in figures(runs, split)]
+    curves = [(split, name) for split in (*table.VALIDATIONS, "train") for name in metric_names(runs, split)]
     return joined(
         [
             tag("title", "Comparison of runs"),

@@ -1,4 +1,4 @@
-"""Read the settings and the figures of a run's or a federation's folder."""
+"""Read the settings and the metrics of a run's or a federation's folder."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any
 from oarlock.charts import Point
 from oarlock.config.training import Settings
 from oarlock.errors import BadInput
-from oarlock.training.reports import RESERVED_NAMES
+from oarlock.training.reports import RESERVED_NAMES, logged_lines
 
 _FORMAT = 1
 _FEDERATION_FORMAT = 2
@@ -28,7 +28,7 @@ _NOT_SETTINGS = {
     "set",
 }
 _GAUGES = {"samples_per_second", "tokens_per_second", "peak_memory", "mfu"}
-_NOT_FIGURES = (RESERVED_NAMES - _GAUGES - {"loss", "lr", "grad_norm"}) | {
+_NOT_METRICS = (RESERVED_NAMES - _GAUGES - {"loss", "lr", "grad_norm"}) | {
     "round",
     "seconds",
     "bytes_up",
@@ -43,7 +43,7 @@ class Run:
     name: str
     settings: dict[str, Any]
     curves: dict[tuple[str, str], list[Point]]
-    """By split and name. A figure that was not finite is NaN."""
+    """By split and name. A value that was not finite is NaN."""
     best_metric: str
     unit: str
     """What a curve's points are counted in: step or round."""
@@ -58,14 +58,14 @@ class Run:
         return [value for _, value in self.curves.get((split, name), [])]
 
 
-def figures(runs: Sequence[Run], split: str) -> list[str]:
-    """The names of what any of the runs reports, but for speed and memory."""
+def metric_names(runs: Sequence[Run], split: str) -> list[str]:
+    """The metrics that any of the runs reports, without those of speed and memory."""
     names = (name for run in runs for where, name in run.curves if where == split)
     return [name for name in dict.fromkeys(names) if name not in _GAUGES]
 
 
 def read_all(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by what its path has that the others lack."""
+    """Read each folder, and name it by the part of its path that the others lack."""
     paths = {Path(os.path.abspath(folder)): folder for folder in folders}  # noqa: PTH100 (a link keeps its name)
     shared = os.path.commonpath([path.parent for path in paths])
     return [_read(folder, str(path.relative_to(shared))) for path, folder in paths.items()]
@@ -87,7 +87,7 @@ def _read(folder: Path, name: str) -> Run:
             stored |= {key: value for key, value in _DEFAULTS.items() if key not in stored}
         settings = {key: value for key, value in stored.items() if key not in _NOT_SETTINGS}
         settings |= {f"set {key}": value for key, value in stored.get("set", {}).items()}
-        curves = _curves(folder / "metrics.jsonl")
+        curves = _curves(folder)
     except (FileNotFoundError, NotADirectoryError):
         inside = sorted(each.parent for each in folder.glob("*/metrics.jsonl"))
         advice = f"name the runs in it, such as {inside[0]}" if inside else "give a run's --output-dir"
@@ -102,18 +102,12 @@ def _read(folder: Path, name: str) -> Run:
     return Run(name, settings, curves, best_metric, "round" if is_federation else "step")
 
 
-def _curves(path: Path) -> dict[tuple[str, str], list[Point]]:
+def _curves(folder: Path) -> dict[tuple[str, str], list[Point]]:
     curves: dict[tuple[str, str], dict[int, float]] = {}
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            line = json.loads(text)
-            split, step = str(line["split"]), int(line["step"])
-        except (ValueError, KeyError, TypeError):
-            continue  # still being written, or cut short by a crash
-        if line.get("on") == "silos":
-            split = "silos' val"
+    for line in logged_lines(folder):
+        split, step = "silos' val" if line.get("on") == "silos" else line["split"], line["step"]
         for name, value in line.items():
-            if name not in _NOT_FIGURES and isinstance(value, int | float | None):
+            if name not in _NOT_METRICS and isinstance(value, int | float | None):
                 is_finite = value is not None and math.isfinite(value)
                 curves.setdefault((split, name), {})[step] = value if is_finite else math.nan  # type: ignore[assignment]
     return {key: sorted(points.items()) for key, points in curves.items()}

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from oarlock.cli.compare.runs import Run, figures
+from oarlock.cli.compare.runs import Run, metric_names
 from oarlock.markup import printable
 
 Rows = dict[str, list[str]]
@@ -44,20 +44,18 @@ def _differences(runs: Sequence[Run]) -> Rows:
 
 
 def _setting(value: Any) -> str:
-    return (
-        _MISSING
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if value is None:
+        return _MISSING
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _at(runs: Sequence[Run], split: str, steps: Sequence[int | None]) -> Rows:
     pairs = list(zip(runs, steps, strict=True))
     rows = {"at": [_MISSING if step is None else f"{run.unit} {step:,}" for run, step in pairs]}
-    for name in figures(runs, split):
-        values = [dict(run.curves.get((split, name), [])).get(step or 0) for run, step in pairs]
+    for name in metric_names(runs, split):
+        values = [
+            dict(run.curves.get((split, name), [])).get(-1 if step is None else step) for run, step in pairs
+        ]
         rows[name] = [_MISSING if value is None else f"{value:.4g}" for value in values]
     return rows
 

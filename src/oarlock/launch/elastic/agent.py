@@ -92,7 +92,7 @@ class Agent:
                     if self._request.received or not self._rendezvous.params.regroups or self._server:
                         raise TrainingFailed(
                             f"lost the launcher at {self._rendezvous}: it was killed, or the link is cut. "
-                            f"--resume goes on from the last checkpoint"
+                            f"--resume continues from the last checkpoint"
                         )
                     print(
                         f"oarlock: lost the launcher at {self._rendezvous}; looking for it again",
@@ -161,7 +161,7 @@ class Agent:
         )
 
     def _next(self, connection: JsonConnection, seconds: float) -> Message | None:
-        """Peek at the server's next message, waiting up to `seconds`. Also passes Ctrl-C on, and prints remarks."""
+        """Peek at the server's next message, waiting up to `seconds`. Also passes Ctrl-C on, and prints notices."""
         if self._request.received and not self._passed_on:
             self._passed_on = True
             connection.send("interrupt")

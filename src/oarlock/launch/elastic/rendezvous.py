@@ -1,7 +1,7 @@
 """The rendezvous state machine: which nodes run a job, and what happens when one fails, leaves or joins.
 
 It has no sockets or clocks: `server.py` feeds it events and the time. torchelastic's own rendezvous is not used,
-because it unpickles what other machines send.
+because it restarts the job without a save when a node joins.
 """
 
 import secrets
@@ -31,7 +31,7 @@ class RendezvousParameters:
 
     @property
     def regroups(self) -> bool:
-        """Whether the job can go on after a failure, with other nodes or by a restart."""
+        """Whether the job can continue after a failure, with other nodes or by a restart."""
         return self.min_nodes < self.max_nodes or self.max_restarts > 0
 
 
@@ -76,7 +76,7 @@ class RendezvousState:
     """The job's nodes and its current attempt.
 
     `arrive`, `lose`, `report` and `interrupt` record events, and `advance` acts on them. The server relays
-    `remarks` to the user, and stops once `final_status` is set.
+    `notices` to the user, and stops once `final_status` is set.
     """
 
     def __init__(self, params: RendezvousParameters, now: float, has_owner: bool) -> None:
@@ -84,7 +84,7 @@ class RendezvousState:
         self.nodes: list[Node] = []
         self.may_start = not has_owner
         self.launch, self.restarts = secrets.token_hex(8), 0
-        self.remarks: list[str] = []
+        self.notices: list[str] = []
         self.final_status: ExitStatus | None = None
         self._attempt: _JobAttempt | None = None
         self._before_growth: list[Node] = []
@@ -146,7 +146,7 @@ class RendezvousState:
             for each in self.nodes
             if each.leaving and not (self._attempt and each in self._attempt.participants)
         ]:
-            self._dismiss(node, failure("interrupted; the other nodes go on", "Interrupted"))
+            self._dismiss(node, failure("interrupted; the other nodes continue", "Interrupted"))
         if (attempt := self._attempt) is None:
             self._gather(now)
         elif all(node.status or node in attempt.lost for node in attempt.participants):
@@ -162,7 +162,7 @@ class RendezvousState:
             and not attempt.told
         ):
             attempt.grows = True
-            self.remarks.append("a node has come, so the ranks save and regroup")
+            self.notices.append("a node has come, so the ranks save and regroup")
             self._tell(attempt, "save")
 
     def _dismiss(self, node: Node, status: ExitStatus) -> None:
@@ -232,8 +232,8 @@ class RendezvousState:
             node.send("start", seat=env | {"first_rank": offset, "address": address}, restarts=self.restarts)
             node.port, node.status, offset = None, None, offset + node.nproc
         if self._has_run and self._params.max_nodes > 1:
-            self.remarks.append(
-                f"going on with {size} ranks on {len(participants)} node{'s' * (len(participants) > 1)}"
+            self.notices.append(
+                f"continuing with {size} ranks on {len(participants)} node{'s' * (len(participants) > 1)}"
             )
         self._attempt, self._has_run = _JobAttempt(participants), True
 
@@ -248,7 +248,7 @@ class RendezvousState:
         if attempt.lost or cause is None:
             cause = failure(
                 f"lost {listing(attempt.lost)}: it was killed, or its link is cut. "
-                f"--resume goes on from the last checkpoint"
+                f"--resume continues from the last checkpoint"
             )
         planned = attempt.grows or any(node.leaving for node in attempt.participants)
         shrinks = attempt.lost and len(self.nodes) >= self._params.min_nodes
@@ -264,7 +264,7 @@ class RendezvousState:
         if cause["kind"] == "BadInput" and newcomers:
             for node in newcomers:
                 self._dismiss(node, cause)
-            self.remarks.append(f"going on without {listing(newcomers)}: {cause['message']}")
+            self.notices.append(f"continuing without {listing(newcomers)}: {cause['message']}")
         elif (
             self._interrupted
             or cause["kind"] == "BadInput"
@@ -272,10 +272,10 @@ class RendezvousState:
         ):
             self.final_status = cause
         elif planned or shrinks:
-            self.remarks += [f"lost {listing(attempt.lost)}"] if attempt.lost else []
+            self.notices += [f"lost {listing(attempt.lost)}"] if attempt.lost else []
         elif self.restarts < self._params.max_restarts:
             self.restarts += 1
-            self.remarks.append(
+            self.notices.append(
                 f"{cause['message'].partition('. --resume')[0]}\noarlock: "
                 f"restart {self.restarts} of {self._params.max_restarts}, from the last checkpoint"
             )

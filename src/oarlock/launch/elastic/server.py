@@ -59,8 +59,8 @@ class RendezvousServer:
             while not (self._state.final_status or self._stopped.is_set()):
                 self._listen()
                 self._state.advance(now := time.monotonic())
-                while self._state.remarks:
-                    text = self._state.remarks.pop(0)
+                while self._state.notices:
+                    text = self._state.notices.pop(0)
                     for connection in [self._owner] if self._owner else self._connections:
                         connection.send("say", text=text)
                 if self._connections and now - beat_at > BEAT_SECONDS:

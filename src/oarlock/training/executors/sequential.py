@@ -157,7 +157,7 @@ class Executor:
         first: bool = False,
         real: bool = True,
     ) -> None:
-        """All gradients take this way. During the step's `last` pass, buckets are sent as soon as they are full.
+        """Run a backward pass, for any executor. In the step's `last` pass, buckets are sent as soon as they are full.
 
         None says that it is not known whether more passes follow.
         """
@@ -172,7 +172,7 @@ class Executor:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Afterwards each module is back in its own mode, so a frozen BatchNorm stays frozen."""
+        """Evaluation mode. Afterwards each module has its own mode again, so a frozen BatchNorm stays frozen."""
         model = self._model
         modes = [(module, module.training) for module in model.module.modules()]
         model.module.eval()

@@ -17,6 +17,7 @@ from oarlock.data.shares import Dealer
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.drift import checksum
 from oarlock.parallel.model import ParallelModel
+from oarlock.training.module_state import attributes_of
 
 _WATCHED_PASSES, _MOST_ELEMENTS = 2, 1 << 14
 _OF_TASK = "the task's "
@@ -61,9 +62,7 @@ class UnequalPasses:
         """Numbers and small tensors outside the state dict."""
         found = {f"{_OF_TASK}{name}": value for name, value in vars(task).items()}
         for path, module in self._model.module.named_modules():
-            buffers = module.named_buffers(recurse=False)
-            unsaved = {name: each for name, each in buffers if not torch_private.is_persistent(module, name)}
-            found |= {f"{path}.{name}".lstrip("."): each for name, each in (vars(module) | unsaved).items()}
+            found |= {f"{path}.{name}".lstrip("."): each for name, each in attributes_of(module).items()}
         tensors = {name: each for name, each in found.items() if _is_small(each)}
         numbers = {name: each for name, each in found.items() if type(each) in (int, float)}
         numbers |= zip(tensors, checksum(tensors.values()), strict=True)

@@ -34,7 +34,7 @@ class EngineLog:
         self.rewind()
 
     def rewind(self) -> None:
-        """Go on from the trainer's step, and drop the lines after it."""
+        """Continue from the trainer's step, and drop the lines after it."""
         self._close_files()
         self._window = Window({})
 

@@ -109,5 +109,5 @@ class FlopCounter(TorchFunctionMode):
 
 
 def _product(multiplications: float, left: Tensor, right: Tensor) -> float:
-    """A pipeline finds the shapes of other stages on the meta device."""
+    """The FLOPs of a product, forward and backward. Other pipeline stages run on the meta device, and count 0."""
     return 0 if left.is_meta else 2 * multiplications * (1 + left.requires_grad + right.requires_grad)

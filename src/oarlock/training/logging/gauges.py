@@ -23,7 +23,7 @@ def device_name(device: torch.device) -> str:
 
 
 def _tokens(micro: MicroBatch) -> int:
-    """Without padding, where an attention mask on the host tells it."""
+    """Count the input tokens, without padding if an attention mask on the host shows it."""
     if (ids := token_ids(micro.data)) is None:
         return 0
     mask = micro.data.get("attention_mask") if isinstance(micro.data, Mapping) else None
@@ -81,7 +81,7 @@ class Gauges:
         return {"peak_memory": max(map(memory.peak, self._devices))} | self._last | pace
 
     def lap(self) -> dict[str, Any]:
-        """All ranks call it together."""
+        """Return the measurements over all ranks, and start new ones. All ranks call it together."""
         sums, everyone, self._last = self._sums, self._mesh.world.everyone, {}
         gauges, seconds = self.so_far(), max(sums["seconds"], 1e-9)
         mine = [

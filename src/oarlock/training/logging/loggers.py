@@ -1,7 +1,7 @@
 """Metric loggers: TensorBoard always, and Weights & Biases if the user names a project."""
 
-import hashlib
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,7 +54,7 @@ class _WeightsAndBiases:
         entity, _, project = named.rpartition("/")
         # The id is kept with the logs, so a resume continues the same W&B run, and --overwrite starts another.
         if not (path := folder / "logs" / "wandb-id").exists():
-            path.write_text(hashlib.sha256(os.urandom(16)).hexdigest()[:12])
+            path.write_text(secrets.token_hex(6))
         try:
             self._run = wandb.init(
                 entity or None,

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.training.logging import loggers
 from oarlock.training.metrics import Total
-from oarlock.training.reports import Report, Result, best_metric_in, json_line
+from oarlock.training.reports import Report, Result, best_metric_in, json_line, logged_lines
 
 Line = dict[str, Any]
 
@@ -34,9 +34,9 @@ class Window:
             self._add("bad_samples", report.bad_samples)
         if report.skipped:
             self._add("skipped_steps", 1)
-        for name, mean in (
-            {"loss": report.loss, **report.metrics}.items() if math.isfinite(report.loss) else ()
-        ):
+        if not math.isfinite(report.loss):
+            return
+        for name, mean in {"loss": report.loss, **report.metrics}.items():
             self._add(f"seen/{name}", 1)
             count = report.counts.get(name, report.samples)  # a callback's metric has none
             self._add(f"total/{name}", mean * count if count else 0)
@@ -74,11 +74,12 @@ class MetricsLog:
     def __init__(self, run: Path, step: int, wandb: str | None) -> None:
         """Open the log, and drop the lines after `step`: a resumed run repeats those steps."""
         self._path = run / "metrics.jsonl"
-        kept = [(text, line) for text, line in _lines(self._path) if line["step"] <= step]
+        kept = [line for line in logged_lines(run) if line["step"] <= step]
+        texts = [json.dumps(line).encode() + b"\n" for line in kept]
         with writing(self._path):
-            replace_file(self._path, (text for text, _ in kept))
-        self._last_length = len(kept[-1][0]) if kept else 0
-        self.last_validation = next((line for _, line in reversed(kept) if line["split"] == "val"), None)
+            replace_file(self._path, texts)
+        self._last_length = len(texts[-1]) if texts else 0
+        self.last_validation = next((line for line in reversed(kept) if line["split"] == "val"), None)
         config = json.loads((run / "config.json").read_bytes()) if wandb else {}
         self._loggers = loggers.opened(run, wandb, config, purge_step=step + 1 if step else None)
 
@@ -112,23 +113,10 @@ class MetricsLog:
             logger.close()
 
 
-def _lines(path: Path) -> list[tuple[bytes, Line]]:
-    lines = []
-    for text in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
-        try:
-            line = json.loads(text)
-            if isinstance(line["step"], int) and "split" in line:
-                lines.append((text.rstrip() + b"\n", line))
-        except (ValueError, KeyError, TypeError):
-            continue  # cut short by a crash
-    return lines
-
-
 def result_of(fields: dict[str, Any]) -> Result:
     """Rebuild the `Result` that a rank has sent as JSON. Its history is read here, since it can be long."""
     run, validation = Path(fields["output_dir"]), fields["validation"] and Report(**fields["validation"])
-    history = [line for _, line in _lines(run / "metrics.jsonl")]
-    return Result(run, fields["steps"], validation, fields["stopped"], history, fields["best_step"])
+    return Result(run, fields["steps"], validation, fields["stopped"], logged_lines(run), fields["best_step"])
 
 
 def report_of(line: Line) -> Report:

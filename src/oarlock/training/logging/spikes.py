@@ -19,7 +19,7 @@ _QUIET_STEPS, _MOST_NOTICES = 10, 3
 
 
 class _Series:
-    """The earlier values of one figure."""
+    """The earlier values of the loss, or of the gradient norm."""
 
     def __init__(self, least_leap: float, is_resumed: bool) -> None:
         self._least_leap, self._is_resumed = least_leap, is_resumed

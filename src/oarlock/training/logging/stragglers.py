@@ -8,7 +8,6 @@ import torch
 
 from oarlock.config.layout import AUTO
 from oarlock.parallel.mesh import Mesh
-from oarlock.training.rank_shares import obstacle
 
 _WINDOW, _WINDOWS_IN_A_ROW, _SLOWER, _LEAST_SECONDS = 5, 3, 1.3, 0.005
 
@@ -94,7 +93,7 @@ class Stragglers:
             if on_gpu and self._peers
             else HostClock(len(set(mesh.world.hosts)) == 1)
         )
-        self._steps, self._can_have_shares = 0, not obstacle(mesh.layout)
+        self._steps, self._can_have_shares = 0, mesh.layout.keeps_whole_model
         self.rank_shares: str | None = None
         """The setting. Work is timed by the step, so shares that even it out leave nothing to warn of."""
         self._slow_windows: Counter[int] = Counter()
@@ -135,5 +134,5 @@ class Stragglers:
             return f"give it less than in --rank-shares {self.rank_shares}, or give --rank-shares auto"
         where = "" if self._can_have_shares else ", under dp or zero=1 alone"
         return (
-            f"look at its machine and its data, or deal it fewer micro-batches with --rank-shares auto{where}"
+            f"look at its machine and its data, or give it fewer micro-batches with --rank-shares auto{where}"
         )

@@ -43,7 +43,7 @@ class WeightAverage(Stateful):
         self._is_final = False
 
     def _held(self) -> dict[str, Tensor]:
-        """Buffers are looked up each time, since a module may assign a new tensor."""
+        """The live tensors. Buffers are looked up each time, since a module may assign a new one."""
         weights = {name: part.tensor.detach() for name, part in self._shards.shares.items()}
         return weights | {key: torch_private.buffer_of(*slot) for key, slot in self._statistics.items()}
 
@@ -79,7 +79,7 @@ class WeightAverage(Stateful):
         self._model.buffers.begin_step()
 
     def put_in_model(self) -> None:
-        """Until `take_out`. All ranks call either together."""
+        """Swap the average into the model, until `take_out`. All ranks call either together."""
         if self._averages is None or self._set_aside is not None:
             return
         with self._changing_model():
@@ -96,7 +96,7 @@ class WeightAverage(Stateful):
         self._set_aside = None
 
     def leave_in_model(self) -> None:
-        """When training is over. The live weights are dropped."""
+        """Replace the live weights by the average for good, when training is over."""
         self.put_in_model()
         self._is_final |= self._averages is not None
         self._averages = self._set_aside = None

@@ -24,7 +24,7 @@ _OF_ADAM = {"beta2", "adam_epsilon", "amsgrad", "bias_correction"}
 
 
 def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: Set[str]) -> list[Optimizer]:
-    """`explicit` names the settings that came from the user, which must be honoured or refused."""
+    """Make the run's optimizers. `explicit` names the user's settings, which must be honoured or refused."""
     made: Any = task.optimizer(model)
     factors = task_hooks.of(task, "lr_factors")(model)
     if made is None and settings.optimizer == "muon":
@@ -34,7 +34,7 @@ def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: 
         optimizers = [_from_settings(_by_factor(model, factors), settings, explicit)]
     elif factors:
         raise BadInput(
-            "the task makes its own optimizer, so lr_factors() would have no effect; set the groups' rates there"
+            "the task makes its own optimizer, so lr_factors() would have no effect; set each group's lr there"
         )
     else:
         _override(optimizers := _checked(made, model), settings, explicit)
@@ -44,7 +44,7 @@ def make_optimizers(task: Task, model: nn.Module, settings: Settings, explicit: 
 
 
 def _checked(made: Any, model: nn.Module) -> list[Optimizer]:
-    """The task's own."""
+    """Validate what the task's `optimizer()` returned."""
     optimizers = list(made) if isinstance(made, list | tuple) and made else [made]
     names, held = {each: name for name, each in model.named_parameters()}, set[Tensor]()
     for optimizer in optimizers:
@@ -62,7 +62,7 @@ def _checked(made: Any, model: nn.Module) -> list[Optimizer]:
         own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if any(parameter not in names for parameter in own):
             raise BadInput(
-                "the optimizer holds parameters that are not the laid-out model's, so they would never be trained; "
+                "the optimizer holds parameters that are not the parallelized model's, so they would never be trained; "
                 "build it inside optimizer(model) from that model, and make every trainable tensor part of the model"
             )
         if twice := [names[each] for each in own if each in held]:
@@ -156,7 +156,7 @@ def _from_settings(
 
 
 def start_late(adam: Optimizer, *_: object) -> None:
-    """Adam's corrections are 1 once its count of steps is high enough, and torch has no switch for them."""
+    """Switch off Adam's bias correction, by starting at a step count so high that the corrections are 1."""
     for group in adam.param_groups:
         moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]
         for each in (each for each in group["params"] if each.grad is not None and not adam.state[each]):
@@ -192,7 +192,7 @@ def _override(optimizers: Sequence[Optimizer], settings: Settings, explicit: Set
 
 
 def give_fused_sgd_its_buffers(optimizer: Optimizer) -> None:
-    """Fused SGD fails if only some parameters have momentum yet. Starting from zero gives the same steps."""
+    """Create zero momentum buffers, since fused SGD fails if only some exist. The steps are the same."""
     if not isinstance(optimizer, torch.optim.SGD):
         return
     for group in optimizer.param_groups:

@@ -74,7 +74,7 @@ class OptimizerGroup(Stateful):
         return muon.describe(held, self.shards.model.spec.shapes)
 
     def peak_rates(self, lr_factor: float) -> list[float]:
-        """Each group's, before any schedule. A one-cycle schedule sets its own."""
+        """Each group's learning rate, before any schedule. A one-cycle schedule sets its own."""
         return [
             float(group.get("max_lr") or (first["lr"] * lr_factor if "lr" in first else group["lr"]))
             for group, first in zip(self.param_groups, self._first_values, strict=True)
@@ -127,7 +127,7 @@ class OptimizerGroup(Stateful):
         return bool(self._with_modes)
 
     def set_mode(self, training: bool) -> None:
-        """For optimizers with `train()` and `eval()`. All ranks call it together."""
+        """Switch the optimizers that have `train()` and `eval()`. All ranks call it together."""
         if self._with_modes and self._is_training != training:
             self.shards.model.reshard()
             with self.shards.changing_weights():
@@ -137,7 +137,7 @@ class OptimizerGroup(Stateful):
 
     @property
     def can_skip_on_device(self) -> bool:
-        """Fused kernels can. Anything else around them, such as a hook, must not run in a skipped step."""
+        """Whether all are fused optimizers with no hooks, which would run even in a skipped step."""
         return self.shards.is_on_device and all(map(self._is_bare_fused, self.optimizers))
 
     def _is_bare_fused(self, optimizer: Optimizer) -> bool:
@@ -176,7 +176,7 @@ class OptimizerGroup(Stateful):
                 scheduler.step()
         if any(changes.compounds for changes in self._changes):
             self.shards.model.mesh.world.say_once(
-                "warning: a callback multiplies the rate at every step, and each change stays, so they compound; "
+                "warning: a callback multiplies the learning rate at every step, and the changes compound; "
                 "for one factor on the schedule, multiply once"
             )
 
@@ -281,15 +281,15 @@ class OptimizerGroup(Stateful):
                 entries[key] = values.encode(value, key)
             else:
                 self.shards.model.mesh.world.say_once(
-                    f"warning: checkpoints lack {key} of {type(optimizer).__name__}'s state_dict(), so a resume starts "
-                    "that afresh; keep tensors in the optimizer's state of each parameter"
+                    f"warning: checkpoints lack {key} of {type(optimizer).__name__}'s state_dict(), so a resume resets "
+                    "it; keep tensors in the optimizer's state of each parameter"
                 )
         return entries
 
     def check(self, checkpoint: Checkpoint) -> None:
         if self.kind != checkpoint.training["optimizer"]:
             raise BadInput(
-                f"{checkpoint.path} was trained with {checkpoint.training['optimizer']}, and cannot go on with "
+                f"{checkpoint.path} was trained with {checkpoint.training['optimizer']}, and cannot continue with "
                 f"{self.kind}; start a new run from its weights with --init-from"
             )
 

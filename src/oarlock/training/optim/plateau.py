@@ -31,7 +31,7 @@ class Plateaus:
             scheduler.step(best_metric_in(report, name))
 
     def state(self) -> list[dict[str, Any]]:
-        """JSON has no infinity, which is what `best` starts as."""
+        """The counters as JSON. `best` is left out while it is still infinite."""
         return [
             {"follows": f"{name}:{scheduler.mode}"}
             | {key: value for key in _COUNTERS if math.isfinite(value := getattr(scheduler, key))}
@@ -39,7 +39,7 @@ class Plateaus:
         ]
 
     def load(self, states: Sequence[dict[str, Any]]) -> None:
-        """One that now follows another metric starts afresh."""
+        """Restore the counters, except of a scheduler that now follows another metric."""
         for (scheduler, name), state in zip(self._followed, states, strict=False):
             if state["follows"] == f"{name}:{scheduler.mode}":
                 vars(scheduler).update({key: state[key] for key in _COUNTERS if key in state})

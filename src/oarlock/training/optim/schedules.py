@@ -81,7 +81,7 @@ class Schedule:
             return None
         if total_steps is None:
             raise BadInput(
-                "the task's schedule() needs the run's length, and the data set has none; add --steps"
+                "the task's schedule() needs the run's length, and the dataset has none; add --steps"
             )
         try:
             scheduler = self.task.schedule(optimizer, total_steps)
@@ -147,13 +147,13 @@ def factor(settings: Settings, total_steps: int | None, steps_per_epoch: int | N
         if not (epochs := getattr(settings, f"{name}_epochs")):
             return int(getattr(settings, f"{name}_steps") or 0)
         if steps_per_epoch is None:
-            raise BadInput(f"--{name}-epochs needs a data set with a length; use --{name}-steps")
+            raise BadInput(f"--{name}-epochs needs a dataset with a length; use --{name}-steps")
         return max(1, round(float(epochs) * steps_per_epoch))
 
     warmup, total_steps = in_steps("warmup"), settings.schedule_steps or total_steps
     if settings.warmup_ratio and not warmup:
         if total_steps is None:
-            raise BadInput("--warmup-ratio needs the run's length, and the data set has none; add --steps")
+            raise BadInput("--warmup-ratio needs the run's length, and the dataset has none; add --steps")
         warmup = math.ceil(settings.warmup_ratio * total_steps)
     low, last, as_deepspeed = (
         settings.warmup_from,
@@ -190,7 +190,7 @@ def factor(settings: Settings, total_steps: int | None, steps_per_epoch: int | N
             )
         return warmed_up(lambda update: settings.decay_factor ** (update // period))
     if total_steps is None:
-        raise BadInput(f"the {kind} schedule needs the run's length, and the data set has none; add --steps")
+        raise BadInput(f"the {kind} schedule needs the run's length, and the dataset has none; add --steps")
     if kind == "one-cycle":
         return _one_cycle(peak=(warmup or 0.3 * total_steps) - 1, last=total_steps - 1)
     length = max(1, total_steps - warmup)

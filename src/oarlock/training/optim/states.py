@@ -45,7 +45,7 @@ def _as_part(value: Tensor, weight: Part) -> Part:
 
 
 def _of(optimizer: Optimizer) -> Iterable[tuple[Tensor, Any]]:
-    """A wrapper such as Lookahead leaves them with the optimizer inside it."""
+    """Each parameter with its state. A wrapper such as Lookahead keeps them in its inner optimizer."""
     if optimizer.state or type(optimizer).state_dict is Optimizer.state_dict:
         return optimizer.state.items()
     weights = [each for group in optimizer.param_groups for each in group["params"]]

@@ -25,8 +25,8 @@ RECORD, _FORMAT = "privacy.json", 1
 def check_settings(settings: Settings, explicit: Set[str], layout: Layout) -> None:
     """Refuse settings that DP-SGD cannot work with, and privacy settings without --sample-noise."""
     if not settings.sample_noise:
-        for name in sorted(explicit & {"sample_clip", "privacy_budget", "privacy_delta"}):
-            raise BadInput(f"{flag(name)} needs --sample-noise; add that, or leave it out")
+        if unused := explicit & {"sample_clip", "privacy_budget", "privacy_delta"}:
+            raise BadInput(f"{flag(min(unused))} needs --sample-noise; add that, or leave it out")
         return
     per_sample = "needs each sample's whole gradient on one device"
     for used, what, why in [

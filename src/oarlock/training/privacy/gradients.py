@@ -34,8 +34,9 @@ def check_model(model: nn.Module) -> None:
         elif type(module) in ModuleValidator.VALIDATORS and any(
             each.requires_grad for each in module.parameters()
         ):
-            for fault in ModuleValidator.VALIDATORS[type(module)](module):
-                raise BadInput(f"DP-SGD cannot train {name}: {fault}")
+            faults = ModuleValidator.VALIDATORS[type(module)](module)
+            if faults:
+                raise BadInput(f"DP-SGD cannot train {name}: {faults[0]}")
 
 
 class NotBySample(Exception):
