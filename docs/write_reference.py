@@ -127,7 +127,8 @@ def of_settings():
         for name, field in section.model_fields.items():
             default, meaning = default_and_meaning(field.default, field.description)
             choices = f" One of {codes(known)}." if (known := choices_of(field.annotation)) else ""
-            rows.append([codes(map(flag, [name, *aliases_of(name)])), default, meaning + choices])
+            negation = [f"no_{name}"] if field.annotation is bool else []
+            rows.append([codes(map(flag, [name, *aliases_of(name), *negation])), default, meaning + choices])
         heading = ["Setting", "Default", "Meaning"]
         parts += [f"### {TITLES[section]}\n", takers_of(section, by_command), table(heading, rows)]
     return parts

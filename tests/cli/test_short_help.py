@@ -29,7 +29,7 @@ def test_help_lists_the_common_settings_and_names_the_way_to_all(name, capsys, m
     text, flags = shown(capsys, *words, "--help")
     assert flags & settings == set(map(flag, PAGES[name].settings.split()))
     assert text.startswith("Usage:") and f"oarlock {name} --help-all" in text and text.count("\n") < 65
-    assert shown(capsys, *words, "--help-all")[1] == flags | settings
+    assert shown(capsys, *words, "--help-all")[1] >= flags | settings
 
 
 def test_help_all_after_a_task_shows_the_settings(capsys):

@@ -323,6 +323,6 @@ def test_a_federation_announces_changes_and_refuses_what_kept_optimizers_cannot_
     words = ["fed", "simulate", "toys:Masked", "--output-dir=run", "--nproc=1"]
     assert cli.run([*words, "--silos=1", "--rounds=1", "--algorithm=diloco", "--optimizer=adam"]) == 0
     assert cli.run([*words, "--rounds=2", "--amsgrad"]) == 2
-    assert "cannot continue with --amsgrad" in capfd.readouterr().err
+    assert "cannot go on with --amsgrad" in capfd.readouterr().err
     assert cli.run([*words, "--rounds=2", "--amsgrad", "--no-keep-optimizer"]) == 0
-    assert "continues with --amsgrad (was off)" in capfd.readouterr().err
+    assert "goes on with --amsgrad (was off)" in capfd.readouterr().err
