@@ -132,7 +132,7 @@ def test_the_architecture_names_files_that_exist():
 def test_flags_in_the_prose_exist():
     known = {name for _, _, arguments in reference.commands() for each in arguments for name in each.names}
     known |= set(map(resolve.flag, resolve.ALIASES))
-    known |= {"--help", "--default-allocator"}  # the second is a benchmark's
+    known |= {"--help", "--help-all", "--default-allocator"}  # the last is a benchmark's
     known |= {"--gpus-per-node", "--gpus-per-task", "--gres", "--kill-on-bad-exit", "--pty"}  # Slurm's
     pages = {name: manual.prose(path) for name, path in PAGES.items() if name != "benchmarks.md"}
     named = {(name, flag) for name, text in pages.items() for flag in re.findall(r"`(--[\w-]+)", text)}
