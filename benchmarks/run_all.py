@@ -5,6 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
+
+def processor():
+    """Ratios differ between processors, and a virtual machine may show no more of a name than its maker's."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    info = {key.strip(): value.strip() for key, _, value in lines}
+    family = f"family {info.get('cpu family')}, model {info.get('model')}"
+    return f"{info.get('model name')} ({family}), {torch.backends.cpu.get_cpu_capability()}"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -20,6 +31,7 @@ if __name__ == "__main__":
         scripts |= {"against_trl": (), "checks": (), "chat_against_trl": (), "second_start": ()}
         scripts |= {"against_timm": (), "against_trainer": (), "against_sklearn": (), "rank_shares": ()}
         scripts |= {"whole_tensors": ()}
+    print(f"{processor()}; torch {torch.__version__}", flush=True)
     failed = [
         name
         for name, words in scripts.items()

@@ -4,7 +4,7 @@ from functools import partial
 
 import contenders
 from measuring import Peer, options_for, print_table, ratio, speeds_of, spread
-from workloads import WORKLOADS
+from workloads import WORKLOADS, LargeGpt
 
 STAGES = (1, 2, 3)
 CONTENDERS = {
@@ -14,9 +14,10 @@ CONTENDERS = {
 }
 
 if __name__ == "__main__":
-    options = options_for(__doc__, WORKLOADS)
+    workloads = WORKLOADS | {"large": LargeGpt}  # that of sharded_memory.py
+    options = options_for(__doc__, workloads)
     for workload in options.workloads:
-        speeds, rows = speeds_of(CONTENDERS, WORKLOADS[workload](options.device), options), []
+        speeds, rows = speeds_of(CONTENDERS, workloads[workload](options.device), options), []
         for stage in STAGES:
             ours, others = speeds[f"zero={stage}"], (speeds["FSDP2"], speeds.get(f"DeepSpeed {stage}"))
             rows.append(

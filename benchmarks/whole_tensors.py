@@ -10,7 +10,7 @@ from measuring import options_for, print_table, ratio, speeds_of, spread
 from workloads import Gpt
 
 from oarlock.parallel.granularity import update_cost
-from oarlock.parallel.owners import deal
+from oarlock.parallel.owners import assign
 
 LLAMAS = {"1B": (16, 2048, 512, 8192), "8B": (32, 4096, 1024, 14336), "70B": (80, 8192, 1024, 28672)}
 """Layers, and the widths of the model, of its keys, and of its feed-forward layers."""
@@ -34,7 +34,7 @@ def unevenness(layers, width, keys, inner, ranks):
     costs = {name: update_cost(muon, shape) for name, shape in shapes.items()}
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     work, memory = Counter(), Counter()
-    for name, rank in deal([costs], sizes, ranks).items():
+    for name, rank in assign([costs], sizes, ranks).items():
         work[rank] += costs[name]
         memory[rank] += sizes[name]
     return ", ".join(f"{max(each.values()) * ranks / each.total():.2f}" for each in (work, memory))

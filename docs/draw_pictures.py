@@ -1,4 +1,4 @@
-"""Draw run.svg and report.png from the guides' own commands. It needs Chromium, and downloads the chat guide's model."""
+"""Draw run.svg and report.png from the guides' own commands. It needs Chromium and the chat guide's model."""
 
 import io
 import os

@@ -109,10 +109,11 @@ def test_links_lead_to_files_and_headings():
 def test_every_example_and_every_page_with_python_has_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     assert [name for name in EXAMPLES if name.removesuffix(".py") not in tests] == []
-    assert [page for page in PAGES if blocks(page) and f'= blocks("{page}")' not in tests] == [
-        page for page in PAGES if blocks(page) and page.startswith("guides/")
-    ]
-    assert [page for page in PAGES if page.startswith("guides/") and f'follow("{page}"' not in tests] == []
+    guides = [page for page in PAGES if page.startswith("guides/")]
+    assert [page for page in guides if not re.search(rf'follow\(\s*"{page}"', tests)] == []
+    assert [
+        page for page in PAGES.keys() - guides if blocks(page) and f'= blocks("{page}")' not in tests
+    ] == []
 
 
 @pytest.mark.unit

@@ -102,7 +102,7 @@ def test_the_slowest_rank_keeps_one_micro_batch_to_be_timed_by():
 
 
 def rank_zero(device, first_pass_waits=False):
-    """Its dealer, the costs that it has sent, and what it has said. The other rank takes 3 ms a sample."""
+    """Its assigner, the costs that it has sent, and what it has said. The other rank takes 3 ms a sample."""
     sent, said = [], []
 
     def all_gather_json(mine):
@@ -112,23 +112,23 @@ def rank_zero(device, first_pass_waits=False):
         return [mine, [0.003] * 4]
 
     group = SimpleNamespace(rank=0, size=2, all_gather_json=all_gather_json)
-    return auto_shares.AutoDealer(group, torch.device(device), first_pass_waits, said.append), sent, said
+    return auto_shares.AutoAssigner(group, torch.device(device), first_pass_waits, said.append), sent, said
 
 
 def test_on_a_cpu_loading_counts_and_waiting_for_other_ranks_does_not(monkeypatch):
     host, counters = SimpleNamespace(now=0.0), stats.CommStats()
     monkeypatch.setattr(auto_shares, "time", SimpleNamespace(perf_counter=lambda: host.now))
     monkeypatch.setattr(stats, "current", lambda: counters)
-    dealer, sent, said = rank_zero("cpu")
+    assigner, sent, said = rank_zero("cpu")
     for step in range(1, 5):
-        with dealer.timing(None):
+        with assigner.timing(None):
             host.now += 0.002
         for _ in range(4):
-            with dealer.timing(2):
+            with assigner.timing(2):
                 host.now, counters.waited = host.now + 0.0015 + 5, counters.waited + 5
         host.now += 7
-        dealer.finished((2,) * 8, step)
-    assert sent == pytest.approx([0.001] * 4) and dealer.measured == (6, 2)
+        assigner.finished((2,) * 8, step)
+    assert sent == pytest.approx([0.001] * 4) and assigner.measured == (6, 2)
     assert said == [
         "after step 4, --rank-shares auto divides the micro-batches 6,2: rank 1 takes 3.0 times as long as rank 0"
     ]
@@ -155,24 +155,24 @@ def test_on_a_gpu_events_are_read_only_once_they_have_passed_and_the_wait_for_we
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    dealer, sent, _ = rank_zero("cuda", first_pass_waits=True)
+    assigner, sent, _ = rank_zero("cuda", first_pass_waits=True)
     measured = []
     for step in range(1, 9):
         stream.done = stream.milliseconds
         for wait in (40, 0, 0, 0):
-            with dealer.timing(2):
+            with assigner.timing(2):
                 stream.milliseconds += wait + 2
         stream.milliseconds += 50
-        dealer.finished((2,) * 8, step)
-        measured.append(dealer.measured)
+        assigner.finished((2,) * 8, step)
+        measured.append(assigner.measured)
     assert sent == pytest.approx([0.001] * 7) and measured == [None] * 3 + [(4, 4)] * 4 + [(6, 2)]
 
 
 def test_it_is_said_once_if_there_are_too_few_micro_batches_to_even_the_ranks_out(monkeypatch):
     monkeypatch.setattr(auto_shares, "host_seconds", itertools.count(0.0, 0.001).__next__)
-    dealer, _, said = rank_zero("cpu")
+    assigner, _, said = rank_zero("cpu")
     for step in range(1, 61):
-        with dealer.timing(1):
+        with assigner.timing(1):
             pass
-        dealer.finished((1, 1), step)
+        assigner.finished((1, 1), step)
     assert len(said) == 1 and "idle 50% of the time; lower --micro-batch-size" in said[0]

@@ -270,7 +270,9 @@ def test_the_owners_of_an_8b_llamas_matrices_have_even_loads(ranks, most):
     shapes, muon = dict(enumerate(layer * 32)), torch.optim.Muon([torch.zeros(1, 1)])
     costs = {name: update_cost(muon, shape) for name, shape in shapes.items()}
     loads = Counter()
-    for name, rank in owners.deal([costs], {name: math.prod(shapes[name]) for name in shapes}, ranks).items():
+    for name, rank in owners.assign(
+        [costs], {name: math.prod(shapes[name]) for name in shapes}, ranks
+    ).items():
         loads[rank] += costs[name]
     assert max(loads.values()) * ranks / sum(costs.values()) < most
 

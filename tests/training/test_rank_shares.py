@@ -315,8 +315,8 @@ def test_auto_rests_while_an_elastic_job_has_one_rank():
 )
 def test_too_few_micro_batches_get_a_remark_with_a_size_that_works(shares, batching, samples, remark):
     said, weights = [], (1, 1) if shares == "auto" else tuple(map(int, shares.split(",")))
-    dealer = rank_shares.Dealer(rank_shares.Shares(weights))
-    rank_shares.warn_if_coarse(dealer, shares, batching, samples, said.append)
+    assigner = rank_shares.Assigner(rank_shares.Shares(weights))
+    rank_shares.warn_if_coarse(assigner, shares, batching, samples, said.append)
     assert [remark in each for each in said] == [True] * bool(remark)
 
 

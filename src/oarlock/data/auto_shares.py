@@ -15,7 +15,7 @@ import torch
 from oarlock.comm import stats
 from oarlock.comm.group import Group
 from oarlock.data.balancing import Balancer
-from oarlock.data.shares import Dealer, Shares
+from oarlock.data.shares import Assigner, Shares
 
 _WINDOW = 4
 _LEAST_EFFICIENCY = 0.75
@@ -42,7 +42,7 @@ def host_seconds() -> float:
     return time.perf_counter() - stats.current().waited
 
 
-class AutoDealer(Dealer):
+class AutoAssigner(Assigner):
     def __init__(
         self, group: Group, device: torch.device, first_pass_waits: bool, say: Callable[[str], None]
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.data.shares import Dealer
+from oarlock.data.shares import Assigner
 from oarlock.errors import BadInput
 
 
@@ -58,7 +58,7 @@ class Batch:
     rounds: list[MicroBatch]
     """This rank's micro-batches, padded with dummy ones so that every rank has equally many.
 
-    With a `dealer` ranks have unequal numbers, and a dummy only if they would have none.
+    With an `assigner` ranks have unequal numbers, and a dummy only if they would have none.
     """
     full_rounds: int
     """How many of the first `rounds` are sure to be real on every rank."""
@@ -70,10 +70,10 @@ class Batch:
     """Whether it was Poisson-sampled for DP-SGD, and no step has used it yet."""
     bookmark: Any = None
     """For a stream with a `state_dict`, the `Bookmark` of where the next batch begins."""
-    dealer: Dealer | None = None
+    assigner: Assigner | None = None
     """Set under `--rank-shares`."""
     sizes: tuple[int, ...] = ()
-    """For the dealer: those of all ranks' micro-batches."""
+    """For the assigner: those of all ranks' micro-batches."""
     around_pass: Callable[["Batch", MicroBatch], AbstractContextManager[None]] | None = None
     """Set by the engine: surrounds what a user's own loop does with one of `rounds`."""
 
@@ -88,10 +88,10 @@ class Batch:
         return self.hand_out(self, turn)
 
     def _only(self) -> Any:
-        if self.dealer or len(self.rounds) > 1:
+        if self.assigner or len(self.rounds) > 1:
             cause = f"this rank runs {len(self.rounds)} micro-batches in this step"
             raise BadInput(
-                f"{'under rank_shares, ranks run unequal numbers of micro-batches' if self.dealer else cause}; "
+                f"{'under rank_shares, ranks run unequal numbers of micro-batches' if self.assigner else cause}; "
                 "loop over batch.micro_batches(), and call engine.backward(loss) for each"
             )
         return self._handed_out(0)

@@ -135,7 +135,7 @@ class MapLoader:
         self._reader = _MapReader(dataset, config)
         batching = config.batching
         counts = config.shares.counts(len(batching.cut(min(batching.batch_size, self.samples))))
-        rounds = counts[config.group.rank] if config.dealer else max(counts)
+        rounds = counts[config.group.rank] if config.assigner else max(counts)
         self._prefetcher = Prefetcher(self._reader, config.workers, config.pin, ahead=2 * rounds)
         self._dummy: Any = None
 
@@ -166,13 +166,13 @@ class MapLoader:
                 loaded = self._prefetcher.answers(requests)
             sizes = tuple(map(len, config.batching.cut(len(step.indices))))
             counts = config.shares.counts(len(sizes))
-            with config.dealer.timing(None) if config.dealer else nullcontext():
+            with config.assigner.timing(None) if config.assigner else nullcontext():
                 rounds = config.padded([next(loaded) for _ in range(counts[config.group.rank])], max(counts))
             full_rounds = 0 if config.skip_bad_samples else min(counts)
             batch = Batch(
                 epoch, step.number, len(step.indices), step.is_last, rounds, full_rounds, self.dummy
             )
-            batch.is_fresh_draw, batch.dealer, batch.sizes = step.is_fresh_draw, config.dealer, sizes
+            batch.is_fresh_draw, batch.assigner, batch.sizes = step.is_fresh_draw, config.assigner, sizes
             yield batch
 
     def _requests(self, epoch: int, steps: Iterable[StepIndices], shares: Shares) -> Iterator[_Request]:

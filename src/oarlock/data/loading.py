@@ -7,7 +7,7 @@ from typing import Any
 from oarlock.comm.group import Group
 from oarlock.data.batch import MicroBatch
 from oarlock.data.order import Batching
-from oarlock.data.shares import Dealer, Shares
+from oarlock.data.shares import Assigner, Shares
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ class LoaderConfig:
     skip_bad_samples: bool
     finish: Callable[[Any], Any] | None = None
     """Set if the dataset is a compact twin: what completes a collated micro-batch on the device."""
-    dealer: Dealer | None = None
+    assigner: Assigner | None = None
 
     @property
     def shares(self) -> Shares:
         """As they are now."""
-        return self.dealer.shares if self.dealer else Shares.equal(self.group.size)
+        return self.assigner.shares if self.assigner else Shares.equal(self.group.size)
 
     def padded(self, mine: list[MicroBatch], most: int) -> list[MicroBatch]:
         """`Batch.rounds`, from this rank's micro-batches and the `most` that any rank has."""
-        turns = range(len(mine), 1 if self.dealer else most)
+        turns = range(len(mine), 1 if self.assigner else most)
         return mine + [MicroBatch(turn * self.group.size + self.group.rank, 0, None) for turn in turns]
 
 

@@ -61,8 +61,8 @@ def _counts(shares: Shares, micro_batches: int) -> tuple[int, ...]:
     return tuple(counted[rank] for rank in range(len(shares.weights)))
 
 
-class Dealer:
-    """Holds the shares of `--rank-shares`, which all of a run's loaders read. These are fixed; see `AutoDealer`."""
+class Assigner:
+    """Holds the shares of `--rank-shares`, which all of a run's loaders read. These are fixed; see `AutoAssigner`."""
 
     def __init__(self, shares: Shares) -> None:
         self.shares = shares

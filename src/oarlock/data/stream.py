@@ -234,7 +234,7 @@ class StreamLoader:
         elif isinstance(dataset, Sized):
             with contextlib.suppress(TypeError, NotImplementedError):
                 self.samples = len(dataset)
-        self._config = replace(config, dealer=None) if self.per_rank else config
+        self._config = replace(config, assigner=None) if self.per_rank else config
         self._reader = _StreamReader(dataset, config, batching, self.per_rank)
         self._prefetcher = Prefetcher(self._reader, min(config.workers, 1), config.pin, ahead=_STEPS_AHEAD)
         self._dummy: Any = None
@@ -300,7 +300,7 @@ class StreamLoader:
                 min(counts),
                 self.dummy,
                 bookmark=read.bookmark,
-                dealer=config.dealer,
+                assigner=config.assigner,
                 sizes=read.sizes,
             )
             if last:

@@ -36,7 +36,7 @@ def saves_unsplit(part: Part) -> bool:
     return part.owned and all(spans and spans[0][0] == 0 for spans in part.region.spans)
 
 
-def deal(costs: Sequence[Mapping[str, float]], sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+def assign(costs: Sequence[Mapping[str, float]], sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """Return each tensor's owner. The costliest go first, to the rank with the least work and then the least memory.
 
     The costs of different optimizers cannot be compared, so each of `costs` is balanced separately.
@@ -85,7 +85,7 @@ class Owners:
         self._wholes, self._group, self._device = wholes, group, device
         self._shares = {name: shares[name] for name in wholes if name in shares}
         sizes = {name: math.prod(each.shape) * each.dtype.itemsize for name, each in wholes.items()}
-        self.owner = deal(costs, sizes, group.size)
+        self.owner = assign(costs, sizes, group.size)
         regions, saved = self._survey()
         self._absent = {
             name: _absent(each) for name, each in wholes.items() if self.owner[name] == group.rank

@@ -25,8 +25,8 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
     ]
     if trainer.settings.layout:
         lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
-    if dealer := trainer.loaders.dealer:
-        counts = dealer.shares.counts(trainer.loaders.micro_batches_a_step)
+    if assigner := trainer.loaders.assigner:
+        counts = assigner.shares.counts(trainer.loaders.micro_batches_a_step)
         at_first = " at first" * (trainer.settings.rank_shares == AUTO)
         lines.append(
             f"Rank shares {trainer.settings.rank_shares}; micro-batches a step{at_first}: {','.join(map(str, counts))}"

@@ -202,7 +202,7 @@ class Engine:
 
         for batch in trainer.batches(finished):
             self._batch, self._handed_out, batch.hand_out = batch, None, self._hand_out
-            batch.around_pass = partial(trainer.executor.dealt, task=trainer.task)
+            batch.around_pass = partial(trainer.executor.assigned, task=trainer.task)
             yield batch
             passed_over += self._batch is batch and not self._step
 
@@ -258,7 +258,7 @@ class Engine:
         if self._own:
             result, samples = self._own.part_of(loss, is_first=not self._step)
         else:
-            if self._trainer.loaders.dealer and not self._handed_out:
+            if self._trainer.loaders.assigner and not self._handed_out:
                 raise BadInput(
                     "rank_shares divides the micro-batches of engine.batches(), and this loss is of none of them; "
                     "loop over batch.micro_batches(), or leave it out"

@@ -39,7 +39,7 @@ class Loaders:
     def __init__(self, task: Task, settings: Settings, mesh: Mesh, batching: Batching) -> None:
         self._task, self._settings, self._mesh = task, settings, mesh
         self._batching = batching
-        self.dealer = rank_shares.dealer_for(settings, mesh)
+        self.assigner = rank_shares.assigner_for(settings, mesh)
         self._datasets: dict[str, Any] = {}
         self._twins: dict[str, Twin | None] = {}
         self._loaders: dict[str, Loader | None] = {}
@@ -100,7 +100,7 @@ class Loaders:
                 self.dataset(split),
                 self._settings.skip_bad_samples,
                 group=Group(),
-                dealer=None,
+                assigner=None,
                 batching=Batching(batch_size, batch_size),
             )
         return loader
@@ -131,7 +131,7 @@ class Loaders:
 
     def _check_shares(self, split: str, loader: Loader | None, is_training: bool = False) -> None:
         spelled, say = self._settings.rank_shares, self._mesh.world.say_once
-        if not (self.dealer and spelled and loader):
+        if not (self.assigner and spelled and loader):
             return
         if isinstance(loader, StreamLoader) and loader.per_rank:
             if is_training:
@@ -141,7 +141,7 @@ class Loaders:
                 )
             say(f'--rank-shares does not apply to the "{split}" stream, since each rank reads its own')
         elif is_training or "train" not in self._loaders:
-            rank_shares.warn_if_coarse(self.dealer, spelled, self._batching, loader.samples, say)
+            rank_shares.warn_if_coarse(self.assigner, spelled, self._batching, loader.samples, say)
 
     def _in_order(
         self,
@@ -268,7 +268,7 @@ class Loaders:
             workers=workers,
             pin=on_gpu,
             skip_bad_samples=settings.skip_bad_samples,
-            dealer=self.dealer,
+            assigner=self.assigner,
         )
 
     def _open_loader(self, dataset: Any, loading: LoaderConfig) -> Loader:

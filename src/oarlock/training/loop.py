@@ -309,9 +309,9 @@ class Loop:
             )
         if tokens := self._trainer.loop_state.get("tokens_seen"):
             lines[0] = lines[0].replace(", in ", f" and {tokens:,} tokens, in ")
-        if (dealer := self._trainer.loaders.dealer) and dealer.measured:
+        if (assigner := self._trainer.loaders.assigner) and assigner.measured:
             lines.append(
-                f"Shares:     {','.join(map(str, dealer.measured))} micro-batches a step, at the end"
+                f"Shares:     {','.join(map(str, assigner.measured))} micro-batches a step, at the end"
             )
         if result.validation:
             lines.append(f"Validation: {format_metrics(result.validation.as_dict())}")

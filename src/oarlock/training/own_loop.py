@@ -63,8 +63,8 @@ class OwnLoop:
                 "to validate, loop over the loader itself"
             )
         self.check_same_call("batches()")
-        first, dealer = state.steps, trainer.loaders.dealer
-        unequal = dealer.shares if dealer else None
+        first, assigner = state.steps, trainer.loaders.assigner
+        unequal = assigner.shares if assigner else None
         try:
             with closing(
                 own_loader.shares(loader, self._group, device, state.epochs_done, unequal)
@@ -92,7 +92,7 @@ class OwnLoop:
             raise BadInput(
                 "the loss has no gradient; compute it outside torch.no_grad(), without .item() or .detach()"
             )
-        if self._trainer.loaders.dealer and self._samples is None:
+        if self._trainer.loaders.assigner and self._samples is None:
             raise BadInput(
                 "rank_shares divides the batches of engine.batches(loader), and this loss is of none of them; "
                 "loop over that, or leave it out"

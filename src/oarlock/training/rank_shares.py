@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from oarlock.config.layout import AUTO, Layout
 from oarlock.config.training import Settings
-from oarlock.data.auto_shares import AutoDealer
+from oarlock.data.auto_shares import AutoAssigner
 from oarlock.data.order import Batching
-from oarlock.data.shares import Dealer, Shares
+from oarlock.data.shares import Assigner, Shares
 from oarlock.errors import BadInput
 from oarlock.parallel.mesh import Mesh
 
@@ -71,7 +71,7 @@ def _fixed(shares: str) -> Shares:
     return Shares(tuple(map(float, shares.split(","))))
 
 
-def dealer_for(settings: Settings, mesh: Mesh) -> Dealer | None:
+def assigner_for(settings: Settings, mesh: Mesh) -> Assigner | None:
     """None if the ranks take equal turns. The settings have passed `check`."""
     shares, world = settings.rank_shares, mesh.world
     if not shares:
@@ -81,7 +81,7 @@ def dealer_for(settings: Settings, mesh: Mesh) -> Dealer | None:
         return None
     if shares == AUTO:
         gathers_late = mesh.layout.zero == 1 and mesh.policy.overlap_gather
-        return AutoDealer(mesh.data, world.device, gathers_late, world.say)
+        return AutoAssigner(mesh.data, world.device, gathers_late, world.say)
     if settings.compress:
         world.say_once(
             f"--compress {settings.compress} rounds each rank's sum, so the result depends on --rank-shares"
@@ -92,14 +92,14 @@ def dealer_for(settings: Settings, mesh: Mesh) -> Dealer | None:
             f"--rank-shares {shares} goes by rank, and nodes may get theirs in the order of arrival; "
             "give each its --node-rank"
         )
-    return Dealer(_fixed(shares))
+    return Assigner(_fixed(shares))
 
 
 def warn_if_coarse(
-    dealer: Dealer, spelled: str, batching: Batching, samples: int | None, say: Callable[[str], None]
+    assigner: Assigner, spelled: str, batching: Batching, samples: int | None, say: Callable[[str], None]
 ) -> None:
     """Warn if a batch has too few micro-batches to follow the shares. `samples` is the dataset's length, if known."""
-    shares, batch_size = dealer.shares, min(batching.batch_size, samples or math.inf)
+    shares, batch_size = assigner.shares, min(batching.batch_size, samples or math.inf)
 
     def count(size: int) -> int:
         return len(replace(batching, micro_batch_size=size).cut(int(batch_size)))

@@ -111,8 +111,8 @@ class TrainStep:
             outcome = self._update_on_host(stats.read(), scale, clip_norm)
         self.model.end_step(self._has_updated)
         self.state.advance(batch)
-        if batch and batch.dealer:
-            batch.dealer.finished(batch.sizes, self.state.steps)
+        if batch and batch.assigner:
+            batch.assigner.finished(batch.sizes, self.state.steps)
         self.is_open = False
         report = cache(lambda: describe(*outcome or self._follow_device(stats.read, scale)))
         if outcome:

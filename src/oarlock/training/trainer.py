@@ -127,7 +127,7 @@ class Trainer(Evaluator):
             raise
 
     def _announce_micro_batch_size(self) -> None:
-        if self.loaders.dealer and self.config.has_default_micro_batch:
+        if self.loaders.assigner and self.config.has_default_micro_batch:
             size = self.config.resolved.micro_batch_size
             self.world.say_once(
                 f"--rank-shares takes a micro-batch size of {size}, to have several to divide; to get the same dropout "
@@ -216,7 +216,7 @@ class Trainer(Evaluator):
         self._compare_attributes()
 
     def _check_model(self) -> None:
-        if self.loaders.dealer and self.loaders.opened("train") is not None:
+        if self.loaders.assigner and self.loaders.opened("train") is not None:
             self.executor.unequal.check()
         model_checks.check(self.model)
 

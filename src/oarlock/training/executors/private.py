@@ -44,7 +44,7 @@ class PrivateExecutor(Executor):
     ) -> MetricAccumulator:
         metrics = self._begin(batch)
         for micro, _ in self._micro_batches(batch):
-            with self.dealt(batch, micro, forward_loss.task):
+            with self.assigned(batch, micro, forward_loss.task):
                 for loss, samples, clipped in self._passes(micro, forward_loss):
                     metrics.add(loss, samples)
                     if clipped:

@@ -57,7 +57,7 @@ class Executor:
         """Add the gradients of the loss's total, times `scale`, to the parameters. `key` seeds the dropout."""
         metrics = self._begin(batch)
         for turn, (micro, last) in enumerate(self._micro_batches(batch)):
-            with self._running(micro), self.dealt(batch, micro, forward_loss.task):
+            with self._running(micro), self.assigned(batch, micro, forward_loss.task):
                 if turn:
                     self._buffers.restore()
                 first = self._model.is_first_pass()
@@ -84,18 +84,18 @@ class Executor:
     ) -> Iterator[tuple[MicroBatch, Any]]:
         """Yields each micro-batch whose output appears on this rank, with the result of `function`."""
         for micro, _ in self._micro_batches(batch):
-            with self._running(micro), self.dealt(batch, micro):
+            with self._running(micro), self.assigned(batch, micro):
                 self._model.rng.begin_pass(*key, micro.index)
                 result = self.forward(function, self._model.module, micro, self._model.is_first_pass())
             self._model.end_first_pass(training=False)
             yield micro, result
         self._model.end_step()
-        if batch.dealer:
-            batch.dealer.finished(batch.sizes, None)
+        if batch.assigner:
+            batch.assigner.finished(batch.sizes, None)
 
-    def dealt(self, batch: Batch, micro: MicroBatch, task: object = None) -> AbstractContextManager[None]:
+    def assigned(self, batch: Batch, micro: MicroBatch, task: object = None) -> AbstractContextManager[None]:
         """Surrounds a micro-batch's passes under `--rank-shares`. For those of training, give the `task`."""
-        return self.unequal.running(batch.dealer, micro.samples, task) if batch.dealer else nullcontext()
+        return self.unequal.running(batch.assigner, micro.samples, task) if batch.assigner else nullcontext()
 
     def forward(self, function: MicroBatchFunction, model: Any, micro: MicroBatch, first: bool) -> Any:
         self._model.rng.seed("task")
@@ -229,10 +229,10 @@ class Executor:
         """This rank's micro-batches, with dummies where they are needed, and whether each is the batch's last."""
         for turn, micro in enumerate(batch.rounds):
             # Under unequal shares no rank is needed in another's passes, so none waits to hear of that.
-            self._undecided = turn >= batch.full_rounds and not (self._lockstep or batch.dealer)
+            self._undecided = turn >= batch.full_rounds and not (self._lockstep or batch.assigner)
             if not micro.samples:
                 self._decide(False)
-            if micro.samples or (self._lockstep and not batch.dealer):
+            if micro.samples or (self._lockstep and not batch.assigner):
                 yield self.on_device(micro, batch), turn == len(batch.rounds) - 1
 
     def _decide(self, entering_collective: bool) -> None:

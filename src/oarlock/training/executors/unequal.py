@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from oarlock import torch_private
 from oarlock.comm.api.scope import Scope
-from oarlock.data.shares import Dealer
+from oarlock.data.shares import Assigner
 from oarlock.errors import BadInput, listing
 from oarlock.parallel.drift import checksum
 from oarlock.parallel.model import ParallelModel
@@ -32,7 +32,7 @@ class UnequalPasses:
         self.is_in_pass = False
 
     @contextmanager
-    def running(self, dealer: Dealer, samples: int, task: object = None) -> Iterator[None]:
+    def running(self, assigner: Assigner, samples: int, task: object = None) -> Iterator[None]:
         """Around a micro-batch's passes. For those of training, give the `task`."""
         is_watched = task is not None and samples and len(self._changed) < _WATCHED_PASSES
         before = self._attributes(task) if is_watched else {}
@@ -40,7 +40,7 @@ class UnequalPasses:
         # Only the task uses the default group. Its calls there come unannounced, and would hang in a later pass.
         direct_calls = torch_private.default_group_calls()
         try:
-            with dealer.timing(samples):
+            with assigner.timing(samples):
                 yield
         finally:
             self._scope.before_collective, self.is_in_pass = None, False

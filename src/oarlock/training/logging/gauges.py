@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from oarlock.comm import memory
 from oarlock.config import gpus
 from oarlock.data.batch import Batch, MicroBatch
-from oarlock.data.shares import Dealer
+from oarlock.data.shares import Assigner
 from oarlock.parallel.mesh import Mesh
 from oarlock.parallel.model import ParallelModel
 from oarlock.training.logging.flops import FlopCounter, token_ids
@@ -46,7 +46,7 @@ class Gauges:
         self.earlier_tokens = 0
         """Of all ranks, up to the last `lap`."""
         self._last: dict[str, float] = {}
-        self._dealer: Dealer | None = None
+        self._assigner: Assigner | None = None
         self._since, self._waited = time.perf_counter(), 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -69,7 +69,7 @@ class Gauges:
         sums["own_samples"] += sum(micro.samples for micro in real) * self._mesh.reports
         sums["tokens"] += sum(map(_tokens, real)) if self._has_tokens else 0
         sums["flops"] += sum(map(self._flops.of, real)) if self._flops else 0
-        self._since, self._dealer = now, batch.dealer or self._dealer
+        self._since, self._assigner = now, batch.assigner or self._assigner
 
     def so_far(self) -> dict[str, float]:
         """What one rank knows by itself, over what all knew at the last `lap`."""
@@ -100,7 +100,9 @@ class Gauges:
             self._last["mfu"] = sum(flops) / seconds / sum(peaks)
         sums.clear()
         shares = (
-            {"rank_shares": list(self._dealer.measured)} if self._dealer and self._dealer.measured else {}
+            {"rank_shares": list(self._assigner.measured)}
+            if self._assigner and self._assigner.measured
+            else {}
         )
         return gauges | {"samples_per_second": sum(samples) / seconds} | self._last | shares
 
