@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from federations import free_port
-from harness import lines
+from harness import final_weights, lines
 
 from oarlock import cli, fed
 
@@ -56,6 +56,9 @@ ROOT = Path(__file__).parents[2]
         ("simulate digits --output-dir f", "other files"),
         ("simulate toys:Masked --partition dirichlet:1 --silos 1", "one whole-number class"),
         ("simulate toys:Uneven --silos 1", "a stream has no indices"),
+        ("simulate federations:Adder", "give each ArraySilo its own data"),
+        ("simulate federations:Adder --silos 1,2 --set step={silo} --baselines", "pool the data"),
+        ("simulate federations:Adder --silos 1,2 --set step={silo} --compile", "--compile applies to a Task"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing_in_the_way(command, complaint, capfd):
@@ -66,6 +69,13 @@ def test_bad_input_gets_one_line_and_leaves_nothing_in_the_way(command, complain
     (error,) = [line for line in capfd.readouterr().err.splitlines() if "no GPU" not in line]
     assert complaint in error
     assert not Path("g").exists() and not Path("f/run.json").exists()
+
+
+def test_array_silos_with_their_own_data_are_simulated_and_resumed():
+    for rounds in (1, 2):
+        command = f"simulate federations:Adder --silos 1,3 --set step={{silo}} --set count={{silo}} --rounds {rounds}"
+        assert cli.run(["fed", *command.split(), "--output-dir", "run"]) == 0
+        assert final_weights("run")["w"].unique().tolist() == [rounds * (1 * 1 + 3 * 3) / 4]
 
 
 def test_a_busy_port_is_named(capfd):

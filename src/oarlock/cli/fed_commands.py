@@ -162,7 +162,7 @@ def simulate(task: str | None = None, /, **flags: Any) -> None:
     Parameters
     ----------
     task
-        As for train, or a FedML file. Default: digits.
+        As for train, or an ArraySilo, or a FedML file. Default: digits.
     """
     values = explicit(flags, own.FederationSettings)
     from oarlock.federation.simulation import simulate as simulation

@@ -12,6 +12,7 @@ from oarlock.config import federation, resolve
 from oarlock.config.training import Values
 from oarlock.errors import BadInput
 from oarlock.federation import naming
+from oarlock.federation.array_silo import ArraySilo
 from oarlock.federation.best import OTHERS
 from oarlock.federation.coordinator import check, page, run_settings, run_setup
 from oarlock.federation.coordinator.check_results import CheckResults
@@ -30,11 +31,13 @@ from oarlock.federation.simulation import baselines, silos
 from oarlock.federation.simulation.workers import POOLED, Workers, hardware_of
 from oarlock.federation.statistics.messages import DataStatistics
 from oarlock.launch.task_loading import TaskSource
-from oarlock.task import Task
 from oarlock.training import run_folder
 from oarlock.training.reports import Result
 
 _BEFORE_A_RUN = {".lock", AUTHORITY_KEY, "check.json"}
+_OF_A_TASK = (
+    federation.FOR_SIMULATE - federation.FOR_SERVE - {"output_dir", "nproc", *federation.OF_PARTITIONS}
+)
 
 
 def _folder(source: TaskSource, explicit: Values) -> Path:
@@ -63,11 +66,25 @@ def _names(choice: RunSettings, have_own_data: bool) -> list[str]:
     return numbered_silos(settings.partitions or settings.silos)
 
 
+def _check_for_arrays(choice: RunSettings, have_own_data: bool) -> None:
+    """Refuse what needs a `Task`: Oarlock sees neither the data nor the model of an `ArraySilo`."""
+    if not have_own_data:
+        raise BadInput(
+            "only a Task's dataset can be divided; give each ArraySilo its own data, with {silo} in --set or --data-dir"
+        )
+    if choice.settings.baselines:
+        raise BadInput("a simulation's --baselines pool the data, which an ArraySilo keeps; leave that out")
+    if unfit := choice.values.keys() & _OF_A_TASK:
+        raise BadInput(f"{resolve.flag(min(unfit))} applies to a Task; an ArraySilo trains by itself")
+
+
 class _Simulation:
     def __init__(self, folder: Path, source: TaskSource, choice: RunSettings, cleanup: ExitStack) -> None:
         self._folder, self._source, settings = folder, source, choice.settings
         local = resolve.only(choice.values, federation.FOR_JOIN | {"seed"})
         self._have_own_data = naming.filled(local, silo="") != local
+        if are_arrays := issubclass(source.task_class(), ArraySilo):
+            _check_for_arrays(choice, self._have_own_data)
         self._names = names = _names(choice, self._have_own_data)
         self._places = {name: place for place, name in enumerate(names)}
         self._samples = len(names) > settings.silo_count
@@ -82,7 +99,8 @@ class _Simulation:
             if self._have_own_data
             else (local, Partition(settings.partition, len(names), settings.seed))
         )
-        self._hardware = hardware_of(choice.values, settings.silo_count)
+        on_cpu = {"device": "cpu"} if are_arrays else {}
+        self._hardware = hardware_of(choice.values | on_cpu, settings.silo_count)
         self._workers = Workers(source, choice.algorithm, self._hardware, data, settings.baselines, cleanup)
 
     def _learner(self, name: str) -> Learner:
@@ -182,8 +200,6 @@ def simulate(task: naming.Named | None = None, /, **settings: Any) -> Result:
     """
     flags, own = naming.split_off_aggregator(settings)
     source, explicit = naming.resolve(task, flags, federation.FOR_SIMULATE, "simulate")
-    if not issubclass(source.task_class(), Task):
-        raise BadInput("a simulation divides a Task's dataset; run an ArraySilo with fed serve and fed join")
     choice = run_settings.choose(folder := _folder(source, explicit), source, explicit, own)
     with ExitStack() as cleanup:
         return _Simulation(folder, source, choice, cleanup).run(cleanup)
