@@ -1,6 +1,7 @@
 """Check that an optional dependency is installed, and name the command that installs it if it is not."""
 
 import logging
+import shlex
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,6 +18,18 @@ _MODULES = {
     "timm": ("timm",),
     "wandb": ("wandb",),
 }
+REQUIREMENTS = {
+    "dali": ["nvidia-dali-cuda130>=2.4"],
+    "huggingface": ["transformers>=5", "peft>=0.18"],
+    "keras": ["keras>=3.16"],
+    "mpi": ["mpi4py>=4.1"],
+    "mqtt": ["boto3>=1.36", "paho-mqtt>=2.1"],
+    "privacy": ["opacus>=1.6"],
+    "quantize": ["bitsandbytes>=0.48"],
+    "timm": ["timm>=1.0.20"],
+    "wandb": ["wandb>=0.22"],
+}
+"""As in pyproject.toml. Somebody who installed a wheel has no folder to install an extra from."""
 
 
 def require(extra: str, user: str) -> None:
@@ -34,7 +47,8 @@ def require_module(module: str, extra: str, user: str) -> None:
 def not_installed(package: str, extra: str, user: str) -> BadInput:
     """The error for a missing package, with the command that installs it."""
     return BadInput(
-        f"{user} needs {package}, which is not installed; run pip install '.[{extra}]' in Oarlock's folder"
+        f"{user} needs {package}, which is not installed; run pip install '.[{extra}]' in Oarlock's folder, "
+        f"or anywhere pip install {shlex.join(REQUIREMENTS[extra])}"
     )
 
 
