@@ -167,6 +167,21 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(capfd):
     assert_same_run("run", unbroken())
 
 
+def test_a_resume_from_trainers_checkpoints_points_to_init_from(capfd):
+    for step in (500, 1000):
+        Path(f"hf/checkpoint-{step}").mkdir(parents=True)
+        Path(f"hf/checkpoint-{step}/trainer_state.json").write_text("{}")
+    Path("hf/checkpoint-1000/config.json").write_text("{}")
+    for named, meant in (
+        ("hf", "hf/checkpoint-1000"),
+        ("hf/checkpoint-500", "hf/checkpoint-500/model.safetensors"),
+    ):
+        with pytest.raises(oarlock.BadInput, match=f"Trainer.*--init-from {meant}$"):
+            oarlock.train(Noisy(), resume=named)
+    oarlock.train(Noisy(), resume=True, output_dir="hf", steps=1)
+    assert "--init-from hf/checkpoint-1000" in capfd.readouterr().err
+
+
 class Counted:
     loads = 0
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import zlib
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.checkpoint.files import checksum_of
-from oarlock.checkpoint.hugging_face import Assets
+from oarlock.checkpoint.hugging_face import CONFIGS, WEIGHTS, Assets
 from oarlock.checkpoint.tensor_files import TensorFiles
 from oarlock.errors import BadInput
 
@@ -114,7 +115,24 @@ def newest_whole(run: Path, say: Callable[[str], None]) -> Checkpoint | None:
     """Return the run's newest checkpoint that verifies, and `say` why each newer one is skipped."""
     for unfinished in (run / "checkpoints").glob(f"step-*{PARTIAL}"):
         say(f"skipping {unfinished}: its save was not finished")
-    return newest_of(run, steps_saved(run), say)
+    newest = newest_of(run, steps_saved(run), say)
+    if not newest and (advice := _advice_on_trainers(run)):
+        say(advice)
+    return newest
+
+
+def _advice_on_trainers(path: Path) -> str | None:
+    """Say what to do if `path` is, or holds, a checkpoint of transformers' Trainer."""
+    states = [*path.glob("checkpoint-*/trainer_state.json")] or [*path.glob("trainer_state.json")]
+    if not states:
+        return None
+    newest = max((each.parent for each in states), key=lambda each: (len(each.name), each.name))
+    # Trainer saves no config for a plain nn.Module, and the folder then does not load as a whole.
+    weights = newest if any((newest / name).is_file() for name in CONFIGS) else newest / WEIGHTS
+    return (
+        f"{newest} is a checkpoint of transformers' Trainer, of which Oarlock can use only the weights; "
+        f"start a new run from them with --init-from {shlex.quote(str(weights))}"
+    )
 
 
 def newest_of(run: Path, steps: list[int], say: Callable[[str], None]) -> Checkpoint | None:
@@ -153,7 +171,10 @@ def find(path: Path, say: Callable[[str], None]) -> Checkpoint:
     except NewerFormat:
         raise
     except BadInput as error:
-        raise BadInput(f"{error}; name another, or the run's folder for its newest complete one") from None
+        raise BadInput(
+            _advice_on_trainers(path)
+            or f"{error}; name another, or the run's folder for its newest complete one"
+        ) from None
 
 
 def remove(path: Path) -> None:
