@@ -397,3 +397,11 @@ def test_reading_many_small_tensors_parses_their_header_twice(monkeypatch):
     files = tensor_files.TensorFiles([Path("many.safetensors")])
     assert [tensor_files.read_whole(files, str(number))[2] for number in range(300)] == list(range(300))
     assert opened.call_count == 2
+
+
+def test_a_resume_on_more_ranks_than_micro_batches_says_how_to_use_them_all(capfd):
+    oarlock.train(Noisy(), output_dir="run", batch_size=6, steps=1)
+    assert "Only" not in capfd.readouterr().out
+    oarlock.train(Noisy(), output_dir="run", resume=True, steps=2, nproc=2)
+    printed = capfd.readouterr().out
+    assert "Only 1 of 2 data-parallel ranks" in printed and "give --micro-batch-size 3" in printed

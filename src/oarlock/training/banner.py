@@ -31,6 +31,15 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
         lines.append(
             f"Rank shares {trainer.settings.rank_shares}; micro-batches a step{at_first}: {','.join(map(str, counts))}"
         )
+    elif (
+        (busy := math.ceil(resolved.batch_size / resolved.micro_batch_size))
+        < (ranks := trainer.mesh.data.size)
+        <= resolved.batch_size
+    ):
+        lines.append(
+            f"Only {busy} of {ranks} data-parallel ranks can get a micro-batch; "
+            f"to use all, give --micro-batch-size {resolved.batch_size // ranks}"
+        )
     if trainer.account and trainer.total_steps:
         lines.append(trainer.account.forecast(max(0, trainer.total_steps - trainer.state.steps)))
     if resumed:
