@@ -82,7 +82,7 @@ def step_of(best: Path) -> int | None:
 def scores_at(run: Path, step: int | None) -> dict[str, Any]:
     """The validation of that step, if the run has logged one."""
     with suppress(OSError):
-        for line in reversed(logged_lines(run)):
+        for line in logged_lines(run)[::-1]:
             if line["split"] == "val" and line["step"] == step:
                 return line
     return {}
