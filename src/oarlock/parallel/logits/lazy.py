@@ -1,7 +1,7 @@
 """A tensor of logits that has a shape and no values, so that unchanged models and tasks can run on it.
 
 `rules.py` has the operations that need no values, or only a chunk at a time. Any other computes the whole tensor, and
-goes on as plain PyTorch.
+continues as plain PyTorch.
 """
 
 import traceback
@@ -22,11 +22,9 @@ from oarlock.errors import BadInput
 from oarlock.parallel.logits.call import ADVICE, HeadCall, Selection
 from oarlock.parallel.logits.chunks import Transform
 from oarlock.parallel.logits.vocabulary import Vocabulary
+from oarlock.parallel.torch_functions import METADATA, name_of
 
-_METADATA = frozenset(
-    "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse "  # noqa: SIM905
-    "is_nested is_floating_point is_complex element_size get_device requires_grad grad_fn _base __hash__".split()
-)
+_METADATA = METADATA | {"grad_fn", "_base"}
 
 
 class Lazy(Tensor):
@@ -54,8 +52,7 @@ class Lazy(Tensor):
     @classmethod
     @torch_private.never_compiled  # type: ignore[untyped-decorator]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
+        kwargs, name = kwargs or {}, name_of(function)
         lazies = [each for each in torch_private.tree_flatten((args, kwargs))[0] if isinstance(each, Lazy)]
         with torch_private.without_subclasses():
             # Only an autograd.Function that returns one can have put it into a graph.
@@ -95,7 +92,7 @@ def computed(value: Any, reason: str) -> Any:
 
 
 def none_of(tensor: Tensor) -> Tensor:
-    """No values, but in the tensor's autograd graph."""
+    """Return an empty tensor that is part of this tensor's autograd graph."""
     if isinstance(tensor, Logits) and tensor.whole is None and tensor.axis == tensor.ndim - 1:
         return tensor.reshape(-1, tensor.shape[-1])[:0].sum(-1)
     return tensor.reshape(-1)[:0]
@@ -126,7 +123,7 @@ class Logits(Lazy):
     call: HeadCall
     selection: Selection
     axis: int
-    """That of the words."""
+    """The vocabulary's axis."""
     relatives: list["weakref.ref[Logits]"]
     """All that come from one call of the head, oldest first."""
     compute: Callable[[], Tensor] | None
@@ -146,7 +143,9 @@ class Logits(Lazy):
         return logits
 
     def computed(self, reason: str) -> Tensor:
-        """Its relatives are computed too, since a change in place must reach its views and not its copies."""
+        """Compute the whole logits, and their relatives too, since an in-place change must reach views and not
+        copies.
+        """
         if self.whole is None:
             self.call.inputs()
             self.call.shared.say(
@@ -229,7 +228,7 @@ class Logits(Lazy):
         return torch.empty(0, self.selection.words, dtype=self.dtype, device=self.device)
 
 
-class Guesses(Lazy):
+class LazyArgmax(Lazy):
     """An argmax over the words. Compared with labels, it needs no logits where those are negative."""
 
     logits: Logits
