@@ -64,6 +64,10 @@ class ContextParallel:
     ) -> None:
         """`runs` has the blocks that this rank runs one after another. They compute in `dtype`."""
         self._model, self._mesh, self._group, self._dtype = model, mesh, mesh.context, dtype
+        # Convolutions beside a transformer, such as wav2vec 2.0's feature extractor, run whole, as embeddings do.
+        runs = [
+            run for run in runs if not all(checks.is_convolutional(model.get_submodule(name)) for name in run)
+        ] or runs
         self._blocks = [
             _Block(
                 name,

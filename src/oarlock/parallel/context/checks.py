@@ -33,6 +33,14 @@ Rows = dict[str, list[float]]
 """Some values of a tensor at each sampled position."""
 
 
+def is_convolutional(block: nn.Module) -> bool:
+    """Return whether all of the block's weight matrices belong to convolutions."""
+    with_matrices = [
+        layer for layer in block.modules() if any(each.ndim > 1 for each in layer.parameters(recurse=False))
+    ]
+    return bool(with_matrices) and all(isinstance(layer, _CONVOLUTIONS) for layer in with_matrices)
+
+
 def check_layers(name: str, block: nn.Module) -> None:
     """Refuse layers that mix positions whatever their weights are: wide convolutions, RNNs and some norms."""
     for path, layer in block.named_modules(prefix=name):
@@ -86,7 +94,10 @@ def check_values(
         raise
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-        raise BadInput(f"{recorder.innermost} fails on a part of a sequence ({cause}); {ADVICE}") from error
+        raise BadInput(
+            f"{recorder.innermost} fails on a part of a sequence ({cause}), and under cp only transformers' attention "
+            f"interface and torch's own attention see all positions; {ADVICE}"
+        ) from error
     finally:
         known.observer = None
         for module, training in modes:

@@ -115,9 +115,9 @@ def probe(model: nn.Module, stubs: Stubs, forward: Callable[[], Any], score: Cal
     options = ["output_hidden_states", "output_attentions"]
     if not any(map(transformers_private.records_router_logits, model.modules())):
         options.append("output_router_logits")
-    for module in model.modules():
+    for path, module in model.named_modules():
         if hasattr(vars(module).get("config"), "output_hidden_states"):
-            refuse = partial(_refuse_collecting, options)
+            refuse = partial(_refuse_collecting, options, path)
             cleanup.enter_context(module.register_forward_pre_hook(refuse, with_kwargs=True))
 
     def visit(name: str, _call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,10 +166,16 @@ def _changed_outside(name: str) -> BadInput:
     )
 
 
-def _refuse_collecting(options: list[str], module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_collecting(
+    options: list[str], path: str, module: nn.Module, _args: Any, kwargs: dict[str, Any]
+) -> None:
     for option in options:
         if getattr(module.config, option, False) if kwargs.get(option) is None else kwargs[option]:
+            # The model around it may ask for them by itself, as LLaVA does of its vision tower.
+            in_one_stage = (
+                f"name {path} among the blocks in splits(), which keeps it in one stage, " if path else ""
+            )
             raise BadInput(
                 f"{option} collects from every layer, and a pipeline's last stage has only its own; "
-                "switch it off, or use --layout zero=3"
+                f"switch it off, {in_one_stage}or use --layout zero=3"
             )

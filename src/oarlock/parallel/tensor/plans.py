@@ -25,8 +25,17 @@ _TRANSFORMERS = {
     "BertLMPredictionHead|(Roberta|XLMRoberta|Camembert)LMHead": {"decoder": "head"},
     "DistilBertSelfAttention": {"[qkv]_lin": "column", "out_lin": "row"},
     "DistilBertModel": {"transformer.layer.*.ffn.lin1": "column", "transformer.layer.*.ffn.lin2": "row"},
-    "(ViT|DeiT)Attention": {"[qkv]_proj": "column", "o_proj": "row"},
-    "(ViT|DeiT)MLP": {"fc1": "column", "fc2": "row"},
+    "AlbertAttention": dict.fromkeys(("query", "key", "value"), "column") | {"dense": "row"},
+    "AlbertLayer": {"ffn": "column", "ffn_output": "row"},
+    "ModernBertAttention": {"Wqkv": "column:3", "Wo": "row"},
+    "ModernBertMLP": {"Wi": "column:2", "Wo": "row"},
+    "(ViT|DeiT|Dinov2)Attention": {"[qkv]_proj": "column", "o_proj": "row"},
+    "(OPT|Bart|Whisper|Wav2Vec2|CLIP)Attention": {"[qkv]_proj": "column", "out_proj": "row"},
+    "(ViT|DeiT|Dinov2|CLIP)MLP|(OPT|Bart|Whisper)(En|De)coderLayer": {"fc1": "column", "fc2": "row"},
+    "Wav2Vec2FeedForward": {"intermediate_dense": "column", "output_dense": "row"},
+    # Their attention stays whole: Falcon's heads may share one key, and DeBERTa's projections also act on positions.
+    "FalconMLP": {"dense_h_to_4h": "column", "dense_4h_to_h": "row"},
+    "DebertaV2Layer": {"intermediate.dense": "column", "output.dense": "row"},
 }
 _OTHERS = {
     "timm.Attention": {"qkv": "column:3", "gate": "column", "[qk]_norm": "partial", "proj": "row"},
@@ -50,7 +59,7 @@ def of_gpt2(module: nn.Module) -> dict[str, str]:
 
 
 def of_part(module: nn.Module) -> dict[str, str]:
-    """Return the plan for a part of T5, BERT or a ViT. It applies to all of the layers that it names, or to none."""
+    """Return the plan for a part of a well-known model. It applies to all of the layers that it names, or to none."""
     if name := _name_in_transformers(module):
         return next((plan for pattern, plan in _TRANSFORMERS.items() if re.fullmatch(pattern, name)), {})
     home = type(module).__module__
