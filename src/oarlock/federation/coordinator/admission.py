@@ -20,16 +20,17 @@ class _Admitted(BaseModel):
 
 
 class Admission:
+    """Checks each silo that joins, and keeps in silos.json what later checks need."""
+
     def __init__(
         self, folder: Path, run_config: RunConfig, lora_alpha: float | None, requires_same_task: bool
     ) -> None:
         assert run_config.study
         self._path, self._schema, self._own = folder / _FILE, run_config.outline, run_config.study.task
         self._lora_alpha, self._requires_same_task = lora_alpha, requires_same_task
-        self._lock, self._admitted = threading.Lock(), _Admitted(run=run_config.run)
-        if self._path.exists():
-            found = stored.read(self._path, _Admitted, "a record of a run's silos")
-            self._admitted = found if found.run == run_config.run else self._admitted
+        found = stored.read_if_there(self._path, _Admitted, "a record of a run's silos")
+        self._admitted = found if found and found.run == run_config.run else _Admitted(run=run_config.run)
+        self._lock = threading.Lock()
 
     @property
     def evaluate_only(self) -> list[str]:
@@ -44,7 +45,7 @@ class Admission:
         )
 
     def differences(self, request: JoinRequest) -> list[str]:
-        """An older silo cannot say, which matters only if a match is required."""
+        """How the silo's code or arguments differ. An older silo cannot say, which counts if a match is required."""
         is_known = request.task or self._requires_same_task
         return contract.differences(self._own, request.task) if is_known else []
 
@@ -75,7 +76,7 @@ class Admission:
                     return f"the data of {silo} does not agree with that of {source}: {breach}"
         fault = self._schema.differences(request.outline)
         if not fault and self._lora_alpha and request.lora_alpha not in (None, self._lora_alpha):
-            fault = f"its lora_alpha is {request.lora_alpha:g} where {self._lora_alpha:g} is due"
+            fault = f"its lora_alpha is {request.lora_alpha:g} where {self._lora_alpha:g} is expected"
         differences = ", ".join(self.differences(request))
         advice = "use the coordinator's task and --set values"
         if fault:

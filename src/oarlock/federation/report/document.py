@@ -10,7 +10,7 @@ from oarlock import markup
 from oarlock.errors import BadInput, listing
 from oarlock.federation.coordinator.status import status
 from oarlock.federation.pki.roster import StrPath
-from oarlock.federation.report import baselines, figures, oversight, sections
+from oarlock.federation.report import baselines, oversight, results, sections
 from oarlock.federation.report.blocks import Block, Found, Table, Text, moment
 from oarlock.federation.report.curves import curves
 from oarlock.markup import Html, joined, tag
@@ -24,14 +24,14 @@ def report(folder: StrPath, /, run: str | None = None, output: StrPath | None = 
     """Write the report of a run, by default the latest and into its folder, and return the file's path."""
     path = Path(folder).expanduser()
     found = status(path, run)
-    if not figures.lines_on(found, None):
+    if not results.lines_on(found, None):
         which = f"the run {found['run']} in {path}" if found.get("run") else str(path)
         others = [each["name"] for each in found["runs"] if each["name"] and each["rounds_done"]]
         advice = f", or give --run {others[-1]}" if others else ""
         raise BadInput(f"{which} has closed no round, so there is nothing to report; wait for one{advice}")
     found["runs"] = [_in_detail(path, found, each) for each in found["runs"]] if run is None else []
     target = Path(found["folder"], "report.html") if output is None else Path(output).expanduser()
-    markup.save(target, html(found, figures.title(found)), "oarlock fed report")
+    markup.save(target, html(found, results.title(found)), "oarlock fed report")
     return target
 
 
@@ -39,8 +39,8 @@ def _in_detail(folder: Path, shown: Found, run: dict[str, Any]) -> dict[str, Any
     """A run's summary, with what tells whether it can be compared with the others."""
     found = shown if run["name"] == shown["run"] else status(folder, run["name"] or "")
     detail = {"measures": found["measures"]}
-    if (best := found["best"]) and (line := figures.line_at(found, best["on"], best["round"])):
-        detail["covers"] = figures.covers(line, [best["metric"]])
+    if (best := found["best"]) and (line := results.line_at(found, best["on"], best["round"])):
+        detail["covers"] = results.covers(line, [best["metric"]])
     return run | detail
 
 
@@ -58,7 +58,7 @@ def _shown(*blocks: Block | None) -> list[Html]:
 
 
 def _explained(explanation: str, *blocks: Block | None) -> list[Html]:
-    """Nothing, if there is nothing to explain."""
+    """The blocks under their explanation, or nothing if they are empty."""
     return _shown(Text(explanation, tone="faint")) + shown if (shown := _shown(*blocks)) else []
 
 
@@ -72,7 +72,7 @@ def _worth(found: Found) -> list[Html]:
         return _shown("This run cannot tell, as no site has reported its score of the federated model.")
     return _shown(
         *baselines.verdict(found),
-        Text("The data check found a fault, which may affect these figures: see below.", tone="bad")
+        Text("The data check found a fault, which may affect these scores: see below.", tone="bad")
         if any(each["is_fault"] for each in (found["check"] or {}).get("findings", ()))
         else None,
         "Each site also trained a model alone, on nothing but its own data. That model and the federated one "
@@ -95,7 +95,7 @@ def _privacy(found: Found) -> list[Html]:
         explained.append(
             "Epsilon bounds how much the models can reveal about one sample, or about one whole silo: lower is more "
             "private, and it grows with every round and run on the same data. Delta is the small chance that the "
-            "bound fails. The budget is the epsilon at which training stops. The bound does not cover the figures "
+            "bound fails. The budget is the epsilon at which training stops. The bound does not cover the metrics "
             "that silos report, such as those in this document, and is weaker for a person with several samples."
         )
     if any(entry["noise_at"] == "coordinator" for entry in spent):
@@ -108,11 +108,11 @@ def _privacy(found: Found) -> list[Html]:
 
 def _incidents(found: Found) -> list[Html]:
     missed: dict[str, list[int]] = {}
-    for line in figures.lines_on(found, None):
+    for line in results.lines_on(found, None):
         for silo in line.get("absent", ()):
             missed.setdefault(silo, []).append(line["round"])
     absences = [[silo, listing(rounds, 12)] for silo, rounds in missed.items()]
-    remarked = [
+    noted = [
         [name, silo["state"], oversight.remarks(silo)]
         for name, silo in found["silos"].items()
         if silo.get("note") or silo.get("task_differences")
@@ -122,13 +122,13 @@ def _incidents(found: Found) -> list[Html]:
         *oversight.certificates(found),
         replace(oversight.refusals(found), title="Refusals"),
         Table(["silo", "rounds"], absences, "Rounds that closed without a silo's update"),
-        Table(["silo", "state", "remarks"], remarked, "Remarks on silos"),
+        Table(["silo", "state", "notes"], noted, "Notes on silos"),
     ) or _shown("No alarm, refusal or missed round is on record.")
 
 
 def html(found: Found, title: str) -> Html:
     header = _shown(
-        " ".join(filter(None, (f"{figures.progress(found)}.", figures.ending(found)))),
+        " ".join(filter(None, (f"{results.progress(found)}.", results.ending(found)))),
         "This is a simulation: all silos ran on one machine." if found.get("simulated") else None,
         Text(
             "Each site, or silo, keeps its data. In each round it trains the shared model on that data, and a "
@@ -136,15 +136,15 @@ def html(found: Found, title: str) -> Html:
             tone="faint",
         ),
     )
-    by_round = [block for table in figures.validations(found) for block in table]
+    by_round = [block for table in results.validations(found) for block in table]
     check = _explained(
         "Before training, each silo described its data in counts and averages, so that differences would show.",
         *oversight.findings(found),
         *oversight.check_tables(found),
     )
     runs = _explained(
-        "Best figures are comparable only if they are of the same metric and cover the same samples.",
-        figures.runs(found) if len(found.get("runs", ())) > 1 else None,
+        "Best scores are comparable only if they are of the same metric and cover the same samples.",
+        results.runs(found) if len(found.get("runs", ())) > 1 else None,
     )
     audit = _shown(*oversight.audit(found))
     if found["audit"]["head"]:
@@ -154,9 +154,9 @@ def html(found: Found, title: str) -> Html:
         )
         audit = _explained(chain, *audit)
     traffic = _shown(
-        f"In all, {figures.traffic(found)}. This counts models and updates; the table has only the rounds in "
+        f"In all, {results.traffic(found)}. This counts models and updates; the table has only the rounds in "
         "which a silo's update counted.",
-        figures.traffic_by_silo(found),
+        results.traffic_by_silo(found),
     )
     body = [
         tag("header", tag("h1", f"Federated study: {title}"), header),
@@ -164,7 +164,7 @@ def html(found: Found, title: str) -> Html:
         sections.section("worth", "Was it worth it?", _worth(found)),
         sections.section("curves", "How the model learned", curves(found)),
         sections.section(
-            "sites", "The best round, and figures by site", _shown(*figures.best_round(found), *by_round)
+            "sites", "The best round, and metrics by site", _shown(*results.best_round(found), *by_round)
         ),
         sections.section("runs", "All runs", runs),
         sections.section("privacy", "Privacy", _privacy(found)),

@@ -47,7 +47,7 @@ def _are_codes(cells: Cells) -> bool:
 
 
 def _meant_as_numbers(cells: Cells, numbers: Numbers) -> bool:
-    """A few words among many numbers are slips, which must not turn the column into categories."""
+    """Whether a column is numeric. A few words among many numbers count as typos, not as categories."""
     present, strays = numbers.present.sum(), numbers.strays.sum()
     if 2 * strays >= present or _are_codes(cells):
         return False
@@ -113,7 +113,7 @@ def found_classes(
         values = numbers.values(decimal, ", or add --set kind=classes" if _has_few_values(cells) else "")
         if kind == "number" or not _number_classes(values[numbers.present], of_text):
             return None
-    names = without_gaps([name for name in category_counts(cells, slice(None)) if name], is_numeric)
+    names = without_missing([name for name in category_counts(cells, slice(None)) if name], is_numeric)
     if kind is None and len(names) > max(_MOST_NUMBERED_CLASSES, len(sheet) / 2):
         raise oarlock.BadInput(
             f"{shown([target])} has {len(names)} classes in the {len(sheet)} rows of {sheet.path}, such as "
@@ -122,8 +122,8 @@ def found_classes(
     return in_order(names)
 
 
-def without_gaps(names: list[str], is_numeric: bool) -> list[str]:
-    """None and NA may be classes, but not among numbers or beside two other classes that answer yes or no."""
+def without_missing(names: list[str], is_numeric: bool) -> list[str]:
+    """Drop "NA" and the like from numeric or yes/no classes. Among other words they may be real classes."""
     others = [name for name in names if name.lower() not in MISSING]
     are_answers = {name.lower() for name in others} in ({"yes", "no"}, {"true", "false"}, {"y", "n"})
     return others if is_numeric or are_answers else names
@@ -148,7 +148,7 @@ def _number_classes(values: NDArray[np.float64], of_text: bool) -> bool:
 
 @dataclass(frozen=True)
 class Choice:
-    """What the user has said about the columns."""
+    """The arguments that choose and type the input columns."""
 
     columns: list[str] | None
     ignore: list[str]
@@ -246,7 +246,7 @@ def is_named_as_id(name: str, cells: Cells) -> bool:
 
 
 def values_in(sheet: Sheet, name: str, decimal: str | None) -> NDArray[np.float64] | None:
-    """None for a column of words."""
+    """Return a numeric column's values, or None for a column of words."""
     if not _meant_as_numbers(cells := sheet.cells(name), numbers := Numbers(sheet, name)):
         return None
     argument = f"{'categorical' if _has_few_values(cells) else 'ignore'}={name}"
@@ -254,6 +254,7 @@ def values_in(sheet: Sheet, name: str, decimal: str | None) -> NDArray[np.float6
 
 
 def why_no_categories(cells: Cells, rows: Indices, different: int, is_id: bool) -> str | None:
+    """Return why a column of words is unusable as categories, or None if it is usable."""
     present = ~are_missing(cells)
     if matching(cells, _DATE).sum() > 0.9 * present.sum():
         return "dates"

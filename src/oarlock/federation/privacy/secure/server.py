@@ -18,14 +18,14 @@ from oarlock.federation import stored
 from oarlock.federation.coordinator.store import Store
 from oarlock.federation.flat_files import FlatFile
 from oarlock.federation.plan import RunConfig
-from oarlock.federation.privacy.secure import keys
+from oarlock.federation.privacy.secure import keys, shamir
 from oarlock.federation.privacy.secure.masks import FixedPoint, Mask, Unmasked
 from oarlock.federation.privacy.secure.messages import LEAST_SURVIVORS, Advert, Answer, Briefing, threshold
 from oarlock.federation.protocol import FileManifest, Refused
 from oarlock.federation.rounds import RoundTracker
 from oarlock.federation.transport.chunks import manifest_of
 
-Phase = Literal["share", "mask", "unmask"]
+SecurePhase = Literal["share", "mask", "unmask"]
 
 
 class _AttemptState(BaseModel):
@@ -66,7 +66,7 @@ class SecAggServer:
         return self._attempt.id
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> SecurePhase:
         return "unmask" if self._attempt.survivors else "mask" if self._attempt.sharers else "share"
 
     @property
@@ -123,7 +123,7 @@ class SecAggServer:
             survivors=attempt.survivors,
         )
 
-    def awaits(self, silo: str, answer: Answer, phase: Phase | None = None) -> bool:
+    def awaits(self, silo: str, answer: Answer, phase: SecurePhase | None = None) -> bool:
         """Whether this answer is for the current attempt and phase, and the silo has not answered yet."""
         is_current = (answer.round, answer.attempt) == (self._number, self.attempt) and phase in (
             None,
@@ -188,7 +188,7 @@ class SecAggServer:
         places, survivors = list(claims), [claims[silo] for silo in attempt.survivors]
         masks: list[Mask] = []
         for silo in attempt.sharers:
-            secret = keys.recover_secret(
+            secret = shamir.recover_secret(
                 {places.index(by): bytes.fromhex(each[silo]) for by, each in self._revealed.items()}
             )
             if silo in attempt.survivors and keys.hash_of(secret) == claims[silo].seed_hash:
