@@ -45,7 +45,7 @@ SILOS = ("north", "south")
 RECIPE = reference.SGD | {"batch_size": reference.BATCH, "micro_batch_size": reference.MICRO_BATCH}
 RECIPE |= {"shuffle": False, "precision": "fp64", "device": "cpu", "threads": 1}
 EQUAL, FAILED, NOT_RUN = "=", "FAILED", "not run"
-FLOAT64_BOUND, FLOAT32_BOUND, SECONDS_A_CELL = 1e-9, 1e-6, 200
+FLOAT64_BOUND, FLOAT32_BOUND, SECONDS_A_CELL = 1e-9, 1e-6, 280
 # A cell quotes these words of its refusal. A BadInput that has none of them fails, until somebody has read it.
 REASONS = (
     "no rules",

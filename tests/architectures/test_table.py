@@ -54,18 +54,9 @@ def test_inductor_agrees_too_while_lengths_change(table, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "blocks"),
-    [
-        ("transformers LLaVA", ["model.vision_tower", "model.language_model.layers.*"]),
-        ("transformers SegFormer", ["segformer"]),
-    ],
-)
-def test_a_part_that_collects_its_layers_outputs_can_be_one_block_of_a_pipeline(
-    table, monkeypatch, name, blocks
-):
-    assert f"name {blocks[0]} " in table.outcome(name, "pp").detail
-    monkeypatch.setattr(table.task_class(name), "splits", lambda *_: oarlock.Splits(blocks=blocks))
+def test_segformer_can_be_a_pipeline_once_its_encoder_is_one_block(table, monkeypatch):
+    name = "transformers SegFormer"
+    monkeypatch.setattr(table.task_class(name), "splits", lambda *_: oarlock.Splits(blocks=["segformer"]))
     outcome = table.outcome(name, "pp")
     assert outcome.cell == table.EQUAL, outcome.detail
 

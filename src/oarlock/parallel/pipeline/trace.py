@@ -171,11 +171,9 @@ def _refuse_collecting(
 ) -> None:
     for option in options:
         if getattr(module.config, option, False) if kwargs.get(option) is None else kwargs[option]:
-            # The model around it may ask for them by itself, as LLaVA does of its vision tower.
-            in_one_stage = (
-                f"name {path} among the blocks in splits(), which keeps it in one stage, " if path else ""
-            )
+            # The model around it may need them, as LLaVA does those of its vision tower.
+            where = f" of {path}" if path else ""
             raise BadInput(
-                f"{option} collects from every layer, and a pipeline's last stage has only its own; "
-                f"switch it off, {in_one_stage}or use --layout zero=3"
+                f"{option} collects from every layer{where}, and a pipeline's last stage has only its own; "
+                "use --layout zero=3, or switch it off if the model can do without it"
             )
