@@ -27,6 +27,7 @@ TABLED_ELSEWHERE = {
 OPENING = """# Reference
 
 [Commands](#commands), [settings](#settings) and [Python](#python).
+A command's `--help` lists its common settings, and `oarlock COMMAND --help-all` all that this page has.
 `python docs/write_reference.py` writes this page from the code.
 """
 OF_SETTINGS = """## Settings
@@ -61,7 +62,7 @@ def default_and_meaning(value, description):
 
 
 def commands(group=app, prefix=""):
-    """Each command's name, its help, and the arguments that its --help shows."""
+    """Each command's name, its help, and the arguments that its --help-all shows."""
     for name in sorted((name for name in group if name[0] != "-"), key=lambda name: group[name].sort_key):
         if (command := group[name]).default_command is None:
             yield from commands(command, f"{name} ")
@@ -126,7 +127,8 @@ def of_settings():
         for name, field in section.model_fields.items():
             default, meaning = default_and_meaning(field.default, field.description)
             choices = f" One of {codes(known)}." if (known := choices_of(field.annotation)) else ""
-            rows.append([codes(map(flag, [name, *aliases_of(name)])), default, meaning + choices])
+            negation = [f"no_{name}"] if field.annotation is bool else []
+            rows.append([codes(map(flag, [name, *aliases_of(name), *negation])), default, meaning + choices])
         heading = ["Setting", "Default", "Meaning"]
         parts += [f"### {TITLES[section]}\n", takers_of(section, by_command), table(heading, rows)]
     return parts
