@@ -225,7 +225,8 @@ TRANSFORMERS = {
     "Mistral": causal("Mistral", sliding_window=4),
     "Qwen2": causal("Qwen2", tie_word_embeddings=True),
     "Qwen3": causal("Qwen3"),
-    "Gemma 2": causal("Gemma2", **WINDOW),
+    # In float64 its own attention gives NaN where a window holds nothing but padding, so the window stays long.
+    "Gemma 2": causal("Gemma2"),
     "Gemma 3": causal("Gemma3", **WINDOW),
     "Phi-3": causal("Phi3"),
     "OLMo 2": causal("Olmo2"),
