@@ -121,14 +121,14 @@ def few(family, **changes):
         pytest.param(few("t5"), 37, 1e-6, marks=LONG, id="t5"),
         pytest.param(few("mt5"), 41, 1e-6, marks=LONG, id="mt5"),
         pytest.param(few("umt5"), 43, 1e-6, marks=LONG, id="umt5"),
-        pytest.param(few("bert"), 14, 1e-9, marks=pytest.mark.slow, id="bert"),
+        pytest.param(few("bert"), 14, 1e-9, marks=LONG, id="bert"),
         *(
             pytest.param(few(each), 14, 1e-9, marks=LONG, id=each)
             for each in ("roberta", "xlm-roberta", "camembert")
         ),
         pytest.param(few("distilbert"), 12, 1e-9, marks=LONG, id="distilbert"),
         pytest.param(few("electra"), 13, 1e-9, marks=LONG, id="electra"),
-        pytest.param(Vision("vit"), 12, 1e-9, marks=pytest.mark.slow, id="vit"),
+        pytest.param(Vision("vit"), 12, 1e-9, marks=LONG, id="vit"),
         pytest.param(Vision("deit"), 12, 1e-9, marks=LONG, id="deit"),
         pytest.param(Vision("timm", qk_norm=True, init_values=0.5), 12, 1e-9, marks=LONG, id="timm"),
         pytest.param(Vision("timm", scale_attn_norm=True), 4, 1e-9, marks=LONG, id="timm with a wide norm"),
