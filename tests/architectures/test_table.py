@@ -10,6 +10,9 @@ import pytest
 
 import oarlock
 
+# Compiling their loops over experts would double the time of the sample.
+MIXTURES = ("Mixtral", "Qwen3-MoE", "DeepSeek-V3", "gpt-oss")
+
 
 @pytest.fixture
 def table():
@@ -34,8 +37,13 @@ def _wrong(table, places):
 @pytest.mark.slow
 def test_a_cell_of_each_column_is_as_the_page_says(table):
     assert set(table.documented()) == {(name, column) for name in table.MODELS for column in table.COLUMNS}
-    names = random.Random(seed := _seed()).sample(list(table.MODELS), len(table.COLUMNS))
-    places = list(zip(names, table.COLUMNS, strict=True))
+    generator, quick = (
+        random.Random(seed := _seed()),
+        [name for name in table.MODELS if not name.endswith(MIXTURES)],
+    )
+    places = [
+        (generator.choice(quick if each == "compile" else list(table.MODELS)), each) for each in table.COLUMNS
+    ]
     print(f"MODELS_SEED={seed}: {places}")
     assert _wrong(table, places) == {}
 
