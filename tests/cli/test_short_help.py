@@ -20,15 +20,14 @@ def shown(capsys, *words):
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_help_lists_the_common_settings_and_names_the_way_to_all(name, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "120")
+def test_help_lists_the_common_settings_and_names_the_way_to_all(name, capsys):
     command = app.parse_commands(words := name.split())[1][-1]
     taken = [each for each in command.assemble_argument_collection() if each.show]
     settings = {each.name for each in taken if each.parameter.group[0].name in TITLES.values()}
 
     text, flags = shown(capsys, *words, "--help")
     assert flags & settings == set(map(flag, PAGES[name].settings.split()))
-    assert text.startswith("Usage:") and f"oarlock {name} --help-all" in text and text.count("\n") < 65
+    assert text.startswith("Usage:") and f"oarlock {name} --help-all" in text and len(flags) <= 30
     assert shown(capsys, *words, "--help-all")[1] >= flags | settings
 
 

@@ -12,7 +12,7 @@ from oarlock.errors import BadInput
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def breakpoint(rank: int = 0) -> None:
-    """Open pdb here in one rank. The others go on to their next collective, and wait there without a time limit."""
+    """Open pdb here in one rank. The others run to their next collective, and wait there without a time limit."""
     mine, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if not 0 <= rank < size:
         raise BadInput(f"breakpoint(rank={rank}) names no rank; there are {size}, from 0")

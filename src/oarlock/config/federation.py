@@ -146,7 +146,8 @@ class SiloPolicySettings(ContractSettings):
     share_metrics: bool = True
     """Send this silo's loss and metrics. Neither noise nor secure aggregation protects them."""
     share_statistics: Disclosure | None = None
-    """What fed check gets: column names, also counts, or also means. Default: all; names if the policy is strict."""
+    """What fed check gets: column names, also counts, or also means. Default: all; names if the policy demands
+    noise, sets a budget or withholds metrics."""
     least_count: Count = 5
     """Suppress counts below this in the statistics that are sent."""
     share_hardware: bool = True

@@ -74,15 +74,12 @@ def test_however_a_file_is_saved_it_gives_the_same_text(tmp_path, data):
 
 
 @pytest.mark.unit
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
     "text", ["We row on.\n", "Мы гребём дальше.\n", "我们继续划船。\n", "हम नाव चलाते हैं\n"]
 )
-def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path, text, encoding):
-    write(tmp_path, {"a.txt": (text * 9).encode(encoding), "b.txt": text})
-    with pytest.raises(oarlock.BadInput, match=r"a\.txt is not plain text; .* encoding=utf-16-le"):
-        texts(tmp_path, 0)
-    assert texts(tmp_path, 0, encoding) == (text * 10, None)
+def test_other_scripts_are_recognised_without_a_mark(tmp_path, text, encoding):
+    assert texts(write(tmp_path, {"a.txt": (text * 9).encode(encoding)}), 0) == (text * 9, None)
 
 
 @pytest.mark.unit

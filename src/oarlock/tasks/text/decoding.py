@@ -35,7 +35,7 @@ def decode(data: bytes, encodings: list[str], file: Path, first_line: int = 1) -
 def encodings_for(head: bytes, named: str | None) -> list[str]:
     """Return the encodings for a file that starts with `head`, or none for a binary file.
 
-    Nothing is guessed. A byte-order mark states the encoding. `named`, the task's `encoding`, applies only to text that
+    A byte-order mark states the encoding. `named`, the task's `encoding`, applies only to text that
     is not UTF-8, so that it cannot garble the other files of a folder.
     """
     for mark, encoding in _MARKS.items():
@@ -43,8 +43,13 @@ def encodings_for(head: bytes, named: str | None) -> list[str]:
             return [encoding]
     # A stray NUL does not make UTF-8 text binary.
     if b"\0" in head and not _is_prose(head, "utf-8"):
-        is_wide = named and codecs.lookup(named).name.startswith(("utf-16", "utf-32"))
-        return [named] if named and is_wide and _is_prose(head, named) else []
+        if named and codecs.lookup(named).name.startswith(("utf-16", "utf-32")):
+            return [named] if _is_prose(head, named) else []
+        # Released commands read UTF-16 without a mark. Spaces and line ends show its byte order, in any script.
+        spaces, order = max(
+            (sum(map(head.decode(each, "replace").count, " \n")), each) for each in ("utf-16-le", "utf-16-be")
+        )
+        return [order] if spaces > len(head) / 400 and _is_prose(head, order) else []
     if head.startswith(b"%PDF-") or not _is_prose(head, "latin-1"):
         return []
     return ["utf-8", named] if named else ["utf-8"]

@@ -91,7 +91,7 @@ def _rows(file: Path, lines: Iterator[str]) -> Iterator[tuple[Any, str]]:
     try:
         header = [name.strip() for name in next(rows, [])]
         for row in rows:
-            if row == header:  # where files were joined
+            if len(row) > 1 and row == header:  # where files were joined
                 continue
             if len(row) != len(header):
                 raise oarlock.BadInput(
