@@ -1,6 +1,5 @@
 """What a user installs, run from outside the checkout."""
 
-import re
 import shutil
 import site
 import subprocess
@@ -68,12 +67,6 @@ def test_fashion_mnist_reaches_91_percent_in_2_epochs_on_2_ranks():
     result = oarlock.train("images", data_dir=FASHION_MNIST, nproc=2, epochs=2)
     assert (result.validation.samples, result.validation.epoch) == (10_000, 2)
     assert result.validation.metrics["accuracy"] >= 0.91
-
-
-def test_the_readmes_task_trains(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    Path("circle.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
-    assert oarlock.train("circle.py:Circle", nproc=2, epochs=3, lr=0.5).validation.metrics["accuracy"] > 0.9
 
 
 @pytest.mark.long

@@ -62,8 +62,8 @@ def test_the_commands_of_one_process_work():
     assert difference(final_weights("run"), on_linux()) < 1e-9
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [pytest.param("--workers 1", marks=pytest.mark.long), "--layout zero=3"])
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["--workers 1", "--layout zero=3"])
 def test_several_ranks_use_gloo_and_give_the_same_weights(flags):
     assert "2 cpu ranks (gloo)" in on_macos(train(f"--nproc 2 {flags}"))
     assert difference(final_weights("run"), on_linux()) < 1e-9

@@ -23,7 +23,7 @@ class Fragile(Site):
         return super().loss(output, batch)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_failure_on_one_rank_ends_all_and_running_again_gives_the_model_of_plain_pytorch():
     brokers.warm_up()
     words = [*MPI, f"{__file__}:Fragile", "--output-dir", "out", "--set", "site={rank}"]
