@@ -166,6 +166,8 @@ def check_command(words):
 def scripts():
     Path("run.yaml").write_text("task: chat\nset: {model: any}")  # as `convert` writes it in a guide
     for page, path in PAGES.items():
+        if page.startswith("guides/"):
+            manual.write_files(page)
         spans = re.findall(r"`(oarlock \w+ [^`]*--[^`]* [^`]+)`", manual.prose(path)) * (
             page != "reference.md"
         )
