@@ -32,7 +32,7 @@ def chart():
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="24" font-weight="bold">Oarlock\'s speed, as a multiple of each peer\'s (2 CPU cores)</text>',
+        '<text x="12" y="24" font-weight="bold">Oarlock\'s speed, as a multiple of each peer\'s (2 Zen 4 cores)</text>',
     ]
     for place, (label, *where) in enumerate(BARS):
         times, top = ratio(page, *where), TOP + ROW * place

@@ -142,7 +142,7 @@ def test_flags_in_the_prose_exist():
 
 def check_command(words):
     """All that is checked before anything starts. The hosts, data and hardware of most commands are not here."""
-    words = ["reviews.py:Reviews" if word == "TASK" else word for word in words]
+    words = ["reviews.py:Reviews" if word == "TASK" else word.replace("={silo}", "=1") for word in words]
     command, bound, _ = app.parse_args(flags.prepared(words))
     if command.__name__ in ("init", "move", "report", "convert"):  # their arguments are not settings
         return
