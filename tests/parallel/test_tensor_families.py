@@ -18,6 +18,8 @@ from oarlock.parallel.tensor.rules import find_rules
 
 BOTH, LONG = [("tp=2", {}), ("tp=2", SEQUENCE)], pytest.mark.long
 
+ENCODER_SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+
 
 def perturbed(model):
     """Zero biases and unit norms would hide a bias added twice."""
@@ -41,12 +43,7 @@ class Encoder(Language):
             }
             kind = transformers.AutoModelForSeq2SeqLM
         else:
-            sizes = {
-                "hidden_size": 16,
-                "intermediate_size": 24,
-                "num_hidden_layers": 2,
-                "num_attention_heads": 4,
-            }
+            sizes = dict(ENCODER_SIZES)
             sizes |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
             sizes |= (
                 {"dropout": 0.0, "attention_dropout": 0.0, "hidden_dim": 24}
@@ -84,12 +81,7 @@ class Vision(oarlock.Task):
         else:
             import transformers
 
-            sizes = {
-                "hidden_size": 16,
-                "intermediate_size": 24,
-                "num_hidden_layers": 2,
-                "num_attention_heads": 4,
-            }
+            sizes = dict(ENCODER_SIZES)
             config = transformers.AutoConfig.for_model(
                 self.library, image_size=8, patch_size=4, num_labels=3, **sizes
             )
