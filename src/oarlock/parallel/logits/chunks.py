@@ -51,10 +51,15 @@ class Projection:
             self, weight=self.weight.to(dtype), bias=None if self.bias is None else self.bias.to(dtype)
         )
 
-    def linear(self, span: slice) -> Tensor:
-        cast = self.cast()
-        with torch.autocast(self.hidden.device.type, enabled=False):
-            return functional.linear(self.hidden[span], cast.weight, cast.bias)
+    def linear(self, span: slice, spare: Tensor | None = None) -> Tensor:
+        """Return a chunk of the linear layer's output, written over `spare` if that is given."""
+        cast, hidden = self.cast(), self.hidden[span]
+        with torch.autocast(hidden.device.type, enabled=False):
+            if spare is None:
+                return functional.linear(hidden, cast.weight, cast.bias)
+            if cast.bias is None:
+                return torch.mm(hidden, cast.weight.T, out=spare[: len(hidden)])
+            return torch.addmm(cast.bias, hidden, cast.weight.T, out=spare[: len(hidden)])
 
     def transformed(self, logits: Tensor) -> Tensor:
         for transform in self.transforms:
@@ -157,10 +162,10 @@ class _SummedCrossEntropy(torch.autograd.Function):
         context.others, context.loss = (given.transforms, given.words, given.vocabulary), loss
         projection, totals = given.cast(), []
         of_hidden = torch.empty_like(hidden) if context.needs_input_grad[0] else None
-        of_weight = of_bias = None
+        of_weight = of_bias = spare = None
         with torch.autocast(hidden.device.type, enabled=False):
             for span in projection.spans():
-                total, gradient = _of_chunk(projection, span, loss)
+                total, gradient = _of_chunk(projection, span, loss, spare)
                 totals.append(total)
                 if of_hidden is not None:
                     torch.mm(gradient, projection.weight, out=of_hidden[span])
@@ -168,6 +173,8 @@ class _SummedCrossEntropy(torch.autograd.Function):
                     of_weight = _add_product(of_weight, gradient.T, hidden[span])
                 if context.needs_input_grad[2]:
                     of_bias = gradient.sum(0, dtype=total.dtype) + (0 if of_bias is None else of_bias)
+                # glibc may not fit an aligned block into the hole that an equal one left, and would keep every chunk.
+                spare = gradient if gradient.is_cpu else None
                 del gradient
         context.gradients = of_hidden, of_weight, of_bias
         return torch.stack(totals).sum()
@@ -191,9 +198,11 @@ class _SummedCrossEntropy(torch.autograd.Function):
         return tuple(next(found) if needed else None for needed in context.needs_input_grad)
 
 
-def _of_chunk(projection: Projection, span: slice, loss: CrossEntropy) -> tuple[Tensor, Tensor]:
+def _of_chunk(
+    projection: Projection, span: slice, loss: CrossEntropy, spare: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """A chunk's loss, and its gradient with respect to the linear layer's output."""
-    raw = projection.linear(span)
+    raw = projection.linear(span, spare)
     with torch.enable_grad():
         logits = projection.transformed(raw.requires_grad_(bool(projection.transforms)))
     if loss.predictions is not None:
