@@ -279,6 +279,18 @@ def test_a_step_holds_an_eighth_of_the_labelled_logits_and_multiplies_each_chunk
     assert products.counts.total() == 3 * 4 + 3 * 8 + 1
 
 
+@pytest.mark.unit
+def test_on_a_cpu_all_chunks_of_a_step_lie_in_one_block(monkeypatch):
+    made, linear = [], chunks.Projection.linear
+    with oarlock.Engine(Wide(), batch_size=16) as engine:
+        engine.step(batch := next(engine.batches()))
+        monkeypatch.setattr(
+            chunks.Projection, "linear", lambda *given: made.append(linear(*given)) or made[-1]
+        )
+        engine.step(batch)
+    assert [each.data_ptr() for each in made if len(each)] == [made[-1].data_ptr()] * 8
+
+
 FAMILIES = {
     "gpt2": {},
     "gemma2": {"final_logit_softcapping": 0.3},
@@ -398,6 +410,24 @@ def test_a_tied_head_whose_words_do_not_divide_gives_plain_losses_and_gradients(
             assert had_all_words == (mesh.tensor.size == 1 or name in NEED_ALL_WORDS), name
 
     on_ranks(6 if "," in layout else 2, work)
+
+
+def test_a_split_softmax_in_float32_is_as_exact_as_torchs_on_logits_far_from_zero():
+    def work():
+        vocabulary = Vocabulary(Mesh(world.join("cpu", True, 60), Layout.parse("tp=2")).tensor, 11)
+        torch.manual_seed(0)
+        logits, labels, span = (
+            3 * torch.randn(64, 11) - 1000,
+            torch.randint(11, (64,)),
+            slice(*vocabulary.span),
+        )
+        exact = logits.double().log_softmax(1)
+        total, gradient = vocabulary.loss_and_gradient(logits[:, span].clone(), labels, 0)
+        assert (gradient - (exact.exp() - F.one_hot(labels, 11))[:, span]).abs().max() < 1e-6
+        assert (vocabulary.log_softmax(logits[:, span]) - exact[:, span]).abs().max() < 3e-6
+        assert total.item() == pytest.approx(F.nll_loss(exact, labels, reduction="sum").item(), rel=3e-7)
+
+    on_ranks(2, work)
 
 
 def test_a_label_beyond_a_split_vocabulary_fails_as_in_one_process():

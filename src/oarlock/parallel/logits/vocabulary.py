@@ -51,8 +51,11 @@ class Vocabulary:
 
     def log_softmax(self, mine: Tensor) -> Tensor:
         """Return this rank's slice of the log-softmax over the whole vocabulary."""
-        total: Tensor = ops.Copy.apply(self.logsumexp(mine), self.group)
-        return mine - total[..., None]
+        highest = _highest(mine.detach())
+        every = self.side_by_side(torch.stack([highest, (mine - highest).logsumexp(-1, keepdim=True)]))
+        shift, log_mass = _combined(every[:, 0].detach(), every[:, 1])
+        copied: Tensor = ops.Copy.apply(log_mass, self.group)
+        return mine - shift - copied
 
     def gather(self, mine: Tensor, words: Tensor) -> Tensor:
         places, is_mine = self.locate(words)
@@ -81,13 +84,26 @@ class Vocabulary:
         aimed = mine.gather(1, places).where(is_mine, 0) * (1 - smoothing)
         if smoothing:
             aimed += mine.sum(1, keepdim=True) * (smoothing / self.words)
-        # A slice may have only masked words.
-        highest = mine.amax(1, keepdim=True).clamp(min=torch.finfo(mine.dtype).min)
+        highest = _highest(mine)
         mass = mine.sub_(highest).exp_().sum(1, keepdim=True)
-        every = traceable.all_gather(torch.stack([highest + mass.log(), aimed])[None], self.group, 0)
-        logsumexp = every[:, 0].logsumexp(0)
-        gradient = mine.mul_((highest - logsumexp).exp())
+        every = traceable.all_gather(torch.stack([highest, mass.log(), aimed])[None], self.group, 0)
+        shift, log_mass = _combined(every[:, 0], every[:, 1])
+        gradient = mine.mul_((highest - shift - log_mass).exp())
         gradient.scatter_add_(1, places, is_mine.to(mine.dtype) * (smoothing - 1))
         if smoothing:
             gradient -= smoothing / self.words
-        return (logsumexp - every[:, 1].sum(0)).sum(), gradient
+        return (shift - every[:, 2].sum(0) + log_mass).sum(), gradient
+
+
+def _highest(mine: Tensor) -> Tensor:
+    # A slice may have only masked words.
+    return mine.amax(-1, keepdim=True).clamp(min=torch.finfo(mine.dtype).min)
+
+
+def _combined(highest: Tensor, log_mass: Tensor) -> tuple[Tensor, Tensor]:
+    """From each rank's highest logit and its logsumexp above that, the same two for the whole vocabulary.
+
+    They stay apart, as in torch's softmax: GPT-2's logits lie near -100, where their sum would lose two digits.
+    """
+    shift = highest.amax(0)
+    return shift, (highest - shift + log_mass).logsumexp(0)
