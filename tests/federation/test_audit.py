@@ -26,6 +26,12 @@ def written(count):
 
 
 @pytest.mark.unit
+def test_numbers_that_json_lacks_become_null_at_any_depth():
+    Audit(Path()).write("round", losses=[1.0, {"a": float("nan")}, float("inf")])
+    assert json.loads(LOG.read_bytes())["losses"] == [1.0, {"a": None}, None]
+
+
+@pytest.mark.unit
 def test_each_chain_value_is_the_sha256_of_the_file_since_the_one_before():
     LOG.write_bytes(RELEASED)
     content, start = b"".join(written(3)), 0

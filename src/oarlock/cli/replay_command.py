@@ -19,7 +19,7 @@ from oarlock.config.training import (
     TaskSettings,
 )
 from oarlock.markup import printable
-from oarlock.training.reports import with_nulls
+from oarlock.strict_json import with_nulls
 
 _METHODS = {
     ("alone", True): "",

@@ -22,7 +22,8 @@ from typing import Any, BinaryIO
 from oarlock.checkpoint.files import writing
 from oarlock.errors import BadInput
 from oarlock.federation.protocol import printable
-from oarlock.federation.stored import FORMAT, JsonLine, finite, read_lines
+from oarlock.federation.stored import FORMAT, JsonLine, read_lines
+from oarlock.strict_json import with_nulls
 
 LOG = "audit.jsonl"
 _CHAIN = re.compile(rb', "chain": "([0-9a-f]{64})"\}\n?\Z')
@@ -42,7 +43,7 @@ class Audit:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 now = datetime.now(UTC).isoformat(timespec="seconds")
-                entry = json.dumps(finite({"format": FORMAT, "time": now, "event": event, **details}))
+                entry = json.dumps(with_nulls({"format": FORMAT, "time": now, "event": event, **details}))
                 uncovered = _since_last_chain(file)
                 is_cut_short = bool(uncovered) and not uncovered.endswith(b"\n")
                 start = b"\n" * is_cut_short + entry[:-1].encode() + b', "chain": "'

@@ -1,7 +1,6 @@
 """A federation's JSON files: versioned documents that are replaced atomically, and append-only logs of JSON lines."""
 
 import json
-import math
 import os
 from abc import abstractmethod
 from pathlib import Path
@@ -11,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from oarlock.checkpoint.files import replace_file, writing
 from oarlock.errors import BadInput
+from oarlock.strict_json import with_nulls
 
 FORMAT = 1
 Model = TypeVar("Model", bound=BaseModel)
@@ -69,19 +69,12 @@ def read_if_there(path: Path, kind: type[Model], what: str) -> Model | None:
 JsonLine = dict[str, Any]
 
 
-def finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, with None."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def append_line(path: Path, line: JsonLine) -> None:
     """Append a line and sync it. If a crash left the last line unfinished, start a new one."""
     with writing(path), path.open("a+b", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * cut_short + json.dumps(finite(line)).encode() + b"\n")
+        file.write(b"\n" * cut_short + json.dumps(with_nulls(line)).encode() + b"\n")
         os.fsync(file.fileno())
 
 

@@ -1,7 +1,6 @@
 """The results of a step, an evaluation and a run."""
 
 import json
-import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.errors import BadInput, suggest
+from oarlock.strict_json import with_nulls
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,6 @@ def as_float(value: Any, origin: str) -> float:
         raise BadInput(
             f"{origin} a {what}; a metric is one number, so report each under its own name"
         ) from None
-
-
-def with_nulls(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, by None throughout nested dicts and lists."""
-    if isinstance(value, dict):
-        return {key: with_nulls(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(with_nulls, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def json_line(line: dict[str, Any]) -> str:

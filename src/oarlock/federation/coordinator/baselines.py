@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from oarlock.federation import stored
 from oarlock.federation.metrics import metrics_line
 from oarlock.federation.protocol import Baseline
+from oarlock.strict_json import with_nulls
 
 FILE = "baselines.json"
 
@@ -64,5 +65,5 @@ class Baselines:
         self._save()
 
     def _save(self) -> None:
-        self._content = _Content(**stored.finite(self._content.model_dump()))
+        self._content = _Content(**with_nulls(self._content.model_dump()))
         stored.write(self._path, self._content)

@@ -17,8 +17,8 @@ from oarlock.federation.coordinator.check_results import CheckResults, DryStepRe
 from oarlock.federation.coordinator.check_service import CheckService
 from oarlock.federation.pki.roster import Roster, StrPath
 from oarlock.federation.statistics.messages import DataStatistics
-from oarlock.federation.stored import finite
 from oarlock.launch import api
+from oarlock.strict_json import with_nulls
 from oarlock.training import run_folder
 
 
@@ -73,7 +73,7 @@ def _dry_step_result(silo: str, step: DryStep, admission: Admission) -> DryStepR
         [f"it would refuse a run with these settings: {step.objection.reason}"] if step.objection else []
     )
     failure = admission.admit(silo, step.join) or step.failure
-    return DryStepResult(seconds=step.seconds, loss=finite(step.loss), failure=failure, remarks=remarks)
+    return DryStepResult(seconds=step.seconds, loss=with_nulls(step.loss), failure=failure, remarks=remarks)
 
 
 def check(folder: StrPath, task: naming.Named | None = None, /, **settings: Any) -> dict[str, Any]:

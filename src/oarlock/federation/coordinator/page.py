@@ -15,9 +15,9 @@ from oarlock.comm.network import is_loopback
 from oarlock.errors import BadInput
 from oarlock.federation.coordinator.status import status
 from oarlock.federation.report import live, results, sections
-from oarlock.federation.stored import finite
 from oarlock.federation.transport import web_thread
 from oarlock.markup import printable
+from oarlock.strict_json import with_nulls
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -53,7 +53,7 @@ def _json(folder: Path, run: str | None) -> dict[str, object]:
         else line
         for line in found["lines"]
     ]
-    return finite(found) | {"name": folder.resolve().name}  # type: ignore[no-any-return]
+    return with_nulls(found) | {"name": folder.resolve().name}  # type: ignore[no-any-return]
 
 
 def _file(name: str) -> str:

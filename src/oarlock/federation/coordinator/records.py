@@ -14,7 +14,8 @@ from oarlock.federation.audit import Audit
 from oarlock.federation.best import OTHERS
 from oarlock.federation.metrics import format_metrics, metrics_line, pooled
 from oarlock.federation.protocol import Baseline, JoinRequest, Metrics, Refusal, Spent, printable
-from oarlock.federation.stored import JsonLine, append_line, finite, read_lines
+from oarlock.federation.stored import JsonLine, append_line, read_lines
+from oarlock.strict_json import with_nulls
 
 if TYPE_CHECKING:
     from oarlock.training.logging.loggers import Logger
@@ -26,14 +27,14 @@ _MOST_SHOWN = 12
 
 def write_lines(path: Path, lines: Sequence[JsonLine]) -> None:
     with writing(path):
-        replace_file(path, (json.dumps(finite(line)).encode() + b"\n" for line in lines))
+        replace_file(path, (json.dumps(with_nulls(line)).encode() + b"\n" for line in lines))
 
 
 def _by_silo(line: JsonLine) -> list[str]:
     silos = line.get("silos", {})
     shown = [silo for silo in silos if silos[silo]["samples"]]
     if len(shown) > _MOST_SHOWN:
-        losses = {silo: finite(silos[silo].get("loss")) for silo in shown}
+        losses = {silo: with_nulls(silos[silo].get("loss")) for silo in shown}
         ranked = sorted(shown, key=lambda silo: math.inf if losses[silo] is None else losses[silo])
         shown = [ranked[0], ranked[-1]]
     width = max(map(len, shown), default=0)

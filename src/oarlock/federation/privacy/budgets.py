@@ -20,6 +20,7 @@ from oarlock.federation import stored
 from oarlock.federation.plan import RunConfig
 from oarlock.federation.protocol import Spent
 from oarlock.privacy_ledger import Entries, Ledger, Mechanism
+from oarlock.strict_json import with_nulls
 
 SAMPLES: Final = "sample_epsilon"
 UPDATES: Final = "update_epsilon"
@@ -51,7 +52,7 @@ class _AccountFile(stored.MultiFormat):
     def spent(self, name: str, run: str, delta: float, budget: float | None) -> dict[str, float | None]:
         total = self.epsilon(name, delta)
         this_run = Ledger(self.runs.get(run, {}).get(name, ())).epsilon(delta)
-        return {"epsilon": stored.finite(total), "this_run": this_run, "delta": delta, "budget": budget}
+        return {"epsilon": with_nulls(total), "this_run": this_run, "delta": delta, "budget": budget}
 
 
 @dataclass(frozen=True)
