@@ -121,7 +121,9 @@ def _check_own_files(keys: Keys, path: Path, rank: int | None, own_trainer: bool
     for key in files.OF_OWN_FILES:
         keys.left.pop(key, None)
     decided = {*_OF_THE_COORDINATOR.split(), *(() if own_trainer else OF_A_TRAINER)}
-    for key in sorted(decided & files.own_keys(path, rank).keys()) if rank else ():
+    if not rank:
+        return
+    for key in sorted(decided & files.own_keys(path, rank).keys()):
         keys.refuse(
             key, "differs in this silo's own file, and the coordinator decides it; put it in the main file"
         )

@@ -193,8 +193,10 @@ class Policy:
     def _carry_over_spending(self, is_new: bool) -> None:
         account = budgets.Account(self.account, "earlier")
         account.take_over(self._home / budgets.ACCOUNT)
+        if not is_new:
+            return
         # Older releases did not record rounds without noise.
-        for path in self._home.glob("run-*/rounds/*/offer.json") if is_new else ():
+        for path in self._home.glob("run-*/rounds/*/offer.json"):
             if (
                 not (work := stored.read(path, UpdateHeader, "an update's header").work).epsilons
                 and not work.failure

@@ -293,7 +293,9 @@ def _records(file: TextIO, path: Path, header: _Header, quoting: Any) -> Iterato
 
 def _check_for_totals(sheet: Sheet) -> None:
     """Refuse a last row of totals, which would pass for a sample."""
-    for name, column in zip(sheet.names, sheet.columns if len(sheet) > 2 else (), strict=False):
+    if len(sheet) <= 2:
+        return
+    for name, column in zip(sheet.names, sheet.columns, strict=False):
         assert column is not None
         if not (last := column[-1].as_py()):
             continue
