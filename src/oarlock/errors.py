@@ -12,7 +12,7 @@ from pathlib import Path
 
 LESS_MEMORY = (
     "lower --micro-batch-size or set it to auto; or try --recompute full, --precision bf16, "
-    "or on several devices --layout zero=3"
+    "or on several devices (--nproc) --layout zero=3"
 )
 _NO_MEMORY = (
     "^OutOfMemoryError|can't allocate memory|CUDA (error: )?out of memory|Storage size calculation overflowed"

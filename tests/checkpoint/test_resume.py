@@ -399,9 +399,11 @@ def test_reading_many_small_tensors_parses_their_header_twice(monkeypatch):
     assert opened.call_count == 2
 
 
-def test_a_resume_on_more_ranks_than_micro_batches_says_how_to_use_them_all(capfd):
-    oarlock.train(Noisy(), output_dir="run", batch_size=6, steps=1)
-    assert "Only" not in capfd.readouterr().out
-    oarlock.train(Noisy(), output_dir="run", resume=True, steps=2, nproc=2)
+def test_the_banner_says_when_zero_has_too_few_ranks_and_a_resume_too_many(capfd):
+    oarlock.train(Noisy(), output_dir="run", batch_size=6, steps=1, layout="zero=3")
+    printed = capfd.readouterr().out
+    assert "Only" not in printed and "ZeRO shards nothing on one data-parallel rank" in printed
+    oarlock.train(Noisy(), output_dir="run", resume=True, steps=2, nproc=2, layout="zero=3")
     printed = capfd.readouterr().out
     assert "Only 1 of 2 data-parallel ranks" in printed and "give --micro-batch-size 3" in printed
+    assert "shards nothing" not in printed

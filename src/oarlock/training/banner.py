@@ -25,6 +25,8 @@ def banner(trainer: Trainer, name: str, resumed: Checkpoint | None) -> str:
     ]
     if trainer.settings.layout:
         lines.append(f"Layout {trainer.mesh.layout}{_stages(trainer)}")
+    if trainer.mesh.layout.zero and trainer.mesh.gradients.size == 1:
+        lines.append("ZeRO shards nothing on one data-parallel rank; start more with --nproc")
     if assigner := trainer.loaders.assigner:
         counts = assigner.shares.counts(trainer.loaders.micro_batches_a_step)
         at_first = " at first" * (trainer.settings.rank_shares == AUTO)

@@ -50,7 +50,10 @@ from oarlock.training.resolved_config import ResolvedConfig, defaults_of
 from oarlock.training.state import TrainState
 from oarlock.training.weight_loading import WeightLoader
 
-_SMALLER_MODEL = 'make it smaller, or build it under torch.device("meta") and shard it with --layout zero=3'
+_SMALLER_MODEL = (
+    'make it smaller, or build it under torch.device("meta") and shard it over several ranks (--nproc) with '
+    "--layout zero=3"
+)
 
 
 @dataclass(frozen=True)
