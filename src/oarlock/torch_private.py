@@ -1,4 +1,4 @@
-"""Every private torch name that Oarlock uses, so that an upgrade touches one file."""
+"""Oarlock's imports and calls of torch's private API, so that an upgrade mostly touches one file."""
 
 import json
 import sys

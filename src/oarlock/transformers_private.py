@@ -1,6 +1,6 @@
 """How transformers converts between a model's tensors and those in its files, runs experts and records outputs.
 
-It has no public API for that, so every private name is in this one file. transformers is imported only for a
+It has no public API for that, so all private imports are in this one file. transformers is imported only for a
 model that is already one of its own.
 """
 

@@ -178,7 +178,7 @@ def documented():
 
 
 def _table():
-    return re.search(r"^\| Habit \|.*\n(\|.*\n)*", PAGE.read_text(), re.MULTILINE)
+    return re.search(r"^\| Pattern \|.*\n(\|.*\n)*", PAGE.read_text(), re.MULTILINE)
 
 
 def main():
@@ -207,7 +207,7 @@ def main():
     if any(cell not in (EQUAL, REFUSED) for cells in table.values() for cell in cells.values()):
         sys.exit(1)
     if not sys.argv[1:]:
-        rows = [["Habit", *table], ["---"] * (len(table) + 1)]
+        rows = [["Pattern", *table], ["---"] * (len(table) + 1)]
         rows += [
             [habit.__doc__, *(cells.get(name, "-") for cells in table.values())]
             for name, habit in HABITS.items()
