@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import resource
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -104,12 +105,14 @@ def memory(options):
 
 
 def speed(options):
-    """The machine drifts, so each layout is estimated just before and just after its run."""
+    """The machine drifts, so the layouts take turns, and each is estimated before and after them."""
+    estimators = dict(estimates(options.nproc))
+    before = {layout: estimate() for layout, estimate in estimators.items()}
+    runs = {layout: partial(ours, **settings) for layout, (_, _, settings) in before.items()}
     rows = []
-    for layout, estimate in estimates(options.nproc):
-        _, before, settings = estimate()
-        speeds = interleaved({layout: partial(ours, **settings)}, Planned(), options.nproc, options.steps, 1)
-        taken, seconds = options.nproc * Planned.per_rank / speeds[layout][0], (before + estimate()[1]) / 2
+    for layout, speeds in interleaved(runs, Planned(), options.nproc, 1, options.rounds).items():
+        taken = options.nproc * Planned.per_rank / statistics.median(speeds)
+        seconds = (before[layout][1] + estimators[layout]()[1]) / 2
         rows.append([layout, *(f"{each:.2f}" for each in (seconds, taken, seconds / taken))])
     print_table(["Layout", "Estimated seconds", "Measured", "Ratio"], rows)
 
@@ -136,7 +139,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     torch.set_num_threads(1)
     parts[options.part](options)
