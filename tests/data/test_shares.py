@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from streams import simulated_stream
 
 from oarlock.comm import stats
 from oarlock.data import auto_shares
@@ -137,24 +138,7 @@ def test_on_a_cpu_loading_counts_and_waiting_for_other_ranks_does_not(monkeypatc
 def test_on_a_gpu_events_are_read_only_once_they_have_passed_and_the_wait_for_weights_is_left_out(
     monkeypatch,
 ):
-    stream = SimpleNamespace(milliseconds=0, done=0)
-
-    class Event:
-        def __init__(self, enable_timing):
-            pass
-
-        def record(self, on):
-            self.at = on.milliseconds
-
-        def query(self):
-            return self.at <= stream.done
-
-        def elapsed_time(self, end):
-            assert end.query()
-            return end.at - self.at
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    stream = simulated_stream(monkeypatch)
     assigner, sent, _ = rank_zero("cuda", first_pass_waits=True)
     measured = []
     for step in range(1, 9):

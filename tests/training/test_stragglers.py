@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from streams import simulated_stream
 
 from oarlock.config.layout import Layout
 from oarlock.training.logging import profiler, stragglers
@@ -37,29 +38,13 @@ def test_waiting_for_a_core_counts_only_between_hosts(hosts, queued, is_named, m
     ("layout", "computes", "is_named"), [("", 40, True), ("", 10, False), ("pp=2", 40, False)]
 )
 def test_on_a_gpu_the_stream_is_timed_up_to_the_wait_for_gradients(layout, computes, is_named, monkeypatch):
-    stream = SimpleNamespace(milliseconds=0)
-
-    class Event:
-        def __init__(self, enable_timing):
-            pass
-
-        def record(self, on):
-            self.at = on.milliseconds
-
-        def query(self):
-            return self.at < stream.milliseconds - 100
-
-        def elapsed_time(self, end):
-            assert end.query()
-            return end.at - self.at
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    stream = simulated_stream(monkeypatch)
     timer, said = rank_zero("cuda", "aaaa", layout)
     for _ in timer.batches(range(1, 21)):
         stream.milliseconds += computes
         with timer.phase("communication"):
             stream.milliseconds += 50
+        stream.done = stream.milliseconds - 101
         timer.stepped()
     assert ["rank 0 is steadily slower: it works 40 ms" in each for each in said] == [True] * is_named
 
